@@ -1,0 +1,1 @@
+"""The daemon: the I/O around `fabric_core`. Private: run it as `fabricd`."""

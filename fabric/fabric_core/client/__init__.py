@@ -1,0 +1,1 @@
+"""The client's half of the protocol: requests, contacts and matching."""

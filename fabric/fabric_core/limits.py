@@ -1,0 +1,35 @@
+"""Every fixed limit and format version. docs/limits.md explains them to users."""
+
+from typing import Final
+
+KIB: Final = 1 << 10
+MIB: Final = 1 << 20
+
+# Times in the core are integer microseconds on a monotonic clock.
+MILLISECOND: Final = 1000
+SECOND: Final = 1000 * MILLISECOND
+NEVER: Final = 1 << 62
+
+OLDEST_WIRE_VERSION: Final = 1
+WIRE_VERSION: Final = 1
+RING_VERSION: Final = 1
+
+MAX_NAME: Final = 128
+MAX_TAG: Final = (1 << 63) - 1
+MAX_MESSAGE: Final = 1 << 40
+MAX_INLINE: Final = 64 * KIB  # payload of an ordered frame or a ring record
+MAX_CHUNK: Final = 256 * KIB
+MAX_CONTROL_MESSAGE: Final = 16 * MIB
+MAX_HANDSHAKE_MESSAGE: Final = 16 * KIB
+MAX_PENDING_HANDSHAKES: Final = 256
+
+MAX_ENDPOINTS: Final = 4096  # on one node
+MAX_ENDPOINTS_PER_USER: Final = 1024
+MAX_REQUESTS: Final = 1 << 20  # pending on one endpoint
+MAX_BUFFERED: Final = 1 << 20  # sends of one endpoint that have returned but are not yet received
+MAX_LOOKUPS: Final = 1 << 16  # names that one endpoint waits for
+MAX_REGIONS: Final = 1024  # mappings behind one endpoint's alloc()
+
+MIN_ARENA: Final = 1 * MIB
+MAX_ARENA: Final = 1 << 36
+MAX_EAGER_LIMIT: Final = 16 * MIB

@@ -1,0 +1,1 @@
+"""Raw memory and the few containers that Python cannot make fast."""

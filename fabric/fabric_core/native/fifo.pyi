@@ -1,0 +1,16 @@
+from typing import Generic, TypeVar, final
+
+_T = TypeVar("_T")
+
+@final
+class Fifo(Generic[_T]):
+    """First in, first out. `peek` and `pop` raise `IndexError` when it is empty."""
+
+    @property
+    def count(self) -> int: ...
+    def push(self, item: _T) -> int: ...
+    def peek(self) -> _T: ...
+    def pop(self) -> _T: ...
+    def items(self) -> list[_T]: ...
+    def drain(self) -> list[_T]:
+        """Remove and return every item."""

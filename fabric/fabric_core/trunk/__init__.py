@@ -1,0 +1,1 @@
+"""One reliable stream between two nodes, over any number of links."""

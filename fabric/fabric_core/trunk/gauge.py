@@ -1,0 +1,68 @@
+# compile: cython
+"""What a link has been measured to do. Nothing trusts an advertised speed."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.limits import KIB, MAX_CHUNK, MIB, MILLISECOND, NEVER, SECOND
+
+QUEUE_TIME: Final = 2 * MILLISECOND  # how much work may wait on a link, and so delay a small frame
+MIN_WINDOW: Final = 64 * KIB
+MAX_WINDOW: Final = 32 * MIB
+MIN_CHUNK: Final = 16 * KIB
+LOADED: Final = 8 * KIB  # with less in flight, acks time the round trip and not the rate
+SAMPLE_TIME: Final = 8 * MILLISECOND
+SAMPLE_BYTES: Final = 8 * MIB
+FLOOR_LIFE: Final = 10 * SECOND
+
+
+class Gauge:
+    """Estimates one link's round trip and delivery rate from its acks."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0  # bytes written and not yet acknowledged
+        self.rtt = 0  # smoothed, of frames that found the link empty
+        self.floor = NEVER  # the shortest recent round trip
+        self.rate = 60.0  # bytes per microsecond
+        self.window = 2 * MIN_WINDOW
+        self.chunk = 2 * MIN_CHUNK
+        self._floor_at = 0
+        self._mark = 0
+        self._busy_time = 0
+        self._busy_bytes = 0
+
+    def sent(self, size: int, now: int) -> None:
+        if self.in_flight < LOADED:
+            self._mark = now
+        self.in_flight += size
+
+    def delivered(self, size: int, now: int) -> None:
+        if self.in_flight >= LOADED:
+            self._busy_time += now - self._mark
+            self._busy_bytes += size
+            self._mark = now
+            if self._busy_time >= SAMPLE_TIME or (self._busy_bytes >= SAMPLE_BYTES and self._busy_time):
+                self._sample_rate()
+        self.in_flight -= size
+
+    def timed(self, rtt: int, now: int) -> None:
+        rtt = max(rtt, 1)
+        self.rtt = rtt if not self.rtt else self.rtt + (rtt - self.rtt) // 4
+        if rtt <= self.floor or now - self._floor_at > FLOOR_LIFE:
+            self.floor = rtt
+            self._floor_at = now
+
+    def _sample_rate(self) -> None:
+        sample: float = self._busy_bytes / self._busy_time
+        self._busy_time = self._busy_bytes = 0
+        # Quick to rise and slow to fall: one late ack is more often a busy CPU than a slower link.
+        self.rate = max(self.rate + (sample - self.rate) * (0.5 if sample > self.rate else 0.125), 0.001)
+        # Twice the round trip, so that a window that limits the rate goes on growing.
+        window: int = int(self.rate * (2 * (self.floor if self.rtt else 0) + QUEUE_TIME))
+        self.window = min(max(window, MIN_WINDOW), MAX_WINDOW)
+        self.chunk = min(max(self.window // 4 & -4096, MIN_CHUNK), MAX_CHUNK)
+
+    def arrival(self, size: int) -> float:
+        """In how many microseconds `size` more bytes would reach the peer."""
+        return (self.floor if self.rtt else MILLISECOND) / 2 + (self.in_flight + size) / self.rate

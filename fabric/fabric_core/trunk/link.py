@@ -1,0 +1,180 @@
+# compile: cython
+"""The interface between a trunk and one of its links, and the acks that every kind of link shares."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import KIB
+from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.gauge import Gauge
+from fabric_core.wire.frames import ACK, CHUNK, HEADER, PING, Frame, new_frame
+
+ACK_BYTES: Final = 16 * KIB  # this much is acknowledged at once, without waiting for a ride
+
+
+class Port:
+    """A trunk, as its links see it."""
+
+    def time(self) -> int:
+        """The time, in microseconds."""
+        raise NotImplementedError
+
+    def land(self, chunk: Frame) -> bool:
+        """Point `chunk.memory` and `chunk.start` at its destination. False means: throw it away.
+
+        The answer holds only until control returns to the trunk, so a link asks again before each write.
+        """
+        raise NotImplementedError
+
+    def accept(self, frame: Frame) -> None:
+        raise NotImplementedError
+
+    def stir(self) -> None:
+        """Ask to be flushed in this pass."""
+        raise NotImplementedError
+
+    def detach(self, link: Link) -> None:
+        raise NotImplementedError
+
+
+class Link:
+    """Carries frames to one peer, reliably and in order, until it fails.
+
+    A kind of link implements `write`, `flush` and `close`. It passes each frame that arrives to
+    `deliver`, and calls `fail` when it breaks or when `deliver` raises `ProtocolError`.
+
+    Each frame says how many frames its sender has received on this link. That count is the trunk's
+    only acknowledgement: it tells exactly what a dead link leaves to be sent again.
+    """
+
+    def __init__(self, rail: str, kind: str, index: int, priority: int) -> None:
+        self.rail = rail  # with `index`, names the link among those to the same peer
+        self.kind = kind
+        self.index = index
+        self.priority = priority
+        self.port: Port | None = None
+        self.dialled = False
+        self.failure = ""  # why it is down
+        self.blocked = False  # set by the kind while it can take no more; it calls `stir` when it can
+        self.drained = False  # takes no new data, on an administrator's word
+        self.suspect = False
+        self.landings = 0  # chunks that a NIC may be writing to their destinations; see `recall`
+        self.gauge = Gauge()
+        self.tx_bytes = 0
+        self.rx_bytes = 0
+        self.unacknowledged: Fifo[Frame] = Fifo()
+        self.waiting_since = 0  # of the oldest unacknowledged frame, or the latest ack
+        self.answered_at = 0
+        self.owed = 0  # bytes received since our last ack
+        self.owed_since = 0
+        self.written = False  # since the last flush
+        self._sizes: Fifo[int] = Fifo()
+        self._confirmed = 0
+        self._received = 0
+        self._timed_at = -1
+
+    # What a kind of link implements.
+
+    def write(self, frame: Frame) -> None:
+        """Queue a frame. Encode its header now; to read its payload later, `hold` it until then."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Hand what was queued to the network. Called once per pass."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free the link's resources, stop its landings, and let go of its frames once nothing reads them."""
+        raise NotImplementedError
+
+    def recall(self) -> None:
+        """Stop the NIC from touching frames' memory, at once, even if the link must fail for it.
+
+        Only a link that holds frames beyond `flush`, or counts `landings`, needs this.
+        """
+
+    def is_landing(self, seq: int) -> bool:
+        """Whether the chunk with this number is among the `landings`."""
+        return False
+
+    # What a kind of link calls.
+
+    def deliver(self, frame: Frame) -> None:
+        """Take a whole frame from the peer. A chunk's payload may already lie at its destination."""
+        port = self.port
+        if port is None:
+            return
+        self.rx_bytes += HEADER + frame.length
+        if frame.ack != self._confirmed:
+            self._confirm(frame.ack, port)
+        if frame.kind == ACK:
+            return
+        if frame.kind != PING:
+            port.accept(frame)
+        self._received += 1
+        if not self.owed:
+            self.owed_since = port.time()
+        self.owed += ACK_BYTES if frame.kind in (PING, CHUNK) else HEADER + frame.length
+        port.stir()
+
+    def land(self, chunk: Frame) -> bool:
+        """See `Port.land`."""
+        return self.port is not None and self.port.land(chunk)
+
+    def stir(self) -> None:
+        if self.port is not None:
+            self.port.stir()
+
+    def fail(self, reason: str) -> None:
+        """Take the link down. What it left unacknowledged goes out on another."""
+        if self.failure:
+            return
+        self.failure = reason
+        port = self.port
+        self.port = None
+        self.close()
+        if port is not None:
+            port.detach(self)
+
+    # What the trunk calls.
+
+    def send(self, frame: Frame, now: int) -> None:
+        size = HEADER + frame.length
+        if frame.kind != ACK:
+            if not self.unacknowledged.count:
+                self.waiting_since = now
+                self._timed_at = now if size < ACK_BYTES else -1
+            self.unacknowledged.push(frame)
+            self._sizes.push(size)
+            self.gauge.sent(size, now)
+        frame.ack = self._received
+        self.owed = 0
+        self.tx_bytes += size
+        self.written = True
+        self.write(frame)
+
+    def signal(self, kind: int, now: int) -> None:
+        """Send a frame that has only a kind."""
+        self.send(new_frame(kind, 0, 0), now)
+
+    def _confirm(self, count: int, port: Port) -> None:
+        fresh = count - self._confirmed
+        if not 0 < fresh <= self.unacknowledged.count:
+            raise ProtocolError(f"an ack of {count} frames, when {self._confirmed} were confirmed before")
+        now = port.time()
+        if self._timed_at >= 0:
+            self.gauge.timed(now - self._timed_at, now)
+            self._timed_at = -1
+        self._confirmed = count
+        self.waiting_since = self.answered_at = now
+        self.suspect = False
+        total: int = 0
+        for _ in range(fresh):
+            size: int = self._sizes.pop()
+            total += size
+            frame: Frame = self.unacknowledged.pop()
+            frame.acknowledge()
+        self.gauge.delivered(total, now)
+        port.stir()

@@ -1,0 +1,122 @@
+# compile: cython
+"""Decides which frame goes next, and on which link."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.limits import KIB, NEVER
+from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.link import Link
+from fabric_core.trunk.sequence import Numbering
+from fabric_core.wire.frames import CHUNK, Frame
+
+SMALL: Final = 1 * KIB
+HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
+LOYALTY: Final = 150  # microseconds that another link must gain before small frames move to it
+DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
+
+
+class Lane:
+    """Frames that leave in the order they were queued. Lanes take turns."""
+
+    def __init__(self) -> None:
+        self.frames: Fifo[Frame] = Fifo()
+
+
+class Scheduler:
+    """Spreads the frames of many lanes over the best live links."""
+
+    def __init__(self, links: list[Link], first: int) -> None:
+        self.ordered = Numbering(first)
+        self.chunks = Numbering(first)
+        self.turns: Fifo[Lane] = Fifo()  # the lanes that hold frames
+        self.again: Fifo[Frame] = Fifo()  # numbered frames whose link let them down
+        self.resent = 0
+        self._links = links
+        self._favourite: Link | None = None
+
+    def queue(self, lane: Lane, frame: Frame) -> None:
+        if not lane.frames.count:
+            self.turns.push(lane)
+        lane.frames.push(frame)
+
+    def rescue(self, link: Link) -> None:
+        """Send again, elsewhere, all that `link` has not had acknowledged."""
+        frame: Frame
+        for frame in link.unacknowledged.items():
+            if frame.kind >= CHUNK and not frame.acknowledged:
+                self.again.push(frame)
+
+    def run(self, now: int) -> None:
+        """Write frames to links until either runs out."""
+        frame: Frame
+        while self.again.count:
+            frame = self.again.peek()
+            if not frame.acknowledged:
+                link = self._choose(frame.length)
+                if link is None:
+                    return
+                self.resent += 1
+                self.again.pop()
+                link.send(frame, now)
+            else:
+                self.again.pop()
+        stalled = 0
+        while stalled < self.turns.count:
+            lane: Lane = self.turns.pop()
+            stalled = 0 if self._serve(lane, now) else stalled + 1
+            if lane.frames.count:
+                self.turns.push(lane)
+
+    def _serve(self, lane: Lane, now: int) -> bool:
+        frame: Frame = lane.frames.peek()
+        numbering = self.chunks if frame.kind == CHUNK else self.ordered
+        link = self._choose(frame.length) if numbering.has_room() else None
+        if link is None:
+            return False
+        if frame.kind == CHUNK and frame.length > link.gauge.chunk + SMALL:
+            frame = frame.split(link.gauge.chunk)
+        else:
+            lane.frames.pop()
+        numbering.number(frame)
+        link.send(frame, now)
+        return True
+
+    def _choose(self, size: int) -> Link | None:
+        """Among the healthy links of the best priority that have room, the one that would deliver first."""
+        small = size <= SMALL
+        best: Link | None = None
+        best_rank: int = NEVER
+        best_time: float = 0
+        link: Link
+        for link in self._links:
+            rank: int = link.priority + (DRAINED if link.drained else 0)
+            if link.suspect or rank > best_rank:
+                continue
+            if rank < best_rank:
+                best = None
+                best_rank = rank
+            gauge = link.gauge
+            if link.blocked or gauge.in_flight >= gauge.window + (HEADROOM if small else 0):
+                continue
+            time: float = gauge.arrival(min(size, gauge.chunk))
+            if small and link is self._favourite:
+                time -= LOYALTY  # frames that stay together share a system call and arrive in order
+            if best is None or time < best_time:
+                best = link
+                best_time = time
+        if small and best is not None:
+            self._favourite = best
+        return best
+
+    def abandon(self) -> None:
+        """Drop every frame, giving its memory back to its owner."""
+        frames: list[Frame] = self.ordered.open.drain() + self.chunks.open.drain()
+        lane: Lane
+        for lane in self.turns.drain():
+            frames += lane.frames.drain()
+        self.again.drain()
+        frame: Frame
+        for frame in frames:
+            frame.acknowledge()

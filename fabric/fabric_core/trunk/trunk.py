@@ -1,0 +1,220 @@
+# compile: cython
+"""The trunk: delivers each frame once, over whatever links are alive."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.link import ACK_BYTES, Link, Port
+from fabric_core.trunk.scheduler import Lane, Scheduler
+from fabric_core.trunk.sequence import Sequencer
+from fabric_core.wire.frames import ACK, CHUNK, GOODBYE, PING, Frame
+
+ACK_DELAY: Final = 300  # microseconds that an ack waits for a frame to ride on
+PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
+
+
+class Agenda:
+    """The time, as last told, and the trunks that have something to do. One per node."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.stirred: Fifo[Trunk] = Fifo()
+        self.due = NEVER  # when the node next needs a tick
+
+    def wake_by(self, deadline: int) -> None:
+        if deadline < self.due:
+            self.due = deadline
+
+
+class Sink:
+    """What sits above a trunk."""
+
+    def dispatch(self, frame: Frame) -> None:
+        """Take the next ordered frame."""
+        raise NotImplementedError
+
+    def land(self, chunk: Frame) -> bool:
+        """See `Port.land`."""
+        raise NotImplementedError
+
+    def landed(self, chunk: Frame) -> None:
+        """A chunk lies whole at its destination."""
+        raise NotImplementedError
+
+    def link_lost(self, link: Link) -> None:
+        raise NotImplementedError
+
+    def goodbye(self) -> None:
+        raise NotImplementedError
+
+
+class Trunk(Port):
+    """One epoch of the stream to one peer."""
+
+    def __init__(self, agenda: Agenda, sink: Sink, peer_timeout: int, first: int) -> None:
+        self.links: list[Link] = []
+        self.scheduler = Scheduler(self.links, first)
+        self.ordered = Sequencer(first)
+        self.chunks = Sequencer(first)
+        self.repeats = 0
+        self.heartbeat: int = min(peer_timeout // 8, SECOND)
+        self._link_timeout: int = min(peer_timeout // 2, 3 * SECOND)
+        self._agenda = agenda
+        self._sink = sink
+        self._stirred = False
+        self._ended = False
+
+    # Links.
+
+    def attach(self, link: Link) -> None:
+        link.port = self
+        link.answered_at = self._agenda.now
+        self.links.append(link)
+        link.signal(PING, self._agenda.now)
+        self.stir()
+
+    def detach(self, link: Link) -> None:
+        self.links.remove(link)
+        if not link.suspect:
+            self.scheduler.rescue(link)
+        link.unacknowledged.drain()
+        self.stir()
+        self._sink.link_lost(link)
+
+    def end(self, reason: str) -> None:
+        """Close every link and drop every frame, for good."""
+        self._ended = True
+        link: Link
+        for link in self.links[:]:
+            link.fail(reason)
+        self.scheduler.abandon()
+
+    def signal_all(self, kind: int) -> None:
+        """Send a PING or a GOODBYE on every link."""
+        link: Link
+        for link in self.links[:]:
+            link.signal(kind, self._agenda.now)
+        self.stir()
+
+    def stop_landings(self) -> None:
+        """Make sure that no NIC is writing to a chunk's destination."""
+        link: Link
+        for link in self.links[:]:
+            if link.landings:
+                link.recall()
+
+    # Sending.
+
+    def time(self) -> int:
+        return self._agenda.now
+
+    def send(self, lane: Lane, frame: Frame) -> None:
+        if self._ended:
+            frame.acknowledge()
+            return
+        self.scheduler.queue(lane, frame)
+        self.stir()
+
+    def stir(self) -> None:
+        if not self._stirred:
+            self._stirred = True
+            self._agenda.stirred.push(self)
+
+    def flush(self) -> None:
+        """Fill the links, add the acks that cannot wait, and write each link once."""
+        self._stirred = False
+        now = self._agenda.now
+        self.scheduler.run(now)
+        index = len(self.links)
+        while index:  # backwards, because a link that fails leaves the list
+            index -= 1
+            link: Link = self.links[index]
+            if link.owed >= ACK_BYTES or (link.owed and now - link.owed_since >= ACK_DELAY):
+                link.signal(ACK, now)
+            elif link.owed:
+                self._agenda.wake_by(link.owed_since + ACK_DELAY)
+            if link.written and not link.failure:
+                link.written = False
+                self._agenda.wake_by(now + PATIENCE // 2)
+                link.flush()
+            index = min(index, len(self.links))
+
+    # Receiving.
+
+    def land(self, chunk: Frame) -> bool:
+        return self.chunks.is_new(chunk.seq) and self._sink.land(chunk)
+
+    def accept(self, frame: Frame) -> None:
+        if frame.kind == GOODBYE:
+            self._sink.goodbye()
+        elif frame.kind == CHUNK:
+            self._accept_chunk(frame)
+        elif not self.ordered.is_new(frame.seq):
+            self.repeats += 1
+        elif frame.seq != self.ordered.expected:
+            self.ordered.park(frame)
+        else:
+            turn: Frame | None = frame
+            while turn is not None and not self._ended:
+                self._sink.dispatch(turn)
+                turn = self.ordered.advance()
+
+    def _accept_chunk(self, chunk: Frame) -> None:
+        if not self.chunks.is_new(chunk.seq):
+            self.repeats += 1
+            return
+        memory = chunk.memory
+        start = chunk.start
+        wanted = self._sink.land(chunk)
+        self.chunks.tick_off(chunk.seq)
+        if wanted:
+            if chunk.memory is not memory or chunk.start != start:
+                chunk.memory.copy(chunk.start, memory, start, chunk.length)
+            link: Link
+            for link in self.links[:]:
+                if link.landings and link.is_landing(chunk.seq):
+                    link.recall()  # its copy could arrive after the memory has been handed over
+            self._sink.landed(chunk)
+
+    # Watching the links.
+
+    def tick(self) -> None:
+        """Probe idle links, work around silent ones, and close those that stay silent."""
+        now = self._agenda.now
+        worried = False
+        link: Link
+        for link in self.links[:]:
+            if link.unacknowledged.count and self._watch(link, now):
+                worried = True
+        for link in self.links[:]:
+            if link.owed:
+                self.stir()
+            if link.unacknowledged.count:
+                continue
+            # When one link is late, the others are tried before they are needed: they may be dead too.
+            probe_at = link.answered_at + (PATIENCE // 2 if worried else self.heartbeat)
+            if now >= probe_at:
+                link.signal(PING, now)
+                self.stir()
+            else:
+                self._agenda.wake_by(probe_at)
+        self.scheduler.ordered.trim()
+        self.scheduler.chunks.trim()
+
+    def _watch(self, link: Link, now: int) -> bool:
+        """Returns whether the link is late but not yet suspect."""
+        silence = now - link.waiting_since
+        patience = PATIENCE + 4 * link.gauge.rtt
+        if silence >= max(self._link_timeout, 2 * patience):
+            link.fail(f"no answer for {silence / SECOND:.1f} s")
+            return False
+        self._agenda.wake_by(now + PATIENCE // 4)
+        if silence >= patience and not link.suspect and len(self.links) > 1:
+            link.suspect = True
+            self.scheduler.rescue(link)
+            self.stir()
+            link.recall()
+        return silence >= PATIENCE // 2 and not link.suspect

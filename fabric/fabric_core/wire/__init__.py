@@ -1,0 +1,1 @@
+"""What travels between nodes: frames and the handshake."""

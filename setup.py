@@ -1,0 +1,33 @@
+"""Compiles the modules on the per-message path. All other packaging is in pyproject.toml."""
+
+import os
+import runpy
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
+STAGE = Path("build/cython")
+JOBS = len(os.sched_getaffinity(0))
+# CFLAGS, when given, decides the optimisation: -O0 builds several times faster.
+FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0"]
+
+if __name__ == "__main__":
+    sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)
+    setup(
+        ext_modules=cythonize(
+            [Extension(name, [str(path)], extra_compile_args=FLAGS) for name, path in sources.items()],
+            include_path=[str(STAGE)],
+            compiler_directives={
+                "language_level": 3,
+                "annotation_typing": False,
+                "auto_pickle": False,
+                "infer_types": True,
+                "nonecheck": True,
+            },
+            nthreads=JOBS,
+            quiet=True,
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

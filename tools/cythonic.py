@@ -1,0 +1,217 @@
+"""Derives Cython's declarations from a module's type annotations, so that they are written once.
+
+A module whose first line is `# compile: cython` is plain typed Python. `stage` copies it to the
+build folder, line for line, and writes beside it the .pxd that makes it fast:
+
+- A class with no base, or a compiled base, becomes an extension type. Its attributes are those
+  annotated in the class body or assigned in `__init__`.
+- Functions and methods become `cpdef`, unless they are decorated, special or hold a closure.
+- `int` is a signed 64-bit integer, `float` a double and `bool` a C truth value. An alias of one of
+  them, or a union, stays a Python object.
+- A local takes the type of its annotation, or else the one that Cython infers.
+- A `Final` integer constant is replaced by its value wherever compiled code reads it.
+
+Compiled modules may not import each other in a cycle.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+MARK = "# compile: cython"
+BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
+CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Yield, ast.YieldFrom)
+
+
+class Module:
+    """What one module offers to compiled code, and the declarations of its own."""
+
+    def __init__(self, path: Path, project: "Project") -> None:
+        self.source = path.read_text()
+        self.constants: dict[str, int] = {}
+        self.classes: dict[str, set[str]] = {}  # each with its attributes, inherited ones too
+        self.functions: set[str] = set()
+        self._cimports: dict[ast.ImportFrom, list[ast.alias]] = {}
+        if path.suffix == ".pxd":
+            self.classes = {name: set() for name in re.findall(r"^cdef class (\w+)", self.source, re.M)}
+            self.functions = set(re.findall(r"^cpdef [^(\n]*?(\w+)\(", self.source, re.M))
+            return
+        self._compiled = self.source.startswith(MARK)
+        self._tree = ast.parse(self.source, path)
+        for node in self._tree.body:
+            self._learn(node, project)
+
+    def _learn(self, node: ast.stmt, project: "Project") -> None:
+        match node:
+            case ast.ImportFrom(module=str(name)) if (other := project.module(name)) is not None:
+                for alias in node.names:
+                    local = alias.asname or alias.name
+                    if alias.name in other.constants:
+                        self.constants[local] = other.constants[alias.name]
+                    elif self._compiled and alias.name in other.classes:
+                        self.classes[local] = other.classes[alias.name]
+                        self._cimports.setdefault(node, []).append(alias)
+                    elif self._compiled and alias.name in other.functions:
+                        self._cimports.setdefault(node, []).append(alias)
+            case ast.AnnAssign(ast.Name(name), ast.Name("Final"), ast.expr() as value):
+                parts = list(ast.walk(value))
+                names = {part.id for part in parts if isinstance(part, ast.Name)}
+                if names <= self.constants.keys() and not any(isinstance(part, ast.Call) for part in parts):
+                    result = eval(ast.unparse(value), {}, self.constants)
+                    if type(result) is int and abs(result) < 1 << 63:
+                        self.constants[name] = result
+            case ast.ClassDef() if self._compiled and self._is_extension(node):
+                inherited = self.classes[ast.unparse(node.bases[0])] if node.bases else set()
+                self.classes[node.name] = inherited | self._attributes(node).keys()
+            case ast.FunctionDef() if self._compiled and _is_direct(node):
+                self.functions.add(node.name)
+
+    def _is_extension(self, node: ast.ClassDef) -> bool:
+        return not node.decorator_list and all(ast.unparse(base) in self.classes for base in node.bases)
+
+    def _c_type(self, annotation: ast.expr | None) -> str:
+        match annotation:
+            case ast.Name(name):
+                return name if name in self.classes else BUILTINS.get(name, "object")
+            case ast.Subscript(generic):
+                return self._c_type(generic)
+            case ast.BinOp(left, ast.BitOr(), ast.Constant(None)):
+                inner = self._c_type(left)
+                return "object" if inner in ("int64_t", "double", "bint") else inner
+        return "object"
+
+    def _attributes(self, node: ast.ClassDef) -> dict[str, ast.expr | None]:
+        found: dict[str, ast.expr | None] = {}
+        for member in node.body:
+            match member:
+                case ast.AnnAssign(ast.Name(name), annotation, None):
+                    found[name] = annotation
+                case ast.FunctionDef("__init__"):
+                    given = {a.arg: a.annotation for a in member.args.args + member.args.kwonlyargs}
+                    for step in ast.walk(member):
+                        match step:
+                            case ast.AnnAssign(ast.Attribute(ast.Name("self"), name), annotation):
+                                found[name] = annotation
+                            case ast.Assign([ast.Attribute(ast.Name("self"), name)], value):
+                                found.setdefault(name, self._annotation_of(value, given))
+        return found
+
+    def _annotation_of(self, value: ast.expr, parameters: dict[str, ast.expr | None]) -> ast.expr | None:
+        match value:
+            case ast.Constant(literal) | ast.UnaryOp(ast.USub(), ast.Constant(literal)):
+                return ast.Name(type(literal).__name__)
+            case ast.Name(name):
+                return ast.Name("int") if name in self.constants else parameters.get(name)
+            case ast.Call(ast.Name() as maker):
+                return maker
+        return None
+
+    def _function(self, node: ast.FunctionDef, indent: str) -> Iterator[str]:
+        variables = {
+            step.target.id: kind
+            for step in ast.walk(node)
+            if isinstance(step, ast.AnnAssign) and isinstance(step.target, ast.Name)
+            if (kind := self._c_type(step.annotation))
+        }
+        if variables:
+            yield f"{indent}@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})"
+        required = len(node.args.args) - len(node.args.defaults)
+        parameters = [
+            "self" if arg.arg == "self" else f"{self._c_type(arg.annotation)} {arg.arg}{'=*' * (i >= required)}"
+            for i, arg in enumerate(node.args.args)
+        ]
+        yield f"{indent}cpdef {self._c_type(node.returns)} {node.name}({', '.join(parameters)})"
+
+    def _class(self, node: ast.ClassDef) -> Iterator[str]:
+        base = ast.unparse(node.bases[0]) if node.bases else ""
+        yield f"cdef class {node.name}({base}):" if base else f"cdef class {node.name}:"
+        yield "    pass"
+        for name, annotation in self._attributes(node).items():
+            if name not in self.classes.get(base, ()):
+                yield f"    cdef {'public ' * (name != '__weakref__')}{self._c_type(annotation)} {name}"
+        for member in node.body:
+            if isinstance(member, ast.FunctionDef) and _is_direct(member):
+                yield from self._function(member, "    ")
+
+    def declarations(self) -> str:
+        """The text of the module's .pxd."""
+        lines = ["cimport cython", "from libc.stdint cimport int64_t"]
+        for statement, aliases in self._cimports.items():
+            lines.append(f"from {statement.module} cimport {', '.join(map(ast.unparse, aliases))}")
+        for node in self._tree.body:
+            if isinstance(node, ast.ClassDef) and node.name in self.classes:
+                body = list(self._class(node))
+                lines += body if len(body) == 2 else body[:1] + body[2:]
+            elif isinstance(node, ast.FunctionDef) and node.name in self.functions:
+                lines += self._function(node, "")
+        return "\n".join(lines) + "\n"
+
+    def specialised(self) -> str:
+        """The source with constants folded in, less the imports that the .pxd takes over."""
+        lines = self.source.encode().splitlines()
+        reads = [n for n in ast.walk(self._tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+        for name in sorted(reads, key=lambda n: -n.col_offset):
+            if (value := self.constants.get(name.id)) is not None:
+                literal = f"({value}LL)" if abs(value) >= 1 << 31 else f"({value})"
+                line = lines[name.lineno - 1]
+                lines[name.lineno - 1] = line[: name.col_offset] + literal.encode() + line[name.end_col_offset :]
+        for statement, aliases in self._cimports.items():
+            rest = [alias for alias in statement.names if alias not in aliases]
+            span = slice(statement.lineno - 1, statement.end_lineno)
+            lines[span] = [b""] * len(lines[span])
+            if rest:
+                lines[span.start] = ast.unparse(ast.ImportFrom(statement.module, rest, 0)).encode()
+        return b"\n".join(lines).decode() + "\n"
+
+
+def _is_direct(node: ast.FunctionDef) -> bool:
+    """Whether compiled code can call the function without going through Python."""
+    args = node.args
+    fancy = node.decorator_list or args.vararg or args.kwarg or args.kwonlyargs or args.posonlyargs
+    closes = any(isinstance(inner, CLOSURES) for step in node.body for inner in ast.walk(step))
+    return not (fancy or closes or node.name.startswith("__"))
+
+
+class Project:
+    """The modules under the source roots, each read on first use."""
+
+    def __init__(self, roots: list[Path]) -> None:
+        self.paths = {
+            ".".join(path.relative_to(root).with_suffix("").parts): path
+            for root in roots
+            for path in sorted([*root.rglob("*.py"), *root.rglob("*.pxd")])
+        }
+        self._modules: dict[str, Module | None] = {}
+
+    def module(self, name: str) -> Module | None:
+        if name not in self._modules and name in self.paths:
+            self._modules[name] = None  # interpreted modules may import each other in a cycle
+            self._modules[name] = Module(self.paths[name], self)
+        return self._modules.get(name)
+
+
+def _write(path: Path, text: str) -> Path:
+    """Leave an unchanged file alone, so that it is not compiled again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+    return path
+
+
+def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
+    """Lay out in `folder` all that Cython needs. Returns the source of each extension, by name."""
+    project = Project(roots)
+    sources = {}
+    for name, path in project.paths.items():
+        target = folder.joinpath(*name.split("."))
+        text = path.read_text()
+        if path.suffix == ".pxd":
+            _write(target.with_suffix(".pxd"), text)
+            sources[name] = _write(target.with_suffix(".pyx"), path.with_suffix(".pyx").read_text())
+        elif text.startswith(MARK) and (module := project.module(name)):
+            _write(target.with_suffix(".pxd"), module.declarations())
+            sources[name] = _write(target.with_suffix(".py"), module.specialised())
+    for package in {parent for source in sources.values() for parent in source.relative_to(folder).parents[:-1]}:
+        (folder / package / "__init__.py").open("a").close()
+    return sources
