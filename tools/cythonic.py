@@ -21,6 +21,7 @@ from pathlib import Path
 
 MARK = "# compile: cython"
 BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
+WIDE = 1 << 31  # Cython makes a Python object of a literal this large, so it gets a C name
 CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Yield, ast.YieldFrom)
 
 
@@ -139,6 +140,9 @@ class Module:
         lines = ["cimport cython", "from libc.stdint cimport int64_t"]
         for statement, aliases in self._cimports.items():
             lines.append(f"from {statement.module} cimport {', '.join(map(ast.unparse, aliases))}")
+        for name, value in self.constants.items():
+            if abs(value) >= WIDE:
+                lines += ["cdef extern from *:", f'    int64_t _wide_{name} "({value}LL)"']
         for node in self._tree.body:
             if isinstance(node, ast.ClassDef) and node.name in self.classes:
                 body = list(self._class(node))
@@ -153,7 +157,7 @@ class Module:
         reads = [n for n in ast.walk(self._tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
         for name in sorted(reads, key=lambda n: -n.col_offset):
             if (value := self.constants.get(name.id)) is not None:
-                literal = f"({value}LL)" if abs(value) >= 1 << 31 else f"({value})"
+                literal = f"_wide_{name.id}" if abs(value) >= WIDE else f"({value})"
                 line = lines[name.lineno - 1]
                 lines[name.lineno - 1] = line[: name.col_offset] + literal.encode() + line[name.end_col_offset :]
         for statement, aliases in self._cimports.items():
