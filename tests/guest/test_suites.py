@@ -1,0 +1,45 @@
+"""Boots the virtual machine once for each folder beside this file, and runs that folder's tests in it.
+
+To run some of them and watch: tools/guest-run .venv/bin/pytest tests/guest/rdma -k NAME
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+SUITES = sorted({path.parent.name for path in HERE.glob("*/test_*.py")})
+PROGRAMS = ["qemu-system-x86_64", "busybox", "cpio", "depmod", "rdma", "nft", "apt-get"]
+PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")
+TIMEOUT = 900
+
+pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(TIMEOUT + 120)]
+
+
+def missing(suite):
+    path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+    absent = [program for program in PROGRAMS if not shutil.which(program, path=path)]
+    if suite == "rdma" and not any(PYVERBS.glob(f"device.{sys.implementation.cache_tag}-*.so")):
+        absent.append("python3-pyverbs for this version of Python")
+    return absent
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite_passes_in_the_guest(suite):
+    if absent := missing(suite):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"the guest needs {', '.join(absent)}; see the head of tools/guest-run")
+    runner = ["tools/guest-run", "--systemd"] if suite == "systemd" else ["tools/guest-run"]
+    # An import takes fifteen times as long in there, so only the plugins in use are loaded.
+    environment = ["env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", f"CI={os.environ.get('CI', '')}"]
+    plugins = ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *plugins, "-v", "--durations=10", str(HERE / suite)]
+    result = subprocess.run(
+        [*runner, *environment, *command], cwd=ROOT, env=os.environ | {"GUEST_TIMEOUT": str(TIMEOUT)}
+    )
+    assert result.returncode == 0, "the guest's own report is in the captured output"
