@@ -1,0 +1,64 @@
+# compile: cython
+"""Send buffers, and the one rule that says when a buffer may be written again."""
+
+from __future__ import annotations
+
+from fabric_core.native.memory import Memory
+
+
+class Buffer:
+    """One datagram: `length` bytes of its pool's memory, from `start`."""
+
+    def __init__(self, index: int, start: int) -> None:
+        self.index = index
+        self.start = start
+        self.length = 0
+        self.needed = False  # by the protocol, which may have to send its bytes again
+        self.posted = False  # a NIC may still read it
+        # What a link remembers of the datagram until it is acknowledged.
+        self.number = 0
+        self.offset = 0
+        self.sent_at = 0
+
+
+class Pool:
+    """Cuts `memory` into buffers of `size` bytes, which all the links of one wire share."""
+
+    def __init__(self, memory: Memory, size: int) -> None:
+        self.memory = memory
+        self.size = size
+        self.capacity: int = memory.size // size
+        self.free: int = self.capacity
+        self._buffers: list[Buffer] = []
+        self._idle: list[Buffer] = []  # a stack, so that a quiet wire touches few pages
+
+    def take(self) -> Buffer | None:
+        if not self.free:
+            return None
+        buffer: Buffer
+        if self._idle:
+            buffer = self._idle.pop()
+        else:
+            buffer = Buffer(len(self._buffers), len(self._buffers) * self.size)
+            self._buffers.append(buffer)
+        self.free -= 1
+        buffer.needed = True
+        return buffer
+
+    def acknowledge(self, buffer: Buffer) -> None:
+        """The peer has the datagram, or nothing will be sent again from this buffer."""
+        buffer.needed = False
+        self._settle(buffer)
+
+    def complete(self, index: int) -> None:
+        """The NIC has finished with the buffer of this index, whether it sent it or not."""
+        buffer: Buffer = self._buffers[index]
+        if buffer.posted:
+            buffer.posted = False
+            self._settle(buffer)
+
+    def _settle(self, buffer: Buffer) -> None:
+        # An answer can outrun the NIC: it may be to an earlier copy, or to a hello that crossed ours.
+        if not buffer.needed and not buffer.posted:
+            self._idle.append(buffer)
+            self.free += 1

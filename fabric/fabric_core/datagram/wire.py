@@ -1,0 +1,86 @@
+# compile: cython
+"""What the datagram layer asks of a UDP socket, a UD queue pair or a simulated NIC."""
+
+from __future__ import annotations
+
+from fabric_core.datagram.buffers import Buffer, Pool
+from fabric_core.native.fifo import Fifo
+
+
+class Route:
+    """The way to one remote wire. Each kind of wire adds its own form of address.
+
+    Datagrams of `floor` bytes (at least 256) are taken to fit the path. Sizes up to `ceiling` are probed.
+    """
+
+    def __init__(self, label: str, floor: int, ceiling: int) -> None:
+        self.label = label  # the address, for people
+        self.floor = floor
+        self.ceiling = ceiling
+
+
+class Wire:
+    """Sends datagrams, and may lose, repeat, delay or reorder them.
+
+    A kind of wire implements the five methods below, and drives a `Hub`: `hub.receive` for each datagram
+    that arrives, and `hub.tick` when asked to. `pool` should hold at least 64 buffers. `intake` is how many
+    bytes can arrive in a burst without being dropped; no peer keeps more than that in flight.
+    """
+
+    def __init__(self, kind: str, pool: Pool, inline_limit: int, intake: int) -> None:
+        self.kind = kind
+        self.pool = pool
+        self.inline_limit = inline_limit
+        self.intake = intake
+        self._inlined: Fifo[Buffer] = Fifo()
+        self._unflushed = False
+
+    # What a kind of wire implements.
+
+    def time(self) -> int:
+        """The time, in microseconds."""
+        raise NotImplementedError
+
+    def wake_by(self, deadline: int) -> None:
+        """Call `hub.tick` once, at or after the earliest deadline given since the last tick."""
+        raise NotImplementedError
+
+    def origin(self) -> Route | None:
+        """The way back to the sender of the datagram in `hub.receive`. Asked only of hellos and strays."""
+        raise NotImplementedError
+
+    def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
+        """Queue a datagram. It cannot be refused, but no more than the pool holds are ever outstanding.
+
+        An inline buffer must have been read, or dropped, when `flush` next returns. Any other may be read
+        until the wire calls `pool.complete(buffer.index)`, which it must do once, even if it drops it.
+        """
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Hand what was posted to the network. Neither this nor `post` may call `hub.receive`."""
+        raise NotImplementedError
+
+    # What the layer calls.
+
+    def send(self, route: Route, buffer: Buffer) -> None:
+        inline = buffer.length <= self.inline_limit
+        buffer.posted = True
+        if inline:
+            self._inlined.push(buffer)
+        self._unflushed = True
+        self.post(route, buffer, inline)
+
+    def send_once(self, route: Route, buffer: Buffer) -> None:
+        """Send a datagram that no ack will name."""
+        self.send(route, buffer)
+        self.pool.acknowledge(buffer)
+
+    def push(self) -> None:
+        """End a batch of sends."""
+        if self._unflushed:
+            self._unflushed = False
+            self.flush()
+            while self._inlined.count:
+                buffer: Buffer = self._inlined.pop()
+                self.pool.complete(buffer.index)
