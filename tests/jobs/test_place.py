@@ -1,0 +1,78 @@
+import pytest
+
+from fabric_core.addresses import is_name
+from nodefabric._job import Place, find_place
+
+SRUN = {
+    "SLURM_JOB_ID": "41",
+    "SLURM_STEP_ID": "2",
+    "SLURM_PROCID": "5",
+    "SLURM_STEP_NUM_TASKS": "8",
+    "SLURM_NODEID": "1",
+    "SLURM_STEP_NODELIST": "rack[1-2]n[07,09-12],login",
+}
+TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "fd00::1", "MASTER_PORT": "29500"}
+MPIRUN = {
+    "OMPI_COMM_WORLD_RANK": "1",
+    "OMPI_COMM_WORLD_SIZE": "2",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
+    "PMIX_NAMESPACE": "prterun-gpu-07-4242@1",
+}
+
+
+def test_a_lone_process_is_rank_0_of_a_job_of_its_own():
+    first, second = find_place({}), find_place({"RANK": "7"})
+    assert (first.rank, first.size, second.rank, second.size) == (0, 1, 0, 1)
+    assert first.name != second.name
+
+
+def test_our_variables_come_before_any_launchers():
+    ours = {"FABRIC_JOB": "j", "FABRIC_RANK": "1", "FABRIC_SIZE": "3", "FABRIC_ROOT": "a"}
+    assert find_place(SRUN | TORCHRUN | ours) == Place("j", 1, 3, "a")
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (SRUN, (5, 8, "rack1n07")),
+        (SRUN | {"SLURM_NODEID": "0"}, (5, 8, "")),
+        (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_JOBID": "41.2"}, (5, 8, "rack1n07")),
+        (SRUN | TORCHRUN, (3, 4, "fd00::1")),
+        (MPIRUN, (1, 2, "gpu-07")),
+        (SRUN | MPIRUN | {"SLURM_JOB_NODELIST": "n[3-4]"}, (1, 2, "n3")),
+        (MPIRUN | {"FABRIC_ROOT": "b"}, (1, 2, "b")),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}, (1, 2, "")),
+    ],
+)
+def test_the_innermost_launcher_gives_the_place(env, expected):
+    place = find_place(env)
+    assert (place.rank, place.size, place.root) == expected
+    assert is_name(place.name)
+
+
+@pytest.mark.parametrize("step", [{"ENVIRONMENT": "BATCH"}, {"SLURM_STEP_ID": "4294967290"}])
+def test_a_slurm_script_or_shell_waits_for_no_other_task(step):
+    assert find_place({"SLURM_JOB_ID": "41", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"} | step).size == 1
+
+
+def test_different_jobs_get_different_names():
+    jobs = [SRUN, SRUN | {"SLURM_STEP_ID": "3"}, TORCHRUN, TORCHRUN | {"MASTER_PORT": "29501"}]
+    jobs += [SRUN | {"FABRIC_JOB": job} for job in ("a b", "a/b", "x" * 200, "x" * 201)]
+    names = {find_place(env).name_of(10**9) for env in jobs}
+    assert len(names) == len(jobs)
+    assert all(map(is_name, names))
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"FABRIC_RANK": "2", "FABRIC_SIZE": "2"}, "FABRIC_RANK='2' and FABRIC_SIZE='2'"),
+        ({"FABRIC_RANK": "0"}, "FABRIC_SIZE=''"),
+        ({"FABRIC_RANK": "0", "FABRIC_SIZE": "2"}, "FABRIC_JOB"),
+        (SRUN | {"FABRIC_ROOT": "a/b"}, "FABRIC_ROOT"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, "FABRIC_ROOT"),
+    ],
+)
+def test_an_incomplete_place_is_refused_with_its_cause(env, cause):
+    with pytest.raises(ValueError, match=cause):
+        find_place(env)
