@@ -119,7 +119,9 @@ class Module:
             yield f"{indent}@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})"
         required = len(node.args.args) - len(node.args.defaults)
         parameters = [
-            "self" if arg.arg == "self" else f"{self._c_type(arg.annotation)} {arg.arg}{'=*' * (i >= required)}"
+            "self"
+            if arg.arg == "self"
+            else f"{self._c_type(arg.annotation)} {arg.arg}{'=*' * (i >= required)}"
             for i, arg in enumerate(node.args.args)
         ]
         yield f"{indent}cpdef {self._c_type(node.returns)} {node.name}({', '.join(parameters)})"
@@ -159,7 +161,9 @@ class Module:
             if (value := self.constants.get(name.id)) is not None:
                 literal = f"_wide_{name.id}" if abs(value) >= WIDE else f"({value})"
                 line = lines[name.lineno - 1]
-                lines[name.lineno - 1] = line[: name.col_offset] + literal.encode() + line[name.end_col_offset :]
+                lines[name.lineno - 1] = (
+                    line[: name.col_offset] + literal.encode() + line[name.end_col_offset :]
+                )
         for statement, aliases in self._cimports.items():
             rest = [alias for alias in statement.names if alias not in aliases]
             span = slice(statement.lineno - 1, statement.end_lineno)
@@ -216,6 +220,8 @@ def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
         elif text.startswith(MARK) and (module := project.module(name)):
             _write(target.with_suffix(".pxd"), module.declarations())
             sources[name] = _write(target.with_suffix(".py"), module.specialised())
-    for package in {parent for source in sources.values() for parent in source.relative_to(folder).parents[:-1]}:
+    for package in {
+        parent for source in sources.values() for parent in source.relative_to(folder).parents[:-1]
+    }:
         (folder / package / "__init__.py").open("a").close()
     return sources

@@ -80,7 +80,9 @@ class FrameReader:
                 count = min(available, self._missing)
                 # A chunk that has come by another link in the meantime is read to its end and dropped.
                 if self._link.land(frame):
-                    frame.memory.copy(frame.start + frame.length - self._missing, self.buffer, self._start, count)
+                    frame.memory.copy(
+                        frame.start + frame.length - self._missing, self.buffer, self._start, count
+                    )
                 self._start += count
                 self._fill(count)
                 continue

@@ -1,0 +1,54 @@
+# Each target sets up .venv with an editable install, and recompiles whatever has changed.
+
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+ROOTS := fabric daemon client
+COMPILED := $(shell grep -rlx --include='*.py' '\# compile: cython' $(ROOTS); find $(ROOTS) -name '*.pyx' -o -name '*.pxd')
+
+.PHONY: help build demo test quick lint bench clean
+
+help: ## list the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+build: $(VENV)/.compiled ## install into .venv and compile
+
+demo: build ## sort numbers on two local nodes, and show their status
+	fabricctl run -n 4 --nodes 2 python examples/sample_sort.py --status
+
+test: lint ## run every check and test; ARGS go to pytest
+	pytest -n auto --dist worksteal $(ARGS)
+
+quick: $(VENV)/.tools ## run the tests that take under a second each
+	pytest -n auto --dist worksteal -m 'not slow and not guest' $(ARGS)
+
+lint: $(VENV)/.tools ## check style, types and the direction of imports
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+
+bench: $(VENV)/.tools ## measure beside Open MPI, UCX and pyzmq; ARGS go to `python -m benchmarks`
+	python -m benchmarks $(ARGS)
+
+clean: ## remove .venv and everything built
+	rm -rf $(VENV) build dist
+	find $(ROOTS) \( -name '*.so' -o -name '*.egg-info' \) -prune -exec rm -r {} +
+
+# Building inside .venv keeps build/, so that a change recompiles only its own module.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	pip install -q --upgrade setuptools 'cython<4'
+	pip install -q --no-build-isolation -e .
+	touch $@
+
+$(VENV)/.compiled: $(VENV)/.installed $(COMPILED) fabric/fabric_core/limits.py setup.py tools/cythonic.py
+	python setup.py -q build_ext --inplace
+	touch $@
+
+# The install above has compiled everything, so this asks pip only for the `dev` extra's packages.
+$(VENV)/.tools: pyproject.toml | $(VENV)/.compiled
+	python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $@.txt
+	pip install -q -r $@.txt
+	touch $@

@@ -1,0 +1,68 @@
+"""Finds the measurements and takes those that are asked for."""
+
+import ast
+import importlib
+import json
+import os
+import platform
+import sys
+import traceback
+from pathlib import Path
+
+import click
+
+from benchmarks.kit.report import Report, Unavailable
+
+MEASUREMENTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[!_]*.py"))}
+
+
+def describe(name: str) -> str:
+    docstring = ast.get_docstring(ast.parse(MEASUREMENTS[name].read_text())) or ""
+    return docstring.partition("\n")[0]
+
+
+def take(name: str, report: Report) -> bool:
+    """Take one measurement. False means that it broke or missed a goal."""
+    print(f"{name}: {describe(name)}", flush=True)
+    try:
+        importlib.import_module(f"benchmarks.{name}").run(report)
+    except Unavailable as reason:
+        print(f"  not taken: {reason}")
+    except Exception:
+        traceback.print_exc()
+        return False
+    return all(figure.met is not False for figure in report.figures)
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(MEASUREMENTS)), metavar="[NAME]...")
+@click.option("--list", "only_list", is_flag=True, help="List the measurements.")
+@click.option("--json", "json_file", type=click.Path(path_type=Path), help="Write the results to this file.")
+@click.option("--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots in this folder.")
+def main(names: tuple[str, ...], only_list: bool, json_file: Path | None, plots: Path | None) -> None:
+    """Measure nodefabric beside its peers. Exits with 1 if a goal is missed or a measurement breaks."""
+    if only_list:
+        for name in MEASUREMENTS:
+            print(f"{name:<14} {describe(name)}")
+        return
+    machine = (
+        f"{len(os.sched_getaffinity(0))} cores, {platform.platform()}, Python {platform.python_version()}"
+    )
+    print(machine)
+    reports = {name: Report() for name in names or MEASUREMENTS}
+    failed = [name for name, report in reports.items() if not take(name, report)]
+    if json_file:
+        results = {name: report.as_json() for name, report in reports.items()}
+        json_file.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
+    if plots:
+        from benchmarks.kit.plots import draw
+
+        for report in reports.values():
+            for plot in report.plots:
+                print(f"drew {draw(plot, plots)}")
+    if failed:
+        sys.exit(f"short of a goal, or broken: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")
