@@ -22,6 +22,9 @@ MAX_CHUNK: Final = 256 * KIB
 MAX_CONTROL_MESSAGE: Final = 16 * MIB
 MAX_HANDSHAKE_MESSAGE: Final = 16 * KIB
 MAX_PENDING_HANDSHAKES: Final = 256
+MAX_RAILS: Final = 32
+MAX_LINKS: Final = 64  # to one peer on one rail
+MAX_CONFIG: Final = 4 * MIB
 
 MAX_ENDPOINTS: Final = 4096  # on one node
 MAX_ENDPOINTS_PER_USER: Final = 1024

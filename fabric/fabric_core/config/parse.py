@@ -1,0 +1,171 @@
+"""From TOML to a `Config`: the keys of each table, and the rules that hold between them."""
+
+import ipaddress
+import re
+import tomllib
+from typing import Any, Final
+
+from fabric_core import limits
+from fabric_core.config import values
+from fabric_core.config.model import DEFAULT_PORT, IP_KINDS, VERBS_KINDS, Config, HostPort, RailConfig
+from fabric_core.config.values import ConfigError, Reader, shown
+
+_METRICS_PORT: Final = 9470
+_PLACES: Final = ("address", "interface", "subnet")
+
+_TOP_KEYS: Final[dict[str, Reader]] = {
+    "node": values.name,
+    "socket": values.text,
+    "key_file": values.text,
+    "port": values.port,
+    "eager_limit": values.size(0, limits.MAX_EAGER_LIMIT),
+    "arena_size": values.size(limits.MIN_ARENA, limits.MAX_ARENA),
+    "memory_per_user": values.size(limits.MIN_ARENA, 1 << 50),
+    "spin_us": values.integer(0, limits.SECOND),
+    "peer_timeout": values.seconds(0.1, 86400),
+    "metrics": lambda value: values.host_port(value, _METRICS_PORT),
+}
+_VERBS_KEYS: Final[dict[str, Reader]] = {
+    "device": values.text,
+    "ib_port": values.integer(1, 255),
+    "gid_index": values.integer(0, 255),
+    "mtu": values.size(256, 4096),
+    "pkey_index": values.integer(0, 65535),
+    "service_level": values.integer(0, 15),
+    "traffic_class": values.integer(0, 255),
+}
+_RAIL_KEYS: Final[dict[str, Reader]] = {
+    "name": values.name,
+    "kind": values.choice(*IP_KINDS, *VERBS_KINDS),
+    "address": values.address,
+    "interface": values.text,
+    "subnet": values.subnet,
+    "port": values.port,
+    "links": values.integer(1, limits.MAX_LINKS),
+    "priority": values.integer(0, 1000),
+    **_VERBS_KEYS,
+}
+
+
+def parse_config(text: str) -> Config:
+    """Raises `ConfigError` at the first mistake."""
+    table = _load(text.removeprefix("\ufeff"))
+    rails, peers = table.pop("rail", []), table.pop("peers", {})
+    top = _read_table(table, _TOP_KEYS, "")
+    port = top.get("port", DEFAULT_PORT)
+    config = Config(**top, rails=_read_rails(rails, port), peers=_read_peers(peers, port))
+    if config.memory_per_user is not None and config.memory_per_user < config.arena_size:
+        raise ConfigError("memory_per_user is less than arena_size, so no endpoint could open")
+    if config.key_file is None:
+        _require_loopback(config.rails)
+    return config
+
+
+def _load(text: str) -> dict[str, Any]:
+    if len(text) > limits.MAX_CONFIG:
+        raise ConfigError(f"the config is over the limit of {limits.MAX_CONFIG // limits.MIB} MiB")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError("not valid TOML: it is nested too deeply") from None
+    except ValueError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        hint = ". Text and sizes with a unit go in straight quotes" if "=" in line and '"' not in line else ""
+        raise ConfigError(f"not valid TOML: {error}: {line.strip()[:60]!r}{hint}") from None
+
+
+def _read(reader: Reader, key: str, value: object, where: str) -> Any:
+    try:
+        return reader(value)
+    except ConfigError as error:
+        raise ConfigError(f"{where}{key} = {shown(value)}: {error}") from None
+
+
+def _read_table(table: dict[str, Any], readers: dict[str, Reader], where: str) -> dict[str, Any]:
+    for key in table:
+        if key in readers:
+            continue
+        if key in _TOP_KEYS:
+            raise ConfigError(f'{where}"{key}" belongs at the top of the file, above every [table]')
+        if key in _RAIL_KEYS:
+            hint = 'Did you mean "node"? ' if key == "name" else ""
+            raise ConfigError(f'unknown key "{key}". {hint}"{key}" belongs under a [[rail]]')
+        known = [*readers] if where else [*readers, "rail", "peers"]
+        raise ConfigError(f"{where}unknown key {shown(key)}. {values.suggestion(key, known)}")
+    return {key: _read(readers[key], key, value, where) for key, value in table.items()}
+
+
+def _read_rails(tables: object, port: int) -> tuple[RailConfig, ...]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise ConfigError("each rail is a table that starts with [[rail]], in double brackets")
+    if len(tables) > limits.MAX_RAILS:
+        raise ConfigError(f"{len(tables)} rails are over the limit of {limits.MAX_RAILS}")
+    rails = tuple(_read_rail(table, number, port) for number, table in enumerate(tables, 1))
+    for number, rail in enumerate(rails):
+        for other in rails[:number]:
+            if rail.name == other.name:
+                raise ConfigError(f'two rails have the name "{rail.name}". Give each its own')
+            if rail.kind in IP_KINDS and _binding(rail) == _binding(other):
+                raise ConfigError(
+                    f'rails "{other.name}" and "{rail.name}" would bind the same address and port '
+                    f'{rail.port}. Give one another "port", or set "links" for more streams'
+                )
+    return rails
+
+
+def _binding(rail: RailConfig) -> tuple[object, ...]:
+    return rail.kind, rail.address, rail.interface, rail.subnet, rail.port
+
+
+def _read_rail(table: dict[str, Any], number: int, port: int) -> RailConfig:
+    where = f"rail {shown(table['name'])}: " if "name" in table else f"rail number {number}: "
+    keys = _read_table(table, _RAIL_KEYS, where)
+    kind = keys.get("kind", "tcp")
+    places = [key for key in _PLACES if key in keys]
+    if "name" not in keys:
+        raise ConfigError(f'{where}it needs a "name". Rails of the same name are joined')
+    if len(places) > 1:
+        raise ConfigError(f'{where}give only one of "{places[0]}" and "{places[1]}"')
+    if kind in IP_KINDS:
+        for key in _VERBS_KEYS:
+            if key in keys:
+                raise ConfigError(f'{where}"{key}" is for kinds ud and rc, and this rail is {kind}')
+        if not places:
+            raise ConfigError(f'{where}it needs an "address", an "interface" or a "subnet"')
+    if keys.get("mtu", 256).bit_count() != 1:
+        raise ConfigError(f"{where}mtu = {shown(table['mtu'])}: expected 256, 512, 1024, 2048 or 4096")
+    if kind != "tcp" and keys.get("links", 1) != 1:
+        raise ConfigError(f'{where}"links" counts TCP streams, and this rail is {kind}')
+    return RailConfig(**{"port": port, "priority": 0 if kind in VERBS_KINDS else 1, **keys})
+
+
+def _read_peers(table: object, port: int) -> dict[str, tuple[HostPort, ...]]:
+    if not isinstance(table, dict):
+        raise ConfigError('peers are a table: [peers], then a line such as b = ["198.18.0.2"] for each')
+    peers = {}
+    for key, entry in table.items():
+        if isinstance(entry, dict):
+            raise ConfigError(
+                f"[peers] {shown(key)}: expected a list of addresses. A name with a dot goes in quotes"
+            )
+        if key in _TOP_KEYS and not isinstance(entry, list):
+            raise ConfigError(f'[peers] "{key}" belongs at the top of the file, above every [table]')
+        node = _read(values.name, "name", key, "[peers] ")
+        # An empty list still has the peer dialled at start, by its name.
+        entries = (entry or [node]) if isinstance(entry, list) else [entry]
+        peers[node] = tuple(
+            _read(lambda value: values.host_port(value, port), node, one, "[peers] ") for one in entries
+        )
+    return peers
+
+
+def _require_loopback(rails: tuple[RailConfig, ...]) -> None:
+    for rail in rails:
+        network = rail.address or rail.subnet
+        local = ipaddress.ip_network(network).is_loopback if network else rail.interface == "lo"
+        if rail.kind in VERBS_KINDS or not local:
+            raise ConfigError(
+                f'rail "{rail.name}" reaches beyond loopback, which needs a "key_file". '
+                "Make one with `fabricctl keygen FILE`"
+            )
