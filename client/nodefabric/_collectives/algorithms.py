@@ -1,0 +1,226 @@
+"""Each collective, as a choice of patterns by size and by node.
+
+All ranks must reach the same choice, so it rests only on what they all know. A target of None takes
+data of any size, and the schedule returns it. A source is never written, and may be the target itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fabric_core.limits import KIB, MIB
+from fabric_core.native.memory import Memory, allocate, borrow
+from nodefabric._collectives.layout import CHAIN
+from nodefabric._collectives.patterns import (
+    doubling,
+    exchange,
+    fan_in,
+    fan_out,
+    ring_gather,
+    ring_reduce,
+    stream_out,
+)
+from nodefabric._collectives.schedule import EMPTY, Post, Reduction, Schedule
+from nodefabric._collectives.spans import (
+    SizeMismatch,
+    bundle,
+    cut,
+    joined,
+    place,
+    segments,
+    shares,
+    spread,
+    total_size,
+    unbundle,
+)
+
+BULK = 64 * KIB  # above this, bytes cost more than messages
+PIECE = 1 * MIB  # of a pipelined broadcast
+SLICE = 16 * MIB  # of a bulk reduction, which bounds its scratch memory
+RING_BLOCK = 8 * KIB  # the mean block of an allgather above which it takes a ring
+BUNDLED_BLOCK = 2 * KIB  # the largest block of an alltoall that travels through the nodes' leaders
+BUNDLED_TOTAL = 16 * MIB  # the most that a leader holds for it
+
+# Radices. A hop within a node costs a wake-up and a send costs little, so those trees are flat.
+WITHIN, ACROSS, BINARY = 16, 4, 2
+
+NOTHING = Reduction(lambda left, right: right, 1, commutative=True)
+CONCATENATION = Reduction(lambda left, right: joined((left, right)), commutative=True)  # in `Layout.order`
+
+
+def barrier(post: Post) -> Schedule[Memory]:
+    return allreduce(post, EMPTY, EMPTY, NOTHING)
+
+
+def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:
+    """The data crosses the network once for each node."""
+    layout = post.layout
+    if data.size <= BULK:
+        return (yield from fan_out(post, layout.tree(root, WITHIN, ACROSS), data))
+    pieces = segments(data, PIECE)
+    across = CHAIN if len(pieces) >= len(layout.groups) else BINARY
+    yield from stream_out(post, layout.tree(root, WITHIN, across), pieces)
+    return data
+
+
+def broadcast_unsized(post: Post, data: Memory | None, root: int) -> Schedule[Memory]:
+    """A broadcast whose size only the root knows."""
+    return fan_out(post, post.layout.tree(root, WITHIN, ACROSS), data)
+
+
+def reduce(
+    post: Post, source: Memory, target: Memory | None, reduction: Reduction, root: int
+) -> Schedule[Memory | None]:
+    """Only the root gets the result."""
+    layout, top = (post.layout, root) if reduction.commutative else (post.layout.in_rank_order, 0)
+    bulk = reduction.itemsize and source.size > BULK
+    tree = layout.tree(top, BINARY, BINARY) if bulk else layout.tree(top, WITHIN, ACROSS)
+    result = yield from fan_in(post, tree, source, reduction)
+    if layout.rank == root:
+        if top == root:
+            return place(result, target)
+        ticket = post.receive(top, target)
+        yield ticket
+        return post.payload(ticket)
+    if layout.rank == top:
+        post.send(root, result)
+    return None
+
+
+def allreduce(post: Post, source: Memory, target: Memory | None, reduction: Reduction) -> Schedule[Memory]:
+    """Within each node, then among the nodes' leaders, and back. Every rank gets the same bits."""
+    if source.size > BULK and reduction.commutative and reduction.itemsize and target is not None:
+        size = max(SLICE // reduction.itemsize, 1) * reduction.itemsize
+        for operand, result in zip(segments(source, size), segments(target, size), strict=True):
+            yield from _allreduce_bulk(post, operand, result, reduction)
+        return target
+    layout = post.layout if reduction.commutative else post.layout.in_rank_order
+    tree = layout.local_tree(WITHIN)
+    partial = yield from fan_in(post, tree, source, reduction)
+    if layout.leads:
+        target = place((yield from doubling(post, layout.leaders, partial, reduction)), target)
+    return (yield from fan_out(post, tree, target))
+
+
+def _allreduce_bulk(post: Post, source: Memory, target: Memory, reduction: Reduction) -> Schedule[None]:
+    layout = post.layout
+    partial = yield from fan_in(post, layout.local_tree(BINARY), source, reduction)
+    if layout.leads:
+        leaders = layout.leaders
+        share = yield from ring_reduce(
+            post, leaders, shares(partial, len(leaders), reduction.itemsize), reduction
+        )
+        results = shares(target, len(leaders), reduction.itemsize)
+        place(share, results[leaders.index(layout.rank)])
+        yield from ring_gather(post, leaders, results)
+    yield from stream_out(post, layout.local_tree(WITHIN), segments(target, PIECE))
+
+
+def reduce_scatter(
+    post: Post, source: Memory, sizes: Sequence[int], target: Memory, reduction: Reduction
+) -> Schedule[None]:
+    """Rank i gets the i-th part of the result, of `sizes[i]` bytes."""
+    layout = post.layout
+    if source.size > BULK and reduction.commutative:
+        blocks = cut(source, sizes)
+        in_order = [blocks[rank] for rank in layout.order]
+        place((yield from ring_reduce(post, layout.order, in_order, reduction)), target)
+    else:
+        result = yield from reduce(post, source, None, reduction, 0)
+        yield from scatter(post, () if result is None else cut(result, sizes), target, 0)
+
+
+def scan(
+    post: Post, source: Memory, target: Memory | None, reduction: Reduction, inclusive: bool
+) -> Schedule[Memory | None]:
+    """Combine the operands of all lower ranks and, if inclusive, this one's. Exclusive, rank 0 gets None."""
+    rank, size = post.layout.rank, post.layout.size
+    window = source.clone(0, source.size)  # the result over the last `distance` ranks, up to this one
+    below = None  # the same without this rank
+    distance = 1
+    while distance < size:
+        if rank + distance < size:
+            post.send(rank + distance, window)
+        if rank >= distance:
+            ticket = post.receive(rank - distance, reduction.room_for(source))
+            yield None
+            earlier = post.payload(ticket)
+            window = reduction.apply(earlier, window)
+            if not inclusive:
+                below = earlier if below is None else reduction.apply(earlier, below)
+        distance *= 2
+    result = window if inclusive else below
+    return None if result is None else place(result, target)
+
+
+def gather(post: Post, source: Memory, targets: Sequence[Memory | None], root: int) -> Schedule[list[Memory]]:
+    """The root gives a target for each rank, and the others give none."""
+    return exchange(post, [(root, source)], list(enumerate(targets)))
+
+
+def scatter(post: Post, sources: Sequence[Memory], target: Memory | None, root: int) -> Schedule[Memory]:
+    """The root gives a source for each rank, and the others give none."""
+    return (yield from exchange(post, enumerate(sources), [(root, target)]))[0]
+
+
+def allgather(post: Post, source: Memory, targets: Sequence[Memory]) -> Schedule[None]:
+    layout = post.layout
+    own = place(source, targets[layout.rank])
+    blocks = [targets[rank] for rank in layout.order]
+    if total_size(blocks) > RING_BLOCK * layout.size:
+        yield from ring_gather(post, layout.order, blocks)
+    else:
+        spread((yield from allreduce(post, own, None, CONCATENATION)), blocks)
+
+
+def allgather_unsized(post: Post, source: Memory) -> Schedule[list[Memory]]:
+    """Returns every rank's source, whatever their sizes."""
+    framed = joined((borrow(source.size.to_bytes(8, "little")), source))
+    whole = yield from allreduce(post, framed, None, CONCATENATION)
+    blocks = [EMPTY] * post.layout.size
+    offset = 0
+    for rank in post.layout.order:
+        blocks[rank] = whole.part(offset + 8, whole.get(offset))
+        offset += 8 + blocks[rank].size
+    return blocks
+
+
+def alltoallv(
+    post: Post, sources: Sequence[Memory], targets: Sequence[Memory | None]
+) -> Schedule[list[Memory]]:
+    """Blocks of any sizes. Sources and targets may not overlap."""
+    rank, size = post.layout.rank, post.layout.size
+    # Each rank starts at its neighbour, so that they do not all turn to rank 0 first.
+    sends = [(other, sources[other]) for other in (*range(rank, size), *range(rank))]
+    return exchange(post, sends, list(enumerate(targets)))
+
+
+def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[object]:
+    """Blocks of one size. The source and the target may not overlap."""
+    layout = post.layout
+    if source.size != target.size:
+        raise SizeMismatch(source.size, target.size)
+    block = source.size // layout.size
+    if block <= BUNDLED_BLOCK and layout.widest > 2 and source.size * layout.widest <= BUNDLED_TOTAL:
+        return _alltoall_bundled(post, source, target, block)
+    return alltoallv(post, shares(source, layout.size), shares(target, layout.size))
+
+
+def _alltoall_bundled(post: Post, source: Memory, target: Memory, block: int) -> Schedule[None]:
+    """One message up from each rank, one between each pair of nodes, and one down to each rank."""
+    layout = post.layout
+    local = layout.local
+    if not layout.leads:
+        post.receive(local[0], target)
+        post.send(local[0], source)
+        return
+    rows = [source]
+    rows += yield from exchange(post, (), [(rank, allocate(source.size)) for rank in local[1:]])
+    sends = [(group[0], bundle(rows, group, block)) for group in layout.groups]
+    arrived = yield from exchange(post, sends, [(leader, None) for leader in layout.leaders])
+    for index in reversed(range(len(local))):
+        column = allocate(target.size) if index else target
+        for group, blocks in zip(layout.groups, arrived, strict=True):
+            unbundle(blocks, index, len(local), group, block, column)
+        if index:
+            post.send(local[index], column)

@@ -1,0 +1,91 @@
+"""Which ranks share a node, and the trees that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+CHAIN = 1  # the radix of a tree in which each member has one child
+MAX_CACHED_TREES = 256
+
+
+class Tree(NamedTuple):
+    """One rank's place in a tree. Its children, with all below them, follow it in the members' order."""
+
+    parent: int | None
+    children: list[int]
+
+
+def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
+    """The k-nomial tree whose root is the first member."""
+    index = members.index(rank)
+    if radix == CHAIN:
+        return Tree(members[index - 1] if index else None, list(members[index + 1 : index + 2]))
+    children: list[int] = []
+    stride = 1
+    while stride < len(members):
+        if offset := index % (stride * radix):
+            return Tree(members[index - offset], children)
+        children += members[index + stride : index + stride * radix : stride]
+        stride *= radix
+    return Tree(None, children)
+
+
+class Layout:
+    """The ranks of a team, grouped by node. The first of each group leads it."""
+
+    def __init__(self, groups: list[list[int]], rank: int) -> None:
+        self.groups = groups
+        self.rank = rank
+        self.order = [member for group in groups for member in group]
+        self.size = len(self.order)
+        self.leaders = [group[0] for group in groups]
+        self.widest = max(map(len, groups))
+        self.local = next(group for group in groups if rank in group)
+        self.leads = self.local[0] == rank
+        self._trees: dict[tuple[int, int, int], Tree] = {}
+
+    @classmethod
+    def of(cls, nodes: Sequence[Hashable], rank: int) -> Layout:
+        """The layout of ranks that run on `nodes`, one entry for each."""
+        groups: dict[Hashable, list[int]] = {}
+        for member, node in enumerate(nodes):
+            groups.setdefault(node, []).append(member)
+        return cls(list(groups.values()), rank)
+
+    @cached_property
+    def in_rank_order(self) -> Layout:
+        """The same, with groups cut where their ranks are not consecutive: for operands that may not swap."""
+        leader = {member: group[0] for group in self.groups for member in group}
+        return Layout([list(run) for _, run in groupby(range(self.size), leader.__getitem__)], self.rank)
+
+    def local_tree(self, radix: int) -> Tree:
+        """A tree over this node's ranks, below their leader."""
+        key = (-1, radix, 0)
+        return self._trees.get(key) or self._remember(key, tree_over(self.local, self.rank, radix))
+
+    def tree(self, root: int, within: int, across: int) -> Tree:
+        """A tree over all ranks that enters each node once, given the radix within and across nodes."""
+        key = (root, within, across)
+        return self._trees.get(key) or self._remember(key, self._grow(root, within, across))
+
+    def _grow(self, root: int, within: int, across: int) -> Tree:
+        home = next(index for index, group in enumerate(self.groups) if root in group)
+        local = _turned(self.local, self.local.index(root)) if root in self.local else self.local
+        inner = tree_over(local, self.rank, within)
+        if inner.parent is not None:
+            return inner
+        outer = tree_over([root, *_turned(self.leaders, home)[1:]], self.rank, across)
+        return Tree(outer.parent, inner.children + outer.children)
+
+    def _remember(self, key: tuple[int, int, int], tree: Tree) -> Tree:
+        if len(self._trees) >= MAX_CACHED_TREES:
+            self._trees.clear()
+        self._trees[key] = tree
+        return tree
+
+
+def _turned(members: list[int], first: int) -> list[int]:
+    return members[first:] + members[:first]

@@ -1,0 +1,112 @@
+"""The patterns of messages from which collectives are built: trees, recursive doubling and rings."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from fabric_core.native.memory import Memory, allocate
+from nodefabric._collectives.layout import Tree
+from nodefabric._collectives.schedule import Post, Reduction, Schedule
+from nodefabric._collectives.spans import place
+
+
+def exchange(
+    post: Post, sends: Iterable[tuple[int, Memory]], receives: Sequence[tuple[int, Memory | None]]
+) -> Schedule[list[Memory]]:
+    """Send and receive the given (rank, bytes) all at once. Returns what each receive brought."""
+    me = post.layout.rank
+    tickets = [None if rank == me else post.receive(rank, buffer) for rank, buffer in receives]
+    own: deque[Memory] = deque()
+    for rank, data in sends:
+        if rank == me:
+            own.append(data)
+        else:
+            post.send(rank, data)
+    kept = deque([place(own.popleft(), buffer) for rank, buffer in receives if rank == me])
+    yield None
+    return [kept.popleft() if ticket is None else post.payload(ticket) for ticket in tickets]
+
+
+def fan_out(post: Post, tree: Tree, data: Memory | None) -> Schedule[Memory]:
+    """Pass the root's data down. Elsewhere `data` is the buffer, or None for any size."""
+    if tree.parent is not None:
+        ticket = post.receive(tree.parent, data)
+        yield ticket
+        data = post.payload(ticket)
+    assert data is not None
+    for child in reversed(tree.children):  # the farthest first, as it has the most to pass on
+        post.send(child, data)
+    return data
+
+
+def stream_out(post: Post, tree: Tree, pieces: Sequence[Memory]) -> Schedule[None]:
+    """Pass pieces down, each as soon as it is here, so that all levels of the tree work at once."""
+    tickets = [] if tree.parent is None else [post.receive(tree.parent, piece) for piece in pieces]
+    for index, piece in enumerate(pieces):
+        if tickets:
+            yield tickets[index]
+        for child in reversed(tree.children):
+            post.send(child, piece)
+
+
+def fan_in(post: Post, tree: Tree, operand: Memory, reduction: Reduction) -> Schedule[Memory]:
+    """Combine operands up the tree, in the members' order. The root gets the result."""
+    for ticket in [post.receive(child, reduction.room_for(operand)) for child in tree.children]:
+        yield ticket
+        operand = reduction.apply(operand, post.payload(ticket))
+    if tree.parent is not None:
+        yield post.send(tree.parent, operand)
+    return operand
+
+
+def doubling(post: Post, members: list[int], operand: Memory, reduction: Reduction) -> Schedule[Memory]:
+    """Give every member the result in log2(n) rounds. All combine in one order, and get the same bits."""
+    index = members.index(post.layout.rank)
+    spare = len(members) - (1 << len(members).bit_length() - 1)
+    # The first members pair up, so that a power of two remains.
+    pair = Tree(None, [])
+    if index < 2 * spare:
+        pair = Tree(members[index - 1], []) if index % 2 else Tree(None, [members[index + 1]])
+        operand = yield from fan_in(post, pair, operand, reduction)
+        if pair.parent is not None:
+            return (yield from fan_out(post, pair, reduction.room_for(operand)))
+    core = members[: 2 * spare : 2] + members[2 * spare :]
+    index = core.index(post.layout.rank)
+    bit = 1
+    while bit < len(core):
+        ticket = post.receive(core[index ^ bit], reduction.room_for(operand))
+        post.send(core[index ^ bit], operand)
+        yield None
+        if index & bit:
+            operand = reduction.apply(post.payload(ticket), operand.clone(0, operand.size))
+        else:
+            operand = reduction.apply(operand, post.payload(ticket))
+        bit <<= 1
+    for child in pair.children:
+        post.send(child, operand)
+    return operand
+
+
+def ring_reduce(
+    post: Post, members: list[int], blocks: list[Memory], reduction: Reduction
+) -> Schedule[Memory]:
+    """Combine all members' i-th blocks at the i-th member. The reduction must be commutative."""
+    index, count = members.index(post.layout.rank), len(members)
+    partial = blocks[index - 1]
+    for step in range(2, count + 1):
+        own = blocks[index - step]
+        ticket = post.receive(members[index - 1], allocate(own.size))
+        post.send(members[(index + 1) % count], partial)
+        yield None
+        partial = reduction.apply(own, post.payload(ticket))
+    return partial
+
+
+def ring_gather(post: Post, members: list[int], blocks: list[Memory]) -> Schedule[None]:
+    """Give every member the i-th block of the i-th member."""
+    index, count = members.index(post.layout.rank), len(members)
+    tickets = [post.receive(members[index - 1], blocks[index - step]) for step in range(1, count)]
+    for step, ticket in enumerate(tickets):
+        post.send(members[(index + 1) % count], blocks[index - step])
+        yield ticket
