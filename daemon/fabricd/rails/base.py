@@ -1,21 +1,12 @@
 """What a kind of rail implements, and what the network offers it in return.
 
 The network decides when to open, whom to dial and when to try again; it keeps the states and writes
-the log. A rail only carries the three messages of a handshake, and makes a link of the result:
+the log. A rail only runs handshakes (`fabric_core.wire.handshake`) and makes links of them. It greets
+with `call.greeting` when it dials and with `switchboard.greet` when it answers, and both ends pass the
+outcome to `switchboard.admit`.
 
-    dialler                                        listener
-    send(call.hello)                         ->    answer = switchboard.answer(rail, hello)
-    meeting, proof = call.finish(welcome)    <-    send(answer.welcome)
-    send(proof)                              ->    meeting = answer.finish(proof)
-
-Then both ends do the same, with no `await` after `finish`:
-
-    if meeting.wants_link:
-        link = SomeLink(meeting.rail, kind, meeting.index, rail.config.priority)
-        if switchboard.admit(meeting, link): ...start reading...
-
-A meeting that wants no link is an introduction: it only tells each side the other's rails.
-Each step may raise `Refused`; send its `reply`, unless that is empty.
+An introduction is a handshake that only tells the dialler the other's rails. A rail may treat it like
+any other, and `admit` then fails the link; or it may look at `is_introduction` and make none.
 """
 
 from __future__ import annotations
@@ -27,8 +18,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Protocol
 
 from fabric_core.config import RailConfig
+from fabric_core.native.memory import Memory
 from fabric_core.trunk.link import Link
-from fabric_core.wire.handshake import Advert, Agreement
+from fabric_core.wire.handshake import Advert, Agreement, Greeting
 
 if TYPE_CHECKING:
     from fabricd.daemon import Daemon
@@ -37,6 +29,7 @@ KINDS: Final = {
     "tcp": "fabricd.rails.tcp:TcpRail",
 }
 FOUND_KINDS: Final = ("tcp",)  # looked for when the config gives no rail
+INTRODUCTION: Final = 1 << 16  # in place of the index of a link
 IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use
 
 
@@ -48,49 +41,37 @@ class PortTaken(RailDown):
     """Another program has the rail's port. At start, this ends the daemon."""
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """A finished handshake."""
-
-    agreement: Agreement
-    generation: int  # of the node, when the handshake began
-    peer: str
-    rail: str  # for `Link.rail`: the same at both ends
-    index: int
-    wants_link: bool
+def is_introduction(greeting: Greeting) -> bool:
+    return greeting.index == INTRODUCTION
 
 
 @dataclass(frozen=True)
 class Call:
     """One attempt at a handshake that we begin."""
 
-    peer: str
-    target: Advert  # for an introduction, only its address and port are known
-    introduction: bool  # may leave from any local address, since the target may be on any network
+    greeting: Greeting
+    generation: int  # of the node, when the greeting was made
+    target: Advert  # for an introduction, only an address and a port, on any network
     failures: int  # of the attempts just before this one
-    hello: bytes
-    finish: Callable[[bytes], tuple[Meeting, bytes]]  # welcome -> meeting, proof. Call it once
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A handshake that another node began. Making one changes nothing, so it may just be dropped."""
-
-    caller: Advert  # the rail that the hello claims to come from; not proved yet
-    welcome: bytes
-    finish: Callable[[bytes], Meeting]  # proof -> meeting. Call it once
+    needed: Callable[[], bool]  # false once the link has come up another way: then send no proof
 
 
 class Switchboard(Protocol):
     """The network, as its rails see it."""
 
-    daemon: Daemon  # for its pump, config, node and notes
+    daemon: Daemon  # for its key, pump, config, node and notes
 
-    def answer(self, rail: Rail, hello: bytes) -> Answer:
-        """Raises `Refused`."""
+    def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
+        """Our answer to a hello that is not proved yet. Changes nothing. Raises `Refused`.
 
-    def admit(self, meeting: Meeting, link: Link) -> bool:
-        """Give the link to the node. False means that it was not wanted, and has been failed."""
+        Unless it is an introduction, a greeting's `rails` is the one advert of the rail that speaks.
+        """
+
+    def admit(self, rail: Rail, agreement: Agreement, link: Link | None, generation: int) -> str:
+        """Give the link its `rail`, `index` and `priority`, and pass it to the node.
+
+        Returns "", or why it was not wanted, and then it has been failed.
+        """
 
     def complain(self, rail: Rail, source: str, reason: str) -> None:
         """Count a stray or a refused caller, and log it at a bounded rate."""
@@ -98,18 +79,18 @@ class Switchboard(Protocol):
     def review(self) -> None:
         """Check every rail soon, as after a port event, and tell the peers of any changed `advert`."""
 
-    def call(self, rail: Rail, peer: str) -> Call | None:
-        """For a rail that is `on_demand`: begin a handshake. None if the peer has no rail to match."""
+    def calls(self, rail: Rail, peer: str) -> list[Call]:
+        """For a rail that is `on_demand`: a fresh call to each rail of the peer that it has no link to."""
 
-    def call_failed(self, rail: Rail, peer: str, reason: str) -> None:
-        """For a rail that is `on_demand`: show its link as down. With the reason `IDLE`, as idle again."""
+    def call_failed(self, rail: Rail, call: Call, reason: str) -> None:
+        """For a rail that is `on_demand`: show the link as down. With the reason `IDLE`, as idle again."""
 
 
 class Rail(ABC):
     """One local way out. Making one must not fail, even where it can never open."""
 
     introduces: ClassVar[bool] = False  # can dial a bare IP address and port
-    on_demand: ClassVar[bool] = False  # opens its own links, which are idle until then; never asked to `dial`
+    on_demand: ClassVar[bool] = False  # opens its own links, which are idle until then
 
     def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
         self.config = config
@@ -149,14 +130,20 @@ class Rail(ABC):
         """Undo `open`. The network has already failed the rail's links and cancelled its dials."""
 
     async def dial(self, call: Call) -> None:
-        """Carry out a call, up to `admit`. Raises `OSError` or `Refused`.
+        """Carry out a call, up to `admit`. Raises `OSError` or `Refused`, with the cause.
 
         The network cancels it after a time-out. Several calls to the same target may overlap.
         """
         raise NotImplementedError
 
+    def peer_ready(self, peer: str) -> None:  # noqa: B027
+        """For a rail that is `on_demand`: the peer has joined, or its rails or ours have changed."""
+
     def peer_lost(self, peer: str) -> None:  # noqa: B027
         """Forget what was kept for a peer."""
+
+    def forget(self, memory: Memory) -> None:  # noqa: B027
+        """This memory is about to be unmapped."""
 
     def report(self) -> dict[str, Any]:
         """What `status` shows of this rail besides its name, kind, state and address."""

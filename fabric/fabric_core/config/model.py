@@ -38,6 +38,9 @@ class RailConfig(msgspec.Struct, frozen=True, kw_only=True):
     pkey_index: int | None = None
     service_level: int | None = None
     traffic_class: int | None = None
+    max_pairs: int = 64
+    idle_timeout: float = 30.0
+    max_registered: int = 1024 * MIB
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):

@@ -33,6 +33,9 @@ _VERBS_KEYS: Final[dict[str, Reader]] = {
     "pkey_index": values.integer(0, 65535),
     "service_level": values.integer(0, 15),
     "traffic_class": values.integer(0, 255),
+    "max_pairs": values.integer(1, 65536),
+    "idle_timeout": values.seconds(0.1, 86400),
+    "max_registered": values.size(0, 1 << 50),
 }
 _RAIL_KEYS: Final[dict[str, Reader]] = {
     "name": values.name,
