@@ -25,6 +25,8 @@ MAX_PENDING_HANDSHAKES: Final = 256
 MAX_RAILS: Final = 32
 MAX_LINKS: Final = 64  # to one peer on one rail
 MAX_CONFIG: Final = 4 * MIB
+MIN_KEY: Final = 16
+MAX_KEY: Final = 4 * KIB
 
 MAX_ENDPOINTS: Final = 4096  # on one node
 MAX_ENDPOINTS_PER_USER: Final = 1024

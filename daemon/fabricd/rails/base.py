@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Protocol
 
-from fabric_core.config import RailConfig
+from fabric_core.config import HostPort, RailConfig
 from fabric_core.native.memory import Memory
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Greeting
@@ -29,6 +29,7 @@ KINDS: Final = {
     "tcp": "fabricd.rails.tcp:TcpRail",
 }
 FOUND_KINDS: Final = ("tcp",)  # looked for when the config gives no rail
+HANDSHAKE_TIMEOUT: Final = 5.0
 INTRODUCTION: Final = 1 << 16  # in place of the index of a link
 IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use
 
@@ -39,6 +40,10 @@ class RailDown(Exception):
 
 class PortTaken(RailDown):
     """Another program has the rail's port. At start, this ends the daemon."""
+
+
+def where(advert: Advert) -> str:
+    return str(HostPort(advert.address, advert.port)) if advert.port else advert.address
 
 
 def is_introduction(greeting: Greeting) -> bool:
@@ -97,6 +102,7 @@ class Rail(ABC):
         self.switchboard = switchboard
         self.name = config.name
         self.failure = "not yet opened"  # kept by the network; empty while the rail is up
+        self.notice = ""  # one line for `status`, on what keeps a working rail from doing its best
         self.advert = self.describe()  # with no address, it tells peers not to dial
 
     def describe(self, address: str = "", port: int = 0, prefix: int = 0, **detail: int | str) -> Advert:

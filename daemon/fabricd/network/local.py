@@ -1,0 +1,153 @@
+"""This node's rails: finds them, opens them, and follows their NICs."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from fabric_core.config import VERBS_KINDS, RailConfig
+from fabric_core.limits import MAX_RAILS
+from fabric_core.wire.handshake import Advert
+from fabricd.errors import StartupError
+from fabricd.rails.base import FOUND_KINDS, PortTaken, Rail, RailDown, Switchboard, rail_class, where
+
+CALM_INTERVAL: Final = 5.0  # between looks when all is well; the kernel announces changes to NICs at once
+RETRY_INTERVAL: Final = 1.0
+NETLINK_GROUPS: Final = 0x1 | 0x10 | 0x100  # RTMGRP_LINK, RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR
+
+log = logging.getLogger(__name__)
+
+
+class LocalRails:
+    """Keeps every rail open that can be. Calls `closing` before one closes, and `changed` afterwards."""
+
+    def __init__(
+        self, switchboard: Switchboard, closing: Callable[[Rail], None], changed: Callable[[], None]
+    ) -> None:
+        self.rails: dict[str, Rail] = {}
+        self.adverts: tuple[Advert, ...] = ()
+        self.notices: list[str] = []
+        self._switchboard = switchboard
+        self._closing = closing
+        self._changed = changed
+        self._open: tuple[str, ...] = ()
+        self._timer: asyncio.TimerHandle | None = None
+        self._netlink: socket.socket | None = None
+        configured = switchboard.daemon.config.rails
+        # Verbs addresses are exchanged over an IP link, so verbs rails alone get the found TCP rails too.
+        verbs_only = all(config.kind in VERBS_KINDS for config in configured)
+        self._sought = FOUND_KINDS if not configured else ("tcp",) if verbs_only else ()
+
+    def start(self) -> None:
+        """Raises `StartupError`."""
+        self._netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        self._netlink.bind((0, NETLINK_GROUPS))
+        asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
+        for config in self._switchboard.daemon.config.rails:
+            self._add(config)
+        self._review(starting=True)
+        for rail in self.rails.values():  # only now, so that a failed start is one line
+            self._announce(rail)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._netlink is not None:
+            asyncio.get_running_loop().remove_reader(self._netlink.fileno())
+            self._netlink.close()
+            self._netlink = None
+        for rail in self.rails.values():
+            self._close(rail, "the daemon is stopping")
+
+    def review_in(self, delay: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._netlink is None or (self._timer is not None and self._timer.when() <= loop.time() + delay):
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = loop.call_later(delay, self._review)
+
+    def _hear_kernel(self, netlink: socket.socket) -> None:
+        try:
+            netlink.recv(1)  # that something changed is all we take from it
+        except OSError as error:
+            if error.errno not in (errno.ENOBUFS, errno.EAGAIN):
+                raise
+        self.review_in(0.01)
+
+    def _review(self, starting: bool = False) -> None:
+        self._timer = None
+        self.review_in(CALM_INTERVAL)
+        self._switchboard.daemon.pump.touch()
+        self._find()
+        opened = [self._tend(rail, starting) for rail in self.rails.values()]
+        adverts = tuple(rail.advert for rail in self.rails.values())
+        now_open = tuple(name for name, rail in self.rails.items() if not rail.failure)
+        if len(now_open) < len(self.rails):
+            self.review_in(RETRY_INTERVAL)
+        if any(opened) or (adverts, now_open) != (self.adverts, self._open):
+            self.adverts, self._open = adverts, now_open
+            self._changed()
+
+    def _add(self, config: RailConfig) -> None:
+        self.rails[config.name] = rail_class(config.kind)(config, self._switchboard)
+
+    def _find(self) -> None:
+        notices = []
+        for kind in self._sought:
+            try:
+                found = {config.name: config for config in rail_class(kind).find(self._switchboard)}
+            except RailDown as why:
+                notices.append(str(why))
+                continue
+            for name, rail in list(self.rails.items()):
+                if rail.config.found and rail.config.kind == kind and found.get(name) != rail.config:
+                    log.info("rail %s is gone: its address was removed or changed", name)
+                    self._close(rail, "its address is gone")
+                    del self.rails[name]
+            for name, config in found.items():
+                if name in self.rails:
+                    continue
+                if len(self.rails) < MAX_RAILS:
+                    self._add(config)
+                else:
+                    notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
+        self.notices = list(dict.fromkeys(notices))
+
+    def _tend(self, rail: Rail, starting: bool) -> bool:
+        """Returns whether the rail has just been opened."""
+        if not rail.failure:
+            try:
+                rail.check()
+                return False
+            except RailDown as why:
+                log.warning("rail %s is down: %s", rail.name, why)
+                self._close(rail, str(why))
+        try:
+            rail.open()
+        except RailDown as why:
+            if starting and isinstance(why, PortTaken):
+                raise StartupError(f'rail "{rail.name}": {why}') from None
+            if str(why) != rail.failure:
+                rail.failure = str(why)
+                if not starting:
+                    self._announce(rail)
+            return False
+        rail.failure = ""
+        if not starting:
+            self._announce(rail)
+        return True
+
+    def _announce(self, rail: Rail) -> None:
+        if rail.failure:
+            log.warning("rail %s is down: %s", rail.name, rail.failure)
+        else:
+            log.info("rail %s is up: %s %s", rail.name, rail.config.kind, where(rail.advert))
+
+    def _close(self, rail: Rail, reason: str) -> None:
+        if not rail.failure:
+            rail.failure = reason
+            self._closing(rail)
+            rail.close()

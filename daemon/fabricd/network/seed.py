@@ -1,0 +1,92 @@
+"""The first contact with a peer, of whom only an address or a name is known."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+from typing import TYPE_CHECKING
+
+from fabric_core.config import HostPort
+from fabric_core.errors import ProtocolError
+from fabric_core.wire.handshake import Advert
+from fabricd.network.lookup import look_up
+from fabricd.network.pairing import ip_of
+from fabricd.network.retry import Retry, cause
+from fabricd.rails.base import INTRODUCTION, Rail
+
+if TYPE_CHECKING:
+    from fabricd.network.neighbour import Neighbour
+
+
+class Seed:
+    """Asks one address, over one kind of rail, what rails the peer has, for as long as no link is up."""
+
+    def __init__(self, neighbour: Neighbour, place: HostPort, kind: str) -> None:
+        self.reason = ""
+        self.retry = Retry(self, self._introduce)
+        self._neighbour = neighbour
+        self._place = place
+        self._kind = kind
+        self._told: set[str] = set()
+
+    def reset(self) -> None:
+        self.reason = ""
+        self.retry.failures = 0
+        self._told.clear()
+
+    async def _introduce(self) -> None:
+        mine = [rail for rail in self._neighbour.rails.values() if rail.config.kind == self._kind]
+        rails = {rail: ip for rail in mine if not rail.failure and (ip := ip_of(rail.advert))}
+        if not rails:
+            raise OSError(f"no {self._kind} rail of this node is up")
+        loopback_only = all(ip.ip.is_loopback for ip in rails.values())
+        asks = []
+        for address in await look_up(self._place.host, loopback_only=loopback_only):
+            target = ipaddress.ip_address(address)
+            able = [rail for rail, ip in rails.items() if ip.version == target.version]
+            near = [rail for rail in able if target in rails[rail].network]
+            if target.is_loopback or not loopback_only:
+                asks += [(rail, address) for rail in near[:1] or able]
+        if not asks and loopback_only:
+            keyless = self._neighbour.config.key_file is None
+            raise OSError("this node has only loopback rails" + keyless * ", since it has no key_file")
+        if not asks:
+            raise OSError("this node has no rail of that IP version")
+        reasons = await asyncio.gather(*(self._ask(*ask) for ask in asks))
+        if all(reasons):
+            raise OSError("; ".join(dict.fromkeys(reasons)))
+        self.reason = ""
+
+    async def _ask(self, rail: Rail, address: str) -> str:
+        target = Advert("", self._kind, address, self._place.port)
+        call = self._neighbour.call(rail, target, INTRODUCTION, self.retry.failures, lambda: True)
+        self._neighbour.asking[call.greeting.nonce] = HostPort(address, self._place.port)
+        try:
+            await rail.dial(call)
+        except (OSError, ProtocolError) as error:
+            if address == self._place.host:
+                return cause(error)
+            if address == "127.0.1.1":  # where Debian's installer puts a machine's own name
+                return f"the name resolves to {address}, this machine. Fix /etc/hosts, or use [peers]"
+            return f"at {address}: {cause(error)}"
+        finally:
+            del self._neighbour.asking[call.greeting.nonce]
+        return ""
+
+    # The goal of `retry`.
+
+    def needed(self) -> bool:
+        return self._neighbour.sought and not self._neighbour.linked
+
+    def urgent(self) -> bool:
+        return False
+
+    def longest_pause(self) -> float:
+        return self._neighbour.longest_pause()
+
+    def failed(self, reason: str) -> None:
+        self.reason = f'cannot reach node "{self._neighbour.name}" ({self._kind} {self._place}): {reason}'
+        if reason not in self._told and len(self._told) < 4 and not self._neighbour.joined:
+            self._told.add(reason)
+            self._neighbour.warn(self.reason)
+        self._neighbour.dial_failed()

@@ -1,0 +1,139 @@
+"""The place of one link, which outlives each link that fills it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import TYPE_CHECKING, Any, Final
+
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Advert
+from fabricd.network.pairing import by_name
+from fabricd.network.retry import Retry
+from fabricd.rails.base import IDLE, Call, Rail, where
+
+if TYPE_CHECKING:
+    from fabricd.network.neighbour import Neighbour
+
+STEADY: Final = 1.0  # a link that lasted this long is redialled as if it had never failed
+GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never reached each other
+
+log = logging.getLogger(__name__)
+
+
+class Slot:
+    """Keeps a link between one of our rails and one of a peer's, and knows why there is none."""
+
+    def __init__(self, neighbour: Neighbour, rail: Rail, theirs: Advert, index: int) -> None:
+        self.rail = rail
+        self.theirs = theirs
+        self.index = index
+        self.link: Link | None = None
+        self.reason = IDLE if rail.on_demand else "dialling"
+        self.expected = by_name(rail.advert, theirs)  # else only a guess, whose failure is no fault
+        self.retry = Retry(self, self._dial)
+        self._neighbour = neighbour
+        self._up_since = 0.0
+        self._told = False  # why dialling fails, since the link was last up
+        self._tx_bytes = self._rx_bytes = self._losses = 0
+
+    def __str__(self) -> str:
+        number = f" #{self.index}" if self.index else ""
+        return f"link to {self._neighbour.name} on rail {self.rail.name}{number}"
+
+    @property
+    def live(self) -> bool:
+        return self.link is not None and not self.link.failure
+
+    def obstacle(self) -> str:
+        """Why there is no point in dialling."""
+        peer, ours, theirs = self._neighbour.name, self.rail.advert, self.theirs
+        if self.rail.failure:
+            return f"rail {ours.name} is down: {self.rail.failure}"
+        if ours.kind != theirs.kind:
+            return f"rail {ours.name} is {ours.kind} here and {theirs.kind} on {peer}. Make them alike"
+        if not theirs.address:
+            return f"rail {theirs.name} is down on {peer}"
+        if self.rail.introduces and (":" in ours.address) != (":" in theirs.address):
+            return f"rail {ours.name} is IPv4 at one end and IPv6 at the other. Make them alike"
+        return ""
+
+    def fill(self, link: Link) -> None:
+        if self.link is None:
+            log.log(logging.DEBUG if self.reason == IDLE else logging.INFO, "%s is up", self)
+        self._count(self.link)
+        self.link = link
+        self.expected = True
+        self._up_since = time.monotonic()
+
+    def vacate(self) -> bool:
+        """Take note if the link has failed. Returns whether it had."""
+        link = self.link
+        if link is None or not link.failure:
+            return False
+        self._count(link)
+        self.link = None
+        self.reason = link.failure
+        self._told = False
+        if self.reason != IDLE:
+            self._losses += 1
+            if self._neighbour.joined:  # else the loss of the peer is the news
+                log.warning("%s is down: %s", self, self.reason)
+        steady = time.monotonic() - self._up_since >= STEADY
+        self.retry.failures = 0 if steady else self.retry.failures + 1
+        return True
+
+    def _count(self, link: Link | None) -> None:
+        if link is not None:
+            self._tx_bytes += link.tx_bytes
+            self._rx_bytes += link.rx_bytes
+
+    def call(self) -> Call:
+        target = self._neighbour.route(self.theirs)
+        return self._neighbour.call(self.rail, target, self.index, self.retry.failures, lambda: not self.live)
+
+    async def _dial(self) -> None:
+        await self.rail.dial(self.call())
+
+    # The goal of `retry`.
+
+    def needed(self) -> bool:
+        return not (self.live or self.rail.on_demand or self.obstacle()) and self._neighbour.sought
+
+    def urgent(self) -> bool:
+        return self.expected and self._neighbour.at_stake
+
+    def longest_pause(self) -> float:
+        return (
+            GUESS_PAUSE if self._neighbour.linked and not self.expected else self._neighbour.longest_pause()
+        )
+
+    def failed(self, reason: str) -> None:
+        peer, target = self._neighbour.name, where(self._neighbour.route(self.theirs))
+        self.reason = f'cannot reach node "{peer}" on rail {self.rail.name} ({target}): {reason}'
+        if not self._told and not self.index and self.expected and self._neighbour.joined:
+            log.warning("%s", self.reason)
+        self._told = True
+        self._neighbour.dial_failed()
+
+    def report(self) -> dict[str, Any]:
+        link = self.link
+        reason = "" if self.live else self.obstacle() or (link.failure if link else self.reason)
+        if reason == IDLE and not self._neighbour.joined:
+            reason = "the peer is down"
+        return {
+            "rail": self.rail.name,
+            "kind": self.rail.config.kind,
+            "index": self.index,
+            "state": "idle" if reason == IDLE else "down" if reason else "up",
+            **({"reason": reason} if reason not in ("", IDLE) else {}),
+            "peer_rail": self.theirs.name,
+            "address": where(self.theirs),
+            "priority": self.rail.config.priority,
+            "drained": self._neighbour.is_drained(self),
+            "suspect": bool(link and link.suspect),
+            "tx_bytes": self._tx_bytes + (link.tx_bytes if link else 0),
+            "rx_bytes": self._rx_bytes + (link.rx_bytes if link else 0),
+            "rtt_us": link.gauge.rtt if link else 0,
+            "losses": self._losses,
+        }

@@ -1,0 +1,49 @@
+"""Holds connections until they have proved the key, in a way that a stranger cannot use to keep peers out."""
+
+import asyncio
+import resource
+from collections import Counter
+
+from fabric_core.limits import MAX_PENDING_HANDSHAKES
+
+
+class Lobby:
+    """A bounded set of pending handshakes. A newcomer always gets in, and the least promising one leaves."""
+
+    def __init__(self, share: int) -> None:
+        """`share` is how many lobbies the daemon has: together they leave it most of its descriptors."""
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._capacity = max(min(MAX_PENDING_HANDSHAKES, descriptors // 4 // share), 2)
+        self._guests: dict[asyncio.Task[None], str] = {}  # with the address of each, oldest first
+        self._spoken: set[asyncio.Task[None]] = set()
+
+    def enter(self, handshake: asyncio.Task[None], source: str) -> str:
+        """Returns the address of the guest that had to leave, if any."""
+        evicted = self.evict() if len(self._guests) >= self._capacity else ""
+        self._guests[handshake] = source
+        handshake.add_done_callback(self._leave)
+        return evicted
+
+    def has_spoken(self) -> None:
+        """The running handshake has sent a well-formed hello."""
+        if (handshake := asyncio.current_task()) in self._guests:
+            self._spoken.add(handshake)
+
+    def evict(self) -> str:
+        """End a handshake from the most crowded address: a silent one if there is any, and the oldest."""
+        if not self._guests:
+            return ""
+        source = Counter(self._guests.values()).most_common(1)[0][0]
+        crowd = (guest for guest, address in self._guests.items() if address == source)
+        handshake = min(crowd, key=self._spoken.__contains__)
+        self._leave(handshake)
+        handshake.cancel()
+        return source
+
+    def clear(self) -> None:
+        for handshake in self._guests:
+            handshake.cancel()
+
+    def _leave(self, handshake: asyncio.Task[None]) -> None:
+        self._guests.pop(handshake, None)
+        self._spoken.discard(handshake)
