@@ -1,0 +1,3 @@
+from fabricctl.main import main
+
+main(prog_name="fabricctl")

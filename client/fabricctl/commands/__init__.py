@@ -1,0 +1,1 @@
+"""One module per command. Each holds a click command named `command`."""

@@ -1,0 +1,22 @@
+"""`fabricctl keygen FILE`."""
+
+import os
+import secrets
+
+import click
+
+from fabricctl.common import Failure, plain
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, readable=False))
+def command(file: str) -> None:
+    """Write a new cluster key to FILE."""
+    try:
+        with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as key:
+            key.write(secrets.token_hex(32) + "\n")
+    except FileExistsError:
+        raise Failure(f"{file} exists, and a key is never overwritten. Move it away first.") from None
+    except OSError as error:
+        raise Failure(f"cannot write {file}: {error.strerror}") from None
+    click.echo(f"Wrote {plain(file)}. Copy it to every node, and name it as key_file in the config.")

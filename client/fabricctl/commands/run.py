@@ -1,0 +1,181 @@
+"""`fabricctl run`: from its options to a plan for each host."""
+
+import asyncio
+import itertools
+import os
+import secrets
+import shlex
+import shutil
+import sys
+import tempfile
+
+import click
+
+from fabric_core.config import parse_config
+from fabric_core.limits import MAX_CONFIG, MIB
+from fabricctl.common import NoDaemon, ask, console, plain, read_text, socket_option
+from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
+from fabricctl.launch.launcher import Launcher
+from fabricctl.launch.messages import Prepare, Private
+from fabricctl.launch.site import Site, is_here, keeper_command
+
+MAX_PRIVATE_NODES = 64
+MAX_HOSTFILE = 4 * MIB
+_MAX_FOLDER = 60  # a socket's path has 107 bytes
+
+Count = click.IntRange(min=1)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n", "-np", "--np", "size", type=Count, metavar="N", help="How many ranks. Default: one a slot."
+)
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, MAX_PRIVATE_NODES),
+    metavar="K",
+    help="Use K private daemons on this machine.",
+)
+@click.option("--hosts", "-H", metavar="A,B:N", help="Start the ranks on these hosts, through ssh.")
+@click.option(
+    "--hostfile", type=click.Path(readable=False), help="A file of `host`, `host:N` or `host slots=N`."
+)
+@click.option("--ppn", type=Count, metavar="N", help="Ranks on each host or node.")
+@click.option("-x", "exports", multiple=True, metavar="NAME[=VALUE]", help="Give the ranks this variable.")
+@click.option("--mpi4py", is_flag=True, help="Make `import mpi4py` resolve to nodefabric's MPI.")
+@click.option("--tag-output", is_flag=True, help="Start each line with its rank.")
+@click.option("--config", type=click.Path(readable=False), help="Use private daemons, with these settings.")
+@click.option("--status", "inspect", is_flag=True, help="Show each node's status after the job.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, 86400),
+    default=3.0,
+    metavar="SECONDS",
+    help="How long ranks have between a signal and SIGKILL. Default: 3.",
+)
+@click.option("--ssh", default="ssh", envvar="FABRIC_SSH", metavar="COMMAND", help="ssh, with any options.")
+@click.option(
+    "--remote-python",
+    default=sys.executable,
+    metavar="PATH",
+    help="On other hosts, the Python that has nodefabric.",
+)
+@socket_option
+@click.argument("program", nargs=-1, required=True, metavar="COMMAND [ARGUMENT]...")
+def command(
+    size: int | None,
+    nodes: int | None,
+    hosts: str | None,
+    hostfile: str | None,
+    ppn: int | None,
+    exports: tuple[str, ...],
+    mpi4py: bool,
+    tag_output: bool,
+    config: str | None,
+    inspect: bool,
+    grace: float,
+    ssh: str,
+    remote_python: str,
+    socket: str | None,
+    program: tuple[str, ...],
+) -> None:
+    """Start the ranks of a job, here or on other hosts.
+
+    They use the running daemon, or else a private one. A rank that fails ends the job, with its status.
+    """
+    _exclude({"--hosts": hosts}, {"--hostfile": hostfile})
+    _exclude(
+        {"--nodes": nodes, "--config": config}, {"--hosts": hosts, "--hostfile": hostfile, "--socket": socket}
+    )
+    listed = _listed_hosts(hosts, hostfile)
+    if size is None and ppn is None and not (listed or nodes):
+        raise click.UsageError("Say how many ranks to start, with -n.")
+    try:
+        placed = place_ranks(listed or [Host(f"node{n}") for n in range(nodes or 1)], size, ppn)
+        ssh_command = shlex.split(ssh)
+    except ValueError as error:
+        raise click.UsageError(plain(error)) from None
+    ranks = {host: [own] for host, own in placed.items()} if listed else {"localhost": list(placed.values())}
+    only_here = len(ranks) == 1 and is_here(next(iter(ranks)))
+    private = None
+    if nodes or config or (only_here and not _daemon_answers(socket)):
+        private = _plan_private(nodes or 1, config)
+    variables = _variables(exports) | (
+        {b"FABRIC_SOCKET": os.fsencode(os.path.abspath(socket))} if socket else {}
+    )
+    sites = [
+        Site(
+            host,
+            keeper_command(host, ssh_command, remote_python),
+            Prepare(variables, os.getcwdb(), private, not is_here(host), mpi4py),
+            own,
+        )
+        for host, own in ranks.items()
+    ]
+    launcher = Launcher(sites, list(program), tagged=tag_output, grace=grace, inspect=inspect)
+    try:
+        outcome = asyncio.run(launcher.run())
+    finally:
+        if private is not None:
+            shutil.rmtree(private.folder, ignore_errors=True)  # in case the keeper was killed
+    for report in outcome.reports:
+        from fabricctl.status_view import render
+
+        console().print("", render(report))
+    if outcome.reason:
+        click.echo(f"fabricctl: {plain(outcome.reason)}", err=True)
+    sys.exit(outcome.status)
+
+
+def _exclude(these: dict[str, object], those: dict[str, object]) -> None:
+    for one, other in itertools.product(these, those):
+        if these[one] is not None and those[other] is not None:
+            raise click.UsageError(f"{one} and {other} cannot be used together.")
+
+
+def _listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
+    try:
+        if hostfile is not None:
+            return parse_hostfile(read_text(hostfile, MAX_HOSTFILE))
+        return [] if hosts is None else parse_hosts(hosts)
+    except ValueError as error:
+        raise click.UsageError(plain(f"{hostfile or '--hosts'}: {error}")) from None
+
+
+def _variables(exports: tuple[str, ...]) -> dict[bytes, bytes]:
+    variables = {}
+    for export in exports:
+        name, equals, value = os.fsencode(export).partition(b"=")
+        if not name or not (equals or name in os.environb):
+            raise click.UsageError(plain(f"-x {export}: no such variable is set here. Use -x NAME=VALUE."))
+        variables[name] = value if equals else os.environb[name]
+    return variables
+
+
+def _daemon_answers(socket: str | None) -> bool:
+    try:
+        ask("status", socket)
+    except NoDaemon:
+        if socket is not None:
+            raise
+        if named := os.environ.get("FABRIC_SOCKET"):
+            click.echo(
+                f"fabricctl: no daemon answers at {plain(named)}, so the job gets a private one", err=True
+            )
+        return False
+    return True
+
+
+def _plan_private(count: int, config: str | None) -> Private:
+    parent = tempfile.gettempdir()
+    folder = os.path.join(parent if len(parent) <= _MAX_FOLDER else "/tmp", f"fabric-{secrets.token_hex(6)}")
+    if config is None:
+        return Private(folder, count, "")
+    from fabricctl.launch.private import configs
+
+    try:
+        plan = Private(folder, count, read_text(config, MAX_CONFIG))
+        parse_config(configs(plan, itertools.count(1).__next__)["node0"])
+    except ValueError as error:
+        raise click.UsageError(plain(f"{config}: {error}")) from None
+    return plan

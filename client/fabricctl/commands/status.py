@@ -1,0 +1,84 @@
+"""`fabricctl status`."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+from rich.console import RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from fabricctl.common import PROBLEM, Failure, ask, console, json_option, print_json, socket_option
+from fabricctl.status_view import Rates, Status, keyed_links, link_rates, problems, render
+
+
+@click.command()
+@click.option("--watch", "-w", is_flag=True, help="Keep watching, with each link's live rates.")
+@click.option("--interval", type=click.FloatRange(0.05, 3600), default=1.0, help="Seconds between updates.")
+@click.option("--all", "everything", is_flag=True, help="List every peer and endpoint, however many.")
+@json_option
+@socket_option
+def command(watch: bool, interval: float, everything: bool, as_json: bool, socket: str | None) -> None:
+    """Show rails, peers, links and endpoints.
+
+    Exits with 1 if a rail, a link or a listed peer is down.
+    """
+    status = ask("status", socket)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            updates = _updates(status, socket, interval)
+            _stream(updates) if as_json else _display(updates, everything)
+        return
+    if as_json:
+        print_json(status)
+    else:
+        console().print(render(status, everything=everything))
+    sys.exit(PROBLEM if problems(status) else 0)
+
+
+Update = tuple[Status, Rates] | Failure
+
+
+def _updates(before: Status, socket: str | None, interval: float) -> Iterator[Update]:
+    """A status per interval. A watch outlasts the daemon, so that it shows a restart."""
+    then = time.monotonic()
+    yield before, {}
+    while True:
+        time.sleep(interval)
+        try:
+            status = ask("status", socket)
+        except Failure as failure:
+            yield failure
+            continue
+        now = time.monotonic()
+        yield status, link_rates(before, status, now - then)
+        before, then = status, now
+
+
+def _stream(updates: Iterator[Update]) -> None:
+    for update in updates:
+        if isinstance(update, Failure):
+            update.show()
+            continue
+        status, rates = update
+        for peer in status["peers"]:
+            for key, link in keyed_links(peer):
+                link["tx_bytes_per_s"], link["rx_bytes_per_s"] = map(round, rates.get(key, (0, 0)))
+        click.echo(json.dumps(status))
+
+
+def _display(updates: Iterator[Update], everything: bool) -> None:
+    frames: Iterator[RenderableType] = (
+        Text(update.message, "bold red") if isinstance(update, Failure) else render(*update, everything)
+        for update in updates
+    )
+    screen = console()
+    if not screen.is_terminal:
+        for frame in frames:
+            screen.print(frame, "")
+    with Live(console=screen, screen=True, auto_refresh=False) as live:
+        for frame in frames:
+            live.update(frame, refresh=True)

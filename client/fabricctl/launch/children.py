@@ -1,0 +1,68 @@
+"""Owns every process below this one, so that none outlives it."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    exited: asyncio.Future[int]
+
+    def signal(self, number: int) -> None:
+        """Signal its whole process group."""
+        if not self.exited.done():  # or else its pid may be another's by now
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, number)
+
+
+class Children:
+    """Starts processes and reaps them. Orphans are adopted, even those that left their session."""
+
+    def __init__(self) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        self._running: dict[int, Child] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(self, command: Sequence[str | bytes], **options: Any) -> Child:
+        process = subprocess.Popen(command, start_new_session=True, preexec_fn=_die_with_parent, **options)
+        child = self._running[process.pid] = Child(process, asyncio.get_running_loop().create_future())
+        return child
+
+    async def kill_all(self) -> None:
+        """Each death hands that process's children to us, so this goes on until there are none."""
+        while self._reap():
+            for pid in _children():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            await asyncio.sleep(0.005)
+
+    def _reap(self) -> bool:
+        """Returns whether any child is left."""
+        try:
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._running.pop(found[0], None):
+                    child.process.returncode = os.waitstatus_to_exitcode(found[1])
+                    child.exited.set_result(child.process.returncode)
+        except ChildProcessError:
+            return False
+        return True
+
+
+def _die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def _children() -> list[int]:
+    import psutil
+
+    return [child.pid for child in psutil.Process().children()]

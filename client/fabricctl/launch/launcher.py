@@ -1,0 +1,193 @@
+"""Leads a job from start to end: who has failed first, when to end the others, and what to return."""
+
+import asyncio
+import os
+import secrets
+import signal
+from dataclasses import dataclass, field
+from typing import Any
+
+from fabricctl.common import PROBLEM
+from fabricctl.launch import messages
+from fabricctl.launch.site import Site
+from fabricctl.launch.terminal import Terminal
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+PASSING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
+CAUSE_TIME = 2.0  # for the rank that was lost to exit, after one that died of losing it
+OUTPUT_TIME = 2.0  # for the last output of killed ranks
+CLEAN_UP_TIME = 15.0
+
+
+@dataclass
+class Outcome:
+    status: int = 0
+    reason: str = ""
+    reports: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Launcher:
+    def __init__(
+        self, sites: list[Site], command: list[str], *, tagged: bool, grace: float, inspect: bool
+    ) -> None:
+        self._sites = sites
+        self._command = command
+        self._grace = grace
+        self._inspect = inspect
+        self._size = sum(len(ranks) for site in sites for ranks in site.ranks)
+        self._terminal = Terminal(tagged, alone=self._size == 1)
+        self._nodes: dict[Site, list[str]] = {}
+        self._running: dict[int, tuple[Site, str]] = {}
+        self._last_errors: dict[int, bytes] = {}
+        self._unreported = set(sites)
+        self._outcome = Outcome()
+        self._blamed = False
+        self._ending = False
+        self._interrupted = False
+        self._over = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def run(self) -> Outcome:
+        self._catch_signals()
+        self._tasks += [asyncio.create_task(self._follow(site)) for site in self._sites]
+        await self._over.wait()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        await asyncio.gather(*(site.dismiss(CLEAN_UP_TIME) for site in self._sites))
+        return self._outcome
+
+    # What the keepers say.
+
+    async def _follow(self, site: Site) -> None:
+        try:
+            async for event in site.events():
+                await self._handle(site, event)
+            stage = "lost contact with" if site in self._nodes else "cannot start ranks on"
+            self._fail(PROBLEM, f"{stage} {site.host}")
+        except BrokenPipeError:
+            self._fail(128 + signal.SIGPIPE, "")
+        except OSError as error:
+            self._fail(PROBLEM, f"{site.host}: {error}")
+        finally:
+            self._forget(site)
+
+    async def _handle(self, site: Site, event: messages.Event) -> None:
+        where = f"{site.host}: " if site.prepare.remote else ""
+        match event:
+            case messages.Ready(nodes):
+                self._nodes[site] = nodes
+                if len(self._nodes) == len(self._sites) and not self._ending:
+                    self._start()
+            case messages.Output(rank, stream, data):
+                if stream == 2:
+                    self._last_errors[rank] = (self._last_errors.get(rank, b"") + data)[-1024:]
+                await self._terminal.write(rank, stream, data)
+            case messages.Exited(rank, status):
+                await self._terminal.finish(rank)
+                self._exited(rank, status)
+            case messages.Hungry():
+                self._tasks = [task for task in self._tasks if not task.done()]
+                self._tasks.append(asyncio.create_task(self._feed(site)))
+            case messages.Notice(text):
+                await self._terminal.say(where + text)
+            case messages.Failed(text, status):
+                self._fail(status, where + text)
+                self._forget(site)
+            case messages.Inspected(statuses):
+                self._outcome.reports += statuses
+                self._forget(site)
+
+    def _start(self) -> None:
+        job, root = f"job-{secrets.token_hex(4)}", self._nodes[self._sites[0]][0]
+        command = [os.fsencode(word) for word in self._command]
+        for site in self._sites:
+            site.tell(messages.Start(command, job, self._size, root, site.ranks))
+            for node, ranks in zip(self._nodes[site], site.ranks, strict=False):
+                self._running |= dict.fromkeys(ranks, (site, node))
+
+    async def _feed(self, site: Site) -> None:
+        site.tell(messages.Input(await self._terminal.read()))
+
+    def _exited(self, rank: int, status: int) -> None:
+        if rank not in self._running:
+            return
+        _, node = self._running.pop(rank)
+        if status:
+            how = f"exited with status {status}" if status > 0 else f"was killed by {_signal_name(-status)}"
+            code, reason = status if status > 0 else 128 - status, f"rank {rank} on {node} {how}"
+            # A rank that closes its endpoint on its way out is often outrun by one that dies of that.
+            if b"PeerLost" not in self._last_errors.get(rank, b"") or self._ending:
+                self._fail(code, reason)
+            elif not self._outcome.status:
+                self._outcome = Outcome(code, reason)
+                asyncio.get_running_loop().call_later(CAUSE_TIME, self._fail, code, reason)
+        if not self._running and self._inspect and not self._ending:
+            self._tell_all(messages.Inspect())
+        self._check_over()
+
+    def _forget(self, site: Site) -> None:
+        """Expect nothing more from a site."""
+        self._running = {rank: place for rank, place in self._running.items() if place[0] is not site}
+        self._unreported.discard(site)
+        self._check_over()
+
+    def _check_over(self) -> None:
+        if not self._running and (self._ending or not (self._inspect and self._unreported)):
+            self._over.set()
+
+    # Ending.
+
+    def _fail(self, status: int, reason: str) -> None:
+        if not self._blamed and not self._over.is_set():
+            self._blamed = True
+            self._outcome = Outcome(status, reason)
+            self._end(signal.SIGTERM)
+
+    def _end(self, number: int) -> None:
+        if not self._ending:
+            self._ending = True
+            self._tell_all(messages.Signal(number))
+            self._tell_all(messages.Signal(signal.SIGCONT))
+            asyncio.get_running_loop().call_later(self._grace, self._kill)
+
+    def _kill(self) -> None:
+        self._tell_all(messages.Signal(signal.SIGKILL))
+        asyncio.get_running_loop().call_later(OUTPUT_TIME, self._give_up)
+
+    def _give_up(self) -> None:
+        self._fail(128 + signal.SIGKILL, "killed the job without waiting for its output")
+        self._over.set()
+
+    def _tell_all(self, order: messages.Order) -> None:
+        for site in self._sites:
+            site.tell(order)
+
+    # Signals.
+
+    def _catch_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in ENDING_SIGNALS:
+            if not (number == signal.SIGHUP and under_nohup):
+                loop.add_signal_handler(number, self._interrupt, number)
+        for number in PASSING_SIGNALS:
+            loop.add_signal_handler(number, self._tell_all, messages.Signal(number))
+        loop.add_signal_handler(signal.SIGTSTP, self._suspend)
+
+    def _interrupt(self, number: int) -> None:
+        if not self._running:
+            self._fail(128 + number, f"ended by {_signal_name(number)}")
+            self._over.set()
+        elif self._interrupted:
+            self._kill()
+        self._interrupted = True
+        self._end(number)
+
+    def _suspend(self) -> None:
+        self._tell_all(messages.Signal(signal.SIGSTOP))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

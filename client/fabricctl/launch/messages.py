@@ -1,0 +1,113 @@
+"""What the launcher and a keeper say to each other, over the keeper's stdin and stdout."""
+
+import asyncio
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+# A login shell may print anything before the keeper starts, so the keeper's messages follow this line.
+GREETING = b"\0fabricctl keeper 1\n"
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Private(msgspec.Struct):
+    """Daemons to start for this job alone."""
+
+    folder: str
+    count: int
+    settings: str  # TOML
+
+
+class Prepare(Message):
+    """Find the running daemon, or start private ones. Text that the OS holds as bytes travels as bytes."""
+
+    exports: dict[bytes, bytes]
+    folder: bytes  # the working directory
+    private: Private | None
+    remote: bool
+    mpi4py: bool
+
+
+class Start(Message):
+    command: list[bytes]
+    job: str
+    size: int
+    root: str
+    ranks: list[list[int]]  # for each of the keeper's nodes
+
+
+class Input(Message):
+    """For rank 0's stdin. Empty at its end."""
+
+    data: bytes
+
+
+class Signal(Message):
+    number: int
+
+
+class Inspect(Message):
+    pass
+
+
+class Ready(Message):
+    nodes: list[str]
+
+
+class Hungry(Message):
+    """Rank 0 can take more input."""
+
+
+class Output(Message):
+    rank: int
+    stream: int  # 1 or 2
+    data: bytes
+
+
+class Exited(Message):
+    rank: int
+    status: int  # negative: killed by that signal
+
+
+class Inspected(Message):
+    statuses: list[dict[str, Any]]
+
+
+class Notice(Message):
+    text: str
+
+
+class Failed(Message):
+    text: str
+    status: int
+
+
+Order = Prepare | Start | Input | Signal | Inspect
+Event = Ready | Hungry | Output | Exited | Inspected | Notice | Failed
+T = TypeVar("T")
+
+
+def pack(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4) + body
+
+
+class Inbox(Generic[T]):
+    """The messages on a stream, until it ends."""
+
+    def __init__(self, reader: asyncio.StreamReader, kinds: Any) -> None:
+        self._reader = reader
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kinds)
+
+    def __aiter__(self) -> "Inbox[T]":
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            length = int.from_bytes(await self._reader.readexactly(4))
+            return self._decoder.decode(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise StopAsyncIteration from None
