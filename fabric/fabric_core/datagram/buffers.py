@@ -19,6 +19,7 @@ class Buffer:
         self.number = 0
         self.offset = 0
         self.sent_at = 0
+        self.resent = 0  # bytes of its payload, once it is lost
 
 
 class Pool:

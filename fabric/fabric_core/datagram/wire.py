@@ -4,7 +4,9 @@
 from __future__ import annotations
 
 from fabric_core.datagram.buffers import Buffer, Pool
+from fabric_core.datagram.packet import PREFIX, put_prefix
 from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import borrow
 
 
 class Route:
@@ -75,6 +77,15 @@ class Wire:
         """Send a datagram that no ack will name."""
         self.send(route, buffer)
         self.pool.acknowledge(buffer)
+
+    def send_plain(self, route: Route, kind: int, token: int, body: bytes) -> None:
+        """Send a datagram that is not part of a stream. With no buffer free, it is lost like any other."""
+        buffer = self.pool.take()
+        if buffer is not None:
+            buffer.length = PREFIX + len(body)
+            put_prefix(self.pool.memory, buffer.start, kind, token)
+            self.pool.memory.copy(buffer.start + PREFIX, borrow(body), 0, len(body))
+            self.send_once(route, buffer)
 
     def push(self) -> None:
         """End a batch of sends."""

@@ -1,0 +1,133 @@
+# compile: cython
+"""Where a wire meets the layer: sorts the datagrams that arrive among links and handshakes."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.datagram import pieces
+from fabric_core.datagram.link import DatagramLink, Roster
+from fabric_core.datagram.meeting import Answers, Call, Calls, Done, Host, Needed, Venue
+from fabric_core.datagram.packet import (
+    CLOSE,
+    HELLO,
+    PREFIX,
+    PROOF,
+    STREAM,
+    kind_of,
+    reverse,
+    token_of,
+)
+from fabric_core.datagram.wire import Route, Wire
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import MILLISECOND
+from fabric_core.native.memory import Memory
+from fabric_core.wire.handshake import Agreement, Greeting
+
+REBUFF_INTERVAL: Final = 1 * MILLISECOND  # on average, between answers to datagrams of unknown links
+REBUFF_BURST: Final = 64
+
+
+class Hub:
+    """All the links and handshakes of one wire. Any datagram is legal in any state."""
+
+    def __init__(self, wire: Wire, key: bytes, host: Host, priority: int) -> None:
+        self.strays = 0  # datagrams that belonged to nothing
+        self.roster = Roster(wire)
+        self._wire = wire
+        self._venue = Venue(self.roster, key, host, priority)
+        self.calls = Calls(self._venue)
+        self.answers = Answers(self._venue)
+        self._bounces: dict[int, str] = {}
+        self._recent: DatagramLink | None = None
+        self._rebuffed_until = 0
+        self._closed = False
+
+    def dial(self, route: Route, greeting: Greeting, done: Done, needed: Needed | None = None) -> Call:
+        """Set a link up. `done` is told once why that failed, or "" when the host has admitted it.
+
+        If `needed` says no when the welcome comes, no proof is sent, and `done` is told "".
+        """
+        call = Call(self.calls, route, greeting, done, needed)
+        self._wire.push()
+        return call
+
+    def open(self, agreement: Agreement, route: Route) -> DatagramLink:
+        """A link for a handshake that ran elsewhere. It is silent and deaf until it is admitted.
+
+        Admit it only once the other end is open too, since a hub closes a link that it does not know.
+        """
+        link: DatagramLink = self._venue.open(agreement, route)
+        return link
+
+    def receive(self, data: Memory, start: int, length: int) -> None:
+        """Take a datagram, which is only lent. Acks go out when the trunks that it stirs are flushed."""
+        kind = kind_of(data, start, length)
+        if not kind or self._closed:
+            self.strays += 1
+            return
+        token = token_of(data, start)
+        if kind >= HELLO:
+            self._meet(kind, token, data.read(start + PREFIX, length - PREFIX))
+            return
+        link = self._recent
+        if link is None or reverse(link.token) != token or link.failure:
+            link = self._recent = self.roster.links.get(token)
+        if link is not None:
+            link.receive(kind, data, start, length)
+        elif token not in self.calls.proved:
+            self._rebuff(kind, token)
+        else:
+            self.calls.proved[token].confirmed()
+            self.receive(data, start, length)
+
+    def bounced(self, data: Memory, start: int, length: int, reason: str) -> None:
+        """A datagram of ours, given whole or in part, cannot be delivered: fail its link or call soon."""
+        kind = kind_of(data, start, length)
+        if kind in (STREAM, HELLO, PROOF):
+            token = token_of(data, start)
+            if token in self.calls.named or reverse(token) in self.roster.links:
+                self._bounces[token] = reason
+                self._wire.wake_by(self._wire.time())
+
+    def tick(self) -> None:
+        now = self._wire.time()
+        while self._bounces:
+            token, reason = self._bounces.popitem()
+            if token in self.calls.named:
+                self.calls.named[token].finish(reason)
+            elif reverse(token) in self.roster.links:
+                self.roster.links[reverse(token)].abandon(reason)
+        self.calls.tick(now)
+        self.answers.tick(now)
+        self.roster.tick(now)
+        self._wire.push()
+
+    def close(self, reason: str) -> None:
+        """Fail every link and call, and take no more datagrams."""
+        self._closed = True
+        for call in list(self.calls.named.values()):
+            call.finish(reason)
+        for link in list(self.roster.links.values()):
+            link.fail(reason)
+
+    def _meet(self, kind: int, name: int, body: bytes) -> None:
+        side = self.answers if kind in (HELLO, PROOF) else self.calls
+        try:
+            if not side.receive(kind, name, pieces.parse(body)):
+                self.strays += 1
+        except ProtocolError:
+            self.strays += 1
+        self._wire.push()
+
+    def _rebuff(self, kind: int, token: int) -> None:
+        """Tell a peer that its link is unknown here, so that it learns of a restart in one round trip."""
+        self.strays += 1
+        now = self._wire.time()
+        if kind != STREAM or self._rebuffed_until > now + REBUFF_BURST * REBUFF_INTERVAL:
+            return
+        self._rebuffed_until = max(self._rebuffed_until, now) + REBUFF_INTERVAL
+        route = self._wire.origin()
+        if route is not None:
+            self._wire.send_plain(route, CLOSE, reverse(token), b"")
+            self._wire.push()

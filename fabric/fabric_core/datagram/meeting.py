@@ -1,0 +1,277 @@
+"""Runs the handshake over datagrams that may be lost, repeated, or late by a whole life of either side.
+
+Only the dialler keeps a timer: it repeats its hello, and then its proof, until it is answered. The answer
+to a proof is the first datagram of the new link, so the dialler never uses a link that the listener lacks.
+"""
+
+from collections.abc import Callable
+from typing import Final, Protocol
+
+from fabric_core.datagram.link import DatagramLink, Roster
+from fabric_core.datagram.packet import FORGOTTEN, HELLO, PROOF, WELCOME, reverse
+from fabric_core.datagram.pieces import Joiner, Piece, cut
+from fabric_core.datagram.wire import Route, Wire
+from fabric_core.limits import MAX_PENDING_HANDSHAKES, MILLISECOND, NEVER, SECOND
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Agreement, Dialler, Greeting, Listener, Refused
+
+FIRST_REPEAT: Final = 20 * MILLISECOND
+LAST_REPEAT: Final = 160 * MILLISECOND
+TIMEOUT: Final = 3 * SECOND
+GRACE: Final = 500 * MILLISECOND  # a younger handshake is not pushed out to make room for a new one
+
+Done = Callable[[str], None]
+Needed = Callable[[], bool]
+
+
+class Host(Protocol):
+    """The node, as a hub sees it."""
+
+    def greet(self, theirs: Greeting, /) -> Greeting:
+        """Our greeting, with a fresh nonce. Theirs is not yet proved. May raise `Refused`."""
+
+    def generation(self) -> int:
+        """Read when a handshake starts, and handed back to `admit`."""
+
+    def admit(self, agreement: Agreement, link: Link, generation: int, /) -> str:
+        """Attach the link and return "", or fail it and say why. May first set its `rail` and `priority`."""
+
+    def refused(self, route: Route, reason: str, /) -> None:
+        """A handshake that another node began has failed."""
+
+
+def _word(data: bytes) -> int:
+    return int.from_bytes(data[:8], "little", signed=True)
+
+
+def _token(agreement: Agreement) -> int:
+    """What this end puts in its datagrams."""
+    token = _word(agreement.secret)
+    return token if agreement.dialled else reverse(token)
+
+
+def _send(wire: Wire, route: Route, kind: int, call: int, answer: int, message: bytes) -> None:
+    for body in cut(message, answer, min(route.floor, wire.pool.size)):
+        wire.send_plain(route, kind, call, body)
+
+
+class Venue:
+    """What the handshakes of one wire share."""
+
+    def __init__(self, roster: Roster, key: bytes, host: Host, priority: int) -> None:
+        self.wire = roster.wire
+        self.key = key
+        self.host = host
+        self._roster = roster
+        self._priority = priority
+
+    def open(self, agreement: Agreement, route: Route) -> DatagramLink:
+        ours = agreement.ours
+        return DatagramLink(self._roster, route, _token(agreement), ours.rail, ours.index, self._priority)
+
+
+class Call:
+    """One attempt to dial. `done` is told once why it failed, or "" when its link has been admitted."""
+
+    def __init__(
+        self, calls: "Calls", route: Route, greeting: Greeting, done: Done, needed: Needed | None
+    ) -> None:
+        self.name = _word(greeting.nonce)
+        self.due = 0
+        self._calls = calls
+        self._venue = venue = calls.venue
+        self._route = route
+        self._done = done
+        self._needed = needed
+        self._generation = venue.host.generation()
+        self._dialler = Dialler(venue.key, greeting)
+        self._welcome = Joiner()
+        self._agreement: Agreement | None = None
+        self._deadline = venue.wire.time() + TIMEOUT
+        calls.named[self.name] = self
+        self._say(HELLO, 0, self._dialler.hello)
+
+    def cancel(self) -> None:
+        """Stop, without a word to `done`."""
+        self._calls.named.pop(self.name, None)
+        if self._agreement is not None:
+            self._calls.proved.pop(reverse(_token(self._agreement)), None)
+
+    def finish(self, reason: str) -> None:
+        if self.name in self._calls.named:
+            self.cancel()
+            self._done(reason)
+
+    def tick(self, now: int) -> None:
+        if now >= self._deadline:
+            self.finish(f"no answer for {TIMEOUT // SECOND} s")
+        elif now >= self.due:
+            self._repeat(now)
+
+    def welcomed(self, piece: Piece) -> None:
+        if self._agreement is not None or (welcome := self._welcome.add(piece)) is None:
+            return
+        if self._needed is not None and not self._needed():
+            self.finish("")
+            return
+        try:
+            self._agreement, proof = self._dialler.finish(welcome)
+        except Refused as refusal:
+            if refusal.reply:
+                self._say(PROOF, piece.answer, refusal.reply)
+            self.finish(str(refusal))
+        else:
+            self._calls.proved[reverse(_token(self._agreement))] = self
+            self._say(PROOF, piece.answer, proof)
+
+    def forgotten(self, piece: Piece) -> None:
+        if self._agreement is not None and piece.answer == self._answer:
+            self.finish("the other side restarted, or gave up, during the handshake")
+
+    def confirmed(self) -> None:
+        """The listener has spoken on the link, if only to close it."""
+        if self._agreement is not None:
+            self.cancel()
+            link = self._venue.open(self._agreement, self._route)
+            self._done(self._venue.host.admit(self._agreement, link, self._generation))
+
+    def _say(self, kind: int, answer: int, message: bytes) -> None:
+        self._kind, self._answer, self._message = kind, answer, message
+        self._pause = FIRST_REPEAT
+        self._repeat(self._venue.wire.time())
+
+    def _repeat(self, now: int) -> None:
+        _send(self._venue.wire, self._route, self._kind, self.name, self._answer, self._message)
+        self.due = now + self._pause
+        self._pause = min(2 * self._pause, LAST_REPEAT)
+        self._venue.wire.wake_by(self.due)
+
+
+class Calls:
+    """The handshakes that we began."""
+
+    def __init__(self, venue: Venue) -> None:
+        self.venue = venue
+        self.named: dict[int, Call] = {}
+        self.proved: dict[int, Call] = {}  # by the token that the listener will send
+
+    def receive(self, kind: int, name: int, piece: Piece) -> bool:
+        """False means a stray."""
+        if (call := self.named.get(name)) is None:
+            return False
+        if kind == WELCOME:
+            call.welcomed(piece)
+        else:
+            call.forgotten(piece)
+        return True
+
+    def tick(self, now: int) -> None:
+        for call in list(self.named.values()):
+            if call.name in self.named:
+                call.tick(now)
+        if self.named:
+            self.venue.wire.wake_by(min(call.due for call in self.named.values()))
+
+
+class _Answer:
+    """What a listener remembers of one call."""
+
+    def __init__(self, route: Route, began: int) -> None:
+        self.route = route
+        self.began = began
+        self.joiner = Joiner()
+        self.listener: Listener | None = None
+        self.name = 0
+        self.generation = 0
+        self.link: DatagramLink | None = None
+
+
+class Answers:
+    """The handshakes that others began. Those not yet proved are bounded in number, size and time."""
+
+    def __init__(self, venue: Venue) -> None:
+        self.pending: dict[int, _Answer] = {}  # by call, oldest first
+        self._proved: dict[int, _Answer] = {}  # kept while their diallers may still repeat themselves
+        self._venue = venue
+
+    def receive(self, kind: int, call: int, piece: Piece) -> bool:
+        """False means a stray."""
+        if (answer := self._proved.get(call)) is not None:
+            if kind == PROOF and answer.link is not None and answer.link.failure:
+                answer.link.send_close()
+            return True
+        answer = self.pending.get(call)
+        if kind == HELLO and (answer := answer or self._begin(call)):
+            self._hello(answer, call, piece)
+            return True
+        if kind == PROOF and answer and answer.listener and answer.name == piece.answer:
+            self._proof(answer, answer.listener, call, piece)
+            return True
+        if kind == PROOF and (route := self._venue.wire.origin()) is not None:
+            _send(self._venue.wire, route, FORGOTTEN, call, piece.answer, b"")
+        return False
+
+    def tick(self, now: int) -> None:
+        due = NEVER
+        for answers in (self.pending, self._proved):
+            while answers:
+                call, answer = next(iter(answers.items()))
+                if now < answer.began + TIMEOUT:
+                    due = min(due, answer.began + TIMEOUT)
+                    break
+                del answers[call]
+        if due != NEVER:
+            self._venue.wire.wake_by(due)
+
+    def _begin(self, call: int) -> _Answer | None:
+        wire = self._venue.wire
+        if len(self.pending) >= MAX_PENDING_HANDSHAKES:
+            oldest = next(iter(self.pending))
+            if wire.time() - self.pending[oldest].began < GRACE:
+                return None
+            del self.pending[oldest]
+        if (route := wire.origin()) is None:
+            return None
+        answer = self.pending[call] = _Answer(route, wire.time())
+        wire.wake_by(answer.began + TIMEOUT)
+        return answer
+
+    def _hello(self, answer: _Answer, call: int, piece: Piece) -> None:
+        venue = self._venue
+
+        def greet(theirs: Greeting) -> Greeting:
+            ours = venue.host.greet(theirs)
+            answer.name = _word(ours.nonce)
+            return ours
+
+        if answer.listener is None:
+            if (hello := answer.joiner.add(piece)) is None:
+                return
+            answer.generation = venue.host.generation()
+            try:
+                answer.listener = Listener(venue.key, hello, greet)
+            except Refused as refusal:
+                del self.pending[call]
+                if refusal.reply:
+                    _send(venue.wire, answer.route, WELCOME, call, 0, refusal.reply)
+                venue.host.refused(answer.route, str(refusal))
+                return
+        elif piece.place:
+            return  # one welcome for each repeat of the hello, not for each piece of it
+        _send(venue.wire, answer.route, WELCOME, call, answer.name, answer.listener.welcome)
+
+    def _proof(self, answer: _Answer, listener: Listener, call: int, piece: Piece) -> None:
+        if (proof := answer.joiner.add(piece)) is None:
+            return
+        venue = self._venue
+        del self.pending[call]
+        try:
+            agreement = listener.finish(proof)
+        except Refused as refusal:
+            venue.host.refused(answer.route, str(refusal))
+            return
+        answer.listener = None
+        answer.began = venue.wire.time()
+        answer.link = venue.open(agreement, answer.route)
+        self._proved[call] = answer
+        venue.host.admit(agreement, answer.link, answer.generation)
