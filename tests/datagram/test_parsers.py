@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric_core.datagram import pieces
-from fabric_core.datagram.packet import DECLINE, MAX_DELAY, SPAN, STREAM, STREAM_HEADER, Header
+from fabric_core.datagram.packet import FORGOTTEN, MAX_DELAY, SPAN, STREAM, STREAM_HEADER, Header
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate
+import pytest
 from harness.datagrams import Net
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -58,9 +59,10 @@ def test_junk_leaves_a_link_working(datagrams):
     net.run_until(lambda: b.contact("a").received == [b"still here"])
 
 
+@pytest.mark.slow
 @seeded
 @given(
-    st.lists(st.tuples(st.integers(STREAM, DECLINE), st.lists(words, max_size=6), st.binary(max_size=200)))
+    st.lists(st.tuples(st.integers(STREAM, FORGOTTEN), st.lists(words, max_size=6), st.binary(max_size=200)))
 )
 def test_peer_that_holds_the_token_can_break_only_its_own_link(datagrams):
     net = Net()
