@@ -145,7 +145,7 @@ class Link:
         if frame.kind != ACK:
             if not self.unacknowledged.count:
                 self.waiting_since = now
-                self._timed_at = now if size < ACK_BYTES else -1
+                self._timed_at = now if frame.kind == PING else -1  # others' acks may wait for a ride
             self.unacknowledged.push(frame)
             self._sizes.push(size)
             self.gauge.sent(size, now)

@@ -22,6 +22,7 @@ class Lane:
 
     def __init__(self) -> None:
         self.frames: Fifo[Frame] = Fifo()
+        self.in_turn = False
 
 
 class Scheduler:
@@ -37,7 +38,8 @@ class Scheduler:
         self._favourite: Link | None = None
 
     def queue(self, lane: Lane, frame: Frame) -> None:
-        if not lane.frames.count:
+        if not lane.in_turn:
+            lane.in_turn = True
             self.turns.push(lane)
         lane.frames.push(frame)
 
@@ -66,7 +68,8 @@ class Scheduler:
         while stalled < self.turns.count:
             lane: Lane = self.turns.pop()
             stalled = 0 if self._serve(lane, now) else stalled + 1
-            if lane.frames.count:
+            lane.in_turn = lane.frames.count > 0
+            if lane.in_turn:
                 self.turns.push(lane)
 
     def _serve(self, lane: Lane, now: int) -> bool:
@@ -110,12 +113,20 @@ class Scheduler:
             self._favourite = best
         return best
 
+    def pending(self) -> list[Frame]:
+        """Every frame that may yet be written."""
+        frames: list[Frame] = self.ordered.open.items() + self.chunks.open.items()
+        lane: Lane
+        for lane in self.turns.items():
+            frames += lane.frames.items()
+        return frames
+
     def abandon(self) -> None:
         """Drop every frame, giving its memory back to its owner."""
-        frames: list[Frame] = self.ordered.open.drain() + self.chunks.open.drain()
-        lane: Lane
-        for lane in self.turns.drain():
-            frames += lane.frames.drain()
+        frames = self.pending()
+        self.ordered.open.drain()
+        self.chunks.open.drain()
+        self.turns.drain()
         self.again.drain()
         frame: Frame
         for frame in frames:

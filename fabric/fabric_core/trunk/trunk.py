@@ -10,9 +10,9 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.link import ACK_BYTES, Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
-from fabric_core.wire.frames import ACK, CHUNK, GOODBYE, PING, Frame
+from fabric_core.wire.frames import ACK, CHUNK, GOODBYE, PING, Frame, Owner
 
-ACK_DELAY: Final = 300  # microseconds that an ack waits for a frame to ride on
+ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride on
 PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
 
 
@@ -60,11 +60,13 @@ class Trunk(Port):
         self.ordered = Sequencer(first)
         self.chunks = Sequencer(first)
         self.repeats = 0
+        self.due = NEVER  # when `tick` is next needed
         self.heartbeat: int = min(peer_timeout // 8, SECOND)
         self._link_timeout: int = min(peer_timeout // 2, 3 * SECOND)
         self._agenda = agenda
         self._sink = sink
         self._stirred = False
+        self._hurried = False
         self._ended = False
 
     # Links.
@@ -106,6 +108,18 @@ class Trunk(Port):
             if link.landings:
                 link.recall()
 
+    def privatise(self, owner: Owner) -> None:
+        """Give the frames of `owner` copies of their payloads, so that its memory is free at once."""
+        read = False
+        frame: Frame
+        for frame in self.scheduler.pending():
+            if frame.owner is owner:
+                frame.carry(frame.memory.clone(frame.start, frame.length), 0, frame.length)
+                read = read or frame.readers > 0
+        link: Link
+        for link in self.links[:] if read else []:
+            link.recall()
+
     # Sending.
 
     def time(self) -> int:
@@ -123,6 +137,11 @@ class Trunk(Port):
             self._stirred = True
             self._agenda.stirred.push(self)
 
+    def hurry(self) -> None:
+        """Have what is sent in this pass, or was before, acknowledged without delay."""
+        self._hurried = True
+        self.stir()
+
     def flush(self) -> None:
         """Fill the links, add the acks that cannot wait, and write each link once."""
         self._stirred = False
@@ -132,15 +151,18 @@ class Trunk(Port):
         while index:  # backwards, because a link that fails leaves the list
             index -= 1
             link: Link = self.links[index]
-            if link.owed >= ACK_BYTES or (link.owed and now - link.owed_since >= ACK_DELAY):
+            if self._hurried and link.unacknowledged.count:
+                link.signal(PING, now)
+            elif link.owed >= ACK_BYTES or (link.owed and now - link.owed_since >= ACK_DELAY):
                 link.signal(ACK, now)
             elif link.owed:
-                self._agenda.wake_by(link.owed_since + ACK_DELAY)
+                self._wake_by(link.owed_since + ACK_DELAY)
             if link.written and not link.failure:
                 link.written = False
-                self._agenda.wake_by(now + PATIENCE // 2)
+                self._wake_by(now + PATIENCE // 2)
                 link.flush()
             index = min(index, len(self.links))
+        self._hurried = False
 
     # Receiving.
 
@@ -184,6 +206,7 @@ class Trunk(Port):
     def tick(self) -> None:
         """Probe idle links, work around silent ones, and close those that stay silent."""
         now = self._agenda.now
+        self.due = NEVER
         worried = False
         link: Link
         for link in self.links[:]:
@@ -200,9 +223,13 @@ class Trunk(Port):
                 link.signal(PING, now)
                 self.stir()
             else:
-                self._agenda.wake_by(probe_at)
+                self._wake_by(probe_at)
         self.scheduler.ordered.trim()
         self.scheduler.chunks.trim()
+
+    def _wake_by(self, deadline: int) -> None:
+        self.due = min(self.due, deadline)
+        self._agenda.wake_by(deadline)
 
     def _watch(self, link: Link, now: int) -> bool:
         """Returns whether the link is late but not yet suspect."""
@@ -211,7 +238,7 @@ class Trunk(Port):
         if silence >= max(self._link_timeout, 2 * patience):
             link.fail(f"no answer for {silence / SECOND:.1f} s")
             return False
-        self._agenda.wake_by(now + PATIENCE // 4)
+        self._wake_by(now + PATIENCE // 4)
         if silence >= patience and not link.suspect and len(self.links) > 1:
             link.suspect = True
             self.scheduler.rescue(link)

@@ -1,0 +1,54 @@
+# compile: cython
+"""The SDK's exceptions. Compiled, so that making one never runs a signal handler in the middle of a match."""
+
+from __future__ import annotations
+
+
+class FabricError(Exception):
+    """The base of every error of the fabric."""
+
+    __module__ = "nodefabric"
+
+
+class DaemonUnavailable(FabricError):
+    """No daemon answers, or it has gone."""
+
+    __module__ = "nodefabric"
+
+
+class PeerLost(FabricError):
+    """The endpoint at `address` never opened, has ended, or is on a node that was lost."""
+
+    __module__ = "nodefabric"
+
+    def __init__(self, message: str, address: str = "") -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class Truncated(FabricError):
+    """A message of `size` bytes did not fit the buffer. It is consumed, and the buffer is untouched."""
+
+    __module__ = "nodefabric"
+
+    def __init__(self, message: str, size: int = 0) -> None:
+        super().__init__(message)
+        self.size = size
+
+
+class NameInUse(FabricError):
+    """The user has an endpoint of that name open on this node."""
+
+    __module__ = "nodefabric"
+
+
+class LimitExceeded(FabricError):
+    """A stated limit was reached. Nothing was started."""
+
+    __module__ = "nodefabric"
+
+
+class Cancelled(FabricError):
+    """The request was cancelled, or its endpoint closed."""
+
+    __module__ = "nodefabric"

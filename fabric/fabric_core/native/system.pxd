@@ -1,0 +1,18 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from fabric_core.native.memory cimport Memory
+
+cpdef int64_t clock() noexcept nogil
+cpdef int ring_bell(int fd) noexcept
+cpdef int hush_bell(int fd) noexcept
+
+
+@cython.final
+cdef class Spinner:
+    cdef readonly int64_t limit
+    cdef int64_t _shy_until, _penalty, _calm
+
+    cpdef bint willing(self, int64_t now) noexcept nogil
+    cpdef int64_t pause(self, int64_t now) noexcept nogil
+    cpdef bint watch(self, Memory memory, int64_t offset, int64_t value) except -1

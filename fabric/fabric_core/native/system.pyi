@@ -1,0 +1,25 @@
+from typing import final
+
+from fabric_core.native.memory import Memory
+
+def clock() -> int:
+    """Monotonic microseconds."""
+
+def ring_bell(fd: int) -> int:
+    """Make an eventfd readable."""
+
+def hush_bell(fd: int) -> int:
+    """Reset a non-blocking eventfd or timerfd."""
+
+@final
+class Spinner:
+    """Waits by yielding the core, for at most `limit` microseconds, unless yielding has proved costly."""
+
+    def __init__(self, limit: int) -> None: ...
+    @property
+    def limit(self) -> int: ...
+    def willing(self, now: int) -> bool: ...
+    def pause(self, now: int) -> int:
+        """Yield once. Returns the time."""
+    def watch(self, memory: Memory, offset: int, value: int) -> bool:
+        """Spin, without the GIL, until a word differs from `value`. Returns whether it does."""

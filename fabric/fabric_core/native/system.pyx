@@ -1,0 +1,71 @@
+"""The clock, bells and spinning that the daemon and the SDK share. The protocol itself uses none of it."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport read, write
+
+from fabric_core.native.memory cimport Memory
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    enum: __ATOMIC_ACQUIRE
+    int64_t __atomic_load_n(int64_t*, int)
+
+cdef enum:
+    SLICE = 1000  # a yield this long gave a whole time slice away
+    MIN_PENALTY = 2000
+    MAX_PENALTY = 256000
+    FORGIVEN = 64  # quick yields in a row that end a penalty's growth
+
+
+cpdef int64_t clock() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * 1000000 + now.tv_nsec // 1000
+
+
+cpdef int ring_bell(int fd) noexcept:
+    cdef uint64_t one = 1
+    return write(fd, &one, 8)
+
+
+cpdef int hush_bell(int fd) noexcept:
+    cdef uint64_t count
+    return read(fd, &count, 8)
+
+
+@cython.final
+cdef class Spinner:
+    def __init__(self, int64_t limit):
+        self.limit = limit
+
+    cpdef bint willing(self, int64_t now) noexcept nogil:
+        return self.limit > 0 and now >= self._shy_until
+
+    cpdef int64_t pause(self, int64_t now) noexcept nogil:
+        sched_yield()
+        cdef int64_t after = clock()
+        if after - now < SLICE:
+            self._calm += 1
+            return after
+        # One slow yield is an accident. A second soon after means that a busy process shares the core.
+        self._penalty = 0 if self._calm >= FORGIVEN else min(max(4 * self._penalty, MIN_PENALTY), MAX_PENALTY)
+        self._shy_until = after + self._penalty
+        self._calm = 0
+        return after
+
+    cpdef bint watch(self, Memory memory, int64_t offset, int64_t value) except -1:
+        cdef int64_t* word = <int64_t*>memory.at(offset, 8)
+        cdef int64_t now = clock()
+        cdef int64_t end = now + self.limit
+        cdef bint changed = False
+        if not self.willing(now):
+            return False
+        with nogil:
+            while not changed and now < end:
+                now = self.pause(now)
+                changed = __atomic_load_n(word, __ATOMIC_ACQUIRE) != value
+        return changed

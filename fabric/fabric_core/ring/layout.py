@@ -1,0 +1,53 @@
+# compile: cython
+"""Where things lie in an arena: a header page, two rings, then the pieces that large payloads pass through."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.limits import KIB, MAX_BUFFERED, MAX_CHUNK, MIB, RING_VERSION
+from fabric_core.native.memory import Memory
+
+MAGIC: Final = 0x4E46_4152 << 32 | RING_VERSION
+
+# Words of the header. Those with different writers lie on different cache lines.
+IDENTITY: Final = 0
+REFUNDED_COUNT: Final = 64  # buffered sends that are no longer the sender's burden; by the daemon
+REFUNDED_BYTES: Final = 72
+WANTS_REFUND: Final = 128  # set by the client, cleared by the daemon
+PENDING: Final = 192  # unfinished requests; by the client
+POSTED: Final = 200  # of those, receives and probes that wait for a match
+ATTENDING: Final = 208  # 1 while a thread waits on the completion ring
+SUBMIT_WORDS: Final = 256
+COMPLETION_WORDS: Final = 512
+
+# The words of one ring, from its base.
+TAIL: Final = 0  # bytes ever written
+HEAD: Final = 64  # bytes ever read
+ASLEEP: Final = 128  # set by the reader, cleared by the writer, who then rings its bell
+WANTS_ROOM: Final = 192  # set by the writer, cleared by the reader, who then sends ROOM
+
+RING_SIZE: Final = 256 * KIB
+SUBMIT_RING: Final = 4 * KIB
+COMPLETION_RING: Final = SUBMIT_RING + RING_SIZE
+PIECES: Final = COMPLETION_RING + RING_SIZE
+
+PROMISED_BYTES: Final = 1 * MIB
+MESSAGE_COST: Final = 256  # about what the daemons keep for a buffered message, beside its payload
+
+
+def stamp(arena: Memory) -> None:
+    arena.put(IDENTITY, MAGIC)
+
+
+def piece_size(arena_size: int) -> int:
+    """Large enough to be cheap, and small enough that many transfers get one."""
+    size: int = MAX_CHUNK
+    while size > 16 * KIB and size * 128 > arena_size:
+        size //= 2
+    return size
+
+
+def may_buffer(count: int, size: int, arena_size: int) -> bool:
+    """Whether a sender with `count` unreceived messages, of `size` bytes in all, may buffer another."""
+    return count < MAX_BUFFERED and (size < PROMISED_BYTES or size + count * MESSAGE_COST < arena_size // 8)

@@ -1,0 +1,190 @@
+# compile: cython
+"""The two ends of a single-writer, single-reader ring. Neither trusts the words that the other writes."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import KIB, MAX_INLINE
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory, allocate, borrow, fence
+from fabric_core.ring.layout import ASLEEP, HEAD, RING_SIZE, TAIL, WANTS_ROOM
+from fabric_core.ring.records import PAD, Record, footprint
+
+BLOCK: Final = 32 * KIB
+
+
+class Block:
+    """Encoded records that found the ring full."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.start = 0
+        self.end = 0
+
+
+class RingWriter:
+    """Writes records. What does not fit waits, in order, in private memory."""
+
+    def __init__(self, arena: Memory, words: int, base: int) -> None:
+        self.tail = 0
+        self.overflow: Fifo[Block] = Fifo()
+        self.last_block: Block | None = None
+        self.corrupt = False
+        self._arena = arena
+        self._words = words
+        self._base = base
+        self._head = 0
+        self._record = Record()
+
+    def start(self, kind: int, handle: int, message: int) -> Record:
+        """A blank record to fill in; `put` then writes it."""
+        self._record.reset(kind, handle, message)
+        return self._record
+
+    def put(self) -> None:
+        if not self.try_put():
+            self._spill()
+
+    def put_text(self, text: str) -> None:
+        data = borrow(text.encode(), False)
+        self._record.carry(data, 0, data.size)
+        self.put()
+
+    def tell(self, kind: int, message: int, flags: int) -> None:
+        """Write a record that has only these fields."""
+        self.start(kind, 0, message).flags = flags
+        self.put()
+
+    def try_put(self) -> bool:
+        """Write the record only if it reaches the ring itself."""
+        size = footprint(self._record.kind | self._record.length << 32)
+        at = -1 if self.overflow.count else self._reserve(size)
+        if at < 0:
+            return False
+        self._record.encode(self._arena, at)
+        self._commit(size)
+        return True
+
+    def retry(self) -> bool:
+        """Move waiting records into the ring. Returns whether any moved."""
+        before = self.tail
+        while self.overflow.count:
+            block: Block = self.overflow.peek()
+            while block.start < block.end:
+                size = footprint(block.memory.get(block.start))
+                at = self._reserve(size)
+                if at < 0:
+                    return self.tail != before
+                self._arena.copy(at, block.memory, block.start, size)
+                self._commit(size)
+                block.start += size
+            self.overflow.pop()
+        self.last_block = None
+        return self.tail != before
+
+    def unread(self) -> bool:
+        return self._arena.acquire(self._words + HEAD) != self.tail
+
+    def take_sleeper(self) -> bool:
+        """Whether the reader sleeps, in which case the caller must ring its bell."""
+        fence()
+        asleep = self._words + ASLEEP
+        return self._arena.acquire(asleep) != 0 and self._arena.exchange(asleep, 0) != 0
+
+    def _reserve(self, size: int) -> int:
+        """Where `size` bytes go, or -1."""
+        at = self.tail & (RING_SIZE - 1)
+        gap = RING_SIZE - at if at + size > RING_SIZE else 0
+        if self.tail + gap + size - self._head > RING_SIZE and not self._find_room(gap + size):
+            # Ask, then look again: the reader may have finished just before it could see the request.
+            self._arena.exchange(self._words + WANTS_ROOM, 1)
+            if not self._find_room(gap + size):
+                return -1
+        if gap:
+            self._arena.put(self._base + at, PAD)
+            self.tail += gap
+            at = 0
+        return self._base + at
+
+    def _find_room(self, size: int) -> bool:
+        head = self._arena.acquire(self._words + HEAD)
+        if not self._head <= head <= self.tail:
+            self.corrupt = True
+            return False
+        self._head = head
+        return self.tail + size - head <= RING_SIZE
+
+    def _commit(self, size: int) -> None:
+        self.tail += size
+        self._arena.publish(self._words + TAIL, self.tail)
+
+    def _spill(self) -> None:
+        size = footprint(self._record.kind | self._record.length << 32)
+        block = self.last_block
+        if block is None or block.end + size > block.memory.size:
+            block = self.last_block = Block(allocate(size if size > BLOCK // 8 else BLOCK))
+            self.overflow.push(block)
+        # The padding behind the payload must not show a client what the daemon's heap held before.
+        block.memory.put(block.end + size - 8, 0)
+        self._record.encode(block.memory, block.end)
+        block.end += size
+
+
+class DeadWriter(RingWriter):
+    """Stands in for the ring of a client that is gone, so that no rule needs to ask."""
+
+    def try_put(self) -> bool:
+        return True
+
+
+class RingReader:
+    """Reads records in place."""
+
+    def __init__(self, arena: Memory, words: int, base: int) -> None:
+        self.head = 0
+        self._arena = arena
+        self._words = words
+        self._base = base
+        self._record = Record()
+
+    def ready(self) -> bool:
+        return self._arena.acquire(self._words + TAIL) != self.head
+
+    def next(self) -> Record | None:
+        """The next record, valid until `release`. Raises `ProtocolError` if the ring is corrupt."""
+        available = self._arena.acquire(self._words + TAIL) - self.head
+        if not available:
+            return None
+        at = self.head & (RING_SIZE - 1)
+        first = self._arena.get(self._base + at)
+        if first == PAD:
+            available -= RING_SIZE - at
+            self.head += RING_SIZE - at
+            at = 0
+            first = self._arena.get(self._base)
+        size = footprint(first)
+        if not 0 <= first >> 32 <= MAX_INLINE or not size <= available <= RING_SIZE or at + size > RING_SIZE:
+            raise ProtocolError(f"a corrupt ring record: {first >> 32} bytes of payload, of {available} written")
+        record = self._record
+        record.decode(first, self._arena, self._base + at)
+        if record.context | record.tag | record.message | record.size | record.offset | record.place < 0:
+            raise ProtocolError(f"a corrupt ring record: kind {record.kind} with a negative field")
+        self.head += size
+        return record
+
+    def release(self) -> bool:
+        """Give back what was read. Returns whether the writer waits for that, and so needs a ROOM."""
+        self._arena.exchange(self._words + HEAD, self.head)
+        wants = self._words + WANTS_ROOM
+        return self._arena.acquire(wants) != 0 and self._arena.exchange(wants, 0) != 0
+
+    def doze(self) -> bool:
+        """Ask for the bell. Returns False if a record came first, so that sleeping would miss it."""
+        self._arena.exchange(self._words + ASLEEP, 1)
+        fence()
+        return not self.ready()
+
+    def rouse(self) -> None:
+        self._arena.publish(self._words + ASLEEP, 0)
