@@ -1,1 +1,62 @@
-"""The SDK."""
+"""Ordered, tagged messages between the processes of a cluster.
+
+    async with nodefabric.open("sink") as ep:
+        await ep.send("b/source", b"hello", tag=7)
+        message = await ep.recv(tag=8)
+
+`nodefabric.sync` is the same without `await`.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from fabric_core.client.errors import (
+    Cancelled,
+    DaemonUnavailable,
+    FabricError,
+    LimitExceeded,
+    NameInUse,
+    PeerLost,
+    Truncated,
+)
+from nodefabric import sync
+from nodefabric._messages import Envelope, Message
+
+__all__ = [
+    "Cancelled",
+    "DaemonUnavailable",
+    "Endpoint",
+    "Envelope",
+    "FabricError",
+    "JoinedEndpoint",
+    "LimitExceeded",
+    "Message",
+    "NameInUse",
+    "PeerLost",
+    "Request",
+    "Truncated",
+    "join",
+    "open",
+    "sync",
+]
+
+# Importing asyncio would double the start-up time of a rank that only blocks.
+_LAZY = {
+    "Endpoint": "_async",
+    "Request": "_async",
+    "JoinedEndpoint": "_joined_async",
+    "join": "_opening",
+    "open": "_opening",
+}
+
+if TYPE_CHECKING:
+    from nodefabric._async import Endpoint, Request
+    from nodefabric._joined_async import JoinedEndpoint
+    from nodefabric._opening import join, open
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'nodefabric' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"nodefabric.{_LAZY[name]}"), name)
+        return value

@@ -20,6 +20,7 @@ MAX_MESSAGE: Final = 1 << 40
 MAX_INLINE: Final = 64 * KIB  # payload of an ordered frame or a ring record
 MAX_CHUNK: Final = 256 * KIB
 MAX_CONTROL_MESSAGE: Final = 16 * MIB
+MAX_CONTROL_REQUEST: Final = 256 * KIB  # from a client; the limit above is for replies
 MAX_HANDSHAKE_MESSAGE: Final = 16 * KIB
 MAX_PENDING_HANDSHAKES: Final = 256
 MAX_RAILS: Final = 32
@@ -30,6 +31,7 @@ MAX_KEY: Final = 4 * KIB
 
 MAX_ENDPOINTS: Final = 4096  # on one node
 MAX_ENDPOINTS_PER_USER: Final = 1024
+MAX_CALLERS_PER_USER: Final = MAX_ENDPOINTS_PER_USER + 256  # connections to the control socket
 MAX_REQUESTS: Final = 1 << 20  # pending on one endpoint
 MAX_BUFFERED: Final = 1 << 20  # sends of one endpoint that have returned but are not yet received
 MAX_LOOKUPS: Final = 1 << 16  # names that one endpoint waits for

@@ -9,7 +9,7 @@ from typing import Final
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MAX_REQUESTS
-from fabric_core.matching import Entry
+from fabric_core.matching import ANY, Entry
 from fabric_core.native.memory import Memory
 from fabric_core.ring.layout import PENDING, SUBMIT_RING, SUBMIT_WORDS
 from fabric_core.ring.ring import RingWriter
@@ -66,6 +66,18 @@ class Request(Entry):
         self.matched = False
         self.supplied = 0
         self.arrival: Arrival | None = None
+
+    def describe(self) -> str:
+        """What it is, for an error message."""
+        whom = "any source" if self.contact is None else f'"{self.contact.address}"'
+        tag = "any tag" if self.tag == ANY else f"tag {self.tag}"
+        if self.kind == SENDING:
+            return f"the send of {self.size} bytes to {whom} with {tag}"
+        if self.kind <= CLAIMING:
+            return f"the {'receive' if self.kind == RECEIVING else 'probe'} from {whom} with {tag}"
+        if self.kind <= WATCHING:
+            return f"the wait for {whom}"
+        return self.label or ("the flush" if self.kind == FLUSHING else "the wait for the daemon")
 
     @property
     def data(self) -> memoryview:

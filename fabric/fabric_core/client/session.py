@@ -66,6 +66,7 @@ class Session:
         self.completions = RingReader(arena, COMPLETION_WORDS, COMPLETION_RING)
         self.others: dict[int, Request] = {}  # flushes, echoes and custom requests, by order
         self.behind = False  # the daemon may hold records that found the ring full
+        self.failure: BaseException | None = None
         self._gated: list[tuple[Request, list[Request]]] = []  # each waits for these sends to be in the ring
 
     def start(self, request: Request) -> None:
@@ -95,6 +96,13 @@ class Session:
         else:
             contact.watchers[request.order] = request
 
+    def peek(self, probe: Request) -> bool:
+        """Finish a probe if a message fits it, without ever posting it."""
+        if self.receiver.unexpected.match(probe.context, probe.source, probe.tag) is None:
+            return False
+        self.desk.enter(probe)
+        return self.receiver.try_match(probe)
+
     def echo(self) -> Request:
         """A request that finishes once the daemon has obeyed every earlier record."""
         request = self._echo_request()
@@ -106,6 +114,8 @@ class Session:
         request.kind = ECHOING
         self.desk.enter(request)
         self.others[request.order] = request
+        if self.failure is not None:
+            self.conclude(request, self.failure, False)
         return request
 
     def close(self) -> Request:
@@ -239,5 +249,6 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         """The daemon is gone."""
+        self.failure = error
         for request in self.pending():
             self.conclude(request, error, False)

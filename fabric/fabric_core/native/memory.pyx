@@ -112,6 +112,10 @@ cpdef Memory zeroed(int64_t size):
     return _owning(PyMem_Calloc(size, 1), size)
 
 
+cdef bint _holds_objects(object buffer) except -1:
+    return getattr(getattr(buffer, "dtype", None), "hasobject", False)
+
+
 cpdef Memory borrow(object buffer, bint writable=False):
     cdef Memory memory = Memory.__new__(Memory)
     if PyBytes_CheckExact(buffer) and not writable:
@@ -124,6 +128,8 @@ cpdef Memory borrow(object buffer, bint writable=False):
         raise MemoryError()
     memory.lent = view
     PyObject_GetBuffer(buffer, view, PyBUF_STRIDES)
+    if view.itemsize == sizeof(void*) and _holds_objects(buffer):
+        raise TypeError("the array holds Python objects, whose addresses mean nothing to another process")
     if writable and view.readonly:
         raise TypeError(f"the buffer is read-only ({type(buffer).__name__}); use a bytearray or an array")
     if not PyBuffer_IsContiguous(view, b"C"):

@@ -1,3 +1,4 @@
+# cython: nonecheck=False
 """The clock, bells and spinning that the daemon and the SDK share. The protocol itself uses none of it."""
 
 cimport cython

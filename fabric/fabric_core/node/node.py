@@ -124,6 +124,10 @@ class Node:
             frame.carry(borrow(payload, False), 0, len(payload))
             peer.trunk.send(peer.lane, frame)
 
+    def delivering(self) -> bool:
+        """Whether a live link has frames under way."""
+        return any(link.unacknowledged.count for peer in self.peers.values() for link in peer.trunk.links)
+
     def say_goodbye(self) -> None:
         """Spare the peers their time-out."""
         peer: Peer

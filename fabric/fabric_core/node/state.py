@@ -13,7 +13,9 @@ from fabric_core.node.reserve import Reserve
 from fabric_core.ring.layout import (
     COMPLETION_RING,
     COMPLETION_WORDS,
+    MESSAGE_COST,
     PIECES,
+    POSTED,
     SUBMIT_RING,
     SUBMIT_WORDS,
     piece_size,
@@ -178,6 +180,23 @@ class Mailbox:
             self.touched = True
             self.home.touched.push(self)
         return self.completions
+
+    def posted(self) -> int:
+        return max(self.arena.acquire(POSTED), 0) if self.attached else 0
+
+    def unexpected(self) -> int:
+        """Messages that have reached this node, and that no receive has taken."""
+        untaken = sum(channel.untaken_count for channel in self.channels.values())
+        return untaken + sum(incoming.landings is None for incoming in self.incoming.values())
+
+    def footprint(self) -> int:
+        """What it counts against its user's memory."""
+        count = self.buffered_count - self.refunded_count
+        unreceived = self.buffered_bytes - self.refunded_bytes + count * MESSAGE_COST
+        reserve = self.send_reserve
+        staged = (reserve.count - len(reserve.free)) * reserve.piece
+        shared = sum(region.size for region in self.regions.values())
+        return unreceived + staged + shared + (PIECES if self.attached else 0)
 
     def shed(self) -> None:
         """Let go of a departed client's shared memory. Chunks under way keep what they need of it."""

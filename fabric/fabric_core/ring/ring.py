@@ -84,8 +84,9 @@ class RingWriter:
         self.last_block = None
         return self.tail != before
 
-    def unread(self) -> bool:
-        return self._arena.acquire(self._words + HEAD) != self.tail
+    def read(self) -> int:
+        """How far the reader says that it has come."""
+        return self._arena.acquire(self._words + HEAD)
 
     def take_sleeper(self) -> bool:
         """Whether the reader sleeps, in which case the caller must ring its bell."""

@@ -1,0 +1,163 @@
+# compile: cython
+"""The blocking endpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from fabric_core.client.errors import Cancelled
+from fabric_core.client.requests import FLUSHING, REACHING, WATCHING
+from fabric_core.client.requests import Request as Operation
+from nodefabric._engine import deadline_after
+from nodefabric._face import Address, Face, Handle, Tag, outcome
+
+if TYPE_CHECKING:
+    from nodefabric._messages import Envelope, Message
+    from nodefabric._types import Buffer
+
+
+class Request(Handle):
+    """A started operation. It holds its buffer, and completes even if it is dropped."""
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Its result. After `TimeoutError` or Ctrl-C it is still posted."""
+        if not self._engine.wait(self._request, timeout):
+            raise TimeoutError(f"the request is still pending after {timeout} s")
+        return outcome(self._request, Cancelled)
+
+
+class Endpoint(Face):
+    """A named mailbox, safe to share between threads. `nodefabric.sync.open` makes one.
+
+    A receive that times out or is interrupted loses no message. A send that times out is not
+    delivered; an interrupted one arrives whole or not at all.
+    """
+
+    def _complete(self, request: Operation, deadline: int) -> Any:
+        if not request.finished:
+            try:
+                self._engine.wait_until(request, deadline)
+            except BaseException:
+                self._engine.retract(request)
+                raise
+            if not request.finished and self._engine.abandon(request):
+                raise TimeoutError(f"{request.describe()} timed out")
+        return outcome(request, Cancelled)
+
+    def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
+        """Returns when `data` may be reused."""
+        deadline = deadline_after(timeout)
+        self._complete(self._send(to, data, tag), deadline)
+
+    def recv(
+        self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
+    ) -> Message:
+        """The next message that fits. `None` fits any source or tag."""
+        deadline = deadline_after(timeout)
+        message: Message = self._complete(self._receive(source, tag), deadline)
+        return message
+
+    def recv_into(
+        self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
+    ) -> Envelope:
+        """Like `recv`, with the payload put at the start of `buffer`. Raises `Truncated` if it is too small."""
+        deadline = deadline_after(timeout)
+        envelope: Envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
+        return envelope
+
+    def probe(
+        self,
+        source: Address | None = None,
+        tag: Tag | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> Envelope | None:
+        """The envelope of the next message that fits, which stays queued. Without `wait`, None if there is none."""
+        deadline = deadline_after(timeout)
+        found = self._probe(source, tag, wait)
+        if found is None and self._has_died(source):
+            self._complete(self._engine.begin(REACHING, self._source(source)), deadline)
+        return None if found is None else self._complete(found, deadline)
+
+    def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
+        """Start a `send`."""
+        request: Request = self._handle(Request(), self._send(to, data, tag))
+        return request
+
+    def irecv(self, source: Address | None = None, tag: Tag | None = None) -> Request:
+        """Start a `recv`."""
+        request: Request = self._handle(Request(), self._receive(source, tag))
+        return request
+
+    def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
+        """Start a `recv_into`."""
+        request: Request = self._handle(Request(), self._receive_into(buffer, source, tag))
+        return request
+
+    def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
+        """Every result, in order. The first error is raised once all have settled. A time-out leaves them posted."""
+        deadline = deadline_after(timeout)
+        operations = self._requests(requests)
+        operation: Operation
+        for operation in operations:
+            if not operation.finished and not self._engine.wait_until(operation, deadline):
+                raise TimeoutError(f"{operation.describe()} is still pending after {timeout} s")
+        return [outcome(operation, Cancelled) for operation in operations]
+
+    def wait_any(self, requests: Iterable[Request], timeout: float | None = None) -> Request:
+        """One of the requests that has finished. A time-out leaves them posted."""
+        handles = list(requests)
+        if not handles:
+            raise ValueError("there is no request to wait for")
+        operations = self._requests(handles)
+        finished = self._engine.wait_any(operations, timeout)
+        if finished is None:
+            raise TimeoutError(f"no request finished in {timeout} s")
+        return handles[operations.index(finished)]
+
+    def messages(
+        self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
+    ) -> Iterator[Message]:
+        """Repeated `recv`, until the endpoint is closed. `timeout` is for each message."""
+        contact = self._source(source)
+        wanted = self._filter(tag)
+        while not self._attachment.closed:
+            deadline = deadline_after(timeout)
+            try:
+                message = self._complete(self._engine.receive(contact, wanted, 0, None), deadline)
+            except Cancelled:
+                return
+            yield message
+
+    def lost(self, address: Address, timeout: float | None = None) -> None:
+        """Returns when that endpoint's present life ends."""
+        deadline = deadline_after(timeout)
+        self._complete(self._engine.begin(WATCHING, self._contact(address)), deadline)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""
+        deadline = deadline_after(timeout)
+        self._complete(self._engine.begin(FLUSHING, None), deadline)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Cancel receives, refuse new messages, and wait for the sends that have not returned.
+
+        After `timeout` those sends are aborted, and `TimeoutError` is raised.
+        """
+        self._close(False, timeout)
+
+    def _close(self, abort: bool, timeout: float | None) -> None:
+        deadline = deadline_after(timeout)
+        try:
+            for request in self._attachment.begin_close(abort):
+                if not self._engine.wait_until(request, deadline) and not abort:
+                    raise TimeoutError(f"{request.describe()} was aborted after {timeout} s")
+        finally:
+            self._attachment.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(kind is not None, None if kind is None else self._attachment.ABORT_TIMEOUT)

@@ -1,0 +1,120 @@
+"""The allocator behind `alloc()`: blocks of regions that the daemon has mapped too."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from fabric_core.client.errors import LimitExceeded
+from fabric_core.limits import MIB
+from fabric_core.native.memory import Memory
+
+ALIGNMENT: Final = 64
+MIN_REGION: Final = 16 * MIB
+MAX_GROWTH: Final = 1024 * MIB
+SPARE: Final = 64 * MIB  # empty regions are kept up to this, since new pages must be faulted in twice
+
+
+class _Region:
+    def __init__(self, number: int, memory: Memory) -> None:
+        self.number = number
+        self.memory = memory
+        self.gaps = [(0, memory.size)]  # start and end, in order
+
+    @property
+    def empty(self) -> bool:
+        return self.gaps == [(0, self.memory.size)]
+
+    def take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self.gaps):
+            if end - start >= size:
+                self.gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        return None
+
+    def give(self, start: int, end: int) -> None:
+        first = last = bisect(self.gaps, (start, end))
+        if last < len(self.gaps) and self.gaps[last][0] == end:
+            end = self.gaps[last][1]
+            last += 1
+        if first and self.gaps[first - 1][1] == start:
+            first -= 1
+            start = self.gaps[first][0]
+        self.gaps[first:last] = [(start, end)]
+
+
+class _Block:
+    """Lives as long as any view of the block."""
+
+    __slots__ = ("_heap", "_span")
+
+    def __init__(self, heap: Heap, span: tuple[_Region, int, int]) -> None:
+        self._heap = heap
+        self._span = span
+
+    def __del__(self) -> None:
+        # A finalizer can run anywhere, even inside the engine, so it only leaves a note.
+        self._heap.dropped.append(self._span)
+        if self._span[2] - self._span[1] > SPARE:
+            self._heap.remind()
+
+
+class Heap:
+    """`grow` maps a new region, `shrink` gives one back, and `remind` has `collect` called soon."""
+
+    def __init__(
+        self,
+        grow: Callable[[int], tuple[int, Memory]],
+        shrink: Callable[[int], None],
+        remind: Callable[[], None],
+    ) -> None:
+        self.dropped: deque[tuple[_Region, int, int]] = deque()
+        self.remind = remind
+        self._grow = grow
+        self._shrink = shrink
+        self._regions: list[_Region] = []
+        self._lock = threading.Lock()
+
+    def allocate(self, size: int) -> memoryview:
+        span = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
+        with self._lock:
+            self._collect(SPARE)
+            region, start = self._find(span)
+        block = _Block(self, (region, start, start + span))
+        return memoryview(region.memory.part(start, size, block))
+
+    def _find(self, span: int) -> tuple[_Region, int]:
+        for region in self._regions:
+            if (start := region.take(span)) is not None:
+                return region, start
+        mapped = sum(region.memory.size for region in self._regions)
+        try:
+            region = _Region(*self._grow(max(span, MIN_REGION, min(mapped, MAX_GROWTH))))
+        except LimitExceeded:
+            self._collect(0)
+            region = _Region(*self._grow(span))
+        self._regions.append(region)
+        region.take(span)
+        return region, 0
+
+    def collect(self) -> None:
+        # The holder of the lock may be waiting for the very thread that calls this.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect(SPARE)
+            finally:
+                self._lock.release()
+
+    def _collect(self, spare: int) -> None:
+        while self.dropped:
+            region, start, end = self.dropped.popleft()
+            region.give(start, end)
+        for region in [region for region in self._regions if region.empty]:
+            if region.memory.size <= spare:
+                spare -= region.memory.size
+            else:
+                self._regions.remove(region)
+                self._shrink(region.number)

@@ -1,0 +1,92 @@
+"""`open` and `join` for asyncio. Both can be awaited or entered."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, TypeVar
+
+from nodefabric._async import Endpoint
+from nodefabric._attachment import Attachment
+from nodefabric._control import SocketPath
+from nodefabric._job import find_place, gather_addresses
+from nodefabric._joined_async import JoinedEndpoint
+
+E = TypeVar("E", bound=Endpoint)
+T = TypeVar("T")
+
+
+class _Opening(Coroutine[Any, Any, E], Generic[E]):
+    """A coroutine that is also an asynchronous context manager."""
+
+    def __init__(self, opening: Coroutine[Any, Any, E]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, E]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> E:
+        self._endpoint = await self._opening
+        return self._endpoint
+
+    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        await self._endpoint.__aexit__(kind, *rest)
+
+
+async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
+    """The loop's executor would not do: many ranks in one process each wait there for all the others."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(1)
+    job = pool.submit(work)
+    pool.shutdown(wait=False)
+    try:
+        return await asyncio.wrap_future(job)
+    except asyncio.CancelledError:
+        job.add_done_callback(lambda _: job.cancelled() or job.exception() or undo(job.result()))
+        raise
+
+
+async def _attach(name: str | None, socket: SocketPath, connect_timeout: float | None) -> Attachment:
+    return await _in_own_thread(lambda: Attachment(name, socket, connect_timeout), Attachment.detach)
+
+
+def open(
+    name: str | None = None, *, socket: SocketPath = None, connect_timeout: float | None = 30.0
+) -> _Opening[Endpoint]:
+    """Open an endpoint, under a unique name if none is given.
+
+    A call that names an endpoint not yet open waits `connect_timeout` seconds for it.
+    """
+
+    async def opening() -> Endpoint:
+        return Endpoint(await _attach(name, socket, connect_timeout))
+
+    return _Opening(opening())
+
+
+def join(*, socket: SocketPath = None, connect_timeout: float | None = 30.0) -> _Opening[JoinedEndpoint]:
+    """Open this rank's endpoint, and wait for the other ranks of its job."""
+
+    async def joining() -> JoinedEndpoint:
+        place = find_place()
+        attachment = await _attach(place.name, socket, connect_timeout)
+        try:
+            addresses = await _in_own_thread(
+                lambda: gather_addresses(attachment.engine, place, connect_timeout), lambda _: None
+            )
+        except BaseException:
+            attachment.detach()
+            raise
+        return JoinedEndpoint(attachment, place.rank, addresses)
+
+    return _Opening(joining())

@@ -1,0 +1,11 @@
+from typing import final
+
+@final
+class Guard:
+    """A lock that costs nothing while it is free, because the GIL already orders its users."""
+
+    def enter(self) -> int: ...
+    def leave(self) -> int: ...
+
+def sleep_on(one: int, other: int, timeout: int) -> int:
+    """Sleep without the GIL until either eventfd rings, for at most `timeout` microseconds. Runs signal handlers."""

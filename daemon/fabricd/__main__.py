@@ -1,0 +1,3 @@
+from fabricd.entry import main
+
+main()

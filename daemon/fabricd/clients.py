@@ -1,0 +1,195 @@
+"""Opens endpoints for callers, gives them shared memory within each user's limits, and closes them."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import mmap
+import os
+import secrets
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+import psutil
+
+from fabric_core.addresses import check_name
+from fabric_core.control import Body
+from fabric_core.limits import MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER, MAX_MESSAGE, MAX_REGIONS, RING_VERSION
+from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.state import Mailbox
+from fabricd.doorway import Doorway
+from fabricd.errors import Refusal
+from fabricd.server import Caller
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+log = logging.getLogger(__name__)
+
+# With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
+SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+def shared_memory(name: str, size: int) -> int:
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_shared(fd: int) -> Memory:
+    return borrow(mmap.mmap(fd, 0), True)
+
+
+@contextlib.contextmanager
+def _resources() -> Iterator[contextlib.ExitStack]:
+    """What is pushed on the stack is undone, unless it is popped."""
+    try:
+        with contextlib.ExitStack() as undo:
+            yield undo
+    except OSError as error:
+        hint = "Raise its `nofile` or memory limit"
+        raise Refusal(f"the daemon is out of resources: {error.strerror}. {hint}", "LimitExceeded") from None
+
+
+class Client:
+    """One open endpoint's descriptors."""
+
+    def __init__(
+        self, clients: Clients, caller: Caller, mailbox: Mailbox, arena: int, bells: tuple[int, int, int]
+    ) -> None:
+        self.caller = caller
+        self.mailbox = mailbox
+        self.bells = bells
+        self.memfds = {0: arena}  # by region; kept so that a restarted daemon can map them again
+        daemon = clients.daemon
+        self.doorway = Doorway(daemon.pump, daemon.node, mailbox, bells, partial(clients.evict, self))
+        caller.on_hangup = partial(clients.detach, self, "its process ended, or left without closing it", True)
+
+    def close_freed(self) -> None:
+        for number in self.memfds.keys() - self.mailbox.regions.keys() - {0}:
+            os.close(self.memfds.pop(number))
+
+
+class Clients:
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self.by_caller: dict[Caller, Client] = {}
+        self._allowance = daemon.config.memory_per_user or psutil.virtual_memory().total // 2
+        self._evictions = 0
+        daemon.server.command("open", self._open)
+        daemon.server.command("region", self._region)
+
+    async def _open(self, caller: Caller, request: Body) -> None:
+        daemon = self.daemon
+        if request["ring_version"] != RING_VERSION:
+            raise Refusal(
+                f"the SDK's shared-memory format is {request['ring_version']!r:.20} and the daemon's is "
+                f"{RING_VERSION}. Install the same release of nodefabric for both",
+                "DaemonUnavailable",
+            )
+        if caller.on_hangup is not None:
+            raise Refusal("this connection has opened an endpoint already")
+        name = request["name"]
+        name = f"pid{caller.pid}-{secrets.token_hex(6)}" if name is None else check_name(name, "endpoint name")
+        self._free_name(caller.uid, name)
+        self._check_count(caller.uid)
+        self._check_memory(caller.uid, 0)
+        with _resources() as undo:
+            fds = [shared_memory("nodefabric-arena", daemon.config.arena_size)]
+            undo.callback(lambda: [os.close(fd) for fd in fds])
+            fds.extend(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(3))
+            arena = map_shared(fds[0])
+            undo.pop_all()
+        daemon.pump.touch()
+        mailbox = daemon.node.open(caller.uid, caller.pid, name, arena)
+        self.by_caller[caller] = Client(self, caller, mailbox, fds[0], (fds[1], fds[2], fds[3]))
+        welcome = {"node": daemon.node.name, "name": name, "eager_limit": mailbox.eager_limit}
+        caller.tell({"ok": welcome | {"spin_us": daemon.config.spin_us}}, fds)
+
+    def _free_name(self, uid: int, name: str) -> None:
+        """A holder that has died, unnoticed so far, must not keep its successor out."""
+        holder = self.daemon.node.home.names.get((uid, name))
+        if holder is None:
+            return
+        caller = next(client.caller for client in self.by_caller.values() if client.mailbox is holder)
+        if not caller.has_hung_up():
+            raise Refusal(f'the endpoint "{name}" is already open, in process {holder.pid}', "NameInUse")
+        if caller.on_hangup is not None:
+            caller.on_hangup()
+
+    def _check_count(self, uid: int) -> None:
+        if len(self.by_caller) >= MAX_ENDPOINTS:
+            raise Refusal(f"this node has its limit of {MAX_ENDPOINTS} endpoints open", "LimitExceeded")
+        if sum(caller.uid == uid for caller in self.by_caller) >= MAX_ENDPOINTS_PER_USER:
+            raise Refusal(f"this user has the limit of {MAX_ENDPOINTS_PER_USER} endpoints open", "LimitExceeded")
+
+    def _check_memory(self, uid: int, more: int) -> None:
+        mailboxes = self.daemon.node.home.mailboxes.values()
+        used = sum(mailbox.footprint() for mailbox in mailboxes if mailbox.uid == uid)
+        if used + more > self._allowance:
+            raise Refusal(
+                f"this user holds {used} bytes in endpoints, alloc() memory and unreceived messages, and "
+                f"{more or 'any'} more would pass the daemon's memory_per_user of {self._allowance}",
+                "LimitExceeded",
+            )
+
+    async def _region(self, caller: Caller, request: Body) -> None:
+        client = self.by_caller.get(caller)
+        size = request["size"]
+        if client is None or type(size) is not int or not 0 < size <= MAX_MESSAGE:
+            raise Refusal(f"a region needs an open endpoint, and from 1 to {MAX_MESSAGE} bytes")
+        regions = client.mailbox.regions
+        if len(regions) >= MAX_REGIONS:
+            raise Refusal(f"the endpoint's alloc() memory has its limit of {MAX_REGIONS} regions", "LimitExceeded")
+        self._check_memory(caller.uid, size)
+        client.close_freed()
+        number = next(number for number in range(1, MAX_REGIONS + 1) if number not in regions)
+        with _resources() as undo:
+            fd = shared_memory("nodefabric-alloc", size)
+            undo.callback(os.close, fd)
+            regions[number] = map_shared(fd)
+            undo.pop_all()
+        client.memfds[number] = fd
+        caller.tell({"ok": {"number": number}}, [fd])
+
+    def close_freed(self) -> None:
+        for client in self.by_caller.values():
+            client.close_freed()
+
+    def evict(self, client: Client, reason: str) -> None:
+        self._evictions += 1
+        if self._evictions <= 10 or self._evictions.bit_count() == 1:
+            log.warning('closed the endpoint "%s" of process %d: %s', client.mailbox.name, client.caller.pid, reason)
+        client.caller.tell({"fatal": reason})
+        client.caller.hang_up()
+        self.detach(client, reason, False)
+
+    def detach(self, client: Client, reason: str, sound: bool) -> None:
+        if self.by_caller.pop(client.caller, None) is None:
+            return
+        self.daemon.pump.touch()
+        self.daemon.node.close(client.mailbox, reason, sound)
+        client.doorway.close()
+        for fd in (*client.bells, *client.memfds.values()):
+            os.close(fd)
+
+    def report(self, viewer: Caller) -> list[Body]:
+        """The endpoints that `viewer` may see."""
+        return [
+            {
+                "name": mailbox.name,
+                "pid": mailbox.pid,
+                "uid": mailbox.uid,
+                "posted": mailbox.posted(),
+                "unexpected": mailbox.unexpected(),
+            }
+            for caller, client in self.by_caller.items()
+            if (mailbox := client.mailbox).open and viewer.uid in (0, caller.uid)
+        ]

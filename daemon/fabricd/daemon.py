@@ -1,0 +1,93 @@
+"""Builds the daemon's parts, and starts and stops them in order."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Final
+
+from fabric_core.config import Config
+from fabric_core.control import Body
+from fabric_core.limits import SECOND
+from fabric_core.native.memory import Memory
+from fabric_core.node.node import Node
+from fabric_core.node.observer import Observer
+from fabric_core.node.state import Settings
+from fabricd import pump
+from fabricd.clients import Clients
+from fabricd.keys import load_key
+from fabricd.listener import SocketFile
+from fabricd.network import Network
+from fabricd.notes import Notes
+from fabricd.server import Caller, Server
+
+if TYPE_CHECKING:
+    from fabric_core.trunk.link import Link
+
+STATUS_SCHEMA: Final = 1
+LAST_WORDS: Final = 1.0  # seconds that a stopping daemon gives its links to deliver what they hold
+
+
+class Daemon(Observer):
+    """Builds its state, then receives from peers, and only then answers clients."""
+
+    def __init__(self, config: Config, name: str) -> None:
+        self.config = config
+        self.key = load_key(config)
+        first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
+        settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq)
+        self.node = Node(name, secrets.randbits(63) | 1, settings)
+        self.node.observer = self
+        self.pump = pump.Pump(self.node, config.spin_us)
+        self.notes = Notes(self.node, self.pump)
+        self.server = Server()
+        self.clients = Clients(self)
+        self.network = Network(self)
+        self._loop = asyncio.get_running_loop()
+        self.server.command("status", self._status)
+
+    async def start(self, socket_file: SocketFile) -> None:
+        await self.network.start()
+        self.server.start(socket_file.listen())
+
+    async def stop(self) -> None:
+        await self.server.stop()
+        deadline = self._loop.time() + LAST_WORDS
+        while self.node.delivering() and self._loop.time() < deadline:
+            await asyncio.sleep(0.002)
+        self.pump.touch()
+        self.node.say_goodbye()
+        self.pump.flush()
+        await self.network.stop()
+        self.pump.stop()
+
+    async def _status(self, caller: Caller, request: Body) -> Body:
+        return {
+            "schema": STATUS_SCHEMA,
+            "node": self.node.name,
+            "pid": os.getpid(),
+            "version": version("nodefabric"),
+            "compiled": not pump.__file__.endswith(".py"),
+            **self.network.report(),
+            "endpoints": self.clients.report(caller),
+        }
+
+    # The node calls these in the middle of its work, so whatever may call it back is put off.
+
+    def wanted(self, peer_name: str) -> None:
+        self._loop.call_soon(self.network.wanted, peer_name)
+
+    def link_lost(self, peer_name: str, link: Link) -> None:
+        self.network.link_lost(peer_name, link)
+
+    def peer_lost(self, peer_name: str, reason: str) -> None:
+        self.network.peer_lost(peer_name, reason)
+
+    def freed(self, memory: Memory) -> None:
+        self.network.forget(memory)
+        self._loop.call_soon(self.clients.close_freed)
+
+    def note(self, peer_name: str, payload: bytes) -> None:
+        self._loop.call_soon(self.notes.dispatch, peer_name, payload)

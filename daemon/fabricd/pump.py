@@ -1,0 +1,193 @@
+# compile: cython
+"""The one callback that moves every message: it serves rings and links, spins a little, and then sleeps."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Final
+
+from fabric_core.limits import MILLISECOND, NEVER
+from fabric_core.native.system import Spinner, clock
+from fabric_core.node.node import Node
+from fabric_core.node.state import Mailbox
+from fabricd.syscalls import Poller
+
+TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
+LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
+
+
+class Source:
+    """Something that the pump serves."""
+
+    due: int  # these belong to the pump
+    polled_until: int
+
+    def ready(self, readable: bool, writable: bool) -> None:
+        """Its descriptor is ready."""
+
+    def poll(self) -> bool:
+        """Look for work without a descriptor, while it is `activate`d. Returns whether there was any."""
+        return False
+
+    def rest(self) -> bool:
+        """Polling stops: arrange for the descriptor to signal. Returns False if work came first."""
+        return True
+
+    def tick(self, now: int) -> None:
+        """The time asked for with `call_at` has come."""
+
+    def written(self) -> None:
+        """For a client's source: its completion ring has new records."""
+
+
+class Pump:
+    def __init__(self, node: Node, spin: int) -> None:
+        self.now: int = clock()
+        self.clients: dict[int, Source] = {}  # by life
+        self._node = node
+        self._spinner = Spinner(spin)
+        self._poller = Poller()
+        self._sources: dict[int, Source] = {}  # by descriptor
+        self._active: list[Source] = []
+        self._timed: list[Source] = []
+        self._due = NEVER  # of the timed sources
+        self._alarm = 0
+        self._worked_at = 0
+        self._scheduled = False
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._poller.fd, self._wake)
+        node.agenda.now = self.now
+
+    def watch(self, fd: int, source: Source, writable: bool = False, edge: bool = False) -> None:
+        self._poller.watch(fd, fd in self._sources, writable, edge)
+        self._sources[fd] = source
+
+    def unwatch(self, fd: int) -> None:
+        if self._sources.pop(fd, None) is not None:
+            self._poller.unwatch(fd)
+
+    def activate(self, source: Source) -> None:
+        """Poll it in every pass, until it has been idle for a while."""
+        if not source.polled_until:
+            self._active.append(source)
+        source.polled_until = self.now + LINGER
+
+    def call_at(self, source: Source, when: int) -> None:
+        """One `source.tick` at or after `when`. The earliest request stands."""
+        when = max(when, 1)
+        if not source.due:
+            self._timed.append(source)
+        if not source.due or when < source.due:
+            source.due = when
+            self._due = min(self._due, when)
+
+    def touch(self) -> None:
+        """Code outside a pass calls this before it uses the node or a link."""
+        self._set_time(clock())
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._resume)
+
+    def stop(self) -> None:
+        self._loop.remove_reader(self._poller.fd)
+
+    def _set_time(self, now: int) -> None:
+        self.now = self._node.agenda.now = now
+
+    def _wake(self) -> None:
+        if not self._scheduled:
+            self._run()
+
+    def _resume(self) -> None:
+        self._scheduled = False
+        self._run()
+
+    def _run(self) -> None:
+        now = clock()
+        end = now + TURN
+        while now < end:
+            self._set_time(now)
+            worked = self._pass()
+            now = clock()
+            if worked:
+                self._worked_at = now
+            if now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
+                now = self._spinner.pause(now)  # a client on this core needs it to make more work
+            elif not worked and self._rest():
+                return
+        self.touch()
+
+    def _pass(self) -> bool:
+        # Clients first, and flushed at once: their messages need not wait for a system call on the links.
+        worked = self._poll_active()
+        if worked:
+            self.flush()
+        poller = self._poller
+        index: int
+        for index in range(poller.poll()):
+            source: Source | None = self._sources.get(poller.ready(index))
+            if source is not None:
+                source.ready(poller.readable(index), poller.writable(index))
+                worked = True
+        if self._due <= self.now:
+            self._tick_sources()
+        if self._node.agenda.due <= self.now:
+            self._node.tick()
+        self.flush()
+        return worked
+
+    def flush(self) -> None:
+        """Write the links, and wake the clients."""
+        self._node.flush()
+        while True:
+            mailbox: Mailbox | None = self._node.next_touched()
+            if mailbox is None:
+                return
+            client: Source = self.clients[mailbox.life]
+            client.written()
+            self._node.flush()
+
+    def _poll_active(self) -> bool:
+        worked = False
+        index = len(self._active)
+        while index:
+            index -= 1
+            source: Source = self._active[index]
+            if source.poll():
+                source.polled_until = self.now + LINGER
+                worked = True
+            elif source.polled_until < self.now:
+                self._deactivate(index)
+        return worked
+
+    def _deactivate(self, index: int) -> None:
+        source: Source = self._active[index]
+        if source.rest():
+            source.polled_until = 0
+            self._active[index] = self._active[-1]
+            self._active.pop()
+
+    def _tick_sources(self) -> None:
+        sources = self._timed
+        self._timed = []
+        self._due = NEVER
+        source: Source
+        for source in sources:
+            due = source.due
+            source.due = 0
+            if due <= self.now:
+                source.tick(self.now)
+            else:
+                self.call_at(source, due)
+
+    def _rest(self) -> bool:
+        """Prepare to sleep. False if work came first."""
+        index: int
+        for index in range(len(self._active) - 1, -1, -1):
+            self._deactivate(index)
+        due = min(self._due, self._node.agenda.due)
+        # An alarm that is too early costs one idle pass, and setting one costs a system call each time.
+        if due < self._alarm or self._alarm <= self.now:
+            self._alarm = due
+            self._poller.set_timer(due)
+        return not self._active

@@ -1,0 +1,145 @@
+"""The control socket: accepts callers, and runs the commands that they ask for."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import select
+import socket
+import struct
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+from fabric_core.control import Body, Unpacker, pack
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import MAX_CALLERS_PER_USER, MAX_CONTROL_REQUEST
+from fabricd.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+ACCEPT_PAUSE: Final = 0.1  # seconds, when the daemon is out of descriptors
+
+Handler = Callable[["Caller", Body], Awaitable[Body | None]]
+
+
+class Caller:
+    """One connection. Its requests are served one at a time."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.pid: int
+        self.uid: int
+        self.pid, self.uid, _ = struct.unpack("3I", credentials)
+        self.unpacker = Unpacker(MAX_CONTROL_REQUEST)
+        self.on_hangup: Callable[[], None] | None = None
+
+    @property
+    def privileged(self) -> bool:
+        return self.uid in (0, os.geteuid())
+
+    def tell(self, body: Body, fds: list[int] | None = None) -> None:
+        """Send a short message now. A caller that has left no room for one is hung up on."""
+        data = pack(body)
+        try:
+            sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data)
+        except OSError:
+            sent = 0
+        if sent < len(data):
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def has_hung_up(self) -> bool:
+        watched = select.poll()
+        watched.register(self.socket, select.POLLRDHUP)
+        return bool(watched.poll(0))
+
+
+class Server:
+    def __init__(self) -> None:
+        self.callers: dict[Caller, asyncio.Task[None]] = {}
+        self._commands: dict[str, tuple[Handler, bool]] = {}
+        self._per_user: Counter[int] = Counter()
+        self._accepting: asyncio.Task[None] | None = None
+
+    def command(self, op: str, handler: Handler, privileged: bool = False) -> None:
+        """A handler returns the reply, or None if it has dealt with that itself. It may raise `Refusal`."""
+        self._commands[op] = handler, privileged
+
+    def start(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept(listener))
+
+    async def stop(self) -> None:
+        tasks = [*self.callers.values(), *filter(None, [self._accepting])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        failing = False
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                if not failing:
+                    log.warning("cannot accept a client: %s. Raise the daemon's `nofile` limit", error.strerror)
+                failing = True
+                await asyncio.sleep(ACCEPT_PAUSE)
+            else:
+                failing = False
+                self.adopt(Caller(sock))
+                await asyncio.sleep(0)
+
+    def adopt(self, caller: Caller) -> None:
+        caller.socket.setblocking(False)
+        if self._per_user[caller.uid] >= MAX_CALLERS_PER_USER:
+            message = f"this user has {MAX_CALLERS_PER_USER} connections to the daemon"
+            caller.tell({"error": "LimitExceeded", "message": message})
+            caller.socket.close()
+            return
+        self._per_user[caller.uid] += 1
+        self.callers[caller] = asyncio.create_task(self._serve(caller))
+
+    async def _serve(self, caller: Caller) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            while True:
+                while (request := caller.unpacker.next()) is not None:
+                    if (reply := await self._run(caller, request)) is not None:
+                        await loop.sock_sendall(caller.socket, pack(reply))
+                    await asyncio.sleep(0)  # a caller that pipelines must not keep the loop
+                if not (data := await loop.sock_recv(caller.socket, 1 << 16)):
+                    break
+                caller.unpacker.feed(data)
+        except ProtocolError as error:
+            caller.tell({"error": "FabricError", "message": f"not a request: {error}"})
+        except OSError:
+            pass  # it has gone
+        finally:
+            del self.callers[caller]
+            self._per_user[caller.uid] -= 1
+            if caller.on_hangup is not None:
+                caller.on_hangup()
+            caller.socket.close()
+
+    async def _run(self, caller: Caller, request: Body) -> Body | None:
+        op = request.get("op")
+        try:
+            if not isinstance(op, str) or op not in self._commands:
+                raise Refusal(f"this daemon has no command {op!r:.60}; it may be older than its client")
+            handler, privileged = self._commands[op]
+            if privileged and not caller.privileged:
+                raise Refusal(f"only root or the daemon's own user may use `{op}`")
+            answer = await handler(caller, request)
+        except Refusal as refusal:
+            return {"error": refusal.kind, "message": str(refusal)}
+        except (KeyError, TypeError, ValueError) as error:
+            return {"error": "FabricError", "message": f"a malformed `{op}` request: {error!s:.300}"}
+        return None if answer is None else {"ok": answer}

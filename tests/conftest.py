@@ -1,0 +1,36 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness.daemons import Cluster
+
+
+@pytest.fixture
+def folder():
+    """Like `tmp_path`, but short enough to hold a Unix socket."""
+    with tempfile.TemporaryDirectory(prefix="nf-") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def cluster(folder):
+    made = Cluster(folder)
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def two_nodes(cluster):
+    return cluster.start("a", "b")
+
+
+@pytest.fixture(scope="session")
+def shared_nodes():
+    """Two daemons with two rails, for the many tests that do them no harm."""
+    with tempfile.TemporaryDirectory(prefix="nf-") as name:
+        made = Cluster(name)
+        try:
+            yield made.start("a", "b", rails=2)
+        finally:
+            made.stop()
