@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from harness.daemons import Cluster
+from harness.namespaces import Testbed
 
 
 @pytest.fixture
@@ -34,3 +35,9 @@ def shared_nodes():
             yield made.start("a", "b", rails=2)
         finally:
             made.stop()
+
+
+@pytest.fixture
+def testbed(folder):
+    with Testbed(folder) as bed:
+        yield bed

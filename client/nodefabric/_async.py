@@ -67,7 +67,9 @@ class Endpoint(Face):
         message: Message = await self._complete(self._receive(source, tag))
         return message
 
-    async def recv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Envelope:
+    async def recv_into(
+        self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None
+    ) -> Envelope:
         """Like `recv`, with the payload put at the start of `buffer`. Raises `Truncated` if it is too small."""
         envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag))
         return envelope

@@ -48,7 +48,9 @@ class Attachment:
         if name is not None:
             check_name(name, "endpoint name")
         if connect_timeout is not None and not connect_timeout >= 0:
-            raise ValueError(f"connect_timeout is None or a number of seconds from 0, not {connect_timeout!r}")
+            raise ValueError(
+                f"connect_timeout is None or a number of seconds from 0, not {connect_timeout!r}"
+            )
         patience = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
         self._connection = Connection(socket, min(max(patience / SECOND, MIN_PATIENCE), 1e6))
         try:
@@ -162,7 +164,9 @@ class Attachment:
 
     def _disown(self) -> None:
         """In a forked child. Its copy of the socket would keep the parent's endpoint alive after the parent."""
-        self.engine.failure = FabricError(f"{self.address} belongs to the parent process; open another endpoint")
+        self.engine.failure = FabricError(
+            f"{self.address} belongs to the parent process; open another endpoint"
+        )
         self.engine.inherited = True
         self._connection.close()
 

@@ -59,7 +59,11 @@ class Endpoint(Face):
         return message
 
     def recv_into(
-        self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
+        self,
+        buffer: Buffer,
+        source: Address | None = None,
+        tag: Tag | None = None,
+        timeout: float | None = None,
     ) -> Envelope:
         """Like `recv`, with the payload put at the start of `buffer`. Raises `Truncated` if it is too small."""
         deadline = deadline_after(timeout)

@@ -111,7 +111,9 @@ class Engine:
         probe.arrival = None
         return self._start(request)
 
-    def peek(self, contact: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request | None:
+    def peek(
+        self, contact: Contact | None, tag: int, context: int = 0, claim: bool = False
+    ) -> Request | None:
         """A finished probe, or None if no message that has reached this node fits."""
         request = self._new(CLAIMING if claim else PROBING, contact, tag, context)
         self.poll()

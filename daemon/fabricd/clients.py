@@ -70,7 +70,9 @@ class Client:
         self.memfds = {0: arena}  # by region; kept so that a restarted daemon can map them again
         daemon = clients.daemon
         self.doorway = Doorway(daemon.pump, daemon.node, mailbox, bells, partial(clients.evict, self))
-        caller.on_hangup = partial(clients.detach, self, "its process ended, or left without closing it", True)
+        caller.on_hangup = partial(
+            clients.detach, self, "its process ended, or left without closing it", True
+        )
 
     def close_freed(self) -> None:
         for number in self.memfds.keys() - self.mailbox.regions.keys() - {0}:
@@ -97,7 +99,9 @@ class Clients:
         if caller.on_hangup is not None:
             raise Refusal("this connection has opened an endpoint already")
         name = request["name"]
-        name = f"pid{caller.pid}-{secrets.token_hex(6)}" if name is None else check_name(name, "endpoint name")
+        name = (
+            f"pid{caller.pid}-{secrets.token_hex(6)}" if name is None else check_name(name, "endpoint name")
+        )
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, 0)
@@ -128,7 +132,9 @@ class Clients:
         if len(self.by_caller) >= MAX_ENDPOINTS:
             raise Refusal(f"this node has its limit of {MAX_ENDPOINTS} endpoints open", "LimitExceeded")
         if sum(caller.uid == uid for caller in self.by_caller) >= MAX_ENDPOINTS_PER_USER:
-            raise Refusal(f"this user has the limit of {MAX_ENDPOINTS_PER_USER} endpoints open", "LimitExceeded")
+            raise Refusal(
+                f"this user has the limit of {MAX_ENDPOINTS_PER_USER} endpoints open", "LimitExceeded"
+            )
 
     def _check_memory(self, uid: int, more: int) -> None:
         mailboxes = self.daemon.node.home.mailboxes.values()
@@ -147,7 +153,9 @@ class Clients:
             raise Refusal(f"a region needs an open endpoint, and from 1 to {MAX_MESSAGE} bytes")
         regions = client.mailbox.regions
         if len(regions) >= MAX_REGIONS:
-            raise Refusal(f"the endpoint's alloc() memory has its limit of {MAX_REGIONS} regions", "LimitExceeded")
+            raise Refusal(
+                f"the endpoint's alloc() memory has its limit of {MAX_REGIONS} regions", "LimitExceeded"
+            )
         self._check_memory(caller.uid, size)
         client.close_freed()
         number = next(number for number in range(1, MAX_REGIONS + 1) if number not in regions)
@@ -166,7 +174,9 @@ class Clients:
     def evict(self, client: Client, reason: str) -> None:
         self._evictions += 1
         if self._evictions <= 10 or self._evictions.bit_count() == 1:
-            log.warning('closed the endpoint "%s" of process %d: %s', client.mailbox.name, client.caller.pid, reason)
+            log.warning(
+                'closed the endpoint "%s" of process %d: %s', client.mailbox.name, client.caller.pid, reason
+            )
         client.caller.tell({"fatal": reason})
         client.caller.hang_up()
         self.detach(client, reason, False)

@@ -21,7 +21,12 @@ class Doorway(Source):
     """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason."""
 
     def __init__(
-        self, pump: Pump, node: Node, mailbox: Mailbox, bells: tuple[int, int, int], evict: Callable[[str], None]
+        self,
+        pump: Pump,
+        node: Node,
+        mailbox: Mailbox,
+        bells: tuple[int, int, int],
+        evict: Callable[[str], None],
     ) -> None:
         self._pump = pump
         self._node = node

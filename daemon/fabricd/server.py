@@ -89,7 +89,9 @@ class Server:
                 sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
                 if not failing:
-                    log.warning("cannot accept a client: %s. Raise the daemon's `nofile` limit", error.strerror)
+                    log.warning(
+                        "cannot accept a client: %s. Raise the daemon's `nofile` limit", error.strerror
+                    )
                 failing = True
                 await asyncio.sleep(ACCEPT_PAUSE)
             else:

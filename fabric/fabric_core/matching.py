@@ -46,7 +46,9 @@ def shape_of(source: int, tag: int) -> int:
 
 
 def _key(shape: int, context: int, source: int, tag: int) -> int:
-    mixed: int = (context * STIR + (0 if shape & ANY_SOURCE else source)) * STIR + (0 if shape & ANY_TAG else tag)
+    mixed: int = (context * STIR + (0 if shape & ANY_SOURCE else source)) * STIR + (
+        0 if shape & ANY_TAG else tag
+    )
     return (mixed * SHAPES + shape) & KEY_MASK
 
 

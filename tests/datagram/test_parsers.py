@@ -1,5 +1,6 @@
 """No datagram, however mangled, does more than get itself dropped or its own link closed."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -7,7 +8,6 @@ from fabric_core.datagram import pieces
 from fabric_core.datagram.packet import FORGOTTEN, MAX_DELAY, SPAN, STREAM, STREAM_HEADER, Header
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate
-import pytest
 from harness.datagrams import Net
 
 seeded = settings(derandomize=True, deadline=None, database=None)

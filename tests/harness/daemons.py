@@ -111,8 +111,9 @@ class Daemon:
         assert "Traceback" not in self.log(), self.log()
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
 
 
 class Cluster:
@@ -155,7 +156,9 @@ class Cluster:
         for daemon in daemons:
             daemon.wait_ready()
         for daemon in daemons:
-            until(lambda d=daemon: sum(peer["state"] == "up" for peer in d.status()["peers"]) == len(names) - 1)
+            until(
+                lambda d=daemon: sum(peer["state"] == "up" for peer in d.status()["peers"]) == len(names) - 1
+            )
         return daemons
 
     def stop(self):
@@ -164,5 +167,4 @@ class Cluster:
                 daemon.stop()
         finally:
             for daemon in self.daemons:
-                if daemon.process is not None:
-                    daemon.kill()
+                daemon.kill()

@@ -15,13 +15,12 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import IO, Any
 
-from nodefabric._control import find_socket, request
-
 import nodefabric
 from fabricctl.common import NO_DAEMON, PROBLEM
 from fabricctl.launch import messages
 from fabricctl.launch.children import Child, Children
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
+from nodefabric._control import find_socket, request
 
 NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
 

@@ -115,7 +115,13 @@ class TcpLink(Link):
         while total < READ_TURN and (reader := self._reader) is not None:
             reader.aim()
             count = scatter(
-                self._fd, reader.chunk.memory, reader.direct_at, reader.direct, reader.buffer, reader.end, reader.room
+                self._fd,
+                reader.chunk.memory,
+                reader.direct_at,
+                reader.direct,
+                reader.buffer,
+                reader.end,
+                reader.room,
             )
             if count == 0:
                 self.fail("closed by the peer")

@@ -187,7 +187,12 @@ class Receiver:
         receive = arrival.receive
         if arrival.cell is not None:
             self.unexpected.remove(arrival)
-            if record.flags & FAILED and arrival.bufferable and arrival.life is not None and arrival.life.ending:
+            if (
+                record.flags & FAILED
+                and arrival.bufferable
+                and arrival.life is not None
+                and arrival.life.ending
+            ):
                 self._drop_after(arrival)
         elif receive is not None and record.flags & FAILED:
             reason = arrival.life.ending if arrival.life is not None else ""

@@ -107,7 +107,9 @@ class Desk:
 
     def admit(self, request: Request) -> None:
         if self.pending >= MAX_REQUESTS:
-            raise LimitExceeded(f"the endpoint has {MAX_REQUESTS} pending requests; wait for some of them first")
+            raise LimitExceeded(
+                f"the endpoint has {MAX_REQUESTS} pending requests; wait for some of them first"
+            )
         self.enter(request)
 
     def enter(self, request: Request) -> None:

@@ -167,7 +167,9 @@ class Sender:
         if record.flags & REFUSED:
             self._desk.cancel(send)
         else:
-            self._desk.finish(send, send.life.contact.lost(send.life.ending) if record.flags & FAILED else None)
+            self._desk.finish(
+                send, send.life.contact.lost(send.life.ending) if record.flags & FAILED else None
+            )
 
     def withdraw(self, send: Request, even_if_matched: bool) -> bool:
         """Try to take a send back. True means that the daemon decides, and has by the next echo."""
@@ -177,7 +179,9 @@ class Sender:
         elif not send.message:
             self._desk.cancel(send)
         elif even_if_matched or not send.matched:
-            self._desk.writer.tell(WITHDRAW, send.message, 0 if even_if_matched or send.place < 0 else UNMATCHED)
+            self._desk.writer.tell(
+                WITHDRAW, send.message, 0 if even_if_matched or send.place < 0 else UNMATCHED
+            )
             if send.place >= 0:
                 return True
             del self.offered[send.message]

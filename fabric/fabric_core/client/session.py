@@ -56,7 +56,9 @@ class Session:
     either rings the daemon's bell if `desk.writer.take_sleeper()` and runs `desk.to_notify`.
     """
 
-    def __init__(self, arena: Memory, clock: Clock, node: str, eager_limit: int, connect_timeout: int) -> None:
+    def __init__(
+        self, arena: Memory, clock: Clock, node: str, eager_limit: int, connect_timeout: int
+    ) -> None:
         if arena.get(IDENTITY) != MAGIC:
             raise ProtocolError("the daemon's shared memory has another format")
         self.desk = Desk(arena, clock)
@@ -145,7 +147,11 @@ class Session:
 
     def pending(self) -> list[Request]:
         """Every unfinished request, earliest first."""
-        found: list[Request] = [*self.sender.backlog.items(), *self.sender.offered.values(), *self.sender.settling]
+        found: list[Request] = [
+            *self.sender.backlog.items(),
+            *self.sender.offered.values(),
+            *self.sender.settling,
+        ]
         found += self.others.values()
         found += self.receiver.posted.entries()  # type: ignore[arg-type]
         found += [offer.receive for offer in self.receiver.offers.values() if offer.receive is not None]
@@ -197,7 +203,12 @@ class Session:
             self.behind = True
             self.desk.writer.tell(ROOM, 0, 0)
         sender = self.sender
-        if self.desk.writer.overflow.count or sender.backlog.count or sender.unbuffered.count or sender.settling:
+        if (
+            self.desk.writer.overflow.count
+            or sender.backlog.count
+            or sender.unbuffered.count
+            or sender.settling
+        ):
             sender.resume()
         if self._gated:
             self._open_gates()

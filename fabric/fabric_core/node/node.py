@@ -91,7 +91,9 @@ class Node:
         link.dialled = agreement.dialled
         same_life = theirs.incarnation == peer.incarnation
         # A handshake that began before the present life was met may be the last word of an older one.
-        stale = epoch < peer.epoch or (not same_life and peer.incarnation != 0 and generation < peer.generation)
+        stale = epoch < peer.epoch or (
+            not same_life and peer.incarnation != 0 and generation < peer.generation
+        )
         if stale or not theirs.incarnation or peer is self._local:
             link.fail("a stale handshake")
         elif same_life and epoch == peer.epoch:

@@ -174,7 +174,12 @@ def part(mailbox: Mailbox, record: Record) -> None:
         if not record.offset:
             refund(mailbox, 1, record.size)
         return
-    if not record.offset and outgoing.source is None and not outgoing.buffered and record.size == outgoing.size:
+    if (
+        not record.offset
+        and outgoing.source is None
+        and not outgoing.buffered
+        and record.size == outgoing.size
+    ):
         outgoing.buffered = True
         outgoing.buffer = allocate(record.size)
     buffer = outgoing.buffer
@@ -232,7 +237,9 @@ def _advance(flow: Flow) -> None:
         outgoing.served = offset + length
 
 
-def _queue_chunk(outgoing: Outgoing, owner: Owner, memory: Memory, start: int, offset: int, length: int) -> None:
+def _queue_chunk(
+    outgoing: Outgoing, owner: Owner, memory: Memory, start: int, offset: int, length: int
+) -> None:
     channel = outgoing.channel
     chunk = channel.frame(CHUNK, outgoing.message)
     chunk.offset = offset

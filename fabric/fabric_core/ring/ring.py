@@ -167,7 +167,9 @@ class RingReader:
             first = self._arena.get(self._base)
         size = footprint(first)
         if not 0 <= first >> 32 <= MAX_INLINE or not size <= available <= RING_SIZE or at + size > RING_SIZE:
-            raise ProtocolError(f"a corrupt ring record: {first >> 32} bytes of payload, of {available} written")
+            raise ProtocolError(
+                f"a corrupt ring record: {first >> 32} bytes of payload, of {available} written"
+            )
         record = self._record
         record.decode(first, self._arena, self._base + at)
         if record.context | record.tag | record.message | record.size | record.offset | record.place < 0:
