@@ -14,6 +14,7 @@ cdef class Memory:
 
     cdef char* at(self, int64_t offset, int64_t length) except NULL
     cpdef int64_t address(self) noexcept
+    cpdef bint is_heap(self) noexcept
     cpdef int64_t get(self, int64_t offset) except? -1
     cpdef int put(self, int64_t offset, int64_t value) except -1
     cpdef int64_t acquire(self, int64_t offset) except? -1

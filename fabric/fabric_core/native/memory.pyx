@@ -46,6 +46,9 @@ cdef class Memory:
     cpdef int64_t address(self) noexcept:
         return <int64_t>self.base
 
+    cpdef bint is_heap(self) noexcept:
+        return self.origin == HEAP
+
     cpdef int64_t get(self, int64_t offset) except? -1:
         cdef uint64_t value
         memcpy(&value, self.at(offset, 8), 8)

@@ -59,6 +59,7 @@ class Link:
         self.failure = ""  # why it is down
         self.blocked = False  # set by the kind while it can take no more; it calls `stir` when it can
         self.drained = False  # takes no new data, on an administrator's word
+        self.standby = False  # yields to the other links of its priority
         self.suspect = False
         self.landings = 0  # chunks that a NIC may be writing to their destinations; see `recall`
         self.gauge = Gauge()

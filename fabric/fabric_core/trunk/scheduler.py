@@ -25,6 +25,13 @@ class Lane:
         self.in_turn = False
 
 
+class Meter:
+    """Is told of each frame as it first leaves, so that a rail can open links where they are needed."""
+
+    def count(self, frame: Frame, link: Link, now: int) -> None:
+        raise NotImplementedError
+
+
 class Scheduler:
     """Spreads the frames of many lanes over the best live links."""
 
@@ -34,6 +41,7 @@ class Scheduler:
         self.turns: Fifo[Lane] = Fifo()  # the lanes that hold frames
         self.again: Fifo[Frame] = Fifo()  # numbered frames whose link let them down
         self.resent = 0
+        self.meters: list[Meter] = []
         self._links = links
         self._favourite: Link | None = None
 
@@ -83,6 +91,9 @@ class Scheduler:
         else:
             lane.frames.pop()
         numbering.number(frame)
+        meter: Meter
+        for meter in self.meters:
+            meter.count(frame, link, now)
         link.send(frame, now)
         return True
 
@@ -94,7 +105,7 @@ class Scheduler:
         best_time: float = 0
         link: Link
         for link in self._links:
-            rank: int = link.priority + (DRAINED if link.drained else 0)
+            rank: int = 2 * link.priority + link.standby + (DRAINED if link.drained else 0)
             if link.suspect or rank > best_rank:
                 continue
             if rank < best_rank:
