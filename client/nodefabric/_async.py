@@ -70,14 +70,14 @@ class Endpoint(Face):
     async def recv_into(
         self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None
     ) -> Envelope:
-        """Like `recv`, with the payload put at the start of `buffer`. Raises `Truncated` if it is too small."""
+        """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
         envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag))
         return envelope
 
     async def probe(
         self, source: Address | None = None, tag: Tag | None = None, wait: bool = True
     ) -> Envelope | None:
-        """The envelope of the next message that fits, which stays queued. Without `wait`, None if there is none."""
+        """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
         found = self._probe(source, tag, wait)
         if found is not None:
             envelope: Envelope = await self._complete(found)

@@ -40,7 +40,7 @@ def _map(fd: int) -> Memory:
 
 
 class Attachment:
-    """Opens the endpoint. Its thread sleeps until the daemon finds work waiting while the program computes."""
+    """Opens the endpoint. Its thread sleeps until the daemon finds that the program has left work lying."""
 
     ABORT_TIMEOUT = 5.0  # seconds that an aborting close waits for the daemon
 
@@ -164,9 +164,7 @@ class Attachment:
 
     def _disown(self) -> None:
         """In a forked child. Its copy of the socket would keep the parent's endpoint alive after the parent."""
-        self.engine.failure = FabricError(
-            f"{self.address} belongs to the parent process; open another endpoint"
-        )
+        self.engine.failure = FabricError(f"{self.address} belongs to the parent process; open another")
         self.engine.inherited = True
         self._connection.close()
 

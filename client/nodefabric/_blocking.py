@@ -65,7 +65,7 @@ class Endpoint(Face):
         tag: Tag | None = None,
         timeout: float | None = None,
     ) -> Envelope:
-        """Like `recv`, with the payload put at the start of `buffer`. Raises `Truncated` if it is too small."""
+        """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
         deadline = deadline_after(timeout)
         envelope: Envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
         return envelope
@@ -77,7 +77,7 @@ class Endpoint(Face):
         wait: bool = True,
         timeout: float | None = None,
     ) -> Envelope | None:
-        """The envelope of the next message that fits, which stays queued. Without `wait`, None if there is none."""
+        """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
         deadline = deadline_after(timeout)
         found = self._probe(source, tag, wait)
         if found is None and self._has_died(source):
@@ -100,7 +100,7 @@ class Endpoint(Face):
         return request
 
     def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
-        """Every result, in order. The first error is raised once all have settled. A time-out leaves them posted."""
+        """Every result in order, or the first error once all have settled. A time-out leaves them posted."""
         deadline = deadline_after(timeout)
         operations = self._requests(requests)
         operation: Operation

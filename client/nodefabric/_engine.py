@@ -48,7 +48,7 @@ def deadline_after(timeout: float | None) -> int:
 
 
 class Engine:
-    """Any thread may call any method. Of the threads that wait, one leads: it spins and sleeps on the bell."""
+    """Any thread may call any method. Of those that wait, one leads: it spins, and sleeps on the bell."""
 
     def __init__(self, session: Session, socket: str, spin: int, bells: tuple[int, int, int]) -> None:
         self.session = session
@@ -174,7 +174,7 @@ class Engine:
         try:
             self.check()
             self.session.start(request)
-            # A record that came before this request was pending may be one that the daemon has stopped watching.
+            # The daemon stops watching over a record that it wrote while nothing was pending.
             if not request.finished and self.session.completions.ready():
                 self.session.step()
         finally:

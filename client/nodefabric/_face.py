@@ -93,7 +93,7 @@ class Face:
         return self._attachment.address
 
     def alloc(self, size: SupportsIndex) -> memoryview:
-        """Writable shared memory that is sent and received without a copy, and freed once nothing refers to it."""
+        """Shared memory that is sent and received without a copy, and freed once nothing refers to it."""
         return self._attachment.alloc(index(size))
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from nodefabric._async import Endpoint
@@ -44,7 +45,10 @@ class _Opening(Coroutine[Any, Any, E], Generic[E]):
 
 async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
     """The loop's executor would not do: many ranks in one process each wait there for all the others."""
-    from concurrent.futures import ThreadPoolExecutor
+
+    def undo_if_done(job: Future[T]) -> None:
+        if not job.cancelled() and job.exception() is None:
+            undo(job.result())
 
     pool = ThreadPoolExecutor(1)
     job = pool.submit(work)
@@ -52,7 +56,7 @@ async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
     try:
         return await asyncio.wrap_future(job)
     except asyncio.CancelledError:
-        job.add_done_callback(lambda _: job.cancelled() or job.exception() or undo(job.result()))
+        job.add_done_callback(undo_if_done)
         raise
 
 

@@ -8,4 +8,4 @@ class Guard:
     def leave(self) -> int: ...
 
 def sleep_on(one: int, other: int, timeout: int) -> int:
-    """Sleep without the GIL until either eventfd rings, for at most `timeout` microseconds. Runs signal handlers."""
+    """Sleep until either eventfd rings, for at most `timeout` microseconds. Runs signal handlers."""

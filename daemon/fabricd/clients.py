@@ -107,8 +107,10 @@ class Clients:
         self._check_memory(caller.uid, 0)
         with _resources() as undo:
             fds = [shared_memory("nodefabric-arena", daemon.config.arena_size)]
-            undo.callback(lambda: [os.close(fd) for fd in fds])
-            fds.extend(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(3))
+            undo.callback(os.close, fds[0])
+            for _ in range(3):
+                fds.append(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+                undo.callback(os.close, fds[-1])
             arena = map_shared(fds[0])
             undo.pop_all()
         daemon.pump.touch()

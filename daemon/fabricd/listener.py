@@ -29,7 +29,7 @@ class SocketFile:
             raise StartupError(f"cannot make the socket {path}: {error.strerror or error}") from None
 
     def _take_lock(self) -> int:
-        """A bound socket that does not listen yet looks stale, so starting daemons need more to tell them apart."""
+        """A socket that does not listen yet looks stale, so it cannot keep a second daemon out."""
         name = f"{self.path}.lock"
         while True:
             lock = os.open(name, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)

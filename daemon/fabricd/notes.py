@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Notes:
-    """A note is reliable and ordered within an epoch. One on a topic that the peer does not know is dropped."""
+    """Notes are reliable and ordered within an epoch. One on an unknown topic is dropped."""
 
     def __init__(self, node: Node, pump: Pump) -> None:
         self._node = node

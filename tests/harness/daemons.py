@@ -48,7 +48,7 @@ def toml(values):
 
 
 class Daemon:
-    """One `fabricd`. Its `node` and `socket` are put in front of `config_text`; `prefix` goes before the command."""
+    """One `fabricd`. `node` and `socket` go in front of `config_text`, and `prefix` before the command."""
 
     def __init__(self, folder, name, config_text="", prefix=(), env=None):
         self.name = name

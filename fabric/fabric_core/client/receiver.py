@@ -127,7 +127,8 @@ class Receiver:
             if arrival.memory is None:
                 self._desk.writer.tell(DECLINE, arrival.ticket, 0)
         self._repay(arrival)
-        text = f'a message of {arrival.size} bytes from "{_sender_of(arrival).address}" does not fit a buffer of {room}'
+        source = _sender_of(arrival).address
+        text = f'a message of {arrival.size} bytes from "{source}" does not fit a buffer of {room}'
         self._conclude(receive, arrival, Truncated(text, arrival.size))
 
     def _repay(self, arrival: Arrival) -> None:

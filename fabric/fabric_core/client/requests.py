@@ -147,7 +147,7 @@ class Desk:
             failures.append(send)
 
     def unseen_failure(self) -> BaseException | None:
-        """The oldest send error that the program has not been shown. It stands for all to the same address."""
+        """The oldest send error that the program has not seen. It stands for all to the same address."""
         unseen: list[Request] = [send for send in self.failed_sends if not send.seen]
         send: Request
         for send in unseen:

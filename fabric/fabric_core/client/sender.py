@@ -127,7 +127,7 @@ class Sender:
             send: Request = self.unbuffered.peek()
             if not send.finished and not send.matched and send.life is not None and not send.life.ending:
                 if not self._has_budget():
-                    # Ask, then look again: the refund may have come just before the daemon could see the request.
+                    # Ask, then look again: the refund may have come just before the request.
                     self._desk.arena.exchange(WANTS_REFUND, 1)
                     if not self._has_budget():
                         return

@@ -163,7 +163,7 @@ class Session:
         return [unique[order] for order in sorted(unique)]
 
     def give_up(self, request: Request, even_if_matched: bool) -> bool:
-        """Try to cancel an unfinished request. True means: wait for an echo, and call again if it is unfinished.
+        """Try to cancel a pending request. True means: wait for an echo, and call again if still pending.
 
         Without `even_if_matched`, the first echo settles it.
         """

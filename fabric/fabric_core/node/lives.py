@@ -40,7 +40,7 @@ def introduce(peer: Peer, mailbox: Mailbox) -> Presence:
     if presence is None:
         key = (mailbox.uid, mailbox.name)
         # In the lane of the name's last life, so that the peer hears of that one's end first.
-        presence = peer.presences[mailbox.life] = Presence(peer.farewells.pop(key, None) or Lane())
+        presence = peer.presences[mailbox.life] = Presence(peer.farewells.pop(key, Lane()))
         frame = _about(INTRODUCE, mailbox.life, key)
         frame.credit = grant(peer.home, presence)
         peer.trunk.send(presence.lane, frame)
@@ -206,7 +206,7 @@ def end(mailbox: Mailbox, reason: str) -> None:
 
 
 def ended(remote: Remote, reason: str, with_node: bool) -> None:
-    """A remote life is over. Unless its node is lost too, the sends that it left behind can still be received."""
+    """A remote life is over. What it left behind can still be received, unless its node is lost too."""
     news = not remote.ended
     if news:
         remote.ended = True

@@ -84,7 +84,7 @@ class Node:
         return Standing(self.name, self.incarnation, peer.epoch, peer.incarnation)
 
     def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
-        """Attach an authenticated link, or fail it and say why. `generation` is from its handshake's start."""
+        """Attach a proved link, or fail it and say why. `generation` is from its handshake's start."""
         theirs = agreement.theirs.standing
         peer = self.peer(theirs.node)
         epoch: int = agreed_epoch(agreement.ours.standing, theirs)

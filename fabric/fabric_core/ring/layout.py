@@ -1,5 +1,5 @@
 # compile: cython
-"""Where things lie in an arena: a header page, two rings, then the pieces that large payloads pass through."""
+"""An arena's layout: a header page, two rings, then the pieces that large payloads pass through."""
 
 from __future__ import annotations
 
