@@ -17,6 +17,7 @@ from fabric_core.node.observer import Observer
 from fabric_core.node.state import Settings
 from fabricd import pump
 from fabricd.clients import Clients
+from fabricd.commands import bench, locate, ping
 from fabricd.keys import load_key
 from fabricd.listener import SocketFile
 from fabricd.network import Network
@@ -49,6 +50,9 @@ class Daemon(Observer):
         self.server.command("status", self._status)
 
     async def start(self, socket_file: SocketFile) -> None:
+        ping.install(self)
+        locate.install(self)
+        bench.install(self, socket_file.path)
         await self.network.start()
         self.server.start(socket_file.listen())
 

@@ -64,6 +64,7 @@ class Caller:
 class Server:
     def __init__(self) -> None:
         self.callers: dict[Caller, asyncio.Task[None]] = {}
+        self.deputies: dict[int, int] = {}  # the pid of a child of ours, and the uid that it acts for
         self._commands: dict[str, tuple[Handler, bool]] = {}
         self._per_user: Counter[int] = Counter()
         self._accepting: asyncio.Task[None] | None = None
@@ -101,6 +102,7 @@ class Server:
 
     def adopt(self, caller: Caller) -> None:
         caller.socket.setblocking(False)
+        caller.uid = self.deputies.get(caller.pid, caller.uid)
         if self._per_user[caller.uid] >= MAX_CALLERS_PER_USER:
             message = f"this user has {MAX_CALLERS_PER_USER} connections to the daemon"
             caller.tell({"error": "LimitExceeded", "message": message})

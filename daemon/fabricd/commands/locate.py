@@ -1,0 +1,94 @@
+"""`locate`: which node is the machine that a launcher knows by a host name or an IP address?"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+from typing import TYPE_CHECKING, Annotated, Any, Final
+
+import msgspec
+
+from fabric_core.addresses import is_name
+from fabricd.commands.inquiry import Inquiry
+from fabricd.errors import Refusal
+from fabricd.network.lookup import look_up
+from fabricd.rails.base import RailDown
+from fabricd.rails.nics import list_nics
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+PATIENCE: Final = 3.0
+
+
+class _Machine(msgspec.Struct):
+    host: Annotated[str, msgspec.Meta(pattern=r"\A[\w.:%\[\]-]{1,255}\Z")]
+    addresses: list[str] = []
+
+
+class _Locator:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._inquiry = Inquiry(daemon, "locate", (_Machine, bool), lambda _, machine: _is_here(machine))
+        self._searches: dict[str, asyncio.Task[str]] = {}
+
+    async def locate(self, caller: object, request: dict[str, Any]) -> dict[str, Any]:
+        host = msgspec.convert(request, _Machine).host.strip("[]")
+        if host not in self._searches:  # all the ranks on this node ask at once
+            self._searches[host] = asyncio.create_task(self._search(host))
+            self._searches[host].add_done_callback(lambda _: self._searches.pop(host))
+        return {"node": await asyncio.shield(self._searches[host])}
+
+    async def _search(self, host: str) -> str:
+        node, config = self._daemon.node, self._daemon.config
+        joined = [name for name, peer in node.peers.items() if peer.joined and name != node.name]
+        known = {name.lower(): name for name in (*config.peers, *joined, node.name)}
+        if name := known.get(host.lower()) or known.get(_short(host).lower()):
+            return name
+        machine, confined = _Machine(host), config.key_file is None
+        with contextlib.suppress(OSError):
+            machine.addresses = await look_up(host, loopback_only=confined)
+        if _is_here(machine):
+            return node.name
+        for name, places in config.peers.items():
+            if any(place.host.lower() in (host.lower(), *machine.addresses) for place in places):
+                return name
+        # It may be an address on a management network, which only its owner knows.
+        answers = await asyncio.gather(*(self._inquiry.ask(name, machine, PATIENCE) for name in joined))
+        if answers.count(True) == 1:
+            return joined[answers.index(True)]
+        if _is_address(host) and not confined:
+            with contextlib.suppress(OSError):
+                host, _ = await asyncio.get_running_loop().getnameinfo((host, 0), socket.NI_NAMEREQD)
+        if _is_address(host) or not is_name(_short(host)):
+            raise Refusal(f"no node is known to be at {host}. Set FABRIC_ROOT to the node of rank 0")
+        return _short(host)  # a node's default name, which is dialled through DNS
+
+
+def _is_here(machine: _Machine) -> bool:
+    try:
+        own = {nic.address for nic in list_nics()}
+    except RailDown:
+        own = set()
+    # Debian resolves a machine's own name to 127.0.1.1.
+    if any(address in own or address.startswith("127.") for address in machine.addresses):
+        return True
+    return _short(machine.host).lower() == _short(socket.gethostname()).lower()
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _short(host: str) -> str:
+    return host if _is_address(host) else host.partition(".")[0]
+
+
+def install(daemon: Daemon) -> None:
+    daemon.server.command("locate", _Locator(daemon).locate)

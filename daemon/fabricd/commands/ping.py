@@ -1,0 +1,60 @@
+"""`ping`: one round trip on each link to a peer."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from fabric_core.trunk.link import Link
+from fabric_core.wire.frames import PING, Owner, new_frame
+from fabric_core.wire.handshake import Name
+from fabricd.commands.inquiry import wait_until_joined
+from fabricd.errors import Refusal
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+
+class _Request(msgspec.Struct):
+    node: Name
+    patience: Annotated[float, msgspec.Meta(gt=0, le=60)]
+
+
+class _Probe(Owner):
+    """Owns a PING, and so learns the moment of its ack, however busy the link is."""
+
+    def __init__(self, link: Link, now: int) -> None:
+        super().__init__()
+        self.link = link
+        self.rtt: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._sent_at = now
+        frame = new_frame(PING, 0, 0)
+        self.lend(frame)
+        link.send(frame, now)
+        link.stir()
+
+    def freed(self) -> None:
+        if not self.link.failure:
+            self.rtt.set_result(self.link.answered_at - self._sent_at)
+
+
+def install(daemon: Daemon) -> None:
+    async def ping(caller: object, request: dict[str, Any]) -> dict[str, Any]:
+        asked = msgspec.convert(request, _Request)
+        if asked.node == daemon.node.name:
+            raise Refusal(f'"{asked.node}" is this node, and it has no link to itself')
+        await wait_until_joined(daemon, asked.node, asked.patience)
+        daemon.pump.touch()
+        probes = [_Probe(link, daemon.pump.now) for link in daemon.node.peers[asked.node].trunk.links[:]]
+        if probes:
+            await asyncio.wait([probe.rtt for probe in probes], timeout=asked.patience)
+        return {"links": [_describe(probe) for probe in probes]}
+
+    daemon.server.command("ping", ping)
+
+
+def _describe(probe: _Probe) -> dict[str, Any]:
+    link, rtt = probe.link, probe.rtt.result() if probe.rtt.done() else None
+    return {"rail": link.rail, "kind": link.kind, "index": link.index, "rtt_us": rtt}
