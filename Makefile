@@ -15,7 +15,7 @@ help: ## list the targets
 build: $(VENV)/.compiled ## install into .venv and compile
 
 demo: build ## sort numbers on two local nodes, and show their status
-	fabricctl run -n 4 --nodes 2 python examples/sample_sort.py --status
+	fabricctl run -n 4 --nodes 2 --config examples/two_rails.toml --status python examples/sample_sort.py
 
 test: lint ## run every check and test; ARGS go to pytest
 	pytest -n auto --dist worksteal $(ARGS)
