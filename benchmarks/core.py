@@ -1,0 +1,29 @@
+"""Latency, rate and bandwidth over loopback TCP, beside Open MPI and UCX. Each node has one core."""
+
+from benchmarks.kit import pairs
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.report import Report
+
+PEERS = ("Open MPI ob1", "Open MPI on UCX")
+
+
+def run(report: Report) -> None:
+    works = [LATENCY, RATE, BANDWIDTH]
+    with pairs.nodes("a", "b") as (a, b):
+        times = pairs.race(
+            {
+                "blocking": (lambda: pairs.fabric(a, b), works),
+                PEERS[0]: (lambda: pairs.mpi("ob1"), works),
+                "alloc": (lambda: pairs.fabric(a, b, "alloc"), [BANDWIDTH]),
+                PEERS[1]: (lambda: pairs.mpi("ucx"), works),
+            },
+            repeats=5,
+        )
+    for what, work, face, goal in (
+        ("8 B latency", LATENCY, "blocking", {"at_most": 1.6}),
+        ("8 B message rate", RATE, "blocking", {"at_least": 5}),
+        ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.6}),
+        ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.0}),
+    ):
+        better = min(PEERS, key=times[work].__getitem__)
+        compare(report, what, work, times[work][face], (better, times[work][better]), **goal)
