@@ -13,6 +13,7 @@ NEVER: Final = 1 << 62
 OLDEST_WIRE_VERSION: Final = 1
 WIRE_VERSION: Final = 1
 RING_VERSION: Final = 1
+STATE_VERSION: Final = 1  # of a snapshot
 
 MAX_NAME: Final = 128
 MAX_TAG: Final = (1 << 63) - 1
