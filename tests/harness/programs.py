@@ -1,0 +1,33 @@
+"""Client programs in processes of their own, for tests that stop, kill or fork them."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+PRELUDE = """\
+import os, signal, sys, time
+import nodefabric
+def say(*words): print(*words, flush=True)
+def hang(): time.sleep(600)
+"""
+
+
+class Program(subprocess.Popen):
+    """Runs `code` with $FABRIC_SOCKET at `daemon`. It is killed when the `with` block ends."""
+
+    def __init__(self, daemon, code):
+        super().__init__(
+            [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
+            env=os.environ | {"FABRIC_SOCKET": daemon.socket},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def says(self):
+        return self.stdout.readline().strip()
+
+    def __exit__(self, *error):
+        self.kill()
+        super().__exit__(*error)
