@@ -26,6 +26,7 @@ if __name__ == "__main__":
                 "infer_types": True,
                 "nonecheck": True,
             },
+            cache=os.environ.get("CYTHON_CACHE_DIR"),
             nthreads=JOBS,
             quiet=True,
         ),

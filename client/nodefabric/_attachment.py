@@ -164,7 +164,7 @@ class Attachment:
 
     def _disown(self) -> None:
         """In a forked child. Its copy of the socket would keep the parent's endpoint alive after the parent."""
-        self.engine.failure = FabricError(f"{self.address} belongs to the parent process; open another")
+        self.engine.failure = FabricError(f"{self.address} belongs to the parent process")
         self.engine.inherited = True
         self._connection.close()
 
