@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from nodefabric._async import Endpoint
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fabric_core.client.errors import Cancelled
+from nodefabric._async import Endpoint, TaskCancelled
 from nodefabric._attachment import Attachment
+from nodefabric._collectives.calls import Call, Calls
+from nodefabric._face import outcome
+
+if TYPE_CHECKING:
+    from nodefabric._types import Buffer
 
 
 class JoinedEndpoint(Endpoint):
-    """An endpoint that knows its job. It takes a rank wherever it takes an address."""
+    """An endpoint that knows its job. It takes a rank wherever it takes an address.
+
+    All ranks call the same collectives in the same order. One that fails or is cancelled on a rank
+    raises on those that wait for it, and leaves its buffers undefined.
+    """
 
     def __init__(self, attachment: Attachment, rank: int, addresses: list[str]) -> None:
         super().__init__(attachment)
@@ -15,3 +29,36 @@ class JoinedEndpoint(Endpoint):
         self.rank = rank
         self.size = len(addresses)
         self.addresses = addresses
+        self._calls = Calls(self._engine, self._ranks, rank)
+
+    async def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        await self._run(self._calls.barrier())
+
+    async def broadcast(self, buffer: Buffer, root: int = 0) -> None:
+        """Fill every rank's `buffer` with the root's. All have the same size."""
+        await self._run(self._calls.broadcast(buffer, root))
+
+    async def allreduce(self, array: Buffer, op: str = "sum") -> None:
+        """Combine all ranks' arrays in place, by sum, prod, max, min, land, lor, lxor, band, bor or bxor."""
+        await self._run(self._calls.allreduce(array, op))
+
+    async def allgather(self, data: Buffer) -> list[memoryview]:
+        """Every rank's `data`, by rank. Sizes may differ."""
+        return list(await self._run(self._calls.allgather(data)))
+
+    async def alltoall(self, blocks: Sequence[Buffer]) -> list[memoryview]:
+        """Send the i-th block to rank i. Returns what each rank sent here. Sizes may differ."""
+        return list(await self._run(self._calls.alltoall(blocks)))
+
+    async def _run(self, call: Call) -> Any:
+        run, schedule = call
+        request = run.start(schedule)
+        try:
+            if not self._waiter.ready(request):
+                await self._waiter.wait([request])
+        except asyncio.CancelledError:
+            run.abandon(Cancelled("its task was cancelled"))
+            raise
+        outcome(request, TaskCancelled)
+        return run.result

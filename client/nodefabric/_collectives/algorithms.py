@@ -48,8 +48,8 @@ NOTHING = Reduction(lambda left, right: right, 1, commutative=True)
 CONCATENATION = Reduction(lambda left, right: joined((left, right)), commutative=True)  # in `Layout.order`
 
 
-def barrier(post: Post) -> Schedule[Memory]:
-    return allreduce(post, EMPTY, EMPTY, NOTHING)
+def barrier(post: Post) -> Schedule[None]:
+    yield from allreduce(post, EMPTY, EMPTY, NOTHING)
 
 
 def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:

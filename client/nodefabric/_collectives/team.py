@@ -1,0 +1,233 @@
+# compile: cython
+"""Runs schedules on an endpoint's engine, for a caller that waits or one that does not."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+from fabric_core.client.contacts import Contact
+from fabric_core.client.errors import Cancelled, FabricError, PeerLost, Truncated
+from fabric_core.client.requests import Request
+from fabric_core.native.memory import Memory
+from nodefabric._collectives.layout import Layout
+from nodefabric._collectives.schedule import Schedule
+from nodefabric._collectives.spans import SizeMismatch
+from nodefabric._engine import Engine
+
+
+class Team:
+    """Ranks that start the same collectives in the same order. It uses `context` and the one after.
+
+    In a guarded team, sizes must agree exactly, and a rank whose collective fails tells the others, who
+    might else wait for it for ever. MPI does without, as a failed rank ends its whole job.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        contacts: list[Contact],
+        rank: int,
+        context: int,
+        name: str,
+        guarded: bool = True,
+    ) -> None:
+        self.engine = engine
+        self.contacts = contacts
+        self.layout: Layout = Layout.of([contact.address.partition("/")[0] for contact in contacts], rank)
+        self.context = context
+        self.name = name
+        self.guarded = guarded
+        self.sequence = 0
+
+    def begin(self, name: str) -> Run:
+        """Take the next number. It tags the collective's messages, so that several can run at once."""
+        self.sequence += 1
+        return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
+
+
+class Run:
+    """One collective on one rank: the `Post` of its schedule, and what drives that schedule."""
+
+    def __init__(self, team: Team, tag: int, label: str) -> None:
+        self.team = team
+        self.layout: Layout = team.layout
+        self.tag = tag
+        self.label = label
+        self.result: Any = None
+        self._schedule: Any = None
+        self._posted: list[Request] = []
+        self._buffers: dict[Request, Memory | None] = {}  # of receives
+        self._awaited: list[Request] = []  # last first
+        self._ended = False
+        self._alarm: Request | None = None
+        self._whole: Request | None = None
+        self._working = False
+        self._stirred = False
+        self._abandoned: BaseException | None = None
+
+    def send(self, rank: int, data: Memory) -> Request:
+        team = self.team
+        return self._track(team.engine.send(team.contacts[rank], data, self.tag, team.context, False))
+
+    def receive(self, rank: int, buffer: Memory | None) -> Request:
+        team = self.team
+        request = team.engine.receive(team.contacts[rank], self.tag, team.context, buffer)
+        self._buffers[request] = buffer
+        return self._track(request)
+
+    def payload(self, ticket: Request) -> Memory:
+        buffer: Memory | None = self._buffers[ticket]
+        if buffer is None:
+            assert ticket.memory is not None
+            return ticket.memory
+        return buffer if buffer.size == ticket.size else buffer.part(0, ticket.size)
+
+    def _track(self, request: Request) -> Request:
+        request.label = self.label
+        self._posted.append(request)
+        return request
+
+    def complete(self, schedule: Schedule[Any], timeout: float | None = None) -> Any:
+        """Run the schedule on this thread, and return its result."""
+        deadline = None if timeout is None else monotonic() + timeout
+        self._open(schedule)
+        try:
+            while (request := self._advance()) is not None:
+                left = None if deadline is None else max(deadline - monotonic(), 0.0)
+                if not self._wait(request, left):
+                    raise TimeoutError(
+                        f"{self.label} timed out after {timeout} s, waiting for {_address(request)}"
+                    )
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._close(None)
+        return self.result
+
+    def _wait(self, request: Request, timeout: float | None) -> bool:
+        if self._alarm is None:
+            return self.team.engine.wait(request, timeout)
+        return self.team.engine.wait_any([request, self._alarm], timeout) is not None
+
+    def start(self, schedule: Schedule[Any]) -> Request:
+        """Run the schedule wherever progress is made. Once the request has finished, `result` is set."""
+        whole = self._whole = self.team.engine.custom(self.label)
+        self._open(schedule)
+        self._resume(None)
+        if self._alarm is not None:
+            self.team.engine.on_done(self._alarm, self._resume)
+        return whole
+
+    def abandon(self, error: BaseException) -> None:
+        """Fail a started collective, unless it has finished. Its buffers are not touched again."""
+        assert self._whole is not None
+        self._abandoned = error
+        self._resume(None)
+        self.team.engine.wait(self._whole, None)
+
+    def _resume(self, finished: Request | None) -> None:
+        """Any thread may call it. If one is at work already, that one goes round again."""
+        self._stirred = True
+        if self._working:
+            return
+        self._working = True
+        try:
+            while self._stirred and self._schedule is not None:
+                self._stirred = False
+                self._work()
+        finally:
+            self._working = False
+
+    def _work(self) -> None:
+        if self._abandoned is not None:
+            self._close(self._abandoned)
+            return
+        try:
+            request = self._advance()
+        except BaseException as error:
+            self._close(error)
+            if not isinstance(error, Exception):
+                raise
+            return
+        if request is None:
+            self._close(None)
+        else:
+            self.team.engine.on_done(request, self._resume)
+
+    def _open(self, schedule: Any) -> None:
+        self._schedule = schedule
+        if self.team.guarded:
+            self._alarm = self.team.engine.receive(None, self.tag, self.team.context + 1, None)
+            self._alarm.label = f"watch over {self.label}"
+
+    def _advance(self) -> Request | None:
+        """Go as far as possible. Returns the request in the way, or None at the end."""
+        request: Request
+        while True:
+            while self._awaited:
+                request = self._awaited[-1]
+                if not request.finished:
+                    self._heed_alarm()
+                    return request
+                self._check(self._awaited.pop())
+            if self._ended:
+                return None
+            try:
+                ticket = next(self._schedule)
+            except StopIteration as end:
+                self.result, self._ended, ticket = end.value, True, None
+            if ticket is None:
+                self._awaited, self._posted = self._posted[::-1], []
+            else:
+                self._awaited.append(ticket)
+
+    def _check(self, request: Request) -> None:
+        buffer: Memory | None
+        if request.error is not None and not isinstance(request.error, Truncated):
+            request.seen = True
+            raise request.error
+        if request.cancelled:
+            raise Cancelled(f"{self.label} was cut short, as the endpoint closed")
+        if request.error is not None or self.team.guarded:
+            buffer = self._buffers.get(request)
+            if buffer is not None and (request.error is not None or buffer.size != request.size):
+                raise SizeMismatch(request.size, buffer.size)
+
+    def _heed_alarm(self) -> None:
+        alarm = self._alarm
+        if alarm is None or not alarm.finished:
+            return
+        self._check(alarm)
+        lost, _, reason = str(alarm.data, "utf-8").partition(" ")
+        text = f"{self.label} failed on {_address(alarm)}: {reason}"
+        raise PeerLost(text, lost) if lost else FabricError(text)
+
+    def _close(self, error: BaseException | None) -> None:
+        engine = self.team.engine
+        self._schedule = None
+        if error is not None:
+            for request in self._posted + self._awaited:
+                engine.abandon(request)
+        if self._alarm is not None and not self._alarm.finished:
+            engine.cancel(self._alarm)
+            if error is not None:
+                self._raise_alarm(error)
+        self._posted, self._awaited, self._buffers = [], [], {}
+        if self._whole is not None:
+            engine.finish(self._whole, error)
+
+    def _raise_alarm(self, error: BaseException) -> None:
+        team = self.team
+        lost = error.address if isinstance(error, PeerLost) else ""
+        note = f"{lost} {str(error) or type(error).__name__}".encode()
+        for rank, contact in enumerate(team.contacts):
+            if rank != self.layout.rank:
+                try:
+                    team.engine.send(contact, note, self.tag, team.context + 1, False).seen = True
+                except FabricError:
+                    return  # the endpoint is closed, which the others will see
+
+
+def _address(request: Request) -> str:
+    return "" if request.contact is None else request.contact.address
