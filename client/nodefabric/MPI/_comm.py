@@ -1,0 +1,227 @@
+"""`Comm`: what a communicator knows of itself, how others are made from it, and its collectives."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from nodefabric.MPI import _constants, _moving, _objects, _reducing
+from nodefabric.MPI._channel import LARGEST_TAG, Channel
+from nodefabric.MPI._constants import COMM_TYPE_SHARED, CONGRUENT, IDENT, MAX_OBJECT_NAME, UNDEFINED
+from nodefabric.MPI._errhandler import Errhandler
+from nodefabric.MPI._error_classes import ERR_ARG, ERR_GROUP
+from nodefabric.MPI._errors import last_used_code
+from nodefabric.MPI._forms import blocking, complete, forms
+from nodefabric.MPI._group import Group
+from nodefabric.MPI._info import INFO_NULL, Info
+from nodefabric.MPI._operations import Operation
+from nodefabric.MPI._point_to_point import PointToPoint
+from nodefabric.MPI._request import Request
+from nodefabric.MPI._session import session
+from nodefabric.MPI._unsupported import DYNAMIC, FAULT_TOLERANCE, NEWER, unsupported
+
+_PREDEFINED_ATTRIBUTES: dict[int, Callable[[], int]] = {
+    _constants.TAG_UB: lambda: LARGEST_TAG,
+    _constants.HOST: lambda: _constants.PROC_NULL,
+    _constants.IO: lambda: _constants.ANY_SOURCE,
+    _constants.WTIME_IS_GLOBAL: lambda: 0,
+    _constants.APPNUM: lambda: 0,
+    _constants.LASTUSEDCODE: last_used_code,
+    _constants.UNIVERSE_SIZE: lambda: len(session.contacts),
+}
+
+
+class Comm(PointToPoint):
+    """A group of ranks with a matching context of its own."""
+
+    def Get_size(self) -> int:
+        return self._channel.size
+
+    def Get_rank(self) -> int:
+        return self._channel.rank
+
+    def Get_group(self) -> Group:
+        return Group._from_members(self._channel.members)
+
+    def Compare(self, comm: Comm) -> int:
+        if self._channel is comm._channel:
+            return IDENT
+        likeness = self.Get_group().Compare(comm.Get_group())
+        return CONGRUENT if likeness == IDENT else likeness
+
+    def Is_intra(self) -> bool:
+        return self._channel.usable
+
+    def Is_inter(self) -> bool:
+        return not self.Is_intra()
+
+    def Get_topology(self) -> int:
+        return UNDEFINED if self._channel.topology is None else int(self._channel.topology.kind)
+
+    def Get_name(self) -> str:
+        return self._live.name if self else "MPI_COMM_NULL"
+
+    def Set_name(self, name: str) -> None:
+        """`fabricctl why` shows it too."""
+        self._channel.name = self._channel.team.name = name[: MAX_OBJECT_NAME - 1]
+
+    def Get_info(self) -> Info:
+        return Info.Create(self._channel.hints)
+
+    def Set_info(self, info: Info) -> None:
+        self._channel.hints.update(info.items())
+
+    def Get_attr(self, keyval: int) -> Any:
+        if self._channel and keyval in _PREDEFINED_ATTRIBUTES:
+            return _PREDEFINED_ATTRIBUTES[keyval]()
+        return super().Get_attr(keyval)
+
+    size = property(Get_size)
+    rank = property(Get_rank)
+    group = property(Get_group)
+    is_intra = property(Is_intra)
+    is_inter = property(Is_inter)
+    topology = property(Get_topology)
+    is_topo = property(lambda self: self.topology != UNDEFINED)
+    name = property(Get_name, Set_name)
+    info = property(Get_info, Set_info)
+
+    def Dup(self, info: Info | None = None) -> Self:
+        channel = self._channel
+        twin = channel.twin("Dup")
+        twin.topology, twin.hints = channel.topology, dict(channel.hints if info is None else info.items())
+        return self._copy_attributes(self._of(twin))
+
+    def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
+        return self.Dup(info), Request._of(Operation(self._channel, None))
+
+    Clone = Dup_with_info = Dup
+    Idup_with_info = Idup
+
+    def Create(self, group: Group) -> Any:
+        return self._plain(self._channel.derive(self._members_of(group), "Create"))
+
+    def Split(self, color: int = 0, key: int = 0) -> Any:
+        if color < 0 and color != UNDEFINED:
+            raise self._channel.fail(ERR_ARG, f"the color {color} is negative; use MPI.UNDEFINED to stay out")
+        return self._split("Split", None if color == UNDEFINED else int(color), key)
+
+    def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
+        """The only hardware that the fabric knows of is the node."""
+        by_node = split_type == COMM_TYPE_SHARED or (
+            split_type != UNDEFINED and info.get("mpi_hw_resource_type") == "mpi_shared_memory"
+        )
+        return self._split("Split_type", self._channel.team.layout.local[0] if by_node else None, key)
+
+    def _split(self, how: str, color: int | None, key: int) -> Any:
+        channel = self._channel
+        choices = complete(channel, how, _objects.allgather(channel, (color, int(key))))
+        order = sorted(
+            (key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color and color is not None
+        )
+        return self._plain(channel.derive([channel.members[rank] for _, rank in order], how))
+
+    def _members_of(self, group: Group) -> list[int]:
+        if not group._live.keys() <= set(self._channel.members):
+            raise self._channel.fail(ERR_GROUP, "the group has members that are not in the communicator")
+        return list(group._live)
+
+    def _plain(self, channel: Channel | None) -> Any:
+        """A handle of the nearest class that needs no topology, as the new communicator has none."""
+        bases = (base for base in type(self).__mro__ if issubclass(base, Comm))
+        return next(base for base in bases if channel is None or base._admits(channel))._of(channel)
+
+    def Free(self) -> None:
+        """Operations that are under way still complete."""
+        channel = self._check_freeable()
+        self._delete_attributes()
+        channel.usable = False
+        self._let_go()
+
+    def Disconnect(self) -> None:
+        self.Barrier()
+        self.Free()
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        """End the whole job, with `errorcode` as this rank's exit status."""
+        session.abort(errorcode, f"rank {session.rank} called Abort({errorcode})")
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Callable[[Comm, int], None]) -> Errhandler:
+        return Errhandler._of(lambda channel, error: errhandler_fn(cls._of(channel), error.error_code))
+
+    def Get_errhandler(self) -> Errhandler:
+        return Errhandler._of(self._channel.errhandler)
+
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        self._channel.errhandler = errhandler._live
+
+    def Call_errhandler(self, errorcode: int) -> None:
+        self._channel.fail(errorcode, "")
+
+    @staticmethod
+    def Get_parent() -> Intercomm:
+        return Intercomm()
+
+    def bcast(self, obj: Any = None, root: int = 0) -> Any:
+        with _comm_lock(self, "bcast"):
+            return complete(self._channel, "bcast", _objects.bcast(self._channel, obj, root))
+
+    Barrier, Ibarrier, Barrier_init = forms(_moving.Barrier)
+    Bcast, Ibcast, Bcast_init = forms(_moving.Bcast)
+    Gather, Igather, Gather_init = forms(_moving.Gather)
+    Gatherv, Igatherv, Gatherv_init = forms(_moving.Gatherv)
+    Scatter, Iscatter, Scatter_init = forms(_moving.Scatter)
+    Scatterv, Iscatterv, Scatterv_init = forms(_moving.Scatterv)
+    Allgather, Iallgather, Allgather_init = forms(_moving.Allgather)
+    Allgatherv, Iallgatherv, Allgatherv_init = forms(_moving.Allgatherv)
+    Alltoall, Ialltoall, Alltoall_init = forms(_moving.Alltoall)
+    Alltoallv, Ialltoallv, Alltoallv_init = forms(_moving.Alltoallv)
+    Alltoallw, Ialltoallw, Alltoallw_init = forms(_moving.Alltoallw)
+    Reduce, Ireduce, Reduce_init = forms(_reducing.Reduce)
+    Allreduce, Iallreduce, Allreduce_init = forms(_reducing.Allreduce)
+    Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms(_reducing.Reduce_scatter)
+    Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = forms(
+        _reducing.Reduce_scatter_block
+    )
+    Scan, Iscan, Scan_init = forms(_reducing.Scan)
+    Exscan, Iexscan, Exscan_init = forms(_reducing.Exscan)
+
+    barrier = Barrier
+    gather = blocking(_objects.gather)
+    scatter = blocking(_objects.scatter)
+    allgather = blocking(_objects.allgather)
+    alltoall = blocking(_objects.alltoall)
+    reduce = blocking(_objects.reduce)
+    allreduce = blocking(_objects.allreduce)
+    scan = blocking(_objects.scan)
+    exscan = blocking(_objects.exscan)
+
+    Join = unsupported(DYNAMIC)
+    Psend_init = Precv_init = Iflush_buffer = unsupported(NEWER)
+    Revoke = Is_revoked = Get_failed = Ack_failed = Agree = Iagree = Shrink = Ishrink = unsupported(
+        FAULT_TOLERANCE
+    )
+
+
+class Intercomm(Comm):
+    """Only the null one exists."""
+
+    @classmethod
+    def _admits(cls, state: Channel) -> bool:
+        return False
+
+    Get_remote_group = Get_remote_size = Merge = Create_from_groups = unsupported(DYNAMIC)
+
+
+def _comm_lock_table(comm: Comm) -> dict[object, threading.Lock]:
+    return comm._channel.locks
+
+
+def _comm_lock(comm: Comm, key: object = None) -> threading.Lock:
+    """A lock that libraries built on mpi4py share, to keep threads' calls on one communicator apart."""
+    return _comm_lock_table(comm).setdefault(key, threading.Lock())
+
+
+COMM_NULL = Comm._define("COMM_NULL", None)

@@ -1,0 +1,99 @@
+# compile: cython
+"""What a message is in memory: so many items of a datatype, at an address."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from fabric_core.native.memory import Memory, allocate
+from nodefabric.MPI._error_classes import ERR_BUFFER, ERR_COUNT
+from nodefabric.MPI._errors import Error
+from nodefabric.MPI._raw import Plan, Region, exports_buffer
+from nodefabric.MPI._typemap import MAX_SPAN, Typemap
+
+LOWEST_ADDRESS: Final = 4096
+
+
+class Data:
+    """Contiguous data travels from where it is; any other is packed by its type's plan."""
+
+    def __init__(self, region: Region, offset: int, count: int, typemap: Typemap) -> None:
+        if count < 0:
+            raise ValueError(f"a message cannot have {count} items")
+        if float(count) * max(abs(typemap.extent), typemap.size) + abs(float(offset)) > MAX_SPAN:
+            raise Error(ERR_COUNT, f"{count} items at byte {offset} are more than any memory holds")
+        self.region = region
+        self.address: int = region.address + offset
+        self.count = count
+        self.typemap = typemap
+        self.size: int = count * typemap.size
+        self.contiguous: bool = typemap.is_contiguous(count)
+
+    def check_bounds(self) -> Data:
+        """Refuse items that lie outside the buffer, and outside the array that it is a view of."""
+        if self.size == 0:
+            return self
+        reach: int = (self.count - 1) * self.typemap.extent
+        low: int = self.address + self.typemap.true_lb + min(reach, 0)
+        high: int = self.address + self.typemap.true_ub + max(reach, 0)
+        if self.region.address == 0:
+            if low < LOWEST_ADDRESS:
+                raise ValueError(
+                    "a message with no buffer needs a datatype of absolute addresses, or no items"
+                )
+        elif not (_holds(self.region, low, high) or _holds(_whole(self.region), low, high)):
+            low, high = low - self.region.address, high - self.region.address
+            raise Error(
+                ERR_BUFFER, f"the message covers bytes {low} to {high} of a buffer of {self.region.nbytes}"
+            )
+        return self
+
+    def room(self) -> Memory:
+        """Where to receive it. Call `settle` afterwards."""
+        if self.contiguous:
+            return self.region.span(self.address + self.typemap.true_lb, self.size)
+        return allocate(self.size)
+
+    def packed(self) -> Memory:
+        memory = self.room()
+        if not self.contiguous:
+            self._copy(memory, True)
+        return memory
+
+    def copied(self) -> Memory:
+        """Its packed bytes, in memory of their own."""
+        memory = allocate(self.size)
+        self._copy(memory, True)
+        return memory
+
+    def settle(self, received: Memory) -> None:
+        """Put in place what was received into `room()` or `packed()`, or into the start of it."""
+        if not self.contiguous:
+            self._copy(received, False)
+
+    def unpack(self, packed: Memory) -> None:
+        self._copy(packed, False)
+
+    def _copy(self, packed: Memory, packing: bool) -> None:
+        plan: Plan | None = self.typemap.plan
+        assert plan is not None
+        plan.copy(self.address, self.count, self.typemap.extent, packed, packing)
+
+
+def _holds(region: Region, low: int, high: int) -> bool:
+    return region.address <= low and high <= region.address + region.nbytes
+
+
+def _whole(region: Region) -> Region:
+    """The array behind a view. Programs name a column or a halo by a view of its first element."""
+    owner: Any = region.obj
+    while True:
+        behind: Any = getattr(owner, "base", getattr(owner, "obj", None))
+        if not exports_buffer(behind):
+            break
+        owner = behind
+    if owner is region.obj:
+        return region
+    whole = Region()
+    whole.lend(owner, False, False)
+    return whole

@@ -1,0 +1,76 @@
+# compile: cython
+"""A send and a receive as one operation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fabric_core.client.requests import Request
+from fabric_core.native.memory import Memory
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._operations import (
+    STANDARD,
+    Operation,
+    check_destination,
+    receive,
+    receive_object,
+    transmit,
+)
+from nodefabric.MPI._status import Status
+
+PICKLE = object()  # in place of a receive buffer
+
+
+class Exchange(Operation):
+    """Its status is that of the receive."""
+
+    def __init__(self, incoming: Operation, outgoing: Operation) -> None:
+        Operation.__init__(self, incoming.channel, None)
+        self.incoming = incoming
+        self.outgoing = outgoing
+
+    def unite(self) -> Exchange:
+        """Give it a request of its own, to be tested or waited for among others."""
+        self.request = self.channel.engine.custom("Isendrecv")
+        self._follow(None)
+        return self
+
+    def _follow(self, finished: Request | None) -> None:
+        for request in (self.incoming.request, self.outgoing.request):
+            if request is not None and not request.finished:
+                self.channel.engine.on_done(request, self._follow)
+                return
+        assert self.request is not None
+        self.channel.engine.finish(self.request)
+
+    def wait(self) -> None:
+        self.incoming.wait()
+        self.outgoing.wait()
+
+    def report(self, status: Status | None) -> None:
+        self.incoming.report(status)
+        self.outgoing.check()
+
+    def conclude(self, status: Status | None, unpickle: bool) -> Any:
+        self.outgoing.check()
+        return self.incoming.conclude(status, unpickle)
+
+    def abandon(self) -> None:
+        self.incoming.abandon()
+        self.outgoing.abandon()
+
+    def release(self) -> None:
+        self.incoming.release()
+
+
+def exchange(
+    channel: Channel, payload: Memory | None, dest: int, sendtag: int, spec: object, source: int, recvtag: int
+) -> Exchange:
+    # Either both start or neither does.
+    check_destination(channel.check(), dest, sendtag)
+    incoming = (
+        receive_object(channel, source, recvtag)
+        if spec is PICKLE
+        else receive(channel, spec, source, recvtag)
+    )
+    return Exchange(incoming, transmit(channel, payload, dest, sendtag, STANDARD))

@@ -1,0 +1,70 @@
+"""`Message`: one that a matched probe has set aside for its caller."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG
+from nodefabric.MPI._error_classes import ERR_REQUEST
+from nodefabric.MPI._handles import Handle
+from nodefabric.MPI._operations import Arrival, Operation, delivery, probe
+from nodefabric.MPI._request import Request
+from nodefabric.MPI._specs import receivable
+from nodefabric.MPI._status import Status
+
+if TYPE_CHECKING:
+    from nodefabric.MPI._point_to_point import PointToPoint
+
+_FROM_NOBODY = Arrival(Channel(""), None)
+
+
+class Message(Handle[Arrival]):
+    """No other receive can take it. It becomes null when it is received."""
+
+    _kind, _error_class = "message", ERR_REQUEST
+
+    @classmethod
+    def Probe(
+        cls, comm: PointToPoint, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Self:
+        return cls._holding(probe(comm._live, source, tag, status, True, True))
+
+    @classmethod
+    def Iprobe(
+        cls, comm: PointToPoint, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Self | None:
+        return cls._holding(probe(comm._live, source, tag, status, True, False)) or None
+
+    @classmethod
+    def _holding(cls, claim: Arrival | None) -> Self:
+        return cls._of(_FROM_NOBODY if claim is not None and claim.request is None else claim)
+
+    def Recv(self, buf: Any, status: Status | None = None) -> None:
+        self._take(buf, False).finish(status, False)
+
+    def Irecv(self, buf: Any) -> Request:
+        return Request._of(self._take(buf, False))
+
+    def recv(self, status: Status | None = None) -> Any:
+        return self._take(None, True).finish(status, True)
+
+    def irecv(self) -> Request:
+        return Request._of(self._take(None, True))
+
+    def _take(self, spec: Any, pickled: bool) -> Operation:
+        operation = self._live
+        channel, claim = operation.channel, operation.request
+        if claim is not None and pickled:
+            operation = Arrival(channel, channel.engine.receive_claimed(claim))
+        elif claim is not None:
+            operation = delivery(channel, receivable(spec))
+            operation.request = channel.engine.receive_claimed(claim, operation.room)
+        self._let_go()
+        return operation
+
+    probe, iprobe = Probe, Iprobe
+
+
+MESSAGE_NULL = Message._define("MESSAGE_NULL", None)
+MESSAGE_NO_PROC = Message._define("MESSAGE_NO_PROC", _FROM_NOBODY)

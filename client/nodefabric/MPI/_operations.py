@@ -1,0 +1,248 @@
+# compile: cython
+"""Operations in progress, which are the state behind a `Request`, and the calls that start them.
+
+Ranks finalize without waiting for each other, so a program that is correct may still name one that is
+gone. Only a call that would block for it raises. If that rank died instead, the session ends the job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from fabric_core.client.contacts import Contact
+from fabric_core.client.errors import PeerLost
+from fabric_core.client.requests import Request
+from fabric_core.native.memory import Memory
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from nodefabric.MPI._data import Data
+from nodefabric.MPI._error_classes import ERR_REQUEST
+from nodefabric.MPI._pickle import dumped, loaded
+from nodefabric.MPI._specs import message, receivable
+from nodefabric.MPI._status import Status
+
+STANDARD: Final = 0
+SYNCHRONOUS: Final = 1
+
+
+class Operation:
+    """By itself, a collective or anything else that reports nothing. With no request, it is complete."""
+
+    def __init__(self, channel: Channel, request: Request | None) -> None:
+        self.channel = channel
+        self.request = request
+        self.withdrawn = False
+
+    def current(self) -> Operation | None:
+        """What there is to wait for."""
+        return self
+
+    def is_complete(self) -> bool:
+        return self.request is None or (self.request.finished and not self.is_stranded())
+
+    def is_stranded(self) -> bool:
+        """Whether it waits for a rank that has ended."""
+        return False
+
+    def wait(self) -> None:
+        if self.request is not None and not self.request.finished:
+            self.channel.engine.wait(self.request, None)
+
+    def finish(self, status: Status | None, unpickle: bool) -> Any:
+        """Wait, as part of a blocking call: if that is interrupted, the operation ends with it."""
+        try:
+            self.wait()
+        except BaseException:
+            self.abandon()
+            raise
+        return self.conclude(status, unpickle)
+
+    def conclude(self, status: Status | None, unpickle: bool) -> Any:
+        """Report on an operation that has ended, and return the object that it brought."""
+        self.report(status)
+        return None
+
+    def report(self, status: Status | None) -> None:
+        if status is not None:
+            status._fill(ANY_SOURCE, ANY_TAG, 0, self.withdrawn)
+        self.check()
+
+    def check(self) -> None:
+        if self.request is not None and self.request.error is not None and not self.withdrawn:
+            raise self.channel.translate(self.request.error)
+
+    def cancel(self) -> None:
+        raise self.channel.fail(ERR_REQUEST, "only a send or a receive can be cancelled")
+
+    def abandon(self) -> None:
+        if self.request is not None:
+            self.channel.engine.retract(self.request)
+
+    def release(self) -> None:
+        """The program has freed its request, and will not ask again."""
+
+
+class Transfer(Operation):
+    """A send or a receive."""
+
+    def is_stranded(self) -> bool:
+        return self.request is not None and isinstance(self.request.error, PeerLost) and not self.withdrawn
+
+    def cancel(self) -> None:
+        if self.request is not None and (self.channel.engine.cancel(self.request) or self.is_stranded()):
+            self.withdrawn = True
+
+
+class Eager(Transfer):
+    """A standard send, which may complete without ever being received."""
+
+    def is_stranded(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        if (
+            self.request is not None
+            and self.request.error is not None
+            and not isinstance(self.request.error, PeerLost)
+        ):
+            raise self.channel.translate(self.request.error)
+
+
+class Arrival(Transfer):
+    """A probe, or the receive of a pickle."""
+
+    def report(self, status: Status | None) -> None:
+        request = self.request
+        if status is not None:
+            if request is None:
+                status._fill(PROC_NULL, ANY_TAG, 0, False)
+            elif self.withdrawn:
+                status._fill(ANY_SOURCE, ANY_TAG, 0, True)
+            else:
+                status._fill(
+                    self.channel.ranks.get(request.contact, ANY_SOURCE), request.tag, request.size, False
+                )
+        self.check()
+
+    def conclude(self, status: Status | None, unpickle: bool) -> Any:
+        self.report(status)
+        if not unpickle or self.request is None or self.withdrawn:
+            return None
+        return loaded(self.request.memory)
+
+
+class Delivery(Arrival):
+    """A receive into the program's buffer."""
+
+    data: Data | None  # until it is unpacked
+    room: Memory
+
+    def conclude(self, status: Status | None, unpickle: bool) -> Any:
+        self.report(status)
+        return None
+
+    def report(self, status: Status | None) -> None:
+        self.settle(self.request)
+        Arrival.report(self, status)
+
+    def settle(self, request: Request | None) -> None:
+        data = self.data
+        if data is not None and request is not None and request.error is None and not request.cancelled:
+            self.data = None
+            data.settle(self.room.part(0, request.size))
+
+    def release(self) -> None:
+        if self.data is not None and self.request is not None:
+            self.channel.engine.on_done(self.request, self.settle)
+
+
+class Persistent(Operation):
+    """Starts a new operation each time."""
+
+    def __init__(self, channel: Channel, starter: Callable[[], Operation]) -> None:
+        Operation.__init__(self, channel, None)
+        self.starter = starter
+        self.started: Operation | None = None
+
+    def current(self) -> Operation | None:
+        return self.started
+
+    def start(self) -> None:
+        if self.started is not None:
+            raise self.channel.fail(
+                ERR_REQUEST, "the request is still active; wait for it before starting it again"
+            )
+        self.started = self.starter()
+
+
+def check_destination(channel: Channel, dest: int, tag: int) -> None:
+    if dest != PROC_NULL:
+        channel.contact(dest)
+        channel.checked_tag(tag, 0)
+
+
+def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode: int) -> Operation:
+    if dest == PROC_NULL:
+        return Eager(channel, None)
+    contact = channel.contact(dest)
+    request = channel.engine.send(
+        contact, payload, channel.checked_tag(tag, 0), channel.context, mode == SYNCHRONOUS
+    )
+    return Transfer(channel, request) if mode == SYNCHRONOUS else Eager(channel, request)
+
+
+def send(channel: Channel, spec: object, dest: int, tag: int, mode: int) -> Operation:
+    return transmit(
+        channel.check(), None if dest == PROC_NULL else message(spec, False).packed(), dest, tag, mode
+    )
+
+
+def send_object(channel: Channel, obj: object, dest: int, tag: int, mode: int) -> Operation:
+    return transmit(channel.check(), None if dest == PROC_NULL else dumped(obj), dest, tag, mode)
+
+
+def source_contact(channel: Channel, source: int, tag: int) -> Contact | None:
+    channel.check().checked_tag(tag, ANY_TAG)
+    return None if source == ANY_SOURCE else channel.contact(source)
+
+
+def delivery(channel: Channel, data: Data) -> Delivery:
+    """A receive that is ready to be posted, with `room` as its buffer."""
+    operation = Delivery(channel, None)
+    operation.room = data.room()
+    operation.data = None if data.contiguous else data
+    return operation
+
+
+def receive(channel: Channel, spec: object, source: int, tag: int) -> Operation:
+    if source == PROC_NULL:
+        return Arrival(channel, None)
+    contact = source_contact(channel, source, tag)
+    operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
+    operation.request = channel.engine.receive(contact, tag, channel.context, operation.room)
+    return operation
+
+
+def receive_object(channel: Channel, source: int, tag: int) -> Operation:
+    if source == PROC_NULL:
+        return Arrival(channel, None)
+    contact = source_contact(channel, source, tag)
+    return Arrival(channel, channel.engine.receive(contact, tag, channel.context, None))
+
+
+def probe(
+    channel: Channel, source: int, tag: int, status: Status | None, claim: bool, wait: bool
+) -> Arrival | None:
+    """Returns None if no message fits and the caller does not wait."""
+    operation = Arrival(channel, None)
+    if source != PROC_NULL:
+        contact = source_contact(channel, source, tag)
+        if wait:
+            operation.request = channel.engine.probe(contact, tag, channel.context, claim)
+        else:
+            operation.request = channel.engine.peek(contact, tag, channel.context, claim)
+            if operation.request is None or operation.is_stranded():
+                return None
+    operation.finish(status, False)
+    return operation

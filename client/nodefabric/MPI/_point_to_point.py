@@ -1,0 +1,217 @@
+"""A communicator's sends, receives and probes. The work is done in `_operations`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from fabric_core.native.memory import Memory
+from nodefabric.MPI._attributes import Attributed
+from nodefabric.MPI._buffered import attachment_of, send_buffered
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from nodefabric.MPI._error_classes import ERR_COMM
+from nodefabric.MPI._exchange import PICKLE, exchange
+from nodefabric.MPI._message import Message
+from nodefabric.MPI._operations import (
+    STANDARD,
+    SYNCHRONOUS,
+    Operation,
+    Persistent,
+    check_destination,
+    probe,
+    receive,
+    receive_object,
+    send,
+    send_object,
+    source_contact,
+    transmit,
+)
+from nodefabric.MPI._pickle import dumped
+from nodefabric.MPI._request import Prequest, Request
+from nodefabric.MPI._specs import message, receivable
+from nodefabric.MPI._status import Status
+
+BUFFERED = 2
+
+
+class PointToPoint(Attributed[Channel]):
+    """Upper-case calls move buffers, and lower-case ones pickled objects. A ready send is a standard one."""
+
+    _kind, _error_class = "communicator", ERR_COMM
+
+    @property
+    def _channel(self) -> Channel:
+        return self._live.check()
+
+    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
+        send(self._live, buf, dest, tag, STANDARD).finish(None, False)
+
+    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        send(self._live, buf, dest, tag, SYNCHRONOUS).finish(None, False)
+
+    def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        self.Ibsend(buf, dest, tag)
+
+    def Recv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> None:
+        receive(self._live, buf, source, tag).finish(status, False)
+
+    def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(send(self._live, buf, dest, tag, STANDARD))
+
+    def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(send(self._live, buf, dest, tag, SYNCHRONOUS))
+
+    def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(send_buffered(self._channel, _copy(buf, dest), dest, tag))
+
+    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        return Request._of(receive(self._live, buf, source, tag))
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        payload = None if dest == PROC_NULL else message(sendbuf, False).packed()
+        exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).finish(status, False)
+
+    def Sendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        exchange(self._live, _copy(buf, dest), dest, sendtag, buf, source, recvtag).finish(status, False)
+
+    def Isendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+    ) -> Request:
+        payload = None if dest == PROC_NULL else message(sendbuf, False).packed()
+        return Request._of(exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).unite())
+
+    def Isendrecv_replace(
+        self, buf: Any, dest: int, sendtag: int = 0, source: int = ANY_SOURCE, recvtag: int = ANY_TAG
+    ) -> Request:
+        return Request._of(
+            exchange(self._live, _copy(buf, dest), dest, sendtag, buf, source, recvtag).unite()
+        )
+
+    def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._send_init(buf, dest, tag, STANDARD)
+
+    def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._send_init(buf, dest, tag, SYNCHRONOUS)
+
+    def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._send_init(buf, dest, tag, BUFFERED)
+
+    def _send_init(self, buf: Any, dest: int, tag: int, mode: int) -> Prequest:
+        channel = self._channel
+        check_destination(channel, dest, tag)
+        data = None if dest == PROC_NULL else message(buf, False)
+
+        def start() -> Operation:
+            if mode == BUFFERED:
+                return send_buffered(channel, data.copied() if data else None, dest, tag)
+            return transmit(channel, data.packed() if data else None, dest, tag, mode)
+
+        return Prequest._of(Persistent(channel, start))
+
+    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
+        channel = self._channel
+        if source != PROC_NULL:
+            source_contact(channel, source, tag)
+        data = None if source == PROC_NULL else receivable(buf)
+        return Prequest._of(Persistent(channel, lambda: receive(channel, data, source, tag)))
+
+    Rsend, Irsend, Rsend_init = Send, Isend, Send_init
+
+    def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
+        return probe(self._channel, source, tag, status, False, True) is not None
+
+    def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
+        return probe(self._channel, source, tag, status, False, False) is not None
+
+    def Mprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> Message:
+        return Message.Probe(self, source, tag, status)
+
+    def Improbe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Message | None:
+        return Message.Iprobe(self, source, tag, status)
+
+    def Attach_buffer(self, buf: Any) -> None:
+        attachment_of(self._channel).attach(buf)
+
+    def Detach_buffer(self) -> Any:
+        return attachment_of(self._channel).detach()
+
+    def Flush_buffer(self) -> None:
+        attachment_of(self._channel).flush()
+
+    def send(self, obj: Any, dest: int, tag: int = 0) -> None:
+        send_object(self._live, obj, dest, tag, STANDARD).finish(None, False)
+
+    def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        send_object(self._live, obj, dest, tag, SYNCHRONOUS).finish(None, False)
+
+    def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        self.ibsend(obj, dest, tag)
+
+    def recv(
+        self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Any:
+        if buf is not None:
+            warnings.warn("recv() needs no buffer and ignores it; did you mean source=?", stacklevel=2)
+        return receive_object(self._live, source, tag).finish(status, True)
+
+    def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(send_object(self._live, obj, dest, tag, STANDARD))
+
+    def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(send_object(self._live, obj, dest, tag, SYNCHRONOUS))
+
+    def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return Request._of(
+            send_buffered(self._channel, None if dest == PROC_NULL else dumped(obj), dest, tag)
+        )
+
+    def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        """`buf` is not needed: an object of any size is received."""
+        return Request._of(receive_object(self._live, source, tag))
+
+    def sendrecv(
+        self,
+        sendobj: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        payload = None if dest == PROC_NULL else dumped(sendobj)
+        return exchange(self._live, payload, dest, sendtag, PICKLE, source, recvtag).finish(status, True)
+
+    probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe
+
+
+def _copy(spec: Any, dest: int) -> Memory | None:
+    return None if dest == PROC_NULL else message(spec, False).copied()

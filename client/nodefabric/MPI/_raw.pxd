@@ -1,0 +1,35 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from fabric_core.native.memory cimport Memory
+
+
+cdef class Region:
+    cdef Py_buffer lent
+    cdef readonly int64_t address
+    cdef readonly int64_t nbytes
+    cdef readonly bint readonly
+    cdef readonly object obj
+    cdef readonly bytes code
+
+    cpdef int lend(self, object exporter, bint writable, bint typed) except -1
+    cpdef int point(self, int64_t address, int64_t nbytes, bint readonly, object obj, bytes code=*) except -1
+    cpdef Memory span(self, int64_t address, int64_t nbytes)
+
+
+cdef struct Step:
+    int64_t offset, count, stride, length
+    Step* inner
+    int64_t inner_steps
+
+
+@cython.final
+cdef class Plan:
+    cdef Step* steps
+    cdef int64_t count
+    cdef list keep
+
+    cpdef int copy(self, int64_t address, int64_t count, int64_t extent, Memory packed, bint packing) except -1
+
+
+cpdef bint exports_buffer(object candidate) noexcept

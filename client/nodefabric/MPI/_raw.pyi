@@ -1,0 +1,37 @@
+from typing import final
+
+from fabric_core.native.memory import Memory
+
+def exports_buffer(candidate: object) -> bool: ...
+
+class Region:
+    """Contiguous bytes, and the object that keeps them alive. At first it is empty."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def readonly(self) -> bool: ...
+    @property
+    def obj(self) -> object: ...
+    @property
+    def code(self) -> bytes:
+        """The type of its items, as the `struct` module or NumPy spells it."""
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def lend(self, exporter: object, writable: bool, typed: bool) -> int:
+        """Become the buffer of `exporter`, in C or Fortran order. Only if `typed` is `code` asked for."""
+    def point(self, address: int, nbytes: int, readonly: bool, obj: object, code: bytes = b"B") -> int: ...
+    def span(self, address: int, nbytes: int) -> Memory:
+        """Any bytes at all, which keep this region alive."""
+
+@final
+class Plan:
+    """How to copy one item of a datatype. Each step is (offset, count, stride, body).
+
+    A body is another plan, or the length of a block, which is never 0.
+    """
+
+    def __init__(self, steps: list[tuple[int, int, int, int | Plan]]) -> None: ...
+    def copy(self, address: int, count: int, extent: int, packed: Memory, packing: bool) -> int:
+        """Copy `count` items to or from `packed`, or as much of them as it holds."""

@@ -1,0 +1,101 @@
+"""This process's part in the job: its endpoint, and the watch that ends all ranks when one fails.
+
+Rank 0 keeps a receive posted from every other rank, and each of them one from rank 0. A rank that ends
+in good order says so. If the receive fails instead, that rank has died, and rank 0 tells the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, NoReturn
+
+from fabric_core.client.errors import FabricError, PeerLost
+from fabric_core.client.requests import CUSTOM
+
+if TYPE_CHECKING:
+    from fabric_core.client.contacts import Contact
+    from fabric_core.client.requests import Request
+    from nodefabric._engine import Engine
+    from nodefabric.sync import JoinedEndpoint
+
+WATCH_CONTEXT = 4
+FAREWELL = 0  # as a tag; any other names the rank that died, counting from 1
+GRACE = 1.0  # seconds for the launcher to see which rank failed first, before the others follow it
+
+
+class Session:
+    """There is one, which is joined once and left once."""
+
+    endpoint: JoinedEndpoint
+    engine: Engine
+    contacts: list[Contact]
+
+    def __init__(self) -> None:
+        self.rank = -1
+        self.initialized = self.finalized = self.doomed = False
+        self.thread_level = self.main_thread = self.pid = 0
+
+    def join(self) -> None:
+        from nodefabric.sync import join
+
+        self.endpoint = join()
+        self.engine, self.rank = self.endpoint._engine, self.endpoint.rank
+        self.contacts = [self.engine.contact(address) for address in self.endpoint.addresses]
+        self.initialized, self.main_thread, self.pid = True, threading.get_ident(), os.getpid()
+        for contact in self._watched():
+            request = self.engine.receive(contact, -1, WATCH_CONTEXT)
+            request.label = "watch over the job"
+            self.engine.on_done(request, self._heard)
+
+    def leave(self) -> None:
+        """No rank waits for the others, so one that exits early cannot hang the job."""
+        self.finalized = True
+        self._tell(FAREWELL)
+        for request in self.engine.pending():
+            if request.kind == CUSTOM:  # the program will never complete it now
+                self.engine.finish(request)
+        with contextlib.suppress(PeerLost):  # a message that its receiver never asked for
+            self.endpoint.close()
+
+    def abort(self, status: int, reason: str) -> NoReturn:
+        """End this rank at once, which ends the others."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        if reason:
+            with contextlib.suppress(OSError):
+                os.write(2, f"nodefabric.MPI: {reason}; ending the job\n".encode(errors="replace"))
+        os._exit(status % 256 or bool(status))
+
+    def _watched(self) -> list[Contact]:
+        return self.contacts[:1] if self.rank else self.contacts[1:]
+
+    def _tell(self, tag: int) -> None:
+        for contact in self._watched():
+            with contextlib.suppress(FabricError):
+                self.engine.send(contact, b"", tag, WATCH_CONTEXT)
+
+    def _heard(self, request: Request) -> None:
+        if (
+            self.finalized
+            or self.doomed
+            or request.cancelled
+            or (request.error is None and request.tag == FAREWELL)
+        ):
+            return
+        self.doomed = True
+        reason = ""  # rank 0 has said it
+        if isinstance(request.error, PeerLost):
+            dead = self.endpoint.addresses.index(request.error.address)
+            reason = f"rank {dead} ended without finalizing (PeerLost: {request.error})"
+            if self.rank == 0:
+                self._tell(dead + 1)
+        elif request.error is not None:
+            reason = f"rank {self.rank} cannot go on: {request.error}"
+        threading.Timer(GRACE, self.abort, (1, reason)).start()
+
+
+session = Session()

@@ -1,0 +1,153 @@
+"""`COMM_WORLD` and `COMM_SELF`, and the start and end of MPI in this process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any
+
+from nodefabric.MPI import _constants
+from nodefabric.MPI._buffered import Flush_buffer
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
+from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
+from nodefabric.MPI._error_classes import ERR_OTHER
+from nodefabric.MPI._errors import Error
+from nodefabric.MPI._info import INFO_ENV
+from nodefabric.MPI._session import GRACE, session
+from nodefabric.MPI._topology import Intracomm
+
+WORLD_CONTEXT, SELF_CONTEXT = 8, 12
+
+COMM_WORLD = Intracomm._define("COMM_WORLD", Channel("MPI_COMM_WORLD"))
+COMM_SELF = Intracomm._define("COMM_SELF", Channel("MPI_COMM_SELF"))
+
+
+def Init() -> None:
+    Init_thread(THREAD_SINGLE)
+
+
+def Init_thread(required: int = THREAD_MULTIPLE) -> int:
+    """Every call is safe across threads, whatever level is asked for."""
+    if session.initialized:
+        raise Error(
+            ERR_OTHER, "MPI is initialized already; set mpi4py.rc.initialize = False to do it yourself"
+        )
+    session.join()
+    session.thread_level = required
+    COMM_WORLD._live.open(list(range(len(session.contacts))), WORLD_CONTEXT, "MPI_COMM_WORLD")
+    COMM_SELF._live.open([session.rank], SELF_CONTEXT, "MPI_COMM_SELF")
+    INFO_ENV.update(maxprocs=str(COMM_WORLD.size), host=Get_processor_name())
+    if _option("errors", "exception") in ("fatal", "abort", "default"):
+        for comm in (COMM_WORLD, COMM_SELF):
+            comm.Set_errhandler(ERRORS_ARE_FATAL)
+    _end_job_on_uncaught_exception()
+    return required
+
+
+def Finalize() -> None:
+    if sys.exc_info()[1] is None:  # else the job is failing, and the receivers may never come
+        Flush_buffer()
+    COMM_SELF._channel  # noqa: B018 (raises unless MPI is running)
+    COMM_SELF._delete_attributes()
+    COMM_WORLD._delete_attributes()
+    session.leave()
+
+
+def start_as_configured() -> None:
+    """What importing the package does, as `mpi4py.rc` directs."""
+    # Even if told not to: a rank that has not said farewell counts as dead.
+    atexit.register(_finalize_at_exit)
+    if _option("initialize", True):
+        level = _option("thread_level", "multiple") if _option("threads", True) else "single"
+        if not hasattr(_constants, name := f"THREAD_{str(level).upper()}"):
+            raise ValueError(
+                f"mpi4py.rc.thread_level is {level!r}, not single, funneled, serialized or multiple"
+            )
+        Init_thread(getattr(_constants, name))
+
+
+def _option(name: str, default: Any) -> Any:
+    value = os.environ.get(f"MPI4PY_RC_{name.upper()}") or getattr(
+        sys.modules.get("mpi4py.rc"), name, default
+    )
+    if isinstance(value, str):
+        return False if value.lower() in ("0", "false", "no", "off") else value.lower()
+    return value
+
+
+def _is_running() -> bool:
+    """A forked child inherits the hooks, but is no rank."""
+    return session.initialized and not session.finalized and session.pid == os.getpid()
+
+
+def _finalize_at_exit() -> None:
+    if _is_running():
+        Finalize()
+
+
+def _end_job_on_uncaught_exception() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        fatal = _is_running() and not (sys.flags.inspect or hasattr(sys, "ps1"))
+        if fatal and isinstance(error, Error) and "PeerLost" in str(error):
+            time.sleep(GRACE)  # this rank is only a victim
+        previous(kind, error, traceback)
+        if fatal:
+            session.abort(
+                130 if kind is KeyboardInterrupt else 1, f"rank {session.rank} raised {kind.__name__}"
+            )
+
+    sys.excepthook = hook
+
+
+def Is_initialized() -> bool:
+    return session.initialized
+
+
+def Is_finalized() -> bool:
+    return session.finalized
+
+
+def Query_thread() -> int:
+    return session.thread_level
+
+
+def Is_thread_main() -> bool:
+    return threading.get_ident() == session.main_thread
+
+
+def Get_processor_name() -> str:
+    """The name of this rank's node."""
+    return session.endpoint.address.partition("/")[0] if session.initialized else os.uname().nodename
+
+
+def Get_version() -> tuple[int, int]:
+    return VERSION, SUBVERSION
+
+
+def get_vendor() -> tuple[str, tuple[int, ...]]:
+    return "nodefabric", tuple(map(int, Get_library_version().split()[1].split(".")[:3]))
+
+
+def Get_library_version() -> str:
+    from importlib.metadata import version
+
+    return f"nodefabric {version('nodefabric')}"
+
+
+def Wtime() -> float:
+    return time.perf_counter()
+
+
+def Wtick() -> float:
+    return time.get_clock_info("perf_counter").resolution
+
+
+def Pcontrol(level: int) -> None:
+    """There is no profiling layer to tell."""

@@ -1,0 +1,101 @@
+"""However a rank fails, the job ends and says which rank it was. No launcher helps here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from harness.jobs import endings, succeed
+
+pytestmark = pytest.mark.slow
+
+PRELUDE = "import os, sys, time; from mpi4py import MPI; comm = MPI.COMM_WORLD; comm.Barrier()\n"
+# One rank for each way to be stuck: a wildcard receive, a collective, and never calling MPI again.
+STUCK = "[comm.recv, comm.Barrier, lambda: time.sleep(600), comm.recv][comm.rank]()"
+
+
+@pytest.mark.parametrize(
+    ("culprit", "failure", "status", "words"),
+    [
+        (3, "1 / 0", 1, "rank 3 raised ZeroDivisionError"),
+        (0, "comm.Abort(7)", 7, "rank 0 called Abort(7)"),
+        (3, "os.kill(os.getpid(), 9)", -9, "rank 3 ended without finalizing"),
+        (0, "os._exit(0)", 0, "rank 0 ended without finalizing"),
+        (
+            3,
+            "comm.Set_errhandler(MPI.ERRORS_ARE_FATAL); comm.send(1, 99)",
+            6,
+            "rank 3 failed with MPI_ERR_RANK",
+        ),
+    ],
+)
+def test_a_failed_rank_ends_every_other_and_is_named(cluster, culprit, failure, status, words):
+    program = f"{PRELUDE}if comm.rank == {culprit}: {failure}\n{STUCK}"
+    ended = endings(cluster.start("a", "b"), 4, "-c", program, timeout=20)
+    assert words in "".join(output for _, output in ended)
+    assert [ending.status for ending in ended] == [status if rank == culprit else 1 for rank in range(4)]
+
+
+def test_waiting_for_a_rank_that_has_exited_raises(cluster):
+    ended = endings(
+        cluster.start("a"), 2, "-c", f"{PRELUDE}sys.exit(0) if comm.rank else comm.recv(source=1)", timeout=20
+    )
+    assert [ending.status for ending in ended] == [1, 0]
+    assert "MPI_ERR_PROC_FAILED: rank 1 of the job has ended" in ended[0].output
+
+
+def test_a_rank_that_finishes_early_troubles_no_correct_program(cluster):
+    program = f"""{PRELUDE}
+if comm.rank == 0:
+    sys.exit(comm.send("parting", 1))
+optional = comm.irecv(source=0, tag=5)
+try:
+    comm.recv(source=0, tag=6)
+except MPI.Exception:
+    assert not comm.iprobe(0, 5) and not optional.Test() and comm.recv(source=0) == "parting"
+    assert MPI.Request.waitany([optional, comm.irecv(source=1), comm.isend(1, MPI.PROC_NULL)])[0] == 2
+    comm.send("unread", 0)
+    optional.Cancel()
+    optional.Wait(status := MPI.Status())
+    assert status.Is_cancelled()
+"""
+    succeed(cluster.start("a", "b"), 2, "-c", program)
+
+
+def test_the_launcher_exits_with_the_status_given_to_abort():
+    command = [
+        sys.executable,
+        "-m",
+        "fabricctl",
+        "run",
+        "-n",
+        "4",
+        "--nodes",
+        "2",
+        "--mpi4py",
+        sys.executable,
+    ]
+    program = f"{PRELUDE}if comm.rank == 3: comm.Abort(42)\n{STUCK}"
+    result = subprocess.run([*command, "-m", "mpi4py", "-c", program], capture_output=True, text=True)
+    assert result.returncode == 42
+    assert "rank 3 called Abort(42)" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_rc_leaves_initializing_to_the_program(cluster):
+    program = """
+import mpi4py
+mpi4py.rc(initialize=False, finalize=False)
+from mpi4py import MPI
+assert not MPI.Is_initialized()
+assert MPI.Init_thread(MPI.THREAD_FUNNELED) == MPI.Query_thread() == MPI.THREAD_FUNNELED
+MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(None, lambda *_: print(MPI.COMM_WORLD.allreduce(1))), None)
+MPI.Finalize()
+assert MPI.Is_finalized()
+"""
+    assert succeed(cluster.start("a"), 2, "-c", program) == "2\n"
+
+
+def test_a_forked_child_ends_nothing_but_itself(cluster):
+    program = f"{PRELUDE}os.wait() if os.fork() else 1 / 0\nprint(comm.allreduce(1))"
+    assert succeed(cluster.start("a"), 2, "-c", program).endswith("division by zero\n2\n")
