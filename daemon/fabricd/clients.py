@@ -8,6 +8,7 @@ import logging
 import mmap
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Final
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+BELLS: Final = 3
+REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
 
 def shared_memory(name: str, size: int) -> int:
@@ -62,20 +65,37 @@ class Client:
     """One open endpoint's descriptors."""
 
     def __init__(
-        self, clients: Clients, caller: Caller, mailbox: Mailbox, arena: int, bells: tuple[int, int, int]
+        self, clients: Clients, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int]
     ) -> None:
         self.caller = caller
         self.mailbox = mailbox
         self.bells = bells
-        self.memfds = {0: arena}  # by region; kept so that a restarted daemon can map them again
+        self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
         daemon = clients.daemon
+        self._held = daemon.server.shares.held
+        self._held[caller.uid] += BELLS
         self.doorway = Doorway(daemon.pump, daemon.node, mailbox, bells, partial(clients.evict, self))
         caller.on_hangup = partial(
             clients.detach, self, "its process ended, or left without closing it", True
         )
 
+    def keep(self, number: int, memfd: int) -> None:
+        self.memfds[number] = memfd
+        self._held[self.caller.uid] += REGION_FDS
+
     def close_freed(self) -> None:
-        for number in self.memfds.keys() - self.mailbox.regions.keys() - {0}:
+        self._close_regions(self.memfds.keys() - self.mailbox.regions.keys() - {0})
+
+    def close(self) -> None:
+        self.doorway.close()
+        self._close_regions(set(self.memfds))
+        self._held[self.caller.uid] -= BELLS
+        for fd in self.bells:
+            os.close(fd)
+
+    def _close_regions(self, numbers: set[int]) -> None:
+        self._held[self.caller.uid] -= REGION_FDS * len(numbers)
+        for number in numbers:
             os.close(self.memfds.pop(number))
 
 
@@ -83,8 +103,8 @@ class Clients:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
         self.by_caller: dict[Caller, Client] = {}
-        self._allowance = daemon.config.memory_per_user or psutil.virtual_memory().total // 2
-        self._evictions = 0
+        self.allowance = daemon.config.memory_per_user or psutil.virtual_memory().total // 2
+        self.evictions = 0
         daemon.server.command("open", self._open)
         daemon.server.command("region", self._region)
 
@@ -105,19 +125,27 @@ class Clients:
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, 0)
+        daemon.server.shares.check(caller.uid, BELLS + REGION_FDS)
         with _resources() as undo:
             fds = [shared_memory("nodefabric-arena", daemon.config.arena_size)]
             undo.callback(os.close, fds[0])
-            for _ in range(3):
+            for _ in range(BELLS):
                 fds.append(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
                 undo.callback(os.close, fds[-1])
             arena = map_shared(fds[0])
             undo.pop_all()
         daemon.pump.touch()
         mailbox = daemon.node.open(caller.uid, caller.pid, name, arena)
-        self.by_caller[caller] = Client(self, caller, mailbox, fds[0], (fds[1], fds[2], fds[3]))
+        self.attach(caller, mailbox, (fds[1], fds[2], fds[3]), {0: fds[0]})
         welcome = {"node": daemon.node.name, "name": name, "eager_limit": mailbox.eager_limit}
         caller.tell({"ok": welcome | {"spin_us": daemon.config.spin_us}}, fds)
+
+    def attach(
+        self, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int], memfds: dict[int, int]
+    ) -> None:
+        client = self.by_caller[caller] = Client(self, caller, mailbox, bells)
+        for number, memfd in memfds.items():
+            client.keep(number, memfd)
 
     def _free_name(self, uid: int, name: str) -> None:
         """A holder that has died, unnoticed so far, must not keep its successor out."""
@@ -138,13 +166,19 @@ class Clients:
                 f"this user has the limit of {MAX_ENDPOINTS_PER_USER} endpoints open", "LimitExceeded"
             )
 
+    def footprints(self) -> Counter[int]:
+        """What each user holds of `allowance`, by uid."""
+        held: Counter[int] = Counter()
+        for mailbox in self.daemon.node.home.mailboxes.values():
+            held[mailbox.uid] += mailbox.footprint()
+        return held
+
     def _check_memory(self, uid: int, more: int) -> None:
-        mailboxes = self.daemon.node.home.mailboxes.values()
-        used = sum(mailbox.footprint() for mailbox in mailboxes if mailbox.uid == uid)
-        if used + more > self._allowance:
+        used = self.footprints()[uid]
+        if used + more > self.allowance:
             raise Refusal(
                 f"this user holds {used} bytes in endpoints, alloc() memory and unreceived messages, and "
-                f"{more or 'any'} more would pass the daemon's memory_per_user of {self._allowance}",
+                f"{more or 'any'} more would pass the daemon's memory_per_user of {self.allowance}",
                 "LimitExceeded",
             )
 
@@ -160,13 +194,14 @@ class Clients:
             )
         self._check_memory(caller.uid, size)
         client.close_freed()
+        self.daemon.server.shares.check(caller.uid, REGION_FDS)
         number = next(number for number in range(1, MAX_REGIONS + 1) if number not in regions)
         with _resources() as undo:
             fd = shared_memory("nodefabric-alloc", size)
             undo.callback(os.close, fd)
             regions[number] = map_shared(fd)
             undo.pop_all()
-        client.memfds[number] = fd
+        client.keep(number, fd)
         caller.tell({"ok": {"number": number}}, [fd])
 
     def close_freed(self) -> None:
@@ -174,8 +209,8 @@ class Clients:
             client.close_freed()
 
     def evict(self, client: Client, reason: str) -> None:
-        self._evictions += 1
-        if self._evictions <= 10 or self._evictions.bit_count() == 1:
+        self.evictions += 1
+        if self.evictions <= 10 or self.evictions.bit_count() == 1:
             log.warning(
                 'closed the endpoint "%s" of process %d: %s', client.mailbox.name, client.caller.pid, reason
             )
@@ -188,9 +223,7 @@ class Clients:
             return
         self.daemon.pump.touch()
         self.daemon.node.close(client.mailbox, reason, sound)
-        client.doorway.close()
-        for fd in (*client.bells, *client.memfds.values()):
-            os.close(fd)
+        client.close()
 
     def report(self, viewer: Caller) -> list[Body]:
         """The endpoints that `viewer` may see."""

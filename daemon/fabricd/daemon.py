@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import secrets
 from importlib.metadata import version
@@ -17,16 +18,23 @@ from fabric_core.node.observer import Observer
 from fabric_core.node.state import Settings
 from fabricd import pump
 from fabricd.clients import Clients
-from fabricd.commands import bench, locate, ping
+from fabricd.commands import bench, examine, locate, ping, rail
+from fabricd.errors import StartupError
 from fabricd.keys import load_key
 from fabricd.listener import SocketFile
+from fabricd.metrics import Exporter
 from fabricd.network import Network
 from fabricd.notes import Notes
+from fabricd.restart import command as restart
+from fabricd.restart.handover import Handover
 from fabricd.server import Caller, Server
 
 if TYPE_CHECKING:
     from fabric_core.trunk.link import Link
 
+log = logging.getLogger(__name__)
+
+VERSION: Final = version("nodefabric")  # read now: an upgrade changes the file under a running daemon
 STATUS_SCHEMA: Final = 1
 LAST_WORDS: Final = 1.0  # seconds that a stopping daemon gives its links to deliver what they hold
 
@@ -34,12 +42,17 @@ LAST_WORDS: Final = 1.0  # seconds that a stopping daemon gives its links to del
 class Daemon(Observer):
     """Builds its state, then receives from peers, and only then answers clients."""
 
-    def __init__(self, config: Config, name: str) -> None:
+    def __init__(self, config: Config, name: str, socket_file: SocketFile, handover: Handover | None) -> None:
         self.config = config
+        self.socket_file = socket_file
         self.key = load_key(config)
+        self.stopping = asyncio.Event()
+        self.restarts = handover.restarts if handover else 0
         first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
         settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq)
-        self.node = Node(name, secrets.randbits(63) | 1, settings)
+        self.node = (
+            handover.restore_node(settings) if handover else Node(name, secrets.randbits(63) | 1, settings)
+        )
         self.node.observer = self
         self.pump = pump.Pump(self.node, config.spin_us)
         self.notes = Notes(self.node, self.pump)
@@ -47,16 +60,38 @@ class Daemon(Observer):
         self.clients = Clients(self)
         self.network = Network(self)
         self._loop = asyncio.get_running_loop()
-        self.server.command("status", self._status)
+        self._exporter = self._bind_metrics()
+        self._inherited = handover.restore_callers(self) if handover else []
+        if handover:
+            self.network.restore(handover.network)
 
-    async def start(self, socket_file: SocketFile) -> None:
+    def _bind_metrics(self) -> Exporter | None:
+        try:
+            return Exporter(self, self.config.metrics) if self.config.metrics else None
+        except StartupError as error:
+            if not self.restarts:
+                raise
+            log.error("%s", error)  # the port was free at the check, and running jobs matter more
+            return None
+
+    async def start(self) -> None:
+        self.server.command("status", self._status)
         ping.install(self)
         locate.install(self)
-        bench.install(self, socket_file.path)
+        bench.install(self, self.socket_file.path)
+        rail.install(self)
+        examine.install(self)
+        restart.install(self, VERSION)
         await self.network.start()
-        self.server.start(socket_file.listen())
+        while self._inherited:
+            self.server.adopt(self._inherited.pop())
+        if self._exporter is not None:
+            await self._exporter.start()
+        self.server.start(self.socket_file.listen())
 
     async def stop(self) -> None:
+        if self._exporter is not None:
+            self._exporter.stop()
         await self.server.stop()
         deadline = self._loop.time() + LAST_WORDS
         while self.node.delivering() and self._loop.time() < deadline:
@@ -67,16 +102,20 @@ class Daemon(Observer):
         await self.network.stop()
         self.pump.stop()
 
-    async def _status(self, caller: Caller, request: Body) -> Body:
+    def describe(self) -> Body:
+        """The part of the status that any user may see."""
         return {
             "schema": STATUS_SCHEMA,
             "node": self.node.name,
             "pid": os.getpid(),
-            "version": version("nodefabric"),
+            "version": VERSION,
             "compiled": not pump.__file__.endswith(".py"),
+            "restarts": self.restarts,
             **self.network.report(),
-            "endpoints": self.clients.report(caller),
         }
+
+    async def _status(self, caller: Caller, request: Body) -> Body:
+        return self.describe() | {"endpoints": self.clients.report(caller)}
 
     # The node calls these in the middle of its work, so whatever may call it back is put off.
 

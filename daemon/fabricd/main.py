@@ -7,69 +7,62 @@ import logging
 import os
 import resource
 import signal
-import socket
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
 import uvloop
 
-from fabric_core.addresses import check_name
-from fabric_core.config import Config, ConfigError, parse_config
-from fabric_core.control import SYSTEM_SOCKET, user_socket
-from fabricd.daemon import Daemon
+from fabricd import systemd
+from fabricd.daemon import VERSION, Daemon
+from fabricd.entry import STOP_SIGNALS
 from fabricd.errors import StartupError
-from fabricd.listener import SocketFile
+from fabricd.listener import SocketFile, claim
+from fabricd.logs import start_logging
+from fabricd.restart import check
+from fabricd.restart.handover import Handover, inherit
+from fabricd.surroundings import SYSTEM_CONFIG, Setup, default_config, load_setup
 
 log = logging.getLogger("fabricd")
 
-SYSTEM_CONFIG = Path("/etc/fabricd/fabricd.toml")
+
+def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup, SocketFile]:
+    if handover is not None:
+        return load_setup(config_path, handover.config), handover.socket_file()
+    listener = systemd.passed_socket()
+    if listener is None:
+        setup = load_setup(config_path)
+        return setup, claim(setup.socket)
+    path = listener.getsockname()
+    setup = load_setup(config_path, None, path)
+    if os.path.realpath(setup.socket) != os.path.realpath(path):
+        raise StartupError(f"`socket` is {setup.socket}, but the socket unit has {path}. Make them alike")
+    return setup, SocketFile(path, listener, None)
 
 
-def load_config(path: Path | None) -> Config:
-    if path is None:
-        return Config()
+async def serve(config_path: Path | None) -> None:
+    handover = inherit()
+    setup, socket_file = _prepare(config_path, handover)
     try:
-        return parse_config(path.read_text(encoding="utf-8"))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except (ConfigError, UnicodeDecodeError) as error:
-        raise StartupError(f"{path}: {error}") from None
-
-
-def node_name(config: Config) -> str:
-    try:
-        return config.node or check_name(socket.gethostname().partition(".")[0], "host name")
-    except ValueError as error:
-        raise StartupError(f"{error}. Set `node` in the config") from None
-
-
-def socket_path(config: Config, config_path: Path | None) -> str:
-    if config.socket:
-        return config.socket
-    system = os.geteuid() == 0 or config_path == SYSTEM_CONFIG
-    return SYSTEM_SOCKET if system else user_socket(os.environ, os.geteuid())
-
-
-async def serve(config_path: Path | None, stopping: asyncio.Event) -> None:
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stopping.set)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
-    config = load_config(config_path)
-    daemon = Daemon(config, node_name(config))
-    path = socket_path(config, config_path)
-    socket_file = SocketFile(path, private=path == user_socket(os.environ, os.geteuid()))
-    try:
-        await daemon.start(socket_file)
-        # A full collection stops every message for as long as it takes, and little here is cyclic garbage.
+        daemon = Daemon(setup.config, setup.node, socket_file, handover)
+        del handover  # it holds a copy of every queued message
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, daemon.stopping.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        await daemon.start()
+        # A full collection stops every message while it runs, and little here is cyclic garbage.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        log.info('node "%s" is ready at %s', daemon.node.name, path)
-        await stopping.wait()
+        gc.enable()
+        state = f'node "{daemon.node.name}" is ready at {socket_file.path}'
+        log.info("%s%s", state, f", restarted as {VERSION}" if daemon.restarts else "")
+        systemd.notify("READY=1", f"STATUS={state}")
+        systemd.feed_watchdog()
+        await daemon.stopping.wait()
+        systemd.notify("STOPPING=1")
         await daemon.stop()
     finally:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         socket_file.remove()
     log.info("stopped")
 
@@ -77,16 +70,24 @@ async def serve(config_path: Path | None, stopping: asyncio.Event) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="fabricd", description="Carry this node's messages.")
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help=f"for root, the default is {SYSTEM_CONFIG} if it exists"
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help=f"default: {SYSTEM_CONFIG} for root, else ~/.config/fabricd/fabricd.toml, if it exists",
     )
-    parser.add_argument("--version", action="version", version=version("nodefabric"))
-    path = parser.parse_args().config
-    if path is None and os.geteuid() == 0 and SYSTEM_CONFIG.exists():
-        path = SYSTEM_CONFIG
-    logging.basicConfig(level=logging.INFO, format="fabricd: %(message)s", force=True)
+    parser.add_argument("--version", action="version", version=VERSION)
+    parser.add_argument(check.OPTION, dest="check", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    path = arguments.config or default_config()
+    start_logging()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        uvloop.run(serve(path, asyncio.Event()))
+        if arguments.check:
+            incumbent = msgspec.json.decode(sys.stdin.buffer.read(), type=check.Incumbent)
+            sys.stdout.buffer.write(check.check_takeover(path, incumbent).encode())
+        else:
+            uvloop.run(serve(path))
     except StartupError as error:
-        sys.exit(f"fabricd: {error}")
+        log.error("%s", error)
+        sys.exit(1)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import select
 import socket
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Final
 
@@ -17,6 +16,7 @@ from fabric_core.control import Body, Unpacker, pack
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CALLERS_PER_USER, MAX_CONTROL_REQUEST
 from fabricd.errors import Refusal
+from fabricd.shares import Shares, is_privileged
 
 log = logging.getLogger(__name__)
 
@@ -26,24 +26,32 @@ Handler = Callable[["Caller", Body], Awaitable[Body | None]]
 
 
 class Caller:
-    """One connection. Its requests are served one at a time."""
+    """One connection. Its requests are served one at a time.
+
+    Every byte is in the socket or in a field here, never in a task, so a restart may come at any moment.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        sock.setblocking(False)
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid: int
         self.uid: int
         self.pid, self.uid, _ = struct.unpack("3I", credentials)
         self.unpacker = Unpacker(MAX_CONTROL_REQUEST)
+        self.serving: Body | None = None  # the request that has no reply yet
+        self.unsent = b""  # of the last reply
         self.on_hangup: Callable[[], None] | None = None
 
     @property
     def privileged(self) -> bool:
-        return self.uid in (0, os.geteuid())
+        return is_privileged(self.uid)
 
     def tell(self, body: Body, fds: list[int] | None = None) -> None:
         """Send a short message now. A caller that has left no room for one is hung up on."""
         data = pack(body)
+        if self.unsent:
+            self.hang_up()
         try:
             sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data)
         except OSError:
@@ -61,16 +69,32 @@ class Caller:
         return bool(watched.poll(0))
 
 
+async def _ready(sock: socket.socket, writing: bool = False) -> None:
+    loop = asyncio.get_running_loop()
+    add, remove = (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
+    event = asyncio.Event()
+    add(sock.fileno(), event.set)
+    try:
+        await event.wait()
+    finally:
+        remove(sock.fileno())
+
+
 class Server:
     def __init__(self) -> None:
         self.callers: dict[Caller, asyncio.Task[None]] = {}
         self.deputies: dict[int, int] = {}  # the pid of a child of ours, and the uid that it acts for
         self._commands: dict[str, tuple[Handler, bool]] = {}
+        self.shares = Shares()
         self._per_user: Counter[int] = Counter()
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by uid
         self._accepting: asyncio.Task[None] | None = None
 
     def command(self, op: str, handler: Handler, privileged: bool = False) -> None:
-        """A handler returns the reply, or None if it has dealt with that itself. It may raise `Refusal`."""
+        """A handler returns the reply, or None if it has dealt with that itself. It may raise `Refusal`.
+
+        One that a restart interrupts at an `await` is run again by the new daemon, from its start.
+        """
         self._commands[op] = handler, privileged
 
     def start(self, listener: socket.socket) -> None:
@@ -87,7 +111,9 @@ class Server:
         failing = False
         while True:
             try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                sock, _ = listener.accept()
+            except BlockingIOError:
+                await _ready(listener)
             except OSError as error:
                 if not failing:
                     log.warning(
@@ -97,31 +123,31 @@ class Server:
                 await asyncio.sleep(ACCEPT_PAUSE)
             else:
                 failing = False
-                self.adopt(Caller(sock))
+                self._admit(Caller(sock))
                 await asyncio.sleep(0)
 
-    def adopt(self, caller: Caller) -> None:
-        caller.socket.setblocking(False)
+    def _admit(self, caller: Caller) -> None:
         caller.uid = self.deputies.get(caller.pid, caller.uid)
-        if self._per_user[caller.uid] >= MAX_CALLERS_PER_USER:
-            message = f"this user has {MAX_CALLERS_PER_USER} connections to the daemon"
-            caller.tell({"error": "LimitExceeded", "message": message})
+        try:
+            if self._per_user[caller.uid] >= MAX_CALLERS_PER_USER:
+                message = f"this user has {MAX_CALLERS_PER_USER} connections to the daemon"
+                raise Refusal(message, "LimitExceeded")
+            self.shares.check(caller.uid, 1)
+        except Refusal as refusal:
+            caller.tell({"error": refusal.kind, "message": str(refusal)})
             caller.socket.close()
-            return
+        else:
+            self.adopt(caller)
+
+    def adopt(self, caller: Caller) -> None:
         self._per_user[caller.uid] += 1
+        self.shares.held[caller.uid] += 1
         self.callers[caller] = asyncio.create_task(self._serve(caller))
 
     async def _serve(self, caller: Caller) -> None:
-        loop = asyncio.get_running_loop()
         try:
-            while True:
-                while (request := caller.unpacker.next()) is not None:
-                    if (reply := await self._run(caller, request)) is not None:
-                        await loop.sock_sendall(caller.socket, pack(reply))
-                    await asyncio.sleep(0)  # a caller that pipelines must not keep the loop
-                if not (data := await loop.sock_recv(caller.socket, 1 << 16)):
-                    break
-                caller.unpacker.feed(data)
+            while await self._step(caller):
+                pass
         except ProtocolError as error:
             caller.tell({"error": "FabricError", "message": f"not a request: {error}"})
         except OSError:
@@ -129,9 +155,32 @@ class Server:
         finally:
             del self.callers[caller]
             self._per_user[caller.uid] -= 1
+            self.shares.held[caller.uid] -= 1
             if caller.on_hangup is not None:
                 caller.on_hangup()
             caller.socket.close()
+
+    async def _step(self, caller: Caller) -> bool:
+        """Write, serve or read. False once the caller has hung up."""
+        if caller.unsent:
+            try:
+                caller.unsent = caller.unsent[caller.socket.send(caller.unsent) :]
+            except BlockingIOError:
+                await _ready(caller.socket, writing=True)
+            return True
+        # One step for each user in a turn of the loop, however many connections they keep busy.
+        async with self._turns[caller.uid]:
+            await asyncio.sleep(0)
+        if caller.serving is None:
+            caller.serving = caller.unpacker.next()
+        if caller.serving is not None:
+            reply = await self._run(caller, caller.serving)
+            caller.serving, caller.unsent = None, b"" if reply is None else pack(reply)
+            return True
+        await _ready(caller.socket)
+        data = caller.socket.recv(1 << 16)
+        caller.unpacker.feed(data)
+        return bool(data)
 
     async def _run(self, caller: Caller, request: Body) -> Body | None:
         op = request.get("op")

@@ -128,7 +128,8 @@ class LocalRails:
         try:
             rail.open()
         except RailDown as why:
-            if starting and isinstance(why, PortTaken):
+            # After a restart in place there are jobs to keep, so the rail is merely down.
+            if starting and isinstance(why, PortTaken) and not self._switchboard.daemon.restarts:
                 raise StartupError(f'rail "{rail.name}": {why}') from None
             if str(why) != rail.failure:
                 rail.failure = str(why)

@@ -1,0 +1,27 @@
+"""`fabricctl restart`."""
+
+import click
+
+from fabricctl.common import ask, json_option, plain, print_json, socket_option
+
+PATIENCE = 150.0  # the daemon gives its check a minute, and then loads the same code again
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Restart even if the pause is likely to outlast peer_timeout.")
+@json_option
+@socket_option
+def command(force: bool, as_json: bool, socket: str | None) -> None:
+    """Load new code and config, while clients carry on.
+
+    The daemon first checks what is installed. If it refuses, nothing changes and the exit status is 1.
+    """
+    answer = ask("restart", socket, force=force, timeout=PATIENCE)
+    if as_json:
+        print_json(answer)
+        return
+    release = " -> ".join(dict.fromkeys((answer["previous_version"], answer["version"])))
+    kept = f"{answer['endpoints']} endpoint{'s' * (answer['endpoints'] != 1)}"
+    click.echo(plain(f"Restarted {answer['node']} ({release}) in {answer['seconds']:.2f} s, keeping {kept}."))
+    if late := answer["late_peers"]:
+        click.echo(plain(f"Not fully joined yet: {', '.join(late)}. See `fabricctl status`."), err=True)

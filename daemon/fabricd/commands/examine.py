@@ -1,0 +1,149 @@
+"""Gathers what `fabricctl doctor` judges: the daemon's own limits and kernel settings, and its peers'."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import resource
+import socket
+import stat
+import sys
+import termios
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+
+from fabric_core.control import Body
+from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, OLDEST_WIRE_VERSION, WIRE_VERSION
+from fabric_core.wire.handshake import MAGIC, PREFIX
+from fabricd.commands.inquiry import Inquiry
+from fabricd.server import Caller
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+PATIENCE: Final = 1.5  # for a peer's answer, and for each half of a probe
+PROBES_PER_RAIL: Final = 8
+SYSCTLS: Final = ("net.core.rmem_max", "net.core.wmem_max")
+CAP_IPC_LOCK: Final = 14
+
+
+class _Settings(msgspec.Struct):
+    """What should agree between two nodes."""
+
+    peer_timeout: float
+    mtus: dict[str, int]  # by rail
+
+
+def _limit(kind: int) -> int | None:
+    soft = resource.getrlimit(kind)[0]
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def _may_lock_any() -> bool:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return bool(int(fields["CapEff"], 16) >> CAP_IPC_LOCK & 1)
+
+
+def _sysctls() -> dict[str, int]:
+    values = {}
+    for name in SYSCTLS:
+        with contextlib.suppress(OSError):  # a network namespace may hide it
+            values[name] = int(Path("/proc/sys", *name.split(".")).read_text())
+    return values
+
+
+def _key(key_file: str | None) -> Body | None:
+    if key_file is None:
+        return None
+    path = os.path.expanduser(key_file)
+    try:
+        return {"path": path, "mode": stat.S_IMODE(os.stat(path).st_mode)}
+    except OSError as error:
+        return {"path": path, "error": error.strerror}
+
+
+def _place(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+async def _swallows_full_packets(ours: str, theirs: str) -> bool:
+    """Whether a TCP rail's path carries a handshake's small packets, and then loses one of full size.
+
+    The probe is an unfinished hello, which the peer takes in and drops without a word.
+    """
+    loop = asyncio.get_running_loop()
+    family = socket.AF_INET6 if ours.startswith("[") else socket.AF_INET
+    probe = PREFIX.pack(MAGIC, OLDEST_WIRE_VERSION, WIRE_VERSION, MAX_HANDSHAKE_MESSAGE)
+    try:
+        with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
+            sock.bind((_place(ours)[0], 0))
+            async with asyncio.timeout(PATIENCE):
+                await loop.sock_connect(sock, _place(theirs))
+            sock.send(probe.ljust(MAX_HANDSHAKE_MESSAGE))
+            deadline = loop.time() + PATIENCE
+            while int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder):
+                if loop.time() > deadline:
+                    return not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                await asyncio.sleep(0.01)
+    except OSError:
+        pass  # a firewall may let only the peer dial
+    return False
+
+
+class _Examination:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._inquiry = Inquiry(daemon, "settings", (bool, _Settings), lambda peer, _: self._settings())
+        self._survey: asyncio.Task[Body] | None = None
+
+    def _settings(self) -> _Settings:
+        rails = self._daemon.network.local.rails.values()
+        mtus = {rail.name: mtu for rail in rails if (mtu := rail.report().get("mtu"))}
+        return _Settings(self._daemon.config.peer_timeout, mtus)
+
+    async def examine(self, caller: Caller, request: Body) -> Body:
+        daemon = self._daemon
+        # Callers share one survey, so that no user can multiply its traffic.
+        if self._survey is None or self._survey.done():
+            self._survey = asyncio.create_task(self._survey_peers())
+        return {
+            **await asyncio.shield(self._survey),
+            "uid": os.geteuid(),
+            "nofile": _limit(resource.RLIMIT_NOFILE),
+            "descriptors": daemon.server.shares.held.total(),
+            "memlock": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
+            "sysctls": _sysctls(),
+            "key": _key(daemon.config.key_file),
+            "peer_timeout": daemon.config.peer_timeout,
+            "rdma_devices": sorted(path.name for path in Path("/sys/class/infiniband").glob("*")),
+        }
+
+    async def _survey_peers(self) -> Body:
+        status = self._daemon.describe()
+        peers = [peer for peer in status["peers"] if peer["state"] != "down"]
+        answers = asyncio.gather(*(self._inquiry.ask(peer["node"], True, PATIENCE) for peer in peers))
+        paths = []
+        for rail in status["rails"]:
+            of_rail = [
+                (peer["node"], rail["name"], rail["address"], link["address"])
+                for peer in peers
+                for link in peer["links"]
+                if (link["rail"], link["kind"], link["index"], link["state"])
+                == (rail["name"], "tcp", 0, "up")
+            ]
+            paths += of_rail[:: len(of_rail) // PROBES_PER_RAIL + 1]
+        verdicts = await asyncio.gather(*(_swallows_full_packets(*path[2:]) for path in paths))
+        return {
+            "status": status,
+            "peer_settings": dict(zip((peer["node"] for peer in peers), await answers, strict=True)),
+            "black_holes": [path[:2] for path, swallows in zip(paths, verdicts, strict=True) if swallows],
+        }
+
+
+def install(daemon: Daemon) -> None:
+    daemon.server.command("examine", _Examination(daemon).examine)

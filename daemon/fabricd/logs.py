@@ -1,0 +1,31 @@
+"""Log lines, for a terminal or for the journal."""
+
+import logging
+import os
+import sys
+from typing import Final
+
+PRIORITIES: Final = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}  # syslog's
+
+
+class _Lines(logging.Formatter):
+    """One line for each event, whatever a client or a peer has put in its text."""
+
+    def __init__(self, journal: bool) -> None:
+        super().__init__()
+        self._journal = journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = ["".join(char if char.isprintable() else ascii(char)[1:-1] for char in record.getMessage())]
+        if record.exc_info:
+            lines += self.formatException(record.exc_info).splitlines()
+        prefix = f"<{PRIORITIES.get(record.levelno, 2)}>" if self._journal else "fabricd: "
+        return "\n".join(prefix + line for line in lines)
+
+
+def start_logging() -> None:
+    # The variable is inherited, also by programs whose stderr has since been sent elsewhere.
+    stream = os.fstat(sys.stderr.fileno())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

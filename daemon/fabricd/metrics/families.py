@@ -1,0 +1,89 @@
+"""The metrics. Anyone who reaches the port can read them, so none names a user or an endpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Final
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+Row = dict[str, Any]
+Table = dict[str, tuple[str, Callable[[Any], float]]]  # a name that ends in _total is a counter's
+
+NODE: Final[Table] = {
+    "restarts_total": ("Restarts in place since the process began.", lambda daemon: daemon.restarts),
+    "endpoints": ("Open endpoints.", lambda daemon: len(daemon.clients.by_caller)),
+    "evictions_total": ("Endpoints closed for a corrupt ring.", lambda daemon: daemon.clients.evictions),
+    "user_memory_limit_bytes": ("memory_per_user.", lambda daemon: daemon.clients.allowance),
+    "user_memory_max_bytes": (
+        "What the user who holds most has of memory_per_user.",
+        lambda daemon: max(daemon.clients.footprints().values(), default=0),
+    ),
+}
+MAILBOXES: Final[Table] = {
+    "posted_receives": ("Receives that wait for a message.", lambda all_: sum(m.posted() for m in all_)),
+    "unexpected_messages": (
+        "Messages that wait for a receive.",
+        lambda all_: sum(m.unexpected() for m in all_),
+    ),
+}
+RAIL: Final[Table] = {
+    "rail_up": ("Whether the rail is open.", lambda rail: rail["state"] == "up"),
+    "rail_drained": ("Whether the rail is drained.", lambda rail: rail["drained"]),
+    "rail_strays_total": ("Callers that were turned away.", lambda rail: rail["strays"]),
+}
+PEER: Final[Table] = {
+    "peer_up": ("Whether any link to the peer is up.", lambda peer: peer["state"] != "down"),
+    "peer_listed": ("Whether the peer is under [peers].", lambda peer: peer["listed"]),
+}
+LINK: Final[Table] = {
+    "link_up": ("Whether the link is up or idle.", lambda link: link["state"] != "down"),
+    "link_sent_bytes_total": ("Bytes sent, with headers.", lambda link: link["tx_bytes"]),
+    "link_received_bytes_total": ("Bytes received, with headers.", lambda link: link["rx_bytes"]),
+    "link_losses_total": ("Times that the link has failed.", lambda link: link["losses"]),
+    "link_rtt_seconds": ("The measured round trip.", lambda link: link["rtt_us"] / 1e6),
+}
+
+
+def _families(table: Table, labels: list[str], subjects: Iterable[tuple[list[str], Any]]) -> Iterator[Metric]:
+    subjects = list(subjects)
+    for name, (meaning, read) in table.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"fabricd_{name}", meaning, labels=labels)
+        for values, subject in subjects:
+            family.add_metric(values, float(read(subject)))
+        yield family
+
+
+class _Reading(Collector):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def collect(self) -> Iterator[Metric]:
+        daemon = self._daemon
+        status: Row = daemon.describe()
+        about = [status["node"], status["version"], str(status["compiled"]).lower()]
+        info: Table = {"info": ("The node and its release.", lambda _: 1)}
+        yield from _families(info, ["node", "version", "compiled"], [(about, None)])
+        yield from _families(NODE, [], [([], daemon)])
+        yield from _families(MAILBOXES, [], [([], list(daemon.node.home.names.values()))])
+        yield from _families(RAIL, ["rail", "kind"], (([r["name"], r["kind"]], r) for r in status["rails"]))
+        yield from _families(PEER, ["peer"], (([peer["node"]], peer) for peer in status["peers"]))
+        links = (
+            ([peer["node"], link["rail"], link["peer_rail"], str(link["index"])], link)
+            for peer in status["peers"]
+            for link in peer["links"]
+        )
+        yield from _families(LINK, ["peer", "rail", "peer_rail", "index"], links)
+
+
+def render(daemon: Daemon) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Reading(daemon))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)

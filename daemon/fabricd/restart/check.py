@@ -1,0 +1,100 @@
+"""Whether this code and config could take over from a running daemon. It runs in a child of that daemon.
+
+The two may be of any two releases, so what passes between them can only ever gain optional fields:
+`Incumbent` as JSON on stdin, and then the config's text on stdout or one line of refusal on stderr.
+"""
+
+import contextlib
+import importlib
+import os
+import socket
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from fabric_core.config import VERBS_KINDS, Config
+from fabric_core.limits import OLDEST_WIRE_VERSION, RING_VERSION, STATE_VERSION, WIRE_VERSION
+from fabricd import metrics
+from fabricd.errors import StartupError
+from fabricd.keys import load_key
+from fabricd.rails import nics
+from fabricd.rails.base import FOUND_KINDS, PortTaken, RailDown, rail_class
+from fabricd.rails.discovery import find_rails
+from fabricd.surroundings import load_setup
+
+OPTION: Final = "--check-takeover"
+COLD_START: Final = "Stop the daemon and start it anew, once its jobs have ended"
+
+
+class Incumbent(msgspec.Struct):
+    """The running daemon."""
+
+    node: str
+    socket: str
+    activated: bool  # the socket is the service manager's
+    state_version: int
+    ring_version: int | None  # None if no endpoint is open
+    wire_version: int | None  # None if no peer is joined
+    rails: list[tuple[str, str, int]]  # the kind, address and port of each that is open
+    metrics_port: int | None
+
+
+def check_takeover(config_path: Path | None, incumbent: Incumbent) -> str:
+    """Returns the text of the config. Raises `StartupError`."""
+    _check_formats(incumbent)
+    setup = load_setup(config_path, None, incumbent.socket if incumbent.activated else None)
+    if setup.node != incumbent.node:
+        raise StartupError(f'`node` would change from "{incumbent.node}" to "{setup.node}". {COLD_START}')
+    if os.path.realpath(setup.socket) != os.path.realpath(incumbent.socket):
+        raise StartupError(f"`socket` would change from {incumbent.socket} to {setup.socket}. {COLD_START}")
+    config = setup.config
+    load_key(config)
+    for kind in {*FOUND_KINDS, *(rail.kind for rail in config.rails)}:
+        rail_class(kind)
+    with contextlib.suppress(RailDown):
+        _check_ports(config, incumbent)
+    if config.metrics is not None:
+        importlib.import_module("fabricd.metrics.families")
+        held = config.metrics.port == incumbent.metrics_port
+        metrics.listen(config.metrics._replace(port=0) if held else config.metrics).close()
+    return setup.text
+
+
+def _check_formats(incumbent: Incumbent) -> None:
+    if incumbent.state_version != STATE_VERSION:
+        raise StartupError(
+            f"the running daemon saves its state in format {incumbent.state_version}, and the installed "
+            f"release reads format {STATE_VERSION}. {COLD_START}"
+        )
+    if incumbent.ring_version not in (None, RING_VERSION):
+        raise StartupError(
+            f"the open endpoints use shared-memory format {incumbent.ring_version}, and the installed "
+            f"release uses format {RING_VERSION}. Restart when none is open"
+        )
+    if incumbent.wire_version and not OLDEST_WIRE_VERSION <= incumbent.wire_version <= WIRE_VERSION:
+        raise StartupError(
+            f"the installed release does not speak version {incumbent.wire_version} of the protocol, "
+            f"which the peers use. {COLD_START}"
+        )
+
+
+def _check_ports(config: Config, incumbent: Incumbent) -> None:
+    rails = [rail for rail in config.rails if rail.kind not in VERBS_KINDS]
+    if all(rail.kind in VERBS_KINDS for rail in config.rails) and (config.port or config.key_file):
+        rails = find_rails(config, nics.list_nics(), ())
+    for rail in rails:
+        try:
+            nic = nics.locate(rail)
+        except RailDown:
+            continue  # it starts down, as it would in any daemon
+        if (rail.kind, nic.address, rail.port) in incumbent.rails:
+            continue
+        stream = rail.kind == "tcp"
+        with socket.socket(nic.family, socket.SOCK_STREAM if stream else socket.SOCK_DGRAM) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, stream)
+            try:
+                probe.bind((nic.address, rail.port))
+            except OSError as error:
+                if isinstance(failure := nics.bind_failure(error, rail, nic), PortTaken):
+                    raise StartupError(f'rail "{rail.name}": {failure}') from None

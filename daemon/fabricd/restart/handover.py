@@ -1,0 +1,164 @@
+"""What a daemon leaves for its successor: one record in a memfd, and the descriptors that it names."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+
+from fabric_core.control import Body
+from fabric_core.limits import STATE_VERSION
+from fabric_core.native.system import clock
+from fabric_core.node.node import Node
+from fabric_core.node.state import Settings
+from fabric_core.snapshot import SnapshotError, restore, snapshot
+from fabricd.clients import map_shared
+from fabricd.errors import StartupError
+from fabricd.listener import SocketFile
+from fabricd.server import Caller, Server
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+VARIABLE: Final = "FABRICD_HANDOVER"  # holds the memfd's number
+
+
+class Endpoint(msgspec.Struct):
+    life: int
+    bells: tuple[int, int, int]
+    memfds: dict[int, int]
+
+
+class Connection(msgspec.Struct):
+    fd: int
+    uid: int
+    unread: bytes
+    serving: Body | None
+    unsent: bytes
+    endpoint: Endpoint | None
+
+
+class Handover(msgspec.Struct):
+    """A new field needs a default. Any other change needs a new `STATE_VERSION`."""
+
+    version: int
+    config: str  # the text that was checked, whatever has become of the file since
+    socket: str
+    listener: int
+    lock: int | None
+    connections: list[Connection]
+    deputies: dict[int, int]
+    node: bytes
+    network: dict[str, Any]
+    restarts: int
+
+    def descriptors(self) -> Iterator[int]:
+        yield self.listener
+        if self.lock is not None:
+            yield self.lock
+        for connection in self.connections:
+            yield connection.fd
+            if connection.endpoint is not None:
+                yield from connection.endpoint.bells
+                yield from connection.endpoint.memfds.values()
+
+    def socket_file(self) -> SocketFile:
+        return SocketFile(self.socket, socket.socket(fileno=self.listener), self.lock)
+
+    def restore_node(self, settings: Settings) -> Node:
+        memories = {
+            endpoint.life: {number: map_shared(fd) for number, fd in endpoint.memfds.items()}
+            for connection in self.connections
+            if (endpoint := connection.endpoint)
+        }
+        try:
+            return restore(self.node, settings, memories, clock())
+        except SnapshotError as error:
+            raise StartupError(f"cannot take over from the last daemon: {error}") from None
+
+    def restore_callers(self, daemon: Daemon) -> list[Caller]:
+        """Call it before the pump's first pass. The server has yet to `adopt` them."""
+        callers = []
+        for connection in self.connections:
+            caller = Caller(socket.socket(fileno=connection.fd))
+            caller.uid, caller.serving, caller.unsent = connection.uid, connection.serving, connection.unsent
+            caller.unpacker.feed(connection.unread)
+            if endpoint := connection.endpoint:
+                mailbox = daemon.node.home.mailboxes[endpoint.life]
+                daemon.clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
+            callers.append(caller)
+        for pid, uid in self.deputies.items():
+            _keep_deputy(daemon.server, pid, uid)
+        return callers
+
+
+def _keep_deputy(server: Server, pid: int, uid: int) -> None:
+    """It is still this process's child, but whatever waited for its end has gone."""
+    loop = asyncio.get_running_loop()
+    exited = os.pidfd_open(pid)
+
+    def reap() -> None:
+        loop.remove_reader(exited)
+        os.close(exited)
+        del server.deputies[pid]
+        os.waitpid(pid, 0)
+
+    server.deputies[pid] = uid
+    loop.add_reader(exited, reap)
+
+
+def capture(daemon: Daemon, config: str) -> Handover:
+    """It is good only until the event loop runs again."""
+    node = snapshot(daemon.node)
+    daemon.clients.close_freed()
+    return Handover(
+        STATE_VERSION,
+        config,
+        daemon.socket_file.path,
+        daemon.socket_file.socket.fileno(),
+        daemon.socket_file.lock,
+        [_connection(daemon, caller) for caller in daemon.server.callers],
+        daemon.server.deputies,
+        node,
+        daemon.network.snapshot(),
+        daemon.restarts + 1,
+    )
+
+
+def _connection(daemon: Daemon, caller: Caller) -> Connection:
+    client = daemon.clients.by_caller.get(caller)
+    endpoint = Endpoint(client.mailbox.life, client.bells, client.memfds) if client else None
+    unread = bytes(caller.unpacker.buffer)
+    return Connection(caller.socket.fileno(), caller.uid, unread, caller.serving, caller.unsent, endpoint)
+
+
+def execute(command: list[str], handover: Handover) -> None:
+    """Become `command`. If that fails, raises `OSError` with every descriptor as it was."""
+    with open(os.memfd_create("nodefabric-handover"), "wb") as file, contextlib.ExitStack() as undo:
+        file.write(msgspec.msgpack.encode(handover))
+        file.seek(0)
+        for fd in (file.fileno(), *handover.descriptors()):
+            os.set_inheritable(fd, True)
+            undo.callback(os.set_inheritable, fd, False)
+        os.execve(command[0], command, os.environ | {VARIABLE: str(file.fileno())})
+
+
+def inherit() -> Handover | None:
+    """The handover that this process was executed with, if any. Raises `StartupError`."""
+    if VARIABLE not in os.environ:
+        return None
+    try:
+        with open(int(os.environ.pop(VARIABLE)), "rb") as file:
+            handover = msgspec.msgpack.decode(file.read(), type=Handover)
+        if handover.version != STATE_VERSION:
+            raise ValueError(f"its state has format {handover.version}, not {STATE_VERSION}")
+        for fd in handover.descriptors():
+            os.set_inheritable(fd, False)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise StartupError(f"cannot take over from the last daemon: {error}") from None
+    return handover

@@ -1,0 +1,62 @@
+"""What a daemon takes from its surroundings: its config, its name and the path of its socket."""
+
+from __future__ import annotations
+
+import os
+import socket
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from fabric_core.addresses import check_name
+from fabric_core.config import Config, ConfigError, parse_config
+from fabric_core.control import SYSTEM_SOCKET, user_socket
+from fabric_core.limits import MAX_CONFIG
+from fabricd.errors import StartupError
+
+SYSTEM_CONFIG: Final = Path("/etc/fabricd/fabricd.toml")
+
+
+class Setup(NamedTuple):
+    config: Config
+    text: str  # of the config
+    node: str
+    socket: str
+
+
+def default_config() -> Path | None:
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    path = SYSTEM_CONFIG if os.geteuid() == 0 else Path(home, "fabricd", "fabricd.toml")
+    return path if os.path.exists(path) else None
+
+
+def load_setup(path: Path | None, text: str | None = None, given_socket: str | None = None) -> Setup:
+    """`text` stands for the file's, and `given_socket` for the default. Raises `StartupError`."""
+    try:
+        text = _read(path) if text is None else text
+        config = parse_config(text)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
+    except ConfigError as error:
+        raise StartupError(f"{path}: {error}") from None
+    return Setup(config, text, _node_name(config), config.socket or given_socket or _default_socket(path))
+
+
+def _read(path: Path | None) -> str:
+    if path is None:
+        return ""
+    with path.open(encoding="utf-8-sig") as file:
+        return file.read(MAX_CONFIG + 1)  # the parser refuses what is over the limit
+
+
+def _node_name(config: Config) -> str:
+    try:
+        return config.node or check_name(socket.gethostname().partition(".")[0], "host name")
+    except ValueError as error:
+        raise StartupError(f"{error}. Set `node` in the config") from None
+
+
+def _default_socket(config_path: Path | None) -> str:
+    system = os.geteuid() == 0 or config_path == SYSTEM_CONFIG
+    return SYSTEM_SOCKET if system else user_socket(os.environ, os.geteuid())
