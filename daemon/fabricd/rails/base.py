@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 KINDS: Final = {
     "tcp": "fabricd.rails.tcp:TcpRail",
+    "udp": "fabricd.rails.udp:UdpRail",
 }
 FOUND_KINDS: Final = ("tcp",)  # looked for when the config gives no rail
 HANDSHAKE_TIMEOUT: Final = 5.0

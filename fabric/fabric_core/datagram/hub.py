@@ -78,7 +78,7 @@ class Hub:
         elif token not in self.calls.proved:
             self._rebuff(kind, token)
         else:
-            self.calls.proved[token].confirmed()
+            self.calls.proved[token].confirmed(kind == CLOSE)
             self.receive(data, start, length)
 
     def bounced(self, data: Memory, start: int, length: int, reason: str) -> None:

@@ -111,7 +111,7 @@ class Call:
     def welcomed(self, piece: Piece) -> None:
         if self._agreement is not None or (welcome := self._welcome.add(piece)) is None:
             return
-        if self._needed is not None and not self._needed():
+        if not self._is_needed():
             self.finish("")
             return
         try:
@@ -128,12 +128,17 @@ class Call:
         if self._agreement is not None and piece.answer == self._answer:
             self.finish("the other side restarted, or gave up, during the handshake")
 
-    def confirmed(self) -> None:
+    def confirmed(self, closed: bool) -> None:
         """The listener has spoken on the link, if only to close it."""
-        if self._agreement is not None:
+        if closed and not self._is_needed():
+            self.finish("")  # admitting it could displace the link that the listener preferred
+        elif self._agreement is not None:
             self.cancel()
             link = self._venue.open(self._agreement, self._route)
             self._done(self._venue.host.admit(self._agreement, link, self._generation))
+
+    def _is_needed(self) -> bool:
+        return self._needed is None or self._needed()
 
     def _say(self, kind: int, answer: int, message: bytes) -> None:
         self._kind, self._answer, self._message = kind, answer, message

@@ -21,7 +21,7 @@ class Path:
     def __init__(self, floor: int, ceiling: int) -> None:
         self.mtu = floor
         self._floor = floor
-        self._ceiling = ceiling
+        self.ceiling = ceiling
         self._limit = ceiling  # nothing larger fits
         self._probe = 0  # the size now on its way
         self._probed_after = 0  # a packet number
@@ -32,20 +32,20 @@ class Path:
 
     def next_probe(self, newest: int, now: int) -> int:
         """The size of a probe to send now, behind the datagram `newest`, or 0."""
-        if self._probe or self.mtu == self._ceiling:
+        if self._probe or self.mtu >= self.ceiling:
             return 0
         if now >= self._search_at:
-            self._limit = self._ceiling
+            self._limit = self.ceiling
             self._failures = 0
         if self.mtu >= self._limit:
             return 0
         self._search_at = now + SEARCH_AGAIN
         self._probed_after = newest
-        self._probe = self._ceiling if self._limit == self._ceiling else (self.mtu + self._limit + 1) // 2
+        self._probe = self.ceiling if self._limit == self.ceiling else (self.mtu + self._limit + 1) // 2
         return self._probe
 
     def echoed(self, size: int) -> None:
-        if self.mtu < size <= self._ceiling:
+        if self.mtu < size <= self.ceiling:
             self.mtu = size
             self._probe = self._failures = 0
 
@@ -68,7 +68,7 @@ class Path:
         """Draw the conclusion from a whole ack, or from a time-out."""
         if self._losses >= BLACK_HOLE_LOSSES:
             self.mtu = self._floor
-            self._limit = self._ceiling
+            self._limit = self.ceiling
             self._probe = self._failures = 0
             self._forget_losses()
 

@@ -1,0 +1,102 @@
+"""The UDP rail: one socket for all peers, with handshakes and reliability from the datagram layer."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Final
+
+from fabric_core.config import RailConfig
+from fabric_core.datagram.wire import Route
+from fabric_core.limits import KIB, MIB
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Agreement, Greeting
+from fabricd.rails import nics, udp_socket
+from fabricd.rails.base import Call, Rail, Switchboard, is_introduction
+from fabricd.rails.udp_wire import UdpWire
+
+AMPLE_INTAKE: Final = 1 * MIB
+
+
+class UdpRail(Rail):
+    introduces = True
+
+    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
+        super().__init__(config, switchboard)
+        self._daemon = switchboard.daemon
+        self._nic: nics.Nic
+        self._wire: UdpWire
+
+    def open(self) -> None:
+        nic = nics.locate(self.config)
+        try:
+            sock = udp_socket.open_socket(nic, self.config.port)
+        except OSError as error:
+            raise nics.bind_failure(error, self.config, nic) from None
+        self._wire = UdpWire(sock, self._daemon.pump, self._daemon.key, self, self.config.priority)
+        self._follow(nic)
+        self.advert = self.describe(nic.address, sock.getsockname()[1], nic.prefix, nic=nic.name)
+        if self._wire.intake < AMPLE_INTAKE:
+            self.notice = (
+                f"UDP sockets may buffer only {self._wire.intake // KIB} KiB, which slows a fast network. "
+                f"Set net.core.rmem_max and net.core.wmem_max to {udp_socket.BUFFER}"
+            )
+
+    def check(self) -> None:
+        self._follow(nics.confirm(self.config, self._nic))
+
+    def _follow(self, nic: nics.Nic) -> None:
+        self._nic = nic
+        wire = self._wire
+        wire.floor, wire.ceiling = udp_socket.sizes(nic)
+        for link in wire.hub.roster.links.values():
+            link.path.ceiling = min(wire.ceiling, wire.pool.size)
+
+    def close(self) -> None:
+        self._daemon.pump.touch()
+        self._wire.close(f"rail {self.name} is down")
+
+    async def dial(self, call: Call) -> None:
+        route = self._wire.route(udp_socket.pack_address(call.target.address, call.target.port))
+        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def done(reason: str) -> None:
+            if not outcome.cancelled():
+                outcome.set_result(reason)
+
+        self._daemon.pump.touch()
+        attempt = self._wire.hub.dial(route, call.greeting, done, call.needed)
+        try:
+            if reason := await outcome:
+                raise OSError(reason)
+        finally:
+            attempt.cancel()
+
+    def report(self) -> dict[str, Any]:
+        if self.failure:
+            return {}
+        hub = self._wire.hub
+        paths = [
+            {"address": link.route.label, "datagram_size": link.path.mtu, "resent": link.resent}
+            for link in hub.roster.links.values()
+        ]
+        return {
+            "interface": self._nic.name,
+            "mtu": self._nic.mtu,
+            "stray_datagrams": hub.strays,
+            "paths": paths,
+        }
+
+    # The hub's host.
+
+    def greet(self, theirs: Greeting) -> Greeting:
+        return self.switchboard.greet(self, theirs)
+
+    def generation(self) -> int:
+        return self._daemon.node.generation
+
+    def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
+        objection = self.switchboard.admit(self, agreement, link, generation)
+        return "" if is_introduction(agreement.ours) else objection
+
+    def refused(self, route: Route, reason: str) -> None:
+        self.switchboard.complain(self, route.label, reason)

@@ -1,0 +1,177 @@
+"""Many datagrams in one system call, with segmentation offload in both directions."""
+
+cimport cython
+from libc.errno cimport EAGAIN, errno
+from libc.stdint cimport int64_t, uint16_t
+from libc.string cimport memcmp, memcpy
+
+from fabric_core.native.memory cimport Memory, allocate, zeroed
+
+cdef extern from "<sys/socket.h>" nogil:
+    struct iovec:
+        void* iov_base
+        size_t iov_len
+    struct msghdr:
+        void* msg_name
+        unsigned msg_namelen
+        iovec* msg_iov
+        size_t msg_iovlen
+        void* msg_control
+        size_t msg_controllen
+    struct mmsghdr:
+        msghdr msg_hdr
+        unsigned msg_len
+    struct cmsghdr:
+        size_t cmsg_len
+        int cmsg_level
+        int cmsg_type
+    enum: MSG_DONTWAIT
+    int sendmmsg(int, mmsghdr*, unsigned, int)
+    int recvmmsg(int, mmsghdr*, unsigned, int, void*)
+    cmsghdr* CMSG_FIRSTHDR(msghdr*)
+    unsigned char* CMSG_DATA(cmsghdr*)
+    size_t CMSG_LEN(size_t)
+    size_t CMSG_SPACE(size_t)
+
+cdef extern from "<netinet/udp.h>":
+    enum: SOL_UDP, UDP_SEGMENT, UDP_GRO
+
+cdef enum:
+    SEND_MESSAGES = 64
+    SEND_DATAGRAMS = 512
+    MAX_SEGMENTS = 64  # the kernel's limit
+    MAX_PAYLOAD = 65507
+    RECEIVE_MESSAGES = 32
+    RECEIVE_SIZE = 65536
+    ADDRESS_SIZE = 32
+
+cdef struct Extras:
+    char address[ADDRESS_SIZE]
+    size_t control[4]
+
+cdef struct Outgoing:
+    mmsghdr messages[SEND_MESSAGES]
+    Extras extras[SEND_MESSAGES]
+    iovec datagrams[SEND_DATAGRAMS]
+
+cdef struct Incoming:
+    mmsghdr messages[RECEIVE_MESSAGES]
+    Extras extras[RECEIVE_MESSAGES]
+    iovec spaces[RECEIVE_MESSAGES]
+
+
+cdef bint _can_extend(msghdr* message, Memory address, size_t length, size_t most_segments) noexcept:
+    cdef size_t count = message.msg_iovlen, segment = message.msg_iov[0].iov_len
+    # Only the last segment may be short. A lone datagram takes no short one: it may be a probe, and too large.
+    return (
+        count < most_segments
+        and (length == segment or (length < segment and count > 1))
+        and message.msg_iov[count - 1].iov_len == segment
+        and count * segment + length <= MAX_PAYLOAD
+        and message.msg_namelen == address.size
+        and memcmp(message.msg_name, address.base, address.size) == 0
+    )
+
+
+cdef void _ask_for_segments(msghdr* message) noexcept:
+    cdef uint16_t segment = message.msg_iov[0].iov_len
+    message.msg_controllen = CMSG_SPACE(sizeof(segment))
+    cdef cmsghdr* control = CMSG_FIRSTHDR(message)
+    control.cmsg_level = SOL_UDP
+    control.cmsg_type = UDP_SEGMENT
+    control.cmsg_len = CMSG_LEN(sizeof(segment))
+    memcpy(CMSG_DATA(control), &segment, sizeof(segment))
+
+
+@cython.final
+cdef class SendBatch:
+    def __cinit__(self):
+        self._storage = zeroed(sizeof(Outgoing))
+        self.most_segments = MAX_SEGMENTS
+
+    cpdef bint has_room(self) noexcept:
+        return self._messages < SEND_MESSAGES and self._datagrams < SEND_DATAGRAMS
+
+    cpdef int add(self, Memory address, Memory data, int64_t start, int64_t length) except -1:
+        if not self.has_room() or address.size > ADDRESS_SIZE:
+            raise ValueError("the batch is full, or the address is too long")
+        cdef Outgoing* out = <Outgoing*>self._storage.base
+        cdef iovec* datagram = &out.datagrams[self._datagrams]
+        cdef msghdr* message
+        datagram.iov_base = data.at(start, length)
+        datagram.iov_len = length
+        self._datagrams += 1
+        if self._messages:
+            message = &out.messages[self._messages - 1].msg_hdr
+            if _can_extend(message, address, length, self.most_segments):
+                message.msg_iovlen += 1
+                _ask_for_segments(message)
+                return 0
+        message = &out.messages[self._messages].msg_hdr
+        message.msg_name = memcpy(out.extras[self._messages].address, address.base, address.size)
+        message.msg_namelen = address.size
+        message.msg_iov = datagram
+        message.msg_iovlen = 1
+        message.msg_control = out.extras[self._messages].control
+        message.msg_controllen = 0
+        self._messages += 1
+        return 0
+
+    cpdef int send(self, int fd) noexcept:
+        cdef mmsghdr* messages = (<Outgoing*>self._storage.base).messages + self._first
+        cdef int i, datagrams = 0
+        cdef int sent = sendmmsg(fd, messages, self._messages - self._first, MSG_DONTWAIT)
+        if sent < 0 and errno != EAGAIN:  # the first error may be news of an earlier datagram
+            sent = sendmmsg(fd, messages, self._messages - self._first, MSG_DONTWAIT)
+        self.error = errno if sent < 0 and errno != EAGAIN else 0
+        if sent < 0:
+            sent = 1 if self.error else 0
+        for i in range(sent):
+            datagrams += messages[i].msg_hdr.msg_iovlen
+        self._first += sent
+        if self._first == self._messages:
+            self._first = self._messages = self._datagrams = 0
+        return datagrams
+
+
+@cython.final
+cdef class ReceiveBatch:
+    def __cinit__(self):
+        self.data = allocate(RECEIVE_MESSAGES * RECEIVE_SIZE)
+        self._storage = zeroed(sizeof(Incoming))
+        self._used = RECEIVE_MESSAGES
+
+    cpdef int receive(self, int fd) noexcept:
+        cdef Incoming* room = <Incoming*>self._storage.base
+        cdef msghdr* message
+        cdef int i
+        for i in range(self._used):  # the kernel has changed only these
+            room.spaces[i].iov_base = self.data.base + i * RECEIVE_SIZE
+            room.spaces[i].iov_len = RECEIVE_SIZE
+            message = &room.messages[i].msg_hdr
+            message.msg_name = room.extras[i].address
+            message.msg_namelen = ADDRESS_SIZE
+            message.msg_iov = &room.spaces[i]
+            message.msg_iovlen = 1
+            message.msg_control = room.extras[i].control
+            message.msg_controllen = sizeof(room.extras[i].control)
+        i = recvmmsg(fd, room.messages, RECEIVE_MESSAGES, MSG_DONTWAIT, NULL)
+        self._used = max(i, 0)
+        return self._used
+
+    cpdef int select(self, int index) except -1:
+        if not 0 <= index < self._used:
+            raise IndexError(f"message {index} of {self._used}")
+        cdef mmsghdr* message = &(<Incoming*>self._storage.base).messages[index]
+        cdef cmsghdr* control = CMSG_FIRSTHDR(&message.msg_hdr)
+        cdef int segment = 0
+        if control != NULL and control.cmsg_level == SOL_UDP and control.cmsg_type == UDP_GRO:
+            memcpy(&segment, CMSG_DATA(control), sizeof(segment))
+        self.start = index * RECEIVE_SIZE
+        self.length = message.msg_len
+        self.segment = segment if segment > 0 else self.length
+        return 0
+
+    cpdef bytes source(self):
+        cdef msghdr* message = &(<Incoming*>self._storage.base).messages[self.start // RECEIVE_SIZE].msg_hdr
+        return (<char*>message.msg_name)[:message.msg_namelen]

@@ -1,0 +1,136 @@
+# compile: cython
+"""One UDP socket as a wire of the datagram layer, driven by the pump."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from typing import Final
+
+from fabric_core.datagram.buffers import Buffer, Pool
+from fabric_core.datagram.hub import Hub
+from fabric_core.datagram.meeting import Host
+from fabric_core.datagram.wire import Route, Wire
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory, allocate, borrow
+from fabricd.pump import Pump, Source
+from fabricd.rails import udp_socket
+from fabricd.rails.udp_batch import ReceiveBatch, SendBatch
+
+MAX_DATAGRAM: Final = 8972  # fills a jumbo frame
+BUFFERS: Final = 2048
+
+
+class UdpRoute(Route):
+    def __init__(self, address: bytes, floor: int, ceiling: int) -> None:
+        super().__init__(udp_socket.describe_address(address), floor, ceiling)
+        self.address: Memory = borrow(address)
+
+
+class UdpWire(Wire):
+    """Gathers datagrams until `flush`. A buffer is complete once the kernel has copied or refused it."""
+
+    def __init__(self, sock: socket.socket, pump: Pump, key: bytes, host: Host, priority: int) -> None:
+        pool = Pool(allocate(BUFFERS * MAX_DATAGRAM), MAX_DATAGRAM)
+        super().__init__("udp", pool, 0, udp_socket.intake(sock))
+        self.floor = 0  # of new routes
+        self.ceiling = 0
+        self.hub = Hub(self, key, host, priority)
+        self._socket = sock
+        self._fd: int = sock.fileno()
+        self._pump = pump
+        self._source: Source = _Events(self)
+        self._incoming = ReceiveBatch()
+        self._outgoing = SendBatch()
+        self._batched: Fifo[Buffer] = Fifo()
+        self._waiting: Fifo[Buffer] = Fifo()  # for room in the batch
+        self._waiting_routes: Fifo[UdpRoute] = Fifo()
+        self._full = False  # the socket
+        pump.watch(self._fd, self._source, False)
+
+    def close(self, reason: str) -> None:
+        self.hub.close(reason)
+        self._pump.unwatch(self._fd)
+        self._socket.close()
+        self._fd = -1
+
+    def route(self, address: bytes) -> Route:
+        return UdpRoute(address, self.floor, self.ceiling)
+
+    def time(self) -> int:
+        return self._pump.now
+
+    def wake_by(self, deadline: int) -> None:
+        self._pump.call_at(self._source, deadline)
+
+    def origin(self) -> Route | None:
+        return self.route(self._incoming.source())
+
+    # Sending.
+
+    def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
+        self._waiting.push(buffer)
+        self._waiting_routes.push(route)  # type: ignore[arg-type]
+
+    def flush(self) -> None:
+        if not self._full:
+            self.write()
+
+    def write(self) -> None:
+        full = False
+        while not full and (self._waiting.count or self._batched.count):
+            self._fill_batch()
+            count = self._outgoing.send(self._fd)
+            if self._outgoing.error:
+                self._refused(self._batched.peek(), self._outgoing.error)
+            for _ in range(count):
+                buffer: Buffer = self._batched.pop()
+                self.pool.complete(buffer.index)
+            full = count == 0
+        if full != self._full:
+            self._full = full
+            self._pump.watch(self._fd, self._source, full)
+
+    def _fill_batch(self) -> None:
+        while self._waiting.count and self._outgoing.has_room():
+            buffer: Buffer = self._waiting.pop()
+            route: UdpRoute = self._waiting_routes.pop()
+            self._outgoing.add(route.address, self.pool.memory, buffer.start, buffer.length)
+            self._batched.push(buffer)
+
+    def _refused(self, buffer: Buffer, error: int) -> None:
+        if error == errno.EIO:  # the NIC cannot compute checksums, which segmentation needs
+            self._outgoing.most_segments = 1
+        elif error in udp_socket.FATAL:
+            self.hub.bounced(self.pool.memory, buffer.start, buffer.length, udp_socket.FATAL[error])
+
+    # Receiving.
+
+    def read(self) -> None:
+        batch = self._incoming
+        count = batch.receive(self._fd)
+        for index in range(count):
+            batch.select(index)
+            start = batch.start
+            end = start + batch.length
+            while start < end:
+                self.hub.receive(batch.data, start, min(batch.segment, end - start))
+                start += batch.segment
+        if not count:
+            for data, reason in udp_socket.bounces(self._socket):
+                self.hub.bounced(borrow(data), 0, len(data), reason)
+
+
+class _Events(Source):
+    def __init__(self, wire: UdpWire) -> None:
+        super().__init__()
+        self._wire = wire
+
+    def ready(self, readable: bool, writable: bool) -> None:
+        if writable:
+            self._wire.write()
+        if readable:
+            self._wire.read()
+
+    def tick(self, now: int) -> None:
+        self._wire.hub.tick()
