@@ -34,7 +34,7 @@ class Children:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, command: Sequence[str | bytes], **options: Any) -> Child:
-        process = subprocess.Popen(command, start_new_session=True, preexec_fn=_die_with_parent, **options)
+        process = subprocess.Popen(command, process_group=0, preexec_fn=_die_with_parent, **options)
         child = self._running[process.pid] = Child(process, asyncio.get_running_loop().create_future())
         return child
 
