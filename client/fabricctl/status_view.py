@@ -15,7 +15,7 @@ LinkKey = tuple[str, str, int]
 Rates = dict[LinkKey, tuple[float, float]]
 
 ROWS = 24  # of healthy links, and of endpoints; the rest are counted
-STYLES = {"up": "green", "idle": "dim", "degraded": "yellow", "drained": "yellow", "down": "bold red"}
+STYLES = {"up": "green", "idle": "dim", "down": "bold red"}
 
 
 def problems(status: Status) -> list[str]:
@@ -83,7 +83,9 @@ def _headline(status: Status) -> Text:
 
 
 def _state(entry: Status) -> Text:
-    return Text(entry["state"], STYLES.get(entry["state"], ""))
+    marks = [mark for mark in ("drained", "suspect") if entry.get(mark) and entry["state"] == "up"]
+    state = marks[0] if marks else entry["state"]
+    return Text(state, STYLES.get(state, "yellow"))
 
 
 def _rails(status: Status) -> Table:

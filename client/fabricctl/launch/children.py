@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -56,6 +57,12 @@ class Children:
         except ChildProcessError:
             return False
         return True
+
+
+def allow_many_files() -> None:
+    """Each child takes a few pipes, and the usual soft limit is 1,024 descriptors."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _die_with_parent() -> None:

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from typing import IO, Any
 import nodefabric
 from fabricctl.common import NO_DAEMON, PROBLEM
 from fabricctl.launch import messages
-from fabricctl.launch.children import Child, Children
+from fabricctl.launch.children import Child, Children, allow_many_files
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
 from nodefabric._control import find_socket, request
 
@@ -200,8 +199,7 @@ async def _writer(pipe: IO[bytes]) -> asyncio.StreamWriter:
 
 
 async def main() -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     loop, orders = asyncio.get_running_loop(), asyncio.StreamReader()
     transport, _ = await loop.connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(orders), sys.stdin.buffer

@@ -9,6 +9,7 @@ from typing import Any
 
 from fabricctl.common import PROBLEM
 from fabricctl.launch import messages
+from fabricctl.launch.children import allow_many_files
 from fabricctl.launch.site import Site
 from fabricctl.launch.terminal import Terminal
 
@@ -48,6 +49,7 @@ class Launcher:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self) -> Outcome:
+        allow_many_files()
         self._catch_signals()
         self._tasks += [asyncio.create_task(self._follow(site)) for site in self._sites]
         await self._over.wait()
@@ -67,7 +69,7 @@ class Launcher:
             self._fail(PROBLEM, f"{stage} {site.host}")
         except BrokenPipeError:
             self._fail(128 + signal.SIGPIPE, "")
-        except OSError as error:
+        except Exception as error:  # whatever it is, the job must end, and not with status 0
             self._fail(PROBLEM, f"{site.host}: {error}")
         finally:
             self._forget(site)
