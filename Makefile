@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CYTHON_CACHE_DIR ?= $(CURDIR)/.cache/cython
 
 ROOTS := fabric daemon client
 COMPILED := $(shell grep -rlx --include='*.py' '\# compile: cython' $(ROOTS); find $(ROOTS) -name '*.pyx' -o -name '*.pxd')
@@ -33,22 +34,22 @@ bench: $(VENV)/.tools ## measure beside Open MPI, UCX and pyzmq; ARGS go to `pyt
 	python -m benchmarks $(ARGS)
 
 clean: ## remove .venv and everything built
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) .cache build dist
 	find $(ROOTS) \( -name '*.so' -o -name '*.egg-info' \) -prune -exec rm -r {} +
 
-# Building inside .venv keeps build/, so that a change recompiles only its own module.
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	pip install -q --upgrade setuptools 'cython<4'
-	pip install -q --no-build-isolation -e .
+define install
+$(PYTHON) -m venv $(VENV)
+$(VENV)/bin/pip install -q --upgrade setuptools 'cython<4'
+$(VENV)/bin/pip install -q --no-build-isolation -e .
+endef
+
+# pip compiles every module each time, and setup.py only those that have changed.
+$(VENV)/.compiled: pyproject.toml setup.py tools/cythonic.py fabric/fabric_core/limits.py $(COMPILED)
+	$(if $(filter pyproject.toml,$?),$(install),$(VENV)/bin/python setup.py -q build_ext --inplace)
 	touch $@
 
-$(VENV)/.compiled: $(VENV)/.installed $(COMPILED) fabric/fabric_core/limits.py setup.py tools/cythonic.py
-	python setup.py -q build_ext --inplace
-	touch $@
-
-# The install above has compiled everything, so this asks pip only for the `dev` extra's packages.
+# Asked for `.[dev]`, pip would compile everything again, so it gets only that extra's packages.
 $(VENV)/.tools: pyproject.toml | $(VENV)/.compiled
 	python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $@.txt
-	pip install -q -r $@.txt
+	$(VENV)/bin/pip install -q -r $@.txt
 	touch $@
