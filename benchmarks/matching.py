@@ -39,7 +39,7 @@ def run(report: Report) -> None:
     with pairs.nodes("a", "b") as (a, b):
         for trial in (unexpected_messages, posted_receives):
             costs: dict[int, list[float]] = {SHORT: [], LONG: []}
-            for queued in [SHORT, LONG] * 5:
+            for queued in [SHORT, LONG] * 3:
                 with (
                     nodefabric.sync.open(socket=a.socket) as sender,
                     nodefabric.sync.open(socket=b.socket) as to,

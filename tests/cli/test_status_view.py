@@ -1,0 +1,61 @@
+import pytest
+
+from fabricctl.common import console
+from fabricctl.status_view import link_rates, problems, render
+
+
+def link(state="up", tx_bytes=0, **more):
+    return {
+        "rail": "r0",
+        "kind": "tcp",
+        "state": state,
+        "tx_bytes": tx_bytes,
+        "rx_bytes": 0,
+        "rtt_us": 31,
+    } | more
+
+
+def peer(node, state, *links, listed=True):
+    return {"node": node, "state": state, "listed": listed, "links": links}
+
+
+def status(*peers, rail="up"):
+    rails = [{"name": "r0", "kind": "tcp", "state": rail}]
+    return {"node": "a", "pid": 1, "compiled": True, "rails": rails, "peers": peers, "endpoints": []}
+
+
+def text(report, **options):
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(render(report, **options))
+    return captured.get()
+
+
+@pytest.mark.parametrize(
+    ("report", "expected"),
+    [
+        (status(peer("b", "up", link(), link("idle"))), []),
+        (status(peer("b", "down", listed=False)), []),
+        (status(peer("b", "down", link("down"))), ["peer b is down"]),
+        (status(peer("b", "degraded", link(), link("down"), listed=False)), ["a link to b on r0 is down"]),
+        (status(rail="down"), ["rail r0 is down"]),
+    ],
+)
+def test_a_down_rail_link_or_listed_peer_is_a_problem(report, expected):
+    assert problems(report) == expected
+
+
+def test_each_link_of_a_rail_has_its_own_rate():
+    before = status(peer("b", "up", link(tx_bytes=100), link(tx_bytes=0)))
+    after = status(peer("b", "up", link(tx_bytes=300), link(tx_bytes=4096)))
+    rates = link_rates(before, after, 2.0)
+    assert list(rates.values()) == [(100, 0), (2048, 0)]
+    assert "2.0 KiB/s" in text(after, rates=rates)
+
+
+def test_one_bad_peer_among_a_thousand_is_on_the_first_screen():
+    healthy = [peer(f"n{number}", "up", link()) for number in range(999)]
+    shown = text(status(*healthy, peer("z", "degraded", link(), link("down", reason="[red]cut\x1b[0m"))))
+    assert len(shown.splitlines()) < 35
+    assert r"[red]cut\x1b[0m" in shown
+    assert "more peers, all up" in shown
