@@ -7,10 +7,14 @@ import secrets
 import stat
 import tempfile
 from pathlib import Path
+from typing import Final
 
 from fabric_core.config import Config
 from fabric_core.limits import MAX_KEY, MIN_KEY
 from fabricd.errors import StartupError
+
+# No variable chooses the place: a user's service and their shell must arrive at the same key.
+PRIVATE_KEYS: Final = Path("/tmp")
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +47,7 @@ def _read_key(path: Path) -> bytes:
 
 
 def _private_key() -> bytes:
-    # No variable chooses the folder: a user's service and their shell must arrive at the same key.
-    folder = Path(f"/tmp/nodefabric-key-{os.geteuid()}")
+    folder = PRIVATE_KEYS / f"nodefabric-key-{os.geteuid()}"
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()

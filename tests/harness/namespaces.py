@@ -11,7 +11,7 @@ import json
 import secrets
 import subprocess
 
-from harness.daemons import Daemon, until
+from harness.daemons import Daemon, toml, until
 
 
 class Host:
@@ -166,16 +166,10 @@ class Testbed:
 
     def daemon(self, name, rails=(), peers=None, **keys):
         """A daemon on the host `name`, not yet started. `rails` are the `[[rail]]` tables, as dicts."""
-        keys = {
-            "node": name,
-            "socket": str(self.folder / f"{name}.sock"),
-            "key_file": str(self.key_file),
-            **keys,
-        }
-        tables = [("", keys), *(("[[rail]]", rail) for rail in rails), ("[peers]", peers or {})]
+        keys = {"key_file": str(self.key_file), **keys}
+        tables = [("", keys), *(("[[rail]]\n", rail) for rail in rails), ("[peers]\n", peers or {})]
         text = "".join(
-            f"{title}\n"
-            + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items() if value is not None)
+            title + toml({key: value for key, value in table.items() if value is not None})
             for title, table in tables
         )
         self.daemons.append(Daemon(self.folder, name, text, prefix=self.host(name).prefix))
@@ -202,9 +196,10 @@ class Testbed:
         ]
         daemons = [self.daemon(name, tables, peers, **keys) for name in names]
         for daemon in daemons:
-            daemon.start()
+            daemon.start(wait=False)
         expected = (len(names) - 1) * sum(table["links"] for table in tables)
         for daemon in daemons:
+            daemon.wait_ready()
             until(lambda daemon=daemon: len(links_of(daemon, state="up")) == expected)
         return daemons
 
@@ -213,6 +208,8 @@ class Testbed:
             daemon.kill()
         for host in self.hosts.values():
             host.close()
+        for daemon in self.daemons:
+            daemon.stop()  # it is dead by now, and this checks its log
 
 
 def links_of(daemon, **fields):
