@@ -15,6 +15,8 @@ LOADED: Final = 8 * KIB  # with less in flight, acks time the round trip and not
 SAMPLE_TIME: Final = 8 * MILLISECOND
 SAMPLE_BYTES: Final = 8 * MIB
 FLOOR_LIFE: Final = 10 * SECOND
+RATE_LIFE: Final = SECOND // 2
+FIRST_RATE: Final = 60  # bytes per microsecond: about 500 Mbit/s
 
 
 class Gauge:
@@ -24,7 +26,7 @@ class Gauge:
         self.in_flight = 0  # bytes written and not yet acknowledged
         self.rtt = 0  # smoothed, of frames that found the link empty
         self.floor = NEVER  # the shortest recent round trip
-        self.rate = 60.0  # bytes per microsecond
+        self.rate: float = FIRST_RATE
         self.window = 2 * MIN_WINDOW
         self.chunk = 2 * MIN_CHUNK
         self._floor_at = 0
@@ -33,7 +35,7 @@ class Gauge:
         self._busy_bytes = 0
 
     def sent(self, size: int, now: int) -> None:
-        if self.in_flight < LOADED:
+        if self.in_flight < LOADED <= self.in_flight + size:
             self._mark = now
         self.in_flight += size
 
@@ -52,12 +54,17 @@ class Gauge:
         if rtt <= self.floor or now - self._floor_at > FLOOR_LIFE:
             self.floor = rtt
             self._floor_at = now
+        if self.rate < FIRST_RATE and now - self._mark > RATE_LIFE:
+            # A link that was too slow to use gets another chance, or nobody would see it recover.
+            self.rate = min(2 * self.rate, FIRST_RATE)
+            self._mark = now
 
     def _sample_rate(self) -> None:
         sample: float = self._busy_bytes / self._busy_time
+        # Quicker to rise than to fall: one late ack is more often a busy CPU than a slower link.
+        weight: float = 0.25 if sample > self.rate else min(self._busy_time / (8 * SAMPLE_TIME), 0.5)
+        self.rate = max(self.rate + (sample - self.rate) * weight, 0.001)
         self._busy_time = self._busy_bytes = 0
-        # Quick to rise and slow to fall: one late ack is more often a busy CPU than a slower link.
-        self.rate = max(self.rate + (sample - self.rate) * (0.5 if sample > self.rate else 0.125), 0.001)
         # Twice the round trip, so that a window that limits the rate goes on growing.
         window: int = int(self.rate * (2 * (self.floor if self.rtt else 0) + QUEUE_TIME))
         self.window = min(max(window, MIN_WINDOW), MAX_WINDOW)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.limits import KIB, NEVER
+from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.sequence import Numbering
@@ -14,6 +14,7 @@ from fabric_core.wire.frames import CHUNK, Frame
 SMALL: Final = 1 * KIB
 HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
 LOYALTY: Final = 150  # microseconds that another link must gain before small frames move to it
+SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice the time of a full one
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
 
@@ -103,6 +104,7 @@ class Scheduler:
         best: Link | None = None
         best_rank: int = NEVER
         best_time: float = 0
+        soonest: float = NEVER
         link: Link
         for link in self._links:
             rank: int = 2 * link.priority + link.standby + (DRAINED if link.drained else 0)
@@ -111,7 +113,9 @@ class Scheduler:
             if rank < best_rank:
                 best = None
                 best_rank = rank
+                soonest = NEVER
             gauge = link.gauge
+            soonest = min(soonest, _draining(link, size))
             if link.blocked or gauge.in_flight >= gauge.window + (HEADROOM if small else 0):
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
@@ -120,8 +124,12 @@ class Scheduler:
             if best is None or time < best_time:
                 best = link
                 best_time = time
-        if small and best is not None:
+        if best is None:
+            return None
+        if small:
             self._favourite = best
+        elif _draining(best, size) > 2 * soonest + SLACK:
+            return None  # it would hold up its message, and all behind it, for longer than waiting does
         return best
 
     def pending(self) -> list[Frame]:
@@ -142,3 +150,9 @@ class Scheduler:
         frame: Frame
         for frame in frames:
             frame.acknowledge()
+
+
+def _draining(link: Link, size: int) -> float:
+    """How many microseconds a link needs for what it has and for its piece of `size` more bytes."""
+    gauge = link.gauge
+    return (gauge.in_flight + min(size, gauge.chunk)) / gauge.rate
