@@ -38,7 +38,7 @@ class Seed:
         mine = [rail for rail in self._neighbour.rails.values() if rail.config.kind == self._kind]
         rails = {rail: ip for rail in mine if not rail.failure and (ip := ip_of(rail.advert))}
         if not rails:
-            raise OSError(f"no {self._kind} rail of this node is up")
+            raise OSError("; ".join(f"rail {rail.name} is down: {rail.failure}" for rail in mine))
         loopback_only = all(ip.ip.is_loopback for ip in rails.values())
         asks = []
         for address in await look_up(self._place.host, loopback_only=loopback_only):
