@@ -1,3 +1,4 @@
+# compile: cython
 """The blocking, non-blocking and persistent forms of a collective, all made from one definition.
 
 A definition reads its arguments, raising if they are wrong, and returns what makes its schedule.

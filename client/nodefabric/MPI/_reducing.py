@@ -1,3 +1,4 @@
+# compile: cython
 """The collectives that combine buffers, as definitions for `_forms`."""
 
 from __future__ import annotations

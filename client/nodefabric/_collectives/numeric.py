@@ -44,7 +44,7 @@ def numeric(operation: str, dtype: DTypeLike) -> Reduction:
     @numpy.errstate(all="ignore")  # overflow gives infinity, not an error on whichever rank met it
     def combine(left: Memory, right: Memory) -> Memory:
         result = view(right, element)
-        ufunc(view(left, element), result, result)
+        ufunc(view(left, element), result, out=result)
         return right
 
     return Reduction(combine, element.itemsize, commutative=True)

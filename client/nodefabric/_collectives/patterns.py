@@ -1,3 +1,4 @@
+# compile: cython
 """The patterns of messages from which collectives are built: trees, recursive doubling and rings."""
 
 from __future__ import annotations
