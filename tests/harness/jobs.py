@@ -17,21 +17,21 @@ class Ending(NamedTuple):
     output: str
 
 
+def environment(daemons, job, rank, ranks, cyclic=False):
+    """Ranks fill node after node, or if `cyclic` take turns."""
+    daemon = daemons[rank % len(daemons) if cyclic else rank * len(daemons) // ranks]
+    place = {"JOB": job, "RANK": rank, "SIZE": ranks, "ROOT": daemons[0].name, "SOCKET": daemon.socket}
+    return {f"FABRIC_{name}": str(value) for name, value in place.items()} | {"PYTHONPATH": SHIM}
+
+
 @contextlib.contextmanager
 def started(daemons, ranks, *arguments, cyclic=False, cwd=None):
-    """Yields each rank's process and the file of its output. Ranks fill node after node, or take turns."""
+    """Yields each rank's process and the file of its output."""
     job = f"job-{os.urandom(4).hex()}"
-    shared = {
-        "FABRIC_JOB": job,
-        "FABRIC_SIZE": str(ranks),
-        "FABRIC_ROOT": daemons[0].name,
-        "PYTHONPATH": SHIM,
-    }
     with contextlib.ExitStack() as stack:
         running = []
         for rank in range(ranks):
-            daemon = daemons[rank % len(daemons) if cyclic else rank * len(daemons) // ranks]
-            env = os.environ | shared | {"FABRIC_RANK": str(rank), "FABRIC_SOCKET": str(daemon.socket)}
+            env = os.environ | environment(daemons, job, rank, ranks, cyclic)
             output = stack.enter_context(tempfile.TemporaryFile())
             command = [sys.executable, *map(str, arguments)]
             process = subprocess.Popen(command, env=env, cwd=cwd, stdout=output, stderr=output)
