@@ -1,0 +1,100 @@
+"""The collectives of joined endpoints, with every rank in this process."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import nodefabric
+from nodefabric._attachment import Attachment
+
+SIZE = 5
+
+
+def joined(kind, daemons):
+    attachments = [Attachment(None, daemons[rank % 2].socket, 30) for rank in range(SIZE)]
+    addresses = [attachment.address for attachment in attachments]
+    return [kind(attachment, rank, addresses) for rank, attachment in enumerate(attachments)]
+
+
+@pytest.fixture
+async def ranks(shared_nodes):
+    endpoints = joined(nodefabric.JoinedEndpoint, shared_nodes)
+    await asyncio.gather(*(endpoint.barrier() for endpoint in endpoints))
+    yield endpoints
+    for endpoint in endpoints:
+        await endpoint.close()
+
+
+@pytest.fixture
+def blocking_ranks(shared_nodes):
+    endpoints = joined(nodefabric.sync.JoinedEndpoint, shared_nodes)
+    yield endpoints
+    for endpoint in endpoints:
+        endpoint.close()
+
+
+@pytest.mark.parametrize("count", [0, 3, 100_000])
+async def test_collectives_run_side_by_side_in_tasks(ranks, count):
+    async def work(ep):
+        summed, copied = np.full(count, ep.rank, "f4"), np.full(count, ep.rank)
+        blocks = [b"%d>%d" % (ep.rank, other) for other in range(SIZE)]
+        *_, gathered, exchanged = await asyncio.gather(
+            ep.allreduce(summed), ep.broadcast(copied, 3), ep.allgather(b"x" * ep.rank), ep.alltoall(blocks)
+        )
+        assert (summed == sum(range(SIZE))).all() and (copied == 3).all()
+        assert gathered == [b"x" * rank for rank in range(SIZE)]
+        assert exchanged == [b"%d>%d" % (other, ep.rank) for other in range(SIZE)]
+
+    await asyncio.gather(*map(work, ranks))
+
+
+def test_blocking_collectives_leave_the_programs_messages_alone(blocking_ranks):
+    def work(ep):
+        wildcard, largest = ep.irecv(), np.array([ep.rank, -ep.rank])
+        ep.allreduce(largest, "max")
+        ep.barrier()
+        return largest.tolist(), wildcard.cancel()
+
+    with ThreadPoolExecutor(SIZE) as pool:
+        assert list(pool.map(work, blocking_ranks)) == [([SIZE - 1, 0], True)] * SIZE
+
+
+async def test_no_rank_waits_for_one_that_has_ended(ranks):
+    await ranks[-1].close()
+    errors = await asyncio.gather(*(ep.allreduce(np.ones(3)) for ep in ranks[:-1]), return_exceptions=True)
+    assert {(type(error), error.address) for error in errors} == {(nodefabric.PeerLost, ranks[-1].address)}
+
+
+async def test_ranks_that_disagree_on_the_size_are_all_told_and_can_go_on(ranks):
+    calls = (ep.allreduce(np.ones(3 + (ep.rank == 2))) for ep in ranks)
+    for error in await asyncio.gather(*calls, return_exceptions=True):
+        assert "gave 32 bytes where 24 were expected" in str(error)
+    await asyncio.gather(*(ep.barrier() for ep in ranks))
+
+
+async def test_a_cancelled_collective_fails_on_the_ranks_that_wait_for_it(ranks):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ranks[0].barrier(), 0.01)
+    with pytest.raises(nodefabric.FabricError, match=f"barrier #2 on the job failed on {ranks[0].address}"):
+        await ranks[1].barrier()
+
+
+def test_a_time_out_names_the_rank_that_has_not_come(blocking_ranks):
+    with pytest.raises(TimeoutError, match=f"waiting for {blocking_ranks[2].address}"):
+        blocking_ranks[0].barrier(timeout=0.01)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda ep: ep.broadcast(bytearray(1), SIZE), ValueError, "no rank 5"),
+        (lambda ep: ep.allreduce(np.ones(1), "mean"), ValueError, "use one of sum"),
+        (lambda ep: ep.allreduce(np.ones(1), "bxor"), TypeError, "not defined for float64"),
+        (lambda ep: ep.alltoall([b""]), ValueError, "each of 5 ranks"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_anything_is_sent(blocking_ranks, call, error, words):
+    with pytest.raises(error, match=words):
+        call(blocking_ranks[0])

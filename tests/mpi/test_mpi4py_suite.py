@@ -1,0 +1,83 @@
+"""mpi4py's own tests, unchanged. They are downloaded into .cache/, and are no part of this project.
+
+One pass runs by default, and others with MPI4PY_SUITE=all, which takes several minutes.
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness.jobs import endings
+
+RELEASE = "mpi4py-4.1.2"
+SHA256 = "56860286dc45f20e8821e93cb06669e30462348bf866f685553fa4b712d58d02"
+CACHE = Path(__file__).parents[2] / ".cache"
+CORE = "p2p_buf p2p_buf_matched p2p_obj p2p_obj_matched request status cco_buf cco_vec cco_obj msgzero"
+FURTHER = (
+    "cco_nb_buf cco_nb_vec cco_pr_buf cco_pr_vec cco_ngh_buf cco_ngh_obj cco_pr_ngh_buf address attributes "
+    "buffer comm comm_topo datatype environ errhandler errorcode exceptions grequest group info mpimem "
+    "msgspec op pack pickle threads"
+)
+# These demand what is mpi4py's own rather than MPI's, or what docs/mpi.md lists as missing.
+EXPECTED_FAILURES = {
+    "test_op.TestOp.testCreateMany",  # that a 33rd operation is refused
+    "test_errhandler.TestErrhandlerComm.testCreate",  # and a 33rd error handler
+    "test_datatype.TestDatatype.testContiguousBigMPI",  # how it gets round 32-bit counts
+    "test_exceptions.TestExcCommNull.testInterNull",
+    "test_msgspec.TestMessageRMA.testMessageBad",
+    "test_msgspec.TestMessageCAIBuf.testDescrType",  # checks of a field that nothing here reads
+    "test_msgspec.TestMessageCAIBuf.testDescrWarning",
+}
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+EVERY_PASS = os.environ.get("MPI4PY_SUITE") == "all"
+
+
+@pytest.fixture(scope="module")
+def suite():
+    if not (CACHE / RELEASE).exists():
+        CACHE.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary", "mpi4py"]
+            subprocess.run([*download, "-d", folder, RELEASE.replace("-", "==")], check=True)
+            archive = Path(folder, f"{RELEASE}.tar.gz")
+            assert hashlib.sha256(archive.read_bytes()).hexdigest() == SHA256
+            subprocess.run(["tar", "-xzf", archive, "-C", folder, f"{RELEASE}/test"], check=True)
+            Path(folder, RELEASE).rename(CACHE / RELEASE)
+    return CACHE / RELEASE / "test"
+
+
+def failures(suite, daemons, ranks, files, most_skipped):
+    """The tests that failed on any rank."""
+    arguments = ["-m", "unittest", "-q", *(f"test_{name}" for name in files.split())]
+    failed = set()
+    for status, output in endings(daemons, ranks, *arguments, cwd=suite, timeout=850):
+        assert status is not None and re.search(r"^Ran \d{3,} tests", output, re.M), output[-3000:]
+        assert sum(map(int, re.findall(r"skipped=(\d+)", output))) <= most_skipped, output[-200:]
+        failed.update(re.findall(r"^(?:ERROR|FAIL): \w+ \(([\w.]+)\)", output, re.M))
+    return failed
+
+
+@pytest.mark.parametrize("eager_limit", [65536, 0] if EVERY_PASS else [65536])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if EVERY_PASS else [3])
+def test_point_to_point_and_collectives_pass_with_none_skipped(suite, cluster, ranks, eager_limit):
+    assert not failures(suite, cluster.start("a", "b", eager_limit=eager_limit), ranks, CORE, 0)
+
+
+if EVERY_PASS:
+
+    @pytest.mark.netns
+    @pytest.mark.parametrize("ranks", [2, 4])
+    def test_they_pass_over_lossy_udp(suite, testbed, ranks):
+        daemons = testbed.start("a", "b", rails=1, kind="udp")
+        testbed.rails[0].lose(1)
+        assert not failures(suite, daemons, ranks, CORE, 0)
+
+    def test_further_files_pass_but_for_known_differences(suite, cluster):
+        assert failures(suite, cluster.start("a", "b"), 3, FURTHER, 100) == EXPECTED_FAILURES
