@@ -9,7 +9,6 @@ import select
 import signal
 import socket as sockets
 import threading
-from collections.abc import Callable
 from queue import SimpleQueue
 
 from fabric_core.addresses import check_name
@@ -25,9 +24,6 @@ from nodefabric._engine import Engine, RealClock
 from nodefabric._heap import Heap
 
 MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
-
-# What the daemon may ask of a client: each takes the attachment and the question, and returns the answer.
-QUESTIONS: dict[str, Callable[[Attachment, Body], Body]] = {}
 
 _attached: set[Attachment] = set()
 
@@ -103,8 +99,10 @@ class Attachment:
             raise DaemonUnavailable(f"the daemon closed {self.address}: {message['fatal']}")
         if "question" not in message:
             self._replies.put(message)
-        elif answer := QUESTIONS.get(message["question"]):
-            self._send({"op": "answer", "number": message["number"], "answer": answer(self, message)})
+        elif message["question"] == "why":
+            from nodefabric._testifying import testify
+
+            self._send({"op": "testify", "testimony": testify(self.engine)})
 
     def _send(self, body: Body) -> None:
         with self._sending:
@@ -163,7 +161,7 @@ class Attachment:
             os.close(fd)
 
     def _disown(self) -> None:
-        """In a forked child. Its copy of the socket would keep the parent's endpoint alive after the parent."""
+        """In a forked child. Its copy of the socket would keep the endpoint alive after the parent."""
         self.engine.failure = FabricError(f"{self.address} belongs to the parent process")
         self.engine.inherited = True
         self._connection.close()

@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Final
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import FabricError
-from fabric_core.client.requests import CLAIMING, CUSTOM, PROBING, RECEIVING, SENDING, Clock, Desk, Request
+from fabric_core.client.requests import (
+    CLAIMING,
+    CUSTOM,
+    PROBING,
+    RECEIVING,
+    SENDING,
+    Arrival,
+    Clock,
+    Desk,
+    Request,
+)
 from fabric_core.client.session import Session
 from fabric_core.limits import MAX_MESSAGE, NEVER, SECOND
 from fabric_core.matching import ANY
@@ -375,6 +385,13 @@ class Engine:
         self._enter()
         try:
             return self.session.pending()
+        finally:
+            self._leave()
+
+    def unexpected(self) -> list[Arrival]:
+        self._enter()
+        try:
+            return self.session.receiver.unexpected.entries()  # type: ignore[return-value]
         finally:
             self._leave()
 

@@ -18,7 +18,7 @@ from fabric_core.node.observer import Observer
 from fabric_core.node.state import Settings
 from fabricd import pump
 from fabricd.clients import Clients
-from fabricd.commands import bench, examine, locate, ping, rail
+from fabricd.commands import bench, examine, locate, ping, rail, why
 from fabricd.errors import StartupError
 from fabricd.keys import load_key
 from fabricd.listener import SocketFile
@@ -78,6 +78,7 @@ class Daemon(Observer):
         self.server.command("status", self._status)
         ping.install(self)
         locate.install(self)
+        why.install(self)
         bench.install(self, self.socket_file.path)
         rail.install(self)
         examine.install(self)

@@ -16,10 +16,10 @@ def hang(): time.sleep(600)
 class Program(subprocess.Popen):
     """Runs `code` with $FABRIC_SOCKET at `daemon`. It is killed when the `with` block ends."""
 
-    def __init__(self, daemon, code):
+    def __init__(self, daemon, code, **env):
         super().__init__(
             [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
-            env=os.environ | {"FABRIC_SOCKET": daemon.socket},
+            env=os.environ | {"FABRIC_SOCKET": daemon.socket} | env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,0 +1,128 @@
+"""`why`: collects the testimony of one node's endpoints, here or through a peer's daemon."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import zlib
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+import psutil
+
+from fabric_core.control import Body
+from fabric_core.limits import KIB
+from fabric_core.node.state import Mailbox
+from fabric_core.testimony import NodeReport, Testimony, Witness
+from fabricd.commands.inquiry import Inquiry
+from fabricd.errors import Refusal
+from fabricd.server import Caller
+
+if TYPE_CHECKING:
+    from fabricd.daemon import Daemon
+
+CLIENT_PATIENCE: Final = 1.5  # seconds
+PEER_PATIENCE: Final = 2.0
+KEEP: Final = 20.0  # how long a report waits for a peer to fetch it
+PAGE: Final = 48 * KIB
+
+
+class _Question(msgspec.Struct):
+    number: int
+    uid: int
+    start: int
+
+
+class _Page(msgspec.Struct):
+    size: int  # of the whole compressed report; 0 while it is being collected
+    data: bytes = b""
+
+
+class _Collector:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._inquiry = Inquiry(daemon, "why", (_Question, _Page), self._page)
+        self._reports: dict[tuple[str, int], asyncio.Task[bytes]] = {}
+        self._asked: dict[Caller, asyncio.Future[Testimony]] = {}
+
+    async def why(self, caller: Caller, request: Body) -> Body:
+        node = msgspec.convert(request["node"], str)
+        if node == self._daemon.node.name:
+            return {"report": await self._collect(caller.uid)}
+        peer = self._daemon.node.peers.get(node)
+        if peer is None or not peer.joined:
+            raise Refusal((peer and peer.failure) or "it is not connected")
+        question = _Question(random.getrandbits(63), caller.uid, 0)
+        report = b""
+        while (page := await self._inquiry.ask(node, question, PEER_PATIENCE)) is not None:
+            report += page.data
+            question.start = len(report)
+            if not page.size:
+                await asyncio.sleep(0.02)
+            elif len(report) >= page.size:
+                return {"report": report}
+        raise Refusal(f"its daemon gave no answer in {PEER_PATIENCE:g} s")
+
+    def _page(self, peer: str, question: _Question) -> _Page:
+        key = peer, question.number
+        if key not in self._reports:
+            self._reports[key] = asyncio.create_task(self._collect(question.uid))
+            asyncio.get_running_loop().call_later(KEEP, self._reports.pop, key)
+        if not self._reports[key].done():
+            return _Page(0)
+        report = self._reports[key].result()
+        return _Page(len(report), report[question.start : question.start + PAGE])
+
+    async def _collect(self, uid: int) -> bytes:
+        clients = [
+            client for client in self._daemon.clients.by_caller.values() if uid in (0, client.caller.uid)
+        ]
+        witnesses = await asyncio.gather(
+            *(self._examine(client.caller, client.mailbox) for client in clients)
+        )
+        report = NodeReport(self._daemon.node.name, witnesses, {}, [])
+        for peer in self._daemon.network.report()["peers"]:
+            dead = [link for link in peer["links"] if link["state"] == "down" or link["suspect"]]
+            if dead:
+                reasons = [f"{link['rail']}: {link.get('reason', 'it has fallen silent')}" for link in dead]
+                report.dead_links[peer["node"]] = reasons
+            if not any(link["state"] == "up" and not link["suspect"] for link in peer["links"]):
+                report.cut_off.append(peer["node"])
+        return zlib.compress(msgspec.msgpack.encode(report), 1)
+
+    async def _examine(self, caller: Caller, mailbox: Mailbox) -> Witness:
+        unreceived = {
+            f"{channel.remote.peer.name}/{channel.remote.name}": count
+            for channel in mailbox.channels.values()
+            if (count := channel.untaken_count + len(channel.incoming))
+        }
+        address = f"{self._daemon.node.name}/{mailbox.name}"
+        witness = Witness(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)
+        with contextlib.suppress(psutil.Error, ValueError):  # it may have ended, or be hidden from the daemon
+            status = psutil.Process(mailbox.pid).status()
+            witness.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        if not witness.stopped:
+            witness.testimony = await self._ask(caller)
+        return witness
+
+    async def _ask(self, caller: Caller) -> Testimony | None:
+        """One question at a time: those to a client that never reads would fill its socket."""
+        if caller not in self._asked:
+            self._asked = {held: answer for held, answer in self._asked.items() if held.socket.fileno() >= 0}
+            self._asked[caller] = asyncio.get_running_loop().create_future()
+            caller.tell({"question": "why"})
+        answer = self._asked[caller]
+        await asyncio.wait([answer], timeout=CLIENT_PATIENCE)
+        return answer.result() if answer.done() else None
+
+    async def testify(self, caller: Caller, request: Body) -> None:
+        answer = self._asked.pop(caller, None)
+        if answer is not None:
+            answer.set_result(msgspec.convert(request["testimony"], Testimony))
+
+
+def install(daemon: Daemon) -> None:
+    collector = _Collector(daemon)
+    daemon.server.command("why", collector.why)
+    daemon.server.command("testify", collector.testify)

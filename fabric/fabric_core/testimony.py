@@ -1,0 +1,66 @@
+"""What an endpoint says of its waits when `fabricctl why` asks, and what its node adds."""
+
+from typing import Final, Literal
+
+import msgspec
+
+MAX_GROUPS: Final = 128  # of waits, and of queued messages, in one endpoint's testimony
+MAX_LABEL: Final = 200
+
+Kind = Literal["send", "receive", "probe", "lost", "flush"]
+
+
+class Wait(msgspec.Struct, omit_defaults=True):
+    """Pending operations that differ at most in size and age. The details are the oldest one's."""
+
+    kind: Kind
+    order: int  # tells the same operation in two testimonies
+    age: float
+    peer: str | None = None
+    tag: int | None = None
+    context: int = 0
+    size: int = 0
+    count: int = 1
+    label: str = ""  # of the collective that it is part of
+    blocked: bool = False  # a thread or task waits for it
+    absent: bool = False  # the peer has no life yet
+    matched: bool = False  # its payload is on the way
+    held_back: bool = False  # a send that would have returned, but for its sender's unreceived messages
+
+
+class Queued(msgspec.Struct, omit_defaults=True):
+    """Messages with one envelope that no receive has taken."""
+
+    source: str
+    tag: int
+    context: int
+    count: int = 1
+
+
+class Testimony(msgspec.Struct, omit_defaults=True):
+    waits: list[Wait] = []
+    queued: list[Queued] = []
+    omitted: int = 0  # waits beyond the limit
+    finished: int = 0  # operations so far
+    cpu: float = 0.0  # seconds that the program has used
+    job: str = ""
+    job_size: int = 0
+
+
+class Witness(msgspec.Struct, omit_defaults=True):
+    """One endpoint. A process that is stopped, or holds the GIL, gives no testimony."""
+
+    address: str
+    uid: int
+    pid: int
+    posted: int
+    unreceived: dict[str, int]  # messages at its node, by source
+    stopped: bool = False
+    testimony: Testimony | None = None
+
+
+class NodeReport(msgspec.Struct):
+    node: str
+    witnesses: list[Witness]
+    dead_links: dict[str, list[str]]  # by peer: each link that is down or silent, with the reason
+    cut_off: list[str]  # peers to which no link works
