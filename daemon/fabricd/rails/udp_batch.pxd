@@ -20,8 +20,9 @@ cdef class SendBatch:
 cdef class ReceiveBatch:
     cdef Memory _storage
     cdef int _used
+    cdef int64_t _wall_time
     cdef readonly Memory data
-    cdef readonly int64_t start, length, segment
+    cdef readonly int64_t start, length, segment, waited
 
     cpdef int receive(self, int fd) noexcept
     cpdef int select(self, int index) except -1

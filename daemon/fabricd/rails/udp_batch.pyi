@@ -28,6 +28,9 @@ class ReceiveBatch:
     def length(self) -> int: ...
     @property
     def segment(self) -> int: ...
+    @property
+    def waited(self) -> int:
+        """Microseconds from its arrival until `receive` returned."""
     def receive(self, fd: int) -> int:
         """Returns the number of messages, which is 0 on any error."""
     def select(self, index: int) -> int:

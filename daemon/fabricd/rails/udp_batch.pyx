@@ -4,6 +4,7 @@ cimport cython
 from libc.errno cimport EAGAIN, errno
 from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memcmp, memcpy
+from posix.time cimport gettimeofday, timeval
 
 from fabric_core.native.memory cimport Memory, allocate, zeroed
 
@@ -25,10 +26,11 @@ cdef extern from "<sys/socket.h>" nogil:
         size_t cmsg_len
         int cmsg_level
         int cmsg_type
-    enum: MSG_DONTWAIT
+    enum: MSG_DONTWAIT, SOL_SOCKET, SCM_TIMESTAMP
     int sendmmsg(int, mmsghdr*, unsigned, int)
     int recvmmsg(int, mmsghdr*, unsigned, int, void*)
     cmsghdr* CMSG_FIRSTHDR(msghdr*)
+    cmsghdr* CMSG_NXTHDR(msghdr*, cmsghdr*)
     unsigned char* CMSG_DATA(cmsghdr*)
     size_t CMSG_LEN(size_t)
     size_t CMSG_SPACE(size_t)
@@ -47,7 +49,7 @@ cdef enum:
 
 cdef struct Extras:
     char address[ADDRESS_SIZE]
-    size_t control[4]
+    size_t control[8]
 
 cdef struct Outgoing:
     mmsghdr messages[SEND_MESSAGES]
@@ -58,6 +60,10 @@ cdef struct Incoming:
     mmsghdr messages[RECEIVE_MESSAGES]
     Extras extras[RECEIVE_MESSAGES]
     iovec spaces[RECEIVE_MESSAGES]
+
+
+cdef int64_t _microseconds(timeval time) noexcept:
+    return <int64_t>time.tv_sec * 1000000 + time.tv_usec
 
 
 cdef bint _can_extend(msghdr* message, Memory address, size_t length, size_t most_segments) noexcept:
@@ -144,6 +150,7 @@ cdef class ReceiveBatch:
     cpdef int receive(self, int fd) noexcept:
         cdef Incoming* room = <Incoming*>self._storage.base
         cdef msghdr* message
+        cdef timeval now
         cdef int i
         for i in range(self._used):  # the kernel has changed only these
             room.spaces[i].iov_base = self.data.base + i * RECEIVE_SIZE
@@ -156,6 +163,8 @@ cdef class ReceiveBatch:
             message.msg_control = room.extras[i].control
             message.msg_controllen = sizeof(room.extras[i].control)
         i = recvmmsg(fd, room.messages, RECEIVE_MESSAGES, MSG_DONTWAIT, NULL)
+        gettimeofday(&now, NULL)  # the clock of the kernel's stamps
+        self._wall_time = _microseconds(now)
         self._used = max(i, 0)
         return self._used
 
@@ -165,8 +174,15 @@ cdef class ReceiveBatch:
         cdef mmsghdr* message = &(<Incoming*>self._storage.base).messages[index]
         cdef cmsghdr* control = CMSG_FIRSTHDR(&message.msg_hdr)
         cdef int segment = 0
-        if control != NULL and control.cmsg_level == SOL_UDP and control.cmsg_type == UDP_GRO:
-            memcpy(&segment, CMSG_DATA(control), sizeof(segment))
+        cdef timeval stamp
+        self.waited = 0
+        while control != NULL:
+            if control.cmsg_level == SOL_UDP and control.cmsg_type == UDP_GRO:
+                memcpy(&segment, CMSG_DATA(control), sizeof(segment))
+            elif control.cmsg_level == SOL_SOCKET and control.cmsg_type == SCM_TIMESTAMP:
+                memcpy(&stamp, CMSG_DATA(control), sizeof(stamp))
+                self.waited = max(self._wall_time - _microseconds(stamp), 0)
+            control = CMSG_NXTHDR(&message.msg_hdr, control)
         self.start = index * RECEIVE_SIZE
         self.length = message.msg_len
         self.segment = segment if segment > 0 else self.length

@@ -16,6 +16,7 @@ MAX_REPORTS: Final = 64  # read in one go
 
 # Linux's numbers, which the socket module lacks. The pairs are for IPv4 and IPv6.
 UDP_GRO: Final = 104
+SO_TIMESTAMP: Final = 29
 MTU_DISCOVER: Final = (10, 23)
 RECEIVE_ERRORS: Final = (11, 25)
 UNICAST_INTERFACE: Final = (50, 76)
@@ -36,6 +37,7 @@ def open_socket(nic: nics.Nic, port: int) -> socket.socket:
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
         sock.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
         sock.setsockopt(level, MTU_DISCOVER[six], PMTUDISC_PROBE)
         sock.setsockopt(level, RECEIVE_ERRORS[six], 1)
@@ -78,6 +80,6 @@ def bounces(sock: socket.socket) -> Iterator[tuple[bytes, str]]:
             data, reports, _, _ = sock.recvmsg(64, 256, socket.MSG_ERRQUEUE)
         except OSError:
             return
-        for level, _, report in reports:
-            if level != socket.SOL_UDP and (reason := FATAL.get(struct.unpack_from("=I", report)[0])):
+        for _, kind, report in reports:
+            if kind in RECEIVE_ERRORS and (reason := FATAL.get(struct.unpack_from("=I", report)[0])):
                 yield data, reason

@@ -13,6 +13,7 @@ from fabric_core.datagram.meeting import Host
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate, borrow
+from fabric_core.native.system import clock
 from fabricd.pump import Pump, Source
 from fabricd.rails import udp_socket
 from fabricd.rails.udp_batch import ReceiveBatch, SendBatch
@@ -41,6 +42,7 @@ class UdpWire(Wire):
         self._pump = pump
         self._source: Source = _Events(self)
         self._incoming = ReceiveBatch()
+        self._read_at = 0
         self._outgoing = SendBatch()
         self._batched: Fifo[Buffer] = Fifo()
         self._waiting: Fifo[Buffer] = Fifo()  # for room in the batch
@@ -58,7 +60,10 @@ class UdpWire(Wire):
         return UdpRoute(address, self.floor, self.ceiling)
 
     def time(self) -> int:
-        return self._pump.now
+        return clock()  # the pump's time stands still while the process is preempted
+
+    def arrival(self) -> int:
+        return self._read_at - self._incoming.waited
 
     def wake_by(self, deadline: int) -> None:
         self._pump.call_at(self._source, deadline)
@@ -109,6 +114,7 @@ class UdpWire(Wire):
     def read(self) -> None:
         batch = self._incoming
         count = batch.receive(self._fd)
+        self._read_at = clock()
         for index in range(count):
             batch.select(index)
             start = batch.start

@@ -55,7 +55,7 @@ class Flight:
         self.bytes += buffer.length
         self._sent.push(buffer)
 
-    def acknowledge(self, ack: Header, now: int) -> None:
+    def acknowledge(self, ack: Header, arrival: int, now: int) -> None:
         if ack.largest <= self._largest and ack.delivered <= self.delivered and not self._overtaken.count:
             return
         self.delivered = max(self.delivered, ack.delivered)
@@ -76,8 +76,10 @@ class Flight:
                 break
             self._sent.pop()
             if buffer.number == ack.largest:
-                self.rtt.sample(max(now - buffer.sent_at - ack.delay, 1))
-                self.window.timed(self.rtt.latest, buffer.number, self.newest, self._path.mtu)
+                # Timers must allow for a busy CPU at either end. The window must not take one for a queue.
+                self.rtt.sample(max(now - buffer.sent_at - min(ack.delay, ACK_DELAY), 1))
+                in_network = max(arrival - buffer.sent_at - ack.delay, 1)
+                self.window.timed(in_network, buffer.number, self.newest, self._path.mtu)
             self._judge(buffer, ack)
         self._path.review()
 
@@ -100,6 +102,8 @@ class Flight:
             self._quiet_since = now
             self._back_off = min(2 * self._back_off, MAX_BACK_OFF)
             self.forced = min(self._sent.count, TIMEOUT_DATAGRAMS)
+            oldest: Buffer = self._sent.peek()
+            self._path.lost(oldest.length)
             for _ in range(self.forced):
                 self._give_up(self._sent.pop())
         self._path.review()
@@ -125,9 +129,9 @@ class Flight:
         self._last_lost = buffer.number
         if buffer.length <= self._path.mtu:
             self.window.lost(buffer.number, self.newest, self._path.mtu)
+        self._path.lost(buffer.length)
         self._give_up(buffer)
 
     def _give_up(self, buffer: Buffer) -> None:
         self.bytes -= buffer.length
-        self._path.lost(buffer.length)
         self.lost.push(buffer)

@@ -171,11 +171,12 @@ class DatagramLink(Link):
         if header.largest > self.flight.newest or header.delivered > self._outbox.offset:
             raise ProtocolError("an ack of what was never sent")
         self._intake = header.intake
-        self.flight.acknowledge(header, now)
+        arrival = min(self._wire.arrival(), now)
+        self.flight.acknowledge(header, arrival, now)
         if length > STREAM_HEADER:
             if self._inbox.would_forget(header.number):
                 self._send_ack(now)
-            self._inbox.accept(header, data, start + STREAM_HEADER, length - STREAM_HEADER, now)
+            self._inbox.accept(header, data, start + STREAM_HEADER, length - STREAM_HEADER, arrival)
 
     # Sending.
 

@@ -24,7 +24,7 @@ class Route:
 class Wire:
     """Sends datagrams, and may lose, repeat, delay or reorder them.
 
-    A kind of wire implements the five methods below, and drives a `Hub`: `hub.receive` for each datagram
+    A kind of wire implements the first methods below, and drives a `Hub`: `hub.receive` for each datagram
     that arrives, and `hub.tick` when asked to. `pool` should hold at least 64 buffers. `intake` is how many
     bytes can arrive in a burst without being dropped; no peer keeps more than that in flight.
     """
@@ -62,6 +62,10 @@ class Wire:
     def flush(self) -> None:
         """Hand what was posted to the network. Neither this nor `post` may call `hub.receive`."""
         raise NotImplementedError
+
+    def arrival(self) -> int:
+        """When the datagram in `hub.receive` reached this host. A wire that knows should say."""
+        return self.time()
 
     # What the layer calls.
 
