@@ -13,7 +13,7 @@ GRAIN: Final = 1 * MILLISECOND  # of timers
 
 FIRST_WINDOW: Final = 32 * KIB
 MIN_DATAGRAMS: Final = 4
-QUEUE_TARGET: Final = 1 * MILLISECOND  # on top of a quarter of the empty path's round trip
+QUEUE_TARGET: Final = 2 * MILLISECOND  # on top of a quarter of the empty path's round trip
 LOSS_BURST: Final = 6  # fewer losses than this say nothing about their rate
 LOSS_ODDS: Final = 25  # more than one loss in this many datagrams is congestion
 LOSS_MEMORY: Final = 256  # datagrams
