@@ -101,6 +101,19 @@ def test_queue_stays_short_behind_a_deep_buffer():
     assert statistics.quantiles(net.waits, n=20)[-1] < 3 * MILLISECOND
 
 
+def test_waiting_for_a_cpu_is_not_taken_for_a_queue():
+    net = Net(rate=RATE)
+    a, b = net.joined_pair()
+    transfer(net, a, b, bulk(1 * MIB))
+    window = a.links("b")[0].flight.window
+    before = window.size
+    net.weather.turn = 4 * MILLISECOND
+    sizes = []
+    net.at(net.now + 50 * MILLISECOND, lambda: sizes.append(window.size))
+    transfer(net, a, b, bulk(2 * MIB))
+    assert sizes[0] >= before
+
+
 def test_shallow_buffer_is_not_flooded():
     net = Net(rate=RATE, delay=500, queue=200)
     a, b = net.joined_pair()

@@ -98,6 +98,24 @@ def test_stream_loses_nothing_while_each_rail_is_cut_and_then_all(testbed, kinds
 
 
 @netns
+def test_small_socket_buffers_are_reported_and_a_full_one_loses_nothing(testbed, folder):
+    testbed.add_rail("a", "b", mbit=200)
+    a, b = testbed.start("a", "b", kind="udp")
+    # The kernel's cap on buffers is the whole machine's, so this daemon asks for less instead.
+    (folder / "sitecustomize.py").write_text(
+        "from fabricd.rails import udp_socket\nudp_socket.BUFFER = 8192\n"
+    )
+    a.stop()
+    a.env["PYTHONPATH"] = str(folder)
+    a.start()
+    with CheckedStream(a, b, count=50):
+        pass
+    counters = testbed.host("a").run("nstat", "--ignore", "--noupdate", "--zeros", "UdpSndbufErrors")
+    assert int(counters.split()[2]) > 0
+    assert any("net.core.rmem_max" in notice for notice in a.status()["notices"])
+
+
+@netns
 def test_two_nics_in_one_subnet_each_carry_their_own_rail(testbed):
     for name in "ab":
         testbed.host(name).sysctl("net.ipv4.conf.all.arp_ignore", 1)

@@ -30,6 +30,7 @@ class Weather:
     mtu: int = 1472
     rate: float = 0  # bytes per microsecond out of each station; 0 is no limit
     queue: int = NEVER  # how long a datagram may wait for that rate
+    turn: int = 0  # a busy station reads its datagrams only this often
     lateness: int = 0  # up to how long a NIC waits before it reads a buffer
 
 
@@ -84,10 +85,12 @@ class Net:
             return
         for _ in range(1 + (self.random.random() < weather.repeats)):
             when = int(source.busy_until) + weather.delay + self.random.randint(0, weather.jitter)
-            self.at(when, self.deliver, source.name, target, data)
+            read_at = when + -when % (weather.turn or 1)
+            self.at(read_at, self.deliver, source.name, target, data, read_at - when)
 
-    def deliver(self, source, target, data):
+    def deliver(self, source, target, data, waited=0):
         if target in self.stations:
+            self.stations[target].nic.waited = waited
             self.stations[target].receive(source, data)
 
 
@@ -99,6 +102,7 @@ class Nic(Wire):
         self.station = station
         self.net = station.net
         self.source = None
+        self.waited = 0
         self._due = NEVER
         self._read_at = 0
 
@@ -112,6 +116,9 @@ class Nic(Wire):
         if deadline < self._due:
             self._due = deadline
             self.net.at(deadline, self._tick)
+
+    def arrival(self):
+        return self.net.now - self.waited
 
     def origin(self):
         return self.route(self.source)
