@@ -1,0 +1,18 @@
+"""Latency, rate and bandwidth over a loopback UDP rail, beside a TCP rail. Each node has one core."""
+
+from benchmarks.kit import pairs
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.report import Report
+
+WORKS = {"8 B latency": LATENCY, "8 B message rate": RATE, "1 MiB bandwidth": BANDWIDTH}
+
+
+def run(report: Report) -> None:
+    works = list(WORKS.values())
+    with pairs.nodes("a", "b", kind="udp") as udp, pairs.nodes("c", "d", kind="tcp") as tcp:
+        times = pairs.race(
+            {"UDP": (lambda: pairs.fabric(*udp), works), "TCP": (lambda: pairs.fabric(*tcp), works)},
+            repeats=5,
+        )
+    for what, work in WORKS.items():
+        compare(report, f"UDP, {what}", work, times[work]["UDP"], ("TCP", times[work]["TCP"]))
