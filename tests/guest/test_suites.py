@@ -38,7 +38,16 @@ def test_suite_passes_in_the_guest(suite):
     # An import takes fifteen times as long in there, so only the plugins in use are loaded.
     environment = ["env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", f"CI={os.environ.get('CI', '')}"]
     plugins = ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *plugins, "-v", "--durations=10", str(HERE / suite)]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *plugins,
+        "-v",
+        "--timeout=600",
+        "--durations=10",
+        str(HERE / suite),
+    ]
     result = subprocess.run(
         [*runner, *environment, *command], cwd=ROOT, env=os.environ | {"GUEST_TIMEOUT": str(TIMEOUT)}
     )

@@ -47,7 +47,11 @@ class LocalRails:
         asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
         for config in self._switchboard.daemon.config.rails:
             self._add(config)
-        self._review(starting=True)
+        try:
+            self._review(starting=True)
+        except StartupError:
+            self.stop()  # left to the interpreter's exit, a verbs rail is torn down out of order, and noisily
+            raise
         for rail in self.rails.values():  # only now, so that a failed start is one line
             self._announce(rail)
 

@@ -182,8 +182,9 @@ class Network:
         self.local.review_in(0.01)
 
     def calls(self, rail: Rail, peer: str) -> list[Call]:
-        slots = self._neighbour(peer).slots.values()
-        return [slot.call() for slot in slots if slot.rail is rail and not slot.live and not slot.obstacle()]
+        neighbour = self._neighbour(peer)
+        vacant = [slot for slot in neighbour.slots.values() if slot.rail is rail and not slot.live]
+        return [slot.call() for slot in vacant if not slot.obstacle() and not neighbour.is_drained(slot)]
 
     def call_failed(self, rail: Rail, call: Call, reason: str) -> None:
         key = rail.name, call.target.name, call.greeting.index

@@ -28,8 +28,10 @@ if TYPE_CHECKING:
 KINDS: Final = {
     "tcp": "fabricd.rails.tcp:TcpRail",
     "udp": "fabricd.rails.udp:UdpRail",
+    "ud": "fabricd.rails.verbs.ud:UdRail",
+    "rc": "fabricd.rails.verbs.rc:RcRail",
 }
-FOUND_KINDS: Final = ("tcp",)  # looked for when the config gives no rail
+FOUND_KINDS: Final = ("tcp", "ud", "rc")  # looked for when the config gives no rail
 HANDSHAKE_TIMEOUT: Final = 5.0
 INTRODUCTION: Final = 1 << 16  # in place of the index of a link
 IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use

@@ -1,0 +1,185 @@
+"""An open port: its protection domain, its registrations and its asynchronous events."""
+
+import asyncio
+import contextlib
+import mmap
+import resource
+import socket
+from collections.abc import Callable
+from ipaddress import IPv6Address
+from typing import Any, Final
+
+from fabric_core.config import RailConfig
+from fabric_core.limits import KIB, MIB
+from fabric_core.native.memory import Memory, borrow
+from fabricd.rails.base import RailDown
+from fabricd.rails.verbs import library, ports
+from fabricd.rails.verbs.neighbours import Neighbours
+from fabricd.rails.verbs.ports import HOP_LIMIT, MTUS, Address, Gid, Hop, Place, Port, Survey
+
+GRH_REQUIRED: Final = 1  # IBV_QPF_GRH_REQUIRED, in a port's flags
+INLINE_SIZES: Final = (220, 96, 64, 0)  # no verb tells a device's limit, so these are tried in turn
+MAX_READS: Final = 16
+AMPLE_MEMLOCK: Final = 256 * MIB
+
+
+def depth_scale() -> int:
+    """How many times deeper than the least the queues are: systemd's default memlock is only 8 MiB."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return 8 if limit == resource.RLIM_INFINITY or limit >= AMPLE_MEMLOCK else 1
+
+
+class Block:
+    """Registered memory of the rail's own, which no peer can reach."""
+
+    def __init__(self, device: "Device", size: int) -> None:
+        self._pages = mmap.mmap(-1, size)
+        self.memory: Memory = borrow(self._pages, True)
+        try:
+            self._region = device.register(self.memory.address(), size, device.verbs.IBV_ACCESS_LOCAL_WRITE)
+        except device.verbs.PyverbsError as error:
+            advice = "Raise memlock (LimitMEMLOCK=, ulimit -l)"
+            raise RailDown(f"cannot register {size // KIB} KiB of buffers. {advice}: {error}") from error
+        self._device = device
+        self.key: int = self._region.lkey
+
+    def close(self) -> None:
+        self._device.destroy(self._region)
+        self._pages.madvise(mmap.MADV_REMOVE)  # the mapping itself waits for the garbage collector
+
+
+class Device:
+    """One port, opened for one rail. Raises `RailDown`. What `cleanup` is given is undone by `close`."""
+
+    def __init__(self, config: RailConfig, port: Port, changed: Callable[[], None]) -> None:
+        self.verbs = verbs = library.load()
+        self.failure = ""
+        self._config = config
+        self._changed = changed
+        self._stirred = False
+        with contextlib.ExitStack() as cleanup, library.trying(f"open {port}"):
+            self.context, events = library.with_event_fd(lambda: verbs.Context(name=port.device))
+            cleanup.callback(self.destroy, self.context)
+            self.limits = self.context.query_device()
+            self.place = self._locate(port)
+            self.domain = verbs.PD(self.context)
+            self.neighbours = Neighbours(self.place)
+            cleanup.callback(self.neighbours.close)
+            loop = asyncio.get_running_loop()
+            loop.add_reader(events, self._take_event)
+            cleanup.callback(loop.remove_reader, events)
+            self.cleanup = cleanup.pop_all()
+        place = self.place
+        self.reads: int = min(self.limits.max_qp_rd_atom, self.limits.max_qp_init_rd_atom, MAX_READS)
+        self.address = Address(place.gid.value.packed, place.lid, place.mtu, place.pkey, self.reads)
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def destroy(self, thing: Any) -> None:
+        # A device that has been unplugged refuses; the kernel has destroyed everything already.
+        with contextlib.suppress(self.verbs.PyverbsError):
+            thing.close()
+
+    def fail(self, reason: str) -> None:
+        """Have the rail closed, and opened anew."""
+        if not self.failure:
+            self.failure = reason
+            self._changed()
+
+    def check(self) -> None:
+        """Raises `RailDown` if the port no longer works as it did when it was opened."""
+        if self._stirred:
+            self._stirred = False
+            port = self.place.port
+            ours = [other for other in ports.list_ports() if other[:2] == port[:2]]
+            if not ours:
+                raise RailDown(f"{port} has gone")
+            with library.trying(f"query {port}"):
+                if self._locate(ports.candidates(self._config, ours)[0]) != self.place:
+                    raise RailDown(f"the address, partition or MTU of {port} has changed")
+        if self.failure:
+            raise RailDown(self.failure)
+
+    def register(self, address: int, length: int, access: int) -> Any:
+        return self.verbs.MR(self.domain, length, access, address=address)
+
+    def block(self, size: int) -> Block:
+        """A block that lasts as long as the device is open."""
+        block = Block(self, size)
+        self.cleanup.callback(block.close)
+        return block
+
+    def queue_pair(
+        self, kind: int, queue: Any, sends: int, receives: int = 0, shared: Any = None
+    ) -> tuple[Any, int]:
+        """A queue pair in RESET, and the size of its largest inline send."""
+        verbs = self.verbs
+        for inline in INLINE_SIZES:
+            room = verbs.QPCap(sends, receives, 1, 1, inline)
+            wishes = verbs.QPInitAttr(qp_type=kind, scq=queue, rcq=queue, srq=shared, cap=room, sq_sig_all=0)
+            try:
+                return verbs.QP(self.domain, wishes), inline
+            except verbs.PyverbsError:
+                if not inline:
+                    raise
+        raise AssertionError
+
+    def attributes(self) -> Any:
+        """The attributes that every queue pair of this port has."""
+        attributes = self.verbs.QPAttr()
+        attributes.port_num = self.place.port.number
+        attributes.pkey_index = self.place.pkey_index
+        return attributes
+
+    def vector(self, hop: Hop) -> Any:
+        """The address vector for a handle or a connection."""
+        verbs, place = self.verbs, self.place
+        route = None
+        if hop.gid:
+            route = verbs.GlobalRoute(
+                dgid=verbs.GID(IPv6Address(hop.gid).exploded),
+                sgid_index=place.gid.place,
+                hop_limit=HOP_LIMIT,
+                traffic_class=place.traffic_class,
+            )
+        return verbs.AHAttr(
+            dlid=hop.lid,
+            sl=place.service_level,
+            is_global=bool(hop.gid),
+            port_num=place.port.number,
+            gr=route,
+        )
+
+    def _locate(self, port: Port) -> Place:
+        facts = self.context.query_port(port.number)
+        interfaces = dict(socket.if_nameindex())
+        gids = [
+            Gid(
+                entry.gid_index,
+                IPv6Address(self.context.query_gid(port.number, entry.gid_index).gid),
+                int(entry.gid_type),
+                interfaces.get(entry.ndev_ifindex, ""),
+            )
+            for entry in self.context.query_gid_table(facts.gid_tbl_len * self.limits.phys_port_cnt)
+            if entry.port_num == port.number
+        ]
+        mtu = MTUS[int(facts.active_mtu) - 1]
+        survey = Survey(facts.lid, mtu, bool(facts.flags & GRH_REQUIRED), gids, port.read_pkeys())
+        return ports.settle(self._config, port, survey)
+
+    def _take_event(self) -> None:
+        verbs = self.verbs
+        try:
+            event = self.context.get_async_event()
+        except verbs.PyverbsError as error:
+            self.fail(f"{self.place.port.device} has stopped answering: {error}")
+            return
+        kind = event.event_type
+        event.ack()
+        if kind in (verbs.IBV_EVENT_DEVICE_FATAL, verbs.IBV_EVENT_CQ_ERR, verbs.IBV_EVENT_SRQ_ERR):
+            self.fail(f"{self.place.port.device} reported a fatal error (event {int(kind)})")
+        elif kind not in (verbs.IBV_EVENT_QP_LAST_WQE_REACHED, verbs.IBV_EVENT_COMM_EST):
+            # pyverbs does not say which port an event is about, so ours is looked at again.
+            self._stirred = True
+            self._changed()

@@ -1,0 +1,252 @@
+# compile: cython
+"""The RC queue pairs of one rail, around their shared receive queue."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from typing import TYPE_CHECKING, Any, Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory
+from fabric_core.rc.link import RcLink
+from fabric_core.rc.pair import GREETING, MAX_LOANS, PAIR_MEMORY, SEND_SIZE, SENDS, WORD, Pair
+from fabric_core.rc.pins import Pin, Pins, Registrar
+from fabricd.pump import Pump
+from fabricd.rails.base import RailDown
+from fabricd.rails.verbs.device import Block
+from fabricd.rails.verbs.ports import MTUS
+from fabricd.rails.verbs.queues import READ, RECEIVE, SEND, Completions, Handler, Intake, Poster, Work
+from fabricd.rails.verbs.rail import describe_failure
+
+if TYPE_CHECKING:
+    from fabricd.rails.verbs.device import Device
+    from fabricd.rails.verbs.ports import Address, Hop
+
+DEPTH: Final = SENDS + MAX_LOANS
+RECEIVES: Final = 128
+ACK_TIMEOUT: Final = 14  # 4.096 us * 2**14 = 67 ms
+RETRIES: Final = 6  # Soft-RoCE takes 7 to mean for ever
+FOR_EVER: Final = 7  # of retries while the peer has no receive buffer; the trunk notices a stuck peer
+RNR_PAUSE: Final = 12  # 0.64 ms
+FLUSH_WAIT: Final = 0.05  # seconds
+# A receive buffer that a broken pair had half filled comes back only as a completion, and destroying the
+# pair would discard that.
+LINGER: Final = 0.25
+
+
+class Keeper:
+    """What a queue pair tells the connection that it belongs to."""
+
+    def heard(self, greeting: bytes) -> None:
+        """Bytes of the handshake. Raises `ProtocolError`."""
+
+    def end(self, reason: str) -> None:
+        """Fail the link, if there is one yet, and stop the pair."""
+
+
+class Domain(Registrar):
+    """Registers clients' memory. No registration ever lets a peer write."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def register(self, pin: Pin) -> bool:
+        verbs = self._device.verbs
+        access = verbs.IBV_ACCESS_REMOTE_READ if pin.lent else verbs.IBV_ACCESS_LOCAL_WRITE
+        try:
+            region = self._device.register(pin.memory.address() + pin.start, pin.end - pin.start, access)
+        except verbs.PyverbsError:
+            return False
+        pin.handle = region
+        pin.key = region.rkey if pin.lent else region.lkey
+        return True
+
+    def deregister(self, pin: Pin) -> None:
+        self._device.destroy(pin.handle)
+
+
+class QueuePair(Pair):
+    def __init__(self, pairs: Pairs, block: Block, keeper: Keeper) -> None:
+        device = pairs.device
+        queue = pairs.completions.queue
+        self.raw: Any = None
+        self.raw, inline = device.queue_pair(device.verbs.IBV_QPT_RC, queue, DEPTH, 0, pairs.shared)
+        super().__init__(block.memory, block.key, inline)
+        self.block: Any = block
+        self.number: int = self.raw.qp_num
+        self.first_psn: int = secrets.randbits(24)  # so that packets of an earlier pair do not fit
+        self.link: RcLink | None = None
+        self.stopped = False
+        self.touched = False
+        self._pairs = pairs
+        self._keeper = keeper
+        self._works: Fifo[Work] = Fifo()
+        self._reads = 0
+
+    def connect(self, hop: Hop, theirs: Address, number: int, first_psn: int) -> None:
+        device = self._pairs.device
+        attributes = device.attributes()
+        attributes.qp_access_flags = device.verbs.IBV_ACCESS_REMOTE_READ
+        attributes.ah_attr = device.vector(hop)
+        attributes.path_mtu = len([mtu for mtu in MTUS if mtu <= min(theirs.mtu, device.place.mtu)])
+        attributes.dest_qp_num = number
+        attributes.rq_psn = first_psn
+        attributes.sq_psn = self.first_psn
+        attributes.max_dest_rd_atomic = device.reads
+        attributes.max_rd_atomic = min(device.reads, theirs.reads)
+        attributes.timeout = ACK_TIMEOUT
+        attributes.retry_cnt = RETRIES
+        attributes.rnr_retry = FOR_EVER
+        attributes.min_rnr_timer = RNR_PAUSE
+        self.raw.to_rts(attributes)
+
+    def send(self, address: int, length: int, inline: bool, signalled: bool) -> None:
+        work = Work(SEND, address, length, self.key)
+        work.inline = inline
+        work.signalled = signalled
+        self._works.push(work)
+
+    def read(self, address: int, length: int, key: int, remote_address: int, remote_key: int) -> None:
+        work = Work(READ, address, length, key)
+        work.remote = remote_address
+        work.remote_key = remote_key
+        self._works.push(work)
+        self._reads += 1
+
+    def push(self) -> None:
+        if self._works.count and not self.stopped:
+            try:
+                self._pairs.poster.post(self.raw, self._works)
+            except self._pairs.device.verbs.PyverbsError as error:
+                self._keeper.end(f"the queue pair takes no work: {error}")
+
+    def stop(self) -> None:
+        if self.stopped:
+            return
+        self.stopped = True
+        work: Work
+        for work in self._works.drain():
+            self._reads -= work.ticket == READ
+        verbs = self._pairs.device.verbs
+        try:
+            self.raw.modify(verbs.QPAttr(qp_state=verbs.IBV_QPS_ERR), verbs.IBV_QP_STATE)
+            quiet = self._await_flush()
+        except verbs.PyverbsError:
+            quiet = False
+        if not quiet:
+            self._pairs.device.destroy(self.raw)
+        self._pairs.retire(self)
+        self._keeper.end("")
+
+    def _await_flush(self) -> bool:
+        """A READ can write until it has completed, even on a pair in error."""
+        completions = self._pairs.completions
+        deadline = time.monotonic() + FLUSH_WAIT
+        while self._reads:
+            if self._reads == len(
+                [c for c in completions.taken.items() if c.qp_num == self.number and c.wr_id == READ]
+            ):
+                break
+            if time.monotonic() > deadline:
+                return False
+            completions.take()
+        return True
+
+    def complete(self, completion: Any, ticket: int, buffers: Memory) -> None:
+        self._reads -= ticket == READ
+        if completion.status:
+            self._keeper.end(f"the queue pair has failed: {describe_failure(completion)}")
+            return
+        try:
+            if ticket == SEND:
+                self.outbox.completed()
+            elif self.link is None:
+                self._hear(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
+            elif ticket == READ:
+                self.link.fetched()
+            else:
+                self.link.receive(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
+        except ProtocolError as error:
+            self._keeper.end(f"the peer broke the protocol: {error}")
+
+    def _hear(self, buffers: Memory, start: int, length: int) -> None:
+        if length <= WORD or buffers.get(start) != GREETING:
+            raise ProtocolError("frames before the handshake")
+        self._keeper.heard(buffers.read(start + WORD, length - WORD))
+
+
+class Pairs(Handler):
+    """Makes and destroys queue pairs, and takes each completion to its own."""
+
+    def __init__(
+        self, device: Device, pump: Pump, poster: Poster, scale: int, most: int, registered: int
+    ) -> None:
+        verbs = device.verbs
+        receives = scale * RECEIVES
+        self.device = device
+        self.poster = poster
+        self.pins = Pins(Domain(device), registered)
+        # Every request of every pair may be flushed at once, and as many pairs may linger as are open.
+        self.most: int = min(most, (device.limits.max_cqe - receives) // (2 * DEPTH))
+        self._pairs: dict[int, QueuePair] = {}
+        self._lingering: dict[QueuePair, asyncio.TimerHandle] = {}
+        self._touched: Fifo[QueuePair] = Fifo()
+        self._intake = Intake(device, receives, SEND_SIZE)
+        self.completions = Completions(device, pump, receives + 2 * self.most * DEPTH, self)
+        self.shared: Any = verbs.SRQ(device.domain, verbs.SrqInitAttr(verbs.SrqAttr(max_wr=receives)))
+        device.cleanup.callback(self._close)
+        self._intake.fill(self.shared)
+
+    def make(self, keeper: Keeper) -> QueuePair:
+        """Raises `RailDown` or a pyverbs error."""
+        if len(self._lingering) >= self.most:
+            self._destroy(next(iter(self._lingering)))
+        try:
+            block = Block(self.device, PAIR_MEMORY)
+        except RailDown:
+            self.pins.shed()
+            block = Block(self.device, PAIR_MEMORY)
+        pair = QueuePair(self, block, keeper)
+        self._pairs[pair.number] = pair
+        return pair
+
+    def retire(self, pair: QueuePair) -> None:
+        self._lingering[pair] = asyncio.get_running_loop().call_later(LINGER, self._destroy, pair)
+
+    def complete(self, completion: Any) -> None:
+        ticket: int = completion.wr_id
+        pair: QueuePair | None = self._pairs.get(completion.qp_num)
+        if pair is not None and not pair.stopped:
+            if not pair.touched:
+                pair.touched = True
+                self._touched.push(pair)
+            pair.complete(completion, ticket, self._intake.memory)
+        if ticket >= RECEIVE:
+            self._intake.recycle(ticket - RECEIVE)
+
+    def settle(self) -> None:
+        while self._touched.count:
+            pair: QueuePair = self._touched.pop()
+            pair.touched = False
+            if pair.link is None:
+                pair.push()
+            else:
+                pair.link.resume()
+
+    def _destroy(self, pair: QueuePair) -> None:
+        self._lingering.pop(pair).cancel()
+        self.completions.rescue()
+        if self._pairs.get(pair.number) is pair:
+            del self._pairs[pair.number]
+        self.device.destroy(pair.raw)
+        pair.block.close()
+        pair.link = None
+
+    def _close(self) -> None:
+        for pair in list(self._lingering):
+            self._destroy(pair)
+        self.pins.shed()
+        self.device.destroy(self.shared)

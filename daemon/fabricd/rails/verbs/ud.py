@@ -1,0 +1,117 @@
+"""The `ud` rail: one queue pair for all peers, with handshakes and reliability from the datagram layer."""
+
+import asyncio
+import time
+from typing import Annotated, Any, Final
+
+import msgspec
+
+from fabric_core.datagram.meeting import TIMEOUT
+from fabric_core.datagram.wire import Route
+from fabric_core.limits import MAX_PENDING_HANDSHAKES, SECOND
+from fabric_core.rc.demand import prefer_pairs
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Agreement, Greeting
+from fabricd.rails.base import Call
+from fabricd.rails.verbs.device import depth_scale
+from fabricd.rails.verbs.ports import Address, Hop
+from fabricd.rails.verbs.rail import VerbsRail, read_detail, shared_poster
+from fabricd.rails.verbs.ud_wire import Neighbour, UdRoute, UdWire
+
+FRESH: Final = TIMEOUT / SECOND  # a handle holds an Ethernet address, so each handshake gets a recent one
+
+
+class _UdAddress(Address, frozen=True, kw_only=True):
+    qpn: Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
+
+
+class UdRail(VerbsRail):
+    """Its advert holds its queue pair's number, so peers learn a new one over an IP link."""
+
+    kind = "ud"
+
+    def start(self) -> dict[str, int]:
+        daemon = self.switchboard.daemon
+        self._callers: dict[Hop, tuple[Neighbour, float]] = {}  # the oldest first
+        self._wire = UdWire(self.device, daemon.pump, shared_poster(), depth_scale(), self._meet)
+        self._hub = self._wire.serve(daemon.key, self, self.config.priority)
+        self.device.cleanup.callback(self._hub.close, f"rail {self.name} is down")
+        return {"qpn": self._wire.number}
+
+    async def dial(self, call: Call) -> None:
+        theirs = read_detail(call.target.detail, _UdAddress)
+        hop = self.device.place.hop_to(theirs)
+        neighbour = Neighbour()
+        await self._resolve(hop, neighbour)
+        if not call.needed():
+            return
+        route = UdRoute(hop, neighbour, theirs.qpn, min(theirs.mtu, self.device.place.mtu))
+        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def done(reason: str) -> None:
+            if not outcome.cancelled():
+                outcome.set_result(reason)
+
+        self.switchboard.daemon.pump.touch()
+        attempt = self._hub.dial(route, call.greeting, done, call.needed)
+        try:
+            if reason := await outcome:
+                raise OSError(reason)
+        finally:
+            attempt.cancel()
+
+    def report(self) -> dict[str, Any]:
+        if not self.is_open:
+            return super().report()
+        return super().report() | {
+            "inline": self._wire.inline_limit,
+            "handshakes": len(self._hub.answers.pending),
+            "stray_datagrams": self._hub.strays,
+        }
+
+    # The hub's host.
+
+    def greet(self, theirs: Greeting) -> Greeting:
+        return self.switchboard.greet(self, theirs)
+
+    def generation(self) -> int:
+        return self.switchboard.daemon.node.generation
+
+    def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
+        objection = self.switchboard.admit(self, agreement, link, generation)
+        if not objection:
+            prefer_pairs(self.switchboard.daemon.node.peers[agreement.theirs.standing.node].trunk.links)
+        return objection
+
+    def refused(self, route: Route, reason: str) -> None:
+        self.switchboard.complain(self, route.label, reason)
+
+    # Address handles.
+
+    def _meet(self, hop: Hop) -> Neighbour | None:
+        """The port that a datagram came from. Answers are dropped until it is resolved; diallers repeat."""
+        now = time.monotonic()
+        while self._callers and self._callers[oldest := next(iter(self._callers))][1] < now - FRESH:
+            del self._callers[oldest]
+        if hop not in self._callers:
+            if len(self._callers) >= MAX_PENDING_HANDSHAKES:
+                return None
+            neighbour = Neighbour()
+            self._callers[hop] = neighbour, now
+            self.spawn(self._resolve_caller(hop, neighbour))
+        return self._callers[hop][0]
+
+    async def _resolve_caller(self, hop: Hop, neighbour: Neighbour) -> None:
+        try:
+            await self._resolve(hop, neighbour)
+        except OSError as error:
+            self._callers.pop(hop, None)
+            self.switchboard.complain(self, str(hop), str(error))
+
+    async def _resolve(self, hop: Hop, neighbour: Neighbour) -> None:
+        device = self.device
+        await device.neighbours.find(hop)
+        try:
+            neighbour.handle = device.verbs.AH(device.domain, attr=device.vector(hop))
+        except device.verbs.PyverbsError as error:
+            raise OSError(f"cannot make an address handle for {hop}: {error}") from error

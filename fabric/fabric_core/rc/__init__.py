@@ -1,0 +1,1 @@
+"""Links over reliable-connected queue pairs, apart from the verbs that drive them."""

@@ -1,0 +1,227 @@
+# compile: cython
+"""The `rc` link: frames are copied into sends, but the payload of a chunk is lent for the peer to READ."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import KIB
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory
+from fabric_core.rc.demand import weight
+from fabric_core.rc.pair import BOUNCE, LOANS, MAX_LOANS, STREAM, WORD, Outbox, Pair
+from fabric_core.rc.pins import Pin, Pins
+from fabric_core.trunk.gauge import MAX_WINDOW
+from fabric_core.trunk.link import Link
+from fabric_core.trunk.stream import FrameReader
+from fabric_core.wire.frames import ACK, CHUNK, HEADER, NOTHING, Frame
+
+WORTH_LENDING: Final = 16 * KIB
+LOAN: Final = HEADER + 2 * WORD
+MAX_PARKED: Final = 2 * MAX_WINDOW
+RECALLED: Final = "a READ was stopped because its memory was needed back"
+
+
+class Loan:
+    """A payload that the peer may READ until it has acknowledged `number` frames of this link."""
+
+    def __init__(self, number: int, pin: Pin) -> None:
+        self.number = number
+        self.pin = pin
+
+
+class Fetch:
+    """A chunk that the peer has lent, and the stream that arrived behind it."""
+
+    def __init__(self, loans: Memory, at: int) -> None:
+        self.chunk = Frame()
+        self.chunk.decode(loans, at)
+        self.chunk.carry(NOTHING, 0, self.chunk.length)
+        self.address: int = loans.get(at + HEADER)
+        self.key: int = loans.get(at + HEADER + WORD)
+        self.pin: Pin | None = None  # of the destination; without one, the chunk goes by the bounce buffer
+        self.arrived = 0
+        self.reading = 0
+        self.behind: list[Memory] = []
+        if self.chunk.kind != CHUNK or self.address < 0 or self.key >> 32:
+            raise ProtocolError("a malformed loan")
+
+
+class RcLink(Link):
+    """Carries frames over one connected `Pair`.
+
+    It holds no frame. A lent payload may be reused once the peer has it from another link; by then the
+    peer has stopped any READ of it, and it drops that chunk unread when this link's copy turns up.
+    """
+
+    def __init__(self, pair: Pair, pins: Pins, rail: str, index: int, priority: int) -> None:
+        super().__init__(rail, "rc", index, priority)
+        self.pair = pair
+        self.load = 0  # the weight of the frames carried, both ways
+        self.read_bytes = 0  # that went straight to their destinations
+        self._outbox: Outbox = pair.outbox
+        self._pins = pins
+        self._reader = FrameReader(self)
+        self._numbered = 0
+        self._loans: Fifo[Loan] = Fifo()
+        self._fetches: Fifo[Fetch] = Fifo()  # not yet delivered
+        self._reads: Fifo[Fetch] = Fifo()  # in the order posted
+        self._behind: list[Memory] = []  # of the newest fetch
+        self._parked = 0
+
+    # Sending.
+
+    def write(self, frame: Frame) -> None:
+        if frame.kind != ACK:
+            self._numbered += 1
+            self.load += weight(frame)
+        if not (frame.kind == CHUNK and self._lend(frame)):
+            at = self._outbox.place(STREAM, HEADER)
+            frame.encode(self._outbox.memory, at)
+            self._outbox.append(STREAM, frame.memory, frame.start, frame.length)
+        self.blocked = self._is_full()
+
+    def flush(self) -> None:
+        self._outbox.seal()
+        self.blocked = self._is_full()
+        self.pair.push()
+
+    def resume(self) -> None:
+        """Call after a batch of completions: they may have queued READs and sends, and made room."""
+        if self.blocked and not self._is_full():
+            self.blocked = False
+            self.stir()
+        self.pair.push()
+
+    def _is_full(self) -> bool:
+        return self._outbox.spilt.count > 0 or self._loans.count == MAX_LOANS
+
+    def _lend(self, chunk: Frame) -> bool:
+        if self._loans.count == MAX_LOANS:
+            return False
+        pin = self._pin(chunk, True)
+        if pin is None:
+            return False
+        self._loans.push(Loan(self._numbered, pin))
+        at = self._outbox.place(LOANS, LOAN)
+        out = self._outbox.memory
+        chunk.encode(out, at)
+        out.put(at + HEADER, chunk.memory.address() + chunk.start)
+        out.put(at + HEADER + WORD, pin.key)
+        return True
+
+    def _pin(self, chunk: Frame, lent: bool) -> Pin | None:
+        # The daemon's own heap is used once, and copying it costs less than registering it.
+        if chunk.length < WORTH_LENDING or chunk.memory.is_heap():
+            return None
+        return self._pins.acquire(chunk.memory, chunk.start, chunk.length, lent)
+
+    def _end_loans(self, confirmed: int) -> None:
+        while self._loans.count:
+            loan: Loan = self._loans.peek()
+            if loan.number > confirmed:
+                return
+            self._loans.pop()
+            self._pins.release(loan.pin)
+
+    # Receiving. `receive` and `fetched` raise `ProtocolError`.
+
+    def receive(self, data: Memory, start: int, length: int) -> None:
+        """Take one send of the peer's, which is only lent."""
+        kind: int = data.get(start) if length > WORD else 0
+        start += WORD
+        length -= WORD
+        if kind == LOANS and not length % LOAN:
+            at: int
+            for at in range(start, start + length, LOAN):
+                self._fetch(Fetch(data, at))
+            self._advance()
+        elif kind != STREAM:
+            raise ProtocolError("a malformed send")
+        elif self._fetches.count:
+            self._parked += length
+            if self._parked > MAX_PARKED:
+                raise ProtocolError("more data behind a READ than any window allows")
+            self._behind.append(data.clone(start, length))
+        else:
+            self._reader.feed(data, start, length)
+            self._end_loans(self._numbered - self.unacknowledged.count)
+
+    def deliver(self, frame: Frame) -> None:
+        self.load += weight(frame)
+        Link.deliver(self, frame)
+
+    def fetched(self) -> None:
+        """The oldest READ has finished."""
+        fetch: Fetch = self._reads.pop()
+        chunk = fetch.chunk
+        if fetch.pin is not None:
+            self.read_bytes += fetch.reading
+        elif self.land(chunk):
+            chunk.memory.copy(chunk.start + fetch.arrived, self.pair.bounce, 0, fetch.reading)
+        fetch.arrived += fetch.reading
+        fetch.reading = 0
+        self._advance()
+
+    def _fetch(self, fetch: Fetch) -> None:
+        if self._fetches.count == MAX_LOANS:
+            raise ProtocolError(f"more than {MAX_LOANS} loans at once")
+        self._fetches.push(fetch)
+        self._behind = fetch.behind
+        chunk = fetch.chunk
+        pin = self._pin(chunk, False) if self.land(chunk) else None
+        if pin is not None:
+            fetch.pin = pin
+            self.landings += 1
+            self._read(fetch, chunk.memory.address() + chunk.start, chunk.length, pin.key)
+
+    def _read(self, fetch: Fetch, address: int, length: int, key: int) -> None:
+        fetch.reading = length
+        self._reads.push(fetch)
+        self.pair.read(address, length, key, fetch.address + fetch.arrived, fetch.key)
+
+    def _advance(self) -> None:
+        """Deliver, in order, all that waits for no READ."""
+        while self._fetches.count:
+            fetch: Fetch = self._fetches.peek()
+            if fetch.reading:
+                break
+            missing = fetch.chunk.length - fetch.arrived
+            if missing and self.land(fetch.chunk):
+                self._read(fetch, self.pair.bounce.address(), min(missing, BOUNCE), self.pair.key)
+                break
+            self._fetches.pop()
+            self._unpin(fetch)
+            self.deliver(fetch.chunk)
+            piece: Memory
+            for piece in fetch.behind:
+                self._parked -= piece.size
+                self._reader.feed(piece, 0, piece.size)
+            fetch.behind.clear()
+        self._end_loans(self._numbered - self.unacknowledged.count)
+
+    def _unpin(self, fetch: Fetch) -> None:
+        if fetch.pin is not None:
+            self.landings -= 1
+            self._pins.release(fetch.pin)
+
+    # Stopping.
+
+    def is_landing(self, seq: int) -> bool:
+        fetch: Fetch
+        for fetch in self._fetches.items():  # noqa: SIM110 (a generator would keep this from being compiled)
+            if fetch.pin is not None and fetch.chunk.seq == seq:
+                return True
+        return False
+
+    def recall(self) -> None:
+        if self.landings:
+            self.fail(RECALLED)
+
+    def close(self) -> None:
+        self.pair.stop()
+        self._reads.drain()
+        for fetch in self._fetches.drain():
+            self._unpin(fetch)
+        self._end_loans(self._numbered)

@@ -1,0 +1,134 @@
+# compile: cython
+"""What a link asks of a queue pair, and how it packs bytes into the pair's sends."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.datagram.buffers import Buffer, Pool
+from fabric_core.limits import KIB
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory, allocate
+
+SEND_SIZE: Final = 8 * KIB  # and so the size of every receive buffer
+SENDS: Final = 40  # outstanding on one pair
+SIGNAL_EVERY: Final = 8  # sends; a completion also speaks for the unsignalled ones before it
+BOUNCE: Final = 64 * KIB
+PAIR_MEMORY: Final = SENDS * SEND_SIZE + BOUNCE
+MAX_LOANS: Final = 64  # chunks that one side may ask the other to READ at a time
+
+# A send starts with a word that says what the rest holds.
+WORD: Final = 8
+GREETING: Final = 1  # bytes of the handshake
+STREAM: Final = 2  # bytes of frames
+LOANS: Final = 3  # for each chunk: its header, then the address and the remote key of its payload
+
+
+class Pair:
+    """One end of a connection. `memory`, of `PAIR_MEMORY` bytes, is registered under `key`.
+
+    A kind of pair implements `send`, `read`, `push` and `stop`. It reports signalled sends to
+    `outbox.completed`, and to its link each READ that finishes and each send that arrives.
+    """
+
+    def __init__(self, memory: Memory, key: int, inline_limit: int) -> None:
+        self.key = key
+        self.inline_limit = inline_limit
+        self.bounce: Memory = memory.part(SENDS * SEND_SIZE, BOUNCE)
+        self.outbox = Outbox(self, Pool(memory.part(0, SENDS * SEND_SIZE), SEND_SIZE))
+
+    def send(self, address: int, length: int, inline: bool, signalled: bool) -> None:
+        """Queue a send. Unless it is inline, its bytes may be read at any time until it completes."""
+        raise NotImplementedError
+
+    def read(self, address: int, length: int, key: int, remote_address: int, remote_key: int) -> None:
+        """Queue a READ. They finish in order, and no more than `MAX_LOANS` are outstanding."""
+        raise NotImplementedError
+
+    def push(self) -> None:
+        """Hand what was queued to the NIC. This may fail the link."""
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """End the connection. On return, no READ can write any more."""
+        raise NotImplementedError
+
+
+class Outbox:
+    """Copies bytes into a pair's send buffers, or into the heap while the NIC has them all."""
+
+    def __init__(self, pair: Pair, pool: Pool) -> None:
+        self.memory: Memory = pool.memory  # where `place` points
+        self.spilt: Fifo[Memory] = Fifo()  # whole sends that wait for a buffer
+        self._pair = pair
+        self._pool = pool
+        self._posted: Fifo[Buffer] = Fifo()
+        self._unsignalled = 0
+        # The send being filled.
+        self._kind = 0
+        self._buffer: Buffer | None = None
+        self._start = 0
+        self._end = 0
+
+    def place(self, kind: int, size: int) -> int:
+        """Reserve `size` bytes in one send, and return where in `memory` they start."""
+        if kind != self._kind or self._end + size > self._start + SEND_SIZE:
+            self._begin(kind)
+        self._end += size
+        return self._end - size
+
+    def append(self, kind: int, data: Memory, start: int, length: int) -> None:
+        while length:
+            room: int = self._start + SEND_SIZE - self._end if kind == self._kind else 0
+            count: int = min(length, room or SEND_SIZE - WORD)
+            at = self.place(kind, count)
+            self.memory.copy(at, data, start, count)
+            start += count
+            length -= count
+
+    def seal(self) -> None:
+        """Finish the send being filled."""
+        if not self._kind:
+            return
+        buffer = self._buffer
+        if buffer is None:
+            self.spilt.push(self.memory.part(0, self._end))
+            self._refill()
+        else:
+            self._post(buffer, self._end - self._start)
+        self._kind = 0
+        self._buffer = None
+
+    def completed(self) -> None:
+        """The oldest signalled send has completed."""
+        for _ in range(SIGNAL_EVERY):
+            buffer: Buffer = self._posted.pop()
+            self._pool.complete(buffer.index)
+        self._refill()
+
+    def _begin(self, kind: int) -> None:
+        self.seal()
+        self._kind = kind
+        buffer = self._buffer = self._pool.take()  # there is none while anything is spilt
+        self.memory = allocate(SEND_SIZE) if buffer is None else self._pool.memory
+        self._start = 0 if buffer is None else buffer.start
+        self._end = self._start + WORD
+        self.memory.put(self._start, kind)
+
+    def _refill(self) -> None:
+        while self.spilt.count:
+            buffer = self._pool.take()
+            if buffer is None:
+                return
+            send: Memory = self.spilt.pop()
+            self._pool.memory.copy(buffer.start, send, 0, send.size)
+            self._post(buffer, send.size)
+
+    def _post(self, buffer: Buffer, length: int) -> None:
+        # An inline send keeps its buffer too: the buffer stands for its place in the send queue.
+        buffer.posted = True
+        self._pool.acknowledge(buffer)  # sending it again is the NIC's job
+        self._posted.push(buffer)
+        self._unsignalled = (self._unsignalled + 1) % SIGNAL_EVERY
+        address = self._pool.memory.address() + buffer.start
+        self._pair.send(address, length, length <= self._pair.inline_limit, not self._unsignalled)

@@ -1,0 +1,136 @@
+# compile: cython
+"""The registration cache: which parts of clients' memory a NIC may touch, and for how long."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from fabric_core.limits import MIB
+from fabric_core.native.memory import Memory
+
+PIECE: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
+LIFE: Final = 4  # sweeps that an unused registration survives
+
+
+class Pin:
+    """One registered range. Peers may read it if it is `lent`; none may ever write to it."""
+
+    def __init__(self, memory: Memory, start: int, end: int, lent: bool, piece: int) -> None:
+        self.memory = memory
+        self.start = start
+        self.end = end
+        self.lent = lent
+        self.piece = piece
+        self.key = 0  # the remote key if it is lent, else the local one
+        self.handle: object = None  # the registrar's
+        self.users = 0
+        self.age = 0
+        self.cached = True
+
+
+class Registrar:
+    """A protection domain."""
+
+    def register(self, pin: Pin) -> bool:
+        """Set the pin's `key` and `handle`. False means that no more memory can be locked."""
+        raise NotImplementedError
+
+    def deregister(self, pin: Pin) -> None:
+        raise NotImplementedError
+
+
+class Pins:
+    """Registers ranges on demand and keeps them for a while, up to `limit` bytes.
+
+    Ranges are never rounded up, so a remote key covers only bytes that have been sent. Those that
+    overlap are merged, so a buffer in steady use soon needs no more registering, however it is cut.
+    """
+
+    def __init__(self, registrar: Registrar, limit: int) -> None:
+        self.limit = limit
+        self.size = 0
+        self.count = 0
+        self.made = 0
+        self.refused = 0
+        self._registrar = registrar
+        self._pieces: dict[tuple[Memory, int, bool], list[Pin]] = {}
+        self._idle: dict[Pin, None] = {}  # the least recently used first
+
+    def acquire(self, memory: Memory, start: int, length: int, lent: bool) -> Pin | None:
+        """A registration that covers the range, to be given to `release`. None means: copy instead."""
+        memory.part(start, length)  # the NIC checks no bounds but those that it is given
+        end = start + length
+        piece = start // PIECE
+        pin: Pin
+        for pin in self._pieces.get((memory, piece, lent), ()):
+            if pin.start <= start and end <= pin.end:
+                if not pin.users:
+                    del self._idle[pin]
+                pin.users += 1
+                return pin
+        for pin in list(self._pieces.get((memory, piece, lent), ())):
+            if pin.start < end and start < pin.end:
+                start = min(start, pin.start)
+                end = max(end, pin.end)
+                self._retire(pin)
+        return self._add(Pin(memory, start, end, lent, piece))
+
+    def release(self, pin: Pin) -> None:
+        pin.users -= 1
+        if pin.users:
+            return
+        if pin.cached:
+            pin.age = 0
+            self._idle[pin] = None
+        else:
+            self._drop(pin)
+
+    def sweep(self) -> None:
+        """Age the unused registrations, and drop the old ones."""
+        pin: Pin
+        for pin in list(self._idle):
+            pin.age += 1
+            if pin.age > LIFE:
+                self._retire(pin)
+
+    def shed(self) -> None:
+        """Drop every unused registration."""
+        for pin in list(self._idle):
+            self._retire(pin)
+
+    def forget(self, memory: Memory) -> None:
+        """Drop the registrations of a memory, each as soon as it is unused."""
+        for place, pins in list(self._pieces.items()):
+            if place[0] is memory:
+                for pin in pins[:]:
+                    self._retire(pin)
+
+    def _add(self, pin: Pin) -> Pin | None:
+        size = pin.end - pin.start
+        while self.size + size > self.limit or not self._registrar.register(pin):
+            if not self._idle:
+                self.refused += 1
+                return None
+            self._retire(next(iter(self._idle)))
+        self.size += size
+        self.count += 1
+        self.made += 1
+        pin.users = 1
+        self._pieces.setdefault((pin.memory, pin.piece, pin.lent), []).append(pin)
+        return pin
+
+    def _retire(self, pin: Pin) -> None:
+        place = (pin.memory, pin.piece, pin.lent)
+        pins: list[Pin] = self._pieces[place]
+        pins.remove(pin)
+        if not pins:
+            del self._pieces[place]
+        pin.cached = False
+        if not pin.users:
+            del self._idle[pin]
+            self._drop(pin)
+
+    def _drop(self, pin: Pin) -> None:
+        self._registrar.deregister(pin)
+        self.size -= pin.end - pin.start
+        self.count -= 1

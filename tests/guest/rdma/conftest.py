@@ -1,0 +1,25 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from harness.rdma import Site, await_links, verbs_rails
+
+UDP = {"name": "udp", "kind": "udp", "address": "127.0.0.1", "priority": 2}
+
+
+@pytest.fixture(scope="session")
+def trunk(tmp_path_factory):
+    """Daemons `a` and `b`, joined by every kind of link. Shared, since each takes seconds to start."""
+    with Site(tmp_path_factory.mktemp("trunk")) as site:
+        a = site.add("a", [*verbs_rails(0, idle_timeout=3), UDP], peers=["b"])
+        b = site.add("b", [*verbs_rails(1, idle_timeout=3), UDP], peers=["a"])
+        site.start(a, b)
+        await_links(a, b, tcp="up", udp="up", ud0="up")
+        yield SimpleNamespace(a=a, b=b)
+
+
+@pytest.fixture
+def guest_only():
+    if not os.environ.get("GUEST_RUN"):
+        pytest.skip("it changes the network, so it runs only under tools/guest-run")
