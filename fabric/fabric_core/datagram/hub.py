@@ -22,7 +22,7 @@ from fabric_core.datagram.wire import Route, Wire
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.memory import Memory
-from fabric_core.wire.handshake import Agreement, Greeting
+from fabric_core.wire.handshake import Greeting
 
 REBUFF_INTERVAL: Final = 1 * MILLISECOND  # on average, between answers to datagrams of unknown links
 REBUFF_BURST: Final = 64
@@ -35,9 +35,9 @@ class Hub:
         self.strays = 0  # datagrams that belonged to nothing
         self.roster = Roster(wire)
         self._wire = wire
-        self._venue = Venue(self.roster, key, host, priority)
-        self.calls = Calls(self._venue)
-        self.answers = Answers(self._venue)
+        venue = Venue(self.roster, key, host, priority)
+        self.calls = Calls(venue)
+        self.answers = Answers(venue)
         self._bounces: dict[int, str] = {}
         self._recent: DatagramLink | None = None
         self._rebuffed_until = 0
@@ -51,14 +51,6 @@ class Hub:
         call = Call(self.calls, route, greeting, done, needed)
         self._wire.push()
         return call
-
-    def open(self, agreement: Agreement, route: Route) -> DatagramLink:
-        """A link for a handshake that ran elsewhere. It is silent and deaf until it is admitted.
-
-        Admit it only once the other end is open too, since a hub closes a link that it does not know.
-        """
-        link: DatagramLink = self._venue.open(agreement, route)
-        return link
 
     def receive(self, data: Memory, start: int, length: int) -> None:
         """Take a datagram, which is only lent. Acks go out when the trunks that it stirs are flushed."""
