@@ -18,6 +18,7 @@ from fabric_core.ring.records import (
     DRAINED,
     FAILED,
     REDIRECT,
+    REFUSED,
     SEND,
     SHARED,
     TAKEN,
@@ -61,8 +62,11 @@ class Receiver:
     def unpost(self, receive: Request) -> None:
         self.posted.remove(receive)
         self._desk.arena.publish(POSTED, self.posted.count)
-        if receive.contact is not None:
-            receive.contact.posted -= 1
+        contact = receive.contact
+        if contact is not None:
+            contact.posted -= 1
+            if contact.unbound:  # a dead life's message may match it while a new life is being asked for
+                contact.unbound.pop(receive.order, None)
 
     def arrive(self, record: Record, life: Life) -> None:
         """Take a SEND or an OFFER."""
@@ -138,8 +142,6 @@ class Receiver:
             self._desk.writer.put()
 
     def _conclude(self, receive: Request, arrival: Arrival, error: BaseException | None) -> None:
-        if receive.contact is not None and receive.contact.unbound:
-            receive.contact.unbound.pop(receive.order, None)
         receive.contact = _sender_of(arrival)
         receive.tag = arrival.tag
         receive.size = arrival.size
@@ -183,17 +185,13 @@ class Receiver:
         arrival: Arrival | None = self.offers.pop(record.message, None)
         if arrival is None:
             return
+        may_have_returned = not record.flags & REFUSED and (arrival.bufferable or arrival.memory is not None)
         arrival.withdrawn = True
         arrival.memory = None
         receive = arrival.receive
         if arrival.cell is not None:
             self.unexpected.remove(arrival)
-            if (
-                record.flags & FAILED
-                and arrival.bufferable
-                and arrival.life is not None
-                and arrival.life.ending
-            ):
+            if may_have_returned:
                 self._drop_after(arrival)
         elif receive is not None and record.flags & FAILED:
             reason = arrival.life.ending if arrival.life is not None else ""

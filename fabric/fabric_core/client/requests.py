@@ -30,6 +30,7 @@ class Arrival(Entry):
     """A message that no receive has finished with."""
 
     def __init__(self) -> None:
+        self.cell = None  # of what `Entry` sets, the rest is filled in before use
         self.life: Life | None = None
         self.size = 0
         self.memory: Memory | None = None  # the payload, or where it is being put
@@ -45,6 +46,7 @@ class Request(Entry):
     """One operation. When a receive or probe finishes, `contact`, `tag` and `size` describe its message."""
 
     def __init__(self) -> None:
+        self.cell = None
         self.kind = SENDING
         self.finished = False
         self.cancelled = False

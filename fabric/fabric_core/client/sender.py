@@ -174,9 +174,8 @@ class Sender:
     def withdraw(self, send: Request, even_if_matched: bool) -> bool:
         """Try to take a send back. True means that the daemon decides, and has by the next echo."""
         if send.message < 0:
-            if even_if_matched:
-                self._desk.finish(send, None)  # too late: it will arrive
-        elif not send.message:
+            return even_if_matched  # too late to stop, and too early to return: it is not all in the ring
+        if not send.message:
             self._desk.cancel(send)
         elif even_if_matched or not send.matched:
             self._desk.writer.tell(

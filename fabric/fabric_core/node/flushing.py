@@ -44,5 +44,5 @@ def flush(mailbox: Mailbox, request: int) -> None:
     batch.freed()
     if batch.loans:
         peer: Peer
-        for peer in {channel.remote.peer for channel in mailbox.channels.values()}:
+        for peer in {channel.remote.peer: None for channel in mailbox.channels.values()}:
             peer.trunk.hurry()

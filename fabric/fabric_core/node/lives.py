@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from fabric_core.addresses import is_name
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import borrow
@@ -15,6 +17,8 @@ from fabric_core.ring.records import BOUND, FAILED
 from fabric_core.ring.records import ENDED as ENDED_RECORD
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.wire.frames import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP, Frame, new_frame
+
+MANY_PEERS: Final = 1024
 
 
 def _with_text(kind: int, source: int, text: str) -> Frame:
@@ -81,7 +85,7 @@ def look_up(mailbox: Mailbox, peer: Peer, name: str, timeout: int) -> None:
         _say_absent(mailbox, peer, name)
     if peer.incarnation:
         ask(peer, key, 0)
-    else:
+    elif not _forget_stranger(peer):
         home.observer.wanted(peer.name)
 
 
@@ -125,8 +129,11 @@ def introduced(peer: Peer, frame: Frame) -> bool:
 def found_absent(peer: Peer, frame: Frame) -> None:
     """Take an ABSENT. It settles only the look-ups that were made before it was asked for."""
     key = _key_in(frame)
+    if key not in peer.lookups:
+        ask(peer, key, FORGET)  # the question crossed the news of a life that has ended since
+        return
     lookup: Lookup
-    for lookup in list(peer.lookups.get(key, {}).values()):
+    for lookup in list(peer.lookups[key].values()):
         if not lookup.deadline and lookup.serial <= frame.message:
             _give_up(peer, key, lookup)
 
@@ -153,6 +160,15 @@ def _give_up(peer: Peer, key: tuple[int, str], lookup: Lookup) -> None:
         del peer.lookups[key]
         if peer.incarnation:
             ask(peer, key, FORGET)
+        _forget_stranger(peer)
+
+
+def _forget_stranger(peer: Peer) -> bool:
+    """A node that was never met is kept only for its `failure`, so not once clients have named very many."""
+    if peer.epoch or peer.incarnation or peer.lookups or len(peer.home.peers) <= MANY_PEERS:
+        return False
+    del peer.home.peers[peer.name]
+    return True
 
 
 def _say_absent(mailbox: Mailbox, peer: Peer, name: str) -> None:
@@ -189,7 +205,7 @@ def end(mailbox: Mailbox, reason: str) -> None:
         release(channel)
         fail_receives(channel)
     peer: Peer
-    for peer in home.peers.values():
+    for peer in list(home.peers.values()):
         for wanted, waiting in list(peer.lookups.items()) if mailbox.lookups else []:
             if mailbox.life in waiting:
                 _give_up(peer, wanted, waiting[mailbox.life])
@@ -201,8 +217,6 @@ def end(mailbox: Mailbox, reason: str) -> None:
             peer.farewells[key] = presence.lane
     for channel in channels:
         channel.tidy()
-    if not mailbox.channels:
-        home.mailboxes.pop(mailbox.life, None)
 
 
 def ended(remote: Remote, reason: str, with_node: bool) -> None:

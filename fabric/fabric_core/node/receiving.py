@@ -18,6 +18,7 @@ from fabric_core.ring.records import (
     OFFSET_MASK,
     PART,
     RECEIVED,
+    REFUSED,
     SEND,
     SHARED,
     WITHDRAW,
@@ -255,7 +256,7 @@ def _drop(incoming: Incoming, flags: int) -> None:
 def withdrawn(channel: Channel, frame: Frame) -> None:
     incoming: Incoming | None = channel.incoming.get(frame.message)
     if incoming is not None:
-        _drop(incoming, FAILED if frame.flags & LOST else 0)
+        _drop(incoming, REFUSED | FAILED if frame.flags & LOST else REFUSED)
         channel.tidy()
 
 

@@ -253,10 +253,8 @@ def filled(mailbox: Mailbox, record: Record) -> None:
         raise ProtocolError("an answer to a request for payload that was never made")
     segment: Segment = mailbox.filling.pop()
     outgoing = segment.outgoing
-    if outgoing.over or record.flags & REFUSED:
-        if not outgoing.over:
-            _serve_from_buffer(segment)
-        segment.freed()
+    if outgoing.over or outgoing.buffered or record.flags & REFUSED:
+        _leave_unfilled(segment)
         return
     outgoing.supplied += segment.length
     if outgoing.supplied == outgoing.size:
@@ -265,12 +263,14 @@ def filled(mailbox: Mailbox, record: Record) -> None:
     _queue_chunk(outgoing, segment, mailbox.arena, segment.place, segment.offset, segment.length)
 
 
-def _serve_from_buffer(segment: Segment) -> None:
-    """The pull crossed the client's parts, so the daemon has had the payload since it asked for it."""
+def _leave_unfilled(segment: Segment) -> None:
+    """The message is over, or else the pull crossed the client's parts and the daemon has the payload."""
     outgoing = segment.outgoing
-    if outgoing.source is None:
-        raise ProtocolError(f"the payload of message {outgoing.message} was refused")
-    _queue_chunk(outgoing, outgoing, outgoing.source, segment.offset, segment.offset, segment.length)
+    if not outgoing.over:
+        if outgoing.source is None:
+            raise ProtocolError(f"the payload of message {outgoing.message} was refused")
+        _queue_chunk(outgoing, outgoing, outgoing.source, segment.offset, segment.offset, segment.length)
+    segment.freed()
 
 
 def done(channel: Channel, frame: Frame) -> None:
@@ -307,6 +307,8 @@ def orphan_sends(mailbox: Mailbox) -> None:
     for outgoing in list(mailbox.outgoing.values()):
         if not outgoing.returned:
             _abort(outgoing, LOST)
+    while mailbox.filling.count:
+        _leave_unfilled(mailbox.filling.pop())
 
 
 def any_returned(channel: Channel) -> bool:

@@ -53,7 +53,7 @@ class Home:
         self.agenda = Agenda()
         self.observer: Observer = Observer()
         self.peers: dict[str, Peer] = {}
-        self.mailboxes: dict[int, Mailbox] = {}  # by life; closed ones stay while their sends do
+        self.mailboxes: dict[int, Mailbox] = {}  # by life; closed ones stay while their clients or sends do
         self.names: dict[tuple[int, str], Mailbox] = {}  # the open ones, by uid and name
         self.serial = 0  # the last life, handle or look-up number given out
         self.credit_pool = CREDIT_POOL
@@ -207,9 +207,14 @@ class Mailbox:
         self.regions = {}
         self.submissions = RingReader(NOTHING, 0, 0)
         self.completions = DeadWriter(NOTHING, 0, 0)
-        self.filling.drain()
         self.draining.drain()
         self.batch = None
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Forget the mailbox once its client is gone and nothing that it sent is left."""
+        if not self.attached and not self.channels:
+            self.home.mailboxes.pop(self.life, None)
 
 
 class Flow:
@@ -268,5 +273,4 @@ class Channel:
         del remote.channels[mailbox.life]
         if remote.ended and not remote.channels:
             remote.peer.remotes.pop(remote.life, None)
-        if not mailbox.open and not mailbox.channels:
-            mailbox.home.mailboxes.pop(mailbox.life, None)
+        mailbox.tidy()

@@ -41,7 +41,7 @@ ECHO: Final = 23  # every earlier record has been obeyed
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
 SHARED: Final = 2  # OFFER, ACCEPT: the buffer is in shared memory, at `place`
 FAILED: Final = 4  # SENT, WITHDRAW: the peer was lost. ENDED: returned sends were discarded
-REFUSED: Final = 8  # FILLED: the buffer is gone. SENT: withdrawn
+REFUSED: Final = 8  # FILLED: the buffer is gone. SENT, WITHDRAW: taken back before it returned
 UNMATCHED: Final = 16  # WITHDRAW from the client: only if no receive has matched it
 
 SHORT_HEADER: Final = 32  # of a SEND
