@@ -1,0 +1,221 @@
+"""What fabricd does around a node: passes, bells, dialling, and stopping and starting."""
+
+from fabric_core.limits import MILLISECOND, NEVER
+from fabric_core.node.node import Node
+from fabric_core.node.observer import Observer
+from fabric_core.node.state import Settings
+from fabric_core.snapshot import restore, snapshot
+from fabric_core.wire.handshake import Greeting
+from simulation import invariants
+from simulation.datagrams import DatagramRail
+from simulation.streams import Connection, StreamRail
+from simulation.world import Violation, require
+
+FIRST_REDIAL = 2 * MILLISECOND
+LAST_REDIAL = 150 * MILLISECOND
+
+
+class Machine:
+    """What outlasts a daemon's process: its name, its programs, and what they wait to ask of it."""
+
+    def __init__(self, world, ledger, name):
+        self.world = world
+        self.ledger = ledger
+        self.name = name
+        self.programs = {}  # by life
+        self.neighbours = {}  # the nodes to dial, as an ordered set
+        self.daemon = None
+        self._requests = []
+        world.machines[name] = self
+
+    def settings(self):
+        conditions = self.world.conditions
+        return Settings(conditions.eager_limit, conditions.peer_timeout, conditions.first_seq)
+
+    def boot(self):
+        if self.world.conditions.listed:
+            self.neighbours = dict.fromkeys(name for name in self.world.machines if name != self.name)
+        self._run(Node(self.name, self.world.random.getrandbits(62) | 1, self.settings()))
+
+    def _run(self, node):
+        self.world.log("{} starts", self.name)
+        self.daemon = Daemon(self, node)
+        requests, self._requests = self._requests, []
+        for request in requests:
+            request(node)
+
+    def ask(self, request):
+        """Call `request(node)` as the control socket would: now, or once a daemon runs again."""
+        if self.daemon.enter():
+            request(self.daemon.node)
+        else:
+            self._requests.append(request)
+
+    def crash(self, downtime, goodbye=False):
+        """The daemon dies, or is stopped, and another is started anew."""
+        daemon = self.daemon
+        if not daemon.enter():
+            return
+        self.world.log("{} goes down", self.name)
+        self.ledger.node_down(self.name)
+        if goodbye:
+            daemon.node.say_goodbye()
+            daemon.node.flush()
+        daemon.exit()
+        programs, self.programs = self.programs, {}
+        for program in programs.values():
+            program.lose_daemon()
+        self.world.after(downtime, self.boot)
+
+    def restart(self, downtime):
+        """The daemon is replaced in place."""
+        daemon = self.daemon
+        if daemon.enter():
+            self.world.log("{} is saved", self.name)
+            data = snapshot(daemon.node)
+            daemon.exit()
+            self.world.after(downtime, self._resume, daemon.node, data)
+
+    def _resume(self, old, data):
+        mailboxes = [mailbox for mailbox in old.home.mailboxes.values() if mailbox.attached]
+        memories = {mailbox.life: {0: mailbox.arena, **mailbox.regions} for mailbox in mailboxes}
+        node = restore(data, self.settings(), memories, self.world.now)
+        self.world.on_restore(old, node, data)
+        self._run(node)
+
+
+class Daemon(Observer):
+    """One process. It sleeps as soon as it may, so a wake-up that the core forgets is a hang."""
+
+    def __init__(self, machine, node):
+        self.machine = machine
+        self.world = world = machine.world
+        self.name = machine.name
+        self.node = node
+        self.alive = True
+        self.rails = [
+            DatagramRail(self, number) if kind == "ud" else StreamRail(self, number, kind)
+            for number, kind in enumerate(world.conditions.rails)
+        ]
+        self.rung = dict.fromkeys(machine.programs)  # lives whose submit rings want a look
+        self.scheduled = False
+        self._alarm = NEVER
+        self._dialling = set()
+        node.observer = self
+        self.enter()
+        for life in machine.programs:
+            node.home.mailboxes[life].writer()
+        for peer in machine.neighbours:
+            self._connect(peer)
+
+    def enter(self):
+        """Whoever touches the node calls this first. False if the process is gone."""
+        if self.alive:
+            self.node.agenda.now = self.world.now
+            if not self.scheduled:
+                self.scheduled = True
+                self.world.after(self.world.up_to(self.world.conditions.sloth), self._pass)
+        return self.alive
+
+    def exit(self):
+        self.alive = False
+        for link in self.links():
+            if isinstance(link, Connection):
+                link.socket.close()
+
+    def links(self):
+        peers = self.node.peers.values()
+        return [link for peer in peers if peer.name != self.name for link in peer.trunk.links]
+
+    def ring(self, life):
+        self.rung[life] = None
+        self.enter()
+
+    def _pass(self):
+        if not self.alive:
+            return
+        node = self.node
+        now = node.agenda.now = self.world.now
+        rung, self.rung = self.rung, {}
+        for life in rung:
+            self._serve(life)
+        if node.agenda.due <= now:
+            node.tick()
+        node.flush()
+        while (mailbox := node.next_touched()) is not None:
+            invariants.check_bounds(mailbox)
+            if mailbox.completions.take_sleeper():
+                self.machine.programs[mailbox.life].ring()
+        self.scheduled = False
+        if self.rung:
+            self.enter()
+        if node.agenda.due < self._alarm:
+            self._alarm = node.agenda.due
+            self.world.at(self._alarm, self._wake)
+
+    def _serve(self, life):
+        mailbox = self.node.home.mailboxes.get(life)
+        if mailbox is not None and mailbox.attached:
+            self.node.serve(mailbox)
+            if not mailbox.submissions.doze():
+                self.rung[life] = None
+
+    def _wake(self):
+        if self.world.now >= self._alarm:
+            self._alarm = NEVER
+            self.enter()
+
+    # Dialling.
+
+    def _connect(self, peer):
+        for rail in self.rails:
+            if (peer, rail.number) not in self._dialling:
+                self._dialling.add((peer, rail.number))
+                self.world.after(self.world.up_to(FIRST_REDIAL), self._dial, peer, rail, FIRST_REDIAL)
+
+    def _dial(self, peer, rail, pause):
+        if not self.alive:
+            return
+        if any(link.rail == f"r{rail.number}" for link in self.node.peer(peer).trunk.links):
+            self._dialling.remove((peer, rail.number))
+            return
+        self.enter()
+        wait = pause // 2 + self.world.up_to(pause // 2)
+        rail.dial(peer, lambda _: self.world.after(wait, self._dial, peer, rail, min(4 * pause, LAST_REDIAL)))
+
+    def greeting(self, peer, rail):
+        standing = self.node.standing(peer)
+        return Greeting(standing, peer, f"r{rail}", 0, self.world.random.randbytes(16))
+
+    # As the host of a handshake.
+
+    def greet(self, theirs):
+        return self.greeting(theirs.standing.node, int(theirs.rail[1:]))
+
+    def generation(self):
+        return self.node.generation
+
+    def admit(self, agreement, link, generation):
+        refusal = self.node.admit(agreement, link, generation)
+        self.world.log(
+            "{} admits {} on {}: {}", self.name, agreement.theirs.standing, link.rail, refusal or "yes"
+        )
+        return refusal
+
+    def refused(self, route, reason):
+        raise Violation(f"{self.name} refused an honest handshake: {reason}")
+
+    # As the node's observer.
+
+    def wanted(self, peer_name):
+        self.machine.neighbours[peer_name] = None
+        self._connect(peer_name)
+
+    def link_lost(self, peer_name, link):
+        self.world.log("{} loses {} on {}: {}", self.name, peer_name, link.rail, link.failure)
+        require("broke the protocol" not in link.failure, "an honest peer was accused: {}", link.failure)
+        self.wanted(peer_name)
+
+    def peer_lost(self, peer_name, reason):
+        self.world.log("{} gives {} up: {}", self.name, peer_name, reason)
+        self.machine.ledger.gave_up(self.name, peer_name, reason)

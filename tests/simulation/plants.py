@@ -1,0 +1,89 @@
+"""Bugs to plant in the core, one at a time, to show that the simulator finds their kind."""
+
+from typing import NamedTuple
+
+
+class Plant(NamedTuple):
+    bug: str
+    file: str
+    right: str
+    wrong: str
+    run: str = "story"  # or one of `scenes`
+
+
+PLANTS = {
+    "early-datagram-reuse": Plant(
+        "a datagram's buffer is free once acknowledged, though the NIC has yet to read it",
+        "datagram/buffers.py",
+        "if not buffer.needed and not buffer.posted:",
+        "if not buffer.needed and buffer not in self._idle:",
+        "crossing_connects",
+    ),
+    "early-frame-reuse": Plant(
+        "a frame's payload is free once acknowledged, though another link has yet to read it",
+        "wire/frames.py",
+        "if self.acknowledged and not self.readers:",
+        "if self.acknowledged:",
+    ),
+    "assert-on-stray": Plant(
+        "a welcome that answers no call trips an assertion",
+        "datagram/meeting.py",
+        "if (call := self.named.get(name)) is None:",
+        'assert name in self.named, "unexpected endpoint id"\n        if (call := self.named[name]) is None:',
+        "stray_hellos",
+    ),
+    "stale-handshake": Plant(
+        "a handshake from an earlier epoch or life is admitted",
+        "node/node.py",
+        "if stale or not theirs.incarnation",
+        "if not theirs.incarnation",
+    ),
+    "announce-before-ready": Plant(
+        "a name that opens just after a peer asked for it is never announced",
+        "node/lives.py",
+        "if key in peer.curious:",
+        "if False:",
+    ),
+    "short-sequence": Plant(
+        "sequence numbers wrap at 16 bits",
+        "trunk/sequence.py",
+        "frame.seq = self.next",
+        "frame.seq = self.next & 0xFFFF",
+    ),
+    "parked-as-another-kind": Plant(
+        "a frame that came early is dispatched as the kind of the one before it",
+        "trunk/trunk.py",
+        "self._sink.dispatch(turn)",
+        "turn.kind = frame.kind; self._sink.dispatch(turn)",
+    ),
+    "empty-fragment": Plant(
+        "an empty message that waits at its sender is never pulled",
+        "node/receiving.py",
+        "self.asked = -1",
+        "self.asked = 0",
+    ),
+    "late-landing": Plant(
+        "a buffer is given back while a NIC may still write to it",
+        "trunk/trunk.py",
+        "if link.landings:",
+        "if False:",
+    ),
+    "lost-wake-up": Plant(
+        "a writer that waits for room in a ring is never told",
+        "ring/ring.py",
+        "self._arena.exchange(self._words + WANTS_ROOM, 1)",
+        "pass",
+    ),
+    "silent-discard": Plant(
+        "a sender is not told that its returned sends were discarded",
+        "node/lives.py",
+        "FAILED if any_returned(channel) else 0",
+        "0",
+    ),
+    "forgotten-resend": Plant(
+        "a restored daemon does not send its unacknowledged frames again",
+        "snapshot/rebuild.py",
+        "again.push(frame)",
+        "pass",
+    ),
+}

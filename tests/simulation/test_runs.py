@@ -1,0 +1,52 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from simulation import scenes
+from simulation.plants import PLANTS
+
+pytestmark = pytest.mark.slow
+
+
+def simulate(*arguments):
+    command = [sys.executable, "-m", "simulation", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", range(0, 500, 100))
+def test_every_promise_holds_under_random_faults(first):
+    for seed in range(first, first + 100):
+        try:
+            scenes.story(seed)
+        except Exception as error:
+            error.add_note(f"To see it happen, in tests/: python -m simulation replay {seed}")
+            raise
+
+
+def test_seed_replays_exactly_in_another_process():
+    trace = []
+    digest = scenes.story(3, trace.append)
+    assert simulate("replay", "3").stdout.splitlines() == [*trace, f"digest {digest:08x}"]
+    assert [scenes.story(seed) for seed in range(20)] == [scenes.story(seed) for seed in range(20)]
+
+
+def test_failure_1_crossing_connects_reuse_no_buffer_that_a_nic_has_yet_to_read():
+    for seed in range(10):
+        scenes.crossing_connects(seed)
+
+
+def test_failure_2_stray_hellos_are_dropped_and_probes_find_every_message():
+    for seed in range(10):
+        scenes.stray_hellos(seed)
+
+
+def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():
+    scenes.crowd(0)
+
+
+@pytest.mark.parametrize("name", PLANTS)
+def test_planted_bug_is_caught(name):
+    result = simulate("plant", name)
+    assert result.returncode == 0, result.stdout + result.stderr

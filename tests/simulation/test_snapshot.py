@@ -1,0 +1,162 @@
+"""Snapshots on their own. The stories restart daemons from them at any moment, too."""
+
+from pathlib import Path
+
+import pytest
+
+from fabric_core.client.requests import FLUSHING
+from fabric_core.limits import MIB, MILLISECOND, NEVER, SECOND, STATE_VERSION
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory, zeroed
+from fabric_core.node.peers import join
+from fabric_core.node.state import Settings
+from fabric_core.snapshot import HEADER, MAGIC, SnapshotError, restore, snapshot
+from fabric_core.trunk.link import Link
+from fabric_core.wire.frames import ENDED, MESSAGE, Frame
+from simulation.cluster import Cluster
+from simulation.story import Story
+from simulation.world import Conditions, World
+
+# Written once, from `busy_node`. Never write it again: it stands for daemons that are already running.
+SAMPLE = Path(__file__).with_name("version-1.snapshot")
+
+# What a snapshot leaves out on purpose, by class. Payloads and what is over are left to the stories' checks.
+UNSAVED = {
+    "Node": "agenda",
+    "Home": "agenda observer settings touched",
+    "Peer": "heard_at give_up_at failure",
+    "Trunk": "links due _agenda _stirred _hurried",
+    "Scheduler": "again meters _links _favourite",
+    "Mailbox": "touched",
+    "RingReader": "_record",
+    "RingWriter": "_record _head last_block",
+    "DeadWriter": "_record _head last_block",
+    "Block": "start end",
+    "Frame": "start ack",
+    "Outgoing": "start",
+    "Incoming": "start",
+    "Landing": "start",
+}
+
+
+def compare(old, new, seen, path="node"):
+    if isinstance(old, Fifo):
+        old, new = old.items(), new.items()
+    if isinstance(old, dict):
+        assert old.keys() == new.keys(), path
+        old, new = list(old.values()), [new[key] for key in old]
+    assert type(old) is type(new), path
+    if isinstance(old, list | tuple):
+        for one, other in zip(old, new, strict=True):
+            compare(one, other, seen, f"{path}[]")
+    elif isinstance(old, int | str | set | None):
+        assert old == new, f"{path} is not saved"
+    elif old in seen:
+        assert seen[old] is new, f"{path} has been split in two"
+    elif not isinstance(old, Memory):
+        seen[old] = new
+        names = {name for name in dir(old) if not name.startswith("__") and not callable(getattr(old, name))}
+        names -= {"observer", *UNSAVED.get(type(old).__name__, "").split()}
+        if isinstance(old, Frame) and old.acknowledged:
+            names = {"acknowledged"}
+        elif getattr(old, "over", False):
+            names -= {"target", "landings"}
+        for name in sorted(names):
+            compare(getattr(old, name), getattr(new, name), seen, f"{path}.{name}")
+
+
+@pytest.mark.slow
+def test_snapshot_holds_every_attribute_of_a_node():
+    kinds = set()
+
+    def check(old, new, data):
+        seen = {}
+        compare(old, new, seen)
+        kinds.update(type(thing).__name__ for thing in seen)
+
+    for seed in range(60):
+        story = Story(seed)
+        story.world.on_restore = check
+        story.play(faults=[story.restart, story.restart, story.kill])
+    assert kinds >= {"Batch", "Block", "Frame", "Incoming", "Landing", "Lookup", "Outgoing", "Segment"}
+
+
+def busy_node():
+    """Transfers stalled in both directions, a look-up, a flush, and the last message of a dead sender."""
+    world = World(0, Conditions(eager_limit=56))
+    cluster = Cluster(world, 2)
+    here, there = cluster.machines
+    stopped, waiting, dead = (cluster.open(here, name) for name in ("stopped", "waiting", "dead"))
+    far = cluster.open(there, "far")
+    for program in (stopped, dead):
+        program.do(program.send, far.address, 1)
+    far.do(far.send, waiting.address, 300)
+    cluster.settle()
+    stopped.do(stopped.send, far.address, 200, 5)
+    stopped.do(stopped.begin, FLUSHING)
+    stopped.stop()
+    far.do(far.receive, None, 5)
+    cluster.settle()
+    world.cut("n0", "n1", 0, SECOND)
+    waiting.do(waiting.receive, None, 0, 0, 300, True)
+    waiting.do(waiting.receive, "n1/absent")
+    dead.do(dead.send, far.address, 10, 42)
+    dead.kill()
+    world.run_for(5 * MILLISECOND)
+    return here.daemon.node
+
+
+def memories():
+    return {1: {0: zeroed(MIB)}, 2: {0: zeroed(MIB), 1: zeroed(348)}}
+
+
+class Recorder(Link):
+    def __init__(self):
+        super().__init__("r0", "tcp", 0, 0)
+        self.frames = []
+
+    def write(self, frame):
+        self.frames.append((frame.kind, frame.tag, frame.length))
+
+    def flush(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    "saved", [SAMPLE.read_bytes, lambda: snapshot(busy_node())], ids=["version 1", "today"]
+)
+def test_restored_node_carries_on(saved):
+    node = restore(saved(), Settings(), memories(), 2 * SECOND)
+    peer = node.peers["n1"]
+    mailboxes = {mailbox.name: mailbox for mailbox in node.home.mailboxes.values()}
+    assert [name for name, mailbox in mailboxes.items() if mailbox.attached] == ["stopped", "waiting"]
+    assert [(each.offset, each.length) for each in mailboxes["stopped"].filling.items()] == [(0, 200)]
+    (incoming,) = mailboxes["waiting"].incoming.values()
+    assert incoming.landings[0].memory is mailboxes["waiting"].regions[1]
+    assert list(peer.lookups) == [(1000, "absent")]
+    assert 12 * SECOND <= peer.give_up_at < 13 * SECOND
+
+    link = Recorder()
+    join(peer, link, peer.incarnation, peer.epoch)
+    node.flush()
+    assert link.frames.index((MESSAGE, 42, 10)) < [kind for kind, *_ in link.frames].index(ENDED)
+    assert peer.give_up_at == NEVER
+
+
+def test_unknown_version_is_refused_by_number():
+    data = HEADER.pack(MAGIC, STATE_VERSION + 1, 0) + b"anything"
+    with pytest.raises(SnapshotError, match=f"format {STATE_VERSION + 1}.*reads format {STATE_VERSION}"):
+        restore(data, Settings(), {}, 0)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"), [(lambda data: data[:-1], "checksum"), (lambda data: data[1:], "not a snapshot")]
+)
+def test_damaged_snapshot_is_refused(spoil, complaint):
+    with pytest.raises(SnapshotError, match=complaint):
+        restore(spoil(SAMPLE.read_bytes()), Settings(), memories(), 0)
+
+
+def test_missing_shared_memory_is_named():
+    with pytest.raises(SnapshotError, match='region 1 of the endpoint "waiting"'):
+        restore(SAMPLE.read_bytes(), Settings(), memories() | {2: {0: zeroed(MIB)}}, 0)
