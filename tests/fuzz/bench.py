@@ -1,0 +1,82 @@
+"""One node with honest endpoints, for a bad peer or client to be set against."""
+
+from fabric_core.client.requests import RECEIVING, SENDING, Clock, Request
+from fabric_core.client.session import Session
+from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
+from fabric_core.matching import ANY
+from fabric_core.native.memory import borrow, zeroed
+from fabric_core.node.node import Node
+from fabric_core.node.state import CREDIT_POOL, Settings
+from fabric_core.ring.records import OFFSET_BITS
+
+UID = 1000
+SIZES = (0, 5, 300, 2000, 20 * KIB, 70 * KIB)
+REGION = 128 * KIB
+PAYLOAD = bytes(range(251)) * 300
+
+
+class Honest:
+    """A correct client. If the node accuses it, or it raises, the bad input has spread."""
+
+    def __init__(self, node, name):
+        self.mailbox = node.open(UID, 1, name, zeroed(1 * MIB))
+        self.region = self.mailbox.regions[1] = zeroed(REGION)
+        self.session = Session(self.mailbox.arena, Clock(), node.name, self.mailbox.eager_limit, SECOND)
+
+    def start(self, kind, address, memory=None, context=0):
+        request = Request()
+        request.kind = kind
+        request.contact = address and self.session.directory.contact(address)
+        request.source = request.contact.number if address else ANY
+        request.context = context
+        request.tag = 0 if kind == SENDING else ANY
+        request.buffer = request.memory = memory
+        request.size = memory.size if kind == SENDING else 0
+        request.place = 1 << OFFSET_BITS if memory is self.region else -1
+        self.session.start(request)
+        return request
+
+    def engage(self, chance, address):
+        """Start or give up something with the bad one."""
+        match chance.randrange(5):
+            case 0 | 1:
+                self.start(SENDING, address, chance.choice((self.region, *map(zeroed, SIZES))))
+            case 2 | 3:
+                self.start(
+                    RECEIVING, chance.choice((address, None)), chance.choice((self.region, zeroed(REGION)))
+                )
+            case _ if pending := self.session.pending():
+                self.session.give_up(chance.choice(pending), False)
+
+
+class Bench:
+    def __init__(self):
+        self.node = Node("a", 1, Settings(eager_limit=4 * KIB))
+        self.victim = Honest(self.node, "victim")
+        self.bystander = Honest(self.node, "bystander")
+
+    def run(self, passes=1):
+        node = self.node
+        for _ in range(passes):
+            node.agenda.now += MILLISECOND
+            for client in (self.victim, self.bystander):
+                node.serve(client.mailbox)
+            if node.agenda.due <= node.agenda.now:
+                node.tick()
+            node.flush()
+            for client in (self.victim, self.bystander):
+                client.session.step()
+
+    def check_unharmed(self):
+        """With the bad one gone, the others still talk, and then leave nothing behind."""
+        for sender, receiver in ((self.victim, self.bystander), (self.bystander, self.victim)):
+            sender.start(SENDING, receiver.mailbox.name, borrow(PAYLOAD), context=99)
+            receive = receiver.start(RECEIVING, sender.mailbox.name, context=99)
+            self.run(8)
+            assert receive.finished and receive.data == PAYLOAD
+        for client in (self.victim, self.bystander):
+            for reserve in (client.mailbox.send_reserve, client.mailbox.receive_reserve):
+                assert len(set(reserve.free)) == len(reserve.free) == reserve.count
+            self.node.close(client.mailbox, "it is over")
+        self.node.flush()
+        assert not self.node.home.mailboxes and self.node.home.credit_pool == CREDIT_POOL

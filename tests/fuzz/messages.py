@@ -1,0 +1,72 @@
+"""The parsers that keep little or no state: handshakes, control messages and snapshots."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+from fabric_core.control import LENGTH, Unpacker, pack
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import KIB
+from fabric_core.native.memory import zeroed
+from fabric_core.node.state import Settings
+from fabric_core.snapshot import SnapshotError, restore, seal, unseal
+from fabric_core.snapshot.records import NodeState
+from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listener, Refused, Standing
+from fuzz.mangling import in_pieces, mangle
+
+KEY = b"k" * 32
+SAMPLE = (Path(__file__).parents[1] / "simulation/version-1.snapshot").read_bytes()
+MEMORIES = {
+    mailbox.fields.life: {0: zeroed(mailbox.fields.arena_size)}
+    | {number: zeroed(size) for number, size in mailbox.regions.items()}
+    for mailbox in msgspec.msgpack.decode(unseal(SAMPLE), type=NodeState).mailboxes
+}
+
+
+def handshake(chance):
+    """Whatever is done to one of the three messages, a side that agrees has the other's true greeting."""
+
+    def greeting(node, to):
+        rails = (Advert("r0", "ud", detail={"qp": 17}),)
+        return Greeting(Standing(node, 5, 1, 0), to, "r0", 0, chance.randbytes(16), rails)
+
+    def carry(step, message):
+        if step != spoilt:
+            return message
+        if chance.random() < 0.3:
+            return mangle(chance, message)
+        body = mangle(chance, message[PREFIX.size :])
+        return PREFIX.pack(*PREFIX.unpack_from(message)[:3], len(body)) + body
+
+    spoilt = chance.randrange(3)
+    dialling, listening = greeting("a", "b"), greeting("b", "a")
+    dialler = Dialler(KEY, dialling)
+    with contextlib.suppress(Refused):
+        listener = Listener(KEY, carry(0, dialler.hello), lambda _: listening)
+        agreement, proof = dialler.finish(carry(1, listener.welcome))
+        assert agreement.theirs == listening
+        assert listener.finish(carry(2, proof)).theirs == dialling
+
+
+def control(chance):
+    """What came before the damage is read whole, and the rest is maps or a `ProtocolError`."""
+    good = {"op": "open", "name": "sink", "sizes": [1, 2**63, 0.5, None], "nested": {"bytes": b"\0\xff"}}
+    deep = b"\x81\xa1k" + b"\x91" * chance.choice((1, 2000)) + b"\0"
+    body = mangle(chance, chance.choice((pack(good)[LENGTH.size :], deep)))
+    bad = chance.choice((LENGTH.pack(len(body)) + body, mangle(chance, pack(good))))
+    unpacker = Unpacker(4 * KIB)
+    read = []
+    with contextlib.suppress(ProtocolError):
+        for piece in in_pieces(chance, pack(good) + bad):
+            unpacker.feed(piece)
+            read.extend(iter(unpacker.next, None))
+        assert len(unpacker.buffer) < LENGTH.size + unpacker.limit
+    assert read[0] == good and all(isinstance(message, dict) for message in read)
+
+
+def snapshots(chance):
+    """Most are sealed again after the damage, so that the checksum does not hide the reader behind it."""
+    data = mangle(chance, SAMPLE) if chance.random() < 0.1 else seal(mangle(chance, unseal(SAMPLE)))
+    with contextlib.suppress(SnapshotError):
+        restore(data, Settings(), MEMORIES, 0)
