@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CYTHON_CACHE_DIR ?= $(CURDIR)/.cache/cython
+# With it, every daemon and rank that a test starts would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ROOTS := fabric daemon client
 COMPILED := $(shell grep -rlx --include='*.py' '\# compile: cython' $(ROOTS); find $(ROOTS) -name '*.pyx' -o -name '*.pxd')
