@@ -1,0 +1,205 @@
+"""A two-way stream of lists of frames, as one pair of tags on the shared endpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from distributed.comm.core import CommClosedError
+
+from fabric_core.client.contacts import Contact, Life
+from fabric_core.client.requests import Request
+from fabric_core.limits import KIB, MIB
+from nodefabric import FabricError
+from nodefabric._loop import Waker
+from nodefabric.dask._frames import Frame, pack, unpack
+from nodefabric.dask._station import BODIES, HEADS, Station, receive_each
+
+READ_AHEAD: Final = 16 * MIB  # once this much is unread, further messages wait at their sender
+MESSAGE_COST: Final = 1 * KIB  # what a message counts for, beyond its bytes
+GOODBYE: Final = b""
+
+
+class Parcel(NamedTuple):
+    frames: list[memoryview]
+    transfers: list[Request]  # that fill the large frames
+    cost: int
+
+
+class Channel:
+    """Like a socket, it queues what is written, reads ahead, and notices the other end's close while idle.
+
+    Each end says goodbye once, and takes messages until the other has, so that none is left in the endpoint.
+    Messages arrive on whichever thread makes progress.
+    """
+
+    def __init__(self, station: Station, contact: Contact, inbound: int, outbound: int) -> None:
+        self._station = station
+        self._engine = station.engine
+        self._contact = contact
+        self._inbound = inbound
+        self._outbound = outbound
+        self._life: Life | None = None  # the other end's, once it has spoken
+        self._ending = ""  # why nothing more can be written, or will join the inbox
+        self._shut = False  # by this end
+        self._said_goodbye = False
+        self._inbox: deque[Parcel] = deque()
+        self._unread = 0
+        self._paused = False
+        self._reader: Waker | None = None
+        self._unsent: set[Request] = set()
+        self._lock = threading.RLock()  # a call to the engine may run our callbacks
+        self._listen()
+
+    @property
+    def closed(self) -> bool:
+        return self._shut or bool(self._ending and not self._inbox)
+
+    # Writing.
+
+    def write(self, frames: Sequence[Frame]) -> int:
+        """Queue a message, and return its size. Large frames are read later, and must not change."""
+        head, bodies = pack(frames)
+        with self._lock:
+            if ending := self._ending or (self._life and self._life.ending):
+                raise CommClosedError(ending)
+            try:
+                self._send(head, HEADS)
+                for body in bodies:
+                    self._send(body, BODIES)
+            except FabricError as error:
+                self._end(str(error))
+                raise CommClosedError(str(error)) from error
+        return len(head) + sum(map(len, bodies))
+
+    def _send(self, data: Frame, context: int) -> None:
+        send = self._station.send(self._contact, data, self._outbound, context)
+        if send.error is not None:
+            raise send.error
+        if not send.finished:
+            self._unsent.add(send)
+            self._engine.on_done(send, self._unsent.discard)
+
+    # Reading.
+
+    async def read(self) -> list[memoryview]:
+        self._station.attend()
+        loop = asyncio.get_running_loop()
+        while True:
+            self._reader = waker = Waker(loop)  # before looking, so that no arrival is missed
+            if (frames := self._next()) is not None:
+                return frames
+            await waker.future
+
+    def _next(self) -> list[memoryview] | None:
+        with self._lock:
+            if self.closed:
+                raise CommClosedError(self._ending)
+            if not self._inbox:
+                return None
+            parcel = self._inbox[0]
+            while parcel.transfers:
+                transfer = parcel.transfers[-1]
+                if not transfer.finished:
+                    self._engine.on_done(transfer, self._wake)
+                    return None
+                if parcel.transfers.pop().error is not None:
+                    self._close(str(transfer.error))
+                    raise CommClosedError(self._ending) from transfer.error
+            self._inbox.popleft()
+            self._unread -= parcel.cost
+            self._resume()
+            return parcel.frames
+
+    def _wake(self, cause: Request | None = None) -> None:
+        if (reader := self._reader) is not None:
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                reader(cause)
+
+    def _listen(self) -> None:
+        receive_each(self._engine, self._post, self._take, "watch for the next Dask message")
+
+    def _resume(self) -> None:
+        if self._paused and self._unread < READ_AHEAD:
+            self._paused = False
+            self._listen()
+
+    def _post(self) -> Request | None:
+        try:
+            if self._life is None or not self._life.ending:
+                return self._engine.receive(self._contact, self._inbound, HEADS)
+            # A node that was lost may be back, and a receive would wait on the endpoint's next life.
+            if survivor := self._engine.peek(self._contact, self._inbound, HEADS, claim=True):
+                return self._engine.receive_claimed(survivor)
+            raise self._contact.lost(self._life.ending)
+        except FabricError as error:
+            self._end(str(error))
+            return None
+
+    def _take(self, head: Request) -> bool:
+        with self._lock:
+            if head.error is not None or head.arrival is None:
+                self._end(str(head.error or "the endpoint has closed"))
+                return False
+            self._life = head.arrival.life
+            if not head.size:
+                self._end("the other end has closed the comm")
+                return False
+            try:
+                self._admit(head.data)
+            except (FabricError, MemoryError) as error:
+                self._end(str(error))
+                return False
+            self._paused = self._unread >= READ_AHEAD
+            self._wake()
+            return not self._paused
+
+    def _admit(self, head: memoryview) -> None:
+        frames, bodies = unpack(head)
+        # A body that does not fit its buffer is consumed without being carried.
+        buffers = [bytearray()] * len(bodies) if self._shut else bodies
+        transfers = [self._engine.receive(self._contact, self._inbound, BODIES, buffer) for buffer in buffers]
+        if not self._shut:
+            self._inbox.append(Parcel(frames, transfers, MESSAGE_COST + len(head) + sum(map(len, bodies))))
+            self._unread += self._inbox[-1].cost
+
+    # Closing.
+
+    async def close(self) -> None:
+        """Returns once all that was written would outlive this process."""
+        self._close("the comm is closed")
+        self._station.attend()
+        for send in list(self._unsent):
+            if not send.finished:
+                waker = Waker(asyncio.get_running_loop())
+                self._engine.on_done(send, waker)
+                await waker.future
+
+    def abort(self) -> None:
+        """Safe in a finalizer."""
+        if not self._shut:
+            self._ending = self._ending or "the comm was aborted"
+            self._shut = True
+            self._station.defer(lambda: self._close(self._ending))
+
+    def _close(self, reason: str) -> None:
+        with self._lock:
+            self._ending = self._ending or reason
+            self._shut = True
+            self._inbox.clear()
+            self._unread = 0
+            self._end(reason)
+            self._resume()
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self._ending = self._ending or reason
+            if not self._said_goodbye and not (self._life and self._life.ending):
+                self._said_goodbye = True
+                with contextlib.suppress(FabricError):
+                    self._send(GOODBYE, HEADS)
+            self._wake()

@@ -1,0 +1,142 @@
+"""The endpoint that all the comms of a process share, whichever event loops they run on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import random
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Final
+
+from fabric_core.client.contacts import Contact
+from fabric_core.client.requests import Request
+from fabric_core.native.system import hush_bell
+from nodefabric import FabricError, NameInUse, sync
+from nodefabric._control import request
+from nodefabric._engine import Engine
+from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
+
+# Contexts. A greeting's tag is the port, and every other tag is one direction of one comm.
+GREETINGS: Final = 64
+ANSWERS: Final = 65
+HEADS: Final = 66
+BODIES: Final = 67
+
+CONNECT_TIMEOUT: Final = 10.0  # of one attempt; Dask tries again until its own time is up
+LOCATE_TIMEOUT: Final = 30.0
+OWN_HOSTS: Final = ("", "0.0.0.0", "::", "localhost", "127.0.0.1", "::1")
+
+_random = random.SystemRandom()  # programs seed the shared generator, and forks copy it
+
+
+def receive_each(
+    engine: Engine, post: Callable[[], Request | None], take: Callable[[Request], bool], label: str
+) -> None:
+    """Keep one receive posted, for as long as `post` gives one and `take` returns true."""
+
+    def resume(finished: Request | None) -> None:
+        while finished is None or take(finished):
+            if (finished := post()) is None:
+                return
+            if not finished.finished:
+                finished.label = label
+                engine.on_done(finished, resume)
+                return
+
+    resume(None)
+
+
+def _forget_error(send: Request) -> None:
+    send.seen = True  # else the endpoint would keep it for a `flush` that never comes
+
+
+class Station:
+    """Every loop that has a comm listens to the endpoint's one bell, and whichever wakes first serves all."""
+
+    def __init__(self) -> None:
+        while True:
+            self.port: int = _random.choice(STATIONS) * SLOTS
+            with contextlib.suppress(NameInUse):
+                self._endpoint = sync.open(endpoint_name(self.port), connect_timeout=CONNECT_TIMEOUT)
+                break
+        self.engine: Engine = self._endpoint._engine
+        self.node = self._endpoint.address.partition("/")[0]
+        self.nodes = dict.fromkeys((*OWN_HOSTS, self.node), self.node)  # by host
+        self.listeners: dict[int, Callable[[Contact, int, int], None]] = {}  # by port
+        self.lock = threading.Lock()
+        self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+        self._bell = self.engine.bell
+        self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        threading.Thread(target=self._do_chores, name="nodefabric dask", daemon=True).start()
+
+    def locate(self, host: str) -> str:
+        """The node that a node name, a host name or an IP address stands for. Only the first call blocks."""
+        if host not in self.nodes:
+            try:
+                answer = request("locate", socket=self.engine.socket, timeout=LOCATE_TIMEOUT, host=host)
+            except FabricError as error:
+                raise OSError(
+                    f"cannot tell which node {host!r} is; use a name that `fabricctl status` shows"
+                ) from error
+            self.nodes[host] = answer["node"]
+        return self.nodes[host]
+
+    def node_of(self, contact: Contact) -> str:
+        node = contact.address.partition("/")[0]
+        self.nodes[node] = node
+        return node
+
+    def send(self, contact: Contact, data: object, tag: int, context: int) -> Request:
+        if contact.discard is not None:
+            contact.discard.seen = True  # the comms that lost messages have been closed, and this is another
+        send = self.engine.send(contact, data, tag, context)
+        self.engine.on_done(send, _forget_error)
+        return send
+
+    def attend(self) -> None:
+        """Have the running loop make progress."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._loops and self.engine.failure is None:
+            self._loops.add(loop)
+            loop.add_reader(self._bell, self._answer_bell)
+            self._answer_bell()
+
+    def _answer_bell(self) -> None:
+        hush_bell(self._bell)
+        self.engine.poll()
+        if not self.engine.listen(True):
+            asyncio.get_running_loop().call_soon(self._answer_bell)
+
+    def defer(self, chore: Callable[[], object]) -> None:
+        """Safe in a finalizer, which may run even inside the engine, or after its loop has closed."""
+        self._chores.put(chore)
+
+    def _do_chores(self) -> None:
+        while True:
+            self._chores.get()()
+
+
+class _Stations:
+    """One for each daemon that $FABRIC_SOCKET has named. One whose daemon has died is replaced."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[str, Station] = {}
+
+    def get(self) -> Station:
+        socket = os.environ.get("FABRIC_SOCKET", "")
+        with self._lock:
+            if socket not in self._open or self._open[socket].engine.failure is not None:
+                self._open[socket] = Station()
+            return self._open[socket]
+
+
+get_station = _Stations().get
