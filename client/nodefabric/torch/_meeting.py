@@ -1,0 +1,99 @@
+"""How the ranks of a new group find each other.
+
+Rank 0 puts its address and a random context in torch's store. The others report to it over the fabric,
+and it sends them every address. So a group that has formed is known to work, and the store carries one
+key. A store outlives a job that torchrun restarts, so the key may be stale: ranks keep looking at it.
+"""
+
+from __future__ import annotations
+
+import secrets
+from time import monotonic, sleep
+from typing import Final, NamedTuple
+
+from torch.distributed import DistBackendError, Store
+
+from fabric_core.client.requests import Request
+from fabric_core.matching import ANY
+from nodefabric._engine import Engine
+
+KEY: Final = "nodefabric"
+FIRST_LOOK: Final = 0.01  # seconds between looks at the store, doubling
+LAST_LOOK: Final = 1.0
+MOST_NAMED: Final = 8
+
+
+class Roster(NamedTuple):
+    addresses: list[str]
+    context: int  # the first of three that the group may use; the meeting itself takes the one before
+
+
+def meet(engine: Engine, address: str, store: Store, rank: int, size: int, timeout: float) -> Roster:
+    if rank:
+        return _report(engine, store, rank, timeout)
+    # Above the contexts of the SDK, below those of MPI, and never that of an earlier group.
+    context = 1 << 61 | secrets.randbits(59) << 2
+    store.set(KEY, f"{address} {context}")
+    try:
+        addresses = [address, *_hear_from_all(engine, context, size, timeout)]
+    finally:
+        store.set(KEY, "")
+    roster = " ".join(addresses).encode()
+    for send in [engine.send(engine.contact(other), roster, 0, context) for other in addresses[1:]]:
+        if not engine.wait(send, timeout) or send.error is not None:
+            raise DistBackendError(f"cannot form the group: {send.error or send.describe() + ' timed out'}")
+    return Roster(addresses, context + 1)
+
+
+def _hear_from_all(engine: Engine, context: int, size: int, timeout: float) -> list[str]:
+    deadline = monotonic() + timeout
+    heard: dict[int, str] = {}
+    while len(heard) < size - 1:
+        report = engine.receive(None, ANY, context)
+        report.label = "the ranks of a new torch group"
+        if not engine.wait(report, max(deadline - monotonic(), 0.0)) and engine.cancel(report):
+            missing = [str(rank) for rank in range(1, size) if rank not in heard]
+            named = ", ".join(missing[:MOST_NAMED]) + ", ..." * (len(missing) > MOST_NAMED)
+            raise DistBackendError(
+                f"cannot form the group: no word from rank {named} in {timeout:g} s. "
+                "Has each started, and does `fabricctl status` show its node?"
+            )
+        if report.contact is None:
+            raise DistBackendError(f"cannot form the group: {report.error}") from report.error
+        heard[report.tag] = report.contact.address
+    return [heard[rank] for rank in range(1, size)]
+
+
+def _report(engine: Engine, store: Store, rank: int, timeout: float) -> Roster:
+    deadline = monotonic() + timeout
+    pause = FIRST_LOOK
+    notice = b""
+    failure: BaseException | None = None
+    pending: list[Request] = []  # the report, and the receive of its answer
+    try:
+        while monotonic() < deadline:
+            if (latest := store.get(KEY)) and latest != notice:
+                _cancel(engine, pending)
+                notice, pause = latest, FIRST_LOOK
+                root, context = engine.contact(notice.split()[0].decode()), int(notice.split()[1])
+                pending = [engine.send(root, b"", rank, context), engine.receive(root, 0, context)]
+            if not pending:
+                sleep(pause)
+            elif engine.wait(answer := pending[-1], pause):
+                if answer.error is None:
+                    return Roster(str(answer.data, "ascii").split(), answer.context + 1)
+                engine.check()
+                failure = answer.error  # perhaps of an earlier run's rank 0
+                _cancel(engine, pending)
+            pause = min(2 * pause, LAST_LOOK)
+    finally:
+        _cancel(engine, pending)
+    raise DistBackendError(
+        f"cannot form the group: no answer from its rank 0 in {timeout:g} s. "
+        f"{failure or 'Has every rank started, and does `fabricctl status` show their nodes?'}"
+    ) from failure
+
+
+def _cancel(engine: Engine, requests: list[Request]) -> None:
+    while requests:
+        engine.abandon(requests.pop())

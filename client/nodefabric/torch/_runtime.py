@@ -1,0 +1,112 @@
+"""What the groups of a process share: one endpoint, and the threads that work while the model computes."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING, ClassVar, Final
+
+from fabric_core.native.memory import Memory, allocate, borrow
+from nodefabric import FabricError, sync
+from nodefabric._engine import Engine
+
+if TYPE_CHECKING:
+    from nodefabric.torch._work import FabricWork
+
+TICK: Final = 0.1  # seconds between looks for overdue work
+CLOSE_TIMEOUT: Final = 10.0
+MOST_CALLBACKS: Final = 256  # that may be blocked at once
+
+
+class Runtime:
+    """Opened with the first group, and closed with the last."""
+
+    _lock: ClassVar[threading.Lock] = threading.Lock()
+    _current: ClassVar[Runtime | None] = None
+
+    def __init__(self, rank: int) -> None:
+        self._endpoint = sync.open(f"torch-{rank}-{secrets.token_hex(4)}")
+        self.address = self._endpoint.address
+        self.engine: Engine = self._endpoint._engine
+        self._groups = 0
+        self._handed: SimpleQueue[FabricWork | None] = SimpleQueue()
+        self._driver = threading.Thread(target=self._drive, name="nodefabric torch", daemon=True)
+        self._driver.start()
+        # A future's callback may start a collective and wait for it, as PowerSGD does. So callbacks run
+        # neither inside the engine nor on the driver, and a blocked one holds up no other.
+        self._callers = ThreadPoolExecutor(MOST_CALLBACKS, "nodefabric torch futures")
+        atexit.register(self._close)
+
+    @classmethod
+    def acquire(cls, rank: int) -> Runtime:
+        with cls._lock:
+            if cls._current is None or cls._current.engine.failure is not None:
+                cls._current = cls(rank)
+            cls._current._groups += 1
+            return cls._current
+
+    def release(self) -> None:
+        with self._lock:
+            self._groups -= 1
+            if not self._groups:
+                self._close()
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        if self.engine.inherited:
+            return
+        self._handed.put(None)
+        self._endpoint._close(True, CLOSE_TIMEOUT)
+        self._driver.join()
+        self._callers.shutdown(wait=False)
+
+    def scratch(self, size: int) -> Memory:
+        """Memory that the daemon writes to directly, and whose pages are used again once it is dropped."""
+        try:
+            return borrow(self._endpoint.alloc(size), True)
+        except FabricError:  # the user's budget is spent; a dead daemon is for the collective to report
+            return allocate(size)
+
+    def drive(self, work: FabricWork) -> None:
+        """Keep the engine turning until `work` has finished, and fail it when its time is up."""
+        self._handed.put(work)
+
+    def _drive(self) -> None:
+        works: deque[FabricWork] = deque()
+        next_look = 0.0
+        while self._take_on(works):
+            # A wait for one request advances them all.
+            if self.engine.wait(works[0].request, TICK):
+                works.popleft()
+            if (now := monotonic()) >= next_look:
+                next_look = now + TICK
+                works = deque(work for work in works if not work.expire(now))
+
+    def _take_on(self, works: deque[FabricWork]) -> bool:
+        """Add what was handed over, sleeping while there is nothing to do. False once the runtime closes."""
+        while not works or not self._handed.empty():
+            if (work := self._handed.get()) is None:
+                return False
+            works.append(work)
+        return True
+
+    def call(self, callback: Callable[[], object]) -> None:
+        try:
+            self._callers.submit(callback)
+        except RuntimeError:  # the interpreter is exiting
+            callback()
+
+    @classmethod
+    def _forget(cls) -> None:
+        cls._lock = threading.Lock()
+        cls._current = None
+
+
+os.register_at_fork(after_in_child=Runtime._forget)
