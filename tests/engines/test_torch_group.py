@@ -186,7 +186,7 @@ def test_groups_overlap_share_an_endpoint_and_can_be_made_again(job):
     def _(rank, store):
         from nodefabric._attachment import _attached
 
-        key, stale = "default_pg/0//cpu//nodefabric", b"a/torch-0-killed 64"  # left by an earlier run
+        key, stale = "0//cpu//nodefabric", b"a/torch-0-killed 64"  # left by an earlier run
         if rank == 1:
             store.set(key, stale)
         store.wait([key])
