@@ -79,6 +79,9 @@ class Ledger:
     def may_lose(self, one, other):
         self._doomed.add(frozenset((one, other)))
 
+    def forget_excuses(self):
+        self._doomed.clear()
+
     def is_doomed(self, one, other):
         return frozenset((node_of(one), node_of(other))) in self._doomed
 
@@ -168,6 +171,7 @@ class Ledger:
         send = call.message = self.sends.get(key)
         require(send is not None and call.fits(send), "promise 1: {} found {}, never sent to it", call, key)
         require(send.taker is None, "promise 1: {} was found again, after {}", send, send.taker)
+        require(call.claim is None or call.claim.message is send, "{} got {}, not its claim", call, send)
         target = self.targets.setdefault(send.request.life, call.program)
         stale = target is not call.program or 0 < send.finished < call.program.opened
         require(not stale, "{} reached a later life, {}", send, call.program)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabric_core.client.requests import PROBING
+from fabric_core.client.requests import CLAIMING, PROBING
 from fabric_core.limits import KIB, MILLISECOND, SECOND
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
@@ -96,6 +96,19 @@ def test_lost_transfer_of_an_abandoned_receive_leaves_no_gap(cluster, pair):
     world.run_for(3 * SECOND)
     cluster.finish()
     assert large.taker is None and small.taker is None
+
+
+def test_receive_of_a_claimed_message_that_is_taken_back_fails_and_takes_no_other(cluster, pair):
+    sender, receiver = pair
+    claimed = sender.do(sender.send, receiver.address, 300 * KIB)
+    other = sender.do(sender.send, receiver.address, 1)
+    sender.stop()
+    cluster.settle([receiver.do(receiver.begin, CLAIMING)])
+    cluster.world.run_for(5 * MILLISECOND)
+    sender.run(sender.time_out(claimed))
+    cluster.finish()
+    assert "took the message back" in str(claimed.taker.request.error)
+    assert other.taker.claim is None
 
 
 def test_endpoint_that_has_closed_but_not_left_survives_a_restart(cluster):

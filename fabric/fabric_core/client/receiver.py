@@ -102,6 +102,7 @@ class Receiver:
     def pair(self, receive: Request, arrival: Arrival) -> None:
         receive.arrival = None if receive.kind == PROBING else arrival
         if receive.kind in (PROBING, CLAIMING):
+            arrival.claimed = receive.kind == CLAIMING
             self._conclude(receive, arrival, None)
         elif arrival.withdrawn:
             self._conclude(receive, arrival, _sender_of(arrival).lost("it took the message back, or died"))
@@ -196,6 +197,8 @@ class Receiver:
         elif receive is not None and record.flags & FAILED:
             reason = arrival.life.ending if arrival.life is not None else ""
             self._conclude(receive, arrival, _sender_of(arrival).lost(reason or "it died in mid-message"))
+        elif receive is not None and arrival.claimed:
+            self.pair(receive, arrival)
         elif receive is not None:
             receive.arrival = None
             self.start(receive)
@@ -229,6 +232,7 @@ class Receiver:
         if arrival.memory is not None and arrival.memory is receive.memory:
             arrival.memory = arrival.memory.clone(0, arrival.size)
         receive.arrival = arrival.receive = None
+        arrival.claimed = False
         self._desk.cancel(receive)
         self._place(arrival)
         return False

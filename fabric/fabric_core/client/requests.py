@@ -39,6 +39,7 @@ class Arrival(Entry):
         self.bufferable = False
         self.in_place = False  # the daemon writes to `memory` itself
         self.withdrawn = False
+        self.claimed = False  # its receive wants this message and no other
         self.receive: Request | None = None
 
 
