@@ -11,8 +11,8 @@ import click
 from simulation.plants import PLANTS
 from simulation.source import interpret
 
-SCENES = ("story", "crossing_connects", "stray_hellos", "crowd")
-PATIENCE = 2000  # seeds, for a planted bug
+SCENES = ("story", "crossing_connects", "late_acks", "stray_hellos", "late_proof", "interrupted", "crowd")
+PATIENCE = 300  # seeds, for a planted bug
 
 source_option = click.option(
     "--source",

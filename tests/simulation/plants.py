@@ -24,6 +24,7 @@ PLANTS = {
         "wire/frames.py",
         "if self.acknowledged and not self.readers:",
         "if self.acknowledged:",
+        "late_acks",
     ),
     "assert-on-stray": Plant(
         "a welcome that answers no call trips an assertion",
@@ -37,6 +38,7 @@ PLANTS = {
         "node/node.py",
         "if stale or not theirs.incarnation",
         "if not theirs.incarnation",
+        "late_proof",
     ),
     "announce-before-ready": Plant(
         "a name that opens just after a peer asked for it is never announced",
@@ -61,12 +63,14 @@ PLANTS = {
         "node/receiving.py",
         "self.asked = -1",
         "self.asked = 0",
+        "interrupted",
     ),
     "late-landing": Plant(
         "a buffer is given back while a NIC may still write to it",
         "trunk/trunk.py",
         "if link.landings:",
         "if False:",
+        "interrupted",
     ),
     "lost-wake-up": Plant(
         "a writer that waits for room in a ring is never told",

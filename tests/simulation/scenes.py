@@ -38,6 +38,20 @@ def crossing_connects(seed, trace=None):
     return cluster.world.digest
 
 
+def late_acks(seed, trace=None):
+    """Acks are held up until the frames go out again on another link, whose NIC is slow to read them."""
+    world = World(seed, Conditions(rails=("tcp", "tcp"), lateness=60 * MILLISECOND), trace)
+    cluster = Cluster(world, 2)
+    sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
+    for turn in range(8):
+        world.cut("n1", "n0", turn % 2, world.random.randrange(150 * MILLISECOND, 350 * MILLISECOND))
+        receive = receiver.do(receiver.receive)
+        cluster.settle([sender.do(sender.send, receiver.address, 20 * KIB), receive])
+        world.run_for(200 * MILLISECOND)
+    cluster.finish()
+    return world.digest
+
+
 def stray_hellos(seed, trace=None):
     """Hellos are lost, repeated, unroutable, and late by a time-out or a life. Probes then find all."""
     conditions = Conditions(rails=("ud",), mtu=4 * KIB, loss=0.2, repeats=0.5, stragglers=0.3, bounces=0.1)
@@ -62,6 +76,40 @@ def stray_hellos(seed, trace=None):
     cluster.finish()
     require([probe.message for probe in probes] == sends, "a probe did not find its message")
     require(any(machine.daemon.rails[0].hub.strays for machine in cluster.machines), "no stray was counted")
+    return world.digest
+
+
+def late_proof(seed, trace=None):
+    """A daemon's last handshake is held up until its successor has joined."""
+    world = World(seed, Conditions(rails=("tcp", "tcp"), delay=500), trace)
+    cluster = Cluster(world, 2)
+    world.run_for(2500)
+    world.cut("n1", "n0", 1, 500 * MILLISECOND)
+    world.run_for(2000)
+    cluster.machines[1].crash(MILLISECOND)
+    world.run_for(200 * MILLISECOND)
+    cluster.ledger.forget_excuses()
+    _everyone_sends([cluster.open(machine, "rank") for machine in cluster.machines], lambda *_: 1)
+    world.run_for(SECOND)
+    cluster.finish()
+    return world.digest
+
+
+def interrupted(seed, trace=None):
+    """Receives into shared memory time out while a NIC writes to them, at sizes from nothing up."""
+    world = World(seed, Conditions(rails=("rc", "rc"), lateness=2000), trace)
+    cluster = Cluster(world, 2)
+    sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
+    for size in (0, 1, 16 * KIB, 16 * KIB + 1, 100 * KIB, 200 * KIB):
+        sender.do(sender.send, receiver.address, size, 0, 0, world.chance(0.5), True)
+        cluster.settle()
+        receive = receiver.do(receiver.receive, None, 0, 0, size, True)
+        world.run_for(world.random.randrange(3000))
+        receiver.do(receiver.run, receiver.time_out(receive))
+        cluster.settle([receive])
+        if not receive.succeeded():
+            cluster.settle([receiver.do(receiver.receive)])
+    cluster.finish()
     return world.digest
 
 

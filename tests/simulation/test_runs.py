@@ -37,9 +37,24 @@ def test_failure_1_crossing_connects_reuse_no_buffer_that_a_nic_has_yet_to_read(
         scenes.crossing_connects(seed)
 
 
+def test_failure_1_ack_on_one_link_frees_no_frame_that_another_has_yet_to_read():
+    for seed in range(10):
+        scenes.late_acks(seed)
+
+
 def test_failure_2_stray_hellos_are_dropped_and_probes_find_every_message():
     for seed in range(10):
         scenes.stray_hellos(seed)
+
+
+def test_failure_2_proof_from_an_earlier_life_does_not_unseat_the_present_one():
+    for seed in range(10):
+        scenes.late_proof(seed)
+
+
+def test_buffer_of_a_receive_that_timed_out_is_never_written_again():
+    for seed in range(20):
+        scenes.interrupted(seed)
 
 
 def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():

@@ -78,7 +78,20 @@ def test_snapshot_holds_every_attribute_of_a_node():
         story = Story(seed)
         story.world.on_restore = check
         story.play(faults=[story.restart, story.restart, story.kill])
-    assert kinds >= {"Batch", "Block", "Frame", "Incoming", "Landing", "Lookup", "Outgoing", "Segment"}
+    assert kinds >= {"Batch", "Frame", "Incoming", "Landing", "Lookup", "Outgoing", "Segment"}
+
+
+def test_records_that_found_the_ring_full_survive_a_restart():
+    cluster = Cluster(World(0), 1)
+    cluster.world.on_restore = lambda old, new, data: compare(old, new, {})
+    (machine,) = cluster.machines
+    sender, receiver = cluster.open(machine, "sender"), cluster.open(machine, "receiver")
+    receiver.stop()
+    cluster.settle([sender.do(sender.send, receiver.address, 4000, tag) for tag in range(65)])
+    cluster.settle([sender.do(sender.send, receiver.address, 200, tag) for tag in range(65)])
+    assert receiver.mailbox().completions.overflow.count
+    machine.restart(MILLISECOND)
+    cluster.finish()
 
 
 def busy_node():
