@@ -5,6 +5,8 @@ build folder, line for line, and writes beside it the .pxd that makes it fast:
 
 - A class with no base, or a compiled base, becomes an extension type. Its attributes are those
   annotated in the class body or assigned in `__init__`.
+- `@final`, on a class that overrides nothing, makes calls direct. An `__init__` with no parameters runs as part of
+  allocation, after its base's, and `Class()` then needs no Python call.
 - Functions and methods become `cpdef`, unless they are decorated, special or hold a closure.
 - `int` is a signed 64-bit integer, `float` a double and `bool` a C truth value. An alias of one of
   them, or a union, stays a Python object.
@@ -21,6 +23,7 @@ from pathlib import Path
 
 MARK = "# compile: cython"
 BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
+NUMBERS = ("int64_t", "double", "bint")
 WIDE = 1 << 31  # Cython makes a Python object of a literal this large, so it gets a C name
 CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Yield, ast.YieldFrom)
 
@@ -33,6 +36,7 @@ class Module:
         self.constants: dict[str, int] = {}
         self.classes: dict[str, set[str]] = {}  # each with its attributes, inherited ones too
         self.functions: set[str] = set()
+        self.plain: set[str] = set()  # classes that are complete once allocated
         self._cimports: dict[ast.ImportFrom, list[ast.alias]] = {}
         if path.suffix == ".pxd":
             self.classes = {name: set() for name in re.findall(r"^cdef class (\w+)", self.source, re.M)}
@@ -52,6 +56,7 @@ class Module:
                         self.constants[local] = other.constants[alias.name]
                     elif self._compiled and alias.name in other.classes:
                         self.classes[local] = other.classes[alias.name]
+                        self.plain |= {local} if alias.name in other.plain else set()
                         self._cimports.setdefault(node, []).append(alias)
                     elif self._compiled and alias.name in other.functions:
                         self._cimports.setdefault(node, []).append(alias)
@@ -65,11 +70,14 @@ class Module:
             case ast.ClassDef() if self._compiled and self._is_extension(node):
                 inherited = self.classes[ast.unparse(node.bases[0])] if node.bases else set()
                 self.classes[node.name] = inherited | self._attributes(node).keys()
+                if _is_plain(node) and all(ast.unparse(base) in self.plain for base in node.bases):
+                    self.plain.add(node.name)
             case ast.FunctionDef() if self._compiled and _is_direct(node):
                 self.functions.add(node.name)
 
     def _is_extension(self, node: ast.ClassDef) -> bool:
-        return not node.decorator_list and all(ast.unparse(base) in self.classes for base in node.bases)
+        decorators = {ast.unparse(decorator) for decorator in node.decorator_list}
+        return decorators <= {"final"} and all(ast.unparse(base) in self.classes for base in node.bases)
 
     def _c_type(self, annotation: ast.expr | None) -> str:
         match annotation:
@@ -79,14 +87,14 @@ class Module:
                 return self._c_type(generic)
             case ast.BinOp(left, ast.BitOr(), ast.Constant(None)):
                 inner = self._c_type(left)
-                return "object" if inner in ("int64_t", "double", "bint") else inner
+                return "object" if inner in NUMBERS else inner
         return "object"
 
     def _attributes(self, node: ast.ClassDef) -> dict[str, ast.expr | None]:
         found: dict[str, ast.expr | None] = {}
         for member in node.body:
             match member:
-                case ast.AnnAssign(ast.Name(name), annotation, None):
+                case ast.AnnAssign(ast.Name(name), annotation) if _is_field(member):
                     found[name] = annotation
                 case ast.FunctionDef("__init__"):
                     given = {a.arg: a.annotation for a in member.args.args + member.args.kwonlyargs}
@@ -106,15 +114,19 @@ class Module:
                 return ast.Name("int") if name in self.constants else parameters.get(name)
             case ast.Call(ast.Name() as maker):
                 return maker
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult(), right):
+                kinds = {self._c_type(self._annotation_of(side, parameters)) for side in (left, right)}
+                return ast.Name("int") if kinds == {"int64_t"} else None
         return None
 
     def _function(self, node: ast.FunctionDef, indent: str) -> Iterator[str]:
-        variables = {
-            step.target.id: kind
-            for step in ast.walk(node)
-            if isinstance(step, ast.AnnAssign) and isinstance(step.target, ast.Name)
-            if (kind := self._c_type(step.annotation))
-        }
+        variables: dict[str, str] = {}
+        for step in ast.walk(node):
+            match step:
+                case ast.AnnAssign(ast.Name(name), annotation):
+                    variables[name] = self._c_type(annotation)
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), [], [])) if kind in self.plain:
+                    variables.setdefault(name, kind)
         if variables:
             yield f"{indent}@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})"
         required = len(node.args.args) - len(node.args.defaults)
@@ -124,7 +136,9 @@ class Module:
             else f"{self._c_type(arg.annotation)} {arg.arg}{'=*' * (i >= required)}"
             for i, arg in enumerate(node.args.args)
         ]
-        yield f"{indent}cpdef {self._c_type(node.returns)} {node.name}({', '.join(parameters)})"
+        result = self._c_type(node.returns)
+        failure = " except? -1" if result in NUMBERS else ""
+        yield f"{indent}cpdef {result} {node.name}({', '.join(parameters)}){failure}"
 
     def _class(self, node: ast.ClassDef) -> Iterator[str]:
         base = ast.unparse(node.bases[0]) if node.bases else ""
@@ -148,22 +162,37 @@ class Module:
         for node in self._tree.body:
             if isinstance(node, ast.ClassDef) and node.name in self.classes:
                 body = list(self._class(node))
+                lines += ["@cython.final"] * len(node.decorator_list)
                 lines += body if len(body) == 2 else body[:1] + body[2:]
             elif isinstance(node, ast.FunctionDef) and node.name in self.functions:
                 lines += self._function(node, "")
         return "\n".join(lines) + "\n"
 
+    def _rewrite(self, node: ast.AST) -> str | None:
+        """What compiled code has in place of an expression."""
+        match node:
+            case ast.Name(name, ast.Load()) if name in self.constants:
+                return f"_wide_{name}" if abs(self.constants[name]) >= WIDE else f"({self.constants[name]})"
+            case ast.Call(ast.Name(name), [], []) if name in self.plain:
+                return f"{name}.__new__({name})"
+        return None
+
     def specialised(self) -> str:
-        """The source with constants folded in, less the imports that the .pxd takes over."""
+        """The source with constants folded in, less what the .pxd takes over."""
         lines = self.source.encode().splitlines()
-        reads = [n for n in ast.walk(self._tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
-        for name in sorted(reads, key=lambda n: -n.col_offset):
-            if (value := self.constants.get(name.id)) is not None:
-                literal = f"_wide_{name.id}" if abs(value) >= WIDE else f"({value})"
-                line = lines[name.lineno - 1]
-                lines[name.lineno - 1] = (
-                    line[: name.col_offset] + literal.encode() + line[name.end_col_offset :]
-                )
+        expressions = [node for node in ast.walk(self._tree) if isinstance(node, ast.expr)]
+        for node in sorted(expressions, key=lambda node: -node.col_offset):
+            if (text := self._rewrite(node)) is not None:
+                line = lines[node.lineno - 1]
+                lines[node.lineno - 1] = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
+        for kind in self._tree.body:
+            if isinstance(kind, ast.ClassDef) and kind.name in self.classes:
+                for decorator in kind.decorator_list:
+                    lines[decorator.lineno - 1] = b""
+                for field in filter(_is_field, kind.body):
+                    lines[field.lineno - 1] = b"    pass"
+                if kind.name in self.plain and (init := _initialiser(kind)):
+                    lines[init.lineno - 1] = lines[init.lineno - 1].replace(b"__init__", b"__cinit__")
         for statement, aliases in self._cimports.items():
             rest = [alias for alias in statement.names if alias not in aliases]
             span = slice(statement.lineno - 1, statement.end_lineno)
@@ -171,6 +200,22 @@ class Module:
             if rest:
                 lines[span.start] = ast.unparse(ast.ImportFrom(statement.module, rest, 0)).encode()
         return b"\n".join(lines).decode() + "\n"
+
+
+def _is_field(member: ast.stmt) -> bool:
+    """An attribute declared in the class body, with no default or the one that allocation gives it."""
+    return isinstance(member, ast.AnnAssign) and (
+        member.value is None or ast.unparse(member.value) in ("0", "False", "None")
+    )
+
+
+def _initialiser(node: ast.ClassDef) -> ast.FunctionDef | None:
+    return next((m for m in node.body if isinstance(m, ast.FunctionDef) and m.name == "__init__"), None)
+
+
+def _is_plain(node: ast.ClassDef) -> bool:
+    init = _initialiser(node)
+    return init is None or (ast.unparse(init.args) == "self" and "super()" not in ast.unparse(init))
 
 
 def _is_direct(node: ast.FunctionDef) -> bool:

@@ -6,7 +6,7 @@ from __future__ import annotations
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, final
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import FabricError
@@ -57,6 +57,7 @@ def deadline_after(timeout: float | None) -> int:
     return clock() + span
 
 
+@final
 class Engine:
     """Any thread may call any method. Of those that wait, one leads: it spins, and sleeps on the bell."""
 
@@ -75,7 +76,6 @@ class Engine:
         self._regions: list[Region] = []
         self._leading = False
         self._followers: list[LockType] = []
-        self._told = 0  # the ring's tail when the daemon's bell was last considered
         self._finishes = 0
         self._notifying = False
 
@@ -207,10 +207,8 @@ class Engine:
 
     def _leave(self) -> None:
         desk = self.desk
-        if desk.writer.tail != self._told:
-            self._told = desk.writer.tail
-            if desk.writer.take_sleeper():
-                ring_bell(self.daemon_bell)
+        if desk.writer.tail != desk.writer.heard and desk.writer.take_sleeper():
+            ring_bell(self.daemon_bell)
         self._guard.leave()
         if desk.finishes != self._finishes:
             self._finishes = desk.finishes

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import asyncio
 from _thread import get_ident
-from typing import Final
+from typing import Final, final
 
 from fabric_core.client.requests import Request
 from fabric_core.limits import MILLISECOND
@@ -33,6 +33,7 @@ class Waker:
             self.future.set_result(None)
 
 
+@final
 class LoopWaiter:
     """A wait first spins, for as long as that has been paying off, and then sleeps in the loop."""
 
@@ -41,6 +42,7 @@ class LoopWaiter:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._sleepers = 0
         self._yielded_at = 0
+        self._calls = 0
         self._skips = 0
         self._backoff = 0
 
@@ -49,7 +51,8 @@ class LoopWaiter:
         engine = self._engine
         while not request.finished and not engine.poll() and self._spin():
             pass
-        return request.finished and clock() - self._yielded_at < TURN
+        self._calls += 1
+        return request.finished and (self._calls & 7 != 0 or clock() - self._yielded_at < TURN)
 
     def _spin(self) -> bool:
         if self._skips:

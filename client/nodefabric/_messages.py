@@ -26,7 +26,7 @@ class Message(Envelope):
     """An envelope with its payload."""
 
     _memory: Memory
-    _view: memoryview | None
+    _view: memoryview | None = None
 
     @property
     def data(self) -> memoryview:

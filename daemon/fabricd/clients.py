@@ -227,6 +227,9 @@ class Clients:
 
     def report(self, viewer: Caller) -> list[Body]:
         """The endpoints that `viewer` may see."""
+        self.daemon.pump.touch()
+        for client in list(self.by_caller.values()):
+            client.doorway.poll()  # receipts ring no bell, and the counts need them
         return [
             {
                 "name": mailbox.name,

@@ -80,17 +80,26 @@ class Doorway(Source):
         self._patience = patience
         self._pump.call_at(self, self._pump.now + patience)
 
-    def tick(self, now: int) -> None:
-        """Started operations must advance while the program computes."""
+    def expectant(self) -> bool:
         mailbox = self._mailbox
+        if not mailbox.attached:
+            return True
+        return (
+            mailbox.arena.acquire(ATTENDING) != 0 and mailbox.completions.read() == mailbox.completions.tail
+        )
+
+    def tick(self, now: int) -> None:
+        """Started operations must advance while the program computes, and receipts ring no bell."""
+        mailbox = self._mailbox
+        busy = self.poll()
         if not mailbox.attached:
             return
         read = mailbox.completions.read()
-        if read == mailbox.completions.tail:
-            return
-        if read >= self._watched:
-            self._watch(NEGLECT)
-        elif mailbox.arena.acquire(PENDING):
+        if read < self._watched and mailbox.arena.acquire(PENDING):
             if not mailbox.arena.acquire(ATTENDING):
                 ring_client(self._nudge)
-            self._watch(min(2 * self._patience, SECOND))
+        elif self._watched <= read < mailbox.completions.tail:
+            busy = True
+        elif not mailbox.awaits_receipts():
+            return
+        self._watch(NEGLECT if busy else min(2 * self._patience, SECOND))

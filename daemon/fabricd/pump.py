@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.system import Spinner, clock
@@ -13,20 +13,26 @@ from fabric_core.node.state import Mailbox
 from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
+HOLD: Final = 30  # microseconds that the pump keeps the core from clients that only wait
+ROUND: Final = 10  # a yield that comes back this soon ran nobody else's work
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
 
 
 class Source:
     """Something that the pump serves."""
 
-    due: int  # these belong to the pump
-    polled_until: int
+    due: int = 0  # these belong to the pump
+    polled_until: int = 0
 
     def ready(self, readable: bool, writable: bool) -> None:
         """Its descriptor is ready."""
 
     def poll(self) -> bool:
         """Look for work without a descriptor, while it is `activate`d. Returns whether there was any."""
+        return False
+
+    def expectant(self) -> bool:
+        """For a client's source: whether it only waits for a message, so that it has no use for the core."""
         return False
 
     def rest(self) -> bool:
@@ -40,6 +46,7 @@ class Source:
         """For a client's source: its completion ring has new records."""
 
 
+@final
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.now: int = clock()
@@ -53,6 +60,8 @@ class Pump:
         self._due = NEVER  # of the timed sources
         self._alarm = 0
         self._worked_at = 0
+        self._yielded_at = 0
+        self._alone = False  # the last yield found nobody with work to do
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
@@ -112,10 +121,24 @@ class Pump:
             if worked:
                 self._worked_at = now
             if now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
-                now = self._spinner.pause(now)  # a client on this core needs it to make more work
+                if self._should_yield(now):
+                    self._yielded_at = self._spinner.pause(now)
+                    self._alone = self._yielded_at - now < ROUND
+                    self._worked_at += self._spinner.lent
+                    now = self._yielded_at
             elif not worked and self._rest():
                 return
         self.touch()
+
+    def _should_yield(self, now: int) -> bool:
+        """A client on this core needs it to make more work. While they all only wait, it is ours."""
+        if not self._alone or now - self._yielded_at > HOLD:
+            return True
+        source: Source
+        for source in self._active:
+            if not source.expectant():
+                return True
+        return not self._active
 
     def _pass(self) -> bool:
         # Clients first, and flushed at once: their messages need not wait for a system call on the links.

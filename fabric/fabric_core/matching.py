@@ -8,7 +8,7 @@ Every search costs the same however much is queued. Entries are filed in chains 
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import Final
+from typing import Final, final
 
 ANY: Final = -1
 ANY_SOURCE: Final = 1  # the bits of a shape
@@ -29,16 +29,15 @@ class Entry:
         self.cell: Cell | None = None  # set while it is queued
 
 
+@final
 class Cell:
-    """An entry's place in one circular chain."""
+    """An entry's place in one circular chain. The cell that anchors a chain has no entry."""
 
-    def __init__(self) -> None:
-        self.entry: Entry | None = None
-        self.shape = 0
-        self.key: object = None
-        self.before: Cell | None = None
-        self.after: Cell | None = None
-        self.sibling: Cell | None = None  # the same entry, in the chain of another shape
+    before: Cell
+    after: Cell
+    entry: Entry | None
+    sibling: Cell | None  # the same entry, in the chain of another shape
+    key: int  # of an anchor
 
 
 def shape_of(source: int, tag: int) -> int:
@@ -52,90 +51,99 @@ def _key(shape: int, context: int, source: int, tag: int) -> int:
     return (mixed * SHAPES + shape) & KEY_MASK
 
 
+def _new_cell(entry: Entry | None, key: int) -> Cell:
+    cell = Cell()
+    cell.entry = entry
+    cell.sibling = None
+    cell.key = key
+    cell.before = cell.after = cell
+    return cell
+
+
 class Chains:
     """Entries in order, by pattern. Patterns whose keys collide share a chain."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._heads: dict[object, Cell] = {}
+        self._anchors: dict[int, Cell] = {}
+        # Most programs use one pattern many times running. Its chain is kept at hand, even while empty.
+        self._recent: Cell = _new_cell(None, -1)
+        self._anchors[-1] = self._recent
+
+    def _anchor(self, key: int) -> Cell:
+        if key != self._recent.key:
+            anchor: Cell | None = self._anchors.get(key)
+            if anchor is None:
+                anchor = self._anchors[key] = _new_cell(None, key)
+            former = self._recent
+            self._recent = anchor
+            self._prune(former)
+        return self._recent
+
+    def _prune(self, cell: Cell) -> None:
+        if cell.after is cell and cell is not self._recent:
+            del self._anchors[cell.key]
+            cell.before = cell.after = _NOWHERE
 
     def file(self, entry: Entry, shape: int) -> None:
-        cell = Cell()
-        cell.entry = entry
-        cell.shape = shape
-        cell.key = _key(shape, entry.context, entry.source, entry.tag)
+        anchor = self._anchor(_key(shape, entry.context, entry.source, entry.tag))
+        successor: Cell = anchor
+        last = anchor.before.entry
+        # A new entry goes last. One that is put back belongs near the front.
+        if last is not None and last.order > entry.order:
+            successor = anchor.after
+            while successor.entry is not None and successor.entry.order < entry.order:
+                successor = successor.after
+        cell = _new_cell(entry, 0)
         cell.sibling = entry.cell
         entry.cell = cell
-        head: Cell = self._heads.setdefault(cell.key, cell)
-        if head is cell:
-            cell.before = cell.after = cell
-            return
-        # A new entry goes last. One that is put back belongs near the front.
-        successor: Cell = head
-        if _order(head.before) > entry.order:
-            while _order(successor) < entry.order:
-                successor = _step(successor.after)
-            if successor is head:
-                self._heads[cell.key] = cell
         cell.after = successor
         cell.before = successor.before
-        _step(successor.before).after = cell
+        successor.before.after = cell
         successor.before = cell
 
     def first(self, shape: int, context: int, source: int, tag: int) -> Entry | None:
-        head: Cell | None = self._heads.get(_key(shape, context, source, tag))
-        cell: Cell | None = head
-        while cell is not None:
-            entry = cell.entry
+        key = _key(shape, context, source, tag)
+        anchor: Cell | None = self._recent if key == self._recent.key else self._anchors.get(key)
+        cell: Cell = _NOWHERE if anchor is None else anchor.after
+        while (entry := cell.entry) is not None:
             if (
-                entry is not None
-                and entry.context == context
+                entry.context == context
                 and (shape & ANY_SOURCE or entry.source == source)
                 and (shape & ANY_TAG or entry.tag == tag)
             ):
                 return entry
-            cell = None if cell.after is head else cell.after
+            cell = cell.after
         return None
 
     def remove(self, entry: Entry) -> None:
-        cell = entry.cell
+        cell: Cell | None = entry.cell
         entry.cell = None
         self.count -= 1
         while cell is not None:
-            if cell.after is cell:
-                del self._heads[cell.key]
-            else:
-                _step(cell.before).after = cell.after
-                _step(cell.after).before = cell.before
-                if self._heads[cell.key] is cell:
-                    self._heads[cell.key] = _step(cell.after)
-            cell.before = cell.after = None
+            cell.before.after = cell.after
+            cell.after.before = cell.before
+            self._prune(cell.before)
             cell = cell.sibling
 
     def entries(self) -> list[Entry]:
         """All of them, earliest first."""
         found: list[Entry] = []
-        head: Cell
-        for head in self._heads.values():
-            cell: Cell | None = head
-            while cell is not None:
-                if cell.entry is not None and cell.sibling is None:
+        anchor: Cell
+        for anchor in self._anchors.values():
+            cell: Cell = anchor.after
+            while cell.entry is not None:
+                if cell.sibling is None:
                     found.append(cell.entry)
-                cell = None if cell.after is head else cell.after
+                cell = cell.after
         found.sort(key=attrgetter("order"))
         return found
 
 
-def _step(cell: Cell | None) -> Cell:
-    assert cell is not None
-    return cell
+_NOWHERE: Cell = _new_cell(None, -1)
 
 
-def _order(cell: Cell | None) -> int:
-    assert cell is not None and cell.entry is not None
-    return cell.entry.order
-
-
+@final
 class Posted(Chains):
     """Receives that wait for a message. Each is filed once, under its own pattern."""
 
@@ -161,6 +169,7 @@ class Posted(Chains):
         return best
 
 
+@final
 class Unexpected(Chains):
     """Messages that wait for a receive. Each is filed under every shape that has been searched for."""
 

@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from typing import final
+
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.directory import Directory
 from fabric_core.client.errors import Truncated
@@ -21,11 +23,11 @@ from fabric_core.ring.records import (
     REFUSED,
     SEND,
     SHARED,
-    TAKEN,
     Record,
 )
 
 
+@final
 class Receiver:
     """A receive that is given up loses nothing: its message goes back to its old place in the queue."""
 
@@ -139,8 +141,7 @@ class Receiver:
     def _repay(self, arrival: Arrival) -> None:
         if arrival.untaken and arrival.life is not None:
             arrival.untaken = False
-            self._desk.writer.start(TAKEN, arrival.life.handle, 0).size = arrival.size
-            self._desk.writer.put()
+            self._desk.receipt(arrival.life.handle, arrival.size)
 
     def _conclude(self, receive: Request, arrival: Arrival, error: BaseException | None) -> None:
         receive.contact = _sender_of(arrival)

@@ -4,14 +4,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MAX_REQUESTS
 from fabric_core.matching import ANY, Entry
 from fabric_core.native.memory import Memory
-from fabric_core.ring.layout import PENDING, SUBMIT_RING, SUBMIT_WORDS
+from fabric_core.ring.layout import MESSAGE_COST, PENDING, SUBMIT_RING, SUBMIT_WORDS
+from fabric_core.ring.records import TAKEN
 from fabric_core.ring.ring import RingWriter
 
 # Kinds of request.
@@ -26,6 +27,7 @@ ECHOING: Final = 7
 CUSTOM: Final = 8
 
 
+@final
 class Arrival(Entry):
     """A message that no receive has finished with."""
 
@@ -43,6 +45,7 @@ class Arrival(Entry):
         self.receive: Request | None = None
 
 
+@final
 class Request(Entry):
     """One operation. When a receive or probe finishes, `contact`, `tag` and `size` describe its message."""
 
@@ -95,6 +98,7 @@ class Clock:
         return 0
 
 
+@final
 class Desk:
     """What the parts of a session share: the way to the daemon, and the count of what is pending."""
 
@@ -107,6 +111,26 @@ class Desk:
         self.finishes = 0
         self.to_notify: list[Request] = []  # finished, with callbacks that the driver must run
         self.failed_sends: list[Request] = []
+        self.batching = False  # receipts may wait for `post_receipts`
+        self._receipts = 0
+        self._receipt_handle = 0
+        self._receipt_size = 0
+
+    def receipt(self, handle: int, size: int) -> None:
+        """Tell the daemon that a message was received. A run of alike messages shares one record."""
+        if handle != self._receipt_handle or size != self._receipt_size:
+            self.post_receipts()
+            self._receipt_handle = handle
+            self._receipt_size = size
+        self._receipts += 1
+        if not self.batching:
+            self.post_receipts()
+
+    def post_receipts(self) -> None:
+        if self._receipts:
+            self.writer.start(TAKEN, self._receipt_handle, self._receipts).size = self._receipt_size
+            self.writer.put_quietly(self._receipts * (self._receipt_size + MESSAGE_COST))
+            self._receipts = 0
 
     def admit(self, request: Request) -> None:
         if self.pending >= MAX_REQUESTS:

@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from typing import final
+
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.directory import Directory
 from fabric_core.client.requests import Desk, Request
@@ -25,6 +27,7 @@ from fabric_core.ring.records import (
 )
 
 
+@final
 class Sender:
     def __init__(self, desk: Desk, directory: Directory, eager_limit: int) -> None:
         self.backlog: Fifo[Request] = Fifo()  # found the ring full

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.directory import Directory
@@ -49,6 +49,7 @@ from fabric_core.ring.ring import RingReader
 RECORD_COST: Final = 256  # as bytes copied, when bounding one step
 
 
+@final
 class Session:
     """Ties the parts together.
 
@@ -192,6 +193,7 @@ class Session:
     def step(self) -> None:
         """Take records from the daemon, until about a piece has been copied."""
         work: int = 0
+        self.desk.batching = True
         while work < MAX_CHUNK and (record := self.completions.next()) is not None:
             work += RECORD_COST + record.length
             if record.kind in (SEND, OFFER):
@@ -199,6 +201,8 @@ class Session:
             else:
                 work += record.size if record.kind in (FILL, DRAIN) else 0
                 self._take(record)
+        self.desk.batching = False
+        self.desk.post_receipts()
         if self.completions.release():
             self.behind = True
             self.desk.writer.tell(ROOM, 0, 0)

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: boundscheck=False, wraparound=False, nonecheck=False
 """A queue that compiled code calls directly; `collections.deque` costs a method look-up per item."""
 
 cimport cython

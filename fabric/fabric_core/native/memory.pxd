@@ -20,6 +20,7 @@ cdef class Memory:
     cpdef int64_t acquire(self, int64_t offset) except? -1
     cpdef int publish(self, int64_t offset, int64_t value) except -1
     cpdef int64_t exchange(self, int64_t offset, int64_t value) except? -1
+    cpdef int put4(self, int64_t offset, int64_t a, int64_t b, int64_t c, int64_t d) except -1
     cpdef int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1
     cpdef Memory clone(self, int64_t offset, int64_t length)
     cpdef Memory part(self, int64_t offset, int64_t length, object keep=*)

@@ -13,6 +13,7 @@ class Memory:
     def get(self, offset: int) -> int:
         """Read a little-endian word, aligned or not."""
     def put(self, offset: int, value: int) -> int: ...
+    def put4(self, offset: int, a: int, b: int, c: int, d: int) -> int: ...
     def acquire(self, offset: int) -> int:
         """Read an aligned word, and see all that its writer wrote before it."""
     def publish(self, offset: int, value: int) -> int:

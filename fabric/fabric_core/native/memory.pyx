@@ -24,6 +24,17 @@ cdef enum:
     FOREIGN, HEAP
 
 
+cdef char* _outside(Memory memory, int64_t offset, int64_t length) except NULL:
+    raise IndexError(f"{length} bytes at {offset} lie outside a memory of {memory.size}")
+
+
+@cython.nonecheck(False)
+cdef inline char* _at(Memory memory, int64_t offset, int64_t length) except NULL:
+    if <uint64_t>offset > <uint64_t>memory.size or <uint64_t>length > <uint64_t>(memory.size - offset):
+        return _outside(memory, offset, length)
+    return memory.base + offset
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(256)
@@ -39,9 +50,7 @@ cdef class Memory:
         PyBuffer_FillInfo(view, self, self.base, self.size, 0, flags)
 
     cdef char* at(self, int64_t offset, int64_t length) except NULL:
-        if <uint64_t>offset > <uint64_t>self.size or <uint64_t>length > <uint64_t>(self.size - offset):
-            raise IndexError(f"{length} bytes at {offset} lie outside a memory of {self.size}")
-        return self.base + offset
+        return _at(self, offset, length)
 
     cpdef int64_t address(self) noexcept:
         return <int64_t>self.base
@@ -51,43 +60,48 @@ cdef class Memory:
 
     cpdef int64_t get(self, int64_t offset) except? -1:
         cdef uint64_t value
-        memcpy(&value, self.at(offset, 8), 8)
+        memcpy(&value, _at(self, offset, 8), 8)
         return <int64_t>le64toh(value)
 
     cpdef int put(self, int64_t offset, int64_t value) except -1:
         cdef uint64_t little = htole64(<uint64_t>value)
-        memcpy(self.at(offset, 8), &little, 8)
+        memcpy(_at(self, offset, 8), &little, 8)
         return 0
 
     cpdef int64_t acquire(self, int64_t offset) except? -1:
-        return __atomic_load_n(<int64_t*>self.at(offset, 8), __ATOMIC_ACQUIRE)
+        return __atomic_load_n(<int64_t*>_at(self, offset, 8), __ATOMIC_ACQUIRE)
 
     cpdef int publish(self, int64_t offset, int64_t value) except -1:
-        __atomic_store_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_RELEASE)
+        __atomic_store_n(<int64_t*>_at(self, offset, 8), value, __ATOMIC_RELEASE)
         return 0
 
     cpdef int64_t exchange(self, int64_t offset, int64_t value) except? -1:
-        return __atomic_exchange_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_SEQ_CST)
+        return __atomic_exchange_n(<int64_t*>_at(self, offset, 8), value, __ATOMIC_SEQ_CST)
+
+    cpdef int put4(self, int64_t offset, int64_t a, int64_t b, int64_t c, int64_t d) except -1:
+        cdef uint64_t[4] little = [htole64(a), htole64(b), htole64(c), htole64(d)]
+        memcpy(_at(self, offset, 32), little, 32)
+        return 0
 
     cpdef int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1:
-        memmove(self.at(offset, length), source.at(start, length), length)
+        memmove(_at(self, offset, length), source.at(start, length), length)
         return 0
 
     cpdef Memory clone(self, int64_t offset, int64_t length):
-        cdef char* start = self.at(offset, length)
+        cdef char* start = _at(self, offset, length)
         cdef Memory twin = allocate(length)
         memcpy(twin.base, start, length)
         return twin
 
     cpdef Memory part(self, int64_t offset, int64_t length, object keep=None):
         cdef Memory span = Memory.__new__(Memory)
-        span.base = self.at(offset, length)
+        span.base = _at(self, offset, length)
         span.size = length
         span.owner = (self, keep)
         return span
 
     cpdef bytes read(self, int64_t offset, int64_t length):
-        return PyBytes_FromStringAndSize(self.at(offset, length), length)
+        return PyBytes_FromStringAndSize(_at(self, offset, length), length)
 
 
 cdef Memory _owning(void* base, int64_t size):

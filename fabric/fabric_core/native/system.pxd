@@ -10,7 +10,7 @@ cpdef int hush_bell(int fd) noexcept
 
 @cython.final
 cdef class Spinner:
-    cdef readonly int64_t limit
+    cdef readonly int64_t limit, lent
     cdef int64_t _shy_until, _penalty, _calm
 
     cpdef bint willing(self, int64_t now) noexcept nogil

@@ -18,6 +18,9 @@ class Spinner:
     def __init__(self, limit: int) -> None: ...
     @property
     def limit(self) -> int: ...
+    @property
+    def lent(self) -> int:
+        """How much of the last pause others worked in. That is no spinning, and counts against no limit."""
     def willing(self, now: int) -> bool: ...
     def pause(self, now: int) -> int:
         """Yield once. Returns the time."""

@@ -17,6 +17,7 @@ cdef extern from * nogil:
 
 cdef enum:
     SLICE = 1000  # a yield this long gave a whole time slice away
+    SWITCH = 2  # what a yield costs when nobody else has work
     MIN_PENALTY = 2000
     MAX_PENALTY = 256000
     FORGIVEN = 64  # quick yields in a row that end a penalty's growth
@@ -49,7 +50,9 @@ cdef class Spinner:
     cpdef int64_t pause(self, int64_t now) noexcept nogil:
         sched_yield()
         cdef int64_t after = clock()
+        self.lent = 0
         if after - now < SLICE:
+            self.lent = max(after - now - SWITCH, 0)
             self._calm += 1
             return after
         # One slow yield is an accident. A second soon after means that a busy process shares the core.
@@ -62,11 +65,13 @@ cdef class Spinner:
         cdef int64_t* word = <int64_t*>memory.at(offset, 8)
         cdef int64_t now = clock()
         cdef int64_t end = now + self.limit
+        cdef int64_t latest = end + SLICE
         cdef bint changed = False
         if not self.willing(now):
             return False
         with nogil:
             while not changed and now < end:
                 now = self.pause(now)
+                end = min(end + self.lent, latest)
                 changed = __atomic_load_n(word, __ATOMIC_ACQUIRE) != value
         return changed

@@ -60,15 +60,15 @@ def grant(home: Home, presence: Presence) -> int:
     return more
 
 
-def taken(channel: Channel, size: int) -> None:
-    """The local client has received a message that came with its payload."""
-    if not channel.untaken_count or size > min(channel.untaken_bytes, MAX_INLINE):
+def taken(channel: Channel, count: int, size: int) -> None:
+    """The local client has received `count` messages, each of which came with `size` bytes."""
+    if not 0 < count <= channel.untaken_count or size > MAX_INLINE or count * size > channel.untaken_bytes:
         raise ProtocolError("a receipt for a message that was never delivered")
-    channel.untaken_count -= 1
-    channel.untaken_bytes -= size
-    channel.owed_count += 1
-    channel.owed_bytes += size
-    channel.owed_credit += cost(size)
+    channel.untaken_count -= count
+    channel.untaken_bytes -= count * size
+    channel.owed_count += count
+    channel.owed_bytes += count * size
+    channel.owed_credit += count * cost(size)
     if channel.owed_count >= RELEASE_COUNT or 4 * channel.owed_credit > channel.presence.granted:
         release(channel)
     elif not channel.owing:

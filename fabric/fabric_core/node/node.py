@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.addresses import split_address
 from fabric_core.errors import ProtocolError
@@ -47,6 +47,7 @@ from fabric_core.wire.handshake import Agreement, Standing, agreed_epoch
 TURN: Final = 256  # records that one client may have served before the next gets its turn
 
 
+@final
 class Node:
     """Ties the parts together.
 
@@ -169,7 +170,7 @@ class Node:
             elif record.kind == TAKEN:
                 channel: Channel | None = mailbox.channels.get(record.handle)
                 if channel is not None:
-                    taken(channel, record.size)
+                    taken(channel, record.message, record.size)
             else:
                 self._obey(mailbox, record)
         if not count:

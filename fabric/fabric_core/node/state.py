@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, final
 
 from fabric_core.limits import KIB, MIB, NEVER, SECOND
 from fabric_core.native.fifo import Fifo
@@ -132,6 +132,7 @@ class Presence:
         self.starved = False  # the peer has had to hold a payload back for want of credit
 
 
+@final
 class Mailbox:
     """One life of a local endpoint."""
 
@@ -189,6 +190,13 @@ class Mailbox:
         untaken = sum(channel.untaken_count for channel in self.channels.values())
         return untaken + sum(incoming.landings is None for incoming in self.incoming.values())
 
+    def awaits_receipts(self) -> bool:
+        channel: Channel
+        for channel in self.channels.values():  # noqa: SIM110 (a generator would not be compiled)
+            if channel.untaken_count:
+                return True
+        return False
+
     def footprint(self) -> int:
         """What it counts against its user's memory."""
         count = self.buffered_count - self.refunded_count
@@ -228,6 +236,7 @@ class Flow:
         self.waiting = False  # in the reserve's queue
 
 
+@final
 class Channel:
     """All that passes between a local endpoint and one life of another."""
 

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.native.memory import Memory
 from fabric_core.wire.frames import NOTHING
@@ -17,7 +17,7 @@ PART: Final = 4  # the payload is `message`'s bytes from `offset`
 ROOM: Final = 5  # what the other side waited for, in a ring or its budget, is free
 # From the client.
 BIND: Final = 6  # look up the address in the payload, for `size` microseconds
-TAKEN: Final = 7  # a SEND of `size` bytes was received
+TAKEN: Final = 7  # `message` SENDs, each of `size` bytes, were received
 ACCEPT: Final = 8  # fetch `message`; to `place` if it is SHARED
 DECLINE: Final = 9  # consume `message` without its payload
 REDIRECT: Final = 10  # stop writing `message` to its `place`
@@ -52,6 +52,7 @@ OFFSET_BITS: Final = 40
 OFFSET_MASK: Final = (1 << OFFSET_BITS) - 1
 
 
+@final
 class Record:
     """One record. Its payload is `length` bytes of `memory`, from `start`."""
 
@@ -84,15 +85,9 @@ class Record:
         return self.memory.read(self.start, self.length).decode(errors="replace")
 
     def encode(self, out: Memory, at: int) -> None:
-        out.put(at, self.kind | self.flags << 8 | self.length << 32)
-        out.put(at + 8, self.handle)
-        out.put(at + 16, self.context)
-        out.put(at + 24, self.tag)
+        out.put4(at, self.kind | self.flags << 8 | self.length << 32, self.handle, self.context, self.tag)
         if self.kind != SEND:
-            out.put(at + 32, self.message)
-            out.put(at + 40, self.size)
-            out.put(at + 48, self.offset)
-            out.put(at + 56, self.place)
+            out.put4(at + 32, self.message, self.size, self.offset, self.place)
         if self.length:
             out.copy(at + header_size(self.kind), self.memory, self.start, self.length)
             self.memory = NOTHING

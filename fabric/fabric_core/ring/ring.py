@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE
@@ -13,8 +13,10 @@ from fabric_core.ring.layout import ASLEEP, HEAD, RING_SIZE, TAIL, WANTS_ROOM
 from fabric_core.ring.records import PAD, Record, footprint
 
 BLOCK: Final = 32 * KIB
+QUIET: Final = 32 * KIB
 
 
+@final
 class Block:
     """Encoded records that found the ring full."""
 
@@ -32,6 +34,8 @@ class RingWriter:
         self.overflow: Fifo[Block] = Fifo()
         self.last_block: Block | None = None
         self.corrupt = False
+        self.heard = 0  # the tail, when nothing was left to wake the reader for
+        self._quiet = 0
         self._arena = arena
         self._words = words
         self._base = base
@@ -46,6 +50,16 @@ class RingWriter:
     def put(self) -> None:
         if not self.try_put():
             self._spill()
+
+    def put_quietly(self, weight: int) -> None:
+        """Write a record that the reader looks for by itself now and then. Only many are worth its bell."""
+        unheard = self.tail != self.heard
+        self.put()
+        self._quiet += weight
+        if self._quiet >= QUIET or self.overflow.count:
+            self._quiet = 0
+        elif not unheard:
+            self.heard = self.tail
 
     def put_text(self, text: str) -> None:
         data = borrow(text.encode(), False)
@@ -90,6 +104,7 @@ class RingWriter:
 
     def take_sleeper(self) -> bool:
         """Whether the reader sleeps, in which case the caller must ring its bell."""
+        self.heard = self.tail
         fence()
         asleep = self._words + ASLEEP
         return self._arena.acquire(asleep) != 0 and self._arena.exchange(asleep, 0) != 0
@@ -140,6 +155,7 @@ class DeadWriter(RingWriter):
         return True
 
 
+@final
 class RingReader:
     """Reads records in place."""
 

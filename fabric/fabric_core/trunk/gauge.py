@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import KIB, MAX_CHUNK, MIB, MILLISECOND, NEVER, SECOND
 
@@ -19,6 +19,7 @@ RATE_LIFE: Final = SECOND // 2
 FIRST_RATE: Final = 60  # bytes per microsecond: about 500 Mbit/s
 
 
+@final
 class Gauge:
     """Estimates one link's round trip and delivery rate from its acks."""
 

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
@@ -18,6 +18,7 @@ SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice t
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
 
+@final
 class Lane:
     """Frames that leave in the order they were queued. Lanes take turns."""
 
@@ -33,6 +34,7 @@ class Meter:
         raise NotImplementedError
 
 
+@final
 class Scheduler:
     """Spreads the frames of many lanes over the best live links."""
 
@@ -84,7 +86,7 @@ class Scheduler:
     def _serve(self, lane: Lane, now: int) -> bool:
         frame: Frame = lane.frames.peek()
         numbering = self.chunks if frame.kind == CHUNK else self.ordered
-        link = self._choose(frame.length) if numbering.has_room() else None
+        link: Link | None = self._choose(frame.length) if numbering.has_room() else None
         if link is None:
             return False
         if frame.kind == CHUNK and frame.length > link.gauge.chunk + SMALL:

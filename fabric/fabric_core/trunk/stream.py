@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import KIB, MAX_INLINE
 from fabric_core.native.memory import Memory, allocate
@@ -14,6 +14,7 @@ CAPACITY: Final = 2 * (HEADER + MAX_INLINE)
 SIP: Final = 4 * KIB
 
 
+@final
 class FrameReader:
     """Parses a stream and delivers its frames. The payload of a chunk goes straight to its destination.
 

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.native.fifo import Fifo
@@ -16,6 +16,7 @@ ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride 
 PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
 
 
+@final
 class Agenda:
     """The time, as last told, and the trunks that have something to do. One per node."""
 

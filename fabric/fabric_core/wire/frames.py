@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CHUNK, MAX_INLINE
@@ -57,6 +57,7 @@ class Owner:
         """No frame refers to the memory any more."""
 
 
+@final
 class Frame:
     """One unit of the trunk. Its payload is `length` bytes of `memory`, from `start`.
 
@@ -118,18 +119,12 @@ class Frame:
     def encode(self, out: Memory, at: int) -> None:
         """Write the header."""
         out.put(at, self.kind | self.flags << 8 | self.length << 32)
-        out.put(at + 8, self.ack)
-        out.put(at + 16, self.seq)
-        out.put(at + 24, self.source)
-        out.put(at + 32, self.target)
-        out.put(at + 40, self.message)
-        out.put(at + 48, self.size)
+        out.put4(at + 8, self.ack, self.seq, self.source, self.target)
         if self.kind in (MESSAGE, OFFER):
-            out.put(at + 56, self.context)
-            out.put(at + 64, self.tag)
+            out.put4(at + 40, self.message, self.size, self.context, self.tag)
         else:
-            out.put(at + 56, self.count if self.kind == RELEASE else self.offset)
-            out.put(at + 64, self.credit)
+            position = self.count if self.kind == RELEASE else self.offset
+            out.put4(at + 40, self.message, self.size, position, self.credit)
 
     def decode(self, data: Memory, at: int) -> None:
         """Read a header, and point the payload just behind it."""
