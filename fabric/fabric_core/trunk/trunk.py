@@ -219,7 +219,9 @@ class Trunk(Port):
             if link.unacknowledged.count:
                 continue
             # When one link is late, the others are tried before they are needed: they may be dead too.
-            probe_at = link.answered_at + (PATIENCE // 2 if worried else self.heartbeat)
+            # Otherwise heartbeats fall on one beat for all peers, so that an idle daemon wakes once for them.
+            beat: int = (link.answered_at // self.heartbeat + 1) * self.heartbeat
+            probe_at = link.answered_at + PATIENCE // 2 if worried else beat
             if now >= probe_at:
                 link.signal(PING, now)
                 self.stir()
