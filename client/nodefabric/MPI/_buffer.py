@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn, Self
 from fabric_core.native.memory import allocate, zeroed
 from nodefabric.MPI._info import INFO_NULL, Info
 from nodefabric.MPI._raw import Region, exports_buffer
+from nodefabric.MPI._session import session
 
 
 def acquire(region: Region, exporter: object, writable: bool, typed: bool = False) -> None:
@@ -140,7 +141,8 @@ BOTTOM, IN_PLACE, BUFFER_AUTOMATIC = BottomType(), InPlaceType(), BufferAutomati
 
 
 def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
-    return buffer.allocate(size)
+    """Shared memory, which large messages leave and enter without a copy."""
+    return buffer(session.endpoint.alloc(size)) if session.initialized else buffer.allocate(size)
 
 
 def Free_mem(mem: buffer) -> None:

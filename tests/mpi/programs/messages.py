@@ -19,6 +19,15 @@ def check_messages_of_any_size_keep_their_order(comm):
     MPI.Request.Waitall(sends)
 
 
+def check_allocated_memory_carries_messages(comm):
+    before, after = ring(comm)
+    out, into = MPI.Alloc_mem(1 << 20), MPI.Alloc_mem(1 << 20)
+    out[:] = pattern(len(out), comm.rank)
+    comm.Sendrecv(out, after, 0, into, before)
+    assert into.tobytes() == pattern(len(into), before)
+    MPI.Free_mem(out)
+
+
 def check_a_status_counts_ranks_in_its_own_communicator(comm):
     backwards = comm.Split(0, -comm.rank)
     before, after = ring(backwards)
