@@ -311,10 +311,12 @@ class Engine:
         self._leading = True
         arena.publish(ATTENDING, 1)
         try:
+            began = clock()
             if not self.spinner.watch(arena, COMPLETION_WORDS + TAIL, ring.head):
                 if ring.doze():
                     sleep_on(self.bell, self.poke, remaining)
                 ring.rouse()
+                self.spinner.learn(clock() - began)
                 if self.listening:
                     ring_bell(self.bell)  # the loop's own request for the bell may have been used up
         finally:

@@ -72,11 +72,13 @@ class LoopWaiter:
         if any(request.finished for request in requests):
             await asyncio.sleep(0)
         else:
+            began = clock() - self._engine.spinner.limit
             waker = self._enlist(requests)
             try:
                 await waker.future
             finally:
                 self._discharge(requests, waker)
+            self._engine.spinner.learn(clock() - began)
         self._yielded_at = clock()
 
     def _enlist(self, requests: list[Request]) -> Waker:

@@ -60,6 +60,7 @@ class Pump:
         self._due = NEVER  # of the timed sources
         self._alarm = 0
         self._worked_at = 0
+        self._rested = False
         self._yielded_at = 0
         self._alone = False  # the last yield found nobody with work to do
         self._scheduled = False
@@ -119,6 +120,9 @@ class Pump:
             worked = self._pass()
             now = clock()
             if worked:
+                if self._rested:
+                    self._rested = False
+                    self._spinner.learn(self.now - self._worked_at)
                 self._worked_at = now
             if now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
                 if self._should_yield(now):
@@ -127,6 +131,7 @@ class Pump:
                     self._worked_at += self._spinner.lent
                     now = self._yielded_at
             elif not worked and self._rest():
+                self._rested = True
                 return
         self.touch()
 

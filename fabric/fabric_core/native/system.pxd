@@ -11,8 +11,9 @@ cpdef int hush_bell(int fd) noexcept
 @cython.final
 cdef class Spinner:
     cdef readonly int64_t limit, lent
-    cdef int64_t _shy_until, _penalty, _calm
+    cdef int64_t _least, _shy_until, _penalty, _calm
 
     cpdef bint willing(self, int64_t now) noexcept nogil
     cpdef int64_t pause(self, int64_t now) noexcept nogil
+    cpdef int learn(self, int64_t idle) noexcept
     cpdef bint watch(self, Memory memory, int64_t offset, int64_t value) except -1

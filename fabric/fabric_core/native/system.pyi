@@ -13,7 +13,7 @@ def hush_bell(fd: int) -> int:
 
 @final
 class Spinner:
-    """Waits by yielding the core, for at most `limit` microseconds, unless yielding has proved costly."""
+    """Waits by yielding the core, for `limit` microseconds, unless yielding has proved costly."""
 
     def __init__(self, limit: int) -> None: ...
     @property
@@ -24,5 +24,7 @@ class Spinner:
     def willing(self, now: int) -> bool: ...
     def pause(self, now: int) -> int:
         """Yield once. Returns the time."""
+    def learn(self, idle: int) -> int:
+        """Work came after this long. A gap that a longer spin would have bridged raises `limit`."""
     def watch(self, memory: Memory, offset: int, value: int) -> bool:
         """Spin, without the GIL, until a word differs from `value`. Returns whether it does."""

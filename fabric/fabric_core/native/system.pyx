@@ -18,6 +18,7 @@ cdef extern from * nogil:
 cdef enum:
     SLICE = 1000  # a yield this long gave a whole time slice away
     SWITCH = 2  # what a yield costs when nobody else has work
+    STRETCH = 8
     MIN_PENALTY = 2000
     MAX_PENALTY = 256000
     FORGIVEN = 64  # quick yields in a row that end a penalty's growth
@@ -42,7 +43,12 @@ cpdef int hush_bell(int fd) noexcept:
 @cython.final
 cdef class Spinner:
     def __init__(self, int64_t limit):
-        self.limit = limit
+        self.limit = self._least = limit
+
+    cpdef int learn(self, int64_t idle) noexcept:
+        # Waking costs tens of microseconds, which makes the other side's gap longer, so that it sleeps too.
+        self.limit = self._least * (STRETCH if idle < STRETCH * self._least else 1)
+        return 0
 
     cpdef bint willing(self, int64_t now) noexcept nogil:
         return self.limit > 0 and now >= self._shy_until
