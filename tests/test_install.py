@@ -1,0 +1,72 @@
+"""Each way of installing gives a compiled product that runs the demo, outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness.ctl import ROOT, environment
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+# Unoptimised, and through two caches, the builds stay cheap.
+CHEAP = {
+    "CFLAGS": "-O0 -g0",
+    "CC": "ccache cc" if shutil.which("ccache") else "cc",
+    "CCACHE_DIR": str(ROOT / ".cache/ccache"),
+    "CYTHON_CACHE_DIR": os.environ.get("CYTHON_CACHE_DIR", str(ROOT / ".cache/cython")),
+}
+
+
+def run(*command, cwd, **env):
+    env = environment(**CHEAP, PYTHONPATH="", **env)
+    done = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the working tree, so that changes are tested before they are committed."""
+    copy = tmp_path / "source"
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m Copy"):
+        run("git", *words.split(), cwd=copy)
+    return copy
+
+
+def check_install(package, folder):
+    scripts = folder / "venv/bin"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        scripts / "python",
+        "install",
+        "--no-compile",
+        package,
+        cwd=folder,
+    )
+    outside = {"cwd": folder, "PATH": f"{scripts}{os.pathsep}{os.defpath}"}
+    demo = ("python", ROOT / "examples/sample_sort.py", 50_000)
+    assert "result checked" in run("fabricctl", "run", "-n", 4, "--nodes", 2, *demo, **outside)
+    status = run("fabricctl", "run", "--nodes", 1, "fabricctl", "status", "--json", **outside)
+    assert json.loads(status)["compiled"]
+
+
+def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
+    # Cython's cache holds only for one installation of Cython, so this build uses ours.
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    check_install(*source.glob("dist/*.whl"), tmp_path)
+
+
+def test_install_from_a_git_url_runs_the_demo(source, tmp_path):
+    check_install(f"git+file://{source}", tmp_path)
