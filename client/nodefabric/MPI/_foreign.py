@@ -13,7 +13,8 @@ from typing import Any
 from nodefabric.MPI._raw import Region
 
 _CPU = 1
-_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_COMPLEX = 5
+_KINDS = {0: "i", 1: "u", 2: "f", _COMPLEX: "c", 6: "b"}
 _HEADER = struct.Struct("IIPPQ")  # major, minor, context, deleter, flags
 _TENSOR = struct.Struct("PiiiBBHPPQ")  # data, device (2), ndim, dtype (3), shape, strides, byte offset
 _READ_ONLY = 1
@@ -66,6 +67,8 @@ def _from_dlpack(region: Region, array: Any) -> None:
         raise BufferError("the DLPack tensor has no shape")
     numbers = ctypes.c_int64 * ndim
     count = _count(numbers.from_address(shape)[:], numbers.from_address(strides)[:] if strides else None, 1)
+    if (_KINDS.get(kind), bits, lanes) == ("f", 128, 2):
+        kind, bits, lanes = _COMPLEX, 256, 1  # a complex long double, whose width does not fit DLPack's field
     code = f"{_KINDS[kind]}{bits // 8}" if kind in _KINDS else "B"
     # Left unconsumed, the capsule frees the tensor when it goes.
     region.point(
