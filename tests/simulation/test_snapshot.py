@@ -26,7 +26,7 @@ UNSAVED = {
     "Home": "agenda observer settings touched",
     "Peer": "heard_at give_up_at failure",
     "Trunk": "links due _agenda _stirred _hurried",
-    "Scheduler": "again meters _links _favourite",
+    "Scheduler": "again meters _links _favourite _haulers _hauled_at _short_until",
     "Mailbox": "touched",
     "RingReader": "_record",
     "RingWriter": "_record _head last_block",

@@ -7,7 +7,8 @@ from typing import Final, final
 
 from fabric_core.limits import KIB, MAX_CHUNK, MIB, MILLISECOND, NEVER, SECOND
 
-QUEUE_TIME: Final = 2 * MILLISECOND  # how much work may wait on a link, and so delay a small frame
+QUEUE_TIME: Final = 1500  # microseconds of work that may wait on a link, and so delay a small frame
+DEPTH_TIME: Final = 10 * MILLISECOND  # more, while nobody minds: it bridges the daemon's waits for a CPU
 MIN_WINDOW: Final = 64 * KIB
 MAX_WINDOW: Final = 32 * MIB
 MIN_CHUNK: Final = 16 * KIB
@@ -29,6 +30,7 @@ class Gauge:
         self.floor = NEVER  # the shortest recent round trip
         self.rate: float = FIRST_RATE
         self.window = 2 * MIN_WINDOW
+        self.depth = 0  # what may be in flight beyond the window
         self.chunk = 2 * MIN_CHUNK
         self._floor_at = 0
         self._mark = 0
@@ -69,6 +71,7 @@ class Gauge:
         # Twice the round trip, so that a window that limits the rate goes on growing.
         window: int = int(self.rate * (2 * (self.floor if self.rtt else 0) + QUEUE_TIME))
         self.window = min(max(window, MIN_WINDOW), MAX_WINDOW)
+        self.depth = min(int(self.rate * DEPTH_TIME), MAX_WINDOW)
         self.chunk = min(max(self.window // 4 & -4096, MIN_CHUNK), MAX_CHUNK)
 
     def arrival(self, size: int) -> float:

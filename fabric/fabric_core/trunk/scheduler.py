@@ -9,12 +9,14 @@ from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.sequence import Numbering
-from fabric_core.wire.frames import CHUNK, Frame
+from fabric_core.wire.frames import CHUNK, MESSAGE, Frame
 
 SMALL: Final = 1 * KIB
 HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
 LOYALTY: Final = 150  # microseconds that another link must gain before small frames move to it
 SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice the time of a full one
+COURTESY: Final = 50 * MILLISECOND  # that queues stay short after a bystander's small message
+MAX_HAULERS: Final = 1024
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
 
@@ -47,6 +49,9 @@ class Scheduler:
         self.meters: list[Meter] = []
         self._links = links
         self._favourite: Link | None = None
+        self._haulers: dict[int, int] = {}  # when each life last sent bulk
+        self._hauled_at: int = -NEVER
+        self._short_until = 0
 
     def queue(self, lane: Lane, frame: Frame) -> None:
         if not lane.in_turn:
@@ -67,7 +72,7 @@ class Scheduler:
         while self.again.count:
             frame = self.again.peek()
             if not frame.acknowledged:
-                link = self._choose(frame.length)
+                link = self._choose(frame.length, now)
                 if link is None:
                     return
                 self.resent += 1
@@ -86,7 +91,8 @@ class Scheduler:
     def _serve(self, lane: Lane, now: int) -> bool:
         frame: Frame = lane.frames.peek()
         numbering = self.chunks if frame.kind == CHUNK else self.ordered
-        link: Link | None = self._choose(frame.length) if numbering.has_room() else None
+        self._observe(frame, now)
+        link: Link | None = self._choose(frame.length, now) if numbering.has_room() else None
         if link is None:
             return False
         if frame.kind == CHUNK and frame.length > link.gauge.chunk + SMALL:
@@ -100,7 +106,18 @@ class Scheduler:
         link.send(frame, now)
         return True
 
-    def _choose(self, size: int) -> Link | None:
+    def _observe(self, frame: Frame, now: int) -> None:
+        """Deep queues keep links full, but one endpoint's bulk must not delay another's small messages."""
+        if frame.length > SMALL:
+            if len(self._haulers) >= MAX_HAULERS:
+                self._haulers.clear()
+            self._haulers[frame.source] = self._hauled_at = now
+        elif frame.kind == MESSAGE and now - self._hauled_at < COURTESY:
+            hauled_at: int = self._haulers.get(frame.source, -NEVER)
+            if now - hauled_at > 20 * COURTESY:
+                self._short_until = now + COURTESY
+
+    def _choose(self, size: int, now: int) -> Link | None:
         """Among the healthy links of the best priority that have room, the one that would deliver first."""
         small = size <= SMALL
         best: Link | None = None
@@ -118,7 +135,8 @@ class Scheduler:
                 soonest = NEVER
             gauge = link.gauge
             soonest = min(soonest, _draining(link, size))
-            if link.blocked or gauge.in_flight >= gauge.window + (HEADROOM if small else 0):
+            limit: int = gauge.window if now < self._short_until else gauge.window + gauge.depth
+            if link.blocked or gauge.in_flight - limit >= (HEADROOM if small else 0):
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
             if small and link is self._favourite:
