@@ -86,6 +86,20 @@ def test_an_unfinished_read_is_stopped_before_its_memory_is_handed_over():
     assert nothing_touched_what_was_handed_over(bench)
 
 
+def test_a_read_that_another_link_overtakes_is_stopped():
+    bench = Bench(links=2)
+    bench.run(lambda: not any(link.unacknowledged.count for end in bench.ends for link in end.trunk.links))
+    readers = [reader for _, reader in bench.cables]
+    for reader in readers:
+        reader.stalled_until = PLENTY
+    number, content = bench.transfer(bench.a, bench.b, 32 * KIB)
+    bench.run(lambda: any(reader.link.landings for reader in readers))
+    fast, slow = sorted(readers, key=lambda reader: reader.link.landings)
+    fast.stalled_until = 0
+    bench.run(lambda: bench.b.transfers)
+    assert (bench.b.transfers[number], slow.link.failure) == (content, RECALLED)
+
+
 def test_the_daemons_heap_is_never_registered():
     bench = Bench()
     chunk = new_frame(CHUNK, 0, 0)
