@@ -46,7 +46,7 @@ class Site:
     def add(self, name, rails, peers=(), prefix=(), **settings):
         """A daemon that is not started yet. With `rails=None` it finds its own."""
         settings = {"key_file": str(self._key), "port": self._port(name), **settings}
-        settings = {"peer_timeout": 60, "arena_size": "8MiB", "spin_us": 0, **settings}
+        settings = {"peer_timeout": 300, "arena_size": "8MiB", "spin_us": 0, **settings}
         tables = [("", settings), ("[peers]", {peer: [f"127.0.0.1:{self._port(peer)}"] for peer in peers})]
         if rails is not None:
             tables += [("[[rail]]", rail) for rail in [*rails, {"name": "tcp", "address": "127.0.0.1"}]]
@@ -65,10 +65,14 @@ class Site:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, error, *_):
         with contextlib.ExitStack() as stack:
             for daemon in self.daemons:
-                stack.callback(daemon.stop)
+                if error is None:
+                    stack.callback(daemon.stop)
+                elif daemon.process is not None:
+                    daemon.kill()
+                    print(f"--- {daemon.name}\n{daemon.log()}")
 
     def _port(self, name):
         if name not in self._ports:

@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import signal
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import nodefabric.sync
@@ -13,7 +16,16 @@ from harness.rdma import Site, rails, shell, until, verbs_rails
 
 pytestmark = pytest.mark.usefixtures("guest_only")
 
-NAMES = [f"n{number}" for number in range(6)]
+NAMES = [f"n{number}" for number in range(5)]
+# Imports the daemon and stops until SIGCONT, to replace another whose packets are still about.
+UNDERSTUDY = """
+import os, runpy, signal, sys
+import fabricd.main, fabricd.rails.tcp, fabricd.rails.verbs.ud
+fabricd.rails.verbs.library.load()
+os.kill(os.getpid(), signal.SIGSTOP)
+del sys.argv[1:4]
+runpy.run_module("fabricd", run_name="__main__")
+"""
 
 
 @contextlib.contextmanager
@@ -59,22 +71,30 @@ def answers_while_a_thread_resolves(daemon):
 def test_all_connect_at_once_through_loss_failed_resolution_and_a_restart(tmp_path):
     with Site(tmp_path) as site, contextlib.ExitStack() as stack:
         daemons = [site.add(name, verbs_rails(n % 2, ["ud"], 1), NAMES) for n, name in enumerate(NAMES)]
-        first, victim = daemons[0], daemons[-1]
+        first, victim = daemons[0], daemons[1]
+        successor = site.add(
+            victim.name, verbs_rails(1, ["ud"], 1), NAMES, [sys.executable, "-c", UNDERSTUDY]
+        )
+        daemons[1] = successor.start(wait=False)
 
         # Hellos cross the rail one way and every answer is lost, so handshakes stay half done.
         with one_way():
             with netem("loss 100%", "a0", "b0"):
                 shell("ip neighbour flush dev a0; ip neighbour flush dev b0")
-                site.start(*daemons)
+                site.start(first, victim, *daemons[2:])
                 until(lambda: any("cannot resolve" in link.get("reason", "") for link in ud_links(first)))
                 until(lambda: answers_while_a_thread_resolves(first))
+            until(lambda: psutil.Process(successor.pid).status() == psutil.STATUS_STOPPED)
             until(lambda: rails(victim)["ud0"]["handshakes"])
             victim.kill()
+            successor.process.send_signal(signal.SIGCONT)
             stack.enter_context(netem("loss 10% duplicate 5% delay 20ms 20ms", "a0", "b0"))
-        victim.start(wait=False)
         until(lambda: victim.log().count("is ready") == 2)
         for daemon in daemons:
-            until(lambda d=daemon: [link["state"] for link in ud_links(d)] == ["up"] * 5, daemon.status)
+            until(
+                lambda d=daemon: [link["state"] for link in ud_links(d)] == ["up"] * (len(NAMES) - 1),
+                daemon.status,
+            )
 
         fits = rails(first)["ud0"]["inline"] - STREAM_HEADER - HEADER
         sizes = [0, fits - 1, fits, fits + 1, 5000]

@@ -170,7 +170,8 @@ def test_queue_pairs_registrations_and_memory_stay_flat(trunk):
         and sum(rails(trunk.a)[name]["registrations_made"] for name in RC) > made + 50
     )
     assert after == before and all(counts["mr"] for counts in before)
-    assert all(now - then < 2 * MIB for then, now in zip(memory_before, memory_after, strict=True))
+    growth = [now - then for then, now in zip(memory_before, memory_after, strict=True)]
+    assert max(growth) < 2 * MIB
 
 
 def test_an_idle_daemon_sleeps(trunk):
