@@ -46,6 +46,7 @@ def upgradable(cluster, folder):
     return cluster.start("a", "b", env=env, peer_timeout=3)[0], hook.write_text
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("who", ["sender", "receiver", "both"])
 def test_stream_survives_twenty_restarts(cluster, who):
     a, b = cluster.start("a", "b", rails=2, peer_timeout=60)

@@ -43,6 +43,7 @@ PEER: Final[Table] = {
 }
 LINK: Final[Table] = {
     "link_up": ("Whether the link is up or idle.", lambda link: link["state"] != "down"),
+    "link_drained": ("Whether either end has drained its rail.", lambda link: link["drained"]),
     "link_sent_bytes_total": ("Bytes sent, with headers.", lambda link: link["tx_bytes"]),
     "link_received_bytes_total": ("Bytes received, with headers.", lambda link: link["rx_bytes"]),
     "link_losses_total": ("Times that the link has failed.", lambda link: link["losses"]),

@@ -1,0 +1,6 @@
+fabricd_config: fabricd.toml.j2
+fabricd_group: fabric
+fabricd_python: python3
+fabricd_pip_args: ""
+fabricd_units: "{{ role_path }}/../../../../systemd"
+fabricd_manage_service: true

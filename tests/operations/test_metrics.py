@@ -1,0 +1,96 @@
+import contextlib
+import http.client
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import nodefabric.sync
+from harness.daemons import PATIENCE, until
+from nodefabric._control import request
+
+ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "deploy/alerts.yml"
+
+pytestmark = pytest.mark.slow
+
+
+def get(place, path="/metrics", method="GET"):
+    with contextlib.closing(http.client.HTTPConnection(*place, timeout=PATIENCE)) as connection:
+        connection.request(method, path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def scrape(place):
+    """The sum of each metric's samples."""
+    totals = {}
+    for family in text_string_to_metric_families(get(place)[1]):
+        for sample in family.samples:
+            totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return totals
+
+
+@pytest.fixture
+def watched(cluster):
+    """Two daemons, and where the first serves its metrics."""
+    a, b = cluster.make("a", "b")
+    place = cluster.address(0, 9)
+    a.configure('metrics = "{}:{}"\n'.format(*place) + a.config_text)
+    a.start(wait=False)
+    b.start()
+    until(lambda: b.peer("a")["state"] == "up")
+    return a.wait_ready(), b, place
+
+
+def test_metrics_follow_the_node_and_name_no_endpoint(watched):
+    a, b, place = watched
+    assert [c.laddr.port for c in psutil.Process(b.pid).net_connections("tcp") if c.status == "LISTEN"] == [
+        place[1] - 9
+    ], "a daemon without `metrics` listens on its rail alone"
+    with nodefabric.sync.open("secret", socket=a.socket), nodefabric.sync.open(socket=b.socket) as sender:
+        sender.send("a/secret", bytes(50_000))
+        until(lambda: scrape(place)["fabricd_unexpected_messages"] == 1)
+        metrics = scrape(place)
+        assert (metrics["fabricd_endpoints"], metrics["fabricd_link_up"]) == (1, 1)
+        assert (
+            metrics["fabricd_link_received_bytes_total"] > 50_000 > metrics["fabricd_link_sent_bytes_total"]
+        )
+        assert "secret" not in get(place)[1]
+    request("restart", socket=a.socket, force=True, timeout=120)
+    assert scrape(place)["fabricd_restarts_total"] == 1
+    b.stop()
+    until(lambda: scrape(place)["fabricd_peer_up"] == 0)
+
+
+def test_bad_and_idle_callers_do_not_keep_a_scraper_out(watched):
+    a, _, place = watched
+    with contextlib.ExitStack() as stack:
+        callers = [stack.enter_context(socket.create_connection(place)) for _ in range(100)]
+        for caller, words in zip(callers[-3:], (b"\r\n\r\n", b"\xff" * 20_000, b"GET /met"), strict=True):
+            caller.sendall(words)
+        assert [get(place, "/x")[0], get(place, method="POST")[0], get(place)[0]] == [404, 405, 200]
+        assert psutil.Process(a.pid).num_fds() < 80
+        a.stop()
+
+
+def test_taken_metrics_port_is_one_line(cluster):
+    place = cluster.address(0, 9)
+    (daemon,) = cluster.make("a", metrics="{}:{}".format(*place))
+    with socket.create_server(place):
+        assert daemon.start(wait=False).process.wait(PATIENCE) == 1
+    assert re.fullmatch(r"fabricd: cannot serve metrics on .*: Address already in use.*\n", daemon.log())
+
+
+def test_alert_rules_fire_on_metrics_that_exist(watched, tool):
+    page = get(watched[2])[1]
+    promtool = tool("promtool")
+    subprocess.run([promtool, "check", "metrics"], input=page, text=True, check=True)
+    subprocess.run([promtool, "test", "rules", Path(__file__).with_name("alerts_test.yml")], check=True)
+    rules, manual = ALERTS.read_text(), (ROOT / "docs/operations.md").read_text()
+    assert set(re.findall(r"\b(?:fabricd|process)_\w+", rules)) <= set(scrape(watched[2]))
+    assert all(f"`{name}`" in manual for name in re.findall(r"alert: (\w+)", rules))
