@@ -6,15 +6,20 @@ import pytest
 from harness.rdma import Site, await_links, verbs_rails
 
 UDP = {"name": "udp", "kind": "udp", "address": "127.0.0.1", "priority": 2}
-# A daemon lets megabytes of garbage gather between collections, which would pass for a leak.
-EAGER_COLLECTOR = "import gc; gc.set_threshold(1000, 2, 2); gc.set_threshold = lambda *_: None"
+# Two things would pass for a leak: garbage between collections, and the kernel filling out huge pages.
+STEADY_MEMORY = """
+import ctypes, gc
+gc.set_threshold(1000, 2, 2)
+gc.set_threshold = lambda *_: None
+ctypes.CDLL(None).prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # PR_SET_THP_DISABLE
+"""
 
 
 @pytest.fixture(scope="session")
 def trunk(tmp_path_factory):
     """Daemons `a` and `b`, joined by every kind of link. Shared, since each takes seconds to start."""
     with Site(tmp_path_factory.mktemp("trunk")) as site:
-        (site.folder / "sitecustomize.py").write_text(EAGER_COLLECTOR)
+        (site.folder / "sitecustomize.py").write_text(STEADY_MEMORY)
         prefix = ["env", f"PYTHONPATH={site.folder}:{os.environ.get('PYTHONPATH', site.folder)}"]
         a = site.add("a", [*verbs_rails(0, idle_timeout=3), UDP], ["b"], prefix)
         b = site.add("b", [*verbs_rails(1, idle_timeout=3), UDP], ["a"], prefix)
