@@ -1,3 +1,7 @@
+import functools
+import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -5,6 +9,21 @@ import pytest
 
 from harness.daemons import Cluster
 from harness.namespaces import Testbed
+
+
+@functools.cache
+def _namespaces_lack():
+    if os.geteuid():
+        return "root"
+    absent = [program for program in ("ip", "nft", "tc", "unshare") if not shutil.which(program)]
+    if absent:
+        return ", ".join(absent)
+    return "the right to make network namespaces" * bool(subprocess.call(["unshare", "--net", "true"]))
+
+
+def pytest_runtest_setup(item):
+    if (item.get_closest_marker("netns") or "testbed" in item.fixturenames) and (lack := _namespaces_lack()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {lack}")
 
 
 @pytest.fixture
