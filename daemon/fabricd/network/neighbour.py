@@ -206,6 +206,9 @@ class Neighbour:
                 slot.retry.stop()
                 if slot.link is not None:
                     slot.link.fail(f"rail {rail.name} is down: {rail.failure}")
+        self.stop_asking()
+
+    def stop_asking(self) -> None:
         for seed in self._seeds.values():
             seed.retry.stop()
 

@@ -232,12 +232,17 @@ class Network:
     def _neighbour(self, name: str) -> Neighbour:
         if name not in self._neighbours:
             if len(self._neighbours) >= self._sweep_at and self.running:
-                self._neighbours = {
-                    key: kept for key, kept in self._neighbours.items() if not kept.forgettable
-                }
-                self._sweep_at = 2 * len(self._neighbours) + 64
+                self._sweep()
             self._neighbours[name] = Neighbour(self, name)
         return self._neighbours[name]
+
+    def _sweep(self) -> None:
+        """Any client can name any node, so the names that led nowhere must not pile up."""
+        for neighbour in list(self._neighbours.values()):
+            if neighbour.forgettable:
+                # Else it would dial beside its successor, and never hear that a link is up.
+                self._neighbours.pop(neighbour.name).stop_asking()
+        self._sweep_at = 2 * len(self._neighbours) + 64
 
     def _tell(self, neighbour: Neighbour) -> None:
         note = {"adverts": msgspec.to_builtins(self.local.adverts), "drained": sorted(self.drained)}
