@@ -19,7 +19,7 @@ from fabric_core.control import Body
 from fabric_core.limits import MAX_MESSAGE, NEVER, RING_VERSION, SECOND
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.native.system import hush_bell, ring_bell
-from nodefabric._control import Connection, SocketPath, unwrap
+from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
 from nodefabric._engine import Engine, RealClock
 from nodefabric._heap import Heap
 
@@ -30,7 +30,8 @@ _attached: set[Attachment] = set()
 
 def _map(fd: int) -> Memory:
     try:
-        return borrow(mmap.mmap(fd, 0), True)
+        with needing_fds():  # `mmap` keeps a copy of the descriptor
+            return borrow(mmap.mmap(fd, 0), True)
     finally:
         os.close(fd)
 
@@ -49,17 +50,19 @@ class Attachment:
             )
         patience = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
         self._connection = Connection(socket, min(max(patience / SECOND, MIN_PATIENCE), 1e6))
-        try:
+        with contextlib.ExitStack() as undo, needing_fds():
+            undo.callback(self._connection.close)
+            poke = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.callback(os.close, poke)
             welcome = self._connection.ask({"op": "open", "name": name, "ring_version": RING_VERSION})
             arena, bell, daemon_bell, self._nudge = self._connection.take_fds(4)
-        except BaseException:
-            self._connection.close()
-            raise
+            for fd in bell, daemon_bell, self._nudge:
+                undo.callback(os.close, fd)
+            session = Session(_map(arena), RealClock(), welcome["node"], welcome["eager_limit"], patience)
+            undo.pop_all()
         self._connection.socket.settimeout(None)
         self.address = f"{welcome['node']}/{welcome['name']}"
-        session = Session(_map(arena), RealClock(), welcome["node"], welcome["eager_limit"], patience)
-        bells = (bell, daemon_bell, os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
-        self.engine = Engine(session, self._connection.path, welcome["spin_us"], bells)
+        self.engine = Engine(session, self._connection.path, welcome["spin_us"], (bell, daemon_bell, poke))
         self._heap = Heap(self._grow, self.engine.drop_region, self._remind)
         self._replies: SimpleQueue[Body] = SimpleQueue()
         self._sending = threading.Lock()
@@ -121,7 +124,11 @@ class Attachment:
         self._send({"op": "region", "size": size})
         while True:
             reply = unwrap(self._replies.get())
-            memory = _map(*self._connection.take_fds(1))
+            try:
+                memory = _map(*self._connection.take_fds(1))
+            except BaseException:
+                self.engine.drop_region(reply["number"])
+                raise
             if memory.size == size:
                 self.engine.add_region(reply["number"], memory)
                 return reply["number"], memory

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import socket as sockets
 import struct
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from fabric_core.client.errors import DaemonUnavailable, FabricError, LimitExceeded, NameInUse
@@ -17,6 +20,17 @@ SocketPath = str | os.PathLike[str] | None
 
 _ERRORS = {error.__name__: error for error in (NameInUse, LimitExceeded, DaemonUnavailable)}
 _MOST_FDS = 4
+_NO_FDS = "this process has no file descriptors left; raise `ulimit -n`"
+
+
+@contextlib.contextmanager
+def needing_fds() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise LimitExceeded(_NO_FDS) from None
 
 
 def _named(socket: SocketPath) -> str:
@@ -41,9 +55,10 @@ class Connection:
     """A blocking connection to the daemon. Every failure is `DaemonUnavailable`."""
 
     def __init__(self, socket: SocketPath, timeout: float | None) -> None:
-        self.path = find_socket(socket)
+        with needing_fds():
+            self.path = find_socket(socket)
+            self.socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
         self.fds: deque[int] = deque()  # received, and not yet claimed
-        self.socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
         self._unpacker = Unpacker(MAX_CONTROL_MESSAGE)
         try:
             # With Python's own time-out, a full backlog would fail at once instead of waiting.
@@ -95,7 +110,7 @@ class Connection:
 
     def take_fds(self, count: int) -> list[int]:
         if len(self.fds) < count:
-            raise LimitExceeded("this process has no file descriptors left; raise `ulimit -n`")
+            raise LimitExceeded(_NO_FDS)
         return [self.fds.popleft() for _ in range(count)]
 
     def close(self) -> None:

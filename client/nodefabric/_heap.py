@@ -57,9 +57,11 @@ class _Block:
 
     def __del__(self) -> None:
         # A finalizer can run anywhere, even inside the engine, so it only leaves a note.
-        self._heap.dropped.append(self._span)
-        if self._span[2] - self._span[1] > SPARE:
-            self._heap.remind()
+        heap = self._heap
+        heap.dropped.append(self._span)
+        heap.freed += self._span[2] - self._span[1]
+        if heap.freed > SPARE:
+            heap.remind()
 
 
 class Heap:
@@ -72,6 +74,7 @@ class Heap:
         remind: Callable[[], None],
     ) -> None:
         self.dropped: deque[tuple[_Region, int, int]] = deque()
+        self.freed = 0  # bytes dropped since the last `allocate`
         self.remind = remind
         self._grow = grow
         self._shrink = shrink
@@ -81,6 +84,7 @@ class Heap:
     def allocate(self, size: int) -> memoryview:
         span = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
         with self._lock:
+            self.freed = 0
             self._collect(SPARE)
             region, start = self._find(span)
         block = _Block(self, (region, start, start + span))
