@@ -99,3 +99,49 @@ assert MPI.Is_finalized()
 def test_a_forked_child_ends_nothing_but_itself(cluster):
     program = f"{PRELUDE}os.wait() if os.fork() else 1 / 0\nprint(comm.allreduce(1))"
     assert succeed(cluster.start("a"), 2, "-c", program).endswith("division by zero\n2\n")
+
+
+UNREAD = "comm.isend(bytes(1 << 20), 0, tag=5)"  # too large to complete without its receive
+
+
+def test_abort_without_a_code_is_a_failure_that_any_launcher_sees(cluster):
+    ended = endings(cluster.start("a"), 2, "-c", f"{PRELUDE}if comm.rank: comm.Abort()", timeout=20)
+    assert ended[1].status == 1
+    assert "rank 1 called Abort(0)" in ended[1].output
+
+
+def test_an_uncaught_exception_ends_the_job_though_it_passes_through_finalize(cluster):
+    program = f"""{PRELUDE}
+try:
+    ({UNREAD}, 1 / 0) if comm.rank else comm.recv(tag=1)
+finally:
+    MPI.Finalize()
+"""
+    ended = endings(cluster.start("a"), 2, "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [1, 1]
+    assert "rank 1 raised ZeroDivisionError" in ended[1].output
+
+
+def test_finalizing_while_an_exception_is_handled_loses_no_message(cluster):
+    program = f"""{PRELUDE}
+try:
+    1 / comm.rank
+    print(len(comm.recv(source=0)))
+except ZeroDivisionError:
+    MPI.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    comm.bsend(bytes(1 << 20), 1)
+    MPI.Finalize()
+    assert MPI.Is_finalized()
+"""
+    ended = endings(cluster.start("a"), 2, "-c", program, timeout=20)
+    assert [tuple(ending) for ending in ended] == [(0, ""), (0, f"{1 << 20}\n")]
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"), [(3, 3, "exited with status 3"), ("no input", 1, "no input")]
+)
+def test_under_python_m_mpi4py_a_failing_exit_ends_the_job(cluster, code, status, words):
+    program = f"{PRELUDE}({UNREAD}, sys.exit({code!r})) if comm.rank else comm.recv(tag=1)"
+    ended = endings(cluster.start("a"), 2, "-m", "mpi4py", "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [1, status]
+    assert words in ended[1].output

@@ -144,7 +144,7 @@ class Comm(PointToPoint):
         self.Free()
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        """End the whole job, with `errorcode` as this rank's exit status."""
+        """End the whole job, with `errorcode` as this rank's exit status, or 1 in place of 0."""
         session.abort(errorcode, f"rank {session.rank} called Abort({errorcode})")
 
     @classmethod

@@ -35,7 +35,7 @@ class Session:
 
     def __init__(self) -> None:
         self.rank = -1
-        self.initialized = self.finalized = self.doomed = False
+        self.initialized = self.finalized = self.left = self.doomed = False
         self.thread_level = self.main_thread = self.pid = 0
 
     def join(self) -> None:
@@ -51,8 +51,8 @@ class Session:
             self.engine.on_done(request, self._heard)
 
     def leave(self) -> None:
-        """No rank waits for the others, so one that exits early cannot hang the job."""
-        self.finalized = True
+        """Waits for this rank's own sends, and not for the other ranks."""
+        self.finalized = self.left = True
         self._tell(FAREWELL)
         for request in self.engine.pending():
             if request.kind == CUSTOM:  # the program will never complete it now
@@ -61,14 +61,14 @@ class Session:
             self.endpoint.close()
 
     def abort(self, status: int, reason: str) -> NoReturn:
-        """End this rank at once, which ends the others."""
+        """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         if reason:
             with contextlib.suppress(OSError):
                 os.write(2, f"nodefabric.MPI: {reason}; ending the job\n".encode(errors="replace"))
-        os._exit(status % 256 or bool(status))
+        os._exit(status % 256 or 1)
 
     def _watched(self) -> list[Contact]:
         return self.contacts[:1] if self.rank else self.contacts[1:]

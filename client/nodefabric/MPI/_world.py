@@ -11,7 +11,6 @@ from types import TracebackType
 from typing import Any
 
 from nodefabric.MPI import _constants
-from nodefabric.MPI._buffered import Flush_buffer
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
@@ -50,12 +49,14 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 
 
 def Finalize() -> None:
-    if sys.exc_info()[1] is None:  # else the job is failing, and the receivers may never come
-        Flush_buffer()
     COMM_SELF._channel  # noqa: B018 (raises unless MPI is running)
     COMM_SELF._delete_attributes()
     COMM_WORLD._delete_attributes()
-    session.leave()
+    session.finalized = True
+    # An exception that is passing may go uncaught. It must then end the job, and not wait here for
+    # receivers that will never come, so leaving is put off until the process exits.
+    if sys.exc_info()[1] is None:
+        session.leave()
 
 
 def start_as_configured() -> None:
@@ -82,12 +83,24 @@ def _option(name: str, default: Any) -> Any:
 
 def _is_running() -> bool:
     """A forked child inherits the hooks, but is no rank."""
-    return session.initialized and not session.finalized and session.pid == os.getpid()
+    return session.initialized and not session.left and session.pid == os.getpid()
 
 
 def _finalize_at_exit() -> None:
-    if _is_running():
+    if _is_running() and not session.finalized:
         Finalize()
+    if _is_running():
+        session.leave()
+
+
+def end_job_on_failing_exit(code: object) -> None:
+    """`code` is a `SystemExit`'s. No hook at exit is told it, so only what runs the program can call this."""
+    if code is None or code == 0 or not _is_running():
+        return
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+        code = 1
+    session.abort(code, f"rank {session.rank} exited with status {code}")
 
 
 def _end_job_on_uncaught_exception() -> None:
