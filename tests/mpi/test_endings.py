@@ -145,3 +145,21 @@ def test_under_python_m_mpi4py_a_failing_exit_ends_the_job(cluster, code, status
     ended = endings(cluster.start("a"), 2, "-m", "mpi4py", "-c", program, timeout=20)
     assert [ending.status for ending in ended] == [1, status]
     assert words in ended[1].output
+
+
+def test_an_uncaught_exception_ends_the_job_though_a_library_took_the_hook(cluster):
+    program = f"""{PRELUDE}
+sys.excepthook = sys.__excepthook__
+({UNREAD}, 1 / 0) if comm.rank else comm.recv(tag=1)
+"""
+    ended = endings(cluster.start("a"), 2, "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [1, 1]
+    assert "rank 1 raised ZeroDivisionError" in ended[1].output
+
+
+def test_an_exception_that_a_test_runner_keeps_for_its_debugger_ends_nothing(cluster, tmp_path):
+    source = "import pytest\nfrom mpi4py import MPI\n@pytest.mark.xfail\ndef test_it(): 1 / 0"
+    (tmp_path / "test_expected.py").write_text(source)
+    assert "1 xfailed" in succeed(
+        cluster.start("a"), 1, "-m", "pytest", "--disable-plugin-autoload", cwd=tmp_path
+    )

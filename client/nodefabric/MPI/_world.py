@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from nodefabric.MPI import _constants
 from nodefabric.MPI._channel import Channel
@@ -86,7 +86,23 @@ def _is_running() -> bool:
     return session.initialized and not session.left and session.pid == os.getpid()
 
 
+def _failure_is_fatal() -> bool:
+    return _is_running() and not (sys.flags.inspect or hasattr(sys, "ps1"))
+
+
+def _abort_for(kind: type[BaseException]) -> NoReturn:
+    session.abort(130 if kind is KeyboardInterrupt else 1, f"rank {session.rank} raised {kind.__name__}")
+
+
+def _died_of_exception() -> bool:
+    """Test runners set `sys.last_traceback` too, but theirs does not start at the outermost frame."""
+    traceback: TracebackType | None = getattr(sys, "last_traceback", None)
+    return traceback is not None and traceback.tb_frame.f_back is None
+
+
 def _finalize_at_exit() -> None:
+    if _failure_is_fatal() and _died_of_exception():  # a library has replaced our hook
+        _abort_for(sys.last_type or BaseException)
     if _is_running() and not session.finalized:
         Finalize()
     if _is_running():
@@ -107,14 +123,12 @@ def _end_job_on_uncaught_exception() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        fatal = _is_running() and not (sys.flags.inspect or hasattr(sys, "ps1"))
+        fatal = _failure_is_fatal()
         if fatal and isinstance(error, Error) and "PeerLost" in str(error):
             time.sleep(GRACE)  # this rank is only a victim
         previous(kind, error, traceback)
         if fatal:
-            session.abort(
-                130 if kind is KeyboardInterrupt else 1, f"rank {session.rank} raised {kind.__name__}"
-            )
+            _abort_for(kind)
 
     sys.excepthook = hook
 
