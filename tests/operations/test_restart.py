@@ -246,3 +246,19 @@ def test_second_daemon_is_still_kept_out(node, folder):
     rival.config.write_text(node.config.read_text())
     assert rival.start(wait=False).process.wait(PATIENCE) == 1
     assert "already running" in rival.log()
+
+
+def test_config_that_takes_one_port_twice_is_refused(cluster):
+    (node,) = cluster.start("a")
+    good = node.config_text
+    address, port = cluster.address(0)
+    rail = '[[rail]]\nname = "new"\n{}\nport = {}\n'.format
+    mistakes = {
+        "would both use": good.replace(address, "127.0.0.1") + rail('subnet = "127.0.0.0/8"', port),
+        "already in use": f'metrics = "{address}:{port + 1}"\n{good}'
+        + rail(f'address = "{address}"', port + 1),
+    }
+    for cause, text in mistakes.items():
+        node.configure(text)
+        with pytest.raises(FabricError, match=f"has not restarted.*{cause}"):
+            restart(node)

@@ -52,12 +52,13 @@ def check_takeover(config_path: Path | None, incumbent: Incumbent) -> str:
     load_key(config)
     for kind in {*FOUND_KINDS, *(rail.kind for rail in config.rails)}:
         rail_class(kind)
-    with contextlib.suppress(RailDown):
-        _check_ports(config, incumbent)
-    if config.metrics is not None:
-        importlib.import_module("fabricd.metrics.families")
-        held = config.metrics.port == incumbent.metrics_port
-        metrics.listen(config.metrics._replace(port=0) if held else config.metrics).close()
+    with contextlib.ExitStack() as taken:  # so that a rail which wants the metrics' port finds it in use
+        if config.metrics is not None:
+            importlib.import_module("fabricd.metrics.families")
+            held = config.metrics.port == incumbent.metrics_port
+            taken.enter_context(metrics.listen(config.metrics._replace(port=0) if held else config.metrics))
+        with contextlib.suppress(RailDown):
+            _check_ports(config, incumbent)
     return setup.text
 
 
@@ -83,12 +84,19 @@ def _check_ports(config: Config, incumbent: Incumbent) -> None:
     rails = [rail for rail in config.rails if rail.kind not in VERBS_KINDS]
     if all(rail.kind in VERBS_KINDS for rail in config.rails) and (config.port or config.key_file):
         rails = find_rails(config, nics.list_nics(), ())
+    owners: dict[tuple[str, str, int], str] = {}
     for rail in rails:
         try:
             nic = nics.locate(rail)
         except RailDown:
             continue  # it starts down, as it would in any daemon
-        if (rail.kind, nic.address, rail.port) in incumbent.rails:
+        place = rail.kind, nic.address, rail.port
+        if (owner := owners.setdefault(place, rail.name)) != rail.name and not rail.found:
+            raise StartupError(
+                f'rails "{owner}" and "{rail.name}" would both use {rail.kind} port {rail.port} of '
+                f'{nic.address}. Give one of them another "port"'
+            )
+        if place in incumbent.rails:
             continue
         stream = rail.kind == "tcp"
         with socket.socket(nic.family, socket.SOCK_STREAM if stream else socket.SOCK_DGRAM) as probe:
