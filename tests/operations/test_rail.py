@@ -27,3 +27,11 @@ def test_drain_at_the_receiver_empties_the_rail_until_it_is_resumed(cluster, fab
 
     unknown = fabricctl(b, "rail", "drain", "r9")
     assert unknown.returncode == 1 and "This node has r0, r1" in unknown.stderr
+
+
+def test_resuming_a_rail_that_is_down_says_so(cluster, fabricctl):
+    (node,) = cluster.make("a")
+    node.configure(node.config_text + '[[rail]]\nname = "unplugged"\ninterface = "no-such-nic"\n')
+    node.start()
+    assert "but it is down" in fabricctl(node, "rail", "resume", "unplugged").stdout
+    assert "is in use" in fabricctl(node, "rail", "resume", "r0").stdout

@@ -47,4 +47,9 @@ def drain(name: str, as_json: bool, socket: str | None) -> None:
 def resume(name: str, as_json: bool, socket: str | None) -> None:
     """Put a drained rail back in use."""
     answer = ask("drain", socket, rail=plain(name), on=False)
-    print_json(answer) if as_json else click.echo(f"Rail {name} is in use.")
+    if as_json:
+        print_json(answer)
+    elif failure := answer.get("failure"):
+        click.echo(plain(f"Rail {name} is resumed, but it is down: {failure}"))
+    else:
+        click.echo(f"Rail {name} is in use.")

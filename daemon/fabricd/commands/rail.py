@@ -20,10 +20,17 @@ def install(daemon: Daemon) -> None:
         daemon.network.drain(rail, msgspec.convert(request["on"], bool))
         # A drained link is still used when it is the last, so pulling its cable would cut these peers off.
         dependent = []
-        for peer in daemon.network.report()["peers"]:
+        report = daemon.network.report()
+        for peer in report["peers"]:
             usable = [link for link in peer["links"] if link["state"] != "down"]
             if any(link["rail"] == rail for link in usable) and all(link["drained"] for link in usable):
                 dependent.append(peer["node"])
-        return {"rail": rail, "drained": rail in daemon.network.drained, "dependent_peers": dependent}
+        down = {each["name"]: each["reason"] for each in report["rails"] if each["state"] == "down"}
+        return {
+            "rail": rail,
+            "drained": rail in daemon.network.drained,
+            "dependent_peers": dependent,
+            "failure": down.get(rail),
+        }
 
     daemon.server.command("drain", drain, privileged=True)
