@@ -32,9 +32,9 @@ def _blocked(scene: Scene) -> Iterator[tuple[Actor, Wait]]:
     return ((actor, wait) for actor in scene.actors.values() for wait in actor.blocked)
 
 
-def _hopeless(wait: Wait, peer: Actor | None) -> bool:
+def _hopeless(scene: Scene, wait: Wait, peer: Actor | None) -> bool:
     """Whether the peer shows no sign of ever ending the wait."""
-    return peer is None or not peer.active or wait.age > LONG
+    return peer is None or wait.age > LONG or not _waits_for_activity(scene, peer)
 
 
 def _dead_links(scene: Scene) -> Iterator[Finding]:
@@ -83,8 +83,7 @@ def _mismatches(scene: Scene) -> Iterator[Finding]:
                 )
                 awaited = scene.actors.get(wait.peer or queued.source)
                 # Messages often overtake the one that is wanted first, while its own sender is held up.
-                chained = field == "source" and awaited is not None and _waits_for_activity(scene, awaited)
-                problem = _hopeless(wait, awaited) and not chained
+                problem = _hopeless(scene, wait, awaited)
                 yield Finding("mismatch", problem, text, [actor.address, queued.source])
                 break
 
@@ -136,7 +135,7 @@ def _collectives(scene: Scene) -> Iterator[Finding]:
             f"{addresses(names)} {'has' if len(names) == 1 else 'have'} not entered {key[1]}, where "
             f"{addresses(inside[key])} waited for {duration(wait.age)} so far. {first.address} {doing}"
         )
-        problem = any(w.age > LONG or not _waits_for_activity(scene, a) for a, w in absentees.items())
+        problem = any(_hopeless(scene, its_wait, absentee) for absentee, its_wait in absentees.items())
         yield Finding("collective", problem, text, names)
 
 

@@ -28,14 +28,17 @@ def addresses(many: Iterable[str]) -> str:
     distinct = sorted(set(many), key=lambda address: (len(address), address))
     if len(distinct) <= SPELLED_OUT:
         return ", ".join(distinct)
-    numbered: dict[str, list[int]] = {}
+    numbered: dict[str, dict[str, int]] = {}
     others = []
     for address in distinct:
         if match := re.fullmatch(r"[^/]*/(.*?)(0|[1-9]\d*)", address):
-            numbered.setdefault(match[1], []).append(int(match[2]))
+            numbered.setdefault(match[1], {})[address] = int(match[2])
         else:
             others.append(address)
-    stems = [f"{stem}[{ranges(numbers)}]" for stem, numbers in numbered.items()]
+    stems = [
+        f"{stem}[{ranges(members.values())}]" if len(members) > 1 else next(iter(members))
+        for stem, members in numbered.items()
+    ]
     nodes = sorted({address.partition("/")[0] for address in distinct})
     where = ", ".join(nodes) if len(nodes) <= SPELLED_OUT else f"{len(nodes)} nodes"
     return f"{_few(stems + others, '')} on {where}"
