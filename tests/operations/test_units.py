@@ -64,3 +64,8 @@ def test_socket_unit_that_disagrees_with_the_config_is_one_line(tool, cluster, f
         until(lambda: caller.connect_ex(str(other)) == 0)
         assert daemon.process.wait(PATIENCE) == 1
     assert daemon.log().endswith(f"but the socket unit has {other}. Make them alike\n")
+
+
+def test_service_can_see_its_clients():
+    keys = {line.partition("=")[0] for line in (UNITS / "fabricd.service").read_text().splitlines()}
+    assert not keys & {"PrivateUsers", "PrivatePIDs", "ProtectProc"}
