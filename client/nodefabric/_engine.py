@@ -26,9 +26,9 @@ from fabric_core.limits import MAX_MESSAGE, NEVER, SECOND
 from fabric_core.matching import ANY
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.native.system import Spinner, clock, ring_bell
-from fabric_core.ring.layout import ATTENDING, COMPLETION_WORDS, TAIL
+from fabric_core.ring.layout import ATTENDING, COMPLETION_WORDS, RING_SIZE, TAIL
 from fabric_core.ring.records import FREE, OFFSET_BITS
-from nodefabric._waiting import Guard, sleep_on
+from nodefabric._waiting import Guard, run_signal_handlers, sleep_on
 
 if TYPE_CHECKING:
     from _thread import LockType
@@ -185,7 +185,9 @@ class Engine:
             self.check()
             self.session.start(request)
             # The daemon stops watching over a record that it wrote while nothing was pending.
-            if not request.finished and self.session.completions.ready():
+            ring = self.session.completions
+            end: int = ring.head + RING_SIZE
+            while not request.finished and ring.head < end and ring.ready():
                 self.session.step()
         finally:
             self._leave()
@@ -296,6 +298,7 @@ class Engine:
     def _advance(self, finishes: int, deadline: int) -> bool:
         """Work and wait until another request has finished. Returns False once the deadline has passed."""
         while True:
+            run_signal_handlers()  # here, where a handler is free to wait on this endpoint or close it
             worked = self.poll()
             remaining: int = NEVER if deadline == NEVER else deadline - clock()
             if remaining <= 0 or self.desk.finishes != finishes:

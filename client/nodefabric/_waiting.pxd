@@ -11,3 +11,4 @@ cdef class Guard:
 
 
 cpdef int sleep_on(int one, int other, int64_t timeout) except -1
+cpdef int run_signal_handlers() except -1

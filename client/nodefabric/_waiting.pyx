@@ -42,10 +42,13 @@ cdef class Guard:
 cpdef int sleep_on(int one, int other, int64_t timeout) except -1:
     cdef pollfd[2] bells = [pollfd(one, POLLIN, 0), pollfd(other, POLLIN, 0)]
     cdef timespec span = timespec(0, min(timeout, LONGEST_SLEEP) * 1000)
-    PyErr_CheckSignals()
     with nogil:
         ppoll(bells, 2, &span, NULL)
     for i in range(2):
         if bells[i].revents & POLLIN:
             hush_bell(bells[i].fd)
+    return 0
+
+
+cpdef int run_signal_handlers() except -1:
     return PyErr_CheckSignals()

@@ -14,7 +14,7 @@ def is_name(text: str) -> bool:
 def check_name(text: str, what: str = "name") -> str:
     """Return `text`, or raise if it cannot name a node or an endpoint."""
     if not isinstance(text, str):
-        raise TypeError(f"a {what} is a str, not {type(text).__name__}")
+        raise TypeError(f"the {what} must be a str, not {type(text).__name__}")
     if not is_name(text):
         shown = repr(text) if len(text) <= MAX_NAME else f"of {len(text)} characters"
         raise ValueError(f"bad {what} {shown}: use 1 to {MAX_NAME} of A-Z, a-z, 0-9, '.', '_' and '-'")

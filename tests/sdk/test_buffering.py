@@ -130,6 +130,15 @@ def test_transfers_advance_while_both_programs_compute(shared_nodes):
         until(lambda: room[-1] and room.count(b"z") == len(room))
 
 
+def test_a_receive_posted_behind_a_full_ring_advances_while_its_program_computes(blocking_pair):
+    sender, receiver = blocking_pair
+    sends = [sender.isend(receiver.address, data, tag) for tag, data in enumerate([bytes(100_000)] * 3000)]
+    with pytest.raises(TimeoutError):
+        sends[-1].wait(0.05)  # long enough for the daemon to stop watching over the receiver
+    receiver.irecv(tag=2999)
+    sends[-1].wait(30)
+
+
 def test_threads_share_an_endpoint(blocking_pair):
     one, other = blocking_pair
     results = {}

@@ -161,6 +161,18 @@ def test_ctrl_c_interrupts_a_wait_and_the_endpoint_goes_on(shared_nodes):
         assert receiver.says() == "6"
 
 
+def test_a_signal_handler_can_close_the_endpoint_that_it_interrupts(shared_nodes):
+    code = """
+        ep = nodefabric.sync.open("terminated")
+        signal.signal(signal.SIGTERM, lambda *_: ep.close())
+        say(list(ep.messages()))
+    """
+    with Program(shared_nodes[0], code) as server:
+        until(lambda: (shared_nodes[0].endpoint("terminated") or {}).get("posted"))
+        server.terminate()
+        assert server.says() == "[]"
+
+
 def test_close_wakes_a_thread_that_waits(blocking_pair, shared_nodes):
     _, receiver = blocking_pair
     ended = []
