@@ -116,7 +116,7 @@ def _rails(facts: Facts) -> Iterator[Finding]:
         name = rail["name"]
         if rail["state"] == "down":
             look = "`rdma link` and `ibv_devinfo -v`" if rail["kind"] in VERBS_KINDS else "`ip address`"
-            fix = f"check its cable, and compare its [[rail]] with {look}"
+            fix = f"check that the device is there and cabled, and compare its [[rail]] with {look}"
             yield Finding("problem", "rail", f"rail {name} is down: {rail['reason']}", fix)
         elif rail["drained"]:
             yield Finding("advice", "rail", f"rail {name} is drained", f"fabricctl rail resume {name}")

@@ -16,7 +16,7 @@ from nodefabric.MPI._datatype import Datatype
 from nodefabric.MPI._error_classes import ERR_OP
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._specs import message
+from nodefabric.MPI._specs import Spec
 from nodefabric.MPI._typemap import Typemap
 
 
@@ -52,8 +52,10 @@ class Op(Handle[Operator]):
         return self._constant is not None
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
-        left, right = message(inbuf, False), message(inoutbuf, True)
-        check_alike(left, right, right.count)
+        left, right = Spec(inbuf, False).data(1), Spec(inoutbuf, True).data(1)
+        check_alike(left, right, right.count)  # first: the wrong datatype is often why a buffer is too small
+        left.check_bounds()
+        right.check_bounds()
         right.settle(self._on(right.typemap).combine(left.packed(), right.packed()))
 
     def _on(self, typemap: Typemap) -> Reduction:
