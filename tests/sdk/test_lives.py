@@ -148,6 +148,19 @@ async def test_close_waits_for_sends_and_two_closers_do_not_wait_for_each_other(
             await request
 
 
+async def test_an_endpoint_that_closes_with_messages_unreceived_still_finishes_its_send(pair):
+    one, other = pair
+    for _ in range(10):  # past the first credit, so that the last ones are only offered
+        await other.send(one.address, bytes(60_000))
+    await other.send(one.address, b"behind them", 1)
+    await one.probe(tag=1)
+    one.isend(other.address, b"k" * MIB)
+    closing = asyncio.create_task(one.close())
+    await other.lost(one.address)
+    assert (await other.recv()).data == b"k" * MIB
+    await closing
+
+
 def test_leaving_by_an_exception_aborts_sends(shared_nodes):
     a, b = shared_nodes
     with sync.open(socket=b.socket) as receiver:

@@ -169,7 +169,7 @@ class Node:
                 send(mailbox, record)
             elif record.kind == TAKEN:
                 channel: Channel | None = mailbox.channels.get(record.handle)
-                if channel is not None:
+                if channel is not None and mailbox.open:  # closing has settled every receipt
                     taken(channel, record.message, record.size)
             else:
                 self._obey(mailbox, record)
