@@ -5,8 +5,9 @@ build folder, line for line, and writes beside it the .pxd that makes it fast:
 
 - A class with no base, or a compiled base, becomes an extension type. Its attributes are those
   annotated in the class body or assigned in `__init__`.
-- `@final`, on a class that overrides nothing, makes calls direct. An `__init__` with no parameters runs as part of
-  allocation, after its base's, and `Class()` then needs no Python call.
+- `@final`, on a class that overrides nothing, makes calls direct.
+- An `__init__` with no parameters runs as part of allocation, after its base's, and `Class()` then
+  needs no Python call.
 - Functions and methods become `cpdef`, unless they are decorated, special or hold a closure.
 - `int` is a signed 64-bit integer, `float` a double and `bool` a C truth value. An alias of one of
   them, or a union, stays a Python object.

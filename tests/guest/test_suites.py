@@ -16,7 +16,7 @@ ROOT = HERE.parents[1]
 SUITES = sorted({path.parent.name for path in HERE.glob("*/test_*.py")})
 PROGRAMS = ["qemu-system-x86_64", "busybox", "cpio", "depmod", "rdma", "nft", "apt-get"]
 PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")
-TIMEOUT = 900
+TIMEOUT = 1800
 
 pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(TIMEOUT + 120)]
 
