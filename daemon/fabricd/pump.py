@@ -13,8 +13,9 @@ from fabric_core.node.state import Mailbox
 from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
-HOLD: Final = 30  # microseconds that the pump keeps the core from clients that only wait
-ROUND: Final = 10  # a yield that comes back this soon ran nobody else's work
+HOLD: Final = 100  # microseconds that the pump keeps the core from clients that only wait
+FORBEAR: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
+ROUND: Final = 60  # a yield that comes back this soon ran little but the clients' own turn
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
 
 
@@ -62,6 +63,7 @@ class Pump:
         self._worked_at = 0
         self._rested = False
         self._yielded_at = 0
+        self._forbear_until = 0
         self._alone = False  # the last yield found nobody with work to do
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
@@ -137,7 +139,9 @@ class Pump:
 
     def _should_yield(self, now: int) -> bool:
         """A client on this core needs it to make more work. While they all only wait, it is ours."""
-        if not self._alone or now - self._yielded_at > HOLD:
+        if now - max(self._yielded_at, self._worked_at) > HOLD:
+            self._forbear_until = now + FORBEAR
+        if not self._alone or now < self._forbear_until:
             return True
         source: Source
         for source in self._active:

@@ -30,7 +30,9 @@ WANTS_ROOM: Final = 192  # set by the writer, cleared by the reader, who then se
 RING_SIZE: Final = 256 * KIB
 SUBMIT_RING: Final = 4 * KIB
 COMPLETION_RING: Final = SUBMIT_RING + RING_SIZE
-PIECES: Final = COMPLETION_RING + RING_SIZE
+# Half a page in: on AMD Zen, a copy is five times slower if its target lies a few bytes further into a
+# page than its source, and large buffers from malloc all start 16 bytes into one.
+PIECES: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
 
 PROMISED_BYTES: Final = 1 * MIB
 MESSAGE_COST: Final = 256  # about what the daemons keep for a buffered message, beside its payload
