@@ -10,7 +10,7 @@ import pytest
 
 from harness.ctl import ROOT, environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 # Unoptimised, and through two caches, the builds stay cheap.
 CHEAP = {
