@@ -164,7 +164,10 @@ def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
     session.engine.poll()
     own = session.contacts[session.rank]
     if any(each.request and each.request.contact is own for each in active.values()):
-        session.engine.synchronise()  # programs expect what they have sent themselves to be there at once
+        # Programs expect what they have sent themselves to be there at once. The daemon may answer the
+        # first echo before it delivers what came in the same pass, but not the second.
+        session.engine.synchronise()
+        session.engine.synchronise()
     while True:
         # Listed first, so that a request which finishes in between is in one list or the other.
         pending = [each.request for each in active.values() if each.request and not each.request.finished]
