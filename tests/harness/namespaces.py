@@ -30,7 +30,7 @@ class Host:
 
     def run(self, *command, input=None):
         done = subprocess.run([*self.prefix, *map(str, command)], input=input, text=True, capture_output=True)
-        assert done.returncode == 0, f"{command} on {self.name}: {done.stderr}"
+        assert done.returncode == 0, f"{command} on {self.name}: {done.stdout}{done.stderr}"
         return done.stdout
 
     def ip(self, *lines):

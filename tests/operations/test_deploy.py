@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def borrowing_wheel(folder):
     info = "nodefabric-0.1.0.dist-info"
     scripts = "fabricd=fabricd.entry:main\nfabricctl=fabricctl.main:main"
     files = {
-        "checkout.pth": "\n".join(sys.path),
+        "checkout.pth": f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})",
         f"{info}/METADATA": "Metadata-Version: 2.1\nName: nodefabric\nVersion: 0.1.0\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": "[console_scripts]\n" + scripts,
