@@ -11,7 +11,7 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # CFLAGS, when given, decides the optimisation: -O0 builds several times faster.
-FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0"]
+FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0", "-fno-plt"]
 
 if __name__ == "__main__":
     sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)

@@ -5,13 +5,15 @@ build folder, line for line, and writes beside it the .pxd that makes it fast:
 
 - A class with no base, or a compiled base, becomes an extension type. Its attributes are those
   annotated in the class body or assigned in `__init__`.
-- `@final`, on a class that overrides nothing, makes calls direct.
+- `@final` makes calls direct, if the class overrides nothing.
 - An `__init__` with no parameters runs as part of allocation, after its base's, and `Class()` then
   needs no Python call.
-- Functions and methods become `cpdef`, unless they are decorated, special or hold a closure.
+- Functions and methods become `cpdef`, unless they are decorated, special or hold a closure. A private
+  one becomes `cdef` if the project only ever calls it, from compiled code and on `self`.
 - `int` is a signed 64-bit integer, `float` a double and `bool` a C truth value. An alias of one of
   them, or a union, stays a Python object.
-- A local takes the type of its annotation, or else the one that Cython infers.
+- A local takes the type of its annotation, or else the one that Cython infers. In the other functions,
+  such as generators, a parameter does so only if its type is a compiled class.
 - A `Final` integer constant is replaced by its value wherever compiled code reads it.
 
 Compiled modules may not import each other in a cycle.
@@ -19,14 +21,20 @@ Compiled modules may not import each other in a cycle.
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 MARK = "# compile: cython"
+# Only code that mypy checks calls these, and nobody asks them for their signatures.
+INTERNAL = ("fabric_core.", "fabricd.", "nodefabric._engine", "nodefabric._loop", "nodefabric._progress")
+LEAN = "# cython: binding=False, nonecheck=False"
+FUTURE = "from __future__ import annotations"
 BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
 NUMBERS = ("int64_t", "double", "bint")
 WIDE = 1 << 31  # Cython makes a Python object of a literal this large, so it gets a C name
 CLOSURES = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.Yield, ast.YieldFrom)
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Module:
@@ -35,7 +43,7 @@ class Module:
     def __init__(self, path: Path, project: "Project") -> None:
         self.source = path.read_text()
         self.constants: dict[str, int] = {}
-        self.classes: dict[str, set[str]] = {}  # each with its attributes, inherited ones too
+        self.classes: dict[str, set[str]] = {}  # each with its members, inherited ones too
         self.functions: set[str] = set()
         self.plain: set[str] = set()  # classes that are complete once allocated
         self._cimports: dict[ast.ImportFrom, list[ast.alias]] = {}
@@ -45,6 +53,7 @@ class Module:
             return
         self._compiled = self.source.startswith(MARK)
         self._tree = ast.parse(self.source, path)
+        self._exposed = project.exposed
         for node in self._tree.body:
             self._learn(node, project)
 
@@ -69,12 +78,16 @@ class Module:
                     if type(result) is int and abs(result) < 1 << 63:
                         self.constants[name] = result
             case ast.ClassDef() if self._compiled and self._is_extension(node):
-                inherited = self.classes[ast.unparse(node.bases[0])] if node.bases else set()
-                self.classes[node.name] = inherited | self._attributes(node).keys()
+                self.classes[node.name] = (
+                    self._inherited(node) | self._attributes(node).keys() | _methods(node)
+                )
                 if _is_plain(node) and all(ast.unparse(base) in self.plain for base in node.bases):
                     self.plain.add(node.name)
             case ast.FunctionDef() if self._compiled and _is_direct(node):
                 self.functions.add(node.name)
+
+    def _inherited(self, node: ast.ClassDef) -> set[str]:
+        return self.classes[ast.unparse(node.bases[0])] if node.bases else set()
 
     def _is_extension(self, node: ast.ClassDef) -> bool:
         decorators = {ast.unparse(decorator) for decorator in node.decorator_list}
@@ -120,16 +133,21 @@ class Module:
                 return ast.Name("int") if kinds == {"int64_t"} else None
         return None
 
-    def _function(self, node: ast.FunctionDef, indent: str) -> Iterator[str]:
-        variables: dict[str, str] = {}
-        for step in ast.walk(node):
+    def _locals(self, node: Function, parameters: Iterable[ast.arg] = ()) -> str:
+        """The decorator that types its variables, if it has any."""
+        types = {parameter.arg: self._c_type(parameter.annotation) for parameter in parameters}
+        variables = {name: kind for name, kind in types.items() if kind in self.classes}
+        for step in _own_nodes(node):
             match step:
                 case ast.AnnAssign(ast.Name(name), annotation):
                     variables[name] = self._c_type(annotation)
                 case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), [], [])) if kind in self.plain:
                     variables.setdefault(name, kind)
-        if variables:
-            yield f"{indent}@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})"
+        return f"@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})" if variables else ""
+
+    def _function(self, node: ast.FunctionDef, indent: str) -> Iterator[str]:
+        if decorator := self._locals(node):
+            yield indent + decorator
         required = len(node.args.args) - len(node.args.defaults)
         parameters = [
             "self"
@@ -139,14 +157,16 @@ class Module:
         ]
         result = self._c_type(node.returns)
         failure = " except? -1" if result in NUMBERS else ""
-        yield f"{indent}cpdef {result} {node.name}({', '.join(parameters)}){failure}"
+        hidden = node.name.startswith("_") and node.name not in self._exposed
+        keyword = "cdef" if hidden else "cpdef"
+        yield f"{indent}{keyword} {result} {node.name}({', '.join(parameters)}){failure}"
 
     def _class(self, node: ast.ClassDef) -> Iterator[str]:
         base = ast.unparse(node.bases[0]) if node.bases else ""
         yield f"cdef class {node.name}({base}):" if base else f"cdef class {node.name}:"
         yield "    pass"
         for name, annotation in self._attributes(node).items():
-            if name not in self.classes.get(base, ()):
+            if name not in self._inherited(node):
                 yield f"    cdef {'public ' * (name != '__weakref__')}{self._c_type(annotation)} {name}"
         for member in node.body:
             if isinstance(member, ast.FunctionDef) and _is_direct(member):
@@ -163,7 +183,8 @@ class Module:
         for node in self._tree.body:
             if isinstance(node, ast.ClassDef) and node.name in self.classes:
                 body = list(self._class(node))
-                lines += ["@cython.final"] * len(node.decorator_list)
+                if node.decorator_list and not self._inherited(node) & _methods(node):
+                    lines.append("@cython.final")
                 lines += body if len(body) == 2 else body[:1] + body[2:]
             elif isinstance(node, ast.FunctionDef) and node.name in self.functions:
                 lines += self._function(node, "")
@@ -194,13 +215,36 @@ class Module:
                     lines[field.lineno - 1] = b"    pass"
                 if kind.name in self.plain and (init := _initialiser(kind)):
                     lines[init.lineno - 1] = lines[init.lineno - 1].replace(b"__init__", b"__cinit__")
+                    inherited = self._inherited(kind)
+                    for step in init.body:
+                        if _blanked(step) not in {None, *inherited}:
+                            lines[step.lineno - 1] = b"        pass"
+        self._type_the_rest(lines)
         for statement, aliases in self._cimports.items():
             rest = [alias for alias in statement.names if alias not in aliases]
             span = slice(statement.lineno - 1, statement.end_lineno)
             lines[span] = [b""] * len(lines[span])
             if rest:
                 lines[span.start] = ast.unparse(ast.ImportFrom(statement.module, rest, 0)).encode()
-        return b"\n".join(lines).decode() + "\n"
+        return b"\n".join(lines).decode().replace(FUTURE, f"{FUTURE}; import cython", 1) + "\n"
+
+    def _type_the_rest(self, lines: list[bytes]) -> None:
+        """Functions that the .pxd cannot declare get their decorator on the blank line above them."""
+        for scope in ast.walk(self._tree):
+            declares = scope is self._tree or (isinstance(scope, ast.ClassDef) and scope.name in self.classes)
+            for node in ast.iter_child_nodes(scope):
+                if isinstance(node, Function) and not (declares and _is_direct(node)):
+                    decorator = self._locals(node, node.args.args)
+                    if decorator and not lines[node.lineno - 2]:
+                        lines[node.lineno - 2] = (" " * node.col_offset + decorator).encode()
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """All that is inside a function, and not inside one that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, Function):
+            yield child
+            yield from _own_nodes(child)
 
 
 def _is_field(member: ast.stmt) -> bool:
@@ -208,6 +252,33 @@ def _is_field(member: ast.stmt) -> bool:
     return isinstance(member, ast.AnnAssign) and (
         member.value is None or ast.unparse(member.value) in ("0", "False", "None")
     )
+
+
+def _blanked(step: ast.stmt) -> str | None:
+    """The attribute, if any, that it sets to what allocation has given it."""
+    match step:
+        case ast.Assign([ast.Attribute(attr=name)], ast.Constant(0 | False | None)):
+            return name
+        case ast.AnnAssign(ast.Attribute(attr=name), _, ast.Constant(None)):
+            return name
+    return None
+
+
+def _methods(node: ast.ClassDef) -> set[str]:
+    return {member.name for member in node.body if isinstance(member, ast.FunctionDef) and _is_direct(member)}
+
+
+def _used_from_python(path: Path) -> Iterator[str]:
+    """The names in a module that only a Python object could stand behind."""
+    text = path.read_text()
+    nodes = list(ast.walk(ast.parse(text, path)))
+    called = {node.func for node in nodes if isinstance(node, ast.Call) and text.startswith(MARK)}
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Name("self")) | ast.Name() if node in called:
+                pass
+            case ast.Attribute(attr=name) | ast.Name(name):
+                yield name
 
 
 def _initialiser(node: ast.ClassDef) -> ast.FunctionDef | None:
@@ -219,12 +290,12 @@ def _is_plain(node: ast.ClassDef) -> bool:
     return init is None or (ast.unparse(init.args) == "self" and "super()" not in ast.unparse(init))
 
 
-def _is_direct(node: ast.FunctionDef) -> bool:
+def _is_direct(node: Function) -> bool:
     """Whether compiled code can call the function without going through Python."""
     args = node.args
     fancy = node.decorator_list or args.vararg or args.kwarg or args.kwonlyargs or args.posonlyargs
     closes = any(isinstance(inner, CLOSURES) for step in node.body for inner in ast.walk(step))
-    return not (fancy or closes or node.name.startswith("__"))
+    return not (fancy or closes or isinstance(node, ast.AsyncFunctionDef) or node.name.startswith("__"))
 
 
 class Project:
@@ -236,6 +307,8 @@ class Project:
             for root in roots
             for path in sorted([*root.rglob("*.py"), *root.rglob("*.pxd")])
         }
+        sources = [path for path in self.paths.values() if path.suffix == ".py"]
+        self.exposed = {name for path in sources for name in _used_from_python(path)}
         self._modules: dict[str, Module | None] = {}
 
     def module(self, name: str) -> Module | None:
@@ -265,7 +338,10 @@ def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
             sources[name] = _write(target.with_suffix(".pyx"), path.with_suffix(".pyx").read_text())
         elif text.startswith(MARK) and (module := project.module(name)):
             _write(target.with_suffix(".pxd"), module.declarations())
-            sources[name] = _write(target.with_suffix(".py"), module.specialised())
+            directives = LEAN if name.startswith(INTERNAL) else MARK
+            sources[name] = _write(
+                target.with_suffix(".py"), module.specialised().replace(MARK, directives, 1)
+            )
     for package in {
         parent for source in sources.values() for parent in source.relative_to(folder).parents[:-1]
     }:

@@ -60,11 +60,18 @@ class Endpoint(Face):
 
     async def send(self, to: Address, data: Buffer, tag: Tag = 0) -> None:
         """Returns when `data` may be reused."""
-        await self._complete(self._send(to, data, tag))
+        request = self._send(to, data, tag)
+        if not self._waiter.ready(request):  # as `_complete` does, less the cost of a second coroutine
+            await self._settle(request)
+        outcome(request, TaskCancelled)
+        self._engine.give_way()
 
     async def recv(self, source: Address | None = None, tag: Tag | None = None) -> Message:
         """The next message that fits. `None` fits any source or tag."""
-        message: Message = await self._complete(self._receive(source, tag))
+        request = self._receive(source, tag)
+        if not self._waiter.ready(request):
+            await self._settle(request)
+        message: Message = outcome(request, TaskCancelled)
         return message
 
     async def recv_into(

@@ -20,8 +20,9 @@ from fabric_core.limits import MAX_MESSAGE, NEVER, RING_VERSION, SECOND
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.native.system import hush_bell, ring_bell
 from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
-from nodefabric._engine import Engine, RealClock
+from nodefabric._engine import Engine
 from nodefabric._heap import Heap
+from nodefabric._progress import RealClock
 
 MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 from fabric_core.client.errors import Cancelled
 from fabric_core.client.requests import FLUSHING, REACHING, WATCHING
 from fabric_core.client.requests import Request as Operation
-from fabric_core.native.system import clock
-from nodefabric._engine import deadline_after
 from nodefabric._face import Address, Face, Handle, Tag, outcome
+from nodefabric._progress import deadline_after
 
 if TYPE_CHECKING:
     from nodefabric._messages import Envelope, Message
@@ -35,8 +34,6 @@ class Endpoint(Face):
     delivered; an interrupted one arrives whole or not at all.
     """
 
-    _answering: bool = False  # it has waited for a batch since its last `send`
-
     def _complete(self, request: Operation, deadline: int) -> Any:
         if not request.finished:
             try:
@@ -52,11 +49,7 @@ class Endpoint(Face):
         """Returns when `data` may be reused."""
         deadline = deadline_after(timeout)
         self._complete(self._send(to, data, tag), deadline)
-        if self._answering:
-            # Somebody waits for this one, and a daemon on this core cannot send it while we post more.
-            self._answering = False
-            if self._engine.spinner.willing(now := clock()):
-                self._engine.spinner.pause(now)
+        self._engine.give_way()
 
     def recv(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
@@ -111,7 +104,6 @@ class Endpoint(Face):
         """Every result in order, or the first error once all have settled. A time-out leaves them posted."""
         deadline = deadline_after(timeout)
         operations = self._requests(requests)
-        self._answering = True
         operation: Operation
         for operation in operations:
             if not operation.finished and not self._engine.wait_until(operation, deadline):

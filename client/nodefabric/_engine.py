@@ -3,42 +3,18 @@
 
 from __future__ import annotations
 
-import sys
-from _thread import allocate_lock
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, final
+from typing import final
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import FabricError
-from fabric_core.client.requests import (
-    CLAIMING,
-    CUSTOM,
-    PROBING,
-    RECEIVING,
-    SENDING,
-    Arrival,
-    Clock,
-    Desk,
-    Request,
-)
+from fabric_core.client.requests import CLAIMING, CUSTOM, PROBING, RECEIVING, SENDING, Arrival, Request
 from fabric_core.client.session import Session
-from fabric_core.limits import MAX_MESSAGE, NEVER, SECOND
+from fabric_core.limits import MAX_MESSAGE, NEVER
 from fabric_core.matching import ANY
 from fabric_core.native.memory import Memory, borrow
-from fabric_core.native.system import Spinner, clock, ring_bell
-from fabric_core.ring.layout import ATTENDING, COMPLETION_WORDS, RING_SIZE, TAIL
+from fabric_core.ring.layout import RING_SIZE
 from fabric_core.ring.records import FREE, OFFSET_BITS
-from nodefabric._waiting import Guard, run_signal_handlers, sleep_on
-
-if TYPE_CHECKING:
-    from _thread import LockType
-
-STEPS: Final = 64  # in one poll, so that a flood cannot keep a thread from its caller
-
-
-class RealClock(Clock):
-    def now(self) -> int:
-        return clock()
+from nodefabric._progress import Progress
 
 
 class Region:
@@ -48,36 +24,17 @@ class Region:
         self.end: int = memory.address() + memory.size
 
 
-def deadline_after(timeout: float | None) -> int:
-    if timeout is None:
-        return NEVER
-    if not timeout >= 0:
-        raise ValueError(f"a timeout is None or a number of seconds from 0, not {timeout!r}")
-    span: int = int(min(timeout, 1e12) * SECOND)
-    return clock() + span
-
-
 @final
-class Engine:
-    """Any thread may call any method. Of those that wait, one leads: it spins, and sleeps on the bell."""
+class Engine(Progress):
+    """Starts requests, and gives them up."""
 
     def __init__(self, session: Session, socket: str, spin: int, bells: tuple[int, int, int]) -> None:
-        self.session = session
+        super().__init__(session, spin, bells)
         self.socket = socket
-        self.desk: Desk = session.desk
-        self.spinner = Spinner(spin)
-        self.bell: int = bells[0]  # the daemon rings it
-        self.daemon_bell: int = bells[1]
-        self.poke: int = bells[2]  # another thread rings it
-        self.listening = False  # an event loop waits on the bell
-        self.failure: FabricError | None = None  # why nothing can be started
-        self.inherited = False  # through a fork
-        self._guard = Guard()
         self._regions: list[Region] = []
-        self._leading = False
-        self._followers: list[LockType] = []
-        self._finishes = 0
-        self._notifying = False
+        self._sent = Request()  # stands for every send that is complete as soon as it is started
+        self._sent.kind = SENDING
+        self._sent.finished = True
 
     # Starting.
 
@@ -94,10 +51,18 @@ class Engine:
     def send(
         self, contact: Contact, data: object, tag: int, context: int = 0, synchronous: bool = False
     ) -> Request:
+        memory = borrow(data, False)
+        if memory.size > MAX_MESSAGE or tag | context < 0:
+            raise ValueError(f"cannot send {memory.size} bytes with tag {tag} in context {context}")
+        if not synchronous and self.failure is None:
+            self._enter()
+            try:
+                if self.session.sender.send_at_once(contact, memory, context, tag):
+                    return self._sent
+            finally:
+                self._leave()
         request = self._new(SENDING, contact, tag, context)
-        memory = self._attach(request, data, False)
-        if memory.size > MAX_MESSAGE or tag < 0:
-            raise ValueError(f"cannot send {memory.size} bytes with tag {tag}")
+        self._attach(request, data, memory)
         request.size = memory.size
         request.synchronous = synchronous
         return self._start(request)
@@ -105,7 +70,7 @@ class Engine:
     def receive(self, contact: Contact | None, tag: int, context: int = 0, buffer: object = None) -> Request:
         request = self._new(RECEIVING, contact, tag, context)
         if buffer is not None:
-            self._attach(request, buffer, True)
+            self._attach(request, buffer, borrow(buffer, True))
         return self._start(request)
 
     def probe(self, contact: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request:
@@ -116,7 +81,7 @@ class Engine:
             raise ValueError("this probe holds no message")
         request = self._new(RECEIVING, probe.contact, probe.tag, probe.context)
         if buffer is not None:
-            self._attach(request, buffer, True)
+            self._attach(request, buffer, borrow(buffer, True))
         request.arrival = probe.arrival
         probe.arrival = None
         return self._start(request)
@@ -168,8 +133,7 @@ class Engine:
         request.context = context
         return request
 
-    def _attach(self, request: Request, buffer: object, writable: bool) -> Memory:
-        memory = borrow(buffer, writable)
+    def _attach(self, request: Request, buffer: object, memory: Memory) -> None:
         request.buffer = buffer
         request.memory = memory
         address = memory.address()
@@ -177,7 +141,6 @@ class Engine:
         for region in self._regions:
             if region.start <= address and address + memory.size <= region.end:
                 request.place = region.number << OFFSET_BITS | address - region.start
-        return memory
 
     def _start(self, request: Request) -> Request:
         self._enter()
@@ -192,162 +155,6 @@ class Engine:
         finally:
             self._leave()
         return request
-
-    def check(self) -> None:
-        if self.failure is not None:
-            raise type(self.failure)(*self.failure.args)
-
-    def check_owner(self) -> None:
-        if self.inherited:
-            self.check()
-
-    # Making progress.
-
-    def _enter(self) -> None:
-        self.check_owner()
-        self._guard.enter()
-
-    def _leave(self) -> None:
-        desk = self.desk
-        if desk.writer.tail != desk.writer.heard and desk.writer.take_sleeper():
-            ring_bell(self.daemon_bell)
-        self._guard.leave()
-        if desk.finishes != self._finishes:
-            self._finishes = desk.finishes
-            if self._leading:
-                ring_bell(self.poke)
-            if desk.to_notify and not self._notifying:
-                self._notify()
-
-    def _notify(self) -> None:
-        """Run callbacks, outside the guard and never one inside another."""
-        self._notifying = True
-        try:
-            while self.desk.to_notify:
-                request: Request = self.desk.to_notify.pop(0)
-                callbacks = request.callbacks or []
-                request.callbacks = None
-                for callback in callbacks:
-                    try:
-                        callback(request)
-                    except Exception as error:
-                        sys.excepthook(type(error), error, error.__traceback__)
-        finally:
-            self._notifying = False
-
-    def poll(self) -> bool:
-        """Take what the daemon has written. Returns whether there was any."""
-        self.check_owner()
-        steps = 0
-        while steps < STEPS and self.session.completions.ready():
-            steps += 1
-            self._enter()
-            try:
-                self.session.step()
-            finally:
-                self._leave()
-        return steps > 0
-
-    def on_done(self, request: Request, callback: Callable[[Request], object]) -> None:
-        """Call back once it has finished: now, or on whichever thread finishes it."""
-        callbacks = [callback]  # made first: between the check and the change, no other thread may run
-        if request.finished:
-            callback(request)
-        elif request.callbacks is None:
-            request.callbacks = callbacks
-        else:
-            request.callbacks.append(callback)
-
-    # Waiting.
-
-    def wait(self, request: Request, timeout: float | None = None) -> bool:
-        """Returns whether it has finished."""
-        return request.finished or self.wait_until(request, deadline_after(timeout))
-
-    def wait_until(self, request: Request, deadline: int) -> bool:
-        request.waiters += 1
-        try:
-            while not request.finished:
-                finishes = self.desk.finishes
-                if not self._advance(finishes, deadline):
-                    break
-        finally:
-            request.waiters -= 1
-        return request.finished
-
-    def wait_any(self, requests: list[Request], timeout: float | None = None) -> Request | None:
-        """The first of them that has finished, or None after `timeout`."""
-        deadline = deadline_after(timeout)
-        request: Request
-        for request in requests:
-            request.waiters += 1
-        try:
-            in_time = True
-            while True:
-                finishes = self.desk.finishes
-                for request in requests:
-                    if request.finished:
-                        return request
-                if not in_time:
-                    return None
-                in_time = self._advance(finishes, deadline)
-        finally:
-            for request in requests:
-                request.waiters -= 1
-
-    def _advance(self, finishes: int, deadline: int) -> bool:
-        """Work and wait until another request has finished. Returns False once the deadline has passed."""
-        while True:
-            run_signal_handlers()  # here, where a handler is free to wait on this endpoint or close it
-            worked = self.poll()
-            remaining: int = NEVER if deadline == NEVER else deadline - clock()
-            if remaining <= 0 or self.desk.finishes != finishes:
-                return remaining > 0
-            if self._leading:
-                self._follow(finishes, remaining)
-            elif not worked:
-                self._lead(remaining)
-
-    def _lead(self, remaining: int) -> None:
-        arena = self.desk.arena
-        ring = self.session.completions
-        self._leading = True
-        arena.publish(ATTENDING, 1)
-        try:
-            began = clock()
-            if not self.spinner.watch(arena, COMPLETION_WORDS + TAIL, ring.head):
-                if ring.doze():
-                    sleep_on(self.bell, self.poke, remaining)
-                ring.rouse()
-                self.spinner.learn(clock() - began)
-                if self.listening:
-                    ring_bell(self.bell)  # the loop's own request for the bell may have been used up
-        finally:
-            arena.publish(ATTENDING, 0)
-            self._leading = False
-            while self._followers:
-                self._followers.pop().release()
-
-    def _follow(self, finishes: int, remaining: int) -> None:
-        lock = allocate_lock()
-        lock.acquire()
-        if self._leading and self.desk.finishes == finishes:
-            self._followers.append(lock)
-            lock.acquire(True, min(remaining, SECOND) / SECOND)
-
-    def listen(self, on: bool) -> bool:
-        """For an event loop: ask for the bell, or stop asking. Returns False if records came first."""
-        self.listening = on
-        return self.session.completions.doze() if on or self._leading else True
-
-    def synchronise(self) -> None:
-        """Wait until the daemon has obeyed everything so far, and its answers are taken."""
-        self._enter()
-        try:
-            echo = self.session.echo()
-        finally:
-            self._leave()
-        self.wait_until(echo, NEVER)
 
     # Giving up.
 
@@ -427,11 +234,3 @@ class Engine:
             self.session.fail(error)
         finally:
             self._leave()
-
-    def unplug(self) -> list[int]:
-        """Returns the bells, for closing, once every request has finished."""
-        while self._leading:
-            self._follow(self.desk.finishes, SECOND)
-        bells = [self.bell, self.daemon_bell, self.poke]
-        self.bell = self.daemon_bell = self.poke = -1
-        return bells

@@ -10,7 +10,6 @@ from typing import Final, final
 from fabric_core.client.requests import Request
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.system import clock, hush_bell
-from fabric_core.ring.layout import COMPLETION_WORDS, TAIL
 from nodefabric._engine import Engine
 
 TURN: Final = 1 * MILLISECOND  # the longest that a task keeps the loop because its requests are always ready
@@ -58,9 +57,8 @@ class LoopWaiter:
         if self._skips:
             self._skips -= 1
             return False
-        engine = self._engine
         # Spinning holds the loop up, and is in vain when the answer must come from another of its tasks.
-        if engine.spinner.watch(engine.desk.arena, COMPLETION_WORDS + TAIL, engine.session.completions.head):
+        if self._engine.spin():
             self._backoff //= 2
             return True
         self._skips = self._backoff

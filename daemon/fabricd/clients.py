@@ -229,7 +229,7 @@ class Clients:
         """The endpoints that `viewer` may see."""
         self.daemon.pump.touch()
         for client in list(self.by_caller.values()):
-            client.doorway.poll()  # receipts ring no bell, and the counts need them
+            client.doorway.audit()  # the counts need the receipts
         return [
             {
                 "name": mailbox.name,

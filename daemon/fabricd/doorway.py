@@ -53,8 +53,15 @@ class Doorway(Source):
     def poll(self) -> bool:
         if not self._mailbox.attached or not self._mailbox.submissions.ready():
             return False
+        return self._serve(False)
+
+    def audit(self) -> bool:
+        """Take even what rings no bell. Returns whether there was any."""
+        return self._serve(True)
+
+    def _serve(self, thoroughly: bool) -> bool:
         try:
-            return self._node.serve(self._mailbox)
+            return self._node.audit(self._mailbox) if thoroughly else self._node.serve(self._mailbox)
         except ProtocolError as error:
             self._evict(f"it sent {error}")
             return True
@@ -91,7 +98,7 @@ class Doorway(Source):
     def tick(self, now: int) -> None:
         """Started operations must advance while the program computes, and receipts ring no bell."""
         mailbox = self._mailbox
-        busy = self.poll()
+        busy = self.audit()
         if not mailbox.attached:
             return
         read = mailbox.completions.read()

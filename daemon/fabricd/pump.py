@@ -13,9 +13,10 @@ from fabric_core.node.state import Mailbox
 from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
-HOLD: Final = 100  # microseconds that the pump keeps the core from clients that only wait
+HOLD: Final = 150  # microseconds that the pump keeps the core from clients that only wait
 FORBEAR: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
 ROUND: Final = 60  # a yield that comes back this soon ran little but the clients' own turn
+GLANCES: Final = 4  # at the favourite, between looks at all descriptors
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
 
 
@@ -30,6 +31,10 @@ class Source:
 
     def poll(self) -> bool:
         """Look for work without a descriptor, while it is `activate`d. Returns whether there was any."""
+        return False
+
+    def glance(self) -> bool:
+        """For the pump's `favourite`: read without having been told that there is something."""
         return False
 
     def expectant(self) -> bool:
@@ -52,6 +57,7 @@ class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.now: int = clock()
         self.clients: dict[int, Source] = {}  # by life
+        self.favourite: Source | None = None  # the link that spoke last
         self._node = node
         self._spinner = Spinner(spin)
         self._poller = Poller()
@@ -65,6 +71,8 @@ class Pump:
         self._yielded_at = 0
         self._forbear_until = 0
         self._alone = False  # the last yield found nobody with work to do
+        self._holding = False  # it has kept the core, and only waits for the network
+        self._glances = 0
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
@@ -75,6 +83,7 @@ class Pump:
         self._sources[fd] = source
 
     def unwatch(self, fd: int) -> None:
+        self.favourite = None
         if self._sources.pop(fd, None) is not None:
             self._poller.unwatch(fd)
 
@@ -121,6 +130,7 @@ class Pump:
             self._set_time(now)
             worked = self._pass()
             now = clock()
+            self._holding = False
             if worked:
                 if self._rested:
                     self._rested = False
@@ -132,6 +142,8 @@ class Pump:
                     self._alone = self._yielded_at - now < ROUND
                     self._worked_at += self._spinner.lent
                     now = self._yielded_at
+                else:
+                    self._holding = True
             elif not worked and self._rest():
                 self._rested = True
                 return
@@ -154,6 +166,21 @@ class Pump:
         worked = self._poll_active()
         if worked:
             self.flush()
+        worked = self._read() or worked
+        if self._due <= self.now:
+            self._tick_sources()
+        if self._node.agenda.due <= self.now:
+            self._node.tick()
+        self.flush()
+        return worked
+
+    def _read(self) -> bool:
+        # An answer mostly comes by the link that spoke last. Reading that blindly saves it a system call.
+        if self._holding and self.favourite is not None and self._glances < GLANCES:
+            self._glances += 1
+            return self.favourite.glance()
+        self._glances = 0
+        worked = False
         poller = self._poller
         index: int
         for index in range(poller.poll()):
@@ -161,11 +188,6 @@ class Pump:
             if source is not None:
                 source.ready(poller.readable(index), poller.writable(index))
                 worked = True
-        if self._due <= self.now:
-            self._tick_sources()
-        if self._node.agenda.due <= self.now:
-            self._node.tick()
-        self.flush()
         return worked
 
     def flush(self) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from fabric_core.native.memory import allocate, borrow
-from nodefabric._collectives import algorithms
+from nodefabric._collectives import algorithms, patterns
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.numeric import numeric
-from nodefabric._collectives.schedule import Reduction
+from nodefabric._collectives.schedule import Post, Reduction
 from nodefabric._collectives.spans import SizeMismatch, joined, shares
 
 SUM = numeric("sum", "i8")
@@ -26,7 +26,7 @@ class Ticket:
     finished: bool = False
 
 
-class Rank:
+class Rank(Post):
     def __init__(self, network, rank):
         self.network, self.layout, self.tickets = network, Layout.of(network.nodes, rank), []
 
@@ -86,12 +86,15 @@ class Network:
         self.crossed += send.memory.size * (self.nodes[source] != self.nodes[target])
 
 
-@pytest.fixture(params=["small", "bulk"], autouse=True)
+@pytest.fixture(params=["small", "bulk", "huge"], autouse=True)
 def choice(request, monkeypatch):
     """Reach the bulk algorithms, in several pieces, with little data."""
-    if request.param == "bulk":
-        for name, size in {"BULK": 0, "PIECE": 24, "SLICE": 80, "RING_BLOCK": 0, "BUNDLED_BLOCK": 0}.items():
+    if request.param != "small":
+        for name, size in {"BULK": 0, "PIECE": 24, "RING_BLOCK": 0, "BUNDLED_BLOCK": 0}.items():
             monkeypatch.setattr(algorithms, name, size)
+        monkeypatch.setattr(patterns, "RING_PIECE", 24)
+    if request.param == "huge":
+        monkeypatch.setattr(algorithms, "ALLREDUCE_BLOCK", 0)
 
 
 def numbers(nodes, *shape):

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from fabric_core.matching import ANY, Entry, Posted, Unexpected
+from fabric_core.matching import ANY, DEEP, Entry, Posted, Unexpected
 
 contexts = st.sampled_from([0, 1, 2**62])
 sources = st.integers(0, 2)
@@ -81,6 +81,21 @@ class Matching(RuleBasedStateMachine):
     def the_queues_hold_what_the_lists_do(self):
         assert (self.posted.entries(), self.posted.count) == (self.receives, len(self.receives))
         assert (self.unexpected.entries(), self.unexpected.count) == (self.messages, len(self.messages))
+
+
+def test_a_deep_queue_is_searched_by_every_shape_in_order():
+    unexpected, messages = Unexpected(), [Entry() for _ in range(DEEP + 100)]
+    for order, message in enumerate(messages):
+        message.source, message.tag, message.order = order % 3, order % 5, order
+        unexpected.add(message)
+    for source, tag in [(ANY, 4), (2, ANY), (1, 3), (ANY, ANY)] * 50:
+        receive = Entry()
+        receive.source, receive.tag = source, tag
+        expected = next(message for message in messages if fits(receive, message))
+        assert unexpected.match(0, source, tag) is expected
+        unexpected.remove(expected)
+        messages.remove(expected)
+    assert unexpected.entries() == messages
 
 
 TestMatching = Matching.TestCase

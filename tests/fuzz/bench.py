@@ -60,7 +60,7 @@ class Bench:
         for _ in range(passes):
             node.agenda.now += MILLISECOND
             for client in (self.victim, self.bystander):
-                node.serve(client.mailbox)
+                node.audit(client.mailbox)
             if node.agenda.due <= node.agenda.now:
                 node.tick()
             node.flush()

@@ -16,7 +16,7 @@ ANSWERS = {
     r.FILL: [r.FILLED],
     r.DRAIN: [r.DRAINED],
 }
-WORDS = [layout.REFUNDED_COUNT, layout.WANTS_REFUND, layout.POSTED]
+WORDS = [layout.RECEIPTS, layout.REFUNDED_COUNT, layout.WANTS_REFUND, layout.POSTED]
 WORDS += [
     ring + position
     for ring in (layout.SUBMIT_WORDS, layout.COMPLETION_WORDS)
@@ -66,9 +66,9 @@ class Bad:
                 elif record.kind == r.OFFER:
                     self.tickets.append(record.message)
                 if record.kind in ANSWERS:
-                    self.owed.append(
-                        (self.chance.choice(ANSWERS[record.kind]), record.message, record.length)
-                    )
+                    run = record.handle << r.RUN_HANDLE_SHIFT | record.length << r.RUN_SIZE_SHIFT | 1
+                    message = run if record.kind == r.SEND else record.message
+                    self.owed.append((self.chance.choice(ANSWERS[record.kind]), message, record.length))
             self.reader.release()
         except ProtocolError:
             pass  # it has spoilt the ring itself
@@ -99,7 +99,7 @@ def ring(chance):
         for _ in range(chance.choice((1, 1, 3))):
             bad.act()
         try:
-            node.serve(bad.mailbox)
+            node.audit(bad.mailbox)
         except ProtocolError as error:
             node.close(bad.mailbox, f"it sent {error}", False)
             bad = Bad(node, chance)

@@ -18,6 +18,7 @@ STUCK = "[comm.recv, comm.Barrier, lambda: time.sleep(600), comm.recv][comm.rank
     ("culprit", "failure", "status", "words"),
     [
         (3, "1 / 0", 1, "rank 3 raised ZeroDivisionError"),
+        (1, "import threading; threading.Thread(target=[].pop).start()", 1, "rank 1 raised IndexError"),
         (0, "comm.Abort(7)", 7, "rank 0 called Abort(7)"),
         (3, "os.kill(os.getpid(), 9)", -9, "rank 3 ended without finalizing"),
         (0, "os._exit(0)", 0, "rank 0 ended without finalizing"),

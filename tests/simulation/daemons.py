@@ -25,6 +25,7 @@ class Machine:
         self.programs = {}  # by life
         self.neighbours = {}  # the nodes to dial, as an ordered set
         self.daemon = None
+        self.auditing = set()  # lives
         self._requests = []
         world.machines[name] = self
 
@@ -50,6 +51,20 @@ class Machine:
             request(self.daemon.node)
         else:
             self._requests.append(request)
+
+    def expect_receipts(self, life):
+        """They ring no bell. A daemon looks for them a while later, on a timer."""
+        if life not in self.auditing:
+            self.auditing.add(life)
+            self.world.after(
+                self.world.up_to(2 * MILLISECOND), self.ask, lambda node: self._audit(node, life)
+            )
+
+    def _audit(self, node, life):
+        self.auditing.remove(life)
+        if life in self.programs:
+            node.audit(node.home.mailboxes[life])
+            self.daemon.ring(life)
 
     def crash(self, downtime, goodbye=False):
         """The daemon dies, or is stopped, and another is started anew."""

@@ -22,7 +22,7 @@ def busy(world):
     """What is still under way in the cluster, if anything. Heartbeats do not count."""
     for machine in world.machines.values():
         daemon = machine.daemon
-        if not daemon.alive or daemon.rung or daemon.node.home.release_at != NEVER:
+        if not daemon.alive or daemon.rung or machine.auditing or daemon.node.home.release_at != NEVER:
             return f"{machine.name} has work to do"
         for program in machine.programs.values():
             if program.busy():

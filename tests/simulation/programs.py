@@ -17,6 +17,7 @@ from fabric_core.client.requests import (
 from fabric_core.client.session import Session
 from fabric_core.matching import ANY
 from fabric_core.native.memory import allocate, borrow, zeroed
+from fabric_core.ring.layout import RECEIPTS
 from fabric_core.ring.records import FREE, OFFSET_BITS
 from simulation.ledger import Call
 
@@ -110,10 +111,11 @@ class Program:
             callbacks, request.callbacks = request.callbacks, None
             for callback in callbacks:
                 callback(request)
-        if desk.writer.tail != self._told:
-            self._told = desk.writer.tail
-            if desk.writer.take_sleeper():
-                self.machine.daemon.ring(self.life)
+        if desk.writer.tail != desk.writer.heard and desk.writer.take_sleeper():
+            self.machine.daemon.ring(self.life)
+        elif desk.writer.tail != self._told or desk.arena.acquire(RECEIPTS):
+            self.machine.expect_receipts(self.life)
+        self._told = desk.writer.tail
 
     def run(self, task):
         """Advance a blocking call, now and whenever what it waits for has finished."""

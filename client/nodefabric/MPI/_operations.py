@@ -19,6 +19,7 @@ from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_REQUEST
 from nodefabric.MPI._pickle import dumped, loaded
+from nodefabric.MPI._session import session
 from nodefabric.MPI._specs import message, receivable
 from nodefabric.MPI._status import Status
 
@@ -96,6 +97,11 @@ class Transfer(Operation):
 
 class Eager(Transfer):
     """A standard send, which may complete without ever being received."""
+
+    def finish(self, status: Status | None, unpickle: bool) -> Any:
+        Transfer.finish(self, status, unpickle)
+        self.channel.engine.give_way()
+        return None
 
     def is_stranded(self) -> bool:
         return False
@@ -189,6 +195,8 @@ def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode
     request = channel.engine.send(
         contact, payload, channel.checked_tag(tag, 0), channel.context, mode == SYNCHRONOUS
     )
+    if dest == channel.rank:
+        session.sent_to_self = True
     return Transfer(channel, request) if mode == SYNCHRONOUS else Eager(channel, request)
 
 
@@ -241,6 +249,7 @@ def probe(
         if wait:
             operation.request = channel.engine.probe(contact, tag, channel.context, claim)
         else:
+            session.catch_up()
             operation.request = channel.engine.peek(contact, tag, channel.context, claim)
             if operation.request is None or operation.is_stranded():
                 return None

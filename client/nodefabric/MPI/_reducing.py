@@ -44,6 +44,8 @@ def Reduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int
 
 
 def Allreduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
+    source: Data
+    target: Data
     source, target = _operands(sendbuf, recvbuf)
     reduction = op._on(source.typemap)
 

@@ -162,12 +162,7 @@ def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
     if not active:
         return None
     session.engine.poll()
-    own = session.contacts[session.rank]
-    if any(each.request and each.request.contact is own for each in active.values()):
-        # Programs expect what they have sent themselves to be there at once. The daemon may answer the
-        # first echo before it delivers what came in the same pass, but not the second.
-        session.engine.synchronise()
-        session.engine.synchronise()
+    session.catch_up()
     while True:
         # Listed first, so that a request which finishes in between is in one list or the other.
         pending = [each.request for each in active.values() if each.request and not each.request.finished]

@@ -35,7 +35,7 @@ class Session:
 
     def __init__(self) -> None:
         self.rank = -1
-        self.initialized = self.finalized = self.left = self.doomed = False
+        self.initialized = self.finalized = self.left = self.doomed = self.sent_to_self = False
         self.thread_level = self.main_thread = self.pid = 0
 
     def join(self) -> None:
@@ -59,6 +59,12 @@ class Session:
                 self.engine.finish(request)
         with contextlib.suppress(PeerLost):  # a message that its receiver never asked for
             self.endpoint.close()
+
+    def catch_up(self) -> None:
+        """Before a test or probe: programs expect what they have sent themselves to be there at once."""
+        if self.sent_to_self:
+            self.sent_to_self = False
+            self.engine.settle()
 
     def abort(self, status: int, reason: str) -> NoReturn:
         """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""

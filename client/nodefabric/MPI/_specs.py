@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import index
-from typing import Any
+from typing import Any, final
 
 from nodefabric.MPI._basic_types import PREDEFINED, typemap_of
 from nodefabric.MPI._buffer import BOTTOM, IN_PLACE, acquire
@@ -19,6 +19,7 @@ from nodefabric.MPI._typemap import Typemap
 _inferred: dict[bytes | None, Typemap] = {None: PREDEFINED["BYTE"]}
 
 
+@final
 class Spec:
     """A description, taken apart. Counts and displacements are as the program gave them, or None."""
 

@@ -120,7 +120,7 @@ def end_job_on_failing_exit(code: object) -> None:
 
 
 def _end_job_on_uncaught_exception() -> None:
-    previous = sys.excepthook
+    previous, previous_for_threads = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         fatal = _failure_is_fatal()
@@ -130,7 +130,12 @@ def _end_job_on_uncaught_exception() -> None:
         if fatal:
             _abort_for(kind)
 
-    sys.excepthook = hook
+    def thread_hook(ending: threading.ExceptHookArgs) -> None:
+        previous_for_threads(ending)
+        if ending.exc_type is not SystemExit and _failure_is_fatal():
+            _abort_for(ending.exc_type)
+
+    sys.excepthook, threading.excepthook = hook, thread_hook
 
 
 def Is_initialized() -> bool:

@@ -11,12 +11,15 @@ from collections.abc import Sequence
 
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import Memory, allocate, borrow
-from nodefabric._collectives.layout import CHAIN
+from nodefabric._collectives.layout import CHAIN, Layout, Tree
 from nodefabric._collectives.patterns import (
+    RING_PIECE,
+    ROOMS,
     doubling,
     exchange,
     fan_in,
     fan_out,
+    ring_allreduce,
     ring_gather,
     ring_reduce,
     stream_out,
@@ -37,7 +40,8 @@ from nodefabric._collectives.spans import (
 
 BULK = 64 * KIB  # above this, bytes cost more than messages
 PIECE = 1 * MIB  # of a pipelined broadcast
-SLICE = 16 * MIB  # of a bulk reduction, which bounds its scratch memory
+ALLREDUCE_BLOCK = 128 * KIB  # for each rank; below it, a ring of all has more steps than it is worth
+SCRATCH = ROOMS * RING_PIECE
 RING_BLOCK = 8 * KIB  # the mean block of an allgather above which it takes a ring
 BUNDLED_BLOCK = 2 * KIB  # the largest block of an alltoall that travels through the nodes' leaders
 BUNDLED_TOTAL = 16 * MIB  # the most that a leader holds for it
@@ -73,7 +77,7 @@ def reduce(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, root: int
 ) -> Schedule[Memory | None]:
     """Only the root gets the result."""
-    layout, top = (post.layout, root) if reduction.commutative else (post.layout.in_rank_order, 0)
+    layout, top = (post.layout, root) if reduction.commutative else (post.layout.in_rank_order(), 0)
     bulk = reduction.itemsize and source.size > BULK
     tree = layout.tree(top, BINARY, BINARY) if bulk else layout.tree(top, WITHIN, ACROSS)
     result = yield from fan_in(post, tree, source, reduction)
@@ -88,32 +92,41 @@ def reduce(
     return None
 
 
-def allreduce(post: Post, source: Memory, target: Memory | None, reduction: Reduction) -> Schedule[Memory]:
-    """Within each node, then among the nodes' leaders, and back. Every rank gets the same bits."""
+def needs_scratch(layout: Layout, size: int) -> bool:
+    """Whether an `allreduce` in place of so many bytes would use `SCRATCH` bytes of scratch memory."""
+    return layout.size > 1 and size >= ALLREDUCE_BLOCK * layout.size
+
+
+def allreduce(
+    post: Post, source: Memory, target: Memory | None, reduction: Reduction, scratch: Memory | None = None
+) -> Schedule[Memory]:
+    """Within each node, then among the nodes' leaders, and back; or, if very large, round all ranks.
+
+    Every rank gets the same bits.
+    """
     if source.size > BULK and reduction.commutative and reduction.itemsize and target is not None:
-        size = max(SLICE // reduction.itemsize, 1) * reduction.itemsize
-        for operand, result in zip(segments(source, size), segments(target, size), strict=True):
-            yield from _allreduce_bulk(post, operand, result, reduction)
+        if source.size != target.size:
+            raise SizeMismatch(source.size, target.size)
+        if needs_scratch(post.layout, source.size):
+            yield from ring_allreduce(post, post.layout.order, source, target, reduction, scratch)
+        else:
+            yield from _allreduce_by_node(post, source, target, reduction)
         return target
-    layout = post.layout if reduction.commutative else post.layout.in_rank_order
-    tree = layout.local_tree(WITHIN)
+    layout: Layout = post.layout if reduction.commutative else post.layout.in_rank_order()
+    tree: Tree = layout.local_tree(WITHIN)
     partial = yield from fan_in(post, tree, source, reduction)
     if layout.leads:
         target = place((yield from doubling(post, layout.leaders, partial, reduction)), target)
     return (yield from fan_out(post, tree, target))
 
 
-def _allreduce_bulk(post: Post, source: Memory, target: Memory, reduction: Reduction) -> Schedule[None]:
+def _allreduce_by_node(post: Post, source: Memory, target: Memory, reduction: Reduction) -> Schedule[None]:
     layout = post.layout
     partial = yield from fan_in(post, layout.local_tree(BINARY), source, reduction)
-    if layout.leads:
-        leaders = layout.leaders
-        share = yield from ring_reduce(
-            post, leaders, shares(partial, len(leaders), reduction.itemsize), reduction
-        )
-        results = shares(target, len(leaders), reduction.itemsize)
-        place(share, results[leaders.index(layout.rank)])
-        yield from ring_gather(post, leaders, results)
+    if layout.leads and len(layout.leaders) > 1:
+        yield from ring_allreduce(post, layout.leaders, partial, target, reduction, None)
+    elif layout.leads:
+        place(partial, target)
     yield from stream_out(post, layout.local_tree(WITHIN), segments(target, PIECE))
 
 

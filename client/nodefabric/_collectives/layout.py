@@ -1,21 +1,23 @@
+# compile: cython
 """Which ranks share a node, and the trees that follow from it."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import final
 
 CHAIN = 1  # the radix of a tree in which each member has one child
 MAX_CACHED_TREES = 256
 
 
-class Tree(NamedTuple):
+@final
+class Tree:
     """One rank's place in a tree. Its children, with all below them, follow it in the members' order."""
 
-    parent: int | None
-    children: list[int]
+    def __init__(self, parent: int | None, children: list[int]) -> None:
+        self.parent = parent
+        self.children = children
 
 
 def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
@@ -33,18 +35,20 @@ def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
     return Tree(None, children)
 
 
+@final
 class Layout:
     """The ranks of a team, grouped by node. The first of each group leads it."""
 
     def __init__(self, groups: list[list[int]], rank: int) -> None:
         self.groups = groups
         self.rank = rank
-        self.order = [member for group in groups for member in group]
-        self.size = len(self.order)
-        self.leaders = [group[0] for group in groups]
-        self.widest = max(map(len, groups))
-        self.local = next(group for group in groups if rank in group)
-        self.leads = self.local[0] == rank
+        self.order: list[int] = [member for group in groups for member in group]
+        self.size: int = len(self.order)
+        self.leaders: list[int] = [group[0] for group in groups]
+        self.widest: int = max(map(len, groups))
+        self.local: list[int] = next(group for group in groups if rank in group)
+        self.leads: bool = self.local[0] == rank
+        self._in_rank_order: Layout | None = None
         self._trees: dict[tuple[int, int, int], Tree] = {}
 
     @classmethod
@@ -55,11 +59,13 @@ class Layout:
             groups.setdefault(node, []).append(member)
         return cls(list(groups.values()), rank)
 
-    @cached_property
     def in_rank_order(self) -> Layout:
         """The same, with groups cut where their ranks are not consecutive: for operands that may not swap."""
-        leader = {member: group[0] for group in self.groups for member in group}
-        return Layout([list(run) for _, run in groupby(range(self.size), leader.__getitem__)], self.rank)
+        if self._in_rank_order is None:
+            leader = {member: group[0] for group in self.groups for member in group}
+            runs = groupby(range(self.size), leader.__getitem__)
+            self._in_rank_order = Layout([list(run) for _, run in runs], self.rank)
+        return self._in_rank_order
 
     def local_tree(self, radix: int) -> Tree:
         """A tree over this node's ranks, below their leader."""

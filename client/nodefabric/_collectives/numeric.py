@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.schedule import Reduction
+from nodefabric._collectives.sums import add
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
+
+FEW = 4096  # bytes
 
 # Each operation's ufunc, and the kinds of number that it takes.
 OPERATIONS = {
@@ -47,4 +50,10 @@ def numeric(operation: str, dtype: DTypeLike) -> Reduction:
         ufunc(view(left, element), result, out=result)
         return right
 
-    return Reduction(combine, element.itemsize, commutative=True)
+    floating, itemsize = element.kind == "f", element.itemsize
+
+    def combine_sums(left: Memory, right: Memory) -> Memory:
+        return add(left, right, floating, itemsize) if right.size <= FEW else combine(left, right)
+
+    plain_sum = operation == "sum" and element.kind in "iuf" and itemsize in (4, 8) and element.isnative
+    return Reduction(combine_sums if plain_sum else combine, itemsize, commutative=True)

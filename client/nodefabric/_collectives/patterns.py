@@ -6,10 +6,15 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from fabric_core.limits import MIB
 from fabric_core.native.memory import Memory, allocate
 from nodefabric._collectives.layout import Tree
-from nodefabric._collectives.schedule import Post, Reduction, Schedule
-from nodefabric._collectives.spans import place
+from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
+from nodefabric._collectives.spans import place, shares
+
+ALONE = Tree(None, [])
+RING_PIECE = 1 * MIB
+ROOMS = 4  # pieces that may be arriving at once, when each needs scratch memory
 
 
 def exchange(
@@ -63,18 +68,18 @@ def fan_in(post: Post, tree: Tree, operand: Memory, reduction: Reduction) -> Sch
 
 def doubling(post: Post, members: list[int], operand: Memory, reduction: Reduction) -> Schedule[Memory]:
     """Give every member the result in log2(n) rounds. All combine in one order, and get the same bits."""
-    index = members.index(post.layout.rank)
-    spare = len(members) - (1 << len(members).bit_length() - 1)
+    index: int = members.index(post.layout.rank)
+    spare: int = len(members) - (1 << len(members).bit_length() - 1)
     # The first members pair up, so that a power of two remains.
-    pair = Tree(None, [])
+    pair: Tree = ALONE
     if index < 2 * spare:
         pair = Tree(members[index - 1], []) if index % 2 else Tree(None, [members[index + 1]])
         operand = yield from fan_in(post, pair, operand, reduction)
         if pair.parent is not None:
             return (yield from fan_out(post, pair, reduction.room_for(operand)))
-    core = members[: 2 * spare : 2] + members[2 * spare :]
+    core = members[: 2 * spare : 2] + members[2 * spare :] if spare else members
     index = core.index(post.layout.rank)
-    bit = 1
+    bit: int = 1
     while bit < len(core):
         ticket = post.receive(core[index ^ bit], reduction.room_for(operand))
         post.send(core[index ^ bit], operand)
@@ -102,6 +107,59 @@ def ring_reduce(
         yield None
         partial = reduction.apply(own, post.payload(ticket))
     return partial
+
+
+def ring_allreduce(
+    post: Post,
+    members: list[int],
+    source: Memory,
+    target: Memory,
+    reduction: Reduction,
+    scratch: Memory | None,
+) -> Schedule[None]:
+    """Each piece goes round twice, gathering operands and then as the result, and moves on at once.
+
+    Operands arrive in the target, unless that is the source: fresh memory costs more in page faults than
+    the network does. They then pass through `scratch`, which holds `ROOMS` pieces.
+    """
+    size, index = len(members), members.index(post.layout.rank)
+    before, after = members[index - 1], members[(index + 1) % size]
+    own = _in_ring_order(source, size, index, reduction.itemsize)
+    results = _in_ring_order(target, size, index, reduction.itemsize)
+    count = len(own) // size
+    for piece in own[:count]:
+        post.send(after, piece)
+
+    rooms: list[Memory | None] = [None] * len(own)
+    if source.address() == target.address():
+        largest = max([piece.size for piece in own])
+        rooms = [*shares(allocate(ROOMS * largest) if scratch is None else scratch, ROOMS, 1)]
+    operands = deque(zip(own[count:], results[count:], strict=True))
+    arriving: deque[tuple[Ticket, Memory, Memory, Memory | None]] = deque()
+    while operands or arriving:
+        while operands and rooms:
+            (operand, result), room = operands.popleft(), rooms.pop()
+            ticket = post.receive(before, result if room is None else room.part(0, result.size))
+            arriving.append((ticket, operand, result, room))
+        ticket, operand, result, room = arriving.popleft()
+        yield ticket
+        arrived = post.payload(ticket)
+        combined = reduction.apply(operand, arrived) if room is None else reduction.apply(arrived, result)
+        post.send(after, place(combined, result))
+        rooms.append(room)
+
+    tickets = [post.receive(before, piece) for piece in results[:-count]]
+    for ticket, piece in zip(tickets[:-count], results, strict=False):
+        yield ticket
+        post.send(after, piece)
+    yield None
+
+
+def _in_ring_order(whole: Memory, size: int, index: int, itemsize: int) -> list[Memory]:
+    """The pieces of all blocks, as many of each, in the order that the member at `index` handles them."""
+    blocks = shares(whole, size, itemsize)
+    count = -(-blocks[0].size // RING_PIECE)
+    return [piece for step in range(size) for piece in shares(blocks[index - step], count, itemsize)]
 
 
 def ring_gather(post: Post, members: list[int], blocks: list[Memory]) -> Schedule[None]:

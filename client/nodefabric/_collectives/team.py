@@ -4,18 +4,19 @@
 from __future__ import annotations
 
 from time import monotonic
-from typing import Any
+from typing import Any, final
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import Cancelled, FabricError, PeerLost, Truncated
-from fabric_core.client.requests import Request
+from fabric_core.client.requests import SENDING, Request
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Layout
-from nodefabric._collectives.schedule import Schedule
+from nodefabric._collectives.schedule import Post, Schedule, Ticket
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._engine import Engine
 
 
+@final
 class Team:
     """Ranks that start the same collectives in the same order. It uses `context` and the one after.
 
@@ -46,18 +47,18 @@ class Team:
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
 
 
-class Run:
+@final
+class Run(Post):
     """One collective on one rank: the `Post` of its schedule, and what drives that schedule."""
 
     def __init__(self, team: Team, tag: int, label: str) -> None:
         self.team = team
-        self.layout: Layout = team.layout
+        self.layout = team.layout
         self.tag = tag
         self.label = label
         self.result: Any = None
         self._schedule: Any = None
         self._posted: list[Request] = []
-        self._buffers: dict[Request, Memory | None] = {}  # of receives
         self._awaited: list[Request] = []  # last first
         self._ended = False
         self._alarm: Request | None = None
@@ -66,26 +67,25 @@ class Run:
         self._stirred = False
         self._abandoned: BaseException | None = None
 
-    def send(self, rank: int, data: Memory) -> Request:
+    def send(self, rank: int, data: Memory) -> Ticket:
         team = self.team
         return self._track(team.engine.send(team.contacts[rank], data, self.tag, team.context, False))
 
-    def receive(self, rank: int, buffer: Memory | None) -> Request:
+    def receive(self, rank: int, buffer: Memory | None) -> Ticket:
         team = self.team
-        request = team.engine.receive(team.contacts[rank], self.tag, team.context, buffer)
-        self._buffers[request] = buffer
-        return self._track(request)
+        return self._track(team.engine.receive(team.contacts[rank], self.tag, team.context, buffer))
 
-    def payload(self, ticket: Request) -> Memory:
-        buffer: Memory | None = self._buffers[ticket]
-        if buffer is None:
-            assert ticket.memory is not None
-            return ticket.memory
-        return buffer if buffer.size == ticket.size else buffer.part(0, ticket.size)
+    def payload(self, ticket: Ticket) -> Memory:
+        request: Request = ticket
+        if request.memory is not None:
+            return request.memory
+        buffer: Memory = request.buffer  # type: ignore[assignment]
+        return buffer if buffer.size == request.size else buffer.part(0, request.size)
 
     def _track(self, request: Request) -> Request:
-        request.label = self.label
-        self._posted.append(request)
+        if not request.finished or request.kind != SENDING or request.error is not None:
+            request.label = self.label
+            self._posted.append(request)
         return request
 
     def complete(self, schedule: Schedule[Any], timeout: float | None = None) -> Any:
@@ -190,7 +190,7 @@ class Run:
         if request.cancelled:
             raise Cancelled(f"{self.label} was cut short, as the endpoint closed")
         if request.error is not None or self.team.guarded:
-            buffer = self._buffers.get(request)
+            buffer = request.buffer  # type: ignore[assignment]
             if buffer is not None and (request.error is not None or buffer.size != request.size):
                 raise SizeMismatch(request.size, buffer.size)
 
@@ -213,7 +213,7 @@ class Run:
             engine.cancel(self._alarm)
             if error is not None:
                 self._raise_alarm(error)
-        self._posted, self._awaited, self._buffers = [], [], {}
+        self._posted, self._awaited = [], []
         if self._whole is not None:
             engine.finish(self._whole, error)
 

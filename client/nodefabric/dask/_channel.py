@@ -142,10 +142,10 @@ class Channel:
 
     def _take(self, head: Request) -> bool:
         with self._lock:
-            if head.error is not None or head.arrival is None:
+            if head.error is not None or head.life is None:
                 self._end(str(head.error or "the endpoint has closed"))
                 return False
-            self._life = head.arrival.life
+            self._life = head.life
             if not head.size:
                 self._end("the other end has closed the comm")
                 return False

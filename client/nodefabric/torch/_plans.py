@@ -18,7 +18,6 @@ from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Schedule
 from nodefabric._collectives.spans import cut, joined, shares
 from nodefabric.torch._reductions import operation_for
-from nodefabric.torch._ring import MIN_BLOCK, SCRATCH, allreduce_in_place
 from nodefabric.torch._tensors import Outputs, check, same_type, source, view
 
 Plan = Callable[[Post], Schedule[Any]]
@@ -76,14 +75,10 @@ def allreduce(
             raise ValueError("sparse tensors can only be reduced with ReduceOp.SUM")
         return _sum_sparse(outputs, tensor)
     data = outputs.target(tensor)
-    large = layout.size > 1 and data.size >= MIN_BLOCK * layout.size
-    scratch = borrow_scratch(SCRATCH) if large else None
+    scratch = borrow_scratch(algorithms.SCRATCH) if algorithms.needs_scratch(layout, data.size) else None
 
     def plan(post: Post) -> Schedule[None]:
-        if scratch is None:
-            yield from algorithms.allreduce(post, data, data, operation.reduction)
-        else:
-            yield from allreduce_in_place(post, data, operation.reduction, scratch)
+        yield from algorithms.allreduce(post, data, data, operation.reduction, scratch)
         yield None
         operation.conclude(data, layout.size)
 

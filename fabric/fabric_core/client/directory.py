@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from typing import final
+
 from fabric_core.addresses import split_address
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.errors import LimitExceeded
@@ -11,6 +13,7 @@ from fabric_core.limits import MAX_LOOKUPS, NEVER
 from fabric_core.ring.records import BIND
 
 
+@final
 class Directory:
     def __init__(self, desk: Desk, node: str, connect_timeout: int) -> None:
         self.contacts: dict[str, Contact] = {}  # under every spelling that was used
@@ -19,6 +22,13 @@ class Directory:
         self._node = node
         self._connect_timeout = connect_timeout
         self._asking = 0
+        self._recent: Life | None = None
+
+    def life(self, handle: int) -> Life:
+        life: Life | None = self._recent
+        if life is None or life.handle != handle:
+            life = self._recent = self.lives[handle]
+        return life
 
     def contact(self, address: str) -> Contact:
         contact: Contact | None = self.contacts.get(address)
@@ -54,7 +64,7 @@ class Directory:
     def bound(self, address: str, handle: int) -> list[Request]:
         """Returns the requests that waited, in order."""
         contact = self.contact(address)
-        contact.life = self.lives[handle] = Life(contact, handle)
+        contact.life = self._recent = self.lives[handle] = Life(contact, handle)
         self._answered(contact)
         waiting = list(contact.unbound.values())
         contact.unbound.clear()

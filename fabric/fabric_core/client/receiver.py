@@ -8,7 +8,7 @@ from typing import final
 from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.directory import Directory
 from fabric_core.client.errors import Truncated
-from fabric_core.client.requests import CLAIMING, PROBING, Arrival, Desk, Request
+from fabric_core.client.requests import CLAIMING, PROBING, RECEIVING, Arrival, Desk, Request
 from fabric_core.matching import Posted, Unexpected
 from fabric_core.native.memory import Memory, allocate, borrow
 from fabric_core.ring.layout import POSTED
@@ -72,13 +72,10 @@ class Receiver:
 
     def arrive(self, record: Record, life: Life) -> None:
         """Take a SEND or an OFFER."""
-        arrival = Arrival()
         self._arrivals += 1
-        arrival.order = self._arrivals
-        arrival.life = life
-        arrival.context = record.context
-        arrival.source = life.contact.number
-        arrival.tag = record.tag
+        if record.kind == SEND and self._deliver(record, life):
+            return
+        arrival = _arrival(life, record.context, record.tag, self._arrivals)
         if record.kind == SEND:
             arrival.size = record.length
             arrival.memory = record.memory.clone(record.start, record.length)
@@ -89,6 +86,23 @@ class Receiver:
             arrival.bufferable = record.flags & BUFFERABLE != 0
             self.offers[arrival.ticket] = arrival
         self._place(arrival)
+
+    def _deliver(self, record: Record, life: Life) -> bool:
+        """Copy a payload straight from the ring, if a receive with room for it is the first to fit."""
+        receive: Request | None = self.posted.match(record.context, life.contact.number, record.tag)  # type: ignore[assignment]
+        if receive is None or receive.kind != RECEIVING:
+            return False
+        if receive.memory is None:
+            receive.memory = record.memory.clone(record.start, record.length)
+        elif record.length <= receive.memory.size:
+            receive.memory.copy(0, record.memory, record.start, record.length)
+        else:
+            return False
+        self.unpost(receive)
+        receive.arrived = self._arrivals
+        self._desk.receipt(life.handle, record.length)
+        self._report(receive, life, record.tag, record.length, None)
+        return True
 
     def _place(self, arrival: Arrival) -> None:
         while True:
@@ -107,7 +121,9 @@ class Receiver:
             arrival.claimed = receive.kind == CLAIMING
             self._conclude(receive, arrival, None)
         elif arrival.withdrawn:
-            self._conclude(receive, arrival, _sender_of(arrival).lost("it took the message back, or died"))
+            self._conclude(
+                receive, arrival, _life_of(arrival).contact.lost("it took the message back, or died")
+            )
         elif receive.memory is not None and arrival.size > receive.memory.size:
             self._truncate(receive, arrival, receive.memory.size)
         elif not arrival.ticket:
@@ -134,7 +150,7 @@ class Receiver:
             if arrival.memory is None:
                 self._desk.writer.tell(DECLINE, arrival.ticket, 0)
         self._repay(arrival)
-        source = _sender_of(arrival).address
+        source = _life_of(arrival).contact.address
         text = f'a message of {arrival.size} bytes from "{source}" does not fit a buffer of {room}'
         self._conclude(receive, arrival, Truncated(text, arrival.size))
 
@@ -144,9 +160,13 @@ class Receiver:
             self._desk.receipt(arrival.life.handle, arrival.size)
 
     def _conclude(self, receive: Request, arrival: Arrival, error: BaseException | None) -> None:
-        receive.contact = _sender_of(arrival)
-        receive.tag = arrival.tag
-        receive.size = arrival.size
+        self._report(receive, _life_of(arrival), arrival.tag, arrival.size, error)
+
+    def _report(self, receive: Request, life: Life, tag: int, size: int, error: BaseException | None) -> None:
+        receive.life = life
+        receive.contact = life.contact
+        receive.tag = tag
+        receive.size = size
         self._desk.finish(receive, error)
 
     # Transfers.
@@ -191,13 +211,15 @@ class Receiver:
         arrival.withdrawn = True
         arrival.memory = None
         receive = arrival.receive
-        if arrival.cell is not None:
+        if arrival.is_queued():
             self.unexpected.remove(arrival)
             if may_have_returned:
                 self._drop_after(arrival)
         elif receive is not None and record.flags & FAILED:
             reason = arrival.life.ending if arrival.life is not None else ""
-            self._conclude(receive, arrival, _sender_of(arrival).lost(reason or "it died in mid-message"))
+            self._conclude(
+                receive, arrival, _life_of(arrival).contact.lost(reason or "it died in mid-message")
+            )
         elif receive is not None and arrival.claimed:
             self.pair(receive, arrival)
         elif receive is not None:
@@ -241,7 +263,11 @@ class Receiver:
     def put_back(self, receive: Request) -> None:
         """Undo a receive that has finished, but whose result nobody will see."""
         arrival = receive.arrival
+        if receive.arrived and receive.life is not None:
+            arrival = _arrival(receive.life, receive.context, receive.tag, receive.arrived)
+            arrival.size = receive.size
         receive.arrival = None
+        receive.arrived = 0
         if arrival is None or receive.error is not None or arrival.withdrawn:
             return
         if receive.kind != CLAIMING:
@@ -251,9 +277,19 @@ class Receiver:
         self._place(arrival)
 
 
-def _sender_of(arrival: Arrival) -> Contact:
+def _arrival(life: Life, context: int, tag: int, order: int) -> Arrival:
+    arrival = Arrival()
+    arrival.life = life
+    arrival.context = context
+    arrival.source = life.contact.number
+    arrival.tag = tag
+    arrival.order = order
+    return arrival
+
+
+def _life_of(arrival: Arrival) -> Life:
     assert arrival.life is not None
-    return arrival.life.contact
+    return arrival.life
 
 
 def _payload_of(arrival: Arrival) -> Memory:

@@ -11,9 +11,9 @@ from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MAX_REQUESTS
 from fabric_core.matching import ANY, Entry
 from fabric_core.native.memory import Memory
-from fabric_core.ring.layout import MESSAGE_COST, PENDING, SUBMIT_RING, SUBMIT_WORDS
-from fabric_core.ring.records import TAKEN
-from fabric_core.ring.ring import RingWriter
+from fabric_core.ring.layout import MESSAGE_COST, PENDING, RECEIPTS, SUBMIT_RING, SUBMIT_WORDS
+from fabric_core.ring.records import RUN_COUNT_MASK, RUN_HANDLE_SHIFT, RUN_SIZE_MASK, RUN_SIZE_SHIFT, TAKEN
+from fabric_core.ring.ring import QUIET, RingWriter
 
 # Kinds of request.
 SENDING: Final = 0
@@ -32,7 +32,6 @@ class Arrival(Entry):
     """A message that no receive has finished with."""
 
     def __init__(self) -> None:
-        self.cell = None  # of what `Entry` sets, the rest is filled in before use
         self.life: Life | None = None
         self.size = 0
         self.memory: Memory | None = None  # the payload, or where it is being put
@@ -50,8 +49,7 @@ class Request(Entry):
     """One operation. When a receive or probe finishes, `contact`, `tag` and `size` describe its message."""
 
     def __init__(self) -> None:
-        self.cell = None
-        self.kind = SENDING
+        self.kind = 0
         self.finished = False
         self.cancelled = False
         self.error: BaseException | None = None
@@ -66,7 +64,8 @@ class Request(Entry):
         self.memory: Memory | None = None  # its bytes while in use; after a receive without one, the payload
         self.place = -1  # of the buffer, if it is in shared memory
         self.deadline = 0  # for the contact to have a life
-        self.life: Life | None = None
+        self.life: Life | None = None  # a send's receiver, or the sender of what a receive took
+        self.arrived = 0  # that message's order, if it never needed an `Arrival`
         self.synchronous = False
         self.message = 0  # of a send, once offered
         self.matched = False
@@ -111,26 +110,23 @@ class Desk:
         self.finishes = 0
         self.to_notify: list[Request] = []  # finished, with callbacks that the driver must run
         self.failed_sends: list[Request] = []
-        self.batching = False  # receipts may wait for `post_receipts`
-        self._receipts = 0
-        self._receipt_handle = 0
-        self._receipt_size = 0
 
     def receipt(self, handle: int, size: int) -> None:
-        """Tell the daemon that a message was received. A run of alike messages shares one record."""
-        if handle != self._receipt_handle or size != self._receipt_size:
-            self.post_receipts()
-            self._receipt_handle = handle
-            self._receipt_size = size
-        self._receipts += 1
-        if not self.batching:
-            self.post_receipts()
+        """Tell the daemon that a message was received. It collects a short run of them by itself."""
+        alike: int = handle << RUN_HANDLE_SHIFT | size << RUN_SIZE_SHIFT
+        run: int = self.arena.exchange(RECEIPTS, 0)
+        if run & ~RUN_COUNT_MASK != alike:
+            self._post(run)
+            run = alike
+        if _weight(run + 1) < QUIET:
+            self.arena.publish(RECEIPTS, run + 1)
+        else:
+            self._post(run + 1)
 
-    def post_receipts(self) -> None:
-        if self._receipts:
-            self.writer.start(TAKEN, self._receipt_handle, self._receipts).size = self._receipt_size
-            self.writer.put_quietly(self._receipts * (self._receipt_size + MESSAGE_COST))
-            self._receipts = 0
+    def _post(self, run: int) -> None:
+        if run:
+            self.writer.start(TAKEN, 0, run)
+            self.writer.put_quietly(_weight(run))
 
     def admit(self, request: Request) -> None:
         if self.pending >= MAX_REQUESTS:
@@ -181,3 +177,8 @@ class Desk:
             send.seen = send.contact is unseen[0].contact
         self.failed_sends = unseen
         return unseen[0].error if unseen else None
+
+
+def _weight(run: int) -> int:
+    """What its messages cost their sender's budget."""
+    return (run & RUN_COUNT_MASK) * ((run >> RUN_SIZE_SHIFT & RUN_SIZE_MASK) + MESSAGE_COST)

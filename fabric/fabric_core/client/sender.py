@@ -41,6 +41,14 @@ class Sender:
         self._buffered_count = 0
         self._buffered_bytes = 0
 
+    def send_at_once(self, contact: Contact, payload: Memory, context: int, tag: int) -> bool:
+        """Complete a standard send that needs no request. If it does need one, nothing has happened."""
+        life = contact.life
+        if life is None or contact.discard is not None or self.backlog.count:
+            return False
+        small = payload.size <= min(self._eager_limit, MAX_INLINE)
+        return small and self._has_budget() and self._inline(life, payload, context, tag)
+
     def start(self, send: Request, contact: Contact) -> None:
         discard: Request | None = contact.discard
         if discard is not None:
@@ -78,30 +86,39 @@ class Sender:
             return True
         eager = send.size <= self._eager_limit and not send.synchronous
         if eager and send.size <= MAX_INLINE:
+            if self._has_budget():
+                written = self._inline(life, _bytes_of(send), send.context, send.tag)
+                if written:
+                    self._desk.finish(send, None)
+                return written
             send.place = -1  # a copy costs less than the round trips of sending in place
         bufferable = eager and send.place < 0
-        inline = bufferable and send.size <= MAX_INLINE and self._has_budget()
         writer = self._desk.writer
-        record = writer.start(SEND if inline else OFFER, life.handle, self._last_offer + 2)
+        record = writer.start(OFFER, life.handle, self._last_offer + 2)
         record.context = send.context
         record.tag = send.tag
-        if inline:
-            record.carry(_bytes_of(send), 0, send.size)
-        else:
-            record.size = send.size
-            record.flags = BUFFERABLE if bufferable else SHARED if send.place >= 0 else 0
-            record.place = max(send.place, 0)
+        record.size = send.size
+        record.flags = BUFFERABLE if bufferable else SHARED if send.place >= 0 else 0
+        record.place = max(send.place, 0)
         if not writer.try_put():
             return False
-        if inline:
-            self._charge(send)
-            self._hand_over(send, life)
-            return True
         send.message = self._last_offer = record.message
         self.offered[send.message] = send
         if bufferable:
             self.unbuffered.push(send)
             self._buffer_late()
+        return True
+
+    def _inline(self, life: Life, payload: Memory, context: int, tag: int) -> bool:
+        """Write envelope and payload as one record. False if the ring is full."""
+        record = self._desk.writer.start(SEND, life.handle, 0)
+        record.context = context
+        record.tag = tag
+        record.carry(payload, 0, payload.size)
+        if not self._desk.writer.try_put():
+            return False
+        self._charge(payload.size)
+        life.handed += 1
         return True
 
     def _has_budget(self) -> bool:
@@ -112,9 +129,9 @@ class Sender:
             arena.size,
         )
 
-    def _charge(self, send: Request) -> None:
+    def _charge(self, size: int) -> None:
         self._buffered_count += 1
-        self._buffered_bytes += send.size
+        self._buffered_bytes += size
 
     def _hand_over(self, send: Request, life: Life) -> None:
         """The last byte is written. The send may return once it would outlive this process."""
@@ -147,7 +164,7 @@ class Sender:
             record.carry(_bytes_of(send), offset, min(send.size - offset, MAX_INLINE))
             writer.put()
         del self.offered[send.message]
-        self._charge(send)
+        self._charge(send.size)
         self._hand_over(send, life)
 
     def fill(self, record: Record) -> None:

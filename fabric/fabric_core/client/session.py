@@ -84,7 +84,7 @@ class Session:
         if RECEIVING <= request.kind <= CLAIMING:
             if request.arrival is not None:
                 self.receiver.pair(request, request.arrival)
-            elif request.cell is None:
+            elif not request.is_queued():
                 self.receiver.start(request)
         elif contact is None:
             self.others[request.order] = request
@@ -184,7 +184,7 @@ class Session:
 
     def conclude(self, request: Request, error: BaseException | None, cancelled: bool) -> None:
         """Finish a request that has no transfer under way."""
-        if request.cell is not None:
+        if request.is_queued():
             self.receiver.unpost(request)
         self.others.pop(request.order, None)
         request.cancelled = cancelled and not request.finished
@@ -193,16 +193,13 @@ class Session:
     def step(self) -> None:
         """Take records from the daemon, until about a piece has been copied."""
         work: int = 0
-        self.desk.batching = True
         while work < MAX_CHUNK and (record := self.completions.next()) is not None:
             work += RECORD_COST + record.length
             if record.kind in (SEND, OFFER):
-                self.receiver.arrive(record, self.directory.lives[record.handle])
+                self.receiver.arrive(record, self.directory.life(record.handle))
             else:
                 work += record.size if record.kind in (FILL, DRAIN) else 0
                 self._take(record)
-        self.desk.batching = False
-        self.desk.post_receipts()
         if self.completions.release():
             self.behind = True
             self.desk.writer.tell(ROOM, 0, 0)

@@ -1,5 +1,20 @@
+# cython: nonecheck=False
+# The accessors are defined here so that every module inlines them.
+
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memmove
+
+cdef extern from "<endian.h>" nogil:
+    uint64_t htole64(uint64_t)
+    uint64_t le64toh(uint64_t)
+
+cdef extern from * nogil:
+    enum: __ATOMIC_ACQUIRE, __ATOMIC_RELEASE, __ATOMIC_SEQ_CST
+    int64_t __atomic_load_n(int64_t*, int)
+    void __atomic_store_n(int64_t*, int64_t, int)
+    int64_t __atomic_exchange_n(int64_t*, int64_t, int)
+    bint unlikely(bint)
 
 
 @cython.final
@@ -12,16 +27,47 @@ cdef class Memory:
     cdef Py_buffer* lent
     cdef int64_t small[2]
 
-    cdef char* at(self, int64_t offset, int64_t length) except NULL
-    cpdef int64_t address(self) noexcept
+    cdef int refuse(self, int64_t offset, int64_t length) except -1
+
+    cdef inline char* at(self, int64_t offset, int64_t length) except NULL:
+        if unlikely(<uint64_t>offset > <uint64_t>self.size or <uint64_t>length > <uint64_t>(self.size - offset)):
+            self.refuse(offset, length)
+            return NULL
+        return self.base + offset
+
+    cpdef inline int64_t address(self) noexcept:
+        return <int64_t>self.base
+
+    cpdef inline int64_t get(self, int64_t offset) except? -1:
+        cdef uint64_t value
+        memcpy(&value, self.at(offset, 8), 8)
+        return <int64_t>le64toh(value)
+
+    cpdef inline int put(self, int64_t offset, int64_t value) except -1:
+        cdef uint64_t little = htole64(<uint64_t>value)
+        memcpy(self.at(offset, 8), &little, 8)
+        return 0
+
+    cpdef inline int put4(self, int64_t offset, int64_t a, int64_t b, int64_t c, int64_t d) except -1:
+        cdef uint64_t[4] little = [htole64(a), htole64(b), htole64(c), htole64(d)]
+        memcpy(self.at(offset, 32), little, 32)
+        return 0
+
+    cpdef inline int64_t acquire(self, int64_t offset) except? -1:
+        return __atomic_load_n(<int64_t*>self.at(offset, 8), __ATOMIC_ACQUIRE)
+
+    cpdef inline int publish(self, int64_t offset, int64_t value) except -1:
+        __atomic_store_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_RELEASE)
+        return 0
+
+    cpdef inline int64_t exchange(self, int64_t offset, int64_t value) except? -1:
+        return __atomic_exchange_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_SEQ_CST)
+
+    cpdef inline int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1:
+        memmove(self.at(offset, length), source.at(start, length), length)
+        return 0
+
     cpdef bint is_heap(self) noexcept
-    cpdef int64_t get(self, int64_t offset) except? -1
-    cpdef int put(self, int64_t offset, int64_t value) except -1
-    cpdef int64_t acquire(self, int64_t offset) except? -1
-    cpdef int publish(self, int64_t offset, int64_t value) except -1
-    cpdef int64_t exchange(self, int64_t offset, int64_t value) except? -1
-    cpdef int put4(self, int64_t offset, int64_t a, int64_t b, int64_t c, int64_t d) except -1
-    cpdef int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1
     cpdef Memory clone(self, int64_t offset, int64_t length)
     cpdef Memory part(self, int64_t offset, int64_t length, object keep=*)
     cpdef bytes read(self, int64_t offset, int64_t length)

@@ -12,8 +12,8 @@ from typing import Final
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE, MIB, MILLISECOND, NEVER
 from fabric_core.node.state import CREDIT_POOL, Channel, Home, Mailbox, Presence
-from fabric_core.ring.layout import REFUNDED_BYTES, REFUNDED_COUNT, WANTS_REFUND, may_buffer
-from fabric_core.ring.records import ROOM
+from fabric_core.ring.layout import RECEIPTS, REFUNDED_BYTES, REFUNDED_COUNT, WANTS_REFUND, may_buffer
+from fabric_core.ring.records import ROOM, RUN_COUNT_MASK, RUN_HANDLE_SHIFT, RUN_SIZE_MASK, RUN_SIZE_SHIFT
 from fabric_core.wire.frames import RELEASE, Frame
 
 FREE_PAYLOAD: Final = 256  # costs about what a bare envelope does, so it needs no credit
@@ -60,8 +60,21 @@ def grant(home: Home, presence: Presence) -> int:
     return more
 
 
-def taken(channel: Channel, count: int, size: int) -> None:
-    """The local client has received `count` messages, each of which came with `size` bytes."""
+def collect_receipts(mailbox: Mailbox) -> bool:
+    """Take the run of receipts that is in no record yet. Returns whether there was one."""
+    if not mailbox.attached or not mailbox.arena.acquire(RECEIPTS):
+        return False
+    taken(mailbox, mailbox.arena.exchange(RECEIPTS, 0))
+    return True
+
+
+def taken(mailbox: Mailbox, run: int) -> None:
+    """The local client has received a run of messages that came with their payloads."""
+    channel: Channel | None = mailbox.channels.get(run >> RUN_HANDLE_SHIFT)
+    if channel is None or not mailbox.open:  # closing has settled every receipt
+        return
+    count: int = run & RUN_COUNT_MASK
+    size: int = run >> RUN_SIZE_SHIFT & RUN_SIZE_MASK
     if not 0 < count <= channel.untaken_count or size > MAX_INLINE or count * size > channel.untaken_bytes:
         raise ProtocolError("a receipt for a message that was never delivered")
     channel.untaken_count -= count

@@ -9,14 +9,14 @@ from fabric_core.addresses import split_address
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_INLINE, MAX_LOOKUPS, MAX_REQUESTS, NEVER
 from fabric_core.native.memory import Memory, borrow
-from fabric_core.node.credits import release_all, taken
+from fabric_core.node.credits import collect_receipts, release_all, taken
 from fabric_core.node.flushing import flush
 from fabric_core.node.lives import begin, end, expire_lookups, look_up
 from fabric_core.node.observer import Observer
 from fabric_core.node.peers import join, new_peer, tick_peer
 from fabric_core.node.receiving import accept, decline, drained, redirect
 from fabric_core.node.sending import filled, offer, orphan_sends, part, send, withdraw
-from fabric_core.node.state import Channel, Home, Mailbox, Peer, Settings
+from fabric_core.node.state import Home, Mailbox, Peer, Settings
 from fabric_core.ring.layout import RING_SIZE, stamp
 from fabric_core.ring.records import (
     ACCEPT,
@@ -152,6 +152,8 @@ class Node:
             last = mailbox.submissions.head + RING_SIZE
             while sound and mailbox.submissions.head < last and self.serve(mailbox):
                 pass
+            if sound:
+                collect_receipts(mailbox)
         except ProtocolError as error:
             reason = f"it sent {error}"
         orphan_sends(mailbox)
@@ -168,9 +170,7 @@ class Node:
             if record.kind == SEND:
                 send(mailbox, record)
             elif record.kind == TAKEN:
-                channel: Channel | None = mailbox.channels.get(record.handle)
-                if channel is not None and mailbox.open:  # closing has settled every receipt
-                    taken(channel, record.message, record.size)
+                taken(mailbox, record.message)
             else:
                 self._obey(mailbox, record)
         if not count:
@@ -183,7 +183,13 @@ class Node:
             raise ProtocolError("a corrupt position for its completion ring")
         return True
 
+    def audit(self, mailbox: Mailbox) -> bool:
+        """`serve`, with the receipts that ring no bell. A driver calls it while `awaits_receipts`."""
+        served = mailbox.attached and self.serve(mailbox)
+        return collect_receipts(mailbox) or served
+
     def _obey(self, mailbox: Mailbox, record: Record) -> None:
+        collect_receipts(mailbox)  # they may be older than this record
         kind = record.kind
         if kind == FILLED:
             filled(mailbox, record)
@@ -217,6 +223,7 @@ class Node:
         elif kind == WITHDRAW:
             withdraw(mailbox, record)
         elif kind == ECHO:
+            self._local.trunk.flush()  # what it has sent to this node is delivered ahead of the answer
             mailbox.writer().tell(ECHO, record.message, 0)
         elif kind == FLUSH:
             flush(mailbox, record.message)

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.node.credits import released
@@ -32,17 +32,21 @@ from fabric_core.wire.frames import (
 REDIAL_GRACE: Final = 500 * MILLISECOND
 
 
+@final
 class Dispatcher(Sink):
     """Takes each frame of one peer to the rule for its kind. What makes no sense is counted and dropped."""
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
+        self._recent: Channel | None = None
 
     def dispatch(self, frame: Frame) -> None:
         if frame.kind > RELEASE:
             sound = self._about_names(frame)
         else:
-            channel = self._channel(frame)
+            channel: Channel | None = self._recent
+            if channel is None or not _joins(channel, frame):
+                channel = self._recent = self._channel(frame)
             sound = channel is None or self._on_channel(channel, frame)
         if not sound:
             self._peer.strays += 1
@@ -114,6 +118,13 @@ class Dispatcher(Sink):
 
     def goodbye(self) -> None:
         give_up(self._peer, "its daemon was stopped", self._peer.epoch + 1)
+
+
+def _joins(channel: Channel, frame: Frame) -> bool:
+    """Whether a channel is between the frame's two lives, and both go on."""
+    remote = channel.remote
+    mailbox = channel.mailbox
+    return remote.life == frame.source and mailbox.life == frame.target and mailbox.open and not remote.ended
 
 
 def new_peer(home: Home, name: str) -> Peer:

@@ -98,7 +98,9 @@ def _channel_to(mailbox: Mailbox, handle: int) -> Channel | None:
     """None if that life has ended, which the client may not know yet."""
     if not mailbox.open:
         raise ProtocolError("a send after its close")
-    channel: Channel | None = mailbox.channels.get(handle)
+    channel: Channel | None = mailbox.recent
+    if channel is None or channel.remote.handle != handle:
+        channel = mailbox.recent = mailbox.channels.get(handle)
     return None if channel is None or channel.remote.ended else channel
 
 

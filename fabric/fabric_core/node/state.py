@@ -155,6 +155,7 @@ class Mailbox:
         self.send_reserve = Reserve(PIECES, count, piece)
         self.receive_reserve = Reserve(PIECES + count * piece, count, piece)
         self.channels: dict[int, Channel] = {}  # by handle
+        self.recent: Channel | None = None  # the last one sent on
         self.outgoing: dict[int, Outgoing] = {}  # by message
         self.incoming: dict[int, Incoming] = {}  # by ticket
         self.filling: Fifo[Segment] = Fifo()  # pieces that the client was asked to fill

@@ -15,6 +15,7 @@ IDENTITY: Final = 0
 REFUNDED_COUNT: Final = 64  # buffered sends that are no longer the sender's burden; by the daemon
 REFUNDED_BYTES: Final = 72
 WANTS_REFUND: Final = 128  # set by the client, cleared by the daemon
+RECEIPTS: Final = 136  # a run that is in no record yet; whichever side swaps it out has it
 PENDING: Final = 192  # unfinished requests; by the client
 POSTED: Final = 200  # of those, receives and probes that wait for a match
 ATTENDING: Final = 208  # 1 while a thread waits on the completion ring

@@ -17,7 +17,7 @@ PART: Final = 4  # the payload is `message`'s bytes from `offset`
 ROOM: Final = 5  # what the other side waited for, in a ring or its budget, is free
 # From the client.
 BIND: Final = 6  # look up the address in the payload, for `size` microseconds
-TAKEN: Final = 7  # `message` SENDs, each of `size` bytes, were received
+TAKEN: Final = 7  # the SENDs of the run in `message` were received
 ACCEPT: Final = 8  # fetch `message`; to `place` if it is SHARED
 DECLINE: Final = 9  # consume `message` without its payload
 REDIRECT: Final = 10  # stop writing `message` to its `place`
@@ -50,6 +50,12 @@ LONG_HEADER: Final = 64
 # A place is a region and an offset in it. Region 0 is the arena.
 OFFSET_BITS: Final = 40
 OFFSET_MASK: Final = (1 << OFFSET_BITS) - 1
+
+# A run is a number of received SENDs with one handle and size: from the top, the handle, size and count.
+RUN_HANDLE_SHIFT: Final = 25
+RUN_SIZE_SHIFT: Final = 8
+RUN_SIZE_MASK: Final = (1 << RUN_HANDLE_SHIFT - RUN_SIZE_SHIFT) - 1
+RUN_COUNT_MASK: Final = (1 << RUN_SIZE_SHIFT) - 1
 
 
 @final

@@ -13,7 +13,7 @@ from fabric_core.ring.layout import ASLEEP, HEAD, RING_SIZE, TAIL, WANTS_ROOM
 from fabric_core.ring.records import PAD, Record, footprint
 
 BLOCK: Final = 32 * KIB
-QUIET: Final = 32 * KIB
+QUIET: Final = 32 * KIB  # the weight of quiet records that is worth a bell
 
 
 @final

@@ -120,6 +120,9 @@ class Scheduler:
     def _choose(self, size: int, now: int) -> Link | None:
         """Among the healthy links of the best priority that have room, the one that would deliver first."""
         small = size <= SMALL
+        if small and len(self._links) == 1:
+            only: Link = self._links[0]
+            return only if not only.suspect and self._has_room(only, HEADROOM, now) else None
         best: Link | None = None
         best_rank: int = NEVER
         best_time: float = 0
@@ -135,8 +138,7 @@ class Scheduler:
                 soonest = NEVER
             gauge = link.gauge
             soonest = min(soonest, _draining(link, size))
-            limit: int = gauge.window if now < self._short_until else gauge.window + gauge.depth
-            if link.blocked or gauge.in_flight - limit >= (HEADROOM if small else 0):
+            if not self._has_room(link, HEADROOM if small else 0, now):
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
             if small and link is self._favourite:
@@ -151,6 +153,11 @@ class Scheduler:
         elif _draining(best, size) > 2 * soonest + SLACK:
             return None  # it would hold up its message, and all behind it, for longer than waiting does
         return best
+
+    def _has_room(self, link: Link, headroom: int, now: int) -> bool:
+        gauge = link.gauge
+        limit: int = gauge.window if now < self._short_until else gauge.window + gauge.depth
+        return not link.blocked and gauge.in_flight - limit < headroom
 
     def pending(self) -> list[Frame]:
         """Every frame that may yet be written."""

@@ -45,6 +45,16 @@ def check_communicators_never_see_each_others_messages(comm):
     MPI.Request.waitall(sends)
 
 
+def check_what_a_rank_sends_itself_is_there_at_the_first_test(comm):
+    for size in (0, 1, 100_000) * 20:
+        send = comm.Isend(bytes(size), comm.rank)
+        assert comm.Iprobe(comm.rank)
+        comm.Recv(bytearray(size), comm.rank)
+        send.Wait()
+        requests = [comm.Irecv(bytearray(size), comm.rank), comm.Isend(bytes(size), comm.rank)]
+        assert MPI.Request.Testsome(requests) == [0, 1]
+
+
 def check_a_synchronous_send_waits_for_its_receive(comm):
     before, after = ring(comm)
     send = comm.Issend(b"x", after)

@@ -1,0 +1,1 @@
+from fabric_core.native.memory cimport Memory
