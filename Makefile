@@ -4,6 +4,11 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CYTHON_CACHE_DIR ?= $(CURDIR)/.cache/cython
+# The tests of installing compile everything again, which ccache makes almost free.
+export CCACHE_DIR ?= $(CURDIR)/.cache/ccache
+ifneq ($(shell command -v ccache),)
+export CC := ccache $(CC)
+endif
 # With it, every daemon and rank that a test starts would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -44,7 +49,7 @@ clean: ## remove .venv and everything built
 
 define install
 $(PYTHON) -m venv $(VENV)
-$(VENV)/bin/pip install -q --upgrade setuptools 'cython<4'
+$(VENV)/bin/pip install -q --upgrade setuptools 'cython>=3.3,<4'
 $(VENV)/bin/pip install -q --no-build-isolation -e .
 endef
 

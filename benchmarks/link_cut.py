@@ -1,16 +1,22 @@
-"""The longest stall of a checked stream while each of four TCP rails is cut in turn, and its throughput."""
+"""The longest stall while each of four rails is cut in turn, and throughput through a cut beside Open MPI."""
 
+import subprocess
 import time
 
+from benchmarks import ROOT
+from benchmarks.kit import open_mpi
 from benchmarks.kit.report import Report
 from benchmarks.kit.testbed import MBIT, testbed
-from harness.daemons import until
-from harness.namespaces import links_of
+from harness.daemons import Daemon, until
+from harness.namespaces import Rail, Testbed, links_of
 from harness.streams import CheckedStream
 
 RAILS = 4
 SPEED = 250
-STEP = 0.1
+STEP = 0.2
+SIZE = 256 << 10
+MARKS = {"black hole": 2.0, "repair": 4.0}
+END = 8.0
 CUTS = {
     "downed": lambda rail: rail.down("b"),
     "reset": lambda rail: rail.reset(),
@@ -19,32 +25,71 @@ CUTS = {
 }
 
 
-def run(report: Report) -> None:
-    with testbed() as bed:
-        a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED)
-        for how, cut in CUTS.items():
-            with CheckedStream(a, b) as stream:
-                stream.advance()
-                start = time.monotonic()
-                for rail in bed.rails:
-                    cut(rail)
-                    time.sleep(0.7)
-                    rail.heal()
-                    until(lambda: len(links_of(a, state="up", suspect=False)) == RAILS)
-                    stream.advance()
-            report.figure(f"longest stall, each rail {how}", stream.longest_stall(start), "s", at_most=0.5)
-
-        with CheckedStream(a, b, sizes=[256 << 10]) as stream:
+def longest_stall(bed: Testbed, a: Daemon, b: Daemon, how: str) -> float:
+    with CheckedStream(a, b) as stream:
+        stream.advance()
+        start = time.monotonic()
+        for rail in bed.rails:
+            CUTS[how](rail)
+            time.sleep(0.7)
+            rail.heal()
+            until(lambda: len(links_of(a, state="up", suspect=False)) == RAILS)
             stream.advance()
-            start = time.monotonic()
-            marks = {}
-            for event, act in (("black hole", bed.rails[0].black_hole), ("repair", bed.rails[0].heal)):
-                time.sleep(2)
-                act()
-                marks[event] = time.monotonic() - start
-            time.sleep(3)
-        moments = [step * STEP for step in range(int(7 / STEP))]
-        series = [(moment, stream.rate(start + moment, start + moment + STEP) / MBIT) for moment in moments]
-        report.plot("link-cut", "seconds", "Mbit/s", {"nodefabric": series}, marks=marks)
-        rate = stream.rate(start + marks["black hole"], start + marks["repair"]) / MBIT
-        report.figure("rate during a cut", rate, "Mbit/s", peer=("the rails left", (RAILS - 1) * SPEED))
+    return float(stream.longest_stall(start))
+
+
+def cut_and_repair(rail: Rail) -> float:
+    """Returns when it began."""
+    start = time.monotonic()
+    for moment, act in zip((*MARKS.values(), END), (rail.black_hole, rail.heal, None), strict=True):
+        time.sleep(start + moment - time.monotonic())
+        if act:
+            act()
+    return start
+
+
+def ours(bed: Testbed, a: Daemon, b: Daemon) -> list[float]:
+    """When each message arrived."""
+    with CheckedStream(a, b, sizes=[SIZE]) as stream:
+        stream.advance()
+        start = cut_and_repair(bed.rails[0])
+    return [moment - start for moment, _ in stream.arrivals]
+
+
+def theirs(transport: str) -> list[float]:
+    with testbed() as bed:
+        rails = [bed.add_rail("a", "b", mbit=SPEED) for _ in range(RAILS)]
+        mpirun = open_mpi.across(bed, transport, rails, bed.add_rail("a", "b"))
+        program = [open_mpi.python(), str(ROOT / "benchmarks" / "programs" / "mpi_stream.py"), str(SIZE)]
+        log = bed.folder / "arrivals"
+        with log.open("w") as output, subprocess.Popen(mpirun + program, stdout=output) as job:
+            try:
+                until(lambda: log.stat().st_size > 2000)
+                start = cut_and_repair(rails[0])
+                return [float(line) - start for line in log.read_text().split("\n")[:-1]]
+            finally:
+                job.terminate()
+
+
+def mbit(arrivals: list[float], start: float, end: float) -> float:
+    return sum(start <= moment < end for moment in arrivals) * SIZE / (end - start) / MBIT
+
+
+def run(report: Report) -> None:
+    for kind, hows in (("udp", ["downed", "black-holed"]), ("tcp", list(CUTS))):
+        with testbed() as bed:
+            a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind)
+            for how in hows:
+                stall = longest_stall(bed, a, b, how)
+                report.figure(f"longest stall, each {kind} rail {how}", stall, "s", at_most=0.5)
+            if kind == "tcp":
+                arrivals = {"nodefabric": ours(bed, a, b)}
+    arrivals |= {"Open MPI ob1": theirs("ob1"), "Open MPI on UCX": theirs("ucx")}
+    moments = [step * STEP for step in range(round(END / STEP))]
+    lines = {name: [(at, mbit(times, at, at + STEP)) for at in moments] for name, times in arrivals.items()}
+    report.plot("link-cut", "seconds", "Mbit/s", lines, marks=MARKS)
+    for name, times in arrivals.items():
+        rate = mbit(times, *MARKS.values())
+        report.figure(
+            f"rate during a cut, {name}", rate, "Mbit/s", peer=("the rails left", (RAILS - 1) * SPEED)
+        )

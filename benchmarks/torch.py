@@ -5,7 +5,9 @@ from functools import partial
 from benchmarks.kit import engines
 from benchmarks.kit.report import Report, size_text
 
-RAIL_MBIT = 400
+# By Mbit/s. Shaping the faster rails in both directions takes the kernel two whole cores, so that on a
+# small machine they measure its processor and not the transfer.
+GOALS = {200: 2.5, 400: None}
 
 
 def _race(jobs: engines.Jobs, rounds: int, job: str, **arguments: int) -> list[float]:
@@ -23,7 +25,8 @@ def run(report: Report) -> None:
             report.figure(
                 f"one link: all_reduce of {size_text(size)}", time, "ms", peer=("gloo", peer), at_most=1.1
             )
-    with engines.testbed(rails=4, mbit=RAIL_MBIT) as bed, engines.ranks(bed) as jobs:
-        time, peer = _race(jobs, 2, "train", width=1024, batch=8, steps=3)
-        what = f"4 rails of {RAIL_MBIT} Mbit/s: DDP"
-        report.figure(what, 1000 / time, "steps/s", peer=("gloo", 1000 / peer), at_least=2.5)
+    for mbit, goal in GOALS.items():
+        with engines.testbed(rails=4, mbit=mbit) as bed, engines.ranks(bed) as jobs:
+            time, peer = _race(jobs, 2, "train", width=1024, batch=8, steps=3)
+            what = f"4 rails of {mbit} Mbit/s: DDP"
+            report.figure(what, 1000 / time, "steps/s", peer=("gloo", 1000 / peer), at_least=goal)

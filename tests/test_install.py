@@ -1,4 +1,8 @@
-"""Each way of installing gives a compiled product that runs the demo, outside the checkout."""
+"""Each way of installing gives a compiled product that runs the demo, outside the checkout.
+
+The builds are not isolated, as Cython's cache holds only for one installation of Cython. That the declared
+build requirements suffice is shown by `make build`, which has nothing else.
+"""
 
 import json
 import os
@@ -12,17 +16,13 @@ from harness.ctl import ROOT, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-# Unoptimised, and through two caches, the builds stay cheap.
-CHEAP = {
-    "CFLAGS": "-O0 -g0",
-    "CC": "ccache cc" if shutil.which("ccache") else "cc",
-    "CCACHE_DIR": str(ROOT / ".cache/ccache"),
-    "CYTHON_CACHE_DIR": os.environ.get("CYTHON_CACHE_DIR", str(ROOT / ".cache/cython")),
-}
+PIP = (sys.executable, "-m", "pip")
+# Under `make test` the builds find their work in the caches of Cython and ccache. Without, -O0 is quicker.
+FLAGS = {} if "ccache" in os.environ.get("CC", "") else {"CFLAGS": "-O0 -g0"}
 
 
 def run(*command, cwd, **env):
-    env = environment(**CHEAP, PYTHONPATH="", **env)
+    env = environment(**FLAGS, PYTHONPATH="", **env)
     done = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -41,20 +41,10 @@ def source(tmp_path):
     return copy
 
 
-def check_install(package, folder):
+def check_install(wheel, folder):
     scripts = folder / "venv/bin"
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        scripts / "python",
-        "install",
-        "--no-compile",
-        package,
-        cwd=folder,
-    )
+    run(*PIP, "--python", scripts / "python", "install", "--no-compile", wheel, cwd=folder)
     outside = {"cwd": folder, "PATH": f"{scripts}{os.pathsep}{os.defpath}"}
     demo = ("python", ROOT / "examples/sample_sort.py", 50_000)
     assert "result checked" in run("fabricctl", "run", "-n", 4, "--nodes", 2, *demo, **outside)
@@ -63,10 +53,10 @@ def check_install(package, folder):
 
 
 def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
-    # Cython's cache holds only for one installation of Cython, so this build uses ours.
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     check_install(*source.glob("dist/*.whl"), tmp_path)
 
 
 def test_install_from_a_git_url_runs_the_demo(source, tmp_path):
-    check_install(f"git+file://{source}", tmp_path)
+    run(*PIP, "wheel", "--no-build-isolation", "--no-deps", f"git+file://{source}", cwd=tmp_path)
+    check_install(*tmp_path.glob("*.whl"), tmp_path)

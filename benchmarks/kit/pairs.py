@@ -112,6 +112,14 @@ def mpi(transport: str, *options: str) -> Pair:
     return Pair(open_mpi.mpirun(2, transport, *options) + _program(open_mpi.python(), "mpi"))
 
 
+def forwarder() -> Pair:
+    """A client and a daemon for each node, in C, that do nothing but pass a ping on."""
+    program = ROOT / ".cache" / "forwarder"
+    program.parent.mkdir(exist_ok=True)
+    subprocess.run(["cc", "-O2", "-o", program, Path(PROGRAM).with_name("forwarder.c")], check=True)
+    return Pair([str(program), *map(str, cores())])
+
+
 def zmq(transport: str) -> Pair:
     """`transport` is zmq or zmq-asyncio."""
     with socket.create_server(("127.0.0.1", 0)) as trial:

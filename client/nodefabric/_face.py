@@ -149,8 +149,3 @@ class Face:
     def _has_died(self, source: Address | None) -> bool:
         contact = self._source(source)
         return contact is not None and contact.life is None and contact.ending != ""
-
-    def _adopt_ranks(self, addresses: list[str]) -> None:
-        self._ranks = [self._engine.contact(address) for address in addresses]
-        for rank, contact in enumerate(self._ranks):
-            contact.rank = rank

@@ -5,28 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nodefabric._attachment import Attachment
 from nodefabric._blocking import Endpoint
-from nodefabric._collectives.calls import Call, Calls
+from nodefabric._collectives.calls import Call
+from nodefabric._member import Member
 
 if TYPE_CHECKING:
     from nodefabric._types import Buffer
 
 
-class JoinedEndpoint(Endpoint):
+class JoinedEndpoint(Member, Endpoint):
     """An endpoint that knows its job. It takes a rank wherever it takes an address.
 
     All ranks call the same collectives in the same order. One that fails or times out on a rank
     raises on those that wait for it, and leaves its buffers undefined.
     """
-
-    def __init__(self, attachment: Attachment, rank: int, addresses: list[str]) -> None:
-        super().__init__(attachment)
-        self._adopt_ranks(addresses)
-        self.rank = rank
-        self.size = len(addresses)
-        self.addresses = addresses
-        self._calls = Calls(self._engine, self._ranks, rank)
 
     def barrier(self, timeout: float | None = None) -> None:
         """Returns once every rank has called it."""

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from harness.ctl import FABRICCTL
 from harness.jobs import endings, succeed
 
 pytestmark = pytest.mark.slow
@@ -64,18 +65,7 @@ except MPI.Exception:
 
 
 def test_the_launcher_exits_with_the_status_given_to_abort():
-    command = [
-        sys.executable,
-        "-m",
-        "fabricctl",
-        "run",
-        "-n",
-        "4",
-        "--nodes",
-        "2",
-        "--mpi4py",
-        sys.executable,
-    ]
+    command = [*FABRICCTL, "run", "-n", "4", "--nodes", "2", "--mpi4py", sys.executable]
     program = f"{PRELUDE}if comm.rank == 3: comm.Abort(42)\n{STUCK}"
     result = subprocess.run([*command, "-m", "mpi4py", "-c", program], capture_output=True, text=True)
     assert result.returncode == 42

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.ctl import FABRICCTL
 from harness.jobs import succeed
 
 HERE = Path(__file__).parent
@@ -51,18 +52,7 @@ def test_failure_2_probe_finds_every_message_though_datagrams_are_lost(testbed):
 
 
 def test_failure_3_ranks_start_as_their_daemons_do():
-    command = [
-        sys.executable,
-        "-m",
-        "fabricctl",
-        "run",
-        "-n",
-        "48",
-        "--nodes",
-        "4",
-        "--mpi4py",
-        sys.executable,
-    ]
+    command = [*FABRICCTL, "run", "-n", "48", "--nodes", "4", "--mpi4py", sys.executable]
     promise = "check_all_ranks_start_together"
     assert subprocess.check_output([*command, PROGRAMS, "failures", promise], text=True).split() == [promise]
 

@@ -141,6 +141,8 @@ def ring_allreduce(
             (operand, result), room = operands.popleft(), rooms.pop()
             ticket = post.receive(before, result if room is None else room.part(0, result.size))
             arriving.append((ticket, operand, result, room))
+            if not operands:  # each result comes only after its piece has left here
+                tickets = [post.receive(before, piece) for piece in results[:-count]]
         ticket, operand, result, room = arriving.popleft()
         yield ticket
         arrived = post.payload(ticket)
@@ -148,7 +150,6 @@ def ring_allreduce(
         post.send(after, place(combined, result))
         rooms.append(room)
 
-    tickets = [post.receive(before, piece) for piece in results[:-count]]
     for ticket, piece in zip(tickets[:-count], results, strict=False):
         yield ticket
         post.send(after, piece)

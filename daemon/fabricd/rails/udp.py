@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any, Final
 
 from fabric_core.config import RailConfig
@@ -10,7 +9,7 @@ from fabric_core.datagram.wire import Route
 from fabric_core.limits import KIB, MIB
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Agreement, Greeting
-from fabricd.rails import nics, udp_socket
+from fabricd.rails import datagrams, nics, udp_socket
 from fabricd.rails.base import Call, Rail, Switchboard, is_introduction
 from fabricd.rails.udp_wire import UdpWire
 
@@ -57,19 +56,7 @@ class UdpRail(Rail):
 
     async def dial(self, call: Call) -> None:
         route = self._wire.route(udp_socket.pack_address(call.target.address, call.target.port))
-        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-
-        def done(reason: str) -> None:
-            if not outcome.cancelled():
-                outcome.set_result(reason)
-
-        self._daemon.pump.touch()
-        attempt = self._wire.hub.dial(route, call.greeting, done, call.needed)
-        try:
-            if reason := await outcome:
-                raise OSError(reason)
-        finally:
-            attempt.cancel()
+        await datagrams.dial(self._daemon.pump, self._wire.hub, route, call)
 
     def report(self) -> dict[str, Any]:
         if self.failure:

@@ -1,6 +1,5 @@
 """The `ud` rail: one queue pair for all peers, with handshakes and reliability from the datagram layer."""
 
-import asyncio
 import time
 from typing import Annotated, Any, Final
 
@@ -12,6 +11,7 @@ from fabric_core.limits import MAX_PENDING_HANDSHAKES, SECOND
 from fabric_core.rc.demand import prefer_pairs
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Agreement, Greeting
+from fabricd.rails import datagrams
 from fabricd.rails.base import Call
 from fabricd.rails.verbs.device import depth_scale
 from fabricd.rails.verbs.ports import Address, Hop
@@ -46,19 +46,7 @@ class UdRail(VerbsRail):
         if not call.needed():
             return
         route = UdRoute(hop, neighbour, theirs.qpn, min(theirs.mtu, self.device.place.mtu))
-        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-
-        def done(reason: str) -> None:
-            if not outcome.cancelled():
-                outcome.set_result(reason)
-
-        self.switchboard.daemon.pump.touch()
-        attempt = self._hub.dial(route, call.greeting, done, call.needed)
-        try:
-            if reason := await outcome:
-                raise OSError(reason)
-        finally:
-            attempt.cancel()
+        await datagrams.dial(self.switchboard.daemon.pump, self._hub, route, call)
 
     def report(self) -> dict[str, Any]:
         if not self.is_open:

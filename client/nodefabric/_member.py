@@ -1,0 +1,21 @@
+"""What the blocking and the asyncio endpoint of a rank have in common."""
+
+from __future__ import annotations
+
+from nodefabric._attachment import Attachment
+from nodefabric._collectives.calls import Calls
+from nodefabric._face import Face
+
+
+class Member(Face):
+    """An endpoint that knows its job. It takes a rank wherever it takes an address."""
+
+    def __init__(self, attachment: Attachment, rank: int, addresses: list[str]) -> None:
+        super().__init__(attachment)
+        self.rank = rank
+        self.size = len(addresses)
+        self.addresses = addresses
+        self._ranks = [self._engine.contact(address) for address in addresses]
+        for number, contact in enumerate(self._ranks):
+            contact.rank = number
+        self._calls = Calls(self._engine, self._ranks, rank)

@@ -1,0 +1,27 @@
+"""What the rails on the datagram layer share."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fabric_core.datagram.hub import Hub
+from fabric_core.datagram.wire import Route
+from fabricd.pump import Pump
+from fabricd.rails.base import Call
+
+
+async def dial(pump: Pump, hub: Hub, route: Route, call: Call) -> None:
+    """Shake hands over `route`. Raises `OSError` with the reason if that fails."""
+    outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def done(reason: str) -> None:
+        if not outcome.cancelled():
+            outcome.set_result(reason)
+
+    pump.touch()
+    attempt = hub.dial(route, call.greeting, done, call.needed)
+    try:
+        if reason := await outcome:
+            raise OSError(reason)
+    finally:
+        attempt.cancel()
