@@ -20,6 +20,7 @@ Compiled modules may not import each other in a cycle.
 """
 
 import ast
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ MARK = "# compile: cython"
 # Only code that mypy checks calls these, and nobody asks them for their signatures.
 INTERNAL = ("fabric_core.", "fabricd.", "nodefabric._engine", "nodefabric._loop", "nodefabric._progress")
 LEAN = "# cython: binding=False, nonecheck=False"
+WARY = "-fsanitize" in os.environ.get("CFLAGS", "")  # the fuzzers are to find what would be a stray access
 FUTURE = "from __future__ import annotations"
 BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
 NUMBERS = ("int64_t", "double", "bint")
@@ -338,7 +340,7 @@ def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
             sources[name] = _write(target.with_suffix(".pyx"), path.with_suffix(".pyx").read_text())
         elif text.startswith(MARK) and (module := project.module(name)):
             _write(target.with_suffix(".pxd"), module.declarations())
-            directives = LEAN if name.startswith(INTERNAL) else MARK
+            directives = LEAN if name.startswith(INTERNAL) and not WARY else MARK
             sources[name] = _write(
                 target.with_suffix(".py"), module.specialised().replace(MARK, directives, 1)
             )

@@ -17,7 +17,7 @@ PACKAGES = ["openmpi=5", "ucx", "mpi4py", "numpy", "python=3.11"]
 TRANSPORTS = {
     "ob1": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include {nics}",
     "ucx": "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
-    "-x UCX_TLS=self,tcp -x UCX_NET_DEVICES={nics} -x UCX_MAX_RNDV_RAILS=4",
+    "-x UCX_TLS=self,tcp -x UCX_NET_DEVICES={nics} -x UCX_MAX_RNDV_RAILS=4 -x UCX_MAX_EAGER_RAILS=4",
     "sm": "--mca pml ob1 --mca btl self,sm",
 }
 
