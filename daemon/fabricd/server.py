@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import select
 import socket
 import struct
@@ -96,6 +97,20 @@ class Server:
         One that a restart interrupts at an `await` is run again by the new daemon, from its start.
         """
         self._commands[op] = handler, privileged
+
+    def deputise(self, pid: int, uid: int, wait: Callable[[], object]) -> None:
+        """Let a child of ours connect as `uid` until it exits. `wait` then reaps it. Raises `OSError`."""
+        loop = asyncio.get_running_loop()
+        exited = os.pidfd_open(pid)
+
+        def reap() -> None:
+            loop.remove_reader(exited)
+            os.close(exited)
+            del self.deputies[pid]  # before the pid can become another's
+            wait()
+
+        self.deputies[pid] = uid
+        loop.add_reader(exited, reap)
 
     def start(self, listener: socket.socket) -> None:
         listener.setblocking(False)

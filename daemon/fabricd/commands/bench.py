@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import os
 import subprocess
 import sys
 from typing import TYPE_CHECKING, Annotated, Final
@@ -51,8 +49,8 @@ class _Bench:
 
     def _start_echo(self, peer: str, order: _Order) -> str:
         """Returns why not, or else nothing."""
-        deputies = self._daemon.server.deputies
-        if len(deputies) >= MAX_ECHOES:
+        server = self._daemon.server
+        if len(server.deputies) >= MAX_ECHOES:
             return f"is answering {MAX_ECHOES} benchmarks already. Try again when one has ended"
         command = [
             sys.executable,
@@ -65,19 +63,9 @@ class _Bench:
         ]
         try:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-            exited = os.pidfd_open(process.pid)
+            server.deputise(process.pid, order.uid, process.wait)
         except OSError as error:
             return f"cannot start its end of the benchmark: {error.strerror}"
-        deputies[process.pid] = order.uid
-        loop = asyncio.get_running_loop()
-
-        def reap() -> None:
-            loop.remove_reader(exited)
-            os.close(exited)
-            del deputies[process.pid]  # before the pid can become another's
-            process.wait()
-
-        loop.add_reader(exited, reap)
         return ""
 
 

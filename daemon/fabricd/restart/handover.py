@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
@@ -20,7 +20,7 @@ from fabric_core.snapshot import SnapshotError, restore, snapshot
 from fabricd.clients import map_shared
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile
-from fabricd.server import Caller, Server
+from fabricd.server import Caller
 
 if TYPE_CHECKING:
     from fabricd.daemon import Daemon
@@ -92,24 +92,9 @@ class Handover(msgspec.Struct):
                 mailbox = daemon.node.home.mailboxes[endpoint.life]
                 daemon.clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
             callers.append(caller)
-        for pid, uid in self.deputies.items():
-            _keep_deputy(daemon.server, pid, uid)
+        for pid, uid in self.deputies.items():  # still our children, but whatever awaited them has gone
+            daemon.server.deputise(pid, uid, partial(os.waitpid, pid, 0))
         return callers
-
-
-def _keep_deputy(server: Server, pid: int, uid: int) -> None:
-    """It is still this process's child, but whatever waited for its end has gone."""
-    loop = asyncio.get_running_loop()
-    exited = os.pidfd_open(pid)
-
-    def reap() -> None:
-        loop.remove_reader(exited)
-        os.close(exited)
-        del server.deputies[pid]
-        os.waitpid(pid, 0)
-
-    server.deputies[pid] = uid
-    loop.add_reader(exited, reap)
 
 
 def capture(daemon: Daemon, config: str) -> Handover:
