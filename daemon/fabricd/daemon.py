@@ -6,7 +6,6 @@ import asyncio
 import logging
 import os
 import secrets
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Final
 
 from fabric_core.config import Config
@@ -25,6 +24,7 @@ from fabricd.listener import SocketFile
 from fabricd.metrics import Exporter
 from fabricd.network import Network
 from fabricd.notes import Notes
+from fabricd.release import VERSION
 from fabricd.restart import command as restart
 from fabricd.restart.handover import Handover
 from fabricd.server import Caller, Server
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION: Final = version("nodefabric")  # read now: an upgrade changes the file under a running daemon
 STATUS_SCHEMA: Final = 1
 LAST_WORDS: Final = 1.0  # seconds that a stopping daemon gives its links to deliver what they hold
 
@@ -79,10 +78,10 @@ class Daemon(Observer):
         ping.install(self)
         locate.install(self)
         why.install(self)
-        bench.install(self, self.socket_file.path)
+        bench.install(self)
         rail.install(self)
         examine.install(self)
-        restart.install(self, VERSION)
+        restart.install(self)
         await self.network.start()
         while self._inherited:
             self.server.adopt(self._inherited.pop())

@@ -34,9 +34,8 @@ class _Order(msgspec.Struct):
 
 
 class _Bench:
-    def __init__(self, daemon: Daemon, socket: str) -> None:
+    def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._socket = socket
         self._inquiry = Inquiry(daemon, "bench", (_Order, str), self._start_echo)
 
     async def bench(self, caller: Caller, request: Body) -> Body:
@@ -57,7 +56,7 @@ class _Bench:
             "-P",
             "-m",
             "fabricctl.speed",
-            self._socket,
+            self._daemon.socket_file.path,
             order.echo,
             f"{peer}/{order.name}",
         ]
@@ -69,5 +68,5 @@ class _Bench:
         return ""
 
 
-def install(daemon: Daemon, socket: str) -> None:
-    daemon.server.command("bench", _Bench(daemon, socket).bench)
+def install(daemon: Daemon) -> None:
+    daemon.server.command("bench", _Bench(daemon).bench)

@@ -6,7 +6,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable
-from importlib import metadata
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import msgspec
@@ -22,6 +21,7 @@ from fabricd.network.local import LocalRails
 from fabricd.network.neighbour import Neighbour
 from fabricd.network.pairing import link_name, may_join
 from fabricd.rails.base import IDLE, INTRODUCTION, Call, Rail, is_introduction, where
+from fabricd.release import VERSION
 
 if TYPE_CHECKING:
     from fabricd.daemon import Daemon
@@ -61,7 +61,6 @@ class Network:
         self._neighbours: dict[str, Neighbour] = {}
         self._strays: Counter[str] = Counter()
         self._sweep_at = 64
-        self._release = metadata.version("nodefabric")
 
     # For the daemon.
 
@@ -208,7 +207,7 @@ class Network:
     def _greeting(self, rail: Rail, peer: str, index: int) -> Greeting:
         standing, nonce = self.daemon.node.standing(peer), os.urandom(NONCE_SIZE)
         adverts = self.local.adverts if index == INTRODUCTION else (rail.advert,)
-        return Greeting(standing, peer, rail.name, index, nonce, adverts, self._release)
+        return Greeting(standing, peer, rail.name, index, nonce, adverts, VERSION)
 
     def _check_pair(self, rail: Rail, theirs: Greeting) -> None:
         if len(theirs.rails) != 1 or theirs.rails[0].name != theirs.rail or theirs.index >= MAX_LINKS:

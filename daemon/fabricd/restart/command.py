@@ -18,6 +18,7 @@ from fabric_core.limits import RING_VERSION, STATE_VERSION, WIRE_VERSION
 from fabricd import systemd
 from fabricd.entry import STOP_SIGNALS
 from fabricd.errors import Refusal
+from fabricd.release import VERSION
 from fabricd.restart.check import OPTION, Incumbent
 from fabricd.restart.handover import capture, execute
 from fabricd.server import Caller
@@ -48,9 +49,8 @@ def _text(file: IO[bytes]) -> str:
 
 
 class _Restart:
-    def __init__(self, daemon: Daemon, version: str) -> None:
+    def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._version = version
         self._command = _own_command()
         self._alone = asyncio.Lock()  # a request that waits here is served by the next daemon
 
@@ -74,7 +74,7 @@ class _Restart:
         return {
             "node": self._daemon.node.name,
             "pid": os.getpid(),
-            "version": self._version,
+            "version": VERSION,
             "previous_version": request["version"],
             "endpoints": len(self._daemon.clients.by_caller),
             "seconds": time.monotonic() - request["since"],
@@ -143,7 +143,7 @@ class _Restart:
                 raise Refusal("it is stopping")
             log.info("restarting in place, for uid %d", caller.uid)
             since, peers = time.monotonic(), self._peers_up()
-            caller.serving = {"op": "restarted", "version": self._version, "since": since, "peers": peers}
+            caller.serving = {"op": "restarted", "version": VERSION, "since": since, "peers": peers}
             systemd.notify("RELOADING=1", f"MONOTONIC_USEC={int(since * 1e6)}", "WATCHDOG=1")
             daemon.pump.touch()
             daemon.pump.flush()
@@ -157,7 +157,7 @@ class _Restart:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def install(daemon: Daemon, version: str) -> None:
-    restart = _Restart(daemon, version)
+def install(daemon: Daemon) -> None:
+    restart = _Restart(daemon)
     daemon.server.command("restart", restart.restart, privileged=True)
     daemon.server.command("restarted", restart.restarted, privileged=True)
