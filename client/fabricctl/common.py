@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -68,15 +68,20 @@ def _check_node(ctx: click.Context, param: click.Parameter, value: str) -> str:
         raise click.BadParameter(str(error)) from None
 
 
-def _complete_node(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    try:
-        peers = ask("status", ctx.params.get("socket"), timeout=1.0)["peers"]
-    except Failure:
-        return []
-    return [peer["node"] for peer in peers if peer["node"].startswith(start)]
+def completer(section: str, key: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes an argument from one section of the daemon's status."""
+
+    def complete(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+        try:
+            rows = ask("status", ctx.params.get("socket"), timeout=1.0)[section]
+        except Failure:
+            return []
+        return [row[key] for row in rows if row[key].startswith(start)]
+
+    return complete
 
 
-node_argument = click.argument("node", callback=_check_node, shell_complete=_complete_node)
+node_argument = click.argument("node", callback=_check_node, shell_complete=completer("peers", "node"))
 
 
 def plain(text: object) -> str:

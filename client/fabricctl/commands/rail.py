@@ -2,18 +2,9 @@
 
 import click
 
-from fabricctl.common import Failure, ask, json_option, plain, print_json, socket_option
+from fabricctl.common import ask, completer, json_option, plain, print_json, socket_option
 
-
-def _complete_rail(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    try:
-        rails = ask("status", ctx.params.get("socket"), timeout=1.0)["rails"]
-    except Failure:
-        return []
-    return [rail["name"] for rail in rails if rail["name"].startswith(start)]
-
-
-rail_argument = click.argument("name", shell_complete=_complete_rail)
+rail_argument = click.argument("name", shell_complete=completer("rails", "name"))
 
 
 @click.group()
