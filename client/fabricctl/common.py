@@ -89,15 +89,12 @@ def plain(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
-def console(*, stderr: bool = False) -> Console:
+def console() -> Console:
     """A console that reads no markup in text. Style comes from `rich.text.Text` alone."""
     from rich.console import Console
 
-    on_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     # In a pipe, a row stays on one line for grep.
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if on_terminal else 400
-    )
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400)
 
 
 def table(*columns: str) -> Table:

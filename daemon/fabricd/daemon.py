@@ -123,7 +123,7 @@ class Daemon(Observer):
         self._loop.call_soon(self.network.wanted, peer_name)
 
     def link_lost(self, peer_name: str, link: Link) -> None:
-        self.network.link_lost(peer_name, link)
+        self.network.link_lost(peer_name)
 
     def peer_lost(self, peer_name: str, reason: str) -> None:
         self.network.peer_lost(peer_name, reason)

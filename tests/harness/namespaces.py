@@ -92,11 +92,11 @@ class Rail:
         while self._downed:
             self.hosts[self._downed.pop()].ip(f"link set {self.name} up")
 
-    def shape(self, mbit, queue_ms=20):
+    def shape(self, mbit):
         """Limit both directions, or change the limit."""
         burst = max(int(mbit * 125), 16384)  # a millisecond's worth
         for host in self.hosts.values():
-            limit = f"rate {mbit}mbit burst {burst} latency {queue_ms}ms"
+            limit = f"rate {mbit}mbit burst {burst} latency 20ms"
             host.run("tc", "qdisc", "replace", "dev", self.name, "root", "tbf", *limit.split())
 
     def single_packets(self):

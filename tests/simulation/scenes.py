@@ -113,11 +113,12 @@ def interrupted(seed, trace=None):
     return world.digest
 
 
-def crowd(seed, trace=None, nodes=64, endpoints=96):
+def crowd(seed, trace=None):
     """All nodes start, and all endpoints open, send and receive, in the same instant.
 
     Each endpoint sends to one other, and between them those of a node reach every node.
     """
+    nodes, endpoints = 64, 96
     conditions = Conditions(rails=(("tcp", "ud")[seed % 2],), mtu=1 * KIB, listed=False, jitter=500)
     conditions.lateness = conditions.sloth = 500
     conditions.peer_timeout = 10 * SECOND

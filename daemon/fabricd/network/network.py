@@ -82,7 +82,7 @@ class Network:
         if self.running:
             self._neighbour(name).plan(0)
 
-    def link_lost(self, name: str, link: Link) -> None:
+    def link_lost(self, name: str) -> None:
         if name in self._neighbours:
             self._neighbours[name].settle_soon()
 

@@ -151,9 +151,7 @@ class TcpRail(Rail):
                 if self._pinned and call.failures % 2 == 0:
                     self._pin(sock)
             await loop.sock_connect(sock, (call.target.address, call.target.port))
-            if (
-                sock.getsockname() == sock.getpeername()
-            ):  # TCP does that, when nothing listens on a local port
+            if sock.getsockname() == sock.getpeername():  # TCP does that if nothing listens on a local port
                 raise ConnectionRefusedError
             dialler = Dialler(self._daemon.key, call.greeting)
             await loop.sock_sendall(sock, dialler.hello)
@@ -163,9 +161,8 @@ class TcpRail(Rail):
                 _refuse(sock, refusal)
                 raise
             if call.needed():
-                sock.sendall(
-                    proof
-                )  # a few bytes into an empty buffer: nothing may come between it and `admit`
+                # A few bytes into an empty buffer: nothing may come between them and `admit`.
+                sock.sendall(proof)
                 self._admit(sock, agreement, call.generation)
 
     def _admit(self, sock: socket.socket, agreement: Agreement, generation: int) -> None:
