@@ -7,10 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import nodefabric.sync
 from fabric_core.control import pack
+from fabricctl.speed import dismiss
 from harness.daemons import PATIENCE, Daemon, until
 from harness.streams import CheckedStream
 from nodefabric import FabricError, PeerLost
@@ -204,6 +206,16 @@ def test_code_that_cannot_take_over_is_refused(upgradable):
             with pytest.raises(FabricError, match=cause):
                 restart(daemon, force=False)
     assert daemon.status()["restarts"] == 0
+
+
+def test_echo_of_a_benchmark_outlives_a_restart_and_is_then_reaped(node):
+    with nodefabric.sync.open("caller", socket=node.socket) as caller:
+        request("bench", socket=node.socket, node="a", name="caller", echo="echo")
+        until(lambda: len(node.status()["endpoints"]) == 2)
+        restart(node)
+        dismiss(caller, "echo")
+        caller.flush()
+        until(lambda: not psutil.Process(node.pid).children())
 
 
 def test_config_that_is_spoilt_after_the_check_does_no_harm(upgradable):
