@@ -61,5 +61,5 @@ $(VENV)/.compiled: pyproject.toml setup.py tools/cythonic.py fabric/fabric_core/
 # Asked for `.[dev]`, pip would compile everything again, so it gets only that extra's packages.
 $(VENV)/.tools: pyproject.toml | $(VENV)/.compiled
 	python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $@.txt
-	$(VENV)/bin/pip install -q -r $@.txt
+	$(VENV)/bin/pip install -q --no-compile -r $@.txt
 	touch $@

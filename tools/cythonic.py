@@ -16,7 +16,8 @@ build folder, line for line, and writes beside it the .pxd that makes it fast:
   such as generators, a parameter does so only if its type is a compiled class.
 - A `Final` integer constant is replaced by its value wherever compiled code reads it.
 
-Compiled modules may not import each other in a cycle.
+Compiled modules may not import each other in a cycle. And `self.part.method()` only borrows `part`: if
+the call could drop the last reference to it, take it into a local first.
 """
 
 import ast

@@ -54,9 +54,10 @@ class Engine(Progress):
         memory = borrow(data, False)
         if memory.size > MAX_MESSAGE or tag | context < 0:
             raise ValueError(f"cannot send {memory.size} bytes with tag {tag} in context {context}")
-        if not synchronous and self.failure is None:
+        if not synchronous:
             self._enter()
             try:
+                self.check()
                 if self.session.sender.send_at_once(contact, memory, context, tag):
                     return self._sent
             finally:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from nodefabric._attachment import Attachment
 from nodefabric._collectives.calls import Calls
-from nodefabric._face import Face
+
+# Compiled classes allow one line of descent, so this is a mixin. Only the type checker sees its base.
+if TYPE_CHECKING:
+    from nodefabric._face import Face
+else:
+    Face = object
 
 
 class Member(Face):
@@ -18,4 +25,5 @@ class Member(Face):
         self._ranks = [self._engine.contact(address) for address in addresses]
         for number, contact in enumerate(self._ranks):
             contact.rank = number
+            contact.has_lived = True
         self._calls = Calls(self._engine, self._ranks, rank)

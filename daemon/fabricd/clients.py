@@ -225,11 +225,15 @@ class Clients:
         self.daemon.node.close(client.mailbox, reason, sound)
         client.close()
 
-    def report(self, viewer: Caller) -> list[Body]:
-        """The endpoints that `viewer` may see."""
+    def collect_receipts(self) -> None:
+        """They ring no bell, and counts of unreceived messages need them."""
         self.daemon.pump.touch()
         for client in list(self.by_caller.values()):
-            client.doorway.audit()  # the counts need the receipts
+            client.doorway.audit()
+
+    def report(self, viewer: Caller) -> list[Body]:
+        """The endpoints that `viewer` may see."""
+        self.collect_receipts()
         return [
             {
                 "name": mailbox.name,

@@ -176,9 +176,10 @@ class Pump:
 
     def _read(self) -> bool:
         # An answer mostly comes by the link that spoke last. Reading that blindly saves it a system call.
-        if self._holding and self.favourite is not None and self._glances < GLANCES:
+        favourite = self.favourite  # the link may end, and let go of it, during the call
+        if self._holding and favourite is not None and self._glances < GLANCES:
             self._glances += 1
-            return self.favourite.glance()
+            return favourite.glance()
         self._glances = 0
         worked = False
         poller = self._poller

@@ -76,6 +76,13 @@ async def test_ranks_that_disagree_on_the_size_are_all_told_and_can_go_on(ranks)
     await asyncio.gather(*(ep.barrier() for ep in ranks))
 
 
+@pytest.mark.parametrize("name", ["allreduce", "broadcast"])
+async def test_a_piece_of_a_larger_array_never_passes_for_a_smaller_one(ranks, name):
+    calls = (getattr(ep, name)(np.ones(1 << 17 if ep.rank == 2 else SIZE << 17)) for ep in ranks)
+    for error in await asyncio.gather(*calls, return_exceptions=True):
+        assert "all must agree on sizes" in str(error)
+
+
 async def test_a_cancelled_collective_fails_on_the_ranks_that_wait_for_it(ranks):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(ranks[0].barrier(), 0.01)

@@ -46,6 +46,30 @@ def test_waiting_for_a_rank_that_has_exited_raises(cluster):
     assert "MPI_ERR_PROC_FAILED: rank 1 of the job has ended" in ended[0].output
 
 
+def test_a_rank_that_has_exited_is_not_waited_for_even_by_one_that_never_spoke_to_it(cluster):
+    program = """
+from nodefabric import PeerLost, sync
+with sync.join(connect_timeout=None) as ep:
+    if ep.rank == 0:
+        ep.lost(1)
+        ep.send(2, b"")
+    elif ep.rank == 2:
+        ep.recv(0)
+        try:
+            ep.recv(1)
+        except PeerLost as error:
+            assert error.address == ep.addresses[1]
+"""
+    succeed(cluster.start("a", "b", "c"), 3, "-c", program, timeout=20)
+
+
+def test_a_daemon_thread_that_fails_ends_nothing(cluster):
+    failing = "import threading; t = threading.Thread(target=[].pop, daemon=True); t.start(); t.join()"
+    assert succeed(cluster.start("a"), 2, "-c", f"{PRELUDE}{failing}; print(comm.allreduce(1))").endswith(
+        "2\n"
+    )
+
+
 def test_a_rank_that_finishes_early_troubles_no_correct_program(cluster):
     program = f"""{PRELUDE}
 if comm.rank == 0:

@@ -1,9 +1,13 @@
 """Promise 4: time-outs and cancels lose nothing, and leave buffers alone."""
 
 import asyncio
+import functools
+import itertools
 import random
 import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -184,3 +188,27 @@ def test_close_wakes_a_thread_that_waits(blocking_pair, shared_nodes):
     assert ended == [[]]
     with pytest.raises(nodefabric.FabricError, match="is closed"):
         receiver.recv()
+
+
+@pytest.mark.slow
+def test_a_send_that_races_a_close_is_delivered_or_raises(blocking_pair, shared_nodes, request):
+    _, receiver = blocking_pair
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+
+    def until_closed(call):
+        for count in itertools.count():
+            try:
+                call(count)
+            except nodefabric.FabricError:
+                return count
+
+    for _ in range(40):
+        with nodefabric.sync.open(socket=shared_nodes[0].socket) as ep, ThreadPoolExecutor() as pool:
+            sent = pool.submit(until_closed, lambda _, ep=ep: ep.send(receiver.address, b""))
+            # Naming an address runs Python inside the engine, so that the sender must wait to get in.
+            pool.submit(until_closed, lambda count, ep=ep: ep.irecv(f"absent{count}").cancel())
+            receiver.probe(ep.address)
+            ep.close()
+        for _ in range(sent.result()):
+            receiver.recv(ep.address)

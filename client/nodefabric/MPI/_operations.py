@@ -196,7 +196,7 @@ def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode
         contact, payload, channel.checked_tag(tag, 0), channel.context, mode == SYNCHRONOUS
     )
     if dest == channel.rank:
-        session.sent_to_self = True
+        session.talks_to_self = True
     return Transfer(channel, request) if mode == SYNCHRONOUS else Eager(channel, request)
 
 
@@ -212,6 +212,8 @@ def send_object(channel: Channel, obj: object, dest: int, tag: int, mode: int) -
 
 def source_contact(channel: Channel, source: int, tag: int) -> Contact | None:
     channel.check().checked_tag(tag, ANY_TAG)
+    if source == channel.rank:
+        session.talks_to_self = True
     return None if source == ANY_SOURCE else channel.contact(source)
 
 

@@ -35,7 +35,7 @@ class Session:
 
     def __init__(self) -> None:
         self.rank = -1
-        self.initialized = self.finalized = self.left = self.doomed = self.sent_to_self = False
+        self.initialized = self.finalized = self.left = self.doomed = self.talks_to_self = False
         self.thread_level = self.main_thread = self.pid = 0
 
     def join(self) -> None:
@@ -62,8 +62,8 @@ class Session:
 
     def catch_up(self) -> None:
         """Before a test or probe: programs expect what they have sent themselves to be there at once."""
-        if self.sent_to_self:
-            self.sent_to_self = False
+        if self.talks_to_self:
+            self.talks_to_self = False
             self.engine.settle()
 
     def abort(self, status: int, reason: str) -> NoReturn:

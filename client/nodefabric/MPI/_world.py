@@ -132,7 +132,8 @@ def _end_job_on_uncaught_exception() -> None:
 
     def thread_hook(ending: threading.ExceptHookArgs) -> None:
         previous_for_threads(ending)
-        if ending.exc_type is not SystemExit and _failure_is_fatal():
+        incidental = ending.exc_type is SystemExit or (ending.thread is not None and ending.thread.daemon)
+        if not incidental and _failure_is_fatal():
             _abort_for(ending.exc_type)
 
     sys.excepthook, threading.excepthook = hook, thread_hook

@@ -75,12 +75,10 @@ class _Collector:
         return _Page(len(report), report[question.start : question.start + PAGE])
 
     async def _collect(self, uid: int) -> bytes:
+        self._daemon.clients.collect_receipts()
         clients = [
             client for client in self._daemon.clients.by_caller.values() if uid in (0, client.caller.uid)
         ]
-        self._daemon.pump.touch()
-        for client in clients:
-            client.doorway.audit()  # the counts need the receipts
         witnesses = await asyncio.gather(
             *(self._examine(client.caller, client.mailbox) for client in clients)
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Final
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -40,6 +41,9 @@ RAIL: Final[Table] = {
 PEER: Final[Table] = {
     "peer_up": ("Whether any link to the peer is up.", lambda peer: peer["state"] != "down"),
     "peer_listed": ("Whether the peer is under [peers].", lambda peer: peer["listed"]),
+    "peer_resent_frames_total": ("Frames sent again because a link let them down.", itemgetter("resent")),
+    "peer_repeated_frames_total": ("Frames that had already come by another link.", itemgetter("repeats")),
+    "peer_stray_frames_total": ("Frames that made no sense, and were dropped.", itemgetter("strays")),
 }
 LINK: Final[Table] = {
     "link_up": ("Whether the link is up or idle.", lambda link: link["state"] != "down"),
@@ -67,6 +71,7 @@ class _Reading(Collector):
 
     def collect(self) -> Iterator[Metric]:
         daemon = self._daemon
+        daemon.clients.collect_receipts()
         status: Row = daemon.describe()
         about = [status["node"], status["version"], str(status["compiled"]).lower()]
         info: Table = {"info": ("The node and its release.", lambda _: 1)}

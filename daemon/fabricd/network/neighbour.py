@@ -243,12 +243,16 @@ class Neighbour:
         slots = [self.slots[key] for key in sorted(self.slots)] if self.sought else []
         links = [slot.report() for slot in slots if slot.expected or slot.reason == IDLE]
         degraded = any(link["state"] == "down" for link in links)
+        peer = self._node.peers.get(self.name)
         report = {
             "node": self.name,
             "state": "down" if not self.linked else "degraded" if degraded else "up",
             "listed": self.listed,
             "release": self.release,
             "links": links,
+            "resent": peer.trunk.scheduler.resent if peer else 0,
+            "repeats": peer.trunk.repeats if peer else 0,
+            "strays": peer.strays if peer else 0,
             "unreachable": [slot.reason for slot in slots if not slot.expected and slot.retry.failures],
         }
         if not self.linked:

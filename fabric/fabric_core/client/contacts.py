@@ -19,6 +19,7 @@ class Contact:
         self.address = address
         self.rank = -1
         self.life: Life | None = None
+        self.has_lived = False  # it is known to have been open, so if it is absent, it has left
         self.ending = ""  # how its last life ended; empty if none has
         self.unbound: dict[int, Request] = {}  # requests that wait for a life, by order
         self.asked = 0  # while a BIND is unanswered: the order of the last request before it

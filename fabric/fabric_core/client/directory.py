@@ -10,7 +10,7 @@ from fabric_core.client.contacts import Contact, Life
 from fabric_core.client.errors import LimitExceeded
 from fabric_core.client.requests import Desk, Request
 from fabric_core.limits import MAX_LOOKUPS, NEVER
-from fabric_core.ring.records import BIND
+from fabric_core.ring.records import BIND, ONCE
 
 
 @final
@@ -54,7 +54,9 @@ class Directory:
     def _ask(self, contact: Contact, patience: int) -> None:
         self._asking += 1
         contact.asked = self._desk.serial
-        self._desk.writer.start(BIND, 0, 0).size = patience
+        record = self._desk.writer.start(BIND, 0, 0)
+        record.size = patience
+        record.flags = ONCE if contact.has_lived else 0
         self._desk.writer.put_text(contact.address)
 
     def _answered(self, contact: Contact) -> None:
@@ -77,7 +79,7 @@ class Directory:
         earliest: int = NEVER
         request: Request
         for request in list(contact.unbound.values()):
-            if request.order <= contact.asked and request.deadline <= now:
+            if request.order <= contact.asked and (contact.has_lived or request.deadline <= now):
                 del contact.unbound[request.order]
                 expired.append(request)
             else:

@@ -65,7 +65,7 @@ def connect(mailbox: Mailbox, remote: Remote) -> Channel:
 # Looking names up.
 
 
-def look_up(mailbox: Mailbox, peer: Peer, name: str, timeout: int) -> None:
+def look_up(mailbox: Mailbox, peer: Peer, name: str, timeout: int, once: bool) -> None:
     """Answer the client with BOUND, or with ABSENT after `timeout`. A time-out of 0 asks the peer once."""
     key = (mailbox.uid, name)
     home = mailbox.home
@@ -74,7 +74,8 @@ def look_up(mailbox: Mailbox, peer: Peer, name: str, timeout: int) -> None:
         connect(mailbox, remote)
         return
     if timeout or peer.incarnation:
-        lookup = Lookup(mailbox, home.next_serial(), min(home.agenda.now + timeout, NEVER) if timeout else 0)
+        deadline: int = min(home.agenda.now + timeout, NEVER) if timeout else 0
+        lookup = Lookup(mailbox, home.next_serial(), deadline, once)
         waiting = peer.lookups.setdefault(key, {})
         mailbox.lookups += mailbox.life not in waiting
         waiting[mailbox.life] = lookup
@@ -134,7 +135,7 @@ def found_absent(peer: Peer, frame: Frame) -> None:
         return
     lookup: Lookup
     for lookup in list(peer.lookups[key].values()):
-        if not lookup.deadline and lookup.serial <= frame.message:
+        if (lookup.once or not lookup.deadline) and lookup.serial <= frame.message:
             _give_up(peer, key, lookup)
 
 

@@ -30,6 +30,7 @@ from fabric_core.ring.records import (
     FREE,
     OFFER,
     OFFSET_BITS,
+    ONCE,
     PART,
     REDIRECT,
     ROOM,
@@ -237,7 +238,7 @@ class Node:
             raise ProtocolError(f"a {error}") from None
         if mailbox.lookups >= MAX_LOOKUPS:
             raise ProtocolError(f"more than {MAX_LOOKUPS} look-ups at once")
-        look_up(mailbox, self.peer(node), name, min(record.size, NEVER))
+        look_up(mailbox, self.peer(node), name, min(record.size, NEVER), record.flags & ONCE != 0)
 
     def _free(self, mailbox: Mailbox, number: int) -> None:
         region: Memory | None = mailbox.regions.pop(number, None)

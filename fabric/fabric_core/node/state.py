@@ -102,10 +102,11 @@ class Peer:
 class Lookup:
     """One endpoint's wait for a name to have a life."""
 
-    def __init__(self, mailbox: Mailbox, serial: int, deadline: int) -> None:
+    def __init__(self, mailbox: Mailbox, serial: int, deadline: int, once: bool) -> None:
         self.mailbox = mailbox
         self.serial = serial
         self.deadline = deadline  # 0: only until the first answer
+        self.once = once  # the first answer ends it, even before its deadline
 
 
 class Remote:

@@ -43,6 +43,7 @@ SHARED: Final = 2  # OFFER, ACCEPT: the buffer is in shared memory, at `place`
 FAILED: Final = 4  # SENT, WITHDRAW: the peer was lost. ENDED: returned sends were discarded
 REFUSED: Final = 8  # FILLED: the buffer is gone. SENT, WITHDRAW: taken back before it returned
 UNMATCHED: Final = 16  # WITHDRAW from the client: only if no receive has matched it
+ONCE: Final = 32  # BIND: wait only for the node, and take its first answer
 
 SHORT_HEADER: Final = 32  # of a SEND
 LONG_HEADER: Final = 64

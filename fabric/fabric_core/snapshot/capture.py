@@ -111,7 +111,9 @@ class Capture:
             [(name, self._lanes.index(lane)) for name, lane in peer.farewells.items()],
             sorted(peer.curious),
             [
-                r.LookupState(name, self._mailboxes.index(lookup.mailbox), lookup.serial, lookup.deadline)
+                r.LookupState(
+                    name, self._mailboxes.index(lookup.mailbox), lookup.serial, lookup.deadline, lookup.once
+                )
                 for name, waiting in peer.lookups.items()
                 for lookup in waiting.values()
             ],

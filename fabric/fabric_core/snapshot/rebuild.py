@@ -199,7 +199,7 @@ class Rebuild:
         peer.farewells = {name: self._lanes[index] for name, index in state.farewells}
         peer.curious = set(state.curious)
         for saved in state.lookups:
-            lookup = Lookup(self._mailboxes[saved.mailbox], saved.serial, saved.deadline)
+            lookup = Lookup(self._mailboxes[saved.mailbox], saved.serial, saved.deadline, saved.once)
             peer.lookups.setdefault(saved.name, {})[lookup.mailbox.life] = lookup
         self._tie_trunk(peer.trunk, state.trunk)
         if peer.joined and not peer.trunk.links:

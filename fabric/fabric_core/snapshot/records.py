@@ -86,6 +86,7 @@ class LookupState(Record):
     mailbox: Index
     serial: int
     deadline: int
+    once: bool = False
 
 
 class PeerFields(Record):

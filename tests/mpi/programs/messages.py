@@ -49,7 +49,7 @@ def check_what_a_rank_sends_itself_is_there_at_the_first_test(comm):
     for size in (0, 1, 100_000) * 20:
         send = comm.Isend(bytes(size), comm.rank)
         assert comm.Iprobe(comm.rank)
-        comm.Recv(bytearray(size), comm.rank)
+        assert comm.Irecv(bytearray(size), comm.rank).Test()
         send.Wait()
         requests = [comm.Irecv(bytearray(size), comm.rank), comm.Isend(bytes(size), comm.rank)]
         assert MPI.Request.Testsome(requests) == [0, 1]

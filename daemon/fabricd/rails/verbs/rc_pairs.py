@@ -160,15 +160,16 @@ class QueuePair(Pair):
         if completion.status:
             self._keeper.end(f"the queue pair has failed: {describe_failure(completion)}")
             return
+        link = self.link
         try:
             if ticket == SEND:
                 self.outbox.completed()
-            elif self.link is None:
+            elif link is None:
                 self._hear(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
             elif ticket == READ:
-                self.link.fetched()
+                link.fetched()
             else:
-                self.link.receive(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
+                link.receive(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
         except ProtocolError as error:
             self._keeper.end(f"the peer broke the protocol: {error}")
 
