@@ -14,7 +14,7 @@ import pytest
 
 from harness.ctl import ROOT, environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.xdist_group("late")]
 
 PIP = (sys.executable, "-m", "pip")
 # Under `make test` the builds find their work in the caches of Cython and ccache. Without, -O0 is quicker.

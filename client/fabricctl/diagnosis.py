@@ -1,6 +1,5 @@
 """Judges what a daemon reports of its machine. Nothing here asks the daemon or prints."""
 
-import importlib.metadata
 import resource
 import stat
 from collections import defaultdict
@@ -9,6 +8,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from fabric_core.config import VERBS_KINDS
 from fabric_core.limits import MIB
+from fabric_core.release import VERSION
 from fabric_core.ring import ring
 from fabricctl.common import bytes_text
 
@@ -39,7 +39,7 @@ class Install(NamedTuple):
 
 def this_install() -> Install:
     nofile = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Install(importlib.metadata.version("nodefabric"), not ring.__file__.endswith(".py"), nofile)
+    return Install(VERSION, not ring.__file__.endswith(".py"), nofile)
 
 
 def diagnose(facts: Facts, install: Install) -> list[Finding]:

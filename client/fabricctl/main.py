@@ -5,6 +5,7 @@ import pkgutil
 
 import click
 
+from fabric_core.release import VERSION
 from fabricctl import commands
 
 
@@ -29,7 +30,7 @@ class LazyGroup(click.Group):
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="nodefabric")
+@click.version_option(VERSION)
 def main() -> None:
     """Inspect the fabric, and start jobs on it.
 

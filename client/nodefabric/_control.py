@@ -103,7 +103,12 @@ class Connection:
             raise self._gone(f"it sent {error}") from None
 
     def ask(self, body: Body) -> Body:
-        self.send(body)
+        try:
+            self.send(body)
+        except DaemonUnavailable as error:
+            # A daemon that has hung up may have refused us, and left its reason to be read.
+            if not isinstance(error.__context__, BrokenPipeError):
+                raise
         while (reply := self.next()) is None:
             self.read()
         return unwrap(reply)

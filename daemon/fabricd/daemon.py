@@ -15,6 +15,7 @@ from fabric_core.native.memory import Memory
 from fabric_core.node.node import Node
 from fabric_core.node.observer import Observer
 from fabric_core.node.state import Settings
+from fabric_core.release import VERSION
 from fabricd import pump
 from fabricd.clients import Clients
 from fabricd.commands import bench, examine, locate, ping, rail, why
@@ -24,7 +25,6 @@ from fabricd.listener import SocketFile
 from fabricd.metrics import Exporter
 from fabricd.network import Network
 from fabricd.notes import Notes
-from fabricd.release import VERSION
 from fabricd.restart import command as restart
 from fabricd.restart.handover import Handover
 from fabricd.server import Caller, Server

@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 import uvloop
 
+from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.daemon import Daemon
 from fabricd.entry import STOP_SIGNALS
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile, claim
 from fabricd.logs import start_logging
-from fabricd.release import VERSION
 from fabricd.restart import check
 from fabricd.restart.handover import Handover, inherit
 from fabricd.surroundings import SYSTEM_CONFIG, Setup, default_config, load_setup

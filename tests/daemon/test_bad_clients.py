@@ -125,3 +125,13 @@ def test_endpoints_past_the_limit_are_refused_and_leave_nothing_behind(cluster):
         client.close()
     until(lambda: len(os.listdir(f"/proc/{daemon.pid}/fd")) <= before)
     assert_healthy(daemon)
+
+
+def test_a_refusal_is_heard_though_the_daemon_hung_up_before_the_question(folder):
+    with socket.create_server(path := str(folder / "curt.sock"), family=socket.AF_UNIX) as server:
+        connection = Connection(path, 30)
+        with server.accept()[0] as caller:
+            caller.sendall(pack({"error": "LimitExceeded", "message": "too many connections"}))
+    with pytest.raises(nodefabric.LimitExceeded, match="too many connections"):
+        connection.ask({"op": "status"})
+    connection.close()

@@ -41,6 +41,13 @@ asyncio.run(main())
 """
 
 
+@pytest.fixture(autouse=True)
+def home(shared_nodes):
+    """A listener's half of a handshake runs outside any `on`, and must not look for the machine's daemon."""
+    with on(shared_nodes[1]):
+        yield
+
+
 @contextlib.contextmanager
 def on(node):
     with pytest.MonkeyPatch.context() as patch:

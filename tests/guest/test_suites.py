@@ -13,7 +13,6 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-SUITES = sorted({path.parent.name for path in HERE.glob("*/test_*.py")})
 PROGRAMS = ["qemu-system-x86_64", "busybox", "cpio", "depmod", "rdma", "nft", "apt-get"]
 PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")
 TIMEOUT = 1800
@@ -29,7 +28,7 @@ def missing(suite):
     return absent
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", ["rdma", pytest.param("systemd", marks=pytest.mark.xdist_group("late"))])
 def test_suite_passes_in_the_guest(suite):
     if absent := missing(suite):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip

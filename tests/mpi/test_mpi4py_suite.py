@@ -65,7 +65,7 @@ def failures(suite, daemons, ranks, files, most_skipped):
 
 
 @pytest.mark.parametrize("eager_limit", [65536, 0] if EVERY_PASS else [65536])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if EVERY_PASS else [3])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if EVERY_PASS else [2])
 def test_point_to_point_and_collectives_pass_with_none_skipped(suite, cluster, ranks, eager_limit):
     assert not failures(suite, cluster.start("a", "b", eager_limit=eager_limit), ranks, CORE, 0)
 

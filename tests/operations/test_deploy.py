@@ -78,6 +78,7 @@ def scratch_host(folder):
 @pytest.mark.slow
 @pytest.mark.netns
 @pytest.mark.timeout(600)
+@pytest.mark.xdist_group("late")
 def test_ansible_role_installs_a_node(tool, folder, scratch_host, cluster):
     wheel = borrowing_wheel(folder)
     inventory = folder / "inventory"

@@ -84,6 +84,7 @@ def test_a_flood_is_held_back_within_its_arena_and_delays_nobody_else(two_nodes,
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("late")
 def test_a_million_requests_are_held_and_the_last_is_matched_first(two_nodes):
     a, b = two_nodes
     with sync.open(socket=a.socket) as sender, sync.open(socket=b.socket) as receiver:
@@ -103,6 +104,7 @@ def test_a_million_requests_are_held_and_the_last_is_matched_first(two_nodes):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("late")
 def test_a_message_over_two_gibibytes_arrives(shared_nodes):
     a, b = shared_nodes
     size = 2**31 + 4099

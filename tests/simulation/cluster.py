@@ -50,6 +50,11 @@ class Cluster:
         self.settle()
         self._check_buffering()
         self._drain()
+        # A close may wait for an absent name, and only its end tells senders what it has discarded.
+        self.world.run_until(
+            lambda: next((p for p in self.programs if p.life and not p.open and not p.gone), None)
+        )
+        self.settle()
         self._flush()
         audit(self.ledger)
         for program in self.living():

@@ -10,6 +10,7 @@ import time
 from types import TracebackType
 from typing import Any, NoReturn
 
+from fabric_core import release
 from nodefabric.MPI import _constants
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
@@ -169,9 +170,7 @@ def get_vendor() -> tuple[str, tuple[int, ...]]:
 
 
 def Get_library_version() -> str:
-    from importlib.metadata import version
-
-    return f"nodefabric {version('nodefabric')}"
+    return f"nodefabric {release.VERSION}"
 
 
 def Wtime() -> float:

@@ -13,6 +13,7 @@ import msgspec
 from fabric_core.addresses import is_name
 from fabric_core.limits import MAX_LINKS, MAX_RAILS
 from fabric_core.native.memory import Memory
+from fabric_core.release import VERSION
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import NONCE_SIZE, Advert, Agreement, Greeting, Name, Refused
 from fabricd.errors import Refusal
@@ -21,7 +22,6 @@ from fabricd.network.local import LocalRails
 from fabricd.network.neighbour import Neighbour
 from fabricd.network.pairing import link_name, may_join
 from fabricd.rails.base import IDLE, INTRODUCTION, Call, Rail, is_introduction, where
-from fabricd.release import VERSION
 
 if TYPE_CHECKING:
     from fabricd.daemon import Daemon

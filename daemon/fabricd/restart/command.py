@@ -15,10 +15,10 @@ import msgspec
 
 from fabric_core.control import Body
 from fabric_core.limits import RING_VERSION, STATE_VERSION, WIRE_VERSION
+from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.entry import STOP_SIGNALS
 from fabricd.errors import Refusal
-from fabricd.release import VERSION
 from fabricd.restart.check import OPTION, Incumbent
 from fabricd.restart.handover import capture, execute
 from fabricd.server import Caller
