@@ -74,9 +74,8 @@ def run(report: Report) -> None:
     if on_cards:
         rows = list(measure_both())
     else:
-        rows = json.loads(
-            subprocess.check_output(["tools/guest-run", sys.executable, "-m", __name__], cwd=ROOT)
-        )
+        command = ["env", "GUEST_CPUS=2", "tools/guest-run", sys.executable, "-m", __name__]  # both ends poll
+        rows = json.loads(subprocess.check_output(command, cwd=ROOT))
     for what, value, unit, (name, theirs) in rows:
         report.figure(what if on_cards else f"{what}, emulated", value, unit, peer=(name, theirs))
 
