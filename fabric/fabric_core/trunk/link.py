@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB
+from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.gauge import Gauge
 from fabric_core.wire.frames import ACK, CHUNK, HEADER, PING, Frame, new_frame
@@ -166,7 +166,11 @@ class Link:
             raise ProtocolError(f"an ack of {count} frames, when {self._confirmed} were confirmed before")
         now = port.time()
         if self._timed_at >= 0:
-            self.gauge.timed(now - self._timed_at, now)
+            rtt: int = now - self._timed_at
+            # An outage is not a round trip: it would make the next one slow to notice.
+            if self.suspect and self.gauge.rtt:
+                rtt = min(rtt, 2 * self.gauge.rtt + 10 * MILLISECOND)
+            self.gauge.timed(rtt, now)
             self._timed_at = -1
         self._confirmed = count
         self.waiting_since = self.answered_at = now

@@ -1,0 +1,39 @@
+"""How a trunk judges its links, on a clock of the test's own."""
+
+from fabric_core.limits import MILLISECOND, SECOND
+from fabric_core.trunk.link import Link
+from fabric_core.trunk.trunk import PATIENCE, Agenda, Sink, Trunk
+from fabric_core.wire.frames import ACK, PING, new_frame
+
+
+class Answering(Link):
+    """Its peer acknowledges everything, when told to."""
+
+    def __init__(self, rail):
+        super().__init__(rail, "tcp", 0, 0)
+        self.count = 0
+
+    def write(self, frame):
+        self.count += 1
+
+    def answer(self):
+        frame = new_frame(ACK, 0, 0)
+        frame.ack = self.count
+        self.deliver(frame)
+
+
+def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
+    agenda = Agenda()
+    trunk = Trunk(agenda, Sink(), 10 * SECOND, 0)
+    flapping, steady = links = Answering("r0"), Answering("r1")
+    for link in links:
+        trunk.attach(link)
+    agenda.now += MILLISECOND
+    flapping.answer()
+    for silence in (SECOND, PATIENCE + 30 * MILLISECOND):
+        steady.answer()
+        flapping.signal(PING, agenda.now)
+        agenda.now += silence
+        trunk.tick()
+        assert flapping.suspect
+        flapping.answer()
