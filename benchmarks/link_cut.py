@@ -68,7 +68,7 @@ def theirs(transport: str) -> list[float]:
                 start = cut_and_repair(rails[0])
                 return [float(line) - start for line in log.read_text().split("\n")[:-1]]
             finally:
-                job.terminate()
+                job.terminate()  # its ranks may complain that each has lost the other
 
 
 def mbit(arrivals: list[float], start: float, end: float) -> float:

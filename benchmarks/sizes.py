@@ -18,7 +18,7 @@ def run(report: Report) -> None:
             f"{OURS}, alloc()": (lambda: pairs.fabric(a, b, "alloc"), WORKS),
             PEER: (lambda: pairs.mpi("ob1"), WORKS),
         }
-        times = pairs.race(contenders, seconds=0.12)
+        times = pairs.race(contenders, repeats=7, seconds=0.06)
     lines = {
         name: [(work.size, pairs.express(work, times[work][name])[0]) for work in WORKS]
         for name in contenders
