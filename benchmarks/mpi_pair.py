@@ -26,7 +26,8 @@ def run(report: Report) -> None:
                 "MPI": (lambda: on_fabric(daemons), works),
                 "SDK": (lambda: pairs.fabric(*daemons), [pairs.LATENCY]),
                 "Open MPI": (lambda: pairs.mpi("ob1"), works),
-            }
+            },
+            repeats=7,
         )
     latency = times[pairs.LATENCY]
     pairs.compare(

@@ -7,7 +7,7 @@ import pytest
 from benchmarks import ROOT
 from benchmarks.kit import engines
 
-pytestmark = [pytest.mark.slow, pytest.mark.netns]
+pytestmark = [pytest.mark.slow, pytest.mark.netns, pytest.mark.xdist_group("late")]
 
 
 @pytest.fixture

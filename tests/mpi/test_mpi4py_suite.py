@@ -40,7 +40,7 @@ EXPECTED_FAILURES = {
     ),
 }
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("late")]
 EVERY_PASS = os.environ.get("MPI4PY_SUITE") == "all"
 
 

@@ -7,7 +7,7 @@ import pytest
 from simulation import scenes
 from simulation.plants import PLANTS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("late")]
 
 
 def simulate(*arguments):
@@ -16,7 +16,6 @@ def simulate(*arguments):
 
 
 @pytest.mark.parametrize("first", range(0, 500, 100))
-@pytest.mark.xdist_group("late")
 def test_every_promise_holds_under_random_faults(first):
     for seed in range(first, first + 100):
         try:
@@ -58,7 +57,6 @@ def test_buffer_of_a_receive_that_timed_out_is_never_written_again():
         scenes.interrupted(seed)
 
 
-@pytest.mark.xdist_group("late")
 def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():
     scenes.crowd(0)
 

@@ -20,7 +20,7 @@ from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_REQUEST
 from nodefabric.MPI._pickle import dumped, loaded
 from nodefabric.MPI._session import session
-from nodefabric.MPI._specs import message, receivable
+from nodefabric.MPI._specs import receivable, sendable
 from nodefabric.MPI._status import Status
 
 STANDARD: Final = 0
@@ -201,9 +201,7 @@ def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode
 
 
 def send(channel: Channel, spec: object, dest: int, tag: int, mode: int) -> Operation:
-    return transmit(
-        channel.check(), None if dest == PROC_NULL else message(spec, False).packed(), dest, tag, mode
-    )
+    return transmit(channel.check(), None if dest == PROC_NULL else sendable(spec), dest, tag, mode)
 
 
 def send_object(channel: Channel, obj: object, dest: int, tag: int, mode: int) -> Operation:

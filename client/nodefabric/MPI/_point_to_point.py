@@ -29,7 +29,7 @@ from nodefabric.MPI._operations import (
 )
 from nodefabric.MPI._pickle import dumped
 from nodefabric.MPI._request import Prequest, Request
-from nodefabric.MPI._specs import message, receivable
+from nodefabric.MPI._specs import message, receivable, sendable
 from nodefabric.MPI._status import Status
 
 BUFFERED = 2
@@ -80,7 +80,7 @@ class PointToPoint(Attributed[Channel]):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        payload = None if dest == PROC_NULL else message(sendbuf, False).packed()
+        payload = None if dest == PROC_NULL else sendable(sendbuf)
         exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).finish(status, False)
 
     def Sendrecv_replace(
@@ -103,7 +103,7 @@ class PointToPoint(Attributed[Channel]):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        payload = None if dest == PROC_NULL else message(sendbuf, False).packed()
+        payload = None if dest == PROC_NULL else sendable(sendbuf)
         return Request._of(exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).unite())
 
     def Isendrecv_replace(

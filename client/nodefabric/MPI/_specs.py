@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from operator import index
 from typing import Any, final
 
+from fabric_core.native.memory import Memory
 from nodefabric.MPI._basic_types import PREDEFINED, typemap_of
 from nodefabric.MPI._buffer import BOTTOM, IN_PLACE, acquire
 from nodefabric.MPI._data import Data
@@ -112,6 +113,16 @@ def _named(datatype: Any, spec: Spec | None) -> Typemap:
 def message(spec: Any, writable: bool, blocks: int = 1) -> Data:
     """One message, or `blocks` equal ones in a row."""
     return Spec(spec, writable).data(blocks).check_bounds()
+
+
+def sendable(spec: Any) -> Memory:
+    """The packed bytes of one message. A bare array of plain items, the commonest, needs no `Data`."""
+    if exports_buffer(spec):
+        region = region_of(spec, False, True)
+        typemap = _infer(region.code)
+        if region.address and typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size:
+            return region.span(region.address, region.nbytes)
+    return message(spec, False).packed()
 
 
 def receivable(spec: Any) -> Data:
