@@ -53,7 +53,7 @@ class Jobs:
 
     def __init__(self, bed: Testbed) -> None:
         self._bed = bed
-        self._log = bed.folder / f"jobs-{id(self)}.log"
+        self.logs = Path(tempfile.mkdtemp(dir=bed.folder))
         self._processes: list[subprocess.Popen[str]] = []
         self._takers: list[Any] = []
 
@@ -66,7 +66,7 @@ class Jobs:
             "TMPDIR": str(self._bed.folder),
         }
         command = [*self._bed.hosts[node].prefix, sys.executable, *map(str, arguments)]
-        with self._log.open("a") as log:
+        with (self.logs / "jobs.log").open("a") as log:
             stdout = subprocess.PIPE if takes_orders else log
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=stdout, stderr=log, text=True, env=env
@@ -75,7 +75,7 @@ class Jobs:
         self._takers += [process] * takes_orders
 
     def log(self) -> str:
-        return self._log.read_text()
+        return "".join(path.read_text() for path in self.logs.rglob("*.log"))
 
     def order(self, job: str, **arguments: object) -> None:
         for process in self._takers:
@@ -123,11 +123,12 @@ def dask(bed: Testbed, protocol: str, nannies: bool = False) -> Jobs:
 
 
 def torchrun(bed: Testbed) -> Jobs:
-    """A rank on each node."""
+    """A rank on each node. Each writes its errors to a `stderr.log` of its own, apart from torchrun's."""
     jobs, port = Jobs(bed), next(_ports)
+    launcher = ("-m", "torch.distributed.run", "--redirects", 2, "--log-dir", jobs.logs)
     for number, node in enumerate("ab"):
         place = ("--nnodes", 2, "--node-rank", number, "--master-addr", "a", "--master-port", port)
-        jobs.start(node, "-m", "torch.distributed.run", *place, PROGRAMS / "torch_jobs.py", takes_orders=True)
+        jobs.start(node, *launcher, *place, PROGRAMS / "torch_jobs.py", takes_orders=True)
     return jobs
 
 

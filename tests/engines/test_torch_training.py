@@ -24,4 +24,6 @@ def test_training_reaches_the_weights_of_gloo_though_a_rail_is_cut(testbed):
         assert ranks.result().digest == expected
         assert spare.sent_bytes("a") > before + 5_000_000, "the cut came too late to show anything"
         ranks.finish()
-        assert "Traceback" not in ranks.log(), ranks.log()
+        # torchrun itself may log one: the agent that holds its store can leave the exit barrier first.
+        errors = [path.read_text() for path in ranks.logs.rglob("stderr.log")]
+        assert len(errors) == 2 and "Traceback" not in "".join(errors), errors
