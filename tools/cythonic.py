@@ -10,6 +10,8 @@ build folder, line for line, and writes beside it the .pxd that makes it fast:
   needs no Python call.
 - Functions and methods become `cpdef`, unless they are decorated, special or hold a closure. A private
   one becomes `cdef` if the project only ever calls it, from compiled code and on `self`.
+- One that returns nothing returns a C status, which Python sees as 0, if it is `cdef` or else internal and
+  safe from being overridden.
 - `int` is a signed 64-bit integer, `float` a double and `bool` a C truth value. An alias of one of
   them, or a union, stays a Python object.
 - A local takes the type of its annotation, or else the one that Cython infers. In the other functions,
@@ -43,8 +45,9 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 class Module:
     """What one module offers to compiled code, and the declarations of its own."""
 
-    def __init__(self, path: Path, project: "Project") -> None:
+    def __init__(self, name: str, path: Path, project: "Project") -> None:
         self.source = path.read_text()
+        self.internal = name.startswith(INTERNAL)
         self.constants: dict[str, int] = {}
         self.classes: dict[str, set[str]] = {}  # each with its members, inherited ones too
         self.functions: set[str] = set()
@@ -56,7 +59,7 @@ class Module:
             return
         self._compiled = self.source.startswith(MARK)
         self._tree = ast.parse(self.source, path)
-        self._exposed = project.exposed
+        self._exposed = project.exposed | {name for name, _ in _used_from_python(self._tree, self._compiled)}
         for node in self._tree.body:
             self._learn(node, project)
 
@@ -148,6 +151,24 @@ class Module:
                     variables.setdefault(name, kind)
         return f"@cython.locals({', '.join(f'{k}={v}' for k, v in variables.items())})" if variables else ""
 
+    def _is_hidden(self, node: ast.FunctionDef) -> bool:
+        return node.name.startswith("_") and node.name not in self._exposed
+
+    def _with_status(self) -> Iterator[ast.FunctionDef]:
+        """The functions that spare their callers the counting of references to `None`."""
+        for scope in (self._tree, *self._tree.body):
+            if isinstance(scope, ast.ClassDef) and scope.name in self.classes:
+                sealed, inherited = bool(scope.decorator_list), self._inherited(scope)
+            elif isinstance(scope, ast.Module):
+                sealed, inherited = True, set()
+            else:
+                continue
+            for node in scope.body:
+                match node:
+                    case ast.FunctionDef(name, returns=ast.Constant(None)) if _is_direct(node):
+                        if self._is_hidden(node) or (self.internal and sealed and name not in inherited):
+                            yield node
+
     def _function(self, node: ast.FunctionDef, indent: str) -> Iterator[str]:
         if decorator := self._locals(node):
             yield indent + decorator
@@ -160,8 +181,9 @@ class Module:
         ]
         result = self._c_type(node.returns)
         failure = " except? -1" if result in NUMBERS else ""
-        hidden = node.name.startswith("_") and node.name not in self._exposed
-        keyword = "cdef" if hidden else "cpdef"
+        if node in self._with_status():
+            result, failure = "int", " except -1"
+        keyword = "cdef" if self._is_hidden(node) else "cpdef"
         yield f"{indent}{keyword} {result} {node.name}({', '.join(parameters)}){failure}"
 
     def _class(self, node: ast.ClassDef) -> Iterator[str]:
@@ -210,6 +232,9 @@ class Module:
             if (text := self._rewrite(node)) is not None:
                 line = lines[node.lineno - 1]
                 lines[node.lineno - 1] = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
+        for step in (step for node in self._with_status() for step in ast.walk(node)):
+            if isinstance(step, ast.Return) and step.value is None:
+                lines[step.lineno - 1] = lines[step.lineno - 1].replace(b"return", b"return 0", 1)
         for kind in self._tree.body:
             if isinstance(kind, ast.ClassDef) and kind.name in self.classes:
                 for decorator in kind.decorator_list:
@@ -271,17 +296,26 @@ def _methods(node: ast.ClassDef) -> set[str]:
     return {member.name for member in node.body if isinstance(member, ast.FunctionDef) and _is_direct(member)}
 
 
-def _used_from_python(path: Path) -> Iterator[str]:
-    """The names in a module that only a Python object could stand behind."""
-    text = path.read_text()
-    nodes = list(ast.walk(ast.parse(text, path)))
-    called = {node.func for node in nodes if isinstance(node, ast.Call) and text.startswith(MARK)}
+def _used_from_python(tree: ast.Module, compiled: bool) -> Iterator[tuple[str, bool]]:
+    """The names that only a Python object could stand behind, and whether each is bare or on `self`."""
+    nodes = list(ast.walk(tree))
+    called = {node.func for node in nodes if isinstance(node, ast.Call) and compiled}
     for node in nodes:
         match node:
-            case ast.Attribute(ast.Name("self")) | ast.Name() if node in called:
-                pass
-            case ast.Attribute(attr=name) | ast.Name(name):
-                yield name
+            case ast.Attribute(ast.Name("self"), name) | ast.Name(name):
+                if node not in called:
+                    yield name, True
+            case ast.Attribute(attr=name):
+                yield name, False
+
+
+def _used_from_afar(path: Path) -> set[str]:
+    """Those of them that may be another module's."""
+    text = path.read_text()
+    tree = ast.parse(text, path)
+    own = {node.name for node in ast.walk(tree) if isinstance(node, Function)}
+    uses = _used_from_python(tree, text.startswith(MARK))
+    return {name for name, is_near in uses if not (is_near and name in own)}
 
 
 def _initialiser(node: ast.ClassDef) -> ast.FunctionDef | None:
@@ -311,13 +345,13 @@ class Project:
             for path in sorted([*root.rglob("*.py"), *root.rglob("*.pxd")])
         }
         sources = [path for path in self.paths.values() if path.suffix == ".py"]
-        self.exposed = {name for path in sources for name in _used_from_python(path)}
+        self.exposed = {name for path in sources for name in _used_from_afar(path)}
         self._modules: dict[str, Module | None] = {}
 
     def module(self, name: str) -> Module | None:
         if name not in self._modules and name in self.paths:
             self._modules[name] = None  # interpreted modules may import each other in a cycle
-            self._modules[name] = Module(self.paths[name], self)
+            self._modules[name] = Module(name, self.paths[name], self)
         return self._modules.get(name)
 
 
@@ -341,7 +375,7 @@ def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
             sources[name] = _write(target.with_suffix(".pyx"), path.with_suffix(".pyx").read_text())
         elif text.startswith(MARK) and (module := project.module(name)):
             _write(target.with_suffix(".pxd"), module.declarations())
-            directives = LEAN if name.startswith(INTERNAL) and not WARY else MARK
+            directives = LEAN if module.internal and not WARY else MARK
             sources[name] = _write(
                 target.with_suffix(".py"), module.specialised().replace(MARK, directives, 1)
             )

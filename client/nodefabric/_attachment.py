@@ -22,7 +22,7 @@ from fabric_core.native.system import hush_bell, ring_bell
 from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
 from nodefabric._engine import Engine
 from nodefabric._heap import Heap
-from nodefabric._progress import RealClock
+from nodefabric._progress import Bells, RealClock
 
 MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
 
@@ -56,14 +56,15 @@ class Attachment:
             poke = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, poke)
             welcome = self._connection.ask({"op": "open", "name": name, "ring_version": RING_VERSION})
-            arena, bell, daemon_bell, self._nudge = self._connection.take_fds(4)
-            for fd in bell, daemon_bell, self._nudge:
+            arena, *shared = self._connection.take_fds(4)
+            for fd in shared:
                 undo.callback(os.close, fd)
             session = Session(_map(arena), RealClock(), welcome["node"], welcome["eager_limit"], patience)
             undo.pop_all()
         self._connection.socket.settimeout(None)
         self.address = f"{welcome['node']}/{welcome['name']}"
-        self.engine = Engine(session, self._connection.path, welcome["spin_us"], (bell, daemon_bell, poke))
+        self._bells = Bells._make([*shared, poke])
+        self.engine = Engine(session, self._connection.path, welcome["spin_us"], self._bells)
         self._heap = Heap(self._grow, self.engine.drop_region, self._remind)
         self._replies: SimpleQueue[Body] = SimpleQueue()
         self._sending = threading.Lock()
@@ -80,12 +81,12 @@ class Attachment:
 
     def _attend(self) -> None:
         watched = select.poll()
-        watched.register(self._nudge, select.POLLIN)
+        watched.register(self._bells.cord, select.POLLIN)
         watched.register(self._connection.socket, select.POLLIN)
         try:
             while True:
                 for fd, _ in watched.poll():
-                    if fd == self._nudge:
+                    if fd == self._bells.cord:
                         hush_bell(fd)
                         while self.engine.poll():
                             pass
@@ -137,7 +138,7 @@ class Attachment:
 
     def _remind(self) -> None:
         if self.engine.failure is None:
-            ring_bell(self._nudge)
+            ring_bell(self._bells.own)
 
     # Closing.
 
@@ -165,7 +166,7 @@ class Attachment:
         if threading.current_thread() is not self._thread:
             self._thread.join()
         self._connection.close()
-        for fd in (*self.engine.unplug(), self._nudge):
+        for fd in self.engine.unplug():
             os.close(fd)
 
     def _disown(self) -> None:

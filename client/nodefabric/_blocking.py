@@ -48,7 +48,9 @@ class Endpoint(Face):
     def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
         """Returns when `data` may be reused."""
         deadline = deadline_after(timeout)
-        self._complete(self._send(to, data, tag), deadline)
+        request = self._send(to, data, tag)
+        if request is not self._engine.sent:
+            self._complete(request, deadline)
         self._engine.give_way()
 
     def recv(

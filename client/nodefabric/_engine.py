@@ -14,7 +14,7 @@ from fabric_core.matching import ANY
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.ring.layout import RING_SIZE
 from fabric_core.ring.records import FREE, OFFSET_BITS
-from nodefabric._progress import Progress
+from nodefabric._progress import Bells, Progress
 
 
 class Region:
@@ -28,13 +28,12 @@ class Region:
 class Engine(Progress):
     """Starts requests, and gives them up."""
 
-    def __init__(self, session: Session, socket: str, spin: int, bells: tuple[int, int, int]) -> None:
+    def __init__(self, session: Session, socket: str, spin: int, bells: Bells) -> None:
         super().__init__(session, spin, bells)
         self.socket = socket
         self._regions: list[Region] = []
-        self._sent = Request()  # stands for every send that is complete as soon as it is started
-        self._sent.kind = SENDING
-        self._sent.finished = True
+        self.sent = Request()  # stands for every send that is complete as soon as it is started
+        self.sent.finished = True
 
     # Starting.
 
@@ -55,11 +54,10 @@ class Engine(Progress):
         if memory.size > MAX_MESSAGE or tag | context < 0:
             raise ValueError(f"cannot send {memory.size} bytes with tag {tag} in context {context}")
         if not synchronous:
-            self._enter()
+            self._enter_to_start()
             try:
-                self.check()
                 if self.session.sender.send_at_once(contact, memory, context, tag):
-                    return self._sent
+                    return self.sent
             finally:
                 self._leave()
         request = self._new(SENDING, contact, tag, context)
@@ -99,8 +97,7 @@ class Engine(Progress):
         return request if request.finished or self._try_match(request) else None
 
     def _try_match(self, probe: Request) -> bool:
-        self.check()
-        self._enter()
+        self._enter_to_start()
         try:
             return self.session.peek(probe)
         finally:
@@ -144,9 +141,8 @@ class Engine(Progress):
                 request.place = region.number << OFFSET_BITS | address - region.start
 
     def _start(self, request: Request) -> Request:
-        self._enter()
+        self._enter_to_start()
         try:
-            self.check()
             self.session.start(request)
             # The daemon stops watching over a record that it wrote while nothing was pending.
             ring = self.session.completions

@@ -11,6 +11,7 @@ from fabric_core.client.contacts import Contact
 from fabric_core.client.requests import PROBING, RECEIVING, Request
 from fabric_core.limits import MAX_TAG
 from fabric_core.matching import ANY
+from fabric_core.native.spares import recycle
 from nodefabric._engine import Engine
 from nodefabric._messages import Envelope, Message
 
@@ -77,6 +78,9 @@ class Handle:
         return f"<Request {'cancelled' if request.cancelled else 'done' if request.finished else 'pending'}>"
 
 
+recycle(Handle)
+
+
 class Face:
     """An endpoint, apart from how it waits."""
 
@@ -86,6 +90,8 @@ class Face:
         self._attachment = attachment
         self._engine: Engine = attachment.engine
         self._ranks: list[Contact] = []
+        self._recent: Contact | None = None
+        self._spelling: object = None  # the very string that named it
 
     @property
     def address(self) -> str:
@@ -100,8 +106,16 @@ class Face:
         return f"<{type(self).__name__} {self.address}>"
 
     def _contact(self, address: Address) -> Contact:
+        if address is self._spelling and self._recent is not None:
+            return self._recent
+        return self._look_up(address)
+
+    def _look_up(self, address: Address) -> Contact:
         if isinstance(address, str):
-            return self._engine.contact(address)
+            contact = self._engine.contact(address)
+            self._recent = contact
+            self._spelling = address
+            return contact
         if not self._ranks or not hasattr(address, "__index__"):
             raise TypeError(f'an address is a str such as "node/name", not {type(address).__name__}')
         if not 0 <= address < len(self._ranks):

@@ -80,7 +80,8 @@ class LoopWaiter:
         self._yielded_at = clock()
 
     def _enlist(self, requests: list[Request]) -> Waker:
-        self._engine.check_owner()
+        if self._engine.inherited:
+            self._engine.check()
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             self.leave()

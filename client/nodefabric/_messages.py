@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from fabric_core.native.memory import Memory
+from fabric_core.native.spares import recycle
 
 
 class Envelope:
@@ -34,3 +35,7 @@ class Message(Envelope):
         if self._view is None:
             self._view = memoryview(self._memory)
         return self._view
+
+
+recycle(Envelope)
+recycle(Message)

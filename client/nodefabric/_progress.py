@@ -6,7 +6,7 @@ from __future__ import annotations
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from fabric_core.client.errors import FabricError
 from fabric_core.client.requests import Clock, Desk, Request
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 
 STEPS: Final = 64  # in one poll, so that a flood cannot keep a thread from its caller
 SETTLING: Final = 8  # rounds; a transfer of a few pieces takes four, and other traffic may never cease
+
+
+class Bells(NamedTuple):
+    """Descriptors. `own` and `cord` are the ends of a socket pair, so a write to either rings the other."""
+
+    own: int  # wakes whoever waits for a request
+    daemon: int
+    cord: int  # wakes the endpoint's thread
+    poke: int  # wakes the leader, from another thread
 
 
 class RealClock(Clock):
@@ -41,13 +50,14 @@ def deadline_after(timeout: float | None) -> int:
 class Progress:
     """Any thread may call any method. Of those that wait, one leads: it spins, and sleeps on the bell."""
 
-    def __init__(self, session: Session, spin: int, bells: tuple[int, int, int]) -> None:
+    def __init__(self, session: Session, spin: int, bells: Bells) -> None:
         self.session = session
         self.desk: Desk = session.desk
         self.spinner = Spinner(spin)
-        self.bell: int = bells[0]  # the daemon rings it
-        self.daemon_bell: int = bells[1]
-        self.poke: int = bells[2]  # another thread rings it
+        self.bell: int = bells.own
+        self._cord: int = bells.cord
+        self._daemon_bell: int = bells.daemon
+        self._poke: int = bells.poke
         self.listening = False  # an event loop waits on the bell
         self.failure: FabricError | None = None  # why nothing can be started
         self.inherited = False  # through a fork
@@ -62,25 +72,28 @@ class Progress:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)
 
-    def check_owner(self) -> None:
-        if self.inherited:
-            self.check()
-
     # Making progress.
 
     def _enter(self) -> None:
-        self.check_owner()
+        if self.inherited:
+            self.check()
         self._guard.enter()
+
+    def _enter_to_start(self) -> None:
+        self._enter()
+        if self.failure is not None:
+            self._guard.leave()
+            self.check()
 
     def _leave(self) -> None:
         desk = self.desk
         if desk.writer.tail != desk.writer.heard and desk.writer.take_sleeper():
-            ring_bell(self.daemon_bell)
+            ring_bell(self._daemon_bell)
         self._guard.leave()
         if desk.finishes != self._finishes:
             self._finishes = desk.finishes
             if self._leading:
-                ring_bell(self.poke)
+                ring_bell(self._poke)
             if desk.to_notify and not self._notifying:
                 self._notify()
 
@@ -102,7 +115,8 @@ class Progress:
 
     def poll(self) -> bool:
         """Take what the daemon has written. Returns whether there was any."""
-        self.check_owner()
+        if self.inherited:
+            self.check()
         steps = 0
         while steps < STEPS and self.session.completions.ready():
             steps += 1
@@ -182,11 +196,11 @@ class Progress:
             began = clock()
             if not self.spinner.watch(arena, COMPLETION_WORDS + TAIL, ring.head):
                 if ring.doze():
-                    sleep_on(self.bell, self.poke, remaining)
+                    sleep_on(self.bell, self._poke, remaining)
                 ring.rouse()
                 self.spinner.learn(clock() - began)
                 if self.listening:
-                    ring_bell(self.bell)  # the loop's own request for the bell may have been used up
+                    ring_bell(self._cord)  # the loop's own request for the bell may have been used up
         finally:
             arena.publish(ATTENDING, 0)
             self._leading = False
@@ -242,6 +256,6 @@ class Progress:
         """Returns the bells, for closing, once every request has finished."""
         while self._leading:
             self._follow(self.desk.finishes, SECOND)
-        bells = [self.bell, self.daemon_bell, self.poke]
-        self.bell = self.daemon_bell = self.poke = -1
+        bells = [self.bell, self._cord, self._daemon_bell, self._poke]
+        self.bell = self._cord = self._daemon_bell = self._poke = -1
         return bells

@@ -8,6 +8,7 @@ import logging
 import mmap
 import os
 import secrets
+import socket
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -127,18 +128,20 @@ class Clients:
         self._check_memory(caller.uid, 0)
         daemon.server.shares.check(caller.uid, BELLS + REGION_FDS)
         with _resources() as undo:
-            fds = [shared_memory("nodefabric-arena", daemon.config.arena_size)]
-            undo.callback(os.close, fds[0])
-            for _ in range(BELLS):
-                fds.append(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
-                undo.callback(os.close, fds[-1])
-            arena = map_shared(fds[0])
+            memfd = shared_memory("nodefabric-arena", daemon.config.arena_size)
+            undo.callback(os.close, memfd)
+            bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.callback(os.close, bell)
+            ends = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            near, far = map(undo.enter_context, ends)
+            arena = map_shared(memfd)
             undo.pop_all()
+        bells = (near.detach(), bell, far.detach())
         daemon.pump.touch()
         mailbox = daemon.node.open(caller.uid, caller.pid, name, arena)
-        self.attach(caller, mailbox, (fds[1], fds[2], fds[3]), {0: fds[0]})
+        self.attach(caller, mailbox, bells, {0: memfd})
         welcome = {"node": daemon.node.name, "name": name, "eager_limit": mailbox.eager_limit}
-        caller.tell({"ok": welcome | {"spin_us": daemon.config.spin_us}}, fds)
+        caller.tell({"ok": welcome | {"spin_us": daemon.config.spin_us}}, [memfd, *bells])
 
     def attach(
         self, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int], memfds: dict[int, int]

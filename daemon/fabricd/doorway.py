@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND, SECOND
@@ -17,8 +17,12 @@ from fabricd.syscalls import ring_client
 NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
 
 
+@final
 class Doorway(Source):
-    """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason."""
+    """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
+
+    The first and the last are the ends of a socket pair, so each is rung by writing to the other.
+    """
 
     def __init__(
         self,
@@ -31,9 +35,9 @@ class Doorway(Source):
         self._pump = pump
         self._node = node
         self._mailbox = mailbox
-        self._client_bell: int = bells[0]
+        self._to_thread: int = bells[0]
         self._bell: int = bells[1]
-        self._nudge: int = bells[2]
+        self._to_client: int = bells[2]
         self._evict = evict
         self._watched = 0  # the ring's tail when the present watch began
         self._patience = NEGLECT
@@ -75,7 +79,7 @@ class Doorway(Source):
             self._evict("it sent a corrupt position for its completion ring")
             return
         if ring.take_sleeper():
-            ring_client(self._client_bell)
+            ring_client(self._to_client)
         elif not self.polled_until:
             self._mailbox.submissions.rouse()  # it is awake and about to answer, which then needs no bell
             self._pump.activate(self)
@@ -104,7 +108,7 @@ class Doorway(Source):
         read = mailbox.completions.read()
         if read < self._watched and mailbox.arena.acquire(PENDING):
             if not mailbox.arena.acquire(ATTENDING):
-                ring_client(self._nudge)
+                ring_client(self._to_thread)
         elif self._watched <= read < mailbox.completions.tail:
             busy = True
         elif not mailbox.awaits_receipts():

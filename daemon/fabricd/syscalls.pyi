@@ -40,4 +40,4 @@ def scatter(
     """Read into two spans. Returns the count: 0 at the end of the stream, -1 if nothing is there."""
 
 def ring_client(fd: int) -> int:
-    """Ring a bell that a client holds too."""
+    """Write to a socket that a client holds too. Unlike an eventfd, it cannot be made to block the daemon."""

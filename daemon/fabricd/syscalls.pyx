@@ -10,7 +10,6 @@ from posix.uio cimport iovec
 from posix.unistd cimport close
 
 from fabric_core.native.memory cimport Memory, allocate
-from fabric_core.native.system cimport ring_bell
 
 cdef extern from "<sys/epoll.h>" nogil:
     enum: EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, EPOLLIN, EPOLLOUT
@@ -33,13 +32,6 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t recvmsg(int, msghdr*, int)
     ssize_t c_send "send"(int, const void*, size_t, int)
     ssize_t recv(int, void*, size_t, int)
-
-cdef extern from "<poll.h>" nogil:
-    enum: POLLOUT
-    struct pollfd:
-        int fd
-        short events, revents
-    int c_poll "poll"(pollfd*, unsigned long, int)
 
 
 cdef int _checked(int result) except -1:
@@ -165,6 +157,5 @@ cpdef int64_t scatter(
 
 
 cpdef int ring_client(int fd) noexcept:
-    # The client shares the descriptor, so it could fill the counter and make a plain write block.
-    cdef pollfd bell = pollfd(fd, POLLOUT, 0)
-    return ring_bell(fd) if c_poll(&bell, 1, 0) == 1 else 0
+    cdef char ring = 0
+    return c_send(fd, &ring, 1, MSG_DONTWAIT | MSG_NOSIGNAL)

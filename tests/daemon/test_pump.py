@@ -13,7 +13,7 @@ async def test_a_link_may_end_while_the_pump_reads_it_blindly():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
         node = Node("a", 1, Settings())
         pump = Pump(node, 0)
-        link = TcpLink(server.accept()[0], pump, "r0", 0, 1)
+        link = TcpLink(server.accept()[0], pump)
         join(node.peer("b"), link, 2, 0)
         link.start()
         link.serve(True, False)

@@ -1,5 +1,7 @@
 """A peer that holds the key and breaks the rules: in its frames, and in its datagrams."""
 
+import struct
+
 from fabric_core.datagram.packet import PREFIX
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MILLISECOND
@@ -48,7 +50,7 @@ def _frame(chance, bench, link, kind):
     expected = (trunk.chunks if kind == f.CHUNK else trunk.ordered).expected
     frame.seq = word(chance, *[expected] * 12, expected + 1, max(expected - 1, 0), odds=0.99)
     frame.ack = word(chance, len(link.heard), odds=0.99)
-    frame.flags = chance.randrange(8) * (chance.random() < 0.3)
+    frame.flags = chance.randrange(16) * (chance.random() < 0.3)
     wanted = f.OFFER if kind in (f.PULL, f.DONE) else f.PULL
     known = [(message, size) for heard, message, size in link.heard[-30:] if heard == wanted]
     message, size = chance.choice(known) if known and kind != f.OFFER else (chance.randrange(20), 0)
@@ -57,6 +59,9 @@ def _frame(chance, bench, link, kind):
     frame.offset = word(chance, size, size, 0, 16 * KIB)
     frame.count, frame.credit = word(chance, 0, 1, 2), word(chance, 0, 4 * KIB, 256 * KIB)
     frame.context, frame.tag = word(chance, 0), word(chance, 0, 1)
+    if kind == f.MESSAGE and frame.flags & f.BUNDLE:
+        entry = struct.pack("<3q", 0, 1, 8) + bytes(8)
+        return _encode(frame, entry + mangle(chance, entry * 3))
     if kind >= f.LOOKUP:
         return _encode(frame, chance.choice((b"bad", b"bad", b"victim", b"\xff/ \0", b"x" * 60_000)))
     return _encode(frame, bytes(chance.choice((*SIZES[:4], 4 * KIB, 16 * KIB)) * (kind <= f.MESSAGE)))

@@ -58,6 +58,7 @@ def check_idle(program):
         unexpected=session.receiver.unexpected.count,
         outgoing=mailbox.outgoing,
         incoming=mailbox.incoming,
+        shelved=mailbox.unpulled.count or mailbox.unaccepted.count,
         batches=mailbox.batches.count,
         loans=mailbox.batch and mailbox.batch.loans,
         buffered_count=mailbox.buffered_count - mailbox.refunded_count,

@@ -31,7 +31,7 @@ UNSAVED = {
     "Dispatcher": "_recent",
     "RingReader": "_record",
     "RingWriter": "_record _head last_block heard _quiet",
-    "DeadWriter": "_record _head last_block heard _quiet",
+    "Shelf": "handle size detail _rows _end",
     "Block": "start end",
     "Frame": "start ack",
     "Outgoing": "start",

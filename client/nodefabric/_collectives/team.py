@@ -8,7 +8,7 @@ from typing import Any, final
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import Cancelled, FabricError, PeerLost, Truncated
-from fabric_core.client.requests import SENDING, Request
+from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Schedule, Ticket
@@ -83,7 +83,7 @@ class Run(Post):
         return buffer if buffer.size == request.size else buffer.part(0, request.size)
 
     def _track(self, request: Request) -> Request:
-        if not request.finished or request.kind != SENDING or request.error is not None:
+        if request is not self.team.engine.sent:
             request.label = self.label
             self._posted.append(request)
         return request

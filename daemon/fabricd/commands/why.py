@@ -96,7 +96,7 @@ class _Collector:
         unreceived = {
             f"{channel.remote.peer.name}/{channel.remote.name}": count
             for channel in mailbox.channels.values()
-            if (count := channel.untaken_count + len(channel.incoming))
+            if (count := channel.untaken_count + channel.unaccepted + len(channel.incoming))
         }
         address = f"{self._daemon.node.name}/{mailbox.name}"
         witness = Witness(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)

@@ -171,7 +171,7 @@ class TcpRail(Rail):
             return
         owned = socket.socket(fileno=sock.detach())  # the handshake closes `sock`, however it ends
         owned.setblocking(False)
-        link = TcpLink(owned, self._daemon.pump, self.name, agreement.ours.index, self.config.priority)
+        link = TcpLink(owned, self._daemon.pump)
         if not self.switchboard.admit(self, agreement, link, generation):
             link.start()
 

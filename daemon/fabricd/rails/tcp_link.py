@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import socket
-from typing import Final
+from typing import Final, final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MIB
@@ -22,11 +22,12 @@ BATCH: Final = 512 * KIB  # written as soon as this much is queued
 READ_TURN: Final = 1 * MIB
 
 
+@final
 class TcpLink(Link):
-    """Takes a connected socket whose handshake is done. Call `start` once the node has admitted it."""
+    """Takes a connected socket whose handshake is done. Admitting it names it; then call `start`."""
 
-    def __init__(self, sock: socket.socket, pump: Pump, rail: str, index: int, priority: int) -> None:
-        super().__init__(rail, "tcp", index, priority)
+    def __init__(self, sock: socket.socket, pump: Pump) -> None:
+        super().__init__("", "tcp", 0, 0)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._fd: int = sock.fileno()

@@ -73,7 +73,8 @@ class Receiver:
     def arrive(self, record: Record, life: Life) -> None:
         """Take a SEND or an OFFER."""
         self._arrivals += 1
-        if record.kind == SEND and self._deliver(record, life):
+        receive = self._first_for(record.context, life.contact.number, record.tag)
+        if record.kind == SEND and receive is not None and self._deliver(record, life, receive):
             return
         arrival = _arrival(life, record.context, record.tag, self._arrivals)
         if record.kind == SEND:
@@ -85,12 +86,14 @@ class Receiver:
             arrival.ticket = record.message
             arrival.bufferable = record.flags & BUFFERABLE != 0
             self.offers[arrival.ticket] = arrival
-        self._place(arrival)
+        self._hand_to(receive, arrival)
 
-    def _deliver(self, record: Record, life: Life) -> bool:
-        """Copy a payload straight from the ring, if a receive with room for it is the first to fit."""
-        receive: Request | None = self.posted.match(record.context, life.contact.number, record.tag)  # type: ignore[assignment]
-        if receive is None or receive.kind != RECEIVING:
+    def _first_for(self, context: int, source: int, tag: int) -> Request | None:
+        return self.posted.match(context, source, tag)  # type: ignore[return-value]
+
+    def _deliver(self, record: Record, life: Life, receive: Request) -> bool:
+        """Copy a payload straight from the ring, if this is a receive with room for it."""
+        if receive.kind != RECEIVING:
             return False
         if receive.memory is None:
             receive.memory = record.memory.clone(record.start, record.length)
@@ -105,15 +108,17 @@ class Receiver:
         return True
 
     def _place(self, arrival: Arrival) -> None:
-        while True:
-            receive: Request | None = self.posted.match(arrival.context, arrival.source, arrival.tag)  # type: ignore[assignment]
-            if receive is None:
-                self.unexpected.add(arrival)
-                return
+        self._hand_to(self._first_for(arrival.context, arrival.source, arrival.tag), arrival)
+
+    def _hand_to(self, receive: Request | None, arrival: Arrival) -> None:
+        """`receive` is the first that fits. A probe passes the message on to the next."""
+        while receive is not None:
             self.unpost(receive)
             self.pair(receive, arrival)
             if receive.kind != PROBING:
                 return
+            receive = self._first_for(arrival.context, arrival.source, arrival.tag)
+        self.unexpected.add(arrival)
 
     def pair(self, receive: Request, arrival: Arrival) -> None:
         receive.arrival = None if receive.kind == PROBING else arrival

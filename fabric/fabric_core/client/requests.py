@@ -11,6 +11,7 @@ from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MAX_REQUESTS
 from fabric_core.matching import ANY, Entry
 from fabric_core.native.memory import Memory
+from fabric_core.native.spares import recycle
 from fabric_core.ring.layout import MESSAGE_COST, PENDING, RECEIPTS, SUBMIT_RING, SUBMIT_WORDS
 from fabric_core.ring.records import RUN_COUNT_MASK, RUN_HANDLE_SHIFT, RUN_SIZE_MASK, RUN_SIZE_SHIFT, TAKEN
 from fabric_core.ring.ring import QUIET, RingWriter
@@ -49,7 +50,7 @@ class Request(Entry):
     """One operation. When a receive or probe finishes, `contact`, `tag` and `size` describe its message."""
 
     def __init__(self) -> None:
-        self.kind = 0
+        self.kind = SENDING
         self.finished = False
         self.cancelled = False
         self.error: BaseException | None = None
@@ -88,6 +89,10 @@ class Request(Entry):
     def data(self) -> memoryview:
         """The payload of a finished receive that was given no buffer."""
         return memoryview(self.memory)  # type: ignore[arg-type]
+
+
+recycle(Arrival)
+recycle(Request)
 
 
 class Clock:

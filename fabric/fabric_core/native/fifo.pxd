@@ -39,6 +39,11 @@ cdef class Fifo:
             self._refuse()
         return <object>self._items[self._head]
 
+    cpdef inline object last(self):
+        if not self.count:
+            self._refuse()
+        return <object>self._items[(self._head + self.count - 1) & self._mask]
+
     cpdef inline object pop(self):
         item = self.peek()
         Py_XDECREF(<PyObject*>item)

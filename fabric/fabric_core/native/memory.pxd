@@ -23,11 +23,17 @@ cdef class Memory:
     cdef char* base
     cdef readonly int64_t size
     cdef object owner
+    cdef Py_buffer view  # of a buffer that is lent. A small allocation has its bytes here instead
     cdef int origin
-    cdef Py_buffer* lent
-    cdef int64_t small[2]
 
     cdef int refuse(self, int64_t offset, int64_t length) except -1
+
+    cdef inline int check(self, int64_t offset, int64_t length) except -1:
+        """For a constant `length`, this is one comparison."""
+        if unlikely(<uint64_t>offset >= <uint64_t>max(self.size - length + 1, 0)):
+            self.refuse(offset, length)
+            return -1
+        return 0
 
     cdef inline char* at(self, int64_t offset, int64_t length) except NULL:
         if unlikely(<uint64_t>offset > <uint64_t>self.size or <uint64_t>length > <uint64_t>(self.size - offset)):
@@ -40,28 +46,34 @@ cdef class Memory:
 
     cpdef inline int64_t get(self, int64_t offset) except? -1:
         cdef uint64_t value
-        memcpy(&value, self.at(offset, 8), 8)
+        self.check(offset, 8)
+        memcpy(&value, self.base + offset, 8)
         return <int64_t>le64toh(value)
 
     cpdef inline int put(self, int64_t offset, int64_t value) except -1:
         cdef uint64_t little = htole64(<uint64_t>value)
-        memcpy(self.at(offset, 8), &little, 8)
+        self.check(offset, 8)
+        memcpy(self.base + offset, &little, 8)
         return 0
 
     cpdef inline int put4(self, int64_t offset, int64_t a, int64_t b, int64_t c, int64_t d) except -1:
         cdef uint64_t[4] little = [htole64(a), htole64(b), htole64(c), htole64(d)]
-        memcpy(self.at(offset, 32), little, 32)
+        self.check(offset, 32)
+        memcpy(self.base + offset, little, 32)
         return 0
 
     cpdef inline int64_t acquire(self, int64_t offset) except? -1:
-        return __atomic_load_n(<int64_t*>self.at(offset, 8), __ATOMIC_ACQUIRE)
+        self.check(offset, 8)
+        return __atomic_load_n(<int64_t*>(self.base + offset), __ATOMIC_ACQUIRE)
 
     cpdef inline int publish(self, int64_t offset, int64_t value) except -1:
-        __atomic_store_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_RELEASE)
+        self.check(offset, 8)
+        __atomic_store_n(<int64_t*>(self.base + offset), value, __ATOMIC_RELEASE)
         return 0
 
     cpdef inline int64_t exchange(self, int64_t offset, int64_t value) except? -1:
-        return __atomic_exchange_n(<int64_t*>self.at(offset, 8), value, __ATOMIC_SEQ_CST)
+        self.check(offset, 8)
+        return __atomic_exchange_n(<int64_t*>(self.base + offset), value, __ATOMIC_SEQ_CST)
 
     cpdef inline int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1:
         memmove(self.at(offset, length), source.at(start, length), length)

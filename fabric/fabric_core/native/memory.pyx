@@ -13,7 +13,7 @@ cdef extern from * nogil:
     void __atomic_thread_fence(int)
 
 cdef enum:
-    FOREIGN, HEAP
+    FOREIGN, HEAP, LENT
 
 
 @cython.final
@@ -23,9 +23,8 @@ cdef class Memory:
     def __dealloc__(self):
         if self.origin == HEAP:
             PyMem_Free(self.base)
-        if self.lent != NULL:
-            PyBuffer_Release(self.lent)
-            PyMem_Free(self.lent)
+        elif self.origin == LENT:
+            PyBuffer_Release(&self.view)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.base, self.size, 0, flags)
@@ -65,10 +64,10 @@ cdef Memory _owning(void* base, int64_t size):
 
 cpdef Memory allocate(int64_t size):
     cdef Memory memory
-    if 0 <= size <= 16:
+    if 0 <= size <= <int64_t>sizeof(Py_buffer):
         memory = Memory.__new__(Memory)
-        if <size_t>memory.small % 16 == 0:
-            memory.base = <char*>memory.small
+        if <size_t>&memory.view % 16 == 0:
+            memory.base = <char*>&memory.view
             memory.size = size
             return memory
     return _owning(PyMem_Malloc(size), size)
@@ -97,18 +96,16 @@ cpdef Memory borrow(object buffer, bint writable=False):
         memory.size = PyBytes_GET_SIZE(buffer)
         memory.owner = buffer
         return memory
-    cdef Py_buffer* view = <Py_buffer*>PyMem_Calloc(1, sizeof(Py_buffer))
-    if view == NULL:
-        raise MemoryError()
-    memory.lent = view
+    cdef Py_buffer* view = &memory.view
     PyObject_GetBuffer(buffer, view, PyBUF_STRIDES)
+    memory.origin = LENT
     if view.itemsize == sizeof(void*) and _holds_objects(buffer):
         raise TypeError("the array holds Python objects, whose addresses mean nothing to another process")
     if writable and view.readonly:
         raise TypeError(f"the buffer is read-only ({type(buffer).__name__}); use a bytearray or an array")
     if not _is_contiguous(view):
         raise ValueError("the buffer is not C-contiguous; copy it first, as numpy.ascontiguousarray() does")
-    memory.base = <char*>view.buf if view.len else <char*>memory.small
+    memory.base = <char*>view.buf if view.len else <char*>view
     memory.size = view.len
     return memory
 

@@ -6,10 +6,10 @@ def clock() -> int:
     """Monotonic microseconds."""
 
 def ring_bell(fd: int) -> int:
-    """Make an eventfd readable."""
+    """Make an eventfd readable, or the other end of a socket pair."""
 
 def hush_bell(fd: int) -> int:
-    """Reset a non-blocking eventfd or timerfd."""
+    """Take the rings of a non-blocking eventfd or socket."""
 
 @final
 class Spinner:

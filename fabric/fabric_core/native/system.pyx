@@ -36,8 +36,8 @@ cpdef int ring_bell(int fd) noexcept:
 
 
 cpdef int hush_bell(int fd) noexcept:
-    cdef uint64_t count
-    return read(fd, &count, 8)
+    cdef char[512] rings
+    return read(fd, rings, sizeof(rings))
 
 
 @cython.final

@@ -135,7 +135,7 @@ def found_absent(peer: Peer, frame: Frame) -> None:
         return
     lookup: Lookup
     for lookup in list(peer.lookups[key].values()):
-        if (lookup.once or not lookup.deadline) and lookup.serial <= frame.message:
+        if lookup.once and lookup.serial <= frame.message:
             _give_up(peer, key, lookup)
 
 

@@ -15,7 +15,7 @@ from fabric_core.node.lives import begin, end, expire_lookups, look_up
 from fabric_core.node.observer import Observer
 from fabric_core.node.peers import join, new_peer, tick_peer
 from fabric_core.node.receiving import accept, decline, drained, redirect
-from fabric_core.node.sending import filled, offer, orphan_sends, part, send, withdraw
+from fabric_core.node.sending import filled, offer, orphan_sends, part, send, unshelve_sends, withdraw
 from fabric_core.node.state import Home, Mailbox, Peer, Settings
 from fabric_core.ring.layout import RING_SIZE, stamp
 from fabric_core.ring.records import (
@@ -227,6 +227,7 @@ class Node:
             self._local.trunk.flush()  # what it has sent to this node is delivered ahead of the answer
             mailbox.writer().tell(ECHO, record.message, 0)
         elif kind == FLUSH:
+            unshelve_sends(mailbox)
             flush(mailbox, record.message)
         else:
             raise ProtocolError(f"a corrupt ring record of kind {kind}")
@@ -241,6 +242,7 @@ class Node:
         look_up(mailbox, self.peer(node), name, min(record.size, NEVER), record.flags & ONCE != 0)
 
     def _free(self, mailbox: Mailbox, number: int) -> None:
+        unshelve_sends(mailbox)
         region: Memory | None = mailbox.regions.pop(number, None)
         if region is not None:
             self.home.observer.freed(region)

@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import Final, final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.node.bundles import unbundle
 from fabric_core.node.credits import released
 from fabric_core.node.lives import ask, asked, connect, ended, expire_lookups, found_absent, introduced
 from fabric_core.node.receiving import deliver, land, landed, offered, withdrawn
@@ -16,6 +17,7 @@ from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Sink, Trunk
 from fabric_core.wire.frames import (
     ABSENT,
+    BUNDLE,
     DONE,
     ENDED,
     INTRODUCE,
@@ -70,7 +72,9 @@ class Dispatcher(Sink):
 
     def _on_channel(self, channel: Channel, frame: Frame) -> bool:
         if frame.kind == MESSAGE:
-            deliver(channel, frame)
+            if frame.flags & BUNDLE:
+                return unbundle(channel, frame)
+            deliver(channel, frame.context, frame.tag, frame.memory, frame.start, frame.length)
         elif frame.kind == OFFER:
             return offered(channel, frame)
         elif frame.kind == PULL:

@@ -60,26 +60,27 @@ class Incoming:
         del self.channel.mailbox.incoming[self.ticket]
 
 
-def deliver(channel: Channel, frame: Frame) -> None:
-    """Take a MESSAGE."""
+def deliver(channel: Channel, context: int, tag: int, memory: Memory, start: int, length: int) -> None:
+    """Take a message that has come with its payload."""
     channel.untaken_count += 1
-    channel.untaken_bytes += frame.length
+    channel.untaken_bytes += length
     writer = channel.mailbox.writer()
     record = writer.start(SEND, channel.remote.handle, 0)
-    record.context = frame.context
-    record.tag = frame.tag
-    record.carry(frame.memory, frame.start, frame.length)
+    record.context = context
+    record.tag = tag
+    record.carry(memory, start, length)
     writer.put()
 
 
 def offered(channel: Channel, frame: Frame) -> bool:
     """Take an OFFER. False if it makes no sense."""
-    if frame.size > MAX_MESSAGE or frame.message in channel.incoming:
+    if frame.size > MAX_MESSAGE:
         return False
     mailbox = channel.mailbox
-    incoming = Incoming(channel, frame.message, mailbox.next_serial(), frame.size)
-    channel.incoming[frame.message] = mailbox.incoming[incoming.ticket] = incoming
-    record = mailbox.writer().start(OFFER, channel.remote.handle, incoming.ticket)
+    ticket = mailbox.next_serial()
+    mailbox.unaccepted.put(ticket, channel.remote.handle, frame.size, frame.message)
+    channel.unaccepted += 1
+    record = mailbox.writer().start(OFFER, channel.remote.handle, ticket)
     record.context = frame.context
     record.tag = frame.tag
     record.size = frame.size
@@ -90,8 +91,29 @@ def offered(channel: Channel, frame: Frame) -> bool:
     return True
 
 
+def _unshelve(mailbox: Mailbox, ticket: int) -> None:
+    shelf = mailbox.unaccepted
+    if not shelf.take(ticket):
+        return
+    channel: Channel = mailbox.channels[shelf.handle]
+    channel.unaccepted -= 1
+    if shelf.detail in channel.incoming:  # its sender has used one number twice
+        channel.remote.peer.strays += 1
+        mailbox.writer().tell(WITHDRAW, ticket, REFUSED | FAILED)
+    else:
+        incoming = Incoming(channel, shelf.detail, ticket, shelf.size)
+        channel.incoming[incoming.message] = mailbox.incoming[ticket] = incoming
+
+
+def unshelve_receives(channel: Channel) -> None:
+    """For what goes by the sender's numbers, which the shelf cannot look up."""
+    for ticket in channel.mailbox.unaccepted.latest(channel.unaccepted, channel.remote.handle):
+        _unshelve(channel.mailbox, ticket)
+
+
 def _unanswered(mailbox: Mailbox, ticket: int) -> Incoming | None:
     """None if it was withdrawn, which the client may not know yet."""
+    _unshelve(mailbox, ticket)
     incoming: Incoming | None = mailbox.incoming.get(ticket)
     if incoming is not None and incoming.landings is not None:
         raise ProtocolError(f"a second answer to offer {ticket}")
@@ -254,6 +276,7 @@ def _drop(incoming: Incoming, flags: int) -> None:
 
 
 def withdrawn(channel: Channel, frame: Frame) -> None:
+    unshelve_receives(channel)
     incoming: Incoming | None = channel.incoming.get(frame.message)
     if incoming is not None:
         _drop(incoming, REFUSED | FAILED if frame.flags & LOST else REFUSED)
@@ -262,6 +285,7 @@ def withdrawn(channel: Channel, frame: Frame) -> None:
 
 def fail_receives(channel: Channel) -> None:
     """Nothing more will come in: the sender's node is lost, or the local receiver is gone."""
+    unshelve_receives(channel)
     channel.inflow.transfers.drain()
     channel.untaken_count = channel.untaken_bytes = 0
     channel.owed_count = channel.owed_bytes = channel.owed_credit = 0

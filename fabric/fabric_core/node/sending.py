@@ -6,6 +6,7 @@ from __future__ import annotations
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS
 from fabric_core.native.memory import Memory, allocate
+from fabric_core.node.bundles import bundle
 from fabric_core.node.credits import charge, cost, refund
 from fabric_core.node.flushing import Batch, current_batch
 from fabric_core.node.places import region_of, return_piece, take_piece
@@ -104,18 +105,42 @@ def _channel_to(mailbox: Mailbox, handle: int) -> Channel | None:
     return None if channel is None or channel.remote.ended else channel
 
 
-def _announce(channel: Channel, record: Record, message: int, size: int, flags: int) -> Outgoing:
-    batch = current_batch(channel.mailbox)
-    batch.loans += 1
-    outgoing = Outgoing(channel, message, size, batch)
-    channel.outgoing[message] = channel.mailbox.outgoing[message] = outgoing
+def _announce(channel: Channel, record: Record, message: int, size: int, flags: int) -> None:
     frame = channel.frame(OFFER, message)
     frame.flags = flags
     frame.context = record.context
     frame.tag = record.tag
     frame.size = size
     channel.send(frame)
+
+
+def _begin(channel: Channel, message: int, size: int) -> Outgoing:
+    batch = current_batch(channel.mailbox)
+    batch.loans += 1
+    outgoing = Outgoing(channel, message, size, batch)
+    channel.outgoing[message] = channel.mailbox.outgoing[message] = outgoing
     return outgoing
+
+
+def _find(mailbox: Mailbox, message: int) -> Outgoing | None:
+    """None if it is over. One that lies on the shelf is taken off it."""
+    shelf = mailbox.unpulled
+    if not shelf.take(message):
+        return mailbox.outgoing.get(message)
+    channel: Channel = mailbox.channels[shelf.handle]
+    channel.unpulled -= 1
+    outgoing = _begin(channel, message, shelf.size)
+    if shelf.detail >= 0:
+        outgoing.shared = True
+        outgoing.source = region_of(mailbox, shelf.detail, shelf.size)
+        outgoing.start = shelf.detail & OFFSET_MASK
+    return outgoing
+
+
+def unshelve_sends(mailbox: Mailbox) -> None:
+    """Before what a row could not outlive: the end of its batch, of its region, or of its client."""
+    for message in mailbox.unpulled.latest(mailbox.unpulled.count, 0):
+        _find(mailbox, message)
 
 
 def send(mailbox: Mailbox, record: Record) -> None:
@@ -127,20 +152,23 @@ def send(mailbox: Mailbox, record: Record) -> None:
         refund(mailbox, 1, size)
         return
     channel.handed += 1
-    payload = record.memory.clone(record.start, size)
     if cost(size) > channel.remote.credit:
-        outgoing = _announce(channel, record, mailbox.next_serial(), size, FRAME_BUFFERABLE)
-        outgoing.source = payload
+        outgoing = _begin(channel, mailbox.next_serial(), size)
+        outgoing.source = record.memory.clone(record.start, size)
         outgoing.buffered = outgoing.returned = True
+        _announce(channel, record, outgoing.message, size, FRAME_BUFFERABLE)
         return
     channel.remote.credit -= cost(size)
     channel.unreleased_count += 1
     channel.unreleased_bytes += size
+    batch = current_batch(mailbox)
+    if bundle(channel, batch, record):
+        return
     frame = channel.frame(MESSAGE, 0)
     frame.context = record.context
     frame.tag = record.tag
-    frame.carry(payload, 0, size)
-    current_batch(mailbox).lend(frame)
+    frame.carry(record.memory.clone(record.start, size), 0, size)
+    batch.lend(frame)
     channel.send(frame)
 
 
@@ -148,19 +176,20 @@ def offer(mailbox: Mailbox, record: Record) -> None:
     """A send whose payload stays with the client for now."""
     if record.message <= mailbox.last_offer or record.message & 1 or record.size > MAX_MESSAGE:
         raise ProtocolError(f"a corrupt offer: message {record.message}, of {record.size} bytes")
-    if len(mailbox.outgoing) >= 3 * MAX_REQUESTS:
+    if len(mailbox.outgoing) + mailbox.unpulled.count >= 3 * MAX_REQUESTS:
         raise ProtocolError(f"more than {MAX_REQUESTS} pending sends")
     mailbox.last_offer = record.message
-    region = region_of(mailbox, record.place, record.size) if record.flags & SHARED else None
+    place = record.place if record.flags & SHARED else -1
+    if place >= 0:
+        region_of(mailbox, place, record.size)  # a wrong one must fail its client, now, and not a link later
     channel = _channel_to(mailbox, record.handle)
     if channel is None:
         mailbox.writer().tell(SENT, record.message, FAILED)
         return
     flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
-    outgoing = _announce(channel, record, record.message, record.size, flags)
-    outgoing.shared = region is not None
-    outgoing.source = region
-    outgoing.start = record.place & OFFSET_MASK
+    mailbox.unpulled.put(record.message, record.handle, record.size, place)
+    channel.unpulled += 1
+    _announce(channel, record, record.message, record.size, flags)
 
 
 def part(mailbox: Mailbox, record: Record) -> None:
@@ -171,7 +200,7 @@ def part(mailbox: Mailbox, record: Record) -> None:
     channel: Channel | None = mailbox.channels.get(record.handle)
     if channel is not None and last:
         channel.handed += 1
-    outgoing: Outgoing | None = mailbox.outgoing.get(record.message)
+    outgoing = _find(mailbox, record.message)
     if outgoing is None:
         if not record.offset:
             refund(mailbox, 1, record.size)
@@ -198,8 +227,8 @@ def part(mailbox: Mailbox, record: Record) -> None:
 
 def pulled(channel: Channel, frame: Frame) -> bool:
     """Take a PULL. False if it makes no sense."""
-    outgoing: Outgoing | None = channel.outgoing.get(frame.message)
-    if outgoing is None:
+    outgoing = _find(channel.mailbox, frame.message)
+    if outgoing is None or outgoing.channel is not channel:
         return True  # withdrawn in the meantime
     if not frame.size or not outgoing.wanted <= frame.offset <= outgoing.size:
         return False
@@ -276,15 +305,15 @@ def _leave_unfilled(segment: Segment) -> None:
 
 
 def done(channel: Channel, frame: Frame) -> None:
-    outgoing: Outgoing | None = channel.outgoing.get(frame.message)
-    if outgoing is not None:
+    outgoing = _find(channel.mailbox, frame.message)
+    if outgoing is not None and outgoing.channel is channel:
         outgoing.finish(0)
         channel.tidy()
 
 
 def withdraw(mailbox: Mailbox, record: Record) -> None:
     """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
-    outgoing: Outgoing | None = mailbox.outgoing.get(record.message)
+    outgoing = _find(mailbox, record.message)
     if outgoing is None or outgoing.returned or (record.flags & UNMATCHED and outgoing.stride):
         return
     if outgoing.shared and outgoing.served == outgoing.size:
@@ -305,6 +334,7 @@ def _abort(outgoing: Outgoing, flags: int) -> None:
 
 def orphan_sends(mailbox: Mailbox) -> None:
     """The client is gone. What it had handed over whole still arrives; the rest is taken back."""
+    unshelve_sends(mailbox)
     outgoing: Outgoing
     for outgoing in list(mailbox.outgoing.values()):
         if not outgoing.returned:
@@ -326,6 +356,8 @@ def fail_sends(channel: Channel) -> None:
     """The receiver is gone."""
     refund(channel.mailbox, channel.unreleased_count, channel.unreleased_bytes)
     channel.unreleased_count = channel.unreleased_bytes = 0
+    for message in channel.mailbox.unpulled.latest(channel.unpulled, channel.remote.handle):
+        _find(channel.mailbox, message)
     outgoing: Outgoing
     for outgoing in list(channel.outgoing.values()):
         outgoing.finish(FAILED)

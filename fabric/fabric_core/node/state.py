@@ -10,6 +10,7 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
 from fabric_core.node.observer import Observer
 from fabric_core.node.reserve import Reserve
+from fabric_core.node.shelf import Shelf
 from fabric_core.ring.layout import (
     COMPLETION_RING,
     COMPLETION_WORDS,
@@ -20,7 +21,7 @@ from fabric_core.ring.layout import (
     SUBMIT_WORDS,
     piece_size,
 )
-from fabric_core.ring.ring import DeadWriter, RingReader, RingWriter
+from fabric_core.ring.ring import RingReader, RingWriter
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Agenda, Trunk
 from fabric_core.wire.frames import NOTHING, Frame
@@ -105,8 +106,8 @@ class Lookup:
     def __init__(self, mailbox: Mailbox, serial: int, deadline: int, once: bool) -> None:
         self.mailbox = mailbox
         self.serial = serial
-        self.deadline = deadline  # 0: only until the first answer
-        self.once = once  # the first answer ends it, even before its deadline
+        self.deadline = deadline  # 0: only while the peer is joined
+        self.once: bool = once or not deadline  # the first answer ends it
 
 
 class Remote:
@@ -159,6 +160,8 @@ class Mailbox:
         self.recent: Channel | None = None  # the last one sent on
         self.outgoing: dict[int, Outgoing] = {}  # by message
         self.incoming: dict[int, Incoming] = {}  # by ticket
+        self.unpulled = Shelf()  # not yet in `outgoing`; the detail is a shared buffer's place, or -1
+        self.unaccepted = Shelf()  # not yet in `incoming`; the detail is the sender's number
         self.filling: Fifo[Segment] = Fifo()  # pieces that the client was asked to fill
         self.draining: Fifo[tuple[Channel, int]] = Fifo()  # and to drain
         self.batches: Fifo[Batch] = Fifo()  # closed by a flush
@@ -189,7 +192,7 @@ class Mailbox:
 
     def unexpected(self) -> int:
         """Messages that have reached this node, and that no receive has taken."""
-        untaken = sum(channel.untaken_count for channel in self.channels.values())
+        untaken = self.unaccepted.count + sum(channel.untaken_count for channel in self.channels.values())
         return untaken + sum(incoming.landings is None for incoming in self.incoming.values())
 
     def awaits_receipts(self) -> bool:
@@ -216,7 +219,7 @@ class Mailbox:
         self.arena = NOTHING
         self.regions = {}
         self.submissions = RingReader(NOTHING, 0, 0)
-        self.completions = DeadWriter(NOTHING, 0, 0)
+        self.completions = RingWriter(NOTHING, 0, 0)
         self.draining.drain()
         self.batch = None
         self.tidy()
@@ -248,12 +251,14 @@ class Channel:
         self.presence = presence
         # Outwards.
         self.outgoing: dict[int, Outgoing] = {}
+        self.unpulled = 0  # its rows on the mailbox's shelf
         self.outflow = Flow(self)
         self.handed = 0  # sends that the client has counted as returned
         self.unreleased_count = 0  # sent with their payload, and not known to be received
         self.unreleased_bytes = 0
         # Inwards.
         self.incoming: dict[int, Incoming] = {}  # by the sender's number
+        self.unaccepted = 0
         self.inflow = Flow(self)
         self.untaken_count = 0
         self.untaken_bytes = 0
@@ -277,8 +282,8 @@ class Channel:
         """Forget the channel once one end is gone and nothing that it sent is left."""
         mailbox = self.mailbox
         remote = self.remote
-        sent_all = not mailbox.open and not self.unreleased_count and not self.outgoing
-        got_all = remote.ended and not self.untaken_count and not self.incoming
+        sent_all = not mailbox.open and not (self.unreleased_count or self.outgoing or self.unpulled)
+        got_all = remote.ended and not (self.untaken_count or self.incoming or self.unaccepted)
         if not (sent_all or got_all) or mailbox.channels.pop(remote.handle, None) is None:
             return
         del remote.channels[mailbox.life]

@@ -26,8 +26,12 @@ class Block:
         self.end = 0
 
 
+@final
 class RingWriter:
-    """Writes records. What does not fit waits, in order, in private memory."""
+    """Writes records. What does not fit waits, in order, in private memory.
+
+    One with an empty arena drops them. It stands in for a client that is gone, so that no rule needs to ask.
+    """
 
     def __init__(self, arena: Memory, words: int, base: int) -> None:
         self.tail = 0
@@ -73,6 +77,8 @@ class RingWriter:
 
     def try_put(self) -> bool:
         """Write the record only if it reaches the ring itself."""
+        if not self._arena.size:
+            return True
         size = footprint(self._record.kind | self._record.length << 32)
         at = -1 if self.overflow.count else self._reserve(size)
         if at < 0:
@@ -146,13 +152,6 @@ class RingWriter:
         block.memory.put(block.end + size - 8, 0)
         self._record.encode(block.memory, block.end)
         block.end += size
-
-
-class DeadWriter(RingWriter):
-    """Stands in for the ring of a client that is gone, so that no rule needs to ask."""
-
-    def try_put(self) -> bool:
-        return True
 
 
 @final

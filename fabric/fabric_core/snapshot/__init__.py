@@ -13,6 +13,8 @@ import msgspec
 from fabric_core.limits import STATE_VERSION
 from fabric_core.native.memory import Memory
 from fabric_core.node.node import Node
+from fabric_core.node.receiving import unshelve_receives
+from fabric_core.node.sending import unshelve_sends
 from fabric_core.node.state import Settings
 from fabric_core.snapshot.capture import Capture
 from fabric_core.snapshot.rebuild import Rebuild
@@ -32,6 +34,10 @@ def snapshot(node: Node) -> bytes:
     links = [link for peer in node.peers.values() for link in peer.trunk.links]
     for link in links:
         link.recall()  # a frame that is acknowledged but still held is known to its link alone
+    for mailbox in node.home.mailboxes.values():  # the format has one form for an offer, answered or not
+        unshelve_sends(mailbox)
+        for channel in mailbox.channels.values():
+            unshelve_receives(channel)
     return seal(msgspec.msgpack.encode(Capture(node).state()))
 
 

@@ -52,6 +52,7 @@ class Sink:
         raise NotImplementedError
 
 
+@final
 class Trunk(Port):
     """One epoch of the stream to one peer."""
 

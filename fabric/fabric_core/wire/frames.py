@@ -8,6 +8,7 @@ from typing import Final, final
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CHUNK, MAX_INLINE
 from fabric_core.native.memory import Memory, allocate
+from fabric_core.native.spares import recycle
 
 HEADER: Final = 72
 
@@ -34,6 +35,7 @@ NOTE: Final = 15  # from one daemon to another; the core does not read it
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
 LOST: Final = 2  # WITHDRAW: the sender died
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
+BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/bundles.py` packs them
 
 NOTHING: Memory = allocate(0)
 
@@ -171,6 +173,9 @@ class Frame:
         self.offset += length
         self.carry(self.memory, self.start + length, self.length - length)
         return head
+
+
+recycle(Frame)
 
 
 def new_frame(kind: int, source: int, target: int) -> Frame:

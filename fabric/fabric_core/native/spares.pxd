@@ -1,0 +1,1 @@
+cpdef int recycle(type kind) except -1
