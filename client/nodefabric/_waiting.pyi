@@ -8,6 +8,6 @@ class Guard:
     def leave(self) -> int: ...
 
 def sleep_on(one: int, other: int, timeout: int) -> int:
-    """Sleep until either eventfd rings or a signal comes, for at most `timeout` microseconds."""
+    """Sleep until either bell rings or a signal comes, for at most `timeout` microseconds."""
 
 def run_signal_handlers() -> int: ...

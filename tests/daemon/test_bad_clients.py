@@ -1,5 +1,6 @@
 """A client that breaks the rules is closed, with the cause, and nobody else notices."""
 
+import contextlib
 import mmap
 import os
 import resource
@@ -30,8 +31,8 @@ def record(kind, *, length=0, flags=0, handle=0, tag=0, message=0, size=0, place
 class RawClient:
     def __init__(self, daemon):
         self.connection = Connection(daemon.socket, 30)
-        self.connection.ask({"op": "open", "name": None, "ring_version": RING_VERSION})
-        self.memfd, _, self.bell, _ = self.connection.fds
+        self.name = self.connection.ask({"op": "open", "name": None, "ring_version": RING_VERSION})["name"]
+        self.memfd, self.own_bell, self.bell, self.cord = self.connection.fds
         self.arena = mmap.mmap(self.memfd, 0)
 
     def write(self, data, tail=None):
@@ -78,6 +79,20 @@ def test_a_record_half_written_at_death_is_never_read(shared_nodes, raw):
     raw.write(record(200), tail=0)
     raw.connection.close()
     assert_healthy(shared_nodes[0])
+
+
+def test_a_client_that_jams_its_bells_does_not_stop_the_daemon(shared_nodes, raw):
+    for fd in (raw.own_bell, raw.cord):
+        with contextlib.suppress(BlockingIOError):
+            while os.write(fd, b"x"):
+                pass
+        os.set_blocking(fd, True)
+    asleep = layout.COMPLETION_WORDS + layout.ASLEEP
+    raw.arena[asleep] = 1
+    with sync.open(socket=shared_nodes[0].socket) as ep:
+        ep.send(raw.name, b"wake up")
+        until(lambda: not raw.arena[asleep])
+        ep.flush(timeout=30)
 
 
 def test_a_client_cannot_shrink_its_arena(raw):

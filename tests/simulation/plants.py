@@ -84,6 +84,12 @@ PLANTS = {
         "FAILED if any_returned(channel) else 0",
         "0",
     ),
+    "bundle-for-another": Plant(
+        "a short message joins the frame ahead of it, which is for another receiver",
+        "node/bundles.py",
+        " or frame.target != channel.remote.life:",
+        ":",
+    ),
     "forgotten-resend": Plant(
         "a restored daemon does not send its unacknowledged frames again",
         "snapshot/rebuild.py",

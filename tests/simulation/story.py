@@ -59,7 +59,7 @@ class Story:
         world = self.world
         calls = [self.send, self.receive, self.transfer] * 2
         extras = (self.probe, self.flush, self.watch, self.cancel, self.time_out, self.flood, self.brief_call)
-        extras += (self.last_words,)
+        extras += (self.last_words, self.burst)
         calls += [call for call in extras if world.chance(0.5)]
         kinds = (
             self.kill,
@@ -143,6 +143,11 @@ class Story:
                 program.send(to, self.world.random.randrange(50 * KIB, MAX_INLINE))
             if (receiver := self.slots.get(to)) is not None and self.world.chance(0.5):
                 self._later(receiver, lambda: [receiver.receive() for _ in range(20 * receiver.open)])
+
+    def burst(self, program):
+        """Short messages, which queue up in the daemon and so share frames."""
+        for _ in range(self.pick((3, 12))):
+            self.send(program, size=self.world.up_to(FREE_PAYLOAD + 1))
 
     def last_words(self, program):
         """The process is killed the instant that its latest send returns."""

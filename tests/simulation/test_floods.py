@@ -1,0 +1,71 @@
+"""Many messages at once: short ones share frames, and offers wait on shelves. `finish` does the judging."""
+
+import pytest
+
+from fabric_core.client.requests import FLUSHING
+from fabric_core.limits import MILLISECOND
+from simulation.cluster import Cluster
+from simulation.world import Conditions, World
+
+EAGER = 300
+
+
+@pytest.fixture
+def cluster():
+    return Cluster(World(0, Conditions(eager_limit=EAGER, sloth=0)), 2)
+
+
+@pytest.fixture
+def programs(cluster):
+    """A sender, and two receivers on the other node that it knows."""
+    here, there = cluster.machines
+    sender, *receivers = cluster.open(here, "e"), cluster.open(there, "one"), cluster.open(there, "two")
+    for receiver in receivers:
+        cluster.settle([sender.do(sender.send, receiver.address, 1), receiver.do(receiver.receive)])
+    return sender, *receivers
+
+
+def frames_sent(cluster):
+    return cluster.machines[0].daemon.node.peers["n1"].trunk.scheduler.ordered.next
+
+
+def test_short_messages_that_queue_up_share_frames(cluster, programs):
+    sender, receiver, _ = programs
+    before = frames_sent(cluster)
+    sends = [sender.do(sender.send, receiver.address, 8, tag, 2 * (tag % 2)) for tag in range(97)]
+    cluster.settle(sends)
+    assert frames_sent(cluster) - before == 1 + 3
+    cluster.finish()
+
+
+def test_a_shared_frame_keeps_to_its_receiver_its_flush_and_its_place_through_a_restart(cluster, programs):
+    sender, one, two = programs
+    cluster.world.cut("n0", "n1", 0, 50 * MILLISECOND)
+    for _ in range(2):
+        for receiver in (one, two, one):
+            for size in (0, 1, 256, 255, 257, 3, 3, EAGER + 1, 3, 3):
+                sender.do(sender.send, receiver.address, size)
+        sender.do(sender.begin, FLUSHING)
+        sender.do(sender.send, one.address, 5)
+        cluster.world.run_for(MILLISECOND)
+        cluster.machines[0].restart(MILLISECOND)
+    cluster.finish()
+
+
+@pytest.mark.parametrize("ending", ["received", "withdrawn", "sender dies", "receiver dies"])
+def test_unanswered_offers_cost_no_object_and_any_can_be_matched(cluster, programs, ending):
+    sender, one, two = programs
+    sends = [
+        sender.do(sender.send, receiver.address, EAGER + 1, tag, 0, tag % 3 == 1)
+        for tag in range(100)
+        for receiver in (one, two)
+    ]
+    cluster.settle()
+    cluster.settle([one.do(one.receive, None, tag) for tag in (99, 50, 0)])
+    assert not sender.mailbox().outgoing and not one.mailbox().incoming
+    assert (one.mailbox().unexpected(), two.mailbox().unexpected()) == (97, 100)
+    if ending == "withdrawn":
+        sender.do(sender.run, sender.time_out(sends[20]))
+    elif ending != "received":
+        (sender if ending == "sender dies" else one).kill()
+    cluster.finish()
