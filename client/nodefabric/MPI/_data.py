@@ -21,7 +21,9 @@ class Data:
     def __init__(self, region: Region, offset: int, count: int, typemap: Typemap) -> None:
         if count < 0:
             raise ValueError(f"a message cannot have {count} items")
-        if float(count) * max(abs(typemap.extent), typemap.size) + abs(float(offset)) > MAX_SPAN:
+        step: float = max(typemap.extent, -typemap.extent, typemap.size)  # a float cannot overflow
+        start: float = offset
+        if count * step + max(start, -start) > MAX_SPAN:
             raise Error(ERR_COUNT, f"{count} items at byte {offset} are more than any memory holds")
         self.region = region
         self.address: int = region.address + offset
