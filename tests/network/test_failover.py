@@ -35,7 +35,7 @@ def shares(daemon, stream, volume=2 * MIB):
 
 @pytest.mark.parametrize("cut", CUTS)
 def test_cutting_each_link_in_turn_loses_nothing(testbed, cut):
-    a, b = testbed.start("a", "b", rails=3, mbit=100, peer_timeout=2)
+    a, b = testbed.start("a", "b", rails=3, mbit=100, peer_timeout=3)
     with CheckedStream(a, b, window=8) as there, CheckedStream(b, a, window=4, seed=1) as back:
         for rail in testbed.rails:
             there.advance(20)
@@ -53,14 +53,14 @@ def test_cutting_each_link_in_turn_loses_nothing(testbed, cut):
 
 @pytest.mark.parametrize("cut", ["down", "black hole"])
 def test_an_outage_of_every_link_just_short_of_the_timeout_loses_nothing(testbed, cut):
-    a, b = testbed.start("a", "b", rails=2, mbit=100, peer_timeout=3)
+    a, b = testbed.start("a", "b", rails=2, mbit=100, peer_timeout=10)
     with CheckedStream(a, b) as stream:
         stream.advance(20)
         began = time.monotonic()
         for rail in testbed.rails:
             CUTS[cut](rail)
         until(lambda: a.status()["peers"][0]["state"] == "down")
-        time.sleep(max(began + 0.9 * 3 - time.monotonic(), 0))
+        time.sleep(max(began + 0.9 * 10 - time.monotonic(), 0))
         for rail in testbed.rails:
             rail.heal()
         stream.advance(50)
@@ -80,7 +80,7 @@ def test_a_longer_outage_fails_what_waits_with_the_cause_and_the_peer_is_let_bac
 
 
 def test_traffic_falls_back_to_a_standby_rail_and_returns(testbed):
-    a, b = testbed.start("a", "b", rails=2, priority=[1, 2], mbit=300, peer_timeout=2)
+    a, b = testbed.start("a", "b", rails=2, priority=[1, 2], mbit=300, peer_timeout=4)
     with CheckedStream(a, b) as stream:
         until(lambda: shares(a, stream)["r0"] > 0.999)
         testbed.rails[0].black_hole()
@@ -117,7 +117,7 @@ def test_both_ends_leave_a_drained_rail_until_it_is_resumed(testbed):
 
 
 def test_a_cut_and_its_repair_are_each_logged_once(testbed):
-    a, _ = testbed.start("a", "b", rails=2, peer_timeout=1)
+    a, _ = testbed.start("a", "b", rails=2, peer_timeout=4)
     before = len(a.log())
     testbed.rails[1].black_hole()
     until(lambda: links_of(a, rail="r1", state="down"))

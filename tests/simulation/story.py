@@ -232,7 +232,7 @@ class Story:
         if one == other:
             return
         self.cluster.ledger.may_lose(one, other)
-        time = world.random.randrange(world.conditions.peer_timeout, 3 * world.conditions.peer_timeout // 2)
+        time = world.random.randrange(world.conditions.peer_timeout, 7 * world.conditions.peer_timeout // 4)
         self._healed_at = max(self._healed_at, world.now + time)
         for rail in range(len(world.conditions.rails)):
             world.cut(one, other, rail, time)

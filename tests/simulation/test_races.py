@@ -128,3 +128,18 @@ def test_look_up_that_crosses_a_short_life_is_forgotten(cluster, pair):
     brief.kill()
     sender.do(sender.begin, PROBING, brief.address)
     cluster.finish()
+
+
+def test_link_that_returns_in_time_but_is_usable_only_a_second_later_loses_nothing():
+    cluster = Cluster(World(0, Conditions(peer_timeout=10 * SECOND)), 2)
+    sender, receiver = (cluster.open(machine, "e") for machine in cluster.machines)
+    cluster.settle([sender.do(sender.send, receiver.address, 1), receiver.do(receiver.receive)])
+    for one, other in ("n0", "n1"), ("n1", "n0"):
+        cluster.world.cut(one, other, 0, 11 * SECOND - MILLISECOND)
+    for machine in cluster.machines:
+        machine.daemon.enter()
+        machine.daemon.links()[0].fail("no carrier")
+    send = sender.do(sender.send, receiver.address, 1)
+    cluster.world.run_for(11 * SECOND)
+    cluster.finish()
+    assert send.taker.succeeded()

@@ -148,7 +148,7 @@ def test_restored_node_carries_on(saved):
     (incoming,) = mailboxes["waiting"].incoming.values()
     assert incoming.landings[0].memory is mailboxes["waiting"].regions[1]
     assert list(peer.lookups) == [(1000, "absent")]
-    assert 12 * SECOND <= peer.give_up_at < 13 * SECOND
+    assert 13 * SECOND < peer.give_up_at < 14 * SECOND
 
     link = Recorder()
     join(peer, link, peer.incarnation, peer.epoch)

@@ -31,7 +31,8 @@ from fabric_core.wire.frames import (
     Frame,
 )
 
-REDIAL_GRACE: Final = 500 * MILLISECOND
+# For a link that returns at the last moment. Linux may announce its carrier, or repeat ARP, a second later.
+REDIAL_GRACE: Final = 1250 * MILLISECOND
 
 
 @final
@@ -147,7 +148,7 @@ def start_countdown(peer: Peer) -> None:
     agenda = peer.home.agenda
     timeout = peer.home.settings.peer_timeout
     outage = min(agenda.now, peer.heard_at + peer.trunk.heartbeat)
-    peer.give_up_at = outage + timeout + min(timeout // 8, REDIAL_GRACE)
+    peer.give_up_at = outage + timeout + min(timeout // 3, REDIAL_GRACE)
     agenda.wake_by(peer.give_up_at)
 
 
