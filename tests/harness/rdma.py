@@ -1,9 +1,9 @@
 """Daemons on RDMA devices: the guest's (see tools/guest-run), or the cards in $NODEFABRIC_RDMA."""
 
 import contextlib
+import itertools
 import json
 import os
-import socket
 import subprocess
 import time
 
@@ -13,6 +13,8 @@ CARDS = os.environ.get("NODEFABRIC_RDMA", "").split(",")
 # For each side, its device on each rail.
 SIDES = ([CARDS[0]], [CARDS[-1]]) if CARDS[0] else (["rxe_a0", "rxe_a1"], ["rxe_b0", "rxe_b1"])
 PATIENCE = 150  # seconds; everything is fifteen times slower in the guest
+
+_ports = itertools.count(17470)  # below those that the kernel gives to dialling sockets
 
 
 def until(condition, explain=lambda: ""):
@@ -76,8 +78,7 @@ class Site:
 
     def _port(self, name):
         if name not in self._ports:
-            with socket.create_server(("127.0.0.1", 0)) as trial:
-                self._ports[name] = trial.getsockname()[1]
+            self._ports[name] = next(_ports)
         return self._ports[name]
 
 

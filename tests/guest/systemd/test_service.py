@@ -129,8 +129,9 @@ def test_reload_of_a_bad_config_fails_and_the_journal_says_why():
     CONFIG.write_text(RAILS)
     assert reload.returncode != 0
     assert (show("SubState"), ask("status")["restarts"]) == ("running", 1)
+    until(lambda: "refused to restart" in journal("--priority=warning"))
     warnings = journal("--priority=warning")
-    assert "refused to restart" in warnings and "spin_uss" in warnings and "is ready" not in warnings
+    assert "spin_uss" in warnings and "is ready" not in warnings
 
 
 def test_watchdog_replaces_a_stopped_daemon():
@@ -143,7 +144,8 @@ def test_watchdog_replaces_a_stopped_daemon():
         with pytest.raises(DaemonUnavailable):
             endpoint.recv(timeout=PATIENCE)
     assert ask("status")["pid"] != stopped
-    assert show("NRestarts") == "1" and "Watchdog timeout" in journal()
+    assert show("NRestarts") == "1"
+    until(lambda: "Watchdog timeout" in journal())
 
 
 def test_stop_is_clean_and_leaves_the_socket_to_systemd():
