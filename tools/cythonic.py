@@ -233,7 +233,9 @@ class Module:
                 line = lines[node.lineno - 1]
                 lines[node.lineno - 1] = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
         for step in (step for node in self._with_status() for step in ast.walk(node)):
-            if isinstance(step, ast.Return) and step.value is None:
+            if isinstance(step, ast.Return):
+                if step.value is not None:
+                    raise SyntaxError(f"`{ast.unparse(step)}` is in a function that returns nothing")
                 lines[step.lineno - 1] = lines[step.lineno - 1].replace(b"return", b"return 0", 1)
         for kind in self._tree.body:
             if isinstance(kind, ast.ClassDef) and kind.name in self.classes:
@@ -313,8 +315,11 @@ def _used_from_afar(path: Path) -> set[str]:
     """Those of them that may be another module's."""
     text = path.read_text()
     tree = ast.parse(text, path)
-    own = {node.name for node in ast.walk(tree) if isinstance(node, Function)}
-    uses = _used_from_python(tree, text.startswith(MARK))
+    compiled = text.startswith(MARK)
+    # An interpreted subclass's method may override a compiled one, which must then stay within its reach.
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and (compiled or not node.bases)]
+    own = {node.name for scope in (tree, *classes) for node in scope.body if isinstance(node, Function)}
+    uses = _used_from_python(tree, compiled)
     return {name for name, is_near in uses if not (is_near and name in own)}
 
 

@@ -18,7 +18,7 @@ from fabric_core.client.session import Session
 from fabric_core.control import Body
 from fabric_core.limits import MAX_MESSAGE, NEVER, RING_VERSION, SECOND
 from fabric_core.native.memory import Memory, borrow
-from fabric_core.native.system import hush_bell, ring_bell
+from fabric_core.native.system import hush_bell
 from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
 from nodefabric._engine import Engine
 from nodefabric._heap import Heap
@@ -65,7 +65,7 @@ class Attachment:
         self.address = f"{welcome['node']}/{welcome['name']}"
         self._bells = Bells._make([*shared, poke])
         self.engine = Engine(session, self._connection.path, welcome["spin_us"], self._bells)
-        self._heap = Heap(self._grow, self.engine.drop_region, self._remind)
+        self._heap = Heap(self.engine.drop_region, self.engine.wake_thread)
         self._replies: SimpleQueue[Body] = SimpleQueue()
         self._sending = threading.Lock()
         self.closed = False
@@ -81,12 +81,12 @@ class Attachment:
 
     def _attend(self) -> None:
         watched = select.poll()
-        watched.register(self._bells.cord, select.POLLIN)
+        watched.register(self._bells.thread, select.POLLIN)
         watched.register(self._connection.socket, select.POLLIN)
         try:
             while True:
                 for fd, _ in watched.poll():
-                    if fd == self._bells.cord:
+                    if fd == self._bells.thread:
                         hush_bell(fd)
                         while self.engine.poll():
                             pass
@@ -96,7 +96,7 @@ class Attachment:
                         while (message := self._connection.next()) is not None:
                             self._take(message)
         except DaemonUnavailable as error:
-            self.engine.fail(error)
+            self.engine.fail(DaemonUnavailable(*error.args))  # its traceback would keep the arena mapped
             self._replies.put({"error": "DaemonUnavailable", "message": str(error)})
 
     def _take(self, message: Body) -> None:
@@ -119,7 +119,7 @@ class Attachment:
         if not 0 <= size <= MAX_MESSAGE:
             raise ValueError(f"cannot allocate {size} bytes")
         self.engine.check()
-        return self._heap.allocate(size)
+        return self._heap.allocate(size, self._grow)
 
     def _grow(self, size: int) -> tuple[int, Memory]:
         self.engine.synchronise()  # so that regions just given back no longer count against the user
@@ -135,10 +135,6 @@ class Attachment:
                 self.engine.add_region(reply["number"], memory)
                 return reply["number"], memory
             self.engine.drop_region(reply["number"])  # the answer to a call that was interrupted
-
-    def _remind(self) -> None:
-        if self.engine.failure is None:
-            ring_bell(self._bells.own)
 
     # Closing.
 

@@ -33,6 +33,7 @@ class Engine(Progress):
         self.socket = socket
         self._regions: list[Region] = []
         self.sent = Request()  # stands for every send that is complete as soon as it is started
+        self.sent.kind = SENDING
         self.sent.finished = True
 
     # Starting.

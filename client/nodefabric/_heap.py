@@ -17,6 +17,8 @@ MIN_REGION: Final = 16 * MIB
 MAX_GROWTH: Final = 1024 * MIB
 SPARE: Final = 64 * MIB  # empty regions are kept up to this, since new pages must be faulted in twice
 
+Grow = Callable[[int], tuple[int, Memory]]  # maps a new region of that size, and gives its number too
+
 
 class _Region:
     def __init__(self, number: int, memory: Memory) -> None:
@@ -65,41 +67,35 @@ class _Block:
 
 
 class Heap:
-    """`grow` maps a new region, `shrink` gives one back, and `remind` has `collect` called soon."""
+    """`shrink` gives a region back, and `remind` has `collect` called soon."""
 
-    def __init__(
-        self,
-        grow: Callable[[int], tuple[int, Memory]],
-        shrink: Callable[[int], None],
-        remind: Callable[[], None],
-    ) -> None:
+    def __init__(self, shrink: Callable[[int], None], remind: Callable[[], None]) -> None:
         self.dropped: deque[tuple[_Region, int, int]] = deque()
         self.freed = 0  # bytes dropped since the last `allocate`
         self.remind = remind
-        self._grow = grow
         self._shrink = shrink
         self._regions: list[_Region] = []
         self._lock = threading.Lock()
 
-    def allocate(self, size: int) -> memoryview:
+    def allocate(self, size: int, grow: Grow) -> memoryview:
         span = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
         with self._lock:
             self.freed = 0
             self._collect(SPARE)
-            region, start = self._find(span)
+            region, start = self._find(span, grow)
         block = _Block(self, (region, start, start + span))
         return memoryview(region.memory.part(start, size, block))
 
-    def _find(self, span: int) -> tuple[_Region, int]:
+    def _find(self, span: int, grow: Grow) -> tuple[_Region, int]:
         for region in self._regions:
             if (start := region.take(span)) is not None:
                 return region, start
         mapped = sum(region.memory.size for region in self._regions)
         try:
-            region = _Region(*self._grow(max(span, MIN_REGION, min(mapped, MAX_GROWTH))))
+            region = _Region(*grow(max(span, MIN_REGION, min(mapped, MAX_GROWTH))))
         except LimitExceeded:
             self._collect(0)
-            region = _Region(*self._grow(span))
+            region = _Region(*grow(span))
         self._regions.append(region)
         region.take(span)
         return region, 0

@@ -25,11 +25,11 @@ SETTLING: Final = 8  # rounds; a transfer of a few pieces takes four, and other 
 
 
 class Bells(NamedTuple):
-    """Descriptors. `own` and `cord` are the ends of a socket pair, so a write to either rings the other."""
+    """Descriptors. `own` and `thread` are the ends of a socket pair, so a write to either rings the other."""
 
     own: int  # wakes whoever waits for a request
     daemon: int
-    cord: int  # wakes the endpoint's thread
+    thread: int  # wakes the endpoint's thread
     poke: int  # wakes the leader, from another thread
 
 
@@ -55,7 +55,7 @@ class Progress:
         self.desk: Desk = session.desk
         self.spinner = Spinner(spin)
         self.bell: int = bells.own
-        self._cord: int = bells.cord
+        self._thread_bell: int = bells.thread
         self._daemon_bell: int = bells.daemon
         self._poke: int = bells.poke
         self.listening = False  # an event loop waits on the bell
@@ -200,7 +200,7 @@ class Progress:
                 ring.rouse()
                 self.spinner.learn(clock() - began)
                 if self.listening:
-                    ring_bell(self._cord)  # the loop's own request for the bell may have been used up
+                    ring_bell(self._thread_bell)  # the loop's own request for the bell may have been used up
         finally:
             arena.publish(ATTENDING, 0)
             self._leading = False
@@ -252,10 +252,15 @@ class Progress:
             if self.session.completions.head - head <= LONG_HEADER:
                 return
 
+    def wake_thread(self) -> None:
+        """Safe in a finalizer."""
+        if self.failure is None:
+            ring_bell(self.bell)
+
     def unplug(self) -> list[int]:
         """Returns the bells, for closing, once every request has finished."""
         while self._leading:
             self._follow(self.desk.finishes, SECOND)
-        bells = [self.bell, self._cord, self._daemon_bell, self._poke]
-        self.bell = self._cord = self._daemon_bell = self._poke = -1
+        bells = [self.bell, self._thread_bell, self._daemon_bell, self._poke]
+        self.bell = self._thread_bell = self._daemon_bell = self._poke = -1
         return bells

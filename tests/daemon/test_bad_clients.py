@@ -32,7 +32,7 @@ class RawClient:
     def __init__(self, daemon):
         self.connection = Connection(daemon.socket, 30)
         self.name = self.connection.ask({"op": "open", "name": None, "ring_version": RING_VERSION})["name"]
-        self.memfd, self.own_bell, self.bell, self.cord = self.connection.fds
+        self.memfd, self.own_bell, self.bell, self.thread_bell = self.connection.fds
         self.arena = mmap.mmap(self.memfd, 0)
 
     def write(self, data, tail=None):
@@ -82,7 +82,7 @@ def test_a_record_half_written_at_death_is_never_read(shared_nodes, raw):
 
 
 def test_a_client_that_jams_its_bells_does_not_stop_the_daemon(shared_nodes, raw):
-    for fd in (raw.own_bell, raw.cord):
+    for fd in (raw.own_bell, raw.thread_bell):
         with contextlib.suppress(BlockingIOError):
             while os.write(fd, b"x"):
                 pass

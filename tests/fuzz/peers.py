@@ -60,6 +60,7 @@ def _frame(chance, bench, link, kind):
     frame.count, frame.credit = word(chance, 0, 1, 2), word(chance, 0, 4 * KIB, 256 * KIB)
     frame.context, frame.tag = word(chance, 0), word(chance, 0, 1)
     if kind == f.MESSAGE and frame.flags & f.BUNDLE:
+        frame.size = word(chance, 4)
         entry = struct.pack("<3q", 0, 1, 8) + bytes(8)
         return _encode(frame, entry + mangle(chance, entry * 3))
     if kind >= f.LOOKUP:

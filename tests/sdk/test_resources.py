@@ -1,5 +1,6 @@
 """An endpoint gives back what it no longer needs, and says so clearly when the process has too little."""
 
+import gc
 import subprocess
 import sys
 
@@ -38,6 +39,20 @@ with attempts(lambda: sync.open(socket=sys.argv[1])) as ep:
 def test_running_out_of_descriptors_at_any_step_is_a_limit_and_leaks_none(shared_nodes):
     command = [sys.executable, "-c", SHORT_OF_DESCRIPTORS, shared_nodes[0].socket]
     subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=PATIENCE)
+
+
+def test_a_closed_endpoint_holds_no_descriptor_until_a_collection(shared_nodes):
+    gc.collect()
+    before = psutil.Process().num_fds()
+    gc.disable()
+    try:
+        with sync.open(socket=shared_nodes[0].socket) as ep:
+            ep.send(ep.address, ep.alloc(8))
+            assert ep.recv().size == 8
+        del ep
+        assert psutil.Process().num_fds() <= before
+    finally:
+        gc.enable()
 
 
 def test_many_small_blocks_are_given_back_without_another_alloc(shared_nodes):

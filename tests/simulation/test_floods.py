@@ -38,6 +38,18 @@ def test_short_messages_that_queue_up_share_frames(cluster, programs):
     cluster.finish()
 
 
+def test_a_frame_takes_memory_in_proportion_to_its_messages(cluster, programs):
+    sender, one, two = programs
+    cluster.world.cut("n0", "n1", 0, 50 * MILLISECOND)
+    for receiver in [one] * 2 + [two] * 3 + [one] * 9:
+        sender.do(sender.send, receiver.address, 1)
+    cluster.world.run_for(MILLISECOND)
+    frames = cluster.machines[0].daemon.node.peers["n1"].trunk.scheduler.pending()
+    assert [frame.size for frame in frames if frame.size and frame.length] == [1, 2, 8]
+    assert all(frame.memory.size <= 4 * frame.length for frame in frames)
+    cluster.finish()
+
+
 def test_a_shared_frame_keeps_to_its_receiver_its_flush_and_its_place_through_a_restart(cluster, programs):
     sender, one, two = programs
     cluster.world.cut("n0", "n1", 0, 50 * MILLISECOND)

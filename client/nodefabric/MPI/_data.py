@@ -21,16 +21,16 @@ class Data:
     def __init__(self, region: Region, offset: int, count: int, typemap: Typemap) -> None:
         if count < 0:
             raise ValueError(f"a message cannot have {count} items")
-        step: float = max(typemap.extent, -typemap.extent, typemap.size)  # a float cannot overflow
+        items: float = count  # in floats, which cannot overflow
         start: float = offset
-        if count * step + max(start, -start) > MAX_SPAN:
+        if items * max(typemap.extent, -typemap.extent, typemap.size) + max(start, -start) > MAX_SPAN:
             raise Error(ERR_COUNT, f"{count} items at byte {offset} are more than any memory holds")
         self.region = region
         self.address: int = region.address + offset
         self.count = count
         self.typemap = typemap
-        self.size: int = count * typemap.size
-        self.contiguous: bool = typemap.is_contiguous(count)
+        self.size: int = self.count * typemap.size
+        self.contiguous: bool = typemap.is_contiguous(self.count)
 
     def check_bounds(self) -> Data:
         """Refuse items that lie outside the buffer, and outside the array that it is a view of."""

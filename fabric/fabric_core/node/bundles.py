@@ -25,20 +25,25 @@ def bundle(channel: Channel, batch: Owner, record: Record) -> bool:
     if not queued.count or record.length > FREE_PAYLOAD:
         return False
     frame: Frame = queued.last()
+    # A batch owns only this endpoint's MESSAGEs, and only those since its last flush.
     if frame.owner is not batch or frame.target != channel.remote.life:
         return False
-    if not frame.flags & BUNDLE or frame.length + ENTRY + record.length > frame.memory.size:
+    need = ENTRY + record.length
+    if not frame.flags & BUNDLE or frame.length + need > SMALL:
         frame = channel.frame(MESSAGE, 0)
         frame.flags = BUNDLE
-        frame.carry(allocate(SMALL), 0, 0)
         batch.lend(frame)
         channel.send(frame)
     at = frame.length
+    if at + need > frame.memory.size:  # it grows with its contents, which are all that the budget pays for
+        memory = allocate(min(4 * at + need, SMALL))
+        memory.copy(0, frame.memory, 0, at)
+        frame.carry(memory, 0, at)
     frame.memory.put(at, record.context)
     frame.memory.put(at + 8, record.tag)
     frame.memory.put(at + 16, record.length)
     frame.memory.copy(at + ENTRY, record.memory, record.start, record.length)
-    frame.length += ENTRY + record.length
+    frame.length += need
     frame.size += 1
     return True
 
@@ -48,7 +53,9 @@ def unbundle(channel: Channel, frame: Frame) -> bool:
     memory = frame.memory
     at = frame.start
     end = at + frame.length
-    while at + ENTRY <= end:
+    for _ in range(frame.size):
+        if end - at < ENTRY:
+            return False
         context = memory.get(at)
         tag = memory.get(at + 8)
         length = memory.get(at + 16)

@@ -9,7 +9,7 @@ from fabric_core.addresses import is_name
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import borrow
 from fabric_core.node.credits import MAX_GRANT, grant, release
-from fabric_core.node.receiving import fail_receives
+from fabric_core.node.receiving import fail_receives, unshelve_receives
 from fabric_core.node.sending import any_returned, fail_sends
 from fabric_core.node.state import Channel, Home, Lookup, Mailbox, Peer, Presence, Remote
 from fabric_core.ring.records import ABSENT as ABSENT_RECORD
@@ -200,6 +200,7 @@ def end(mailbox: Mailbox, reason: str) -> None:
     key = (mailbox.uid, mailbox.name)
     mailbox.open = False
     del home.names[key]
+    unshelve_receives(mailbox)
     channels: list[Channel] = list(mailbox.channels.values())
     channel: Channel
     for channel in channels:

@@ -105,7 +105,13 @@ def _unshelve(mailbox: Mailbox, ticket: int) -> None:
         channel.incoming[incoming.message] = mailbox.incoming[ticket] = incoming
 
 
-def unshelve_receives(channel: Channel) -> None:
+def unshelve_receives(mailbox: Mailbox) -> None:
+    """Every channel's, in one pass."""
+    for ticket in mailbox.unaccepted.latest(mailbox.unaccepted.count, 0):
+        _unshelve(mailbox, ticket)
+
+
+def _unshelve_channel(channel: Channel) -> None:
     """For what goes by the sender's numbers, which the shelf cannot look up."""
     for ticket in channel.mailbox.unaccepted.latest(channel.unaccepted, channel.remote.handle):
         _unshelve(channel.mailbox, ticket)
@@ -276,7 +282,7 @@ def _drop(incoming: Incoming, flags: int) -> None:
 
 
 def withdrawn(channel: Channel, frame: Frame) -> None:
-    unshelve_receives(channel)
+    _unshelve_channel(channel)
     incoming: Incoming | None = channel.incoming.get(frame.message)
     if incoming is not None:
         _drop(incoming, REFUSED | FAILED if frame.flags & LOST else REFUSED)
@@ -285,7 +291,7 @@ def withdrawn(channel: Channel, frame: Frame) -> None:
 
 def fail_receives(channel: Channel) -> None:
     """Nothing more will come in: the sender's node is lost, or the local receiver is gone."""
-    unshelve_receives(channel)
+    _unshelve_channel(channel)
     channel.inflow.transfers.drain()
     channel.untaken_count = channel.untaken_bytes = 0
     channel.owed_count = channel.owed_bytes = channel.owed_credit = 0

@@ -122,8 +122,8 @@ def _begin(channel: Channel, message: int, size: int) -> Outgoing:
     return outgoing
 
 
-def _find(mailbox: Mailbox, message: int) -> Outgoing | None:
-    """None if it is over. One that lies on the shelf is taken off it."""
+def _unshelve(mailbox: Mailbox, message: int) -> Outgoing | None:
+    """The message in full, whether or not it lay on the shelf. None if it is over."""
     shelf = mailbox.unpulled
     if not shelf.take(message):
         return mailbox.outgoing.get(message)
@@ -140,7 +140,7 @@ def _find(mailbox: Mailbox, message: int) -> Outgoing | None:
 def unshelve_sends(mailbox: Mailbox) -> None:
     """Before what a row could not outlive: the end of its batch, of its region, or of its client."""
     for message in mailbox.unpulled.latest(mailbox.unpulled.count, 0):
-        _find(mailbox, message)
+        _unshelve(mailbox, message)
 
 
 def send(mailbox: Mailbox, record: Record) -> None:
@@ -200,7 +200,7 @@ def part(mailbox: Mailbox, record: Record) -> None:
     channel: Channel | None = mailbox.channels.get(record.handle)
     if channel is not None and last:
         channel.handed += 1
-    outgoing = _find(mailbox, record.message)
+    outgoing = _unshelve(mailbox, record.message)
     if outgoing is None:
         if not record.offset:
             refund(mailbox, 1, record.size)
@@ -227,7 +227,7 @@ def part(mailbox: Mailbox, record: Record) -> None:
 
 def pulled(channel: Channel, frame: Frame) -> bool:
     """Take a PULL. False if it makes no sense."""
-    outgoing = _find(channel.mailbox, frame.message)
+    outgoing = _unshelve(channel.mailbox, frame.message)
     if outgoing is None or outgoing.channel is not channel:
         return True  # withdrawn in the meantime
     if not frame.size or not outgoing.wanted <= frame.offset <= outgoing.size:
@@ -305,7 +305,7 @@ def _leave_unfilled(segment: Segment) -> None:
 
 
 def done(channel: Channel, frame: Frame) -> None:
-    outgoing = _find(channel.mailbox, frame.message)
+    outgoing = _unshelve(channel.mailbox, frame.message)
     if outgoing is not None and outgoing.channel is channel:
         outgoing.finish(0)
         channel.tidy()
@@ -313,7 +313,7 @@ def done(channel: Channel, frame: Frame) -> None:
 
 def withdraw(mailbox: Mailbox, record: Record) -> None:
     """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
-    outgoing = _find(mailbox, record.message)
+    outgoing = _unshelve(mailbox, record.message)
     if outgoing is None or outgoing.returned or (record.flags & UNMATCHED and outgoing.stride):
         return
     if outgoing.shared and outgoing.served == outgoing.size:
@@ -357,7 +357,7 @@ def fail_sends(channel: Channel) -> None:
     refund(channel.mailbox, channel.unreleased_count, channel.unreleased_bytes)
     channel.unreleased_count = channel.unreleased_bytes = 0
     for message in channel.mailbox.unpulled.latest(channel.unpulled, channel.remote.handle):
-        _find(channel.mailbox, message)
+        _unshelve(channel.mailbox, message)
     outgoing: Outgoing
     for outgoing in list(channel.outgoing.values()):
         outgoing.finish(FAILED)

@@ -9,7 +9,7 @@ from typing import Final
 from fabric_core.limits import KIB, SECOND
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.scheduler import Meter
-from fabric_core.wire.frames import BUNDLE, CHUNK, OFFER, RELEASE, Frame
+from fabric_core.wire.frames import BUNDLE, CHUNK, MESSAGE, OFFER, RELEASE, Frame
 
 BUSY: Final = 256 * KIB  # of weight in a second: 256 small messages, or one large one
 FRAME_WEIGHT: Final = 1 * KIB
@@ -19,8 +19,8 @@ def weight(frame: Frame) -> int:
     """How much work for clients a frame stands for. The daemons' own talk has none."""
     if not CHUNK <= frame.kind <= RELEASE:
         return 0
-    if frame.flags & BUNDLE:
-        return frame.size * FRAME_WEIGHT + frame.length
+    if frame.kind == MESSAGE and frame.flags & BUNDLE:
+        return min(frame.size, frame.length) * FRAME_WEIGHT + frame.length
     return FRAME_WEIGHT + (min(frame.size, BUSY) if frame.kind == OFFER else frame.length)
 
 

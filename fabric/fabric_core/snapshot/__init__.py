@@ -36,8 +36,7 @@ def snapshot(node: Node) -> bytes:
         link.recall()  # a frame that is acknowledged but still held is known to its link alone
     for mailbox in node.home.mailboxes.values():  # the format has one form for an offer, answered or not
         unshelve_sends(mailbox)
-        for channel in mailbox.channels.values():
-            unshelve_receives(channel)
+        unshelve_receives(mailbox)
     return seal(msgspec.msgpack.encode(Capture(node).state()))
 
 
