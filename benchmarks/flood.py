@@ -14,7 +14,7 @@ from fabric_core.limits import KIB, MIB
 from fabric_core.node.credits import MAX_GRANT
 from harness.daemons import Daemon
 
-MESSAGES = 200_000
+FLOODS = ((200_000, 8), (200_000, 64 * KIB), (1_000_000, 64 * KIB))  # how many messages, and their size
 ALLOWED = Config().arena_size + MAX_GRANT
 
 
@@ -22,7 +22,7 @@ def resident(*daemons: Daemon) -> int:
     return sum(psutil.Process(daemon.pid).memory_info().rss for daemon in daemons)
 
 
-def flood(report: Report, size: int) -> None:
+def flood(report: Report, count: int, size: int) -> None:
     with pairs.nodes("a", "b") as (a, b), pairs.fabric(a, b) as bystanders:
 
         def times() -> list[float]:
@@ -33,13 +33,13 @@ def flood(report: Report, size: int) -> None:
         calm, before = times(), resident(a, b)
         with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=b.socket) as deaf:
             data = bytes(size)
-            sends = [sender.isend(deaf.address, data, tag=tag) for tag in range(MESSAGES)]
-            deaf.probe(tag=MESSAGES - 1, timeout=30)
+            sends = [sender.isend(deaf.address, data, tag=tag) for tag in range(count)]
+            deaf.probe(tag=count - 1, timeout=30)
             grown, flooded = resident(a, b) - before, times()
             deaf.close()
             with contextlib.suppress(nodefabric.PeerLost):
                 sender.wait_all(sends)
-    what = f"{MESSAGES:,} of {size_text(size)}"
+    what = f"{count:,} of {size_text(size)}"
     report.figure(
         f"{what}: daemons grow by", grown / MIB, "MiB", peer=("arena and credit", ALLOWED / MIB), at_most=1
     )
@@ -50,5 +50,5 @@ def flood(report: Report, size: int) -> None:
 
 
 def run(report: Report) -> None:
-    for size in (8, 64 * KIB):
-        flood(report, size)
+    for count, size in FLOODS:
+        flood(report, count, size)
