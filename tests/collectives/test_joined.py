@@ -90,6 +90,19 @@ async def test_a_cancelled_collective_fails_on_the_ranks_that_wait_for_it(ranks)
         await ranks[1].barrier()
 
 
+async def test_a_late_rank_blames_the_one_that_was_lost_and_not_one_that_left_because_of_it(ranks):
+    leader, lost, late = ranks[::2]
+    await late.send(leader.address, b"never received, so that the next send there fails at once")
+    await lost.close()
+    with pytest.raises(nodefabric.PeerLost):
+        await leader.barrier()
+    await leader.close()
+    await late.lost(leader.address)
+    with pytest.raises(nodefabric.PeerLost) as failure:
+        await late.barrier()
+    assert failure.value.address == lost.address
+
+
 def test_a_time_out_names_the_rank_that_has_not_come(blocking_ranks):
     with pytest.raises(TimeoutError, match=f"waiting for {blocking_ranks[2].address}"):
         blocking_ranks[0].barrier(timeout=0.01)

@@ -167,8 +167,9 @@ class Run(Post):
         while True:
             while self._awaited:
                 request = self._awaited[-1]
+                if not request.finished or isinstance(request.error, PeerLost):
+                    self._heed_alarm()  # a rank that has failed and left has said who is to blame
                 if not request.finished:
-                    self._heed_alarm()
                     return request
                 self._check(self._awaited.pop())
             if self._ended:
