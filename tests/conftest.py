@@ -45,9 +45,9 @@ def two_nodes(cluster):
     return cluster.start("a", "b")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_nodes():
-    """Two daemons with two rails, for the many tests that do them no harm."""
+    """Two daemons with two rails, for tests that do them no harm. No file meets another's endpoints."""
     with tempfile.TemporaryDirectory(prefix="nf-") as name:
         made = Cluster(name)
         try:
