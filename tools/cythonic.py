@@ -62,6 +62,7 @@ class Module:
         self._exposed = project.exposed | {name for name, _ in _used_from_python(self._tree, self._compiled)}
         for node in self._tree.body:
             self._learn(node, project)
+        self._with_status = set(self._find_with_status())
 
     def _learn(self, node: ast.stmt, project: "Project") -> None:
         match node:
@@ -154,7 +155,7 @@ class Module:
     def _is_hidden(self, node: ast.FunctionDef) -> bool:
         return node.name.startswith("_") and node.name not in self._exposed
 
-    def _with_status(self) -> Iterator[ast.FunctionDef]:
+    def _find_with_status(self) -> Iterator[ast.FunctionDef]:
         """The functions that spare their callers the counting of references to `None`."""
         for scope in (self._tree, *self._tree.body):
             if isinstance(scope, ast.ClassDef) and scope.name in self.classes:
@@ -181,7 +182,7 @@ class Module:
         ]
         result = self._c_type(node.returns)
         failure = " except? -1" if result in NUMBERS else ""
-        if node in self._with_status():
+        if node in self._with_status:
             result, failure = "int", " except -1"
         keyword = "cdef" if self._is_hidden(node) else "cpdef"
         yield f"{indent}{keyword} {result} {node.name}({', '.join(parameters)}){failure}"
@@ -232,7 +233,7 @@ class Module:
             if (text := self._rewrite(node)) is not None:
                 line = lines[node.lineno - 1]
                 lines[node.lineno - 1] = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
-        for step in (step for node in self._with_status() for step in ast.walk(node)):
+        for step in (step for node in self._with_status for step in ast.walk(node)):
             if isinstance(step, ast.Return):
                 if step.value is not None:
                     raise SyntaxError(f"`{ast.unparse(step)}` is in a function that returns nothing")
