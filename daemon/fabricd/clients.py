@@ -137,7 +137,6 @@ class Clients:
             arena = map_shared(memfd)
             undo.pop_all()
         bells = (own.detach(), bell, thread.detach())
-        daemon.pump.touch()
         mailbox = daemon.node.open(caller.uid, caller.pid, name, arena)
         self.attach(caller, mailbox, bells, {0: memfd})
         welcome = {"node": daemon.node.name, "name": name, "eager_limit": mailbox.eager_limit}
@@ -224,13 +223,11 @@ class Clients:
     def detach(self, client: Client, reason: str, sound: bool) -> None:
         if self.by_caller.pop(client.caller, None) is None:
             return
-        self.daemon.pump.touch()
         self.daemon.node.close(client.mailbox, reason, sound)
         client.close()
 
     def collect_receipts(self) -> None:
         """They ring no bell, and counts of unreceived messages need them."""
-        self.daemon.pump.touch()
         for client in list(self.by_caller.values()):
             client.doorway.audit()
 

@@ -54,7 +54,7 @@ class Daemon(Observer):
         )
         self.node.observer = self
         self.pump = pump.Pump(self.node, config.spin_us)
-        self.notes = Notes(self.node, self.pump)
+        self.notes = Notes(self.node)
         self.server = Server()
         self.clients = Clients(self)
         self.network = Network(self)
@@ -96,7 +96,6 @@ class Daemon(Observer):
         deadline = self._loop.time() + LAST_WORDS
         while self.node.delivering() and self._loop.time() < deadline:
             await asyncio.sleep(0.002)
-        self.pump.touch()
         self.node.say_goodbye()
         self.pump.flush()
         await self.network.stop()

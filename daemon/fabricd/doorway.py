@@ -89,7 +89,7 @@ class Doorway(Source):
     def _watch(self, patience: int) -> None:
         self._watched = self._mailbox.completions.tail
         self._patience = patience
-        self._pump.call_at(self, self._pump.now + patience)
+        self._pump.call_at(self, self._pump.now() + patience)
 
     def expectant(self) -> bool:
         mailbox = self._mailbox

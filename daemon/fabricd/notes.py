@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from fabric_core.node.node import Node
-from fabricd.pump import Pump
 
 log = logging.getLogger(__name__)
 
@@ -15,9 +14,8 @@ log = logging.getLogger(__name__)
 class Notes:
     """Notes are reliable and ordered within an epoch. One on an unknown topic is dropped."""
 
-    def __init__(self, node: Node, pump: Pump) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
-        self._pump = pump
         self._handlers: dict[str, Callable[[str, Any], object]] = {}
 
     def on(self, topic: str, handler: Callable[[str, Any], object]) -> None:
@@ -25,11 +23,9 @@ class Notes:
         self._handlers[topic] = handler
 
     def send(self, peer_name: str, topic: str, body: object) -> None:
-        self._pump.touch()
         self._node.send_note(peer_name, msgspec.msgpack.encode((topic, body)))
 
     def dispatch(self, peer_name: str, payload: bytes) -> None:
-        self._pump.touch()
         try:
             topic, body = msgspec.msgpack.decode(payload, type=tuple[str, Any])
             if topic in self._handlers:

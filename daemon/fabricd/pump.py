@@ -10,6 +10,7 @@ from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.system import Spinner, clock
 from fabric_core.node.node import Node
 from fabric_core.node.state import Mailbox
+from fabric_core.trunk.trunk import Progress
 from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
@@ -55,10 +56,10 @@ class Source:
 @final
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
-        self.now: int = clock()
         self.clients: dict[int, Source] = {}  # by life
         self.favourite: Source | None = None  # the link that spoke last
         self._node = node
+        self._progress: Progress = node.progress
         self._spinner = Spinner(spin)
         self._poller = Poller()
         self._sources: dict[int, Source] = {}  # by descriptor
@@ -76,7 +77,12 @@ class Pump:
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
-        node.agenda.now = self.now
+        self._progress.on_wake = self._schedule
+        self._progress.idle = True
+        self._schedule()  # a restored node has work waiting
+
+    def now(self) -> int:
+        return self._progress.now()
 
     def watch(self, fd: int, source: Source, writable: bool = False, edge: bool = False) -> None:
         self._poller.watch(fd, fd in self._sources, writable, edge)
@@ -91,7 +97,7 @@ class Pump:
         """Poll it in every pass, until it has been idle for a while."""
         if not source.polled_until:
             self._active.append(source)
-        source.polled_until = self.now + LINGER
+        source.polled_until = self.now() + LINGER
 
     def call_at(self, source: Source, when: int) -> None:
         """One `source.tick` at or after `when`. The earliest request stands."""
@@ -101,19 +107,16 @@ class Pump:
         if not source.due or when < source.due:
             source.due = when
             self._due = min(self._due, when)
-
-    def touch(self) -> None:
-        """Code outside a pass calls this before it uses the node or a link."""
-        self._set_time(clock())
-        if not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._resume)
+            self._progress.wake()
 
     def stop(self) -> None:
         self._loop.remove_reader(self._poller.fd)
 
-    def _set_time(self, now: int) -> None:
-        self.now = self._node.agenda.now = now
+    def _schedule(self) -> None:
+        self._progress.time = clock()
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._resume)
 
     def _wake(self) -> None:
         if not self._scheduled:
@@ -124,17 +127,24 @@ class Pump:
         self._run()
 
     def _run(self) -> None:
+        self._progress.idle = False
+        try:
+            self._turn()
+        finally:
+            self._progress.idle = True
+
+    def _turn(self) -> None:
         now = clock()
         end = now + TURN
         while now < end:
-            self._set_time(now)
+            self._progress.time = now
             worked = self._pass()
             now = clock()
             self._holding = False
             if worked:
                 if self._rested:
                     self._rested = False
-                    self._spinner.learn(self.now - self._worked_at)
+                    self._spinner.learn(self._progress.time - self._worked_at)
                 self._worked_at = now
             if now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
                 if self._should_yield(now):
@@ -147,7 +157,7 @@ class Pump:
             elif not worked and self._rest():
                 self._rested = True
                 return
-        self.touch()
+        self._schedule()
 
     def _should_yield(self, now: int) -> bool:
         """A client on this core needs it to make more work. While they all only wait, it is ours."""
@@ -167,9 +177,9 @@ class Pump:
         if worked:
             self.flush()
         worked = self._read() or worked
-        if self._due <= self.now:
+        if self._due <= self._progress.time:
             self._tick_sources()
-        if self._node.agenda.due <= self.now:
+        if self._progress.due <= self._progress.time:
             self._node.tick()
         self.flush()
         return worked
@@ -209,9 +219,9 @@ class Pump:
             index -= 1
             source: Source = self._active[index]
             if source.poll():
-                source.polled_until = self.now + LINGER
+                source.polled_until = self._progress.time + LINGER
                 worked = True
-            elif source.polled_until < self.now:
+            elif source.polled_until < self._progress.time:
                 self._deactivate(index)
         return worked
 
@@ -230,8 +240,8 @@ class Pump:
         for source in sources:
             due = source.due
             source.due = 0
-            if due <= self.now:
-                source.tick(self.now)
+            if due <= self._progress.time:
+                source.tick(self._progress.time)
             else:
                 self.call_at(source, due)
 
@@ -240,9 +250,9 @@ class Pump:
         index: int
         for index in range(len(self._active) - 1, -1, -1):
             self._deactivate(index)
-        due = min(self._due, self._node.agenda.due)
+        due = min(self._due, self._progress.due)
         # An alarm that is too early costs one idle pass, and setting one costs a system call each time.
-        if due < self._alarm or self._alarm <= self.now:
+        if due < self._alarm or self._alarm <= self._progress.time:
             self._alarm = due
             self._poller.set_timer(due)
         return not self._active

@@ -2,7 +2,7 @@
 
 from fabric_core.limits import MILLISECOND, SECOND
 from fabric_core.trunk.link import Link
-from fabric_core.trunk.trunk import PATIENCE, Agenda, Sink, Trunk
+from fabric_core.trunk.trunk import PATIENCE, Progress, Sink, Trunk
 from fabric_core.wire.frames import ACK, PING, new_frame
 
 
@@ -23,17 +23,17 @@ class Answering(Link):
 
 
 def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
-    agenda = Agenda()
-    trunk = Trunk(agenda, Sink(), 10 * SECOND, 0)
+    progress = Progress()
+    trunk = Trunk(progress, Sink(), 10 * SECOND, 0)
     flapping, steady = links = Answering("r0"), Answering("r1")
     for link in links:
         trunk.attach(link)
-    agenda.now += MILLISECOND
+    progress.time += MILLISECOND
     flapping.answer()
     for silence in (SECOND, PATIENCE + 30 * MILLISECOND):
         steady.answer()
-        flapping.signal(PING, agenda.now)
-        agenda.now += silence
+        flapping.signal(PING, progress.now())
+        progress.time += silence
         trunk.tick()
         assert flapping.suspect
         flapping.answer()

@@ -58,10 +58,10 @@ class Bench:
     def run(self, passes=1):
         node = self.node
         for _ in range(passes):
-            node.agenda.now += MILLISECOND
+            node.progress.time += MILLISECOND
             for client in (self.victim, self.bystander):
                 node.audit(client.mailbox)
-            if node.agenda.due <= node.agenda.now:
+            if node.progress.due <= node.progress.now():
                 node.tick()
             node.flush()
             for client in (self.victim, self.bystander):

@@ -11,7 +11,7 @@ from fabric_core.datagram.wire import Route, Wire
 from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.trunk.scheduler import Lane
-from fabric_core.trunk.trunk import Agenda, Sink, Trunk
+from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import NOTE, Owner, new_frame
 from fabric_core.wire.handshake import Advert, Greeting, Standing
 
@@ -143,7 +143,7 @@ class Nic(Wire):
     def _tick(self):
         if self.net.now >= self._due and self.station.is_alive():
             self._due = NEVER
-            self.station.agenda.now = self.net.now
+            self.station.progress.time = self.net.now
             self.station.hub.tick()
             self.station.run()
 
@@ -151,9 +151,9 @@ class Nic(Wire):
 class Contact(Sink):
     """A trunk to one peer, and what came of it."""
 
-    def __init__(self, agenda):
+    def __init__(self, progress):
         super().__init__()
-        self.trunk = Trunk(agenda, self, 60 * SECOND, 0)
+        self.trunk = Trunk(progress, self, 60 * SECOND, 0)
         self.lane = Lane()
         self.received = []
         self.failures = []
@@ -173,7 +173,7 @@ class Station:
         self.name = name
         self.nic = Nic(self, size, buffers, inline_limit)
         self.hub = Hub(self.nic, key, self, 0)
-        self.agenda = Agenda()
+        self.progress = Progress()
         self.owner = Owner()
         self.contacts = {}
         self.outcomes = []  # of dials
@@ -189,7 +189,7 @@ class Station:
 
     def contact(self, peer):
         if peer not in self.contacts:
-            self.contacts[peer] = Contact(self.agenda)
+            self.contacts[peer] = Contact(self.progress)
         return self.contacts[peer]
 
     def links(self, peer):
@@ -208,23 +208,23 @@ class Station:
         self.run()
 
     def receive(self, source, data):
-        self.agenda.now = self.net.now
+        self.progress.time = self.net.now
         self.nic.source = source
         self.hub.receive(borrow(data), 0, len(data))
         self.run()
 
     def run(self):
-        self.agenda.now = self.net.now
-        while self.agenda.stirred.count:
-            self.agenda.stirred.pop().flush()
-        if self.agenda.due < self._tick_at:
-            self._tick_at = self.agenda.due
+        self.progress.time = self.net.now
+        while self.progress.unflushed.count:
+            self.progress.unflushed.pop().flush()
+        if self.progress.due < self._tick_at:
+            self._tick_at = self.progress.due
             self.net.at(self._tick_at, self._tick)
 
     def _tick(self):
         if self.net.now >= self._tick_at and self.is_alive():
-            self.agenda.now = self.net.now
-            self.agenda.due = self._tick_at = NEVER
+            self.progress.time = self.net.now
+            self.progress.due = self._tick_at = NEVER
             for contact in self.contacts.values():
                 contact.trunk.tick()
             self.run()

@@ -13,7 +13,7 @@ from fabric_core.rc.link import RcLink
 from fabric_core.rc.pair import MAX_LOANS, PAIR_MEMORY, SENDS, Pair
 from fabric_core.rc.pins import Pins, Registrar
 from fabric_core.trunk.scheduler import Lane
-from fabric_core.trunk.trunk import Agenda, Sink, Trunk
+from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import CHUNK, MESSAGE, Owner, new_frame
 
 SCRIBBLE = 0xEE
@@ -114,8 +114,8 @@ class Scribbler(Owner):
 class End(Sink):
     """One node. A transfer is overwritten as soon as it is whole, so that a late READ shows."""
 
-    def __init__(self, agenda, memlock):
-        self.trunk = Trunk(agenda, self, 10_000_000, 0)
+    def __init__(self, progress, memlock):
+        self.trunk = Trunk(progress, self, 10_000_000, 0)
         self.domain = Domain(memlock)
         self.pins = Pins(self.domain, 1 << 40)
         self.messages = []
@@ -159,8 +159,8 @@ class End(Sink):
 class Bench:
     def __init__(self, seed=0, links=1, inline_limit=220, memlocks=(1 << 40, 1 << 40)):
         self.random = random.Random(seed)
-        self.agenda = Agenda()
-        self.a, self.b = self.ends = [End(self.agenda, memlock) for memlock in memlocks]
+        self.progress = Progress()
+        self.a, self.b = self.ends = [End(self.progress, memlock) for memlock in memlocks]
         self.inline_limit = inline_limit
         self.cables = [self._connect(index) for index in range(links)]
         self._numbers = itertools.count()
@@ -177,7 +177,7 @@ class Bench:
         return number, content
 
     def step(self, microseconds=50):
-        self.agenda.now += microseconds
+        self.progress.time += microseconds
         for index, cable in enumerate(self.cables):
             if any(pair.stopped for pair in cable):
                 for pair in cable:
@@ -185,12 +185,12 @@ class Bench:
                 self.cables[index] = self._connect(index)
             for pair in cable:
                 for _ in range(self.random.choice((0, 0, 1, 3, 20))):
-                    if self.agenda.now >= pair.stalled_until:
+                    if self.progress.now() >= pair.stalled_until:
                         pair.step()
         for end in self.ends:
             end.trunk.tick()
-        while self.agenda.stirred.count:
-            self.agenda.stirred.pop().flush()
+        while self.progress.unflushed.count:
+            self.progress.unflushed.pop().flush()
 
     def run(self, done):
         for _ in range(100_000):

@@ -57,7 +57,7 @@ def test_stalls_cuts_and_cancels_lose_nothing_and_leave_no_late_write(seed):
         bench.step(chance.choice((50, 20_000)))
         pair, fault = chance.choice(chance.choice(bench.cables)), chance.random()
         if fault < 0.04:
-            pair.stalled_until = bench.agenda.now + 400_000
+            pair.stalled_until = bench.progress.now() + 400_000
         elif fault < 0.06:
             pair.link.fail("cut")
         elif fault < 0.1 and target.awaited:

@@ -126,7 +126,7 @@ class Daemon(Observer):
     def enter(self):
         """Whoever touches the node calls this first. False if the process is gone."""
         if self.alive:
-            self.node.agenda.now = self.world.now
+            self.node.progress.time = self.world.now
             if not self.scheduled:
                 self.scheduled = True
                 self.world.after(self.world.up_to(self.world.conditions.sloth), self._pass)
@@ -150,11 +150,11 @@ class Daemon(Observer):
         if not self.alive:
             return
         node = self.node
-        now = node.agenda.now = self.world.now
+        now = node.progress.time = self.world.now
         rung, self.rung = self.rung, {}
         for life in rung:
             self._serve(life)
-        if node.agenda.due <= now:
+        if node.progress.due <= now:
             node.tick()
         node.flush()
         while (mailbox := node.next_touched()) is not None:
@@ -164,8 +164,8 @@ class Daemon(Observer):
         self.scheduled = False
         if self.rung:
             self.enter()
-        if node.agenda.due < self._alarm:
-            self._alarm = node.agenda.due
+        if node.progress.due < self._alarm:
+            self._alarm = node.progress.due
             self.world.at(self._alarm, self._wake)
 
     def _serve(self, life):

@@ -89,7 +89,7 @@ class Connection(Link):
         self._reading = self.blocked = False
         if not self.failure and self.socket.daemon.enter():
             self._read()
-            self.stir()
+            self.request_flush()
 
     def _read(self):
         if frames := self._take_posted():

@@ -22,10 +22,10 @@ SAMPLE = Path(__file__).with_name("version-1.snapshot")
 
 # What a snapshot leaves out on purpose, by class. Payloads and what is over are left to the stories' checks.
 UNSAVED = {
-    "Node": "agenda",
-    "Home": "agenda observer settings touched",
+    "Node": "progress",
+    "Home": "progress observer settings touched",
     "Peer": "heard_at give_up_at failure",
-    "Trunk": "links due _agenda _stirred _hurried",
+    "Trunk": "links due _progress _unflushed _hurried",
     "Scheduler": "again meters _links _favourite _haulers _hauled_at _short_until",
     "Mailbox": "touched recent",
     "Dispatcher": "_recent",

@@ -64,7 +64,7 @@ class Run(Post):
         self._alarm: Request | None = None
         self._whole: Request | None = None
         self._working = False
-        self._stirred = False
+        self._unflushed = False
         self._abandoned: BaseException | None = None
 
     def send(self, rank: int, data: Memory) -> Ticket:
@@ -128,13 +128,13 @@ class Run(Post):
 
     def _resume(self, finished: Request | None) -> None:
         """Any thread may call it. If one is at work already, that one goes round again."""
-        self._stirred = True
+        self._unflushed = True
         if self._working:
             return
         self._working = True
         try:
-            while self._stirred and self._schedule is not None:
-                self._stirred = False
+            while self._unflushed and self._schedule is not None:
+                self._unflushed = False
                 self._work()
         finally:
             self._working = False

@@ -33,7 +33,7 @@ class _Probe(Owner):
         frame = new_frame(PING, 0, 0)
         self.lend(frame)
         link.send(frame, now)
-        link.stir()
+        link.request_flush()
 
     def freed(self) -> None:
         if not self.link.failure:
@@ -46,8 +46,7 @@ def install(daemon: Daemon) -> None:
         if asked.node == daemon.node.name:
             raise Refusal(f'"{asked.node}" is this node, and it has no link to itself')
         await wait_until_joined(daemon, asked.node, asked.patience)
-        daemon.pump.touch()
-        probes = [_Probe(link, daemon.pump.now) for link in daemon.node.peers[asked.node].trunk.links[:]]
+        probes = [_Probe(link, daemon.pump.now()) for link in daemon.node.peers[asked.node].trunk.links[:]]
         if probes:
             await asyncio.wait([probe.rtt for probe in probes], timeout=asked.patience)
         return {"links": [_describe(probe) for probe in probes]}

@@ -84,7 +84,6 @@ class LocalRails:
     def _review(self, starting: bool = False) -> None:
         self._timer = None
         self.review_in(CALM_INTERVAL)
-        self._switchboard.daemon.pump.touch()
         self._find()
         opened = [self._tend(rail, starting) for rail in self.rails.values()]
         adverts = tuple(rail.advert for rail in self.rails.values())

@@ -75,7 +75,6 @@ class Network:
 
     async def stop(self) -> None:
         self.running = False
-        self.daemon.pump.touch()
         self.local.stop()
 
     def wanted(self, name: str) -> None:
@@ -151,7 +150,6 @@ class Network:
         return self._greeting(rail, theirs.standing.node, theirs.index)
 
     def admit(self, rail: Rail, agreement: Agreement, link: Link | None, generation: int) -> str:
-        self.daemon.pump.touch()
         ours, theirs = agreement.ours, agreement.theirs
         objection = self._objection(rail, agreement)
         if not objection and is_introduction(ours):
@@ -264,7 +262,6 @@ class Network:
     def _rails_changed(self) -> None:
         if not self.running:
             return
-        self.daemon.pump.touch()
         for neighbour in list(self._neighbours.values()):
             if neighbour.joined:
                 self._tell(neighbour)

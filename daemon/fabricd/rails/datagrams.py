@@ -6,11 +6,10 @@ import asyncio
 
 from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.wire import Route
-from fabricd.pump import Pump
 from fabricd.rails.base import Call
 
 
-async def dial(pump: Pump, hub: Hub, route: Route, call: Call) -> None:
+async def dial(hub: Hub, route: Route, call: Call) -> None:
     """Shake hands over `route`. Raises `OSError` with the reason if that fails."""
     outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -18,7 +17,6 @@ async def dial(pump: Pump, hub: Hub, route: Route, call: Call) -> None:
         if not outcome.cancelled():
             outcome.set_result(reason)
 
-    pump.touch()
     attempt = hub.dial(route, call.greeting, done, call.needed)
     try:
         if reason := await outcome:

@@ -82,7 +82,7 @@ class TcpLink(Link):
             return
         if self.blocked != (self._gather.size > 0):
             self._watch(not self.blocked)
-            self.stir()
+            self.request_flush()
         if not self._gather.size:
             self._unsent = None
             self._let_go()

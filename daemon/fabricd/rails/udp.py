@@ -51,12 +51,11 @@ class UdpRail(Rail):
             link.path.ceiling = min(wire.ceiling, wire.pool.size)
 
     def close(self) -> None:
-        self._daemon.pump.touch()
         self._wire.close(f"rail {self.name} is down")
 
     async def dial(self, call: Call) -> None:
         route = self._wire.route(udp_socket.pack_address(call.target.address, call.target.port))
-        await datagrams.dial(self._daemon.pump, self._wire.hub, route, call)
+        await datagrams.dial(self._wire.hub, route, call)
 
     def report(self) -> dict[str, Any]:
         if self.failure:

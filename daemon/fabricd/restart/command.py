@@ -145,7 +145,6 @@ class _Restart:
             since, peers = time.monotonic(), self._peers_up()
             caller.serving = {"op": "restarted", "version": VERSION, "since": since, "peers": peers}
             systemd.notify("RELOADING=1", f"MONOTONIC_USEC={int(since * 1e6)}", "WATCHDOG=1")
-            daemon.pump.touch()
             daemon.pump.flush()
             await daemon.network.stop()
             try:

@@ -53,7 +53,7 @@ class Hub:
         return call
 
     def receive(self, data: Memory, start: int, length: int) -> None:
-        """Take a datagram, which is only lent. Acks go out when the trunks that it stirs are flushed."""
+        """Take a datagram, which is only lent. Acks go out when its trunk is flushed."""
         kind = kind_of(data, start, length)
         if not kind or self._closed:
             self.strays += 1

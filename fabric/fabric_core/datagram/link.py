@@ -114,7 +114,7 @@ class DatagramLink(Link):
         )
         if self.blocked and not self._is_full():
             self.blocked = False
-            self.stir()
+            self.request_flush()
 
     def recall(self) -> None:
         self._outbox.detach()
@@ -150,7 +150,7 @@ class DatagramLink(Link):
             self.path.echoed(data.get(start + PREFIX))
         # The trunk flushes once, after the whole batch, so one ack answers it all and may ride on a frame.
         self.written = True
-        self.stir()
+        self.request_flush()
 
     def abandon(self, reason: str) -> None:
         """Fail, with no word to a peer that is known to be gone."""

@@ -88,8 +88,8 @@ def taken(mailbox: Mailbox, run: int) -> None:
         channel.owing = True
         home = channel.mailbox.home
         home.owing.push(channel)
-        home.release_at = min(home.release_at, home.agenda.now + RELEASE_DELAY)
-        home.agenda.wake_by(home.release_at)
+        home.release_at = min(home.release_at, home.progress.now() + RELEASE_DELAY)
+        home.progress.wake_by(home.release_at)
     if channel.remote.ended and not channel.untaken_count:
         release(channel)
         channel.tidy()

@@ -74,14 +74,14 @@ def look_up(mailbox: Mailbox, peer: Peer, name: str, timeout: int, once: bool) -
         connect(mailbox, remote)
         return
     if timeout or peer.incarnation:
-        deadline: int = min(home.agenda.now + timeout, NEVER) if timeout else 0
+        deadline: int = min(home.progress.now() + timeout, NEVER) if timeout else 0
         lookup = Lookup(mailbox, home.next_serial(), deadline, once)
         waiting = peer.lookups.setdefault(key, {})
         mailbox.lookups += mailbox.life not in waiting
         waiting[mailbox.life] = lookup
         if timeout:
             home.lookups_due = min(home.lookups_due, lookup.deadline)
-            home.agenda.wake_by(lookup.deadline)
+            home.progress.wake_by(lookup.deadline)
     else:
         _say_absent(mailbox, peer, name)
     if peer.incarnation:
@@ -146,7 +146,7 @@ def expire_lookups(peer: Peer) -> None:
         for lookup in list(waiting.values()):
             if not lookup.deadline and peer.incarnation:
                 continue
-            if lookup.deadline <= home.agenda.now:
+            if lookup.deadline <= home.progress.now():
                 _give_up(peer, key, lookup)
             else:
                 home.lookups_due = min(home.lookups_due, lookup.deadline)

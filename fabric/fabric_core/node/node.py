@@ -41,7 +41,7 @@ from fabric_core.ring.records import (
 )
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.loopback import Loopback
-from fabric_core.trunk.trunk import Agenda, Trunk
+from fabric_core.trunk.trunk import Progress, Trunk
 from fabric_core.wire.frames import GOODBYE, NOTE, new_frame
 from fabric_core.wire.handshake import Agreement, Standing, agreed_epoch
 
@@ -52,7 +52,7 @@ TURN: Final = 256  # records that one client may have served before the next get
 class Node:
     """Ties the parts together.
 
-    A driver sets `agenda.now`, feeds the node (`serve`, links' `deliver`, `tick` once `agenda.due`
+    A driver sets `progress.time`, feeds the node (`serve`, links' `deliver`, `tick` once `progress.due`
     has come), calls `flush`, and then wakes the clients that `next_touched` returns.
     """
 
@@ -61,7 +61,7 @@ class Node:
         self.incarnation = incarnation
         self.generation = 0  # counts the incarnations that it has met
         self.home = Home(name, settings)
-        self.agenda: Agenda = self.home.agenda
+        self.progress: Progress = self.home.progress
         self.peers: dict[str, Peer] = self.home.peers
         self._local: Peer = new_peer(self.home, name)
         join(self._local, Loopback(), incarnation, 0)
@@ -251,8 +251,8 @@ class Node:
 
     def tick(self) -> None:
         home = self.home
-        now = self.agenda.now
-        self.agenda.due = NEVER
+        now = self.progress.now()
+        self.progress.due = NEVER
         if home.release_at <= now:
             release_all(home)
         expiring = home.lookups_due <= now
@@ -264,11 +264,11 @@ class Node:
                 expire_lookups(peer)
             if peer is not self._local:
                 tick_peer(peer)
-        self.agenda.wake_by(min(home.release_at, home.lookups_due))
+        self.progress.wake_by(min(home.release_at, home.lookups_due))
 
     def flush(self) -> None:
-        while self.agenda.stirred.count:
-            trunk: Trunk = self.agenda.stirred.pop()
+        while self.progress.unflushed.count:
+            trunk: Trunk = self.progress.unflushed.pop()
             trunk.flush()
 
     def next_touched(self) -> Mailbox | None:

@@ -140,26 +140,26 @@ def new_peer(home: Home, name: str) -> Peer:
 
 def _new_trunk(peer: Peer) -> None:
     settings = peer.home.settings
-    peer.trunk = Trunk(peer.home.agenda, Dispatcher(peer), settings.peer_timeout, settings.first_seq)
+    peer.trunk = Trunk(peer.home.progress, Dispatcher(peer), settings.peer_timeout, settings.first_seq)
 
 
 def start_countdown(peer: Peer) -> None:
     """The last link is gone. The outage began at most a heartbeat after the peer last answered."""
-    agenda = peer.home.agenda
+    progress = peer.home.progress
     timeout = peer.home.settings.peer_timeout
-    outage = min(agenda.now, peer.heard_at + peer.trunk.heartbeat)
+    outage = min(progress.now(), peer.heard_at + peer.trunk.heartbeat)
     peer.give_up_at = outage + timeout + min(timeout // 3, REDIAL_GRACE)
-    agenda.wake_by(peer.give_up_at)
+    progress.wake_by(peer.give_up_at)
 
 
 def tick_peer(peer: Peer) -> None:
-    agenda = peer.home.agenda
-    if peer.trunk.due <= agenda.now:
+    progress = peer.home.progress
+    if peer.trunk.due <= progress.now():
         peer.trunk.tick()
-    if peer.give_up_at <= agenda.now:
+    if peer.give_up_at <= progress.now():
         seconds: float = peer.home.settings.peer_timeout / SECOND
         give_up(peer, f"no link for {seconds:g} s ({peer.failure})", peer.epoch + 1)
-    agenda.wake_by(min(peer.trunk.due, peer.give_up_at))
+    progress.wake_by(min(peer.trunk.due, peer.give_up_at))
 
 
 def give_up(peer: Peer, reason: str, epoch: int) -> None:

@@ -23,7 +23,7 @@ from fabric_core.ring.layout import (
 )
 from fabric_core.ring.ring import RingReader, RingWriter
 from fabric_core.trunk.scheduler import Lane
-from fabric_core.trunk.trunk import Agenda, Trunk
+from fabric_core.trunk.trunk import Progress, Trunk
 from fabric_core.wire.frames import NOTHING, Frame
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Home:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
         self.settings = settings
-        self.agenda = Agenda()
+        self.progress = Progress()
         self.observer: Observer = Observer()
         self.peers: dict[str, Peer] = {}
         self.mailboxes: dict[int, Mailbox] = {}  # by life; closed ones stay while their clients or sends do
@@ -185,6 +185,7 @@ class Mailbox:
         if not self.touched:
             self.touched = True
             self.home.touched.push(self)
+            self.home.progress.wake()
         return self.completions
 
     def posted(self) -> int:

@@ -91,7 +91,7 @@ class RcLink(Link):
         """Call after a batch of completions: they may have queued READs and sends, and made room."""
         if self.blocked and not self._is_full():
             self.blocked = False
-            self.stir()
+            self.request_flush()
         self.pair.push()
 
     def _is_full(self) -> bool:

@@ -47,7 +47,7 @@ class Rebuild:
         self._memories = memories
         self._node = Node(state.fields.name, state.incarnation, settings)
         self._node.generation = state.generation
-        self._node.agenda.now = now
+        self._node.progress.time = now
         self._home = _filled(self._node.home, state.fields)
         self._peers = [_filled(self._node.peer(peer.fields.name), peer.fields) for peer in state.peers]
         self._mailboxes = [self._mailbox(each) for each in state.mailboxes]
@@ -74,7 +74,7 @@ class Rebuild:
         for peer, peer_state in zip(self._peers, state.peers, strict=True):
             self._tie_peer(peer, peer_state)
         _enqueue(self._home.owing, self._channels, state.owing)
-        self._node.agenda.wake_by(self._node.agenda.now)
+        self._node.progress.wake_by(self._node.progress.now())
         return self._node
 
     def _payload(self, payload: r.Payload) -> tuple[Memory, int]:
@@ -204,7 +204,7 @@ class Rebuild:
         self._tie_trunk(peer.trunk, state.trunk)
         if peer.joined and not peer.trunk.links:
             peer.failure = peer.failure or "this daemon was restarted"
-            peer.heard_at = self._node.agenda.now
+            peer.heard_at = self._node.progress.now()
             start_countdown(peer)
 
     def _tie_trunk(self, trunk: Trunk, state: r.TrunkState) -> None:
@@ -214,7 +214,7 @@ class Rebuild:
         _enqueue(scheduler.turns, self._lanes, state.turns)
         scheduler.resent = state.resent
         trunk.repeats = state.repeats
-        trunk.stir()
+        trunk.request_flush()
 
     def _sequence(self, out: Numbering, into: Sequencer, state: r.SequenceState, again: Fifo[Frame]) -> None:
         out.next = state.next - len(state.open)

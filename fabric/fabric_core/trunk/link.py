@@ -31,7 +31,7 @@ class Port:
     def accept(self, frame: Frame) -> None:
         raise NotImplementedError
 
-    def stir(self) -> None:
+    def request_flush(self) -> None:
         """Ask to be flushed in this pass."""
         raise NotImplementedError
 
@@ -57,7 +57,7 @@ class Link:
         self.port: Port | None = None
         self.dialled = False
         self.failure = ""  # why it is down
-        self.blocked = False  # set by the kind while it can take no more; it calls `stir` when it can
+        self.blocked = False  # while the kind can take no more; clearing it needs a `request_flush`
         self.drained = False  # takes no new data, on an administrator's word
         self.standby = False  # yields to the other links of its priority
         self.suspect = False
@@ -118,15 +118,15 @@ class Link:
         if not self.owed:
             self.owed_since = port.time()
         self.owed += ACK_BYTES if frame.kind in (PING, CHUNK) else HEADER + frame.length
-        port.stir()
+        port.request_flush()
 
     def land(self, chunk: Frame) -> bool:
         """See `Port.land`."""
         return self.port is not None and self.port.land(chunk)
 
-    def stir(self) -> None:
+    def request_flush(self) -> None:
         if self.port is not None:
-            self.port.stir()
+            self.port.request_flush()
 
     def fail(self, reason: str) -> None:
         """Take the link down. What it left unacknowledged goes out on another."""
@@ -182,4 +182,4 @@ class Link:
             frame: Frame = self.unacknowledged.pop()
             frame.acknowledge()
         self.gauge.delivered(total, now)
-        port.stir()
+        port.request_flush()

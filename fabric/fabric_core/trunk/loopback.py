@@ -28,7 +28,7 @@ class Loopback(Link):
             frame: Frame = self._frames.pop()
             self.port.accept(frame)
             frame.acknowledge()
-        self.stir()  # the window has moved on
+        self.request_flush()  # the window has moved on
 
     def close(self) -> None:
         self._frames.drain()

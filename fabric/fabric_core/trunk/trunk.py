@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final, final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
@@ -17,17 +18,33 @@ PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip,
 
 
 @final
-class Agenda:
-    """The time, as last told, and the trunks that have something to do. One per node."""
+class Progress:
+    """What a node and its driver share: the time, the next deadline, and the trunks to flush.
+
+    The driver sets `time` for each pass. While it says that it is `idle`, any use calls `on_wake` first,
+    so that it can set the time and plan a pass: no caller has to remember either.
+    """
 
     def __init__(self) -> None:
-        self.now = 0
-        self.stirred: Fifo[Trunk] = Fifo()
+        self.time = 0
         self.due = NEVER  # when the node next needs a tick
+        self.unflushed: Fifo[Trunk] = Fifo()
+        self.idle = False
+        self.on_wake: Callable[[], None] | None = None
+
+    def wake(self) -> None:
+        """There is work for a pass."""
+        if self.idle and self.on_wake is not None:
+            self.on_wake()
+
+    def now(self) -> int:
+        self.wake()
+        return self.time
 
     def wake_by(self, deadline: int) -> None:
         if deadline < self.due:
             self.due = deadline
+            self.wake()
 
 
 class Sink:
@@ -56,7 +73,7 @@ class Sink:
 class Trunk(Port):
     """One epoch of the stream to one peer."""
 
-    def __init__(self, agenda: Agenda, sink: Sink, peer_timeout: int, first: int) -> None:
+    def __init__(self, progress: Progress, sink: Sink, peer_timeout: int, first: int) -> None:
         self.links: list[Link] = []
         self.scheduler = Scheduler(self.links, first)
         self.ordered = Sequencer(first)
@@ -65,9 +82,9 @@ class Trunk(Port):
         self.due = NEVER  # when `tick` is next needed
         self.heartbeat: int = min(peer_timeout // 8, SECOND)
         self._link_timeout: int = min(peer_timeout // 2, 3 * SECOND)
-        self._agenda = agenda
+        self._progress = progress
         self._sink = sink
-        self._stirred = False
+        self._unflushed = False
         self._hurried = False
         self._ended = False
 
@@ -75,17 +92,17 @@ class Trunk(Port):
 
     def attach(self, link: Link) -> None:
         link.port = self
-        link.answered_at = self._agenda.now
+        link.answered_at = self._progress.now()
         self.links.append(link)
-        link.signal(PING, self._agenda.now)
-        self.stir()
+        link.signal(PING, self._progress.now())
+        self.request_flush()
 
     def detach(self, link: Link) -> None:
         self.links.remove(link)
         if not link.suspect:
             self.scheduler.rescue(link)
         link.unacknowledged.drain()
-        self.stir()
+        self.request_flush()
         self._sink.link_lost(link)
 
     def end(self, reason: str) -> None:
@@ -100,8 +117,8 @@ class Trunk(Port):
         """Send a PING or a GOODBYE on every link."""
         link: Link
         for link in self.links[:]:
-            link.signal(kind, self._agenda.now)
-        self.stir()
+            link.signal(kind, self._progress.now())
+        self.request_flush()
 
     def stop_landings(self) -> None:
         """Make sure that no NIC is writing to a chunk's destination."""
@@ -125,29 +142,30 @@ class Trunk(Port):
     # Sending.
 
     def time(self) -> int:
-        return self._agenda.now
+        return self._progress.now()
 
     def send(self, lane: Lane, frame: Frame) -> None:
         if self._ended:
             frame.acknowledge()
             return
         self.scheduler.queue(lane, frame)
-        self.stir()
+        self.request_flush()
 
-    def stir(self) -> None:
-        if not self._stirred:
-            self._stirred = True
-            self._agenda.stirred.push(self)
+    def request_flush(self) -> None:
+        if not self._unflushed:
+            self._unflushed = True
+            self._progress.unflushed.push(self)
+            self._progress.wake()
 
     def hurry(self) -> None:
         """Have what is sent in this pass, or was before, acknowledged without delay."""
         self._hurried = True
-        self.stir()
+        self.request_flush()
 
     def flush(self) -> None:
         """Fill the links, add the acks that cannot wait, and write each link once."""
-        self._stirred = False
-        now = self._agenda.now
+        self._unflushed = False
+        now = self._progress.now()
         self.scheduler.run(now)
         index = len(self.links)
         while index:  # backwards, because a link that fails leaves the list
@@ -207,7 +225,7 @@ class Trunk(Port):
 
     def tick(self) -> None:
         """Probe idle links, work around silent ones, and close those that stay silent."""
-        now = self._agenda.now
+        now = self._progress.now()
         self.due = NEVER
         worried = False
         link: Link
@@ -216,7 +234,7 @@ class Trunk(Port):
                 worried = True
         for link in self.links[:]:
             if link.owed:
-                self.stir()
+                self.request_flush()
             if link.unacknowledged.count:
                 continue
             # When one link is late, the others are tried before they are needed: they may be dead too.
@@ -225,7 +243,7 @@ class Trunk(Port):
             probe_at = link.answered_at + PATIENCE // 2 if worried else beat
             if now >= probe_at:
                 link.signal(PING, now)
-                self.stir()
+                self.request_flush()
             else:
                 self._wake_by(probe_at)
         self.scheduler.ordered.trim()
@@ -233,7 +251,7 @@ class Trunk(Port):
 
     def _wake_by(self, deadline: int) -> None:
         self.due = min(self.due, deadline)
-        self._agenda.wake_by(deadline)
+        self._progress.wake_by(deadline)
 
     def _watch(self, link: Link, now: int) -> bool:
         """Returns whether the link is late but not yet suspect."""
@@ -246,6 +264,6 @@ class Trunk(Port):
         if silence >= patience and not link.suspect and len(self.links) > 1:
             link.suspect = True
             self.scheduler.rescue(link)
-            self.stir()
+            self.request_flush()
             link.recall()
         return silence >= PATIENCE // 2 and not link.suspect

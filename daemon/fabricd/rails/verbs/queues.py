@@ -194,7 +194,6 @@ class Completions(Source):
 
     def rescue(self) -> None:
         """Empty the queue before a pair is destroyed, which would discard that pair's completions."""
-        self._pump.touch()
         with contextlib.suppress(self._error):
             while self.take():
                 pass

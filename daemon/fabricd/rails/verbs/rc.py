@@ -202,7 +202,6 @@ class RcRail(VerbsRail):
             connection for connection in live if connection.busy_at < lull and self._is_spare(connection)
         ]
         if quiet:
-            self.switchboard.daemon.pump.touch()
             min(quiet, key=lambda connection: connection.used_at).end(IDLE)
         return bool(quiet)
 
@@ -215,7 +214,6 @@ class RcRail(VerbsRail):
         self._sweeper = None
         if not self.is_open:
             return
-        self.switchboard.daemon.pump.touch()
         now = time.monotonic()
         for connection in self._connections.values():
             load = connection.link.load if connection.link else 0

@@ -46,7 +46,7 @@ class UdRail(VerbsRail):
         if not call.needed():
             return
         route = UdRoute(hop, neighbour, theirs.qpn, min(theirs.mtu, self.device.place.mtu))
-        await datagrams.dial(self.switchboard.daemon.pump, self._hub, route, call)
+        await datagrams.dial(self._hub, route, call)
 
     def report(self) -> dict[str, Any]:
         if not self.is_open:

@@ -83,7 +83,7 @@ class UdWire(Wire):
         return self.hub
 
     def time(self) -> int:
-        return self._pump.now
+        return self._pump.now()
 
     def wake_by(self, deadline: int) -> None:
         self._pump.call_at(self._completions, deadline)
