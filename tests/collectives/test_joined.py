@@ -1,6 +1,8 @@
 """The collectives of joined endpoints, with every rank in this process."""
 
 import asyncio
+import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,21 +10,30 @@ import pytest
 
 import nodefabric
 from fabric_core.native.memory import borrow
-from nodefabric._attachment import Attachment
+from harness.daemons import eventually, until
+from harness.jobs import environment
 from nodefabric._collectives.numeric import numeric
 
 SIZE = 5
+RECORDS = np.zeros(2, [("number", "f8"), ("object", "O")])
 
 
-def joined(kind, daemons):
-    attachments = [Attachment(None, daemons[rank % 2].socket, 30) for rank in range(SIZE)]
-    addresses = [attachment.address for attachment in attachments]
-    return [kind(attachment, rank, addresses) for rank, attachment in enumerate(attachments)]
+def places(daemons, monkeypatch):
+    """Sets the variables of each rank in turn. Yields what tells that the rank has read them."""
+    job = f"job-{os.urandom(4).hex()}"
+    for rank in range(SIZE):
+        for name, value in environment(daemons, job, rank, SIZE, cyclic=True).items():
+            monkeypatch.setenv(name, value)
+        yield functools.partial(daemons[rank % 2].endpoint, f"{job}.{rank}")
 
 
 @pytest.fixture
-async def ranks(shared_nodes):
-    endpoints = joined(nodefabric.JoinedEndpoint, shared_nodes)
+async def ranks(shared_nodes, monkeypatch):
+    joining = []
+    for has_opened in places(shared_nodes, monkeypatch):
+        joining.append(asyncio.ensure_future(nodefabric.join()))
+        await eventually(has_opened)
+    endpoints = await asyncio.gather(*joining)
     await asyncio.gather(*(endpoint.barrier() for endpoint in endpoints))
     yield endpoints
     for endpoint in endpoints:
@@ -30,8 +41,13 @@ async def ranks(shared_nodes):
 
 
 @pytest.fixture
-def blocking_ranks(shared_nodes):
-    endpoints = joined(nodefabric.sync.JoinedEndpoint, shared_nodes)
+def blocking_ranks(shared_nodes, monkeypatch):
+    joining = []
+    with ThreadPoolExecutor(SIZE) as pool:
+        for has_opened in places(shared_nodes, monkeypatch):
+            joining.append(pool.submit(nodefabric.sync.join))
+            until(has_opened)
+    endpoints = [each.result() for each in joining]
     yield endpoints
     for endpoint in endpoints:
         endpoint.close()
@@ -115,6 +131,13 @@ def test_a_time_out_names_the_rank_that_has_not_come(blocking_ranks):
         (lambda ep: ep.allreduce(np.ones(1), "mean"), ValueError, "use one of sum"),
         (lambda ep: ep.allreduce(np.ones(1), "bxor"), TypeError, "not defined for float64"),
         (lambda ep: ep.alltoall([b""]), ValueError, "each of 5 ranks"),
+        (lambda ep: ep.broadcast(RECORDS, 1), TypeError, "Python objects"),
+        (lambda ep: ep.broadcast(b"fixed", 1), TypeError, "read-only"),
+        (lambda ep: ep.broadcast(None), TypeError, "NoneType"),
+        (lambda ep: ep.allreduce(memoryview(np.ones(1, object))), TypeError, "Python objects"),
+        (lambda ep: ep.allreduce(np.ones(4)[::2]), ValueError, "not C-contiguous"),
+        (lambda ep: ep.allgather(RECORDS), TypeError, "Python objects"),
+        (lambda ep: ep.alltoall([b""] * 4 + [RECORDS]), TypeError, "Python objects"),
     ],
 )
 def test_a_wrong_argument_is_refused_before_anything_is_sent(blocking_ranks, call, error, words):

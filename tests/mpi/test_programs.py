@@ -34,8 +34,9 @@ def test_datatypes_describe_the_right_bytes(cluster):
     keep_promises(cluster.start("a"), 1, "datatypes")
 
 
-def test_mistakes_are_refused_with_a_reason(cluster):
-    keep_promises(cluster.start("a"), 2, "guards")
+@pytest.mark.parametrize("module", ["guards", "buffers"])
+def test_mistakes_are_refused_with_a_reason(cluster, module):
+    keep_promises(cluster.start("a"), 2, module)
 
 
 def test_failure_1_every_pair_connects_at_once_in_ialltoallw(cluster):

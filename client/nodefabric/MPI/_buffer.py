@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from fabric_core.native.memory import allocate, zeroed
 from nodefabric.MPI._info import INFO_NULL, Info
-from nodefabric.MPI._raw import Region, exports_buffer
+from nodefabric.MPI._raw import Region, accessible, exports_buffer
 from nodefabric.MPI._session import session
 
 
@@ -45,20 +45,18 @@ class buffer(Region):
     @classmethod
     def fromaddress(cls, address: int, nbytes: int, readonly: bool = False) -> Self:
         _check_size(nbytes)
-        if nbytes and not address:
-            raise ValueError("there is no memory at address 0")
+        if not accessible(address, nbytes, False):
+            raise ValueError(f"this process cannot read {nbytes} bytes at address {address:#x}")
         self = cls()
-        self.point(address, nbytes, readonly, None)
+        self.point(address, nbytes, readonly or not accessible(address, nbytes, True), None)
         return self
 
     def cast(self, format: Any, shape: list[int] | tuple[int, ...] | None = None) -> memoryview:
-        view: memoryview = (
-            memoryview(self).cast(format) if shape is None else memoryview(self).cast(format, shape)
-        )
+        view: memoryview = self._view().cast(format) if shape is None else self._view().cast(format, shape)
         return view
 
     def tobytes(self, order: str | None = None) -> bytes:
-        return bytes(memoryview(self))
+        return bytes(self._view())
 
     def toreadonly(self) -> Self:
         twin = self.frombuffer(self if self.obj is None or not exports_buffer(self.obj) else self.obj, True)
@@ -72,13 +70,11 @@ class buffer(Region):
         return self.nbytes
 
     def __getitem__(self, index: int | slice) -> Any:
-        return (
-            buffer(self._part(index)) if isinstance(index, slice) else memoryview(self)[operator.index(index)]
-        )
+        return buffer(self._part(index)) if isinstance(index, slice) else self._view()[operator.index(index)]
 
     def __setitem__(self, index: int | slice, value: Any) -> None:
         if not isinstance(index, slice):
-            memoryview(self)[operator.index(index)] = value
+            self._view()[operator.index(index)] = value
         elif isinstance(value, int):
             self._part(index)[:] = bytes([value]) * len(self._part(index))
         else:
@@ -87,10 +83,14 @@ class buffer(Region):
     def __delitem__(self, index: int | slice) -> NoReturn:
         raise NotImplementedError("a buffer cannot change its size")
 
+    def _view(self) -> memoryview:
+        """Of a twin, since a buffer that has been viewed keeps its memory for as long as it lives."""
+        return memoryview(buffer(self))
+
     def _part(self, index: slice) -> memoryview:
         if index.step not in (None, 1):
             raise IndexError("a slice of a buffer cannot have a step")
-        return memoryview(self)[index]
+        return self._view()[index]
 
 
 def _check_size(nbytes: int) -> None:
@@ -146,6 +146,7 @@ def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
 
 
 def Free_mem(mem: buffer) -> None:
+    """The memory outlasts this call for as long as an operation or a view may still use it."""
     mem.release()
 
 

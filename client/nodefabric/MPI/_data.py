@@ -8,7 +8,7 @@ from typing import Any, Final, final
 from fabric_core.native.memory import Memory, allocate
 from nodefabric.MPI._error_classes import ERR_BUFFER, ERR_COUNT
 from nodefabric.MPI._errors import Error
-from nodefabric.MPI._raw import Plan, Region, exports_buffer
+from nodefabric.MPI._raw import Region, exports_buffer
 from nodefabric.MPI._typemap import MAX_SPAN, Typemap
 
 LOWEST_ADDRESS: Final = 4096
@@ -39,17 +39,24 @@ class Data:
         reach: int = (self.count - 1) * self.typemap.extent
         low: int = self.address + self.typemap.true_lb + min(reach, 0)
         high: int = self.address + self.typemap.true_ub + max(reach, 0)
-        if self.region.address == 0:
-            if low < LOWEST_ADDRESS:
-                raise ValueError(
-                    "a message with no buffer needs a datatype of absolute addresses, or no items"
-                )
+        if self.region.obj is None:
+            self._check_absolute(low)
         elif not (_holds(self.region, low, high) or _holds(_whole(self.region), low, high)):
             low, high = low - self.region.address, high - self.region.address
             raise Error(
                 ERR_BUFFER, f"the message covers bytes {low} to {high} of a buffer of {self.region.nbytes}"
             )
         return self
+
+    def _check_absolute(self, low: int) -> None:
+        if low < LOWEST_ADDRESS:
+            raise ValueError("a message with no buffer needs a datatype of absolute addresses, or no items")
+        if not self.typemap.plan.reaches(
+            self.address, self.count, self.typemap.extent, not self.region.readonly
+        ):
+            raise Error(
+                ERR_BUFFER, "the message has no buffer, and its addresses are not all of usable memory"
+            )
 
     def room(self) -> Memory:
         """Where to receive it. Call `settle` afterwards."""
@@ -78,9 +85,7 @@ class Data:
         self._copy(packed, False)
 
     def _copy(self, packed: Memory, packing: bool) -> None:
-        plan: Plan | None = self.typemap.plan
-        assert plan is not None
-        plan.copy(self.address, self.count, self.typemap.extent, packed, packing)
+        self.typemap.plan.copy(self.address, self.count, self.typemap.extent, packed, packing)
 
 
 def _holds(region: Region, low: int, high: int) -> bool:

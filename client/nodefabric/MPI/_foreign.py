@@ -5,12 +5,11 @@ from __future__ import annotations
 import ctypes
 import math
 import operator
-import os
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nodefabric.MPI._raw import Region
+from nodefabric.MPI._raw import Region, accessible
 
 _CPU = 1
 _COMPLEX = 5
@@ -38,8 +37,15 @@ def adopt(region: Region, array: Any, writable: bool) -> None:
             f"a {type(array).__name__} is not a buffer. Upper-case calls take arrays, bytes or "
             "[buffer, count, datatype]; lower-case ones such as send() take any object"
         )
-    if writable and region.readonly:
+    if region.nbytes and not _ends_accessible(region, False):
+        raise BufferError("the array is not in this process's memory; if it is a GPU's, copy it to the host")
+    if writable and (region.readonly or (region.nbytes and not _ends_accessible(region, True))):
         raise BufferError("the array is read-only")
+
+
+def _ends_accessible(region: Region, writable: bool) -> bool:
+    first, last = region.address, region.address + region.nbytes - 1
+    return first <= last and accessible(first, 1, writable) and accessible(last, 1, writable)
 
 
 def _from_dlpack(region: Region, array: Any) -> None:
@@ -74,8 +80,6 @@ def _from_dlpack(region: Region, array: Any) -> None:
     region.point(
         data + offset, count * lanes * bits // 8, bool(flags & _READ_ONLY), (array, capsule), code.encode()
     )
-    if device != _CPU:
-        _check_reachable(region)
 
 
 def _from_interface(region: Region, array: Any) -> None:
@@ -83,12 +87,13 @@ def _from_interface(region: Region, array: Any) -> None:
     if not isinstance(interface, Mapping):
         raise TypeError("__cuda_array_interface__ is not a dict")
     (address, readonly), code = interface["data"], interface["typestr"]
+    if code[1] == "O":
+        raise TypeError("the array holds Python objects, whose addresses mean nothing to another process")
     itemsize = int(code[2:])
     if interface.get("mask") is not None or code[0] not in "<>=|":
         raise BufferError("the array is masked, or has no known byte order")
     count = _count(tuple(interface["shape"]), interface.get("strides"), itemsize)
     region.point(address, count * itemsize, readonly, array, b"B" if code[1] == "V" else code.encode())
-    _check_reachable(region)
 
 
 def _count(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> int:
@@ -109,15 +114,3 @@ def _is_dense(axes: list[tuple[int, int]], step: int) -> bool:
             return False
         step *= length
     return True
-
-
-def _check_reachable(region: Region) -> None:
-    """Let the kernel try the first byte: a device's memory gives it an error, and would give us a crash."""
-    reader, writer = os.pipe()
-    try:
-        os.write(writer, region.span(region.address, min(region.nbytes, 1)))
-    except OSError:
-        raise BufferError("the array is in a GPU's memory; copy it to the host first") from None
-    finally:
-        os.close(reader)
-        os.close(writer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fabric_core.native.memory import Memory
@@ -46,6 +46,9 @@ class Blocks:
             data.settle(memory)
 
 
+Reader = Callable[[Any, bool, int], Blocks]
+
+
 def equal_blocks(spec: Any, writable: bool, count: int) -> Blocks:
     return Blocks([message(spec, writable, count)] if count else [], count)
 
@@ -75,18 +78,15 @@ def Bcast(channel: Channel, buf: Any, root: int = 0) -> Plan[None]:
 
 
 def Gather(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _gather(
-        sendbuf, equal_blocks(recvbuf, True, channel.size) if channel.is_root(root) else None, root
-    )
+    return _gather(channel, sendbuf, recvbuf, root, equal_blocks)
 
 
 def Gatherv(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _gather(
-        sendbuf, vector_blocks(recvbuf, True, channel.size) if channel.is_root(root) else None, root
-    )
+    return _gather(channel, sendbuf, recvbuf, root, vector_blocks)
 
 
-def _gather(sendbuf: Any, blocks: Blocks | None, root: int) -> Plan[None]:
+def _gather(channel: Channel, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
+    blocks = read(recvbuf, True, channel.size) if channel.is_root(root) else None
     own = None if blocks and in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
@@ -99,18 +99,15 @@ def _gather(sendbuf: Any, blocks: Blocks | None, root: int) -> Plan[None]:
 
 
 def Scatter(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _scatter(
-        equal_blocks(sendbuf, False, channel.size) if channel.is_root(root) else None, recvbuf, root
-    )
+    return _scatter(channel, sendbuf, recvbuf, root, equal_blocks)
 
 
 def Scatterv(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _scatter(
-        vector_blocks(sendbuf, False, channel.size) if channel.is_root(root) else None, recvbuf, root
-    )
+    return _scatter(channel, sendbuf, recvbuf, root, vector_blocks)
 
 
-def _scatter(blocks: Blocks | None, recvbuf: Any, root: int) -> Plan[None]:
+def _scatter(channel: Channel, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
+    blocks = read(sendbuf, False, channel.size) if channel.is_root(root) else None
     own = None if blocks and in_place(recvbuf) else message(recvbuf, True)
 
     def schedule(run: Run) -> Schedule[None]:

@@ -12,13 +12,11 @@ from nodefabric._collectives.team import Run
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import CART, PROC_NULL
 from nodefabric.MPI._forms import Plan
-from nodefabric.MPI._moving import Blocks, assorted_blocks, equal_blocks, vector_blocks
+from nodefabric.MPI._moving import Reader, assorted_blocks, equal_blocks, vector_blocks
 from nodefabric.MPI._objects import dumped_each, many_objects
 from nodefabric.MPI._pickle import dumped
 from nodefabric.MPI._shapes import Shape
 from nodefabric.MPI._specs import message
-
-Reader = Callable[[Any, bool, int], Blocks]
 
 
 def _swap(

@@ -5,13 +5,15 @@ from fabric_core.native.memory cimport Memory
 
 
 cdef class Region:
-    cdef Py_buffer lent
+    cdef object keeper  # of the memory
+    cdef bint viewed
     cdef readonly int64_t address
     cdef readonly int64_t nbytes
     cdef readonly bint readonly
     cdef readonly object obj
     cdef readonly bytes code
 
+    cdef void keep(self, object keeper)
     cpdef int lend(self, object exporter, bint writable, bint typed) except -1
     cpdef int point(self, int64_t address, int64_t nbytes, bint readonly, object obj, bytes code=*) except -1
     cpdef Memory span(self, int64_t address, int64_t nbytes)
@@ -29,7 +31,10 @@ cdef class Plan:
     cdef int64_t count
     cdef list keep
 
+    cdef Step repeated(self, int64_t count, int64_t extent) noexcept
     cpdef int copy(self, int64_t address, int64_t count, int64_t extent, Memory packed, bint packing) except -1
+    cpdef bint reaches(self, int64_t address, int64_t count, int64_t extent, bint writable) noexcept
 
 
 cpdef bint exports_buffer(object candidate) noexcept
+cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept

@@ -3,6 +3,8 @@ from typing import final
 from fabric_core.native.memory import Memory
 
 def exports_buffer(candidate: object) -> bool: ...
+def accessible(address: int, nbytes: int, writable: bool) -> bool:
+    """Whether this process may read all those bytes, or write them."""
 
 class Region:
     """Contiguous bytes, and the object that keeps them alive. At first it is empty."""
@@ -23,7 +25,7 @@ class Region:
         """Become the buffer of `exporter`, in C or Fortran order. Only if `typed` is `code` asked for."""
     def point(self, address: int, nbytes: int, readonly: bool, obj: object, code: bytes = b"B") -> int: ...
     def span(self, address: int, nbytes: int) -> Memory:
-        """Any bytes at all, which keep this region alive."""
+        """Any bytes at all, which keep this region's memory alive even if it is pointed elsewhere."""
 
 @final
 class Plan:
@@ -35,3 +37,5 @@ class Plan:
     def __init__(self, steps: list[tuple[int, int, int, int | Plan]]) -> None: ...
     def copy(self, address: int, count: int, extent: int, packed: Memory, packing: bool) -> int:
         """Copy `count` items to or from `packed`, or as much of them as it holds."""
+    def reaches(self, address: int, count: int, extent: int, writable: bool) -> bool:
+        """Whether every block of `count` items is `accessible`."""

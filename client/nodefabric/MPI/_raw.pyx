@@ -2,39 +2,79 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE,
-    PyBuffer_FillInfo, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer,
+    PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_FillInfo, PyObject_CheckBuffer,
 )
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int64_t
+from libc.errno cimport EFAULT, errno
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from fabric_core.native.memory cimport Memory, allocate
+from fabric_core.native.memory cimport Memory, allocate, exported
+
+cdef extern from "<unistd.h>" nogil:
+    long syscall(long, ...)
+
+cdef extern from "<sys/syscall.h>":
+    enum: SYS_futex
+
+cdef extern from "<linux/futex.h>":
+    enum: FUTEX_CMP_REQUEUE_PRIVATE, FUTEX_WAKE_OP_PRIVATE, FUTEX_OP_OR
+
+cdef enum:
+    PAGE = 4096  # no machine's is smaller
 
 
 cpdef bint exports_buffer(object candidate) noexcept:
     return PyObject_CheckBuffer(candidate)
 
 
-cdef class Region:
-    def __dealloc__(self):
-        PyBuffer_Release(&self.lent)
+cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept:
+    """Let the kernel try a word of each page: it gets an error where we would crash.
 
+    These futex calls wake nobody. One reads the word, and the other ORs it with 0, atomically.
+    """
+    cdef int unused = 0
+    cdef long operation = FUTEX_WAKE_OP_PRIVATE if writable else FUTEX_CMP_REQUEUE_PRIVATE
+    cdef uint64_t at = address & ~3
+    cdef void* read
+    if nbytes <= 0 or address <= 0:
+        return nbytes == 0
+    while at < <uint64_t>address + <uint64_t>nbytes:
+        read = <void*>&unused if writable else <void*>at
+        if syscall(SYS_futex, read, operation, 0L, 0L, at, <long>FUTEX_OP_OR << 28) < 0 and errno == EFAULT:
+            return False
+        at += PAGE - at % PAGE
+    return True
+
+
+cdef class Region:
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, <void*>self.address, self.nbytes, self.readonly, flags)
+        self.viewed = True
+
+    cdef void keep(self, object keeper):
+        # Some views, such as numpy.ndarray(buffer=...), hold only this object and never say when they go.
+        self.keeper = (keeper, self.keeper) if self.viewed else keeper
 
     cpdef int lend(self, object exporter, bint writable, bint typed) except -1:
         cdef int flags = PyBUF_ANY_CONTIGUOUS | (PyBUF_WRITABLE if writable else 0) | (PyBUF_FORMAT if typed else 0)
-        PyBuffer_Release(&self.lent)
-        PyObject_GetBuffer(exporter, &self.lent, flags)
-        self.address, self.nbytes, self.readonly = <int64_t>self.lent.buf, self.lent.len, self.lent.readonly
+        cdef Region other
+        cdef Memory loan
+        if isinstance(exporter, Region) and not (writable and (<Region>exporter).readonly):
+            other = <Region>exporter
+            self.keep(other.keeper)
+            self.address, self.nbytes, self.readonly, self.code = other.address, other.nbytes, other.readonly, b"B"
+        else:
+            loan = exported(exporter, flags)
+            self.keep(loan)
+            self.address, self.nbytes, self.readonly = <int64_t>loan.view.buf, loan.size, loan.view.readonly
+            self.code = <bytes>loan.view.format if typed and loan.view.format != NULL else b"B"
         self.obj = exporter
-        self.code = <bytes>self.lent.format if typed and self.lent.format != NULL else b"B"
         return 0
 
     cpdef int point(self, int64_t address, int64_t nbytes, bint readonly, object obj, bytes code=b"B") except -1:
         if obj is not self.obj:
-            PyBuffer_Release(&self.lent)
+            self.keep(obj)
         self.address, self.nbytes, self.readonly, self.obj, self.code = address, nbytes, readonly, obj, code
         return 0
 
@@ -44,7 +84,7 @@ cdef class Region:
         cdef Memory memory = Memory.__new__(Memory)
         memory.base = <char*>address
         memory.size = nbytes
-        memory.owner = self
+        memory.owner = self.keeper
         return memory
 
 
@@ -97,6 +137,22 @@ cdef void _walk(Cursor* cursor, char* origin, Step* step) noexcept nogil:
         _blocks(cursor, at + whole * step.stride, 1, 0, cursor.left)
 
 
+cdef bint _reaches(int64_t origin, Step* step, bint writable) noexcept:
+    cdef int64_t at = origin + step.offset
+    cdef int64_t index
+    # Gaps of less than a page hide no page, so such blocks are tried as one.
+    if step.inner == NULL and 0 <= step.stride < step.length + PAGE:
+        return accessible(at, (step.count - 1) * step.stride + step.length, writable)
+    for _ in range(step.count):
+        if step.inner == NULL and not accessible(at, step.length, writable):
+            return False
+        for index in range(step.inner_steps):
+            if not _reaches(at, step.inner + index, writable):
+                return False
+        at += step.stride
+    return True
+
+
 @cython.final
 cdef class Plan:
     def __cinit__(self, list steps):
@@ -118,10 +174,17 @@ cdef class Plan:
     def __dealloc__(self):
         PyMem_Free(self.steps)
 
+    cdef Step repeated(self, int64_t count, int64_t extent) noexcept:
+        if self.count == 1 and self.steps.count == 1 and self.steps.inner == NULL:
+            return Step(self.steps.offset, count, extent, self.steps.length, NULL, 0)
+        return Step(0, count, extent, 0, self.steps, self.count)
+
     cpdef int copy(self, int64_t address, int64_t count, int64_t extent, Memory packed, bint packing) except -1:
         cdef Cursor cursor = Cursor(packed.base, packed.size, packing)
-        cdef Step items = Step(0, count, extent, 0, self.steps, self.count)
-        if self.count == 1 and self.steps.count == 1 and self.steps.inner == NULL:
-            items = Step(self.steps.offset, count, extent, self.steps.length, NULL, 0)
+        cdef Step items = self.repeated(count, extent)
         _walk(&cursor, <char*>address, &items)
         return 0
+
+    cpdef bint reaches(self, int64_t address, int64_t count, int64_t extent, bint writable) noexcept:
+        cdef Step items = self.repeated(count, extent)
+        return _reaches(address, &items, writable)

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import index
 from typing import Any, final
 
@@ -82,8 +83,8 @@ def region_of(exporter: object, writable: bool, typed: bool) -> Region:
     if exporter is IN_PLACE:
         raise Error(ERR_BUFFER, "IN_PLACE is not allowed for this buffer on this rank")
     if exporter is None or exporter is BOTTOM:
-        return region
-    if exports_buffer(exporter):
+        region.point(0, 0, not writable, None)
+    elif exports_buffer(exporter):
         region.lend(exporter, writable, typed)
     else:
         acquire(region, exporter, writable, typed)
@@ -120,7 +121,7 @@ def sendable(spec: Any) -> Memory:
     if exports_buffer(spec):
         region = region_of(spec, False, True)
         typemap = _infer(region.code)
-        if region.address and typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size:
+        if typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size:
             return region.span(region.address, region.nbytes)
     return message(spec, False).packed()
 
@@ -148,10 +149,10 @@ def vector(spec: Any, writable: bool, blocks: int) -> list[Data]:
         counts = [total // blocks + (block < total % blocks) for block in range(blocks)]
     else:
         counts = _numbers(parsed.counts, blocks, "counts")
+    if parsed.region.obj is None and parsed.typemap.true_lb <= 0 and any(counts):
+        raise ValueError(f"this rank needs a buffer for the {sum(counts)} items of its blocks, not None")
     if parsed.displacements is None:
-        starts = [0]
-        for count in counts:
-            starts.append(starts[-1] + count)
+        starts = list(accumulate(counts, initial=0))
     elif _is_number(parsed.displacements):
         starts = [block * index(parsed.displacements) for block in range(blocks)]
     else:
@@ -177,9 +178,9 @@ def assorted(spec: Sequence[Any], writable: bool, blocks: int) -> list[Data]:
     typemaps = [_named(datatype, None) for datatype in spec[-1]]
     counts = _numbers(1 if counts is None else counts, blocks, "counts")
     if offsets is None:
-        offsets = [0]
-        for block in range(blocks):
-            offsets.append(offsets[-1] + counts[block] * typemaps[block].extent)
+        offsets = list(
+            accumulate([counts[block] * typemaps[block].extent for block in range(blocks)], initial=0)
+        )
     else:
         offsets = _numbers(offsets, blocks, "displacements")
     return [

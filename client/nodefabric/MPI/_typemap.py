@@ -9,6 +9,7 @@ from typing import Any, Final
 from nodefabric.MPI._raw import Plan
 
 MAX_SPAN: Final = 1 << 60  # of a datatype or a message, so that no sum of them overflows
+_NO_STEPS = Plan([])
 
 
 class Typemap:
@@ -27,7 +28,7 @@ class Typemap:
         self.parts: list[tuple[int, Typemap]] = []  # its type signature; empty for a basic type
         self.unit: Typemap | None = None  # the one predefined type that all of it is made of
         self.steps: list[tuple[int, int, int, Any]] = []
-        self.plan: Plan | None = None
+        self.plan: Plan = _NO_STEPS
         self.dense = False  # an item is one block of bytes
 
         self.code = ""  # NumPy's name for a basic type, such as "f8"
@@ -41,7 +42,11 @@ class Typemap:
         """Append `count` items of `part`, `stride` bytes apart."""
         if count == 0 or (part.size == 0 and not part.resized):
             return
-        if float(count) * max(abs(stride), part.size) + abs(offset) + self.size + abs(part.ub) > MAX_SPAN:
+        reach: int = max(abs(part.lb), abs(part.ub), abs(part.true_lb), abs(part.true_ub))
+        if (
+            float(count) * max(abs(float(stride)), part.size) + abs(float(offset)) + self.size + reach
+            > MAX_SPAN
+        ):
             raise OverflowError("the datatype would span more than 2**60 bytes")
         low: int = offset + min(0, (count - 1) * stride)
         high: int = offset + max(0, (count - 1) * stride)

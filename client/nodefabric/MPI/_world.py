@@ -166,7 +166,7 @@ def Get_version() -> tuple[int, int]:
 
 
 def get_vendor() -> tuple[str, tuple[int, ...]]:
-    return "nodefabric", tuple(map(int, Get_library_version().split()[1].split(".")[:3]))
+    return "nodefabric", tuple(map(int, release.VERSION.split(".")[:3]))
 
 
 def Get_library_version() -> str:

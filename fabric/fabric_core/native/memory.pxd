@@ -87,5 +87,6 @@ cdef class Memory:
 
 cpdef Memory allocate(int64_t size)
 cpdef Memory zeroed(int64_t size)
+cdef Memory exported(object exporter, int flags)
 cpdef Memory borrow(object buffer, bint writable=*)
 cpdef int fence() noexcept

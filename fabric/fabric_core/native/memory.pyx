@@ -2,7 +2,8 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+    PyBUF_FORMAT, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release,
+    PyObject_CheckBuffer, PyObject_GetBuffer,
 )
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
@@ -11,6 +12,10 @@ from libc.string cimport memcpy
 
 cdef extern from * nogil:
     void __atomic_thread_fence(int)
+
+cdef extern from "Python.h":
+    bint PyMemoryView_Check(object)
+    void* PyMemoryView_GET_BASE(object)
 
 cdef enum:
     FOREIGN, HEAP, LENT
@@ -77,8 +82,41 @@ cpdef Memory zeroed(int64_t size):
     return _owning(PyMem_Calloc(size, 1), size)
 
 
-cdef bint _holds_objects(object buffer) except -1:
-    return getattr(getattr(buffer, "dtype", None), "hasobject", False)
+cdef bint _names_objects(const char* format) noexcept:
+    """Whether a buffer's format has the code O. The names of fields stand between colons."""
+    cdef bint in_name = False
+    while format != NULL and format[0]:
+        if format[0] == b"O" and not in_name:
+            return True
+        in_name ^= format[0] == b":"
+        format += 1
+    return False
+
+
+cdef Memory exported(object exporter, int flags):
+    """Holds the buffer that `flags` ask for, unless it has references to objects in it."""
+    cdef Memory memory = Memory.__new__(Memory)
+    cdef Py_buffer* view = &memory.view
+    cdef bint objects
+    try:
+        PyObject_GetBuffer(exporter, view, flags | PyBUF_FORMAT)
+        objects = _names_objects(view.format)
+    except (ValueError, BufferError):  # NumPy has no format for dates, or for strings of any length
+        objects = getattr(getattr(exporter, "dtype", None), "hasobject", False)
+        PyObject_GetBuffer(exporter, view, flags)
+    memory.origin = LENT
+    if objects:
+        raise TypeError(
+            "the buffer holds Python objects, whose addresses mean nothing to another process; "
+            "pickle them, or use an array of numbers"
+        )
+    if PyMemoryView_Check(exporter) and PyMemoryView_GET_BASE(exporter) != NULL:
+        behind = <object>PyMemoryView_GET_BASE(exporter)
+        if PyObject_CheckBuffer(behind) and type(behind) not in (Memory, bytes, bytearray):
+            exported(behind, PyBUF_STRIDES)  # a cast hides the format
+    memory.base = <char*>view.buf if view.len else <char*>view
+    memory.size = view.len
+    return memory
 
 
 cdef inline bint _is_contiguous(Py_buffer* view) noexcept:
@@ -90,23 +128,18 @@ cdef inline bint _is_contiguous(Py_buffer* view) noexcept:
 cpdef Memory borrow(object buffer, bint writable=False):
     if type(buffer) is Memory:
         return <Memory>buffer
-    cdef Memory memory = Memory.__new__(Memory)
+    cdef Memory memory
     if PyBytes_CheckExact(buffer) and not writable:
+        memory = Memory.__new__(Memory)
         memory.base = PyBytes_AS_STRING(buffer)
         memory.size = PyBytes_GET_SIZE(buffer)
         memory.owner = buffer
         return memory
-    cdef Py_buffer* view = &memory.view
-    PyObject_GetBuffer(buffer, view, PyBUF_STRIDES)
-    memory.origin = LENT
-    if view.itemsize == sizeof(void*) and _holds_objects(buffer):
-        raise TypeError("the array holds Python objects, whose addresses mean nothing to another process")
-    if writable and view.readonly:
+    memory = exported(buffer, PyBUF_STRIDES)
+    if writable and memory.view.readonly:
         raise TypeError(f"the buffer is read-only ({type(buffer).__name__}); use a bytearray or an array")
-    if not _is_contiguous(view):
+    if not _is_contiguous(&memory.view):
         raise ValueError("the buffer is not C-contiguous; copy it first, as numpy.ascontiguousarray() does")
-    memory.base = <char*>view.buf if view.len else <char*>view
-    memory.size = view.len
     return memory
 
 

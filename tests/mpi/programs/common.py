@@ -13,6 +13,16 @@ def raises(error_class):
         raise AssertionError(f"expected {MPI.Get_error_string(error_class)}")
 
 
+@contextlib.contextmanager
+def refused(kind, words):
+    try:
+        yield
+    except kind as error:
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"expected {kind.__name__}")
+
+
 def ring(comm):
     """The ranks before and after this one."""
     return (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
