@@ -63,9 +63,12 @@ def failures(suite, daemons, ranks, files, most_skipped):
     arguments = ["-m", "unittest", "-q", *(f"test_{name}" for name in files.split())]
     failed = set()
     for status, output in endings(daemons, ranks, *arguments, cwd=suite, timeout=850):
-        assert status is not None and re.search(r"^Ran \d{3,} tests", output, re.M), output[-3000:]
+        verdict = re.search(r"^Ran \d{3,} tests.*\n\n(OK|FAILED)", output, re.M)
+        own = re.findall(r"^(?:ERROR|FAIL): \w+ \(([\w.]+)\)", output, re.M)
+        # A rank may yet crash or hang after its verdict, as it finalizes.
+        assert verdict and (verdict[1], status) == (("FAILED", 1) if own else ("OK", 0)), output[-3000:]
         assert sum(map(int, re.findall(r"skipped=(\d+)", output))) <= most_skipped, output[-200:]
-        failed.update(re.findall(r"^(?:ERROR|FAIL): \w+ \(([\w.]+)\)", output, re.M))
+        failed.update(own)
     return failed
 
 
