@@ -12,23 +12,28 @@ STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # CFLAGS, when given, decides the optimisation: -O0 builds several times faster.
 FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0", "-fno-plt"]
+SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
+DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False, "infer_types": True}
+
+
+def translate(extensions: list[Extension], public: bool) -> list[Extension]:
+    """Only what users call needs signatures and checks for None: mypy has checked the other callers."""
+    return cythonize(
+        extensions,
+        include_path=[str(STAGE)],
+        compiler_directives={**DIRECTIVES, "binding": public, "nonecheck": public or SANITIZED},
+        cache=os.environ.get("CYTHON_CACHE_DIR"),
+        nthreads=JOBS,
+        quiet=True,
+    )
+
 
 if __name__ == "__main__":
     sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)
+    extensions = [Extension(name, [str(path)], extra_compile_args=FLAGS) for name, path in sources.items()]
+    sdk = [extension for extension in extensions if extension.name.startswith("nodefabric.")]
+    daemon = [extension for extension in extensions if extension not in sdk]
     setup(
-        ext_modules=cythonize(
-            [Extension(name, [str(path)], extra_compile_args=FLAGS) for name, path in sources.items()],
-            include_path=[str(STAGE)],
-            compiler_directives={
-                "language_level": 3,
-                "annotation_typing": False,
-                "auto_pickle": False,
-                "infer_types": True,
-                "nonecheck": True,
-            },
-            cache=os.environ.get("CYTHON_CACHE_DIR"),
-            nthreads=JOBS,
-            quiet=True,
-        ),
+        ext_modules=translate(daemon, public=False) + translate(sdk, public=True),
         options={"build_ext": {"parallel": JOBS}},
     )

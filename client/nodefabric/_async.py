@@ -1,4 +1,3 @@
-# compile: cython
 """The asyncio endpoint."""
 
 from __future__ import annotations

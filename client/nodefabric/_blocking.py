@@ -1,4 +1,3 @@
-# compile: cython
 """The blocking endpoint."""
 
 from __future__ import annotations

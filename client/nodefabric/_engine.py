@@ -1,4 +1,3 @@
-# compile: cython
 """Drives one endpoint's session for every thread and face that uses it."""
 
 from __future__ import annotations

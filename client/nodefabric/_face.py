@@ -1,4 +1,3 @@
-# compile: cython
 """What the blocking and the asyncio endpoint have in common: checking arguments, and making results."""
 
 from __future__ import annotations
@@ -11,7 +10,6 @@ from fabric_core.client.contacts import Contact
 from fabric_core.client.requests import PROBING, RECEIVING, Request
 from fabric_core.limits import MAX_TAG
 from fabric_core.matching import ANY
-from fabric_core.native.spares import recycle
 from nodefabric._engine import Engine
 from nodefabric._messages import Envelope, Message
 
@@ -76,9 +74,6 @@ class Handle:
     def __repr__(self) -> str:
         request = self._request
         return f"<Request {'cancelled' if request.cancelled else 'done' if request.finished else 'pending'}>"
-
-
-recycle(Handle)
 
 
 class Face:

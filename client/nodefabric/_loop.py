@@ -1,4 +1,3 @@
-# compile: cython
 """Lets tasks of an asyncio loop wait for an engine's requests."""
 
 from __future__ import annotations

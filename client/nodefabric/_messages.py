@@ -1,10 +1,8 @@
-# compile: cython
 """What receives and probes return."""
 
 from __future__ import annotations
 
 from fabric_core.native.memory import Memory
-from fabric_core.native.spares import recycle
 
 
 class Envelope:
@@ -35,7 +33,3 @@ class Message(Envelope):
         if self._view is None:
             self._view = memoryview(self._memory)
         return self._view
-
-
-recycle(Envelope)
-recycle(Message)

@@ -1,4 +1,3 @@
-# compile: cython
 """Takes what the daemon writes, and lets any number of threads wait for it."""
 
 from __future__ import annotations

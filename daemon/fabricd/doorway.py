@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND, SECOND
@@ -17,7 +17,6 @@ from fabricd.syscalls import ring_client
 NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
 
 
-@final
 class Doorway(Source):
     """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
 
@@ -32,6 +31,7 @@ class Doorway(Source):
         bells: tuple[int, int, int],
         evict: Callable[[str], None],
     ) -> None:
+        super().__init__()
         self._pump = pump
         self._node = node
         self._mailbox = mailbox

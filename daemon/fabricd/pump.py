@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.system import Spinner, clock
@@ -24,8 +24,9 @@ LINGER: Final = 200  # microseconds that a source stays polled after its last wo
 class Source:
     """Something that the pump serves."""
 
-    due: int = 0  # these belong to the pump
-    polled_until: int = 0
+    def __init__(self) -> None:
+        self.due = 0  # these belong to the pump
+        self.polled_until = 0
 
     def ready(self, readable: bool, writable: bool) -> None:
         """Its descriptor is ready."""
@@ -53,7 +54,6 @@ class Source:
         """For a client's source: its completion ring has new records."""
 
 
-@final
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.clients: dict[int, Source] = {}  # by life

@@ -1,4 +1,3 @@
-# compile: cython
 """MPI's matching rules: the earliest receive that fits takes the earliest message that fits.
 
 Every search costs the same however much is queued. Entries are filed in chains by a pattern of

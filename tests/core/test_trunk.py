@@ -1,9 +1,11 @@
 """How a trunk judges its links, on a clock of the test's own."""
 
 from fabric_core.limits import MILLISECOND, SECOND
+from fabric_core.trunk.constants import PATIENCE
 from fabric_core.trunk.link import Link
-from fabric_core.trunk.trunk import PATIENCE, Progress, Sink, Trunk
-from fabric_core.wire.frames import ACK, PING, new_frame
+from fabric_core.trunk.trunk import Progress, Sink, Trunk
+from fabric_core.wire.frames import new_frame
+from fabric_core.wire.header import ACK, PING
 
 
 class Answering(Link):

@@ -9,7 +9,7 @@ from fabric_core.native.system import clock
 from fabric_core.node.node import Node
 from fabric_core.node.peers import join
 from fabric_core.node.state import Settings
-from fabric_core.wire.frames import HEADER
+from fabric_core.wire.header import HEADER
 from fabricd.pump import Pump, Source
 from fabricd.rails.tcp_link import TcpLink
 

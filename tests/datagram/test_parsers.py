@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric_core.datagram import pieces
-from fabric_core.datagram.packet import FORGOTTEN, MAX_DELAY, SPAN, STREAM, STREAM_HEADER, Header
+from fabric_core.datagram.constants import FORGOTTEN, MAX_DELAY, SPAN, STREAM, STREAM_HEADER
+from fabric_core.datagram.packet import Header
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate
 from harness.datagrams import Net

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import nodefabric.sync
-from fabric_core.datagram.packet import PROOF
+from fabric_core.datagram.constants import PROOF
 from harness.daemons import until
 from harness.replay import recording
 

@@ -2,7 +2,7 @@
 
 import struct
 
-from fabric_core.datagram.packet import PREFIX
+from fabric_core.datagram.constants import PREFIX
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate, borrow

@@ -12,8 +12,9 @@ from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
-from fabric_core.wire.frames import NOTE, Owner, new_frame
+from fabric_core.wire.frames import Owner, new_frame
 from fabric_core.wire.handshake import Advert, Greeting, Standing
+from fabric_core.wire.header import NOTE
 
 KEY = b"k" * 32
 FLOOR = 548

@@ -9,12 +9,14 @@ import itertools
 import random
 
 from fabric_core.native.memory import borrow
+from fabric_core.rc.constants import MAX_LOANS, PAIR_MEMORY, SENDS
 from fabric_core.rc.link import RcLink
-from fabric_core.rc.pair import MAX_LOANS, PAIR_MEMORY, SENDS, Pair
+from fabric_core.rc.pair import Pair
 from fabric_core.rc.pins import Pins, Registrar
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
-from fabric_core.wire.frames import CHUNK, MESSAGE, Owner, new_frame
+from fabric_core.wire.frames import Owner, new_frame
+from fabric_core.wire.header import CHUNK, MESSAGE
 
 SCRIBBLE = 0xEE
 

@@ -4,7 +4,8 @@ import pytest
 
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import borrow
-from fabric_core.rc.pins import LIFE, Pins
+from fabric_core.rc.constants import LIFE
+from fabric_core.rc.pins import Pins
 from harness.late_rc import Domain
 
 ARENA = borrow(bytearray(8 * MIB), True)

@@ -3,11 +3,11 @@ import pytest
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE, MIB
 from fabric_core.native.memory import allocate, borrow, zeroed
-from fabric_core.rc.demand import BUSY, Demand, prefer_pairs
-from fabric_core.rc.link import LOAN, RECALLED
-from fabric_core.rc.pair import GREETING, LOANS, MAX_LOANS, SEND_SIZE, STREAM, WORD
+from fabric_core.rc.constants import BUSY, GREETING, LOAN, LOANS, MAX_LOANS, RECALLED, SEND_SIZE, STREAM, WORD
+from fabric_core.rc.demand import Demand, prefer_pairs
 from fabric_core.trunk.link import Link
-from fabric_core.wire.frames import CHUNK, HEADER, MESSAGE, NOTE, OFFER, new_frame
+from fabric_core.wire.frames import new_frame
+from fabric_core.wire.header import CHUNK, HEADER, MESSAGE, NOTE, OFFER
 from harness.late_rc import SCRIBBLE, Bench
 
 PLENTY = 1 << 40

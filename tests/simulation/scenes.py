@@ -2,7 +2,7 @@
 
 from fabric_core.client.requests import PROBING
 from fabric_core.limits import KIB, MILLISECOND, SECOND
-from fabric_core.wire.frames import HEADER
+from fabric_core.wire.header import HEADER
 from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World, require

@@ -8,8 +8,9 @@ from fabric_core.node.sending import Outgoing
 from fabric_core.ring.records import REFUSED
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
-from fabric_core.wire.frames import CHUNK, HEADER, Frame
+from fabric_core.wire.frames import Frame
 from fabric_core.wire.handshake import Dialler, Listener
+from fabric_core.wire.header import CHUNK, HEADER
 from simulation.world import KEY, require
 
 DIAL_TIMEOUT = 100 * MILLISECOND

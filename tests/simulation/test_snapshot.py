@@ -12,7 +12,8 @@ from fabric_core.node.peers import join
 from fabric_core.node.state import Settings
 from fabric_core.snapshot import HEADER, MAGIC, SnapshotError, restore, snapshot
 from fabric_core.trunk.link import Link
-from fabric_core.wire.frames import ENDED, MESSAGE, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import ENDED, MESSAGE
 from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World

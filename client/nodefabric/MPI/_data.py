@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Final, final
+from typing import Any, Final
 
 from fabric_core.native.memory import Memory, allocate
 from nodefabric.MPI._error_classes import ERR_BUFFER, ERR_COUNT
@@ -14,7 +14,6 @@ from nodefabric.MPI._typemap import MAX_SPAN, Typemap
 LOWEST_ADDRESS: Final = 4096
 
 
-@final
 class Data:
     """Contiguous data travels from where it is; any other is packed by its type's plan."""
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import index
-from typing import Any, final
+from typing import Any
 
 from fabric_core.native.memory import Memory
 from nodefabric.MPI._basic_types import PREDEFINED, typemap_of
@@ -21,7 +21,6 @@ from nodefabric.MPI._typemap import Typemap
 _inferred: dict[bytes | None, Typemap] = {None: PREDEFINED["BYTE"]}
 
 
-@final
 class Spec:
     """A description, taken apart. Counts and displacements are as the program gave them, or None."""
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from itertools import groupby
-from typing import final
 
 CHAIN = 1  # the radix of a tree in which each member has one child
 MAX_CACHED_TREES = 256
 
 
-@final
 class Tree:
     """One rank's place in a tree. Its children, with all below them, follow it in the members' order."""
 
@@ -35,7 +33,6 @@ def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
     return Tree(None, children)
 
 
-@final
 class Layout:
     """The ranks of a team, grouped by node. The first of each group leads it."""
 

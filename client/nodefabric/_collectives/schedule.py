@@ -8,7 +8,7 @@ that it has started, and `yield ticket` for that one alone. What is left when it
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar, final
+from typing import Any, TypeAlias, TypeVar
 
 from fabric_core.native.memory import Memory, allocate
 from nodefabric._collectives.layout import Layout
@@ -38,7 +38,6 @@ class Post:
         raise NotImplementedError
 
 
-@final
 class Reduction:
     """An associative operation on spans of bytes.
 

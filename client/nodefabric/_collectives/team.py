@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from time import monotonic
-from typing import Any, final
+from typing import Any
 
 from fabric_core.client.contacts import Contact
 from fabric_core.client.errors import Cancelled, FabricError, PeerLost, Truncated
@@ -16,7 +16,6 @@ from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._engine import Engine
 
 
-@final
 class Team:
     """Ranks that start the same collectives in the same order. It uses `context` and the one after.
 
@@ -47,7 +46,6 @@ class Team:
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
 
 
-@final
 class Run(Post):
     """One collective on one rank: the `Post` of its schedule, and what drives that schedule."""
 

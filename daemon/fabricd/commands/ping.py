@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 
 from fabric_core.trunk.link import Link
-from fabric_core.wire.frames import PING, Owner, new_frame
+from fabric_core.wire.frames import Owner, new_frame
 from fabric_core.wire.handshake import Name
+from fabric_core.wire.header import PING
 from fabricd.commands.inquiry import wait_until_joined
 from fabricd.errors import Refusal
 

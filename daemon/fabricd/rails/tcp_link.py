@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import socket
-from typing import Final, final
+from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MIB
@@ -12,7 +12,8 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
-from fabric_core.wire.frames import HEADER, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import HEADER
 from fabricd.pump import Pump, Source
 from fabricd.syscalls import Gather, scatter
 
@@ -22,7 +23,6 @@ BATCH: Final = 512 * KIB  # written as soon as this much is queued
 READ_TURN: Final = 1 * MIB
 
 
-@final
 class TcpLink(Link):
     """Takes a connected socket whose handshake is done. Admitting it names it; then call `start`."""
 
@@ -148,6 +148,7 @@ class TcpLink(Link):
 
 class _Events(Source):
     def __init__(self, link: TcpLink) -> None:
+        super().__init__()
         self._link = link
 
     def ready(self, readable: bool, writable: bool) -> None:

@@ -1,4 +1,3 @@
-# compile: cython
 """The other endpoints that a client has named or heard from."""
 
 from __future__ import annotations

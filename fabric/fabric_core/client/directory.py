@@ -1,4 +1,3 @@
-# compile: cython
 """Finds the life behind an address, and keeps the requests that wait for one."""
 
 from __future__ import annotations

@@ -1,4 +1,3 @@
-# compile: cython
 """The SDK's exceptions. Compiled, so that making one never runs a signal handler in the middle of a match."""
 
 from __future__ import annotations

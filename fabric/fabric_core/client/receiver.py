@@ -1,4 +1,3 @@
-# compile: cython
 """A client's receives and probes: matching them, and fetching payloads that wait at their senders."""
 
 from __future__ import annotations

@@ -1,4 +1,3 @@
-# compile: cython
 """Requests, and the desk at which they are started and finished."""
 
 from __future__ import annotations
@@ -11,7 +10,6 @@ from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MAX_REQUESTS
 from fabric_core.matching import ANY, Entry
 from fabric_core.native.memory import Memory
-from fabric_core.native.spares import recycle
 from fabric_core.ring.layout import MESSAGE_COST, PENDING, RECEIPTS, SUBMIT_RING, SUBMIT_WORDS
 from fabric_core.ring.records import RUN_COUNT_MASK, RUN_HANDLE_SHIFT, RUN_SIZE_MASK, RUN_SIZE_SHIFT, TAKEN
 from fabric_core.ring.ring import QUIET, RingWriter
@@ -89,10 +87,6 @@ class Request(Entry):
     def data(self) -> memoryview:
         """The payload of a finished receive that was given no buffer."""
         return memoryview(self.memory)  # type: ignore[arg-type]
-
-
-recycle(Arrival)
-recycle(Request)
 
 
 class Clock:

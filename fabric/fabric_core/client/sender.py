@@ -1,4 +1,3 @@
-# compile: cython
 """A client's sends: buffered while the budget lasts, and otherwise offered and supplied on demand."""
 
 from __future__ import annotations

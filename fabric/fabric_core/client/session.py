@@ -1,4 +1,3 @@
-# compile: cython
 """One endpoint as its client, or the simulator, drives it."""
 
 from __future__ import annotations

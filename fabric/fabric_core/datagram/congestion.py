@@ -5,13 +5,11 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.datagram.packet import SPAN
-from fabric_core.limits import KIB, MILLISECOND, NEVER
+from fabric_core.datagram.constants import FIRST_WINDOW, GRAIN, SPAN
+from fabric_core.limits import MILLISECOND, NEVER
 
 FIRST_RTT: Final = 10 * MILLISECOND
-GRAIN: Final = 1 * MILLISECOND  # of timers
 
-FIRST_WINDOW: Final = 32 * KIB
 MIN_DATAGRAMS: Final = 4
 QUEUE_TARGET: Final = 2 * MILLISECOND  # on top of a quarter of the empty path's round trip
 LOSS_BURST: Final = 6  # fewer losses than this say nothing about their rate

@@ -6,9 +6,9 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.datagram.buffers import Buffer, Pool
-from fabric_core.datagram.congestion import GRAIN, RoundTrip, Window
-from fabric_core.datagram.inbox import ACK_DELAY
-from fabric_core.datagram.packet import STREAM_HEADER, Header
+from fabric_core.datagram.congestion import RoundTrip, Window
+from fabric_core.datagram.constants import ACK_DELAY, GRAIN, STREAM_HEADER
+from fabric_core.datagram.packet import Header
 from fabric_core.datagram.path import Path
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo

@@ -6,18 +6,10 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.datagram import pieces
+from fabric_core.datagram.constants import CLOSE, HELLO, PREFIX, PROOF, STREAM
 from fabric_core.datagram.link import DatagramLink, Roster
 from fabric_core.datagram.meeting import Answers, Call, Calls, Done, Host, Needed, Venue
-from fabric_core.datagram.packet import (
-    CLOSE,
-    HELLO,
-    PREFIX,
-    PROOF,
-    STREAM,
-    kind_of,
-    reverse,
-    token_of,
-)
+from fabric_core.datagram.packet import kind_of, reverse, token_of
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND

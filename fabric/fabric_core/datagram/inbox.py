@@ -5,13 +5,13 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.datagram.packet import MAP_BITS, SPAN, Header
+from fabric_core.datagram.constants import ACK_DELAY, MAP_BITS, SPAN
+from fabric_core.datagram.packet import Header
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MILLISECOND, NEVER
+from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.trunk.stream import FrameReader
 
-ACK_DELAY: Final = 1 * MILLISECOND  # how long the ack of a lone datagram waits for one to ride on
 MAX_HOLES: Final = 1024
 FULL_MAP: Final = (1 << MAP_BITS) - 1
 

@@ -6,23 +6,22 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.datagram.buffers import Buffer
-from fabric_core.datagram.congestion import FIRST_WINDOW, GRAIN
-from fabric_core.datagram.flight import Flight
-from fabric_core.datagram.inbox import Inbox
-from fabric_core.datagram.outbox import Outbox
-from fabric_core.datagram.packet import (
+from fabric_core.datagram.constants import (
     CLOSE,
     ECHO,
+    FIRST_WINDOW,
+    GRAIN,
     MAX_REASON,
     PREFIX,
     PROBE,
     SPAN,
     STREAM,
     STREAM_HEADER,
-    Header,
-    printable,
-    reverse,
 )
+from fabric_core.datagram.flight import Flight
+from fabric_core.datagram.inbox import Inbox
+from fabric_core.datagram.outbox import Outbox
+from fabric_core.datagram.packet import Header, printable, reverse
 from fabric_core.datagram.path import Path
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.errors import ProtocolError

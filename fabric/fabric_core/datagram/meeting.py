@@ -7,8 +7,9 @@ to a proof is the first datagram of the new link, so the dialler never uses a li
 from collections.abc import Callable
 from typing import Final, Protocol
 
+from fabric_core.datagram.constants import FORGOTTEN, HELLO, PROOF, WELCOME
 from fabric_core.datagram.link import DatagramLink, Roster
-from fabric_core.datagram.packet import FORGOTTEN, HELLO, PROOF, WELCOME, reverse
+from fabric_core.datagram.packet import reverse
 from fabric_core.datagram.pieces import Joiner, Piece, cut
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, MILLISECOND, NEVER, SECOND

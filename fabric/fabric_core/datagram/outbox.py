@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
-from fabric_core.wire.frames import HEADER, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import HEADER
 
 
 class Outbox:

@@ -3,31 +3,20 @@
 
 from __future__ import annotations
 
-from typing import Final
-
+from fabric_core.datagram.constants import (
+    FORGOTTEN,
+    MAP_BITS,
+    MARK,
+    MAX_DELAY,
+    MAX_REASON,
+    PREFIX,
+    SPAN,
+    STREAM,
+    STREAM_HEADER,
+)
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB, MIB
+from fabric_core.limits import KIB
 from fabric_core.native.memory import Memory
-
-MARK: Final = 0x464E  # "NF"
-PREFIX: Final = 16
-STREAM_HEADER: Final = 56
-
-# Of a link. The token is the secret that its handshake made.
-STREAM: Final = 1  # an ack, and any bytes of the link's stream
-PROBE: Final = 2  # padding, to learn whether its size fits the path
-ECHO: Final = 3  # a word: the size of the probe that arrived
-CLOSE: Final = 4  # the link is gone, for the reason that follows
-# Of a handshake. The token is the dialler's name for the attempt.
-HELLO: Final = 5
-WELCOME: Final = 6
-PROOF: Final = 7
-FORGOTTEN: Final = 8  # answers a proof that belongs to no handshake
-
-SPAN: Final = 4 * MIB  # how far a stream may run ahead of its first missing byte
-MAP_BITS: Final = 63
-MAX_DELAY: Final = (1 << 20) - 1
-MAX_REASON: Final = 200
 
 
 def kind_of(data: Memory, start: int, length: int) -> int:

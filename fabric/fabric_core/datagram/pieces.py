@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from fabric_core.datagram.packet import PREFIX
+from fabric_core.datagram.constants import PREFIX
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_HANDSHAKE_MESSAGE
 from fabric_core.wire import handshake

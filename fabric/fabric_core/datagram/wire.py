@@ -4,7 +4,8 @@
 from __future__ import annotations
 
 from fabric_core.datagram.buffers import Buffer, Pool
-from fabric_core.datagram.packet import PREFIX, put_prefix
+from fabric_core.datagram.constants import PREFIX
+from fabric_core.datagram.packet import put_prefix
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import borrow
 

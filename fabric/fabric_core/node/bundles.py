@@ -13,8 +13,9 @@ from fabric_core.node.credits import FREE_PAYLOAD
 from fabric_core.node.receiving import deliver
 from fabric_core.node.state import Channel
 from fabric_core.ring.records import Record
-from fabric_core.trunk.scheduler import SMALL
-from fabric_core.wire.frames import BUNDLE, MESSAGE, Frame, Owner
+from fabric_core.trunk.constants import SMALL
+from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.header import BUNDLE, MESSAGE
 
 ENTRY: Final = 24  # its header
 

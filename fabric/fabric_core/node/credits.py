@@ -14,7 +14,8 @@ from fabric_core.limits import KIB, MAX_INLINE, MIB, MILLISECOND, NEVER
 from fabric_core.node.state import CREDIT_POOL, Channel, Home, Mailbox, Presence
 from fabric_core.ring.layout import RECEIPTS, REFUNDED_BYTES, REFUNDED_COUNT, WANTS_REFUND, may_buffer
 from fabric_core.ring.records import ROOM, RUN_COUNT_MASK, RUN_HANDLE_SHIFT, RUN_SIZE_MASK, RUN_SIZE_SHIFT
-from fabric_core.wire.frames import RELEASE, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import RELEASE
 
 FREE_PAYLOAD: Final = 256  # costs about what a bare envelope does, so it needs no credit
 FIRST_GRANT: Final = 256 * KIB

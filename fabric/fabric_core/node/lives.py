@@ -16,8 +16,10 @@ from fabric_core.ring.records import ABSENT as ABSENT_RECORD
 from fabric_core.ring.records import BOUND, FAILED
 from fabric_core.ring.records import ENDED as ENDED_RECORD
 from fabric_core.trunk.scheduler import Lane
-from fabric_core.wire.frames import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP, Frame, new_frame
+from fabric_core.wire.frames import Frame, new_frame
+from fabric_core.wire.header import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP
 
+__all__ = ["MANY_PEERS"]  # for its test
 MANY_PEERS: Final = 1024
 
 

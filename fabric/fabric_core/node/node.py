@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.addresses import split_address
 from fabric_core.errors import ProtocolError
@@ -42,13 +42,13 @@ from fabric_core.ring.records import (
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.loopback import Loopback
 from fabric_core.trunk.trunk import Progress, Trunk
-from fabric_core.wire.frames import GOODBYE, NOTE, new_frame
+from fabric_core.wire.frames import new_frame
 from fabric_core.wire.handshake import Agreement, Standing, agreed_epoch
+from fabric_core.wire.header import GOODBYE, NOTE
 
 TURN: Final = 256  # records that one client may have served before the next gets its turn
 
 
-@final
 class Node:
     """Ties the parts together.
 

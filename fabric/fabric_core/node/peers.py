@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.node.bundles import unbundle
@@ -15,7 +15,8 @@ from fabric_core.node.state import Channel, Home, Mailbox, Peer, Presence, Remot
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Sink, Trunk
-from fabric_core.wire.frames import (
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import (
     ABSENT,
     BUNDLE,
     DONE,
@@ -28,14 +29,12 @@ from fabric_core.wire.frames import (
     PULL,
     RELEASE,
     WITHDRAW,
-    Frame,
 )
 
 # For a link that returns at the last moment. Linux may announce its carrier, or repeat ARP, a second later.
 REDIAL_GRACE: Final = 1250 * MILLISECOND
 
 
-@final
 class Dispatcher(Sink):
     """Takes each frame of one peer to the rule for its kind. What makes no sense is counted and dropped."""
 

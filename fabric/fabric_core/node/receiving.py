@@ -24,8 +24,9 @@ from fabric_core.ring.records import (
     WITHDRAW,
     Record,
 )
-from fabric_core.wire.frames import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.frames import DONE, LOST, PULL, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
+from fabric_core.wire.header import DONE, LOST, PULL
 
 
 class Landing:

@@ -22,8 +22,9 @@ from fabric_core.ring.records import (
     UNMATCHED,
     Record,
 )
-from fabric_core.wire.frames import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.frames import CHUNK, LOST, MESSAGE, OFFER, WITHDRAW, Frame, Owner
+from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
+from fabric_core.wire.header import CHUNK, LOST, MESSAGE, OFFER, WITHDRAW
 
 
 class Outgoing(Owner):

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.native.memory import Memory, allocate
 
@@ -16,7 +16,6 @@ ROW: Final = 32
 FEW: Final = 64 * ROW
 
 
-@final
 class Shelf:
     """Rows under rising keys. `handle`, `size` and `detail` are those of the row last taken."""
 

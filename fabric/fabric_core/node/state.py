@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final, final
+from typing import TYPE_CHECKING, Final
 
 from fabric_core.limits import KIB, MIB, NEVER, SECOND
 from fabric_core.native.fifo import Fifo
@@ -24,7 +24,8 @@ from fabric_core.ring.layout import (
 from fabric_core.ring.ring import RingReader, RingWriter
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Progress, Trunk
-from fabric_core.wire.frames import NOTHING, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import NOTHING
 
 if TYPE_CHECKING:
     from fabric_core.node.flushing import Batch
@@ -134,7 +135,6 @@ class Presence:
         self.starved = False  # the peer has had to hold a payload back for want of credit
 
 
-@final
 class Mailbox:
     """One life of a local endpoint."""
 
@@ -242,7 +242,6 @@ class Flow:
         self.waiting = False  # in the reserve's queue
 
 
-@final
 class Channel:
     """All that passes between a local endpoint and one life of another."""
 

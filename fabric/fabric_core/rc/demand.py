@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Final
 
 from fabric_core.limits import KIB, SECOND
+from fabric_core.rc.constants import BUSY
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.scheduler import Meter
-from fabric_core.wire.frames import BUNDLE, CHUNK, MESSAGE, OFFER, RELEASE, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import BUNDLE, CHUNK, MESSAGE, OFFER, RELEASE
 
-BUSY: Final = 256 * KIB  # of weight in a second: 256 small messages, or one large one
 FRAME_WEIGHT: Final = 1 * KIB
 
 

@@ -6,21 +6,19 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
+from fabric_core.rc.constants import BOUNCE, LOAN, LOANS, MAX_LOANS, RECALLED, STREAM, WORD, WORTH_LENDING
 from fabric_core.rc.demand import weight
-from fabric_core.rc.pair import BOUNCE, LOANS, MAX_LOANS, STREAM, WORD, Outbox, Pair
+from fabric_core.rc.pair import Outbox, Pair
 from fabric_core.rc.pins import Pin, Pins
-from fabric_core.trunk.gauge import MAX_WINDOW
+from fabric_core.trunk.constants import MAX_WINDOW
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
-from fabric_core.wire.frames import ACK, CHUNK, HEADER, NOTHING, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import ACK, CHUNK, HEADER, NOTHING
 
-WORTH_LENDING: Final = 16 * KIB
-LOAN: Final = HEADER + 2 * WORD
 MAX_PARKED: Final = 2 * MAX_WINDOW
-RECALLED: Final = "a READ was stopped because its memory was needed back"
 
 
 class Loan:

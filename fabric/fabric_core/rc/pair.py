@@ -3,25 +3,16 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from fabric_core.datagram.buffers import Buffer, Pool
-from fabric_core.limits import KIB
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
-
-SEND_SIZE: Final = 8 * KIB  # and so the size of every receive buffer
-SENDS: Final = 40  # outstanding on one pair
-SIGNAL_EVERY: Final = 8  # sends; a completion also speaks for the unsignalled ones before it
-BOUNCE: Final = 64 * KIB
-PAIR_MEMORY: Final = SENDS * SEND_SIZE + BOUNCE
-MAX_LOANS: Final = 64  # chunks that one side may ask the other to READ at a time
-
-# A send starts with a word that says what the rest holds.
-WORD: Final = 8
-GREETING: Final = 1  # bytes of the handshake
-STREAM: Final = 2  # bytes of frames
-LOANS: Final = 3  # for each chunk: its header, then the address and the remote key of its payload
+from fabric_core.rc.constants import (
+    BOUNCE,
+    SEND_SIZE,
+    SENDS,
+    SIGNAL_EVERY,
+    WORD,
+)
 
 
 class Pair:

@@ -7,9 +7,9 @@ from typing import Final
 
 from fabric_core.limits import MIB
 from fabric_core.native.memory import Memory
+from fabric_core.rc.constants import LIFE
 
 PIECE: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
-LIFE: Final = 4  # sweeps that an unused registration survives
 
 
 class Pin:

@@ -1,4 +1,3 @@
-# compile: cython
 """An arena's layout: a header page, two rings, then the pieces that large payloads pass through."""
 
 from __future__ import annotations

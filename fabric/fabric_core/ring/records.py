@@ -3,10 +3,10 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.native.memory import Memory
-from fabric_core.wire.frames import NOTHING
+from fabric_core.wire.header import NOTHING
 
 PAD: Final = 0  # skip to the start of the ring
 # Both ways. `handle` stands for the life at the other end.
@@ -59,7 +59,6 @@ RUN_SIZE_MASK: Final = (1 << RUN_HANDLE_SHIFT - RUN_SIZE_SHIFT) - 1
 RUN_COUNT_MASK: Final = (1 << RUN_SIZE_SHIFT) - 1
 
 
-@final
 class Record:
     """One record. Its payload is `length` bytes of `memory`, from `start`."""
 

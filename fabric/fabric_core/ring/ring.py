@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE
@@ -16,7 +16,6 @@ BLOCK: Final = 32 * KIB
 QUIET: Final = 32 * KIB  # the weight of quiet records that is worth a bell
 
 
-@final
 class Block:
     """Encoded records that found the ring full."""
 
@@ -26,7 +25,6 @@ class Block:
         self.end = 0
 
 
-@final
 class RingWriter:
     """Writes records. What does not fit waits, in order, in private memory.
 
@@ -154,7 +152,6 @@ class RingWriter:
         block.end += size
 
 
-@final
 class RingReader:
     """Reads records in place."""
 

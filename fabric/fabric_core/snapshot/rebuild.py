@@ -19,7 +19,8 @@ from fabric_core.snapshot import records as r
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.sequence import Numbering, Sequencer
 from fabric_core.trunk.trunk import Trunk
-from fabric_core.wire.frames import NOTHING, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import NOTHING
 
 Thing = TypeVar("Thing")
 

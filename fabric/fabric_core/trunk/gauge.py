@@ -3,14 +3,14 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import KIB, MAX_CHUNK, MIB, MILLISECOND, NEVER, SECOND
+from fabric_core.trunk.constants import MAX_WINDOW
 
 QUEUE_TIME: Final = 1500  # microseconds of work that may wait on a link, and so delay a small frame
 DEPTH_TIME: Final = 10 * MILLISECOND  # more, while nobody minds: it bridges the daemon's waits for a CPU
 MIN_WINDOW: Final = 64 * KIB
-MAX_WINDOW: Final = 32 * MIB
 MIN_CHUNK: Final = 16 * KIB
 LOADED: Final = 8 * KIB  # with less in flight, acks time the round trip and not the rate
 SAMPLE_TIME: Final = 8 * MILLISECOND
@@ -20,7 +20,6 @@ RATE_LIFE: Final = SECOND // 2
 FIRST_RATE: Final = 60  # bytes per microsecond: about 500 Mbit/s
 
 
-@final
 class Gauge:
     """Estimates one link's round trip and delivery rate from its acks."""
 

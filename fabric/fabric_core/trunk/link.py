@@ -3,15 +3,13 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB, MILLISECOND
+from fabric_core.limits import MILLISECOND
 from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.constants import ACK_BYTES
 from fabric_core.trunk.gauge import Gauge
-from fabric_core.wire.frames import ACK, CHUNK, HEADER, PING, Frame, new_frame
-
-ACK_BYTES: Final = 16 * KIB  # this much is acknowledged at once, without waiting for a ride
+from fabric_core.wire.frames import Frame, new_frame
+from fabric_core.wire.header import ACK, CHUNK, HEADER, PING
 
 
 class Port:

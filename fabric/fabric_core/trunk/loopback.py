@@ -6,7 +6,8 @@ from __future__ import annotations
 from fabric_core.limits import MAX_CHUNK, NEVER
 from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.link import Link
-from fabric_core.wire.frames import CHUNK, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import CHUNK
 
 
 class Loopback(Link):

@@ -3,15 +3,16 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.constants import SMALL
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.sequence import Numbering
-from fabric_core.wire.frames import CHUNK, MESSAGE, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import CHUNK, MESSAGE
 
-SMALL: Final = 1 * KIB
 HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
 LOYALTY: Final = 150  # microseconds that another link must gain before small frames move to it
 SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice the time of a full one
@@ -20,7 +21,6 @@ MAX_HAULERS: Final = 1024
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
 
-@final
 class Lane:
     """Frames that leave in the order they were queued. Lanes take turns."""
 
@@ -36,7 +36,6 @@ class Meter:
         raise NotImplementedError
 
 
-@final
 class Scheduler:
     """Spreads the frames of many lanes over the best live links."""
 

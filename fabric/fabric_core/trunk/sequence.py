@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
@@ -12,7 +12,6 @@ from fabric_core.wire.frames import Frame
 WINDOW: Final = 1 << 14
 
 
-@final
 class Numbering:
     """Numbers frames, and never runs more than a window ahead of the oldest unacknowledged one."""
 
@@ -37,7 +36,6 @@ class Numbering:
         self.open.push(frame)
 
 
-@final
 class Sequencer:
     """Tells new frames from repeats, whichever link brought them, and keeps those that came early."""
 

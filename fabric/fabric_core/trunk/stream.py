@@ -3,18 +3,18 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import KIB, MAX_INLINE
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.trunk.link import Link
-from fabric_core.wire.frames import CHUNK, HEADER, Frame
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import CHUNK, HEADER
 
 CAPACITY: Final = 2 * (HEADER + MAX_INLINE)
 SIP: Final = 4 * KIB
 
 
-@final
 class FrameReader:
     """Parses a stream and delivers its frames. The payload of a chunk goes straight to its destination.
 

@@ -4,20 +4,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final, final
 
-from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.limits import NEVER, SECOND
 from fabric_core.native.fifo import Fifo
-from fabric_core.trunk.link import ACK_BYTES, Link, Port
+from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, PATIENCE
+from fabric_core.trunk.link import Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
-from fabric_core.wire.frames import ACK, CHUNK, GOODBYE, PING, Frame, Owner
-
-ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride on
-PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
+from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.header import ACK, CHUNK, GOODBYE, PING
 
 
-@final
 class Progress:
     """What a node and its driver share: the time, the next deadline, and the trunks to flush.
 
@@ -69,7 +66,6 @@ class Sink:
         raise NotImplementedError
 
 
-@final
 class Trunk(Port):
     """One epoch of the stream to one peer."""
 

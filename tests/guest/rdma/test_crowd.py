@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import nodefabric.sync
-from fabric_core.datagram.packet import STREAM_HEADER
-from fabric_core.wire.frames import HEADER
+from fabric_core.datagram.constants import STREAM_HEADER
+from fabric_core.wire.header import HEADER
 from harness.rdma import Site, rails, shell, until, verbs_rails
 
 pytestmark = pytest.mark.usefixtures("guest_only")

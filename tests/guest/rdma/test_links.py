@@ -8,11 +8,10 @@ import psutil
 import pytest
 
 import nodefabric.sync
-from fabric_core.datagram.packet import STREAM_HEADER
+from fabric_core.datagram.constants import STREAM_HEADER
 from fabric_core.limits import KIB, MIB
-from fabric_core.rc.link import WORTH_LENDING
-from fabric_core.rc.pair import SEND_SIZE, WORD
-from fabric_core.wire.frames import HEADER
+from fabric_core.rc.constants import SEND_SIZE, WORD, WORTH_LENDING
+from fabric_core.wire.header import HEADER
 from harness.rdma import PATIENCE, SIDES, await_links, counting, links, rails, share, until
 from harness.streams import CheckedStream
 from nodefabric._control import request

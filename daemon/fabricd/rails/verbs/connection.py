@@ -20,8 +20,8 @@ import msgspec
 
 from fabric_core.errors import ProtocolError
 from fabric_core.native.memory import borrow
+from fabric_core.rc.constants import GREETING
 from fabric_core.rc.link import RcLink
-from fabric_core.rc.pair import GREETING
 from fabric_core.wire.handshake import PREFIX, Agreement, Dialler, Listener, Name, Refused, body_length
 from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, RailDown
 from fabricd.rails.verbs.ports import Address

@@ -125,6 +125,7 @@ class Completions(Source):
     """A completion queue. The pump polls it while it spins, and its channel wakes the pump from sleep."""
 
     def __init__(self, device: Device, pump: Pump, size: int, handler: Handler) -> None:
+        super().__init__()
         verbs = device.verbs
         self.taken: Fifo[Any] = Fifo()  # from the queue, and not yet handled
         self._device = device

@@ -10,7 +10,8 @@ import msgspec
 from fabric_core.config import RailConfig
 from fabric_core.datagram.packet import printable
 from fabric_core.native.memory import Memory
-from fabric_core.rc.demand import BUSY, Demand, prefer_pairs
+from fabric_core.rc.constants import BUSY
+from fabric_core.rc.demand import Demand, prefer_pairs
 from fabricd.rails.base import IDLE, Call, Switchboard
 from fabricd.rails.verbs.connection import Accept, Close, Connection, Open, Signal
 from fabricd.rails.verbs.device import depth_scale

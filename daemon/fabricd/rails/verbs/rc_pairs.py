@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Final
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
+from fabric_core.rc.constants import GREETING, MAX_LOANS, PAIR_MEMORY, SEND_SIZE, SENDS, WORD
 from fabric_core.rc.link import RcLink
-from fabric_core.rc.pair import GREETING, MAX_LOANS, PAIR_MEMORY, SEND_SIZE, SENDS, WORD, Pair
+from fabric_core.rc.pair import Pair
 from fabric_core.rc.pins import Pin, Pins, Registrar
 from fabricd.pump import Pump
 from fabricd.rails.base import RailDown

@@ -1,1 +1,0 @@
-cpdef int recycle(type kind) except -1

@@ -1,0 +1,34 @@
+"""What a frame's header may say: its kinds and its flags."""
+
+from typing import Final
+
+from fabric_core.native.memory import Memory, allocate
+
+HEADER: Final = 72
+
+# Frames of one link, in no sequence.
+ACK: Final = 1  # carries only the `ack` that every frame has
+PING: Final = 2  # asks for an ack at once
+GOODBYE: Final = 3  # the daemon is stopping for good
+# Numbered on their own, and taken in any order.
+CHUNK: Final = 4  # bytes of `message`, from `offset`
+# Numbered together, and dispatched in order.
+MESSAGE: Final = 5  # an envelope with its payload
+OFFER: Final = 6  # an envelope whose payload waits at the sender
+PULL: Final = 7  # asks for `message` up to `offset`, in chunks that cross no multiple of `size`
+DONE: Final = 8  # the receiver has all that it wants of `message`
+WITHDRAW: Final = 9  # the sender took `message` back
+RELEASE: Final = 10  # `count` messages of `size` bytes were received; returns `credit`
+LOOKUP: Final = 11  # asks for the life of the name in the payload, of the uid in `size`
+INTRODUCE: Final = 12  # that name has the life `source`; grants `credit`
+ABSENT: Final = 13  # that name has no life now; answers the look-up numbered `message`
+ENDED: Final = 14  # the life `source` is over, for the reason in the payload
+NOTE: Final = 15  # from one daemon to another; the core does not read it
+
+# Flags.
+BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
+LOST: Final = 2  # WITHDRAW: the sender died
+FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
+BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/bundles.py` packs them
+
+NOTHING: Final[Memory] = allocate(0)
