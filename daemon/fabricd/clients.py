@@ -12,21 +12,22 @@ import socket
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import psutil
 
 from fabric_core.addresses import check_name
+from fabric_core.config import Config
 from fabric_core.control import Body
 from fabric_core.limits import MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER, MAX_MESSAGE, MAX_REGIONS, RING_VERSION
 from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.node import Node
 from fabric_core.node.state import Mailbox
 from fabricd.doorway import Doorway
 from fabricd.errors import Refusal
+from fabricd.pump import Pump
+from fabricd.quota import DescriptorQuota
 from fabricd.server import Caller
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +73,9 @@ class Client:
         self.mailbox = mailbox
         self.bells = bells
         self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
-        daemon = clients.daemon
-        self._held = daemon.server.shares.held
+        self._held = clients.descriptors.held
         self._held[caller.uid] += BELLS
-        self.doorway = Doorway(daemon.pump, daemon.node, mailbox, bells, partial(clients.evict, self))
+        self.doorway = Doorway(clients.pump, clients.node, mailbox, bells, partial(clients.evict, self))
         caller.on_hangup = partial(
             clients.detach, self, "its process ended, or left without closing it", True
         )
@@ -101,16 +101,16 @@ class Client:
 
 
 class Clients:
-    def __init__(self, daemon: Daemon) -> None:
-        self.daemon = daemon
+    def __init__(self, config: Config, node: Node, pump: Pump, descriptors: DescriptorQuota) -> None:
+        self.config = config
+        self.node = node
+        self.pump = pump
+        self.descriptors = descriptors
         self.by_caller: dict[Caller, Client] = {}
-        self.allowance = daemon.config.memory_per_user or psutil.virtual_memory().total // 2
+        self.allowance = config.memory_per_user or psutil.virtual_memory().total // 2
         self.evictions = 0
-        daemon.server.command("open", self._open)
-        daemon.server.command("region", self._region)
 
-    async def _open(self, caller: Caller, request: Body) -> None:
-        daemon = self.daemon
+    async def open(self, caller: Caller, request: Body) -> None:
         if request["ring_version"] != RING_VERSION:
             raise Refusal(
                 f"the SDK's shared-memory format is {request['ring_version']!r:.20} and the daemon's is "
@@ -126,9 +126,9 @@ class Clients:
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, 0)
-        daemon.server.shares.check(caller.uid, BELLS + REGION_FDS)
+        self.descriptors.check(caller.uid, BELLS + REGION_FDS)
         with _resources() as undo:
-            memfd = shared_memory("nodefabric-arena", daemon.config.arena_size)
+            memfd = shared_memory("nodefabric-arena", self.config.arena_size)
             undo.callback(os.close, memfd)
             bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, bell)
@@ -137,10 +137,10 @@ class Clients:
             arena = map_shared(memfd)
             undo.pop_all()
         bells = (own.detach(), bell, thread.detach())
-        mailbox = daemon.node.open(caller.uid, caller.pid, name, arena)
+        mailbox = self.node.open(caller.uid, caller.pid, name, arena)
         self.attach(caller, mailbox, bells, {0: memfd})
-        welcome = {"node": daemon.node.name, "name": name, "eager_limit": mailbox.eager_limit}
-        caller.tell({"ok": welcome | {"spin_us": daemon.config.spin_us}}, [memfd, *bells])
+        welcome = {"node": self.node.name, "name": name, "eager_limit": mailbox.eager_limit}
+        caller.tell({"ok": welcome | {"spin_us": self.config.spin_us}}, [memfd, *bells])
 
     def attach(
         self, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int], memfds: dict[int, int]
@@ -151,7 +151,7 @@ class Clients:
 
     def _free_name(self, uid: int, name: str) -> None:
         """A holder that has died, unnoticed so far, must not keep its successor out."""
-        holder = self.daemon.node.home.names.get((uid, name))
+        holder = self.node.home.names.get((uid, name))
         if holder is None:
             return
         caller = next(client.caller for client in self.by_caller.values() if client.mailbox is holder)
@@ -171,7 +171,7 @@ class Clients:
     def footprints(self) -> Counter[int]:
         """What each user holds of `allowance`, by uid."""
         held: Counter[int] = Counter()
-        for mailbox in self.daemon.node.home.mailboxes.values():
+        for mailbox in self.node.home.mailboxes.values():
             held[mailbox.uid] += mailbox.footprint()
         return held
 
@@ -184,7 +184,7 @@ class Clients:
                 "LimitExceeded",
             )
 
-    async def _region(self, caller: Caller, request: Body) -> None:
+    async def region(self, caller: Caller, request: Body) -> None:
         client = self.by_caller.get(caller)
         size = request["size"]
         if client is None or type(size) is not int or not 0 < size <= MAX_MESSAGE:
@@ -196,7 +196,7 @@ class Clients:
             )
         self._check_memory(caller.uid, size)
         client.close_freed()
-        self.daemon.server.shares.check(caller.uid, REGION_FDS)
+        self.descriptors.check(caller.uid, REGION_FDS)
         number = next(number for number in range(1, MAX_REGIONS + 1) if number not in regions)
         with _resources() as undo:
             fd = shared_memory("nodefabric-alloc", size)
@@ -223,7 +223,7 @@ class Clients:
     def detach(self, client: Client, reason: str, sound: bool) -> None:
         if self.by_caller.pop(client.caller, None) is None:
             return
-        self.daemon.node.close(client.mailbox, reason, sound)
+        self.node.close(client.mailbox, reason, sound)
         client.close()
 
     def collect_receipts(self) -> None:

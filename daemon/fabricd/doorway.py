@@ -91,7 +91,7 @@ class Doorway(Source):
         self._patience = patience
         self._pump.call_at(self, self._pump.now() + patience)
 
-    def expectant(self) -> bool:
+    def only_waits(self) -> bool:
         mailbox = self._mailbox
         if not mailbox.attached:
             return True

@@ -3,7 +3,7 @@
 import gc
 import signal
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+from fabricd.signals import STOP_SIGNALS
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ class SocketFile:
 
     def listen(self) -> socket.socket:
         self.socket.listen(4096)
+        self.socket.setblocking(False)
         return self.socket
 
     def remove(self) -> None:

@@ -16,13 +16,13 @@ import uvloop
 from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.daemon import Daemon
-from fabricd.entry import STOP_SIGNALS
+from fabricd.environment import SYSTEM_CONFIG, Setup, default_config, load_setup
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile, claim
 from fabricd.logs import start_logging
 from fabricd.restart import check
 from fabricd.restart.handover import Handover, inherit
-from fabricd.surroundings import SYSTEM_CONFIG, Setup, default_config, load_setup
+from fabricd.signals import STOP_SIGNALS
 
 log = logging.getLogger("fabricd")
 
@@ -85,8 +85,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         if arguments.check:
-            incumbent = msgspec.json.decode(sys.stdin.buffer.read(), type=check.Incumbent)
-            sys.stdout.buffer.write(check.check_takeover(path, incumbent).encode())
+            running = msgspec.json.decode(sys.stdin.buffer.read(), type=check.RunningDaemon)
+            sys.stdout.buffer.write(check.check_takeover(path, running).encode())
         else:
             uvloop.run(serve(path))
     except StartupError as error:

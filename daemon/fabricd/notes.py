@@ -15,7 +15,7 @@ class Notes:
     """Notes are reliable and ordered within an epoch. One on an unknown topic is dropped."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self.node = node
         self._handlers: dict[str, Callable[[str, Any], object]] = {}
 
     def on(self, topic: str, handler: Callable[[str, Any], object]) -> None:
@@ -23,7 +23,7 @@ class Notes:
         self._handlers[topic] = handler
 
     def send(self, peer_name: str, topic: str, body: object) -> None:
-        self._node.send_note(peer_name, msgspec.msgpack.encode((topic, body)))
+        self.node.send_note(peer_name, msgspec.msgpack.encode((topic, body)))
 
     def dispatch(self, peer_name: str, payload: bytes) -> None:
         try:
@@ -31,7 +31,7 @@ class Notes:
             if topic in self._handlers:
                 self._handlers[topic](peer_name, body)
         except (ValueError, TypeError, LookupError, RecursionError, msgspec.DecodeError) as error:
-            peer = self._node.peers[peer_name]
+            peer = self.node.peers[peer_name]
             peer.strays += 1
             if peer.strays.bit_count() == 1:
                 log.warning('dropped a malformed note from node "%s": %r', peer_name, error)

@@ -15,9 +15,9 @@ from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
 HOLD: Final = 150  # microseconds that the pump keeps the core from clients that only wait
-FORBEAR: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
+HOLD_BACKOFF: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
 ROUND: Final = 60  # a yield that comes back this soon ran little but the clients' own turn
-GLANCES: Final = 4  # at the favourite, between looks at all descriptors
+BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
 
 
@@ -35,11 +35,11 @@ class Source:
         """Look for work without a descriptor, while it is `activate`d. Returns whether there was any."""
         return False
 
-    def glance(self) -> bool:
-        """For the pump's `favourite`: read without having been told that there is something."""
+    def try_read(self) -> bool:
+        """For the pump's `last_link`: read without having been told that there is something."""
         return False
 
-    def expectant(self) -> bool:
+    def only_waits(self) -> bool:
         """For a client's source: whether it only waits for a message, so that it has no use for the core."""
         return False
 
@@ -57,7 +57,7 @@ class Source:
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.clients: dict[int, Source] = {}  # by life
-        self.favourite: Source | None = None  # the link that spoke last
+        self.last_link: Source | None = None  # the link that spoke last
         self._node = node
         self._progress: Progress = node.progress
         self._spinner = Spinner(spin)
@@ -70,10 +70,10 @@ class Pump:
         self._worked_at = 0
         self._rested = False
         self._yielded_at = 0
-        self._forbear_until = 0
+        self._backoff_until = 0
         self._alone = False  # the last yield found nobody with work to do
         self._holding = False  # it has kept the core, and only waits for the network
-        self._glances = 0
+        self._blind_reads = 0
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
@@ -89,7 +89,7 @@ class Pump:
         self._sources[fd] = source
 
     def unwatch(self, fd: int) -> None:
-        self.favourite = None
+        self.last_link = None
         if self._sources.pop(fd, None) is not None:
             self._poller.unwatch(fd)
 
@@ -162,12 +162,12 @@ class Pump:
     def _should_yield(self, now: int) -> bool:
         """A client on this core needs it to make more work. While they all only wait, it is ours."""
         if now - max(self._yielded_at, self._worked_at) > HOLD:
-            self._forbear_until = now + FORBEAR
-        if not self._alone or now < self._forbear_until:
+            self._backoff_until = now + HOLD_BACKOFF
+        if not self._alone or now < self._backoff_until:
             return True
         source: Source
         for source in self._active:
-            if not source.expectant():
+            if not source.only_waits():
                 return True
         return not self._active
 
@@ -186,11 +186,11 @@ class Pump:
 
     def _read(self) -> bool:
         # An answer mostly comes by the link that spoke last. Reading that blindly saves it a system call.
-        favourite = self.favourite  # the link may end, and let go of it, during the call
-        if self._holding and favourite is not None and self._glances < GLANCES:
-            self._glances += 1
-            return favourite.glance()
-        self._glances = 0
+        last_link = self.last_link  # the link may end, and let go of it, during the call
+        if self._holding and last_link is not None and self._blind_reads < BLIND_READS:
+            self._blind_reads += 1
+            return last_link.try_read()
+        self._blind_reads = 0
         worked = False
         poller = self._poller
         index: int

@@ -17,7 +17,8 @@ from fabric_core.control import Body, Unpacker, pack
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CALLERS_PER_USER, MAX_CONTROL_REQUEST
 from fabricd.errors import Refusal
-from fabricd.shares import Shares, is_privileged
+from fabricd.listener import SocketFile
+from fabricd.quota import DescriptorQuota, is_privileged
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,6 @@ class Caller:
         self.serving: Body | None = None  # the request that has no reply yet
         self.unsent = b""  # of the last reply
         self.on_hangup: Callable[[], None] | None = None
-
-    @property
-    def privileged(self) -> bool:
-        return is_privileged(self.uid)
 
     def tell(self, body: Body, fds: list[int] | None = None) -> None:
         """Send a short message now. A caller that has left no room for one is hung up on."""
@@ -82,11 +79,12 @@ async def _ready(sock: socket.socket, writing: bool = False) -> None:
 
 
 class Server:
-    def __init__(self) -> None:
+    def __init__(self, socket_file: SocketFile) -> None:
+        self.socket_file = socket_file
         self.callers: dict[Caller, asyncio.Task[None]] = {}
-        self.deputies: dict[int, int] = {}  # the pid of a child of ours, and the uid that it acts for
+        self.children: dict[int, int] = {}  # the pid of a child of ours, and the uid that it acts for
         self._commands: dict[str, tuple[Handler, bool]] = {}
-        self.shares = Shares()
+        self.descriptors = DescriptorQuota()
         self._per_user: Counter[int] = Counter()
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by uid
         self._accepting: asyncio.Task[None] | None = None
@@ -98,7 +96,7 @@ class Server:
         """
         self._commands[op] = handler, privileged
 
-    def deputise(self, pid: int, uid: int, wait: Callable[[], object]) -> None:
+    def run_as(self, pid: int, uid: int, wait: Callable[[], object]) -> None:
         """Let a child of ours connect as `uid` until it exits. `wait` then reaps it. Raises `OSError`."""
         loop = asyncio.get_running_loop()
         exited = os.pidfd_open(pid)
@@ -106,15 +104,14 @@ class Server:
         def reap() -> None:
             loop.remove_reader(exited)
             os.close(exited)
-            del self.deputies[pid]  # before the pid can become another's
+            del self.children[pid]  # before the pid can become another's
             wait()
 
-        self.deputies[pid] = uid
+        self.children[pid] = uid
         loop.add_reader(exited, reap)
 
-    def start(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept(listener))
+    def start(self) -> None:
+        self._accepting = asyncio.create_task(self._accept(self.socket_file.listen()))
 
     async def stop(self) -> None:
         tasks = [*self.callers.values(), *filter(None, [self._accepting])]
@@ -142,12 +139,12 @@ class Server:
                 await asyncio.sleep(0)
 
     def _admit(self, caller: Caller) -> None:
-        caller.uid = self.deputies.get(caller.pid, caller.uid)
+        caller.uid = self.children.get(caller.pid, caller.uid)
         try:
             if self._per_user[caller.uid] >= MAX_CALLERS_PER_USER:
                 message = f"this user has {MAX_CALLERS_PER_USER} connections to the daemon"
                 raise Refusal(message, "LimitExceeded")
-            self.shares.check(caller.uid, 1)
+            self.descriptors.check(caller.uid, 1)
         except Refusal as refusal:
             caller.tell({"error": refusal.kind, "message": str(refusal)})
             caller.socket.close()
@@ -156,7 +153,7 @@ class Server:
 
     def adopt(self, caller: Caller) -> None:
         self._per_user[caller.uid] += 1
-        self.shares.held[caller.uid] += 1
+        self.descriptors.held[caller.uid] += 1
         self.callers[caller] = asyncio.create_task(self._serve(caller))
 
     async def _serve(self, caller: Caller) -> None:
@@ -170,7 +167,7 @@ class Server:
         finally:
             del self.callers[caller]
             self._per_user[caller.uid] -= 1
-            self.shares.held[caller.uid] -= 1
+            self.descriptors.held[caller.uid] -= 1
             if caller.on_hangup is not None:
                 caller.on_hangup()
             caller.socket.close()
@@ -203,7 +200,7 @@ class Server:
             if not isinstance(op, str) or op not in self._commands:
                 raise Refusal(f"this daemon has no command {op!r:.60}; it may be older than its client")
             handler, privileged = self._commands[op]
-            if privileged and not caller.privileged:
+            if privileged and not is_privileged(caller.uid):
                 raise Refusal(f"only root or the daemon's own user may use `{op}`")
             answer = await handler(caller, request)
         except Refusal as refusal:

@@ -22,7 +22,7 @@ async def test_a_link_may_end_while_the_pump_reads_it_blindly():
         join(node.peer("b"), link, 2, 0)
         link.start()
         link.serve(True, False)
-    assert pump.favourite is not None
+    assert pump.last_link is not None
     pump._holding = True
     pump._resume()
     pump.stop()

@@ -11,9 +11,9 @@ from fabricd.network import Network
 def network_of(peers):
     node = SimpleNamespace(name="a", peers=peers)
     config = parse_config('[peers]\nlisted = ["127.0.0.1"]')
-    network = Network(SimpleNamespace(node=node, config=config))
-    network.local = SimpleNamespace(adverts=(), rails={"r0": Mock(on_demand=False, **{"config.kind": "tcp"})})
-    network.running = True
+    network = Network(config, b"", node, None, None)
+    network.local.rails["r0"] = Mock(on_demand=False, **{"config.kind": "tcp"})
+    network.local.running = True
     return network
 
 
@@ -24,18 +24,18 @@ async def test_names_that_nobody_waits_for_are_forgotten_and_dialled_no_more():
     asked = []
     for number in range(1000):
         name = f"typo{number}"
-        peers[name] = SimpleNamespace(joined=False, wanted=True)
+        peers[name] = SimpleNamespace(joined=False, wanted=True, trunk=Mock(links=[]))
         network.wanted(name)
-        asked.append(network._neighbours[name])
+        asked.append(network._connectors[name])
         del peers[name]
-    assert "listed" in network._neighbours
-    assert len(network._neighbours) < 100
+    assert "listed" in network._connectors
+    assert len(network._connectors) < 100
 
-    # Were the name wanted again, a forgotten neighbour would never hear of the links, and dial for ever.
+    # Were the name wanted again, a forgotten connector would never hear of the links, and dial for ever.
     (seed,) = asked[0]._seeds.values()
     seed.retry._attempt = dial = Mock(side_effect=OSError)
-    peers["typo0"] = SimpleNamespace(joined=True, wanted=False)
-    network._neighbours["listed"].listed = False
+    peers["typo0"] = SimpleNamespace(joined=True, wanted=False, trunk=Mock(links=[]))
+    network._connectors["listed"].remote.listed = False
     await asyncio.sleep(0.02)  # a later timer than the dial's, so it fires after it
-    network.running = False
+    network.local.running = False
     dial.assert_not_called()

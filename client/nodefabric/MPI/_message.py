@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG
@@ -12,9 +12,6 @@ from nodefabric.MPI._operations import Arrival, Operation, delivery, probe
 from nodefabric.MPI._request import Request
 from nodefabric.MPI._specs import receivable
 from nodefabric.MPI._status import Status
-
-if TYPE_CHECKING:
-    from nodefabric.MPI._point_to_point import PointToPoint
 
 _FROM_NOBODY = Arrival(Channel(""), None)
 
@@ -26,13 +23,13 @@ class Message(Handle[Arrival]):
 
     @classmethod
     def Probe(
-        cls, comm: PointToPoint, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls, comm: Handle[Channel], source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Self:
         return cls._holding(probe(comm._live, source, tag, status, True, True))
 
     @classmethod
     def Iprobe(
-        cls, comm: PointToPoint, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls, comm: Handle[Channel], source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Self | None:
         return cls._holding(probe(comm._live, source, tag, status, True, False)) or None
 

@@ -11,18 +11,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING, ClassVar, Final
+from typing import ClassVar, Final, Protocol
 
+from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory, allocate, borrow
 from nodefabric import FabricError, sync
 from nodefabric._engine import Engine
 
-if TYPE_CHECKING:
-    from nodefabric.torch._work import FabricWork
-
 TICK: Final = 0.1  # seconds between looks for overdue work
 CLOSE_TIMEOUT: Final = 10.0
 MOST_CALLBACKS: Final = 256  # that may be blocked at once
+
+
+class Driven(Protocol):
+    request: Request
+
+    def expire(self, now: float) -> bool: ...
 
 
 class Runtime:
@@ -36,7 +40,7 @@ class Runtime:
         self.address = self._endpoint.address
         self.engine: Engine = self._endpoint._engine
         self._groups = 0
-        self._handed: SimpleQueue[FabricWork | None] = SimpleQueue()
+        self._handed: SimpleQueue[Driven | None] = SimpleQueue()
         self._driver = threading.Thread(target=self._drive, name="nodefabric torch", daemon=True)
         self._driver.start()
         # A future's callback may start a collective and wait for it, as PowerSGD does. So callbacks run
@@ -74,12 +78,12 @@ class Runtime:
         except FabricError:  # the user's budget is spent; a dead daemon is for the collective to report
             return allocate(size)
 
-    def drive(self, work: FabricWork) -> None:
+    def drive(self, work: Driven) -> None:
         """Keep the engine turning until `work` has finished, and fail it when its time is up."""
         self._handed.put(work)
 
     def _drive(self) -> None:
-        works: deque[FabricWork] = deque()
+        works: deque[Driven] = deque()
         next_look = 0.0
         while self._take_on(works):
             # A wait for one request advances them all.
@@ -89,7 +93,7 @@ class Runtime:
                 next_look = now + TICK
                 works = deque(work for work in works if not work.expire(now))
 
-    def _take_on(self, works: deque[FabricWork]) -> bool:
+    def _take_on(self, works: deque[Driven]) -> bool:
         """Add what was handed over, sleeping while there is nothing to do. False once the runtime closes."""
         while not works or not self._handed.empty():
             if (work := self._handed.get()) is None:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import subprocess
 import sys
-from typing import TYPE_CHECKING, Annotated, Final
+from typing import Annotated, Final
 
 import msgspec
 
 from fabric_core.control import Body
 from fabric_core.wire.handshake import Name
-from fabricd.commands.inquiry import Inquiry, wait_until_joined
+from fabricd.commands.rpc import Rpc, wait_until_joined
 from fabricd.errors import Refusal
-from fabricd.server import Caller
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.notes import Notes
+from fabricd.server import Caller, Server
 
 MAX_ECHOES: Final = 4
-PATIENCE: Final = 5.0
+TIMEOUT: Final = 5.0
 
 
 class _Request(msgspec.Struct):
@@ -33,40 +31,29 @@ class _Order(msgspec.Struct):
     echo: Name
 
 
-class _Bench:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._inquiry = Inquiry(daemon, "bench", (_Order, str), self._start_echo)
+class Bench:
+    def __init__(self, server: Server, notes: Notes) -> None:
+        self._server = server
+        self._node = notes.node
+        self._rpc = Rpc(notes, "bench", (_Order, str), self._start_echo)
 
     async def bench(self, caller: Caller, request: Body) -> Body:
         asked = msgspec.convert(request, _Request)
-        await wait_until_joined(self._daemon, asked.node, PATIENCE)
-        refusal = await self._inquiry.ask(asked.node, _Order(caller.uid, asked.name, asked.echo), PATIENCE)
+        await wait_until_joined(self._node, asked.node, TIMEOUT)
+        refusal = await self._rpc.ask(asked.node, _Order(caller.uid, asked.name, asked.echo), TIMEOUT)
         if refusal != "":
             raise Refusal(f'node "{asked.node}" {refusal or "does not answer"}')
         return {}
 
     def _start_echo(self, peer: str, order: _Order) -> str:
         """Returns why not, or else nothing."""
-        server = self._daemon.server
-        if len(server.deputies) >= MAX_ECHOES:
+        if len(self._server.children) >= MAX_ECHOES:
             return f"is answering {MAX_ECHOES} benchmarks already. Try again when one has ended"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "fabricctl.speed",
-            self._daemon.socket_file.path,
-            order.echo,
-            f"{peer}/{order.name}",
-        ]
+        path = self._server.socket_file.path
+        command = [sys.executable, "-P", "-m", "fabricctl.speed", path, order.echo, f"{peer}/{order.name}"]
         try:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-            server.deputise(process.pid, order.uid, process.wait)
+            self._server.run_as(process.pid, order.uid, process.wait)
         except OSError as error:
             return f"cannot start its end of the benchmark: {error.strerror}"
         return ""
-
-
-def install(daemon: Daemon) -> None:
-    daemon.server.command("bench", _Bench(daemon).bench)

@@ -12,20 +12,21 @@ import stat
 import sys
 import termios
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import msgspec
 
+from fabric_core.config import Config
 from fabric_core.control import Body
 from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, OLDEST_WIRE_VERSION, WIRE_VERSION
 from fabric_core.wire.handshake import MAGIC, PREFIX
-from fabricd.commands.inquiry import Inquiry
+from fabricd.commands.rpc import Rpc
+from fabricd.commands.status import Status
+from fabricd.network import Network
+from fabricd.quota import DescriptorQuota
 from fabricd.server import Caller
 
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
-
-PATIENCE: Final = 1.5  # for a peer's answer, and for each half of a probe
+TIMEOUT: Final = 1.5  # for a peer's answer, and for each half of a probe
 PROBES_PER_RAIL: Final = 8
 SYSCTLS: Final = ("net.core.rmem_max", "net.core.wmem_max")
 CAP_IPC_LOCK: Final = 14
@@ -82,10 +83,10 @@ async def _swallows_full_packets(ours: str, theirs: str) -> bool:
     try:
         with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
             sock.bind((_place(ours)[0], 0))
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 await loop.sock_connect(sock, _place(theirs))
             sock.send(probe.ljust(MAX_HANDSHAKE_MESSAGE))
-            deadline = loop.time() + PATIENCE
+            deadline = loop.time() + TIMEOUT
             while int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder):
                 if loop.time() > deadline:
                     return not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -95,19 +96,22 @@ async def _swallows_full_packets(ours: str, theirs: str) -> bool:
     return False
 
 
-class _Examination:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._inquiry = Inquiry(daemon, "settings", (bool, _Settings), lambda peer, _: self._settings())
+class Examination:
+    def __init__(
+        self, config: Config, network: Network, status: Status, descriptors: DescriptorQuota
+    ) -> None:
+        self._config = config
+        self._rails = network.local.rails
+        self._status = status
+        self._descriptors = descriptors
+        self._rpc = Rpc(network.notes, "settings", (bool, _Settings), lambda peer, _: self._settings())
         self._survey: asyncio.Task[Body] | None = None
 
     def _settings(self) -> _Settings:
-        rails = self._daemon.network.local.rails.values()
-        mtus = {rail.name: mtu for rail in rails if (mtu := rail.report().get("mtu"))}
-        return _Settings(self._daemon.config.peer_timeout, mtus)
+        mtus = {name: mtu for name, rail in self._rails.items() if (mtu := rail.report().get("mtu"))}
+        return _Settings(self._config.peer_timeout, mtus)
 
     async def examine(self, caller: Caller, request: Body) -> Body:
-        daemon = self._daemon
         # Callers share one survey, so that no user can multiply its traffic.
         if self._survey is None or self._survey.done():
             self._survey = asyncio.create_task(self._survey_peers())
@@ -115,18 +119,18 @@ class _Examination:
             **await asyncio.shield(self._survey),
             "uid": os.geteuid(),
             "nofile": _limit(resource.RLIMIT_NOFILE),
-            "descriptors": daemon.server.shares.held.total(),
+            "descriptors": self._descriptors.held.total(),
             "memlock": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
             "sysctls": _sysctls(),
-            "key": _key(daemon.config.key_file),
-            "peer_timeout": daemon.config.peer_timeout,
+            "key": _key(self._config.key_file),
+            "peer_timeout": self._config.peer_timeout,
             "rdma_devices": sorted(path.name for path in Path("/sys/class/infiniband").glob("*")),
         }
 
     async def _survey_peers(self) -> Body:
-        status = self._daemon.describe()
+        status = self._status.describe()
         peers = [peer for peer in status["peers"] if peer["state"] != "down"]
-        answers = asyncio.gather(*(self._inquiry.ask(peer["node"], True, PATIENCE) for peer in peers))
+        answers = asyncio.gather(*(self._rpc.ask(peer["node"], True, TIMEOUT) for peer in peers))
         paths = []
         for rail in status["rails"]:
             of_rail = [
@@ -143,7 +147,3 @@ class _Examination:
             "peer_settings": dict(zip((peer["node"] for peer in peers), await answers, strict=True)),
             "black_holes": [path[:2] for path, swallows in zip(paths, verdicts, strict=True) if swallows],
         }
-
-
-def install(daemon: Daemon) -> None:
-    daemon.server.command("examine", _Examination(daemon).examine)

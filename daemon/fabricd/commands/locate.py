@@ -6,21 +6,21 @@ import asyncio
 import contextlib
 import ipaddress
 import socket
-from typing import TYPE_CHECKING, Annotated, Any, Final
+from typing import Annotated, Final
 
 import msgspec
 
 from fabric_core.addresses import is_name
-from fabricd.commands.inquiry import Inquiry
+from fabric_core.config import Config
+from fabric_core.control import Body
+from fabricd.commands.rpc import Rpc
 from fabricd.errors import Refusal
 from fabricd.network.lookup import look_up
+from fabricd.notes import Notes
 from fabricd.rails.base import RailDown
 from fabricd.rails.nics import list_nics
 
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
-
-PATIENCE: Final = 3.0
+TIMEOUT: Final = 3.0
 
 
 class _Machine(msgspec.Struct):
@@ -28,13 +28,14 @@ class _Machine(msgspec.Struct):
     addresses: list[str] = []
 
 
-class _Locator:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._inquiry = Inquiry(daemon, "locate", (_Machine, bool), lambda _, machine: _is_here(machine))
+class Locator:
+    def __init__(self, config: Config, notes: Notes) -> None:
+        self._config = config
+        self._node = notes.node
+        self._rpc = Rpc(notes, "locate", (_Machine, bool), lambda _, machine: _is_here(machine))
         self._searches: dict[str, asyncio.Task[str]] = {}
 
-    async def locate(self, caller: object, request: dict[str, Any]) -> dict[str, Any]:
+    async def locate(self, caller: object, request: Body) -> Body:
         host = msgspec.convert(request, _Machine).host.strip("[]")
         if host not in self._searches:  # all the ranks on this node ask at once
             self._searches[host] = asyncio.create_task(self._search(host))
@@ -42,7 +43,7 @@ class _Locator:
         return {"node": await asyncio.shield(self._searches[host])}
 
     async def _search(self, host: str) -> str:
-        node, config = self._daemon.node, self._daemon.config
+        node, config = self._node, self._config
         joined = [name for name, peer in node.peers.items() if peer.joined and name != node.name]
         known = {name.lower(): name for name in (*config.peers, *joined, node.name)}
         if name := known.get(host.lower()) or known.get(_short(host).lower()):
@@ -56,7 +57,7 @@ class _Locator:
             if any(place.host.lower() in (host.lower(), *machine.addresses) for place in places):
                 return name
         # It may be an address on a management network, which only its owner knows.
-        answers = await asyncio.gather(*(self._inquiry.ask(name, machine, PATIENCE) for name in joined))
+        answers = await asyncio.gather(*(self._rpc.ask(name, machine, TIMEOUT) for name in joined))
         if answers.count(True) == 1:
             return joined[answers.index(True)]
         if _is_address(host) and not confined:
@@ -88,7 +89,3 @@ def _is_address(host: str) -> bool:
 
 def _short(host: str) -> str:
     return host if _is_address(host) else host.partition(".")[0]
-
-
-def install(daemon: Daemon) -> None:
-    daemon.server.command("locate", _Locator(daemon).locate)

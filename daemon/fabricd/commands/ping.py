@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import msgspec
 
+from fabric_core.control import Body
+from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Owner, new_frame
 from fabric_core.wire.handshake import Name
 from fabric_core.wire.header import PING
-from fabricd.commands.inquiry import wait_until_joined
+from fabricd.commands.rpc import wait_until_joined
 from fabricd.errors import Refusal
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
 
 
 class _Request(msgspec.Struct):
@@ -41,20 +40,17 @@ class _Probe(Owner):
             self.rtt.set_result(self.link.answered_at - self._sent_at)
 
 
-def install(daemon: Daemon) -> None:
-    async def ping(caller: object, request: dict[str, Any]) -> dict[str, Any]:
-        asked = msgspec.convert(request, _Request)
-        if asked.node == daemon.node.name:
-            raise Refusal(f'"{asked.node}" is this node, and it has no link to itself')
-        await wait_until_joined(daemon, asked.node, asked.patience)
-        probes = [_Probe(link, daemon.pump.now()) for link in daemon.node.peers[asked.node].trunk.links[:]]
-        if probes:
-            await asyncio.wait([probe.rtt for probe in probes], timeout=asked.patience)
-        return {"links": [_describe(probe) for probe in probes]}
-
-    daemon.server.command("ping", ping)
+async def ping(node: Node, caller: object, request: Body) -> Body:
+    asked = msgspec.convert(request, _Request)
+    if asked.node == node.name:
+        raise Refusal(f'"{asked.node}" is this node, and it has no link to itself')
+    await wait_until_joined(node, asked.node, asked.patience)
+    probes = [_Probe(link, node.progress.now()) for link in node.peers[asked.node].trunk.links[:]]
+    if probes:
+        await asyncio.wait([probe.rtt for probe in probes], timeout=asked.patience)
+    return {"links": [_describe(probe) for probe in probes]}
 
 
-def _describe(probe: _Probe) -> dict[str, Any]:
+def _describe(probe: _Probe) -> Body:
     link, rtt = probe.link, probe.rtt.result() if probe.rtt.done() else None
     return {"rail": link.rail, "kind": link.kind, "index": link.index, "rtt_us": rtt}

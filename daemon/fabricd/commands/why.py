@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import random
 import zlib
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import msgspec
 import psutil
@@ -15,15 +15,15 @@ from fabric_core.control import Body
 from fabric_core.limits import KIB
 from fabric_core.node.state import Mailbox
 from fabric_core.testimony import NodeReport, Testimony, Witness
-from fabricd.commands.inquiry import Inquiry
+from fabricd.clients import Clients
+from fabricd.commands.rpc import Rpc
 from fabricd.errors import Refusal
+from fabricd.network import Network
+from fabricd.notes import Notes
 from fabricd.server import Caller
 
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
-
-CLIENT_PATIENCE: Final = 1.5  # seconds
-PEER_PATIENCE: Final = 2.0
+CLIENT_TIMEOUT: Final = 1.5  # seconds
+PEER_TIMEOUT: Final = 2.0
 KEEP: Final = 20.0  # how long a report waits for a peer to fetch it
 PAGE: Final = 48 * KIB
 
@@ -39,30 +39,32 @@ class _Page(msgspec.Struct):
     data: bytes = b""
 
 
-class _Collector:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._inquiry = Inquiry(daemon, "why", (_Question, _Page), self._page)
+class Why:
+    def __init__(self, notes: Notes, clients: Clients, network: Network) -> None:
+        self._node = notes.node
+        self._clients = clients
+        self._network = network
+        self._rpc = Rpc(notes, "why", (_Question, _Page), self._page)
         self._reports: dict[tuple[str, int], asyncio.Task[bytes]] = {}
         self._asked: dict[Caller, asyncio.Future[Testimony]] = {}
 
     async def why(self, caller: Caller, request: Body) -> Body:
         node = msgspec.convert(request["node"], str)
-        if node == self._daemon.node.name:
+        if node == self._node.name:
             return {"report": await self._collect(caller.uid)}
-        peer = self._daemon.node.peers.get(node)
+        peer = self._node.peers.get(node)
         if peer is None or not peer.joined:
             raise Refusal((peer and peer.failure) or "it is not connected")
         question = _Question(random.getrandbits(63), caller.uid, 0)
         report = b""
-        while (page := await self._inquiry.ask(node, question, PEER_PATIENCE)) is not None:
+        while (page := await self._rpc.ask(node, question, PEER_TIMEOUT)) is not None:
             report += page.data
             question.start = len(report)
             if not page.size:
                 await asyncio.sleep(0.02)
             elif len(report) >= page.size:
                 return {"report": report}
-        raise Refusal(f"its daemon gave no answer in {PEER_PATIENCE:g} s")
+        raise Refusal(f"its daemon gave no answer in {PEER_TIMEOUT:g} s")
 
     def _page(self, peer: str, question: _Question) -> _Page:
         key = peer, question.number
@@ -75,15 +77,13 @@ class _Collector:
         return _Page(len(report), report[question.start : question.start + PAGE])
 
     async def _collect(self, uid: int) -> bytes:
-        self._daemon.clients.collect_receipts()
-        clients = [
-            client for client in self._daemon.clients.by_caller.values() if uid in (0, client.caller.uid)
-        ]
+        self._clients.collect_receipts()
+        clients = [client for client in self._clients.by_caller.values() if uid in (0, client.caller.uid)]
         witnesses = await asyncio.gather(
             *(self._examine(client.caller, client.mailbox) for client in clients)
         )
-        report = NodeReport(self._daemon.node.name, witnesses, {}, [])
-        for peer in self._daemon.network.report()["peers"]:
+        report = NodeReport(self._node.name, witnesses, {}, [])
+        for peer in self._network.report()["peers"]:
             dead = [link for link in peer["links"] if link["state"] == "down" or link["suspect"]]
             if dead:
                 reasons = [f"{link['rail']}: {link.get('reason', 'it has fallen silent')}" for link in dead]
@@ -98,7 +98,7 @@ class _Collector:
             for channel in mailbox.channels.values()
             if (count := channel.untaken_count + channel.unaccepted + len(channel.incoming))
         }
-        address = f"{self._daemon.node.name}/{mailbox.name}"
+        address = f"{self._node.name}/{mailbox.name}"
         witness = Witness(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)
         with contextlib.suppress(psutil.Error, ValueError):  # it may have ended, or be hidden from the daemon
             status = psutil.Process(mailbox.pid).status()
@@ -114,16 +114,10 @@ class _Collector:
             self._asked[caller] = asyncio.get_running_loop().create_future()
             caller.tell({"question": "why"})
         answer = self._asked[caller]
-        await asyncio.wait([answer], timeout=CLIENT_PATIENCE)
+        await asyncio.wait([answer], timeout=CLIENT_TIMEOUT)
         return answer.result() if answer.done() else None
 
-    async def testify(self, caller: Caller, request: Body) -> None:
+    async def take_answer(self, caller: Caller, request: Body) -> None:
         answer = self._asked.pop(caller, None)
         if answer is not None:
             answer.set_result(msgspec.convert(request["testimony"], Testimony))
-
-
-def install(daemon: Daemon) -> None:
-    collector = _Collector(daemon)
-    daemon.server.command("why", collector.why)
-    daemon.server.command("testify", collector.testify)

@@ -7,18 +7,18 @@ import contextlib
 import importlib
 import socket
 import time
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable
+from typing import Final
 
 from fabric_core.config import HostPort
+from fabric_core.control import Body
 from fabric_core.limits import KIB
+from fabricd.clients import Clients
 from fabricd.errors import StartupError
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
 
 MAX_SCRAPERS: Final = 32  # one more displaces the oldest
 MAX_REQUEST: Final = 8 * KIB
-PATIENCE: Final = 10.0
+TIMEOUT: Final = 10.0
 REST: Final = 20  # a page is served again for this many times as long as it took to make
 TEXT: Final = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,8 +34,9 @@ def listen(place: HostPort) -> socket.socket:
 
 
 class Exporter:
-    def __init__(self, daemon: Daemon, place: HostPort) -> None:
-        self._daemon = daemon
+    def __init__(self, place: HostPort, describe: Callable[[], Body], clients: Clients) -> None:
+        self._describe = describe
+        self._clients = clients
         self._listener = listen(place)
         self._scrapers: list[asyncio.StreamWriter] = []
         self._page = b""
@@ -57,7 +58,7 @@ class Exporter:
         gone = OSError, EOFError, RuntimeError, asyncio.LimitOverrunError, asyncio.CancelledError
         try:
             with contextlib.suppress(*gone):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(TIMEOUT):
                     response = await self._respond(await reader.readuntil(b"\r\n\r\n"))
                     writer.write(response)
                     writer.close()
@@ -85,6 +86,6 @@ class Exporter:
         from fabricd.metrics.families import render
 
         if (began := time.monotonic()) >= self._fresh_until:
-            self._page = render(self._daemon)
+            self._page = render(self._describe(), self._clients)
             self._fresh_until = began + REST * (time.monotonic() - began)
         return self._page

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabric_core.control import Body
+from fabricd.clients import Clients
 
-Row = dict[str, Any]
 Table = dict[str, tuple[str, Callable[[Any], float]]]  # a name that ends in _total is a counter's
 
+INFO: Final[Table] = {"info": ("The node and its release.", lambda _: 1)}
 NODE: Final[Table] = {
-    "restarts_total": ("Restarts in place since the process began.", lambda daemon: daemon.restarts),
-    "endpoints": ("Open endpoints.", lambda daemon: len(daemon.clients.by_caller)),
-    "evictions_total": ("Endpoints closed for a corrupt ring.", lambda daemon: daemon.clients.evictions),
-    "user_memory_limit_bytes": ("memory_per_user.", lambda daemon: daemon.clients.allowance),
+    "restarts_total": ("Restarts in place since the process began.", itemgetter("restarts"))
+}
+CLIENTS: Final[Table] = {
+    "endpoints": ("Open endpoints.", lambda clients: len(clients.by_caller)),
+    "evictions_total": ("Endpoints closed for a corrupt ring.", lambda clients: clients.evictions),
+    "user_memory_limit_bytes": ("memory_per_user.", lambda clients: clients.allowance),
     "user_memory_max_bytes": (
         "What the user who holds most has of memory_per_user.",
-        lambda daemon: max(daemon.clients.footprints().values(), default=0),
+        lambda clients: max(clients.footprints().values(), default=0),
     ),
 }
 MAILBOXES: Final[Table] = {
@@ -66,18 +68,18 @@ def _families(table: Table, labels: list[str], subjects: Iterable[tuple[list[str
 
 
 class _Reading(Collector):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(self, status: Body, clients: Clients) -> None:
+        self._status = status
+        self._clients = clients
 
     def collect(self) -> Iterator[Metric]:
-        daemon = self._daemon
-        daemon.clients.collect_receipts()
-        status: Row = daemon.describe()
+        status, clients = self._status, self._clients
+        clients.collect_receipts()
         about = [status["node"], status["version"], str(status["compiled"]).lower()]
-        info: Table = {"info": ("The node and its release.", lambda _: 1)}
-        yield from _families(info, ["node", "version", "compiled"], [(about, None)])
-        yield from _families(NODE, [], [([], daemon)])
-        yield from _families(MAILBOXES, [], [([], list(daemon.node.home.names.values()))])
+        yield from _families(INFO, ["node", "version", "compiled"], [(about, None)])
+        yield from _families(NODE, [], [([], status)])
+        yield from _families(CLIENTS, [], [([], clients)])
+        yield from _families(MAILBOXES, [], [([], list(clients.node.home.names.values()))])
         yield from _families(RAIL, ["rail", "kind"], (([r["name"], r["kind"]], r) for r in status["rails"]))
         yield from _families(PEER, ["peer"], (([peer["node"]], peer) for peer in status["peers"]))
         links = (
@@ -88,8 +90,8 @@ class _Reading(Collector):
         yield from _families(LINK, ["peer", "rail", "peer_rail", "index"], links)
 
 
-def render(daemon: Daemon) -> bytes:
+def render(status: Body, clients: Clients) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Reading(daemon))
+    registry.register(_Reading(status, clients))
     ProcessCollector(registry=registry)
     return generate_latest(registry)

@@ -3,15 +3,26 @@
 import asyncio
 import errno
 import logging
+import os
 import socket
 from collections.abc import Callable
 from typing import Final
 
 from fabric_core.config import VERBS_KINDS, RailConfig
 from fabric_core.limits import MAX_RAILS
-from fabric_core.wire.handshake import Advert
+from fabric_core.release import VERSION
+from fabric_core.wire.handshake import NONCE_SIZE, Advert, Greeting
 from fabricd.errors import StartupError
-from fabricd.rails.base import FOUND_KINDS, PortTaken, Rail, RailDown, Switchboard, rail_class, where
+from fabricd.rails.base import (
+    FOUND_KINDS,
+    INTRODUCTION,
+    ConnectionManager,
+    PortTaken,
+    Rail,
+    RailDown,
+    rail_class,
+    where,
+)
 
 CALM_INTERVAL: Final = 5.0  # between looks when all is well; the kernel announces changes to NICs at once
 RETRY_INTERVAL: Final = 1.0
@@ -24,38 +35,42 @@ class LocalRails:
     """Keeps every rail open that can be. Calls `closing` before one closes, and `changed` afterwards."""
 
     def __init__(
-        self, switchboard: Switchboard, closing: Callable[[Rail], None], changed: Callable[[], None]
+        self, manager: ConnectionManager, closing: Callable[[Rail], None], changed: Callable[[], None]
     ) -> None:
         self.rails: dict[str, Rail] = {}
         self.adverts: tuple[Advert, ...] = ()
         self.notices: list[str] = []
-        self._switchboard = switchboard
+        self.drained: set[str] = set()
+        self.running = False
+        self._manager = manager
         self._closing = closing
         self._changed = changed
         self._open: tuple[str, ...] = ()
         self._timer: asyncio.TimerHandle | None = None
         self._netlink: socket.socket | None = None
-        configured = switchboard.daemon.config.rails
+        configured = manager.config.rails
         # Verbs addresses are exchanged over an IP link, so verbs rails alone get the found TCP rails too.
         verbs_only = all(config.kind in VERBS_KINDS for config in configured)
         self._sought = FOUND_KINDS if not configured else ("tcp",) if verbs_only else ()
 
-    def start(self) -> None:
-        """Raises `StartupError`."""
+    def start(self, cold: bool) -> None:
+        """A `cold` start has no jobs to keep, so it raises `StartupError` if a port is taken."""
         self._netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
         self._netlink.bind((0, NETLINK_GROUPS))
         asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
-        for config in self._switchboard.daemon.config.rails:
+        for config in self._manager.config.rails:
             self._add(config)
         try:
-            self._review(starting=True)
+            self._review(cold)
         except StartupError:
             self.stop()  # left to the interpreter's exit, a verbs rail is torn down out of order, and noisily
             raise
+        self.running = True
         for rail in self.rails.values():  # only now, so that a failed start is one line
             self._announce(rail)
 
     def stop(self) -> None:
+        self.running = False
         if self._timer is not None:
             self._timer.cancel()
         if self._netlink is not None:
@@ -64,6 +79,11 @@ class LocalRails:
             self._netlink = None
         for rail in self.rails.values():
             self._close(rail, "the daemon is stopping")
+
+    def greeting(self, rail: Rail, peer: str, index: int) -> Greeting:
+        standing, nonce = self._manager.node.standing(peer), os.urandom(NONCE_SIZE)
+        adverts = self.adverts if index == INTRODUCTION else (rail.advert,)
+        return Greeting(standing, peer, rail.name, index, nonce, adverts, VERSION)
 
     def review_in(self, delay: float) -> None:
         loop = asyncio.get_running_loop()
@@ -81,11 +101,11 @@ class LocalRails:
                 raise
         self.review_in(0.01)
 
-    def _review(self, starting: bool = False) -> None:
+    def _review(self, cold: bool = False) -> None:
         self._timer = None
         self.review_in(CALM_INTERVAL)
         self._find()
-        opened = [self._tend(rail, starting) for rail in self.rails.values()]
+        opened = [self._tend(rail, cold) for rail in self.rails.values()]
         adverts = tuple(rail.advert for rail in self.rails.values())
         now_open = tuple(name for name, rail in self.rails.items() if not rail.failure)
         if len(now_open) < len(self.rails):
@@ -95,13 +115,13 @@ class LocalRails:
             self._changed()
 
     def _add(self, config: RailConfig) -> None:
-        self.rails[config.name] = rail_class(config.kind)(config, self._switchboard)
+        self.rails[config.name] = rail_class(config.kind)(config, self._manager)
 
     def _find(self) -> None:
         notices = []
         for kind in self._sought:
             try:
-                found = {config.name: config for config in rail_class(kind).find(self._switchboard)}
+                found = {each.name: each for each in rail_class(kind).find(self._manager.config, self.rails)}
             except RailDown as why:
                 notices.append(str(why))
                 continue
@@ -119,7 +139,7 @@ class LocalRails:
                     notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
         self.notices = list(dict.fromkeys(notices))
 
-    def _tend(self, rail: Rail, starting: bool) -> bool:
+    def _tend(self, rail: Rail, cold: bool) -> bool:
         """Returns whether the rail has just been opened."""
         if not rail.failure:
             try:
@@ -131,20 +151,19 @@ class LocalRails:
         try:
             rail.open()
         except RailDown as why:
-            # After a restart in place there are jobs to keep, so the rail is merely down.
-            if starting and isinstance(why, PortTaken) and not self._switchboard.daemon.restarts:
+            if cold and isinstance(why, PortTaken):
                 raise StartupError(f'rail "{rail.name}": {why}') from None
             if str(why) != rail.failure:
                 rail.failure = str(why)
-                if not starting:
-                    self._announce(rail)
+                self._announce(rail)
             return False
         rail.failure = ""
-        if not starting:
-            self._announce(rail)
+        self._announce(rail)
         return True
 
     def _announce(self, rail: Rail) -> None:
+        if not self.running:
+            return
         if rail.failure:
             log.warning("rail %s is down: %s", rail.name, rail.failure)
         else:

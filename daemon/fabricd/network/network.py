@@ -1,30 +1,30 @@
-"""Where the daemon, the rails and the neighbours meet."""
+"""Joins this node's rails to those of its peers."""
 
 from __future__ import annotations
 
 import logging
-import os
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Final
+from typing import Annotated, Any, Final
 
 import msgspec
 
 from fabric_core.addresses import is_name
+from fabric_core.config import Config
+from fabric_core.control import Body
 from fabric_core.limits import MAX_LINKS, MAX_RAILS
 from fabric_core.native.memory import Memory
-from fabric_core.release import VERSION
+from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
-from fabric_core.wire.handshake import NONCE_SIZE, Advert, Agreement, Greeting, Name, Refused
+from fabric_core.wire.handshake import Advert, Agreement, Greeting, Name, Refused
 from fabricd.errors import Refusal
-from fabricd.network.complaints import Complaints
+from fabricd.network.connector import Connector
+from fabricd.network.limited_log import LimitedLog
 from fabricd.network.local import LocalRails
-from fabricd.network.neighbour import Neighbour
 from fabricd.network.pairing import link_name, may_join
-from fabricd.rails.base import IDLE, INTRODUCTION, Call, Rail, is_introduction, where
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.network.remote import RemoteNode
+from fabricd.notes import Notes
+from fabricd.pump import Pump
+from fabricd.rails.base import IDLE, Call, Rail, is_introduction, where
 
 TOPIC: Final = "rails"
 
@@ -50,44 +50,44 @@ def _are_sound(adverts: tuple[Advert, ...]) -> bool:
 
 
 class Network:
-    """Opens the rails, joins the peers, and reports on both. It is the rails' `Switchboard`."""
+    """Opens the rails, joins the peers, and reports on both. It is the rails' `ConnectionManager`."""
 
-    def __init__(self, daemon: Daemon) -> None:
-        self.daemon = daemon
+    def __init__(self, config: Config, key: bytes, node: Node, pump: Pump, notes: Notes) -> None:
+        self.config = config
+        self.key = key
+        self.node = node
+        self.pump = pump
+        self.notes = notes
         self.local = LocalRails(self, self._rail_closing, self._rails_changed)
-        self.complaints = Complaints()
-        self.drained: set[str] = set()
-        self.running = False
-        self._neighbours: dict[str, Neighbour] = {}
+        self._limited_log = LimitedLog()
+        self._connectors: dict[str, Connector] = {}
         self._strays: Counter[str] = Counter()
         self._sweep_at = 64
 
     # For the daemon.
 
-    async def start(self) -> None:
-        """Raises `StartupError`."""
-        self.daemon.notes.on(TOPIC, self._hear)
-        self.local.start()
-        self.running = True
-        node = self.daemon.node
-        for name in {*self.daemon.config.peers, *node.peers} - {node.name}:
-            self._neighbour(name).plan(0)
+    def start(self, cold: bool) -> None:
+        """See `LocalRails.start`."""
+        self.notes.on(TOPIC, self._hear)
+        self.local.start(cold)
+        for name in {*self.config.peers, *self.node.peers} - {self.node.name}:
+            self._connector(name).plan(0)
 
-    async def stop(self) -> None:
-        self.running = False
+    def stop(self) -> None:
+        self.pump.flush()
         self.local.stop()
 
     def wanted(self, name: str) -> None:
-        if self.running:
-            self._neighbour(name).plan(0)
+        if self.local.running:
+            self._connector(name).plan(0)
 
     def link_lost(self, name: str) -> None:
-        if name in self._neighbours:
-            self._neighbours[name].settle_soon()
+        if name in self._connectors:
+            self._connectors[name].settle_soon()
 
     def peer_lost(self, name: str, reason: str) -> None:
-        if self.running:
-            self._neighbour(name).lost(reason)
+        if self.local.running:
+            self._connector(name).lost(reason)
         for rail in self.local.rails.values():
             rail.peer_lost(name)
 
@@ -99,23 +99,23 @@ class Network:
         """Have both ends of a rail's links use them only when no other is left. Raises `Refusal`."""
         if rail not in self.local.rails:
             raise Refusal(f"no rail is named {rail!r}. This node has {', '.join(self.local.rails) or 'none'}")
-        if on != (rail in self.drained):
+        if on != (rail in self.local.drained):
             log.info("rail %s is %s", rail, "drained" if on else "resumed")
-            self.drained ^= {rail}
+            self.local.drained ^= {rail}
             self._rails_changed()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Body:
         rails = self.local.rails.values()
-        peers = [neighbour for _, neighbour in sorted(self._neighbours.items()) if not neighbour.forgettable]
+        peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]
         return {
             "rails": [self._report_rail(rail) for rail in rails],
-            "peers": [neighbour.report() for neighbour in peers],
+            "peers": [connector.report() for connector in peers],
             "notices": list(
                 dict.fromkeys(self.local.notices + [rail.notice for rail in rails if rail.notice])
             ),
         }
 
-    def _report_rail(self, rail: Rail) -> dict[str, Any]:
+    def _report_rail(self, rail: Rail) -> Body:
         return {
             "name": rail.name,
             "kind": rail.config.kind,
@@ -124,30 +124,32 @@ class Network:
             "address": where(rail.advert),
             "priority": rail.config.priority,
             "found": rail.config.found,
-            "drained": rail.name in self.drained,
+            "drained": rail.name in self.local.drained,
             "strays": self._strays[rail.name],
             **rail.report(),
         }
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> Body:
         """What a restart should keep: an unlisted peer may have no other way to be found again."""
         adverts = {
-            name: neighbour.adverts for name, neighbour in self._neighbours.items() if neighbour.joined
+            name: connector.remote.adverts
+            for name, connector in self._connectors.items()
+            if connector.remote.joined
         }
-        return {"drained": sorted(self.drained), "adverts": msgspec.to_builtins(adverts)}
+        return {"drained": sorted(self.local.drained), "adverts": msgspec.to_builtins(adverts)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Body) -> None:
         """Call before `start`."""
-        self.drained = set(state["drained"])
+        self.local.drained = set(state["drained"])
         for name, adverts in state["adverts"].items():
-            self._neighbour(name).adverts = msgspec.convert(adverts, tuple[Advert, ...])
+            self._connector(name).remote.adverts = msgspec.convert(adverts, tuple[Advert, ...])
 
     # For the rails.
 
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
         if not is_introduction(theirs):
             self._check_pair(rail, theirs)
-        return self._greeting(rail, theirs.standing.node, theirs.index)
+        return self.local.greeting(rail, theirs.standing.node, theirs.index)
 
     def admit(self, rail: Rail, agreement: Agreement, link: Link | None, generation: int) -> str:
         ours, theirs = agreement.ours, agreement.theirs
@@ -155,57 +157,44 @@ class Network:
         if not objection and is_introduction(ours):
             objection = "it was only an introduction"
             if agreement.dialled:
-                self._neighbour(ours.to).introduced(agreement)
+                self._connector(ours.to).introduced(agreement)
         if link is None or objection:
             if link is not None:
                 link.fail(objection)
             return objection
-        neighbour = self._neighbour(theirs.standing.node)
-        link.rail = link_name(rail.name, theirs.rail, neighbour.we_are_lower)
+        connector = self._connector(theirs.standing.node)
+        link.rail = link_name(rail.name, theirs.rail, connector.remote.we_are_lower)
         link.index, link.priority = ours.index, rail.config.priority
-        if objection := self.daemon.node.admit(agreement, link, generation):
+        if objection := self.node.admit(agreement, link, generation):
             return objection
-        neighbour.release = ascii(theirs.release[:40])[1:-1]
-        neighbour.attach(rail, theirs.rails[0], link)
+        connector.release = ascii(theirs.release[:40])[1:-1]
+        connector.attach(rail, theirs.rails[0], link)
         if not rail.on_demand:
-            self._tell(neighbour)
+            self._tell(connector)
         return ""
 
-    def complain(self, rail: Rail, source: str, reason: str) -> None:
+    def reject(self, rail: Rail, source: str, reason: str) -> None:
         self._strays[rail.name] += 1
-        self.complaints.add(f"rail {rail.name} turned away {source}: {reason}")
+        self._limited_log.add(f"rail {rail.name} turned away {source}: {reason}")
 
     def review(self) -> None:
         self.local.review_in(0.01)
 
     def calls(self, rail: Rail, peer: str) -> list[Call]:
-        neighbour = self._neighbour(peer)
-        vacant = [slot for slot in neighbour.slots.values() if slot.rail is rail and not slot.live]
-        return [slot.call() for slot in vacant if not slot.obstacle() and not neighbour.is_drained(slot)]
+        links = self._connector(peer).links.values()
+        down = [managed for managed in links if managed.rail is rail and not managed.live]
+        return [managed.call() for managed in down if not managed.obstacle() and not managed.drained]
 
     def call_failed(self, rail: Rail, call: Call, reason: str) -> None:
         key = rail.name, call.target.name, call.greeting.index
-        slot = self._neighbour(call.greeting.to).slots.get(key)
-        if slot is not None and not slot.live:
-            slot.vacate()
+        managed = self._connector(call.greeting.to).links.get(key)
+        if managed is not None and not managed.live:
+            managed.note_failure()
             if reason == IDLE:
-                slot.reason = IDLE
+                managed.reason = IDLE
             else:
-                slot.retry.failures += 1
-                slot.failed(reason)
-
-    # For the neighbours.
-
-    def call(
-        self, rail: Rail, peer: str, target: Advert, index: int, failures: int, needed: Callable[[], bool]
-    ) -> Call:
-        greeting = self._greeting(rail, peer, index)
-        return Call(greeting, self.daemon.node.generation, target, failures, needed)
-
-    def _greeting(self, rail: Rail, peer: str, index: int) -> Greeting:
-        standing, nonce = self.daemon.node.standing(peer), os.urandom(NONCE_SIZE)
-        adverts = self.local.adverts if index == INTRODUCTION else (rail.advert,)
-        return Greeting(standing, peer, rail.name, index, nonce, adverts, VERSION)
+                managed.retry.failures += 1
+                managed.failed(reason)
 
     def _check_pair(self, rail: Rail, theirs: Greeting) -> None:
         if len(theirs.rails) != 1 or theirs.rails[0].name != theirs.rail or theirs.index >= MAX_LINKS:
@@ -214,7 +203,7 @@ class Network:
             raise Refused(f"this address is rail {rail.name}, and only rails of the same name are joined")
 
     def _objection(self, rail: Rail, agreement: Agreement) -> str:
-        if rail.failure or not self.running:
+        if rail.failure or not self.local.running:
             return f"rail {rail.name} is closed"
         try:
             if not _are_sound(agreement.theirs.rails):
@@ -222,28 +211,30 @@ class Network:
             if not is_introduction(agreement.ours):
                 self._check_pair(rail, agreement.theirs)
         except Refused as refusal:
-            self.complain(rail, f"node {agreement.theirs.standing.node}", str(refusal))
+            self.reject(rail, f"node {agreement.theirs.standing.node}", str(refusal))
             return str(refusal)
         return ""
 
-    def _neighbour(self, name: str) -> Neighbour:
-        if name not in self._neighbours:
-            if len(self._neighbours) >= self._sweep_at and self.running:
+    def _connector(self, name: str) -> Connector:
+        if name not in self._connectors:
+            if len(self._connectors) >= self._sweep_at and self.local.running:
                 self._sweep()
-            self._neighbours[name] = Neighbour(self, name)
-        return self._neighbours[name]
+            self._connectors[name] = Connector(
+                RemoteNode(name, self.config, self.node, self.local), self._limited_log
+            )
+        return self._connectors[name]
 
     def _sweep(self) -> None:
         """Any client can name any node, so the names that led nowhere must not pile up."""
-        for neighbour in list(self._neighbours.values()):
-            if neighbour.forgettable:
+        for connector in list(self._connectors.values()):
+            if connector.forgettable:
                 # Else it would dial beside its successor, and never hear that a link is up.
-                self._neighbours.pop(neighbour.name).stop_asking()
-        self._sweep_at = 2 * len(self._neighbours) + 64
+                self._connectors.pop(connector.name).stop_asking()
+        self._sweep_at = 2 * len(self._connectors) + 64
 
-    def _tell(self, neighbour: Neighbour) -> None:
-        note = {"adverts": msgspec.to_builtins(self.local.adverts), "drained": sorted(self.drained)}
-        self.daemon.notes.send(neighbour.name, TOPIC, note)
+    def _tell(self, connector: Connector) -> None:
+        note = {"adverts": msgspec.to_builtins(self.local.adverts), "drained": sorted(self.local.drained)}
+        self.notes.send(connector.name, TOPIC, note)
 
     def _hear(self, peer: str, body: Any) -> None:
         try:
@@ -251,18 +242,18 @@ class Network:
         except msgspec.ValidationError:
             note = None
         if note is None or not _are_sound(note.adverts):
-            self.complaints.add(f"peer {peer} sent a malformed list of its rails")
-        elif self.running:
-            self._neighbour(peer).told(note.adverts, note.drained)
+            self._limited_log.add(f"peer {peer} sent a malformed list of its rails")
+        elif self.local.running:
+            self._connector(peer).told(note.adverts, note.drained)
 
     def _rail_closing(self, rail: Rail) -> None:
-        for neighbour in list(self._neighbours.values()):
-            neighbour.close_rail(rail)
+        for connector in list(self._connectors.values()):
+            connector.close_rail(rail)
 
     def _rails_changed(self) -> None:
-        if not self.running:
+        if not self.local.running:
             return
-        for neighbour in list(self._neighbours.values()):
-            if neighbour.joined:
-                self._tell(neighbour)
-            neighbour.plan(0)
+        for connector in list(self._connectors.values()):
+            if connector.remote.joined:
+                self._tell(connector)
+            connector.plan(0)

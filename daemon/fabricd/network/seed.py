@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from fabric_core.config import HostPort
 from fabric_core.errors import ProtocolError
 from fabric_core.wire.handshake import Advert
 from fabricd.network.lookup import look_up
 from fabricd.network.pairing import ip_of
+from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry, cause
 from fabricd.rails.base import INTRODUCTION, Rail
-
-if TYPE_CHECKING:
-    from fabricd.network.neighbour import Neighbour
 
 
 class Seed:
     """Asks one address, over one kind of rail, what rails the peer has, for as long as no link is up."""
 
-    def __init__(self, neighbour: Neighbour, place: HostPort, kind: str) -> None:
+    def __init__(
+        self,
+        remote: RemoteNode,
+        place: HostPort,
+        kind: str,
+        warn: Callable[[str], None],
+        on_failure: Callable[[], None],
+    ) -> None:
         self.reason = ""
         self.retry = Retry(self, self._introduce)
-        self._neighbour = neighbour
+        self._remote = remote
+        self._warn = warn
+        self._on_failure = on_failure
         self._place = place
         self._kind = kind
         self._told: set[str] = set()
@@ -35,7 +42,7 @@ class Seed:
         self._told.clear()
 
     async def _introduce(self) -> None:
-        mine = [rail for rail in self._neighbour.rails.values() if rail.config.kind == self._kind]
+        mine = [rail for rail in self._remote.local.rails.values() if rail.config.kind == self._kind]
         rails = {rail: ip for rail in mine if not rail.failure and (ip := ip_of(rail.advert))}
         if not rails:
             raise OSError("; ".join(f"rail {rail.name} is down: {rail.failure}" for rail in mine))
@@ -48,7 +55,7 @@ class Seed:
             if target.is_loopback or not loopback_only:
                 asks += [(rail, address) for rail in near[:1] or able]
         if not asks and loopback_only:
-            keyless = self._neighbour.config.key_file is None
+            keyless = self._remote.config.key_file is None
             raise OSError("this node has only loopback rails" + keyless * ", since it has no key_file")
         if not asks:
             raise OSError("this node has no rail of that IP version")
@@ -59,8 +66,8 @@ class Seed:
 
     async def _ask(self, rail: Rail, address: str) -> str:
         target = Advert("", self._kind, address, self._place.port)
-        call = self._neighbour.call(rail, target, INTRODUCTION, self.retry.failures, lambda: True)
-        self._neighbour.asking[call.greeting.nonce] = HostPort(address, self._place.port)
+        call = self._remote.call(rail, target, INTRODUCTION, self.retry.failures, lambda: True)
+        self._remote.asking[call.greeting.nonce] = HostPort(address, self._place.port)
         try:
             await rail.dial(call)
         except (OSError, ProtocolError) as error:
@@ -70,23 +77,23 @@ class Seed:
                 return f"the name resolves to {address}, this machine. Fix /etc/hosts, or use [peers]"
             return f"at {address}: {cause(error)}"
         finally:
-            del self._neighbour.asking[call.greeting.nonce]
+            del self._remote.asking[call.greeting.nonce]
         return ""
 
     # The goal of `retry`.
 
     def needed(self) -> bool:
-        return self._neighbour.sought and not self._neighbour.linked
+        return self._remote.sought and not self._remote.linked
 
     def urgent(self) -> bool:
         return False
 
     def longest_pause(self) -> float:
-        return self._neighbour.longest_pause()
+        return self._remote.longest_pause()
 
     def failed(self, reason: str) -> None:
-        self.reason = f'cannot reach node "{self._neighbour.name}" ({self._kind} {self._place}): {reason}'
-        if reason not in self._told and len(self._told) < 4 and not self._neighbour.joined:
+        self.reason = f'cannot reach node "{self._remote.name}" ({self._kind} {self._place}): {reason}'
+        if reason not in self._told and len(self._told) < 4 and not self._remote.joined:
             self._told.add(reason)
-            self._neighbour.warn(self.reason)
-        self._neighbour.dial_failed()
+            self._warn(self.reason)
+        self._on_failure()

@@ -2,8 +2,8 @@
 
 The network decides when to open, whom to dial and when to try again; it keeps the states and writes
 the log. A rail only runs handshakes (`fabric_core.wire.handshake`) and makes links of them. It greets
-with `call.greeting` when it dials and with `switchboard.greet` when it answers, and both ends pass the
-outcome to `switchboard.admit`.
+with `call.greeting` when it dials and with `manager.greet` when it answers, and both ends pass the
+outcome to `manager.admit`.
 
 An introduction is a handshake that only tells the dialler the other's rails. A rail may treat it like
 any other, and `admit` then fails the link; or it may look at `is_introduction` and make none.
@@ -13,17 +13,17 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Final, Protocol
+from typing import Any, ClassVar, Final, Protocol
 
-from fabric_core.config import HostPort, RailConfig
+from fabric_core.config import Config, HostPort, RailConfig
 from fabric_core.native.memory import Memory
+from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Greeting
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.notes import Notes
+from fabricd.pump import Pump
 
 KINDS: Final = {
     "tcp": "fabricd.rails.tcp:TcpRail",
@@ -64,10 +64,14 @@ class Call:
     needed: Callable[[], bool]  # false once the link has come up another way: then send no proof
 
 
-class Switchboard(Protocol):
+class ConnectionManager(Protocol):
     """The network, as its rails see it."""
 
-    daemon: Daemon  # for its key, pump, config, node and notes
+    config: Config
+    key: bytes
+    node: Node
+    pump: Pump
+    notes: Notes
 
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
         """Our answer to a hello that is not proved yet. Changes nothing. Raises `Refused`.
@@ -81,7 +85,7 @@ class Switchboard(Protocol):
         Returns "", or why it was not wanted, and then it has been failed.
         """
 
-    def complain(self, rail: Rail, source: str, reason: str) -> None:
+    def reject(self, rail: Rail, source: str, reason: str) -> None:
         """Count a stray or a refused caller, and log it at a bounded rate."""
 
     def review(self) -> None:
@@ -100,9 +104,9 @@ class Rail(ABC):
     introduces: ClassVar[bool] = False  # can dial a bare IP address and port
     on_demand: ClassVar[bool] = False  # opens its own links, which are idle until then
 
-    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
+    def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         self.config = config
-        self.switchboard = switchboard
+        self.manager = manager
         self.name = config.name
         self.failure = "not yet opened"  # kept by the network; empty while the rail is up
         self.notice = ""  # one line for `status`, on what keeps a working rail from doing its best
@@ -119,10 +123,10 @@ class Rail(ABC):
         return Advert(config.name, config.kind, address, port, config.links, config.found, prefix, detail)
 
     @classmethod
-    def find(cls, switchboard: Switchboard) -> list[RailConfig]:
+    def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
         """The rails of this kind that the machine has now, marked `found`. Asked again every few seconds.
 
-        `RailDown` says why there can be none, and becomes a notice in `status`.
+        `known` names the present rails. `RailDown` says why there can be none, as a notice in `status`.
         """
         return []
 

@@ -6,7 +6,33 @@ import asyncio
 
 from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.wire import Route
-from fabricd.rails.base import Call
+from fabric_core.rc.demand import prefer_pairs
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Agreement, Greeting
+from fabricd.rails.base import Call, Rail, is_introduction
+
+
+class HubHost:
+    """Passes a hub's handshakes to its rail's connection manager."""
+
+    def __init__(self, rail: Rail) -> None:
+        self._rail = rail
+        self._manager = rail.manager
+
+    def greet(self, theirs: Greeting) -> Greeting:
+        return self._manager.greet(self._rail, theirs)
+
+    def generation(self) -> int:
+        return self._manager.node.generation
+
+    def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
+        objection = self._manager.admit(self._rail, agreement, link, generation)
+        if not objection and link.kind == "ud":
+            prefer_pairs(self._manager.node.peers[agreement.theirs.standing.node].trunk.links)
+        return "" if is_introduction(agreement.ours) else objection
+
+    def refused(self, route: Route, reason: str) -> None:
+        self._manager.reject(self._rail, route.label, reason)
 
 
 async def dial(hub: Hub, route: Route, call: Call) -> None:

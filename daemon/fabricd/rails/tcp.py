@@ -6,15 +6,17 @@ import asyncio
 import contextlib
 import errno
 import socket
+from collections.abc import Container
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
-from fabric_core.config import RailConfig
+from fabric_core.config import Config, RailConfig
 from fabric_core.wire.handshake import PREFIX, Agreement, Dialler, Listener, Refused, body_length
 from fabricd.rails import nics
-from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, PortTaken, Rail, Switchboard, is_introduction
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, ConnectionManager, PortTaken, Rail, is_introduction
 from fabricd.rails.discovery import find_rails
-from fabricd.rails.lobby import Lobby
+from fabricd.rails.pending import PendingHandshakes
 from fabricd.rails.tcp_link import TcpLink
 
 BACKLOG: Final = 4096
@@ -25,18 +27,16 @@ ACCEPT_PAUSE: Final = 0.1  # after `accept` found no descriptor free
 class TcpRail(Rail):
     introduces = True
 
-    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
-        super().__init__(config, switchboard)
-        self._daemon = switchboard.daemon
+    def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
+        super().__init__(config, manager)
         self._listeners: list[socket.socket] = []
-        self._lobby = Lobby(max(len(self._daemon.config.rails), 1))
+        self._pending = PendingHandshakes(max(len(manager.config.rails), 1))
         self._nic: nics.Nic
         self._pinned = False  # its sockets name their NIC, because routing would choose another
 
     @classmethod
-    def find(cls, switchboard: Switchboard) -> list[RailConfig]:
-        daemon = switchboard.daemon
-        return find_rails(daemon.config, nics.list_nics(), daemon.network.local.rails)
+    def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
+        return find_rails(config, nics.list_nics(), known)
 
     def open(self) -> None:
         nic = self._nic = nics.locate(self.config)
@@ -44,7 +44,7 @@ class TcpRail(Rail):
         try:
             port = self._listen(self.config.port)
         except PortTaken:
-            config = self._daemon.config
+            config = self.manager.config
             if config.port or config.key_file or config.rails:
                 raise
             port = self._listen(0)  # nobody asked for this port, and another user's daemon may have it
@@ -56,7 +56,7 @@ class TcpRail(Rail):
         self.notice = _arp_notice(self._nic) if self._pinned else ""
 
     def close(self) -> None:
-        self._lobby.clear()
+        self._pending.clear()
         while self._listeners:
             with self._listeners.pop() as listener:
                 asyncio.get_running_loop().remove_reader(listener.fileno())
@@ -105,33 +105,31 @@ class TcpRail(Rail):
             sock, (source, *_) = listener.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
-                self.switchboard.complain(self, "a caller", f"{error.strerror}. Raise the nofile limit")
-                self._lobby.evict()
+                self.manager.reject(self, "a caller", f"{error.strerror}. Raise the nofile limit")
+                self._pending.evict()
                 loop.remove_reader(listener.fileno())
                 loop.call_later(ACCEPT_PAUSE, self._watch, listener)
             return
         sock.setblocking(False)
         handshake = loop.create_task(self._answer(sock, source))
         handshake.add_done_callback(lambda _: sock.close())
-        if evicted := self._lobby.enter(handshake, source):
-            self.switchboard.complain(self, evicted, "too many handshakes are pending")
+        if evicted := self._pending.enter(handshake, source):
+            self.manager.reject(self, evicted, "too many handshakes are pending")
 
     async def _answer(self, sock: socket.socket, source: str) -> None:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 hello = await _receive(sock)
-                generation = self._daemon.node.generation
-                listener = Listener(
-                    self._daemon.key, hello, lambda theirs: self.switchboard.greet(self, theirs)
-                )
-                self._lobby.has_spoken()
+                generation = self.manager.node.generation
+                listener = Listener(self.manager.key, hello, partial(self.manager.greet, self))
+                self._pending.has_spoken()
                 await asyncio.get_running_loop().sock_sendall(sock, listener.welcome)
                 agreement = listener.finish(await _receive(sock))
         except Refused as refusal:
             _refuse(sock, refusal)
-            self.switchboard.complain(self, source, str(refusal))
+            self.manager.reject(self, source, str(refusal))
         except TimeoutError:
-            self.switchboard.complain(self, source, f"no handshake within {HANDSHAKE_TIMEOUT:g} s")
+            self.manager.reject(self, source, f"no handshake within {HANDSHAKE_TIMEOUT:g} s")
         except OSError:
             pass  # a health check, or a peer that no longer needs this link
         else:
@@ -153,7 +151,7 @@ class TcpRail(Rail):
             await loop.sock_connect(sock, (call.target.address, call.target.port))
             if sock.getsockname() == sock.getpeername():  # TCP does that if nothing listens on a local port
                 raise ConnectionRefusedError
-            dialler = Dialler(self._daemon.key, call.greeting)
+            dialler = Dialler(self.manager.key, call.greeting)
             await loop.sock_sendall(sock, dialler.hello)
             try:
                 agreement, proof = dialler.finish(await _receive(sock))
@@ -167,12 +165,12 @@ class TcpRail(Rail):
 
     def _admit(self, sock: socket.socket, agreement: Agreement, generation: int) -> None:
         if is_introduction(agreement.ours):
-            self.switchboard.admit(self, agreement, None, generation)
+            self.manager.admit(self, agreement, None, generation)
             return
         owned = socket.socket(fileno=sock.detach())  # the handshake closes `sock`, however it ends
         owned.setblocking(False)
-        link = TcpLink(owned, self._daemon.pump)
-        if not self.switchboard.admit(self, agreement, link, generation):
+        link = TcpLink(owned, self.manager.pump)
+        if not self.manager.admit(self, agreement, link, generation):
             link.start()
 
 

@@ -105,7 +105,7 @@ class TcpLink(Link):
             self._send()
         try:
             if readable:
-                self._pump.favourite = self._events
+                self._pump.last_link = self._events
                 self._read()
         except OSError as error:
             self._break(error)
@@ -154,7 +154,7 @@ class _Events(Source):
     def ready(self, readable: bool, writable: bool) -> None:
         self._link.serve(readable, writable)
 
-    def glance(self) -> bool:
+    def try_read(self) -> bool:
         before = self._link.rx_bytes
         self._link.serve(True, False)
         return self._link.rx_bytes != before

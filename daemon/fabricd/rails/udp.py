@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-from fabric_core.config import RailConfig
-from fabric_core.datagram.wire import Route
 from fabric_core.limits import KIB, MIB
-from fabric_core.trunk.link import Link
-from fabric_core.wire.handshake import Agreement, Greeting
 from fabricd.rails import datagrams, nics, udp_socket
-from fabricd.rails.base import Call, Rail, Switchboard, is_introduction
+from fabricd.rails.base import Call, Rail
 from fabricd.rails.udp_wire import UdpWire
 
 AMPLE_INTAKE: Final = 1 * MIB
@@ -18,12 +14,8 @@ AMPLE_INTAKE: Final = 1 * MIB
 
 class UdpRail(Rail):
     introduces = True
-
-    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
-        super().__init__(config, switchboard)
-        self._daemon = switchboard.daemon
-        self._nic: nics.Nic
-        self._wire: UdpWire
+    _nic: nics.Nic  # these two while it is open
+    _wire: UdpWire
 
     def open(self) -> None:
         nic = nics.locate(self.config)
@@ -31,7 +23,8 @@ class UdpRail(Rail):
             sock = udp_socket.open_socket(nic, self.config.port)
         except OSError as error:
             raise nics.bind_failure(error, self.config, nic) from None
-        self._wire = UdpWire(sock, self._daemon.pump, self._daemon.key, self, self.config.priority)
+        host = datagrams.HubHost(self)
+        self._wire = UdpWire(sock, self.manager.pump, self.manager.key, host, self.config.priority)
         self._follow(nic)
         self.advert = self.describe(nic.address, sock.getsockname()[1], nic.prefix, nic=nic.name)
         if self._wire.intake < AMPLE_INTAKE:
@@ -71,18 +64,3 @@ class UdpRail(Rail):
             "stray_datagrams": hub.strays,
             "paths": paths,
         }
-
-    # The hub's host.
-
-    def greet(self, theirs: Greeting) -> Greeting:
-        return self.switchboard.greet(self, theirs)
-
-    def generation(self) -> int:
-        return self._daemon.node.generation
-
-    def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
-        objection = self.switchboard.admit(self, agreement, link, generation)
-        return "" if is_introduction(agreement.ours) else objection
-
-    def refused(self, route: Route, reason: str) -> None:
-        self.switchboard.complain(self, route.label, reason)

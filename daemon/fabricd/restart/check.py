@@ -1,7 +1,7 @@
 """Whether this code and config could take over from a running daemon. It runs in a child of that daemon.
 
 The two may be of any two releases, so what passes between them can only ever gain optional fields:
-`Incumbent` as JSON on stdin, and then the config's text on stdout or one line of refusal on stderr.
+`RunningDaemon` as JSON on stdin, and then the config's text on stdout or one line of refusal on stderr.
 """
 
 import contextlib
@@ -16,18 +16,18 @@ import msgspec
 from fabric_core.config import VERBS_KINDS, Config
 from fabric_core.limits import OLDEST_WIRE_VERSION, RING_VERSION, STATE_VERSION, WIRE_VERSION
 from fabricd import metrics
+from fabricd.environment import load_setup
 from fabricd.errors import StartupError
 from fabricd.keys import load_key
 from fabricd.rails import nics
 from fabricd.rails.base import FOUND_KINDS, PortTaken, RailDown, rail_class
 from fabricd.rails.discovery import find_rails
-from fabricd.surroundings import load_setup
 
 OPTION: Final = "--check-takeover"
 COLD_START: Final = "Stop the daemon and start it anew, once its jobs have ended"
 
 
-class Incumbent(msgspec.Struct):
+class RunningDaemon(msgspec.Struct):
     """The running daemon."""
 
     node: str
@@ -40,14 +40,14 @@ class Incumbent(msgspec.Struct):
     metrics_port: int | None
 
 
-def check_takeover(config_path: Path | None, incumbent: Incumbent) -> str:
+def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
     """Returns the text of the config. Raises `StartupError`."""
-    _check_formats(incumbent)
-    setup = load_setup(config_path, None, incumbent.socket if incumbent.activated else None)
-    if setup.node != incumbent.node:
-        raise StartupError(f'`node` would change from "{incumbent.node}" to "{setup.node}". {COLD_START}')
-    if os.path.realpath(setup.socket) != os.path.realpath(incumbent.socket):
-        raise StartupError(f"`socket` would change from {incumbent.socket} to {setup.socket}. {COLD_START}")
+    _check_formats(running)
+    setup = load_setup(config_path, None, running.socket if running.activated else None)
+    if setup.node != running.node:
+        raise StartupError(f'`node` would change from "{running.node}" to "{setup.node}". {COLD_START}')
+    if os.path.realpath(setup.socket) != os.path.realpath(running.socket):
+        raise StartupError(f"`socket` would change from {running.socket} to {setup.socket}. {COLD_START}")
     config = setup.config
     load_key(config)
     for kind in {*FOUND_KINDS, *(rail.kind for rail in config.rails)}:
@@ -55,32 +55,32 @@ def check_takeover(config_path: Path | None, incumbent: Incumbent) -> str:
     with contextlib.ExitStack() as taken:  # so that a rail which wants the metrics' port finds it in use
         if config.metrics is not None:
             importlib.import_module("fabricd.metrics.families")
-            held = config.metrics.port == incumbent.metrics_port
+            held = config.metrics.port == running.metrics_port
             taken.enter_context(metrics.listen(config.metrics._replace(port=0) if held else config.metrics))
         with contextlib.suppress(RailDown):
-            _check_ports(config, incumbent)
+            _check_ports(config, running)
     return setup.text
 
 
-def _check_formats(incumbent: Incumbent) -> None:
-    if incumbent.state_version != STATE_VERSION:
+def _check_formats(running: RunningDaemon) -> None:
+    if running.state_version != STATE_VERSION:
         raise StartupError(
-            f"the running daemon saves its state in format {incumbent.state_version}, and the installed "
+            f"the running daemon saves its state in format {running.state_version}, and the installed "
             f"release reads format {STATE_VERSION}. {COLD_START}"
         )
-    if incumbent.ring_version not in (None, RING_VERSION):
+    if running.ring_version not in (None, RING_VERSION):
         raise StartupError(
-            f"the open endpoints use shared-memory format {incumbent.ring_version}, and the installed "
+            f"the open endpoints use shared-memory format {running.ring_version}, and the installed "
             f"release uses format {RING_VERSION}. Restart when none is open"
         )
-    if incumbent.wire_version and not OLDEST_WIRE_VERSION <= incumbent.wire_version <= WIRE_VERSION:
+    if running.wire_version and not OLDEST_WIRE_VERSION <= running.wire_version <= WIRE_VERSION:
         raise StartupError(
-            f"the installed release does not speak version {incumbent.wire_version} of the protocol, "
+            f"the installed release does not speak version {running.wire_version} of the protocol, "
             f"which the peers use. {COLD_START}"
         )
 
 
-def _check_ports(config: Config, incumbent: Incumbent) -> None:
+def _check_ports(config: Config, running: RunningDaemon) -> None:
     rails = [rail for rail in config.rails if rail.kind not in VERBS_KINDS]
     if all(rail.kind in VERBS_KINDS for rail in config.rails) and (config.port or config.key_file):
         rails = find_rails(config, nics.list_nics(), ())
@@ -96,7 +96,7 @@ def _check_ports(config: Config, incumbent: Incumbent) -> None:
                 f'rails "{owner}" and "{rail.name}" would both use {rail.kind} port {rail.port} of '
                 f'{nic.address}. Give one of them another "port"'
             )
-        if place in incumbent.rails:
+        if place in running.rails:
             continue
         stream = rail.kind == "tcp"
         with socket.socket(nic.family, socket.SOCK_STREAM if stream else socket.SOCK_DGRAM) as probe:

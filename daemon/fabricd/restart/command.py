@@ -9,22 +9,22 @@ import signal
 import subprocess
 import sys
 import time
-from typing import IO, TYPE_CHECKING, Final
+from typing import IO, Final
 
 import msgspec
 
+from fabric_core.config import Config
 from fabric_core.control import Body
 from fabric_core.limits import RING_VERSION, STATE_VERSION, WIRE_VERSION
 from fabric_core.release import VERSION
 from fabricd import systemd
-from fabricd.entry import STOP_SIGNALS
+from fabricd.clients import Clients
 from fabricd.errors import Refusal
-from fabricd.restart.check import OPTION, Incumbent
+from fabricd.network import Network
+from fabricd.restart.check import OPTION, RunningDaemon
 from fabricd.restart.handover import capture, execute
-from fabricd.server import Caller
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.server import Caller, Server
+from fabricd.signals import STOP_SIGNALS
 
 CHECK_TIMEOUT: Final = 60.0
 REJOIN_TIMEOUT: Final = 3.0  # how long the answer waits for the peers to be as they were
@@ -48,9 +48,23 @@ def _text(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-class _Restart:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+class Restart:
+    def __init__(
+        self,
+        config: Config,
+        server: Server,
+        clients: Clients,
+        network: Network,
+        stopping: asyncio.Event,
+        restarts: int,
+    ) -> None:
+        self._config = config
+        self._server = server
+        self._clients = clients
+        self._network = network
+        self._stopping = stopping
+        self._restarts = restarts
+        self._node = network.node
         self._command = _own_command()
         self._alone = asyncio.Lock()  # a request that waits here is served by the next daemon
 
@@ -72,40 +86,38 @@ class _Restart:
         while (late := set(request["peers"]) - set(self._peers_up())) and time.monotonic() < deadline:
             await asyncio.sleep(POLL)
         return {
-            "node": self._daemon.node.name,
+            "node": self._node.name,
             "pid": os.getpid(),
             "version": VERSION,
             "previous_version": request["version"],
-            "endpoints": len(self._daemon.clients.by_caller),
+            "endpoints": len(self._clients.by_caller),
             "seconds": time.monotonic() - request["since"],
             "late_peers": sorted(late),
         }
 
     def _peers_up(self) -> list[str]:
-        return [peer["node"] for peer in self._daemon.network.report()["peers"] if peer["state"] == "up"]
+        return [peer["node"] for peer in self._network.report()["peers"] if peer["state"] == "up"]
 
     def _has_peers(self) -> bool:
-        node = self._daemon.node
-        return any(peer.joined for peer in node.peers.values() if peer.name != node.name)
+        return any(peer.joined for peer in self._node.peers.values() if peer.name != self._node.name)
 
-    def _incumbent(self) -> Incumbent:
-        daemon = self._daemon
-        adverts = [rail.advert for rail in daemon.network.local.rails.values() if not rail.failure]
-        return Incumbent(
-            daemon.node.name,
-            daemon.socket_file.path,
-            daemon.socket_file.lock is None,
+    def _describe(self) -> RunningDaemon:
+        adverts = [rail.advert for rail in self._network.local.rails.values() if not rail.failure]
+        return RunningDaemon(
+            self._node.name,
+            self._server.socket_file.path,
+            self._server.socket_file.lock is None,
             STATE_VERSION,
-            RING_VERSION if daemon.clients.by_caller else None,
+            RING_VERSION if self._clients.by_caller else None,
             WIRE_VERSION if self._has_peers() else None,
             [(advert.kind, advert.address, advert.port) for advert in adverts],
-            daemon.config.metrics.port if daemon.config.metrics else None,
+            self._config.metrics.port if self._config.metrics else None,
         )
 
     async def _check(self) -> str:
         """Returns the new config's text. Messages flow meanwhile."""
         with _scratch() as question, _scratch() as answer, _scratch() as errors:
-            question.write(msgspec.json.encode(self._incumbent()))
+            question.write(msgspec.json.encode(self._describe()))
             question.seek(0)
             # Unlike the loop's own way, this does not copy the daemon's page tables.
             child = subprocess.Popen([*self._command, OPTION], stdin=question, stdout=answer, stderr=errors)
@@ -127,36 +139,29 @@ class _Restart:
 
     def _check_pause(self, loading: float) -> None:
         """The new daemon will take about as long to load as its check has."""
-        timeout = self._daemon.config.peer_timeout
-        if loading > timeout and self._has_peers() and self._daemon.clients.by_caller:
+        timeout = self._config.peer_timeout
+        if loading > timeout and self._has_peers() and self._clients.by_caller:
             raise Refusal(
                 f"the new daemon takes {loading:.2f} s to load, so with a peer_timeout of {timeout:g} s its "
                 "peers would give it up. Try when the node is less busy, or use --force"
             )
 
     async def _leave(self, caller: Caller, config: str) -> None:
-        daemon = self._daemon
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # one that comes now waits for the new daemon
         try:
             await asyncio.sleep(POLL)  # and one that has just come is heard
-            if daemon.stopping.is_set():
+            if self._stopping.is_set():
                 raise Refusal("it is stopping")
             log.info("restarting in place, for uid %d", caller.uid)
             since, peers = time.monotonic(), self._peers_up()
             caller.serving = {"op": "restarted", "version": VERSION, "since": since, "peers": peers}
             systemd.notify("RELOADING=1", f"MONOTONIC_USEC={int(since * 1e6)}", "WATCHDOG=1")
-            daemon.pump.flush()
-            await daemon.network.stop()
+            self._network.stop()
             try:
-                execute(self._command, capture(daemon, config))
+                handover = capture(config, self._server, self._clients, self._network, self._restarts)
+                execute(self._command, handover)
             finally:  # reached only if that has failed
-                await daemon.network.start()
+                self._network.start(cold=False)
                 systemd.notify("READY=1")
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-
-def install(daemon: Daemon) -> None:
-    restart = _Restart(daemon)
-    daemon.server.command("restart", restart.restart, privileged=True)
-    daemon.server.command("restarted", restart.restarted, privileged=True)

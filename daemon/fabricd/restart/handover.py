@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import msgspec
 
@@ -17,13 +17,11 @@ from fabric_core.native.system import clock
 from fabric_core.node.node import Node
 from fabric_core.node.state import Settings
 from fabric_core.snapshot import SnapshotError, restore, snapshot
-from fabricd.clients import map_shared
+from fabricd.clients import Clients, map_shared
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile
-from fabricd.server import Caller
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.network import Network
+from fabricd.server import Caller, Server
 
 VARIABLE: Final = "FABRICD_HANDOVER"  # holds the memfd's number
 
@@ -52,7 +50,7 @@ class Handover(msgspec.Struct):
     listener: int
     lock: int | None
     connections: list[Connection]
-    deputies: dict[int, int]
+    children: dict[int, int] = msgspec.field(name="deputies")
     node: bytes
     network: dict[str, Any]
     restarts: int
@@ -81,7 +79,7 @@ class Handover(msgspec.Struct):
         except SnapshotError as error:
             raise StartupError(f"cannot take over from the last daemon: {error}") from None
 
-    def restore_callers(self, daemon: Daemon) -> list[Caller]:
+    def restore_callers(self, server: Server, clients: Clients) -> list[Caller]:
         """Call it before the pump's first pass. The server has yet to `adopt` them."""
         callers = []
         for connection in self.connections:
@@ -89,34 +87,34 @@ class Handover(msgspec.Struct):
             caller.uid, caller.serving, caller.unsent = connection.uid, connection.serving, connection.unsent
             caller.unpacker.feed(connection.unread)
             if endpoint := connection.endpoint:
-                mailbox = daemon.node.home.mailboxes[endpoint.life]
-                daemon.clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
+                mailbox = clients.node.home.mailboxes[endpoint.life]
+                clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
             callers.append(caller)
-        for pid, uid in self.deputies.items():  # still our children, but whatever awaited them has gone
-            daemon.server.deputise(pid, uid, partial(os.waitpid, pid, 0))
+        for pid, uid in self.children.items():  # still our children, but whatever awaited them has gone
+            server.run_as(pid, uid, partial(os.waitpid, pid, 0))
         return callers
 
 
-def capture(daemon: Daemon, config: str) -> Handover:
+def capture(config: str, server: Server, clients: Clients, network: Network, restarts: int) -> Handover:
     """It is good only until the event loop runs again."""
-    node = snapshot(daemon.node)
-    daemon.clients.close_freed()
+    node = snapshot(clients.node)
+    clients.close_freed()
     return Handover(
         STATE_VERSION,
         config,
-        daemon.socket_file.path,
-        daemon.socket_file.socket.fileno(),
-        daemon.socket_file.lock,
-        [_connection(daemon, caller) for caller in daemon.server.callers],
-        daemon.server.deputies,
+        server.socket_file.path,
+        server.socket_file.socket.fileno(),
+        server.socket_file.lock,
+        [_connection(clients, caller) for caller in server.callers],
+        server.children,
         node,
-        daemon.network.snapshot(),
-        daemon.restarts + 1,
+        network.snapshot(),
+        restarts + 1,
     )
 
 
-def _connection(daemon: Daemon, caller: Caller) -> Connection:
-    client = daemon.clients.by_caller.get(caller)
+def _connection(clients: Clients, caller: Caller) -> Connection:
+    client = clients.by_caller.get(caller)
     endpoint = Endpoint(client.mailbox.life, client.bells, client.memfds) if client else None
     unread = bytes(caller.unpacker.buffer)
     return Connection(caller.socket.fileno(), caller.uid, unread, caller.serving, caller.unsent, endpoint)

@@ -14,7 +14,8 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import Annotated
 
 import msgspec
 
@@ -23,13 +24,11 @@ from fabric_core.native.memory import borrow
 from fabric_core.rc.constants import GREETING
 from fabric_core.rc.link import RcLink
 from fabric_core.wire.handshake import PREFIX, Agreement, Dialler, Listener, Name, Refused, body_length
+from fabricd.notes import Notes
 from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, RailDown
 from fabricd.rails.verbs.ports import Address
-from fabricd.rails.verbs.rail import read_detail
-from fabricd.rails.verbs.rc_pairs import Keeper, QueuePair
-
-if TYPE_CHECKING:
-    from fabricd.rails.verbs.rc import RcRail
+from fabricd.rails.verbs.rail import VerbsRail, read_detail
+from fabricd.rails.verbs.rc_pairs import PairOwner, Pairs, QueuePair
 
 Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
@@ -54,10 +53,22 @@ class Close(Signal):
     reason: str
 
 
-class Connection(Keeper):
+def send_signal(notes: Notes, peer: str, their_rail: str, signal: Signal) -> None:
+    notes.send(peer, f"rc {their_rail}", msgspec.to_builtins(signal))
+
+
+class Connection(PairOwner):
     """One end of a pair, from its first note to its last."""
 
-    def __init__(self, rail: RcRail, peer: str, their_rail: str) -> None:
+    def __init__(
+        self,
+        rail: VerbsRail,
+        pairs: Pairs,
+        peer: str,
+        their_rail: str,
+        joined: Callable[[Connection], None],
+        ended: Callable[[Connection, str], None],
+    ) -> None:
         self.peer = peer
         self.their_rail = their_rail
         self.attempt = 0
@@ -67,9 +78,11 @@ class Connection(Keeper):
         self.load = 0  # the link's, at the last look
         self.used_at = self.busy_at = time.monotonic()
         self._rail = rail
-        self._pairs = rail.pairs
-        self._daemon = rail.switchboard.daemon
-        self._generation = self._daemon.node.generation
+        self._pairs = pairs
+        self._on_joined = joined
+        self._on_ended = ended
+        self._manager = rail.manager
+        self._generation = self._manager.node.generation
         self._pair: QueuePair | None = None
         self._task: asyncio.Task[None] | None = None
         self._heard = b""
@@ -99,7 +112,7 @@ class Connection(Keeper):
             reason = self.link.failure
         elif self._pair is not None:
             self._pair.stop()
-        asyncio.get_running_loop().call_soon(self._rail.ended, self, reason)
+        asyncio.get_running_loop().call_soon(self._on_ended, self, reason)
 
     def heard(self, greeting: bytes) -> None:
         self._heard += greeting
@@ -127,11 +140,11 @@ class Connection(Keeper):
         await device.neighbours.find(hop)  # first, so that a dead path costs the peer nothing
         pair = self._pair = self._pairs.make(self)
         request = Open(self._rail.name, self.attempt, device.address, pair.number, pair.first_psn)
-        self._rail.signal(self.peer, self.their_rail, request)
+        send_signal(self._manager.notes, self.peer, self.their_rail, request)
         accepted = await answer
         await device.neighbours.find(hop)  # again, since the answer may have taken seconds
         pair.connect(hop, theirs, accepted.pair, accepted.first_psn)
-        dialler = Dialler(self._daemon.key, call.greeting)
+        dialler = Dialler(self._manager.key, call.greeting)
 
         def welcomed(welcome: bytes) -> None:
             agreement, proof = dialler.finish(welcome)
@@ -149,12 +162,11 @@ class Connection(Keeper):
         pair = self._pair = self._pairs.make(self)
         pair.connect(hop, request.address, request.pair, request.first_psn)
         answer = Accept(self._rail.name, self.attempt, pair.number, pair.first_psn)
-        self._rail.signal(self.peer, self.their_rail, answer)
+        send_signal(self._manager.notes, self.peer, self.their_rail, answer)
 
     def _hello(self, hello: bytes) -> None:
-        rail = self._rail
-        self._generation = self._daemon.node.generation
-        listener = Listener(self._daemon.key, hello, lambda theirs: rail.switchboard.greet(rail, theirs))
+        self._generation = self._manager.node.generation
+        listener = Listener(self._manager.key, hello, partial(self._manager.greet, self._rail))
         self._expecting = lambda proof: self._admit(listener.finish(proof))
         self._say(listener.welcome)
 
@@ -172,6 +184,6 @@ class Connection(Keeper):
         link = self.link = self._pair.link = RcLink(
             self._pair, self._pairs.pins, rail.name, 0, rail.config.priority
         )
-        if not rail.switchboard.admit(rail, agreement, link, self._generation):
+        if not self._manager.admit(rail, agreement, link, self._generation):
             self.used_at = self.busy_at = time.monotonic()
-            rail.joined(self)
+            self._on_joined(self)

@@ -56,7 +56,7 @@ class Device:
         self.failure = ""
         self._config = config
         self._changed = changed
-        self._unflushed = False
+        self._event_seen = False
         with contextlib.ExitStack() as cleanup, library.trying(f"open {port}"):
             self.context, events = library.with_event_fd(lambda: verbs.Context(name=port.device))
             cleanup.callback(self.destroy, self.context)
@@ -89,8 +89,8 @@ class Device:
 
     def check(self) -> None:
         """Raises `RailDown` if the port no longer works as it did when it was opened."""
-        if self._unflushed:
-            self._unflushed = False
+        if self._event_seen:
+            self._event_seen = False
             port = self.place.port
             ours = [other for other in ports.list_ports() if other[:2] == port[:2]]
             if not ours:
@@ -181,5 +181,5 @@ class Device:
             self.fail(f"{self.place.port.device} reported a fatal error (event {int(kind)})")
         elif kind not in (verbs.IBV_EVENT_QP_LAST_WQE_REACHED, verbs.IBV_EVENT_COMM_EST):
             # pyverbs does not say which port an event is about, so ours is looked at again.
-            self._unflushed = True
+            self._event_seen = True
             self._changed()

@@ -74,7 +74,7 @@ class Poster:
             queue_pair.post_send(self._chain[count - 1][0])
 
 
-class Intake:
+class ReceiveBuffers:
     """The `count` buffers of a receive queue. Each group is posted again as its last one is finished with."""
 
     def __init__(self, device: Device, count: int, size: int) -> None:

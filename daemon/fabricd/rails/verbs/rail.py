@@ -3,13 +3,13 @@
 import asyncio
 import functools
 from abc import abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Container, Coroutine
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from fabric_core.config import RailConfig
-from fabricd.rails.base import Rail, RailDown, Switchboard
+from fabric_core.config import Config, RailConfig
+from fabricd.rails.base import ConnectionManager, Rail, RailDown
 from fabricd.rails.nics import list_nics
 from fabricd.rails.verbs import library, ports
 from fabricd.rails.verbs.device import Device
@@ -47,16 +47,16 @@ class VerbsRail(Rail):
     kind: ClassVar[str]
     device: Device  # while it is open
 
-    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
-        super().__init__(config, switchboard)
+    def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
+        super().__init__(config, manager)
         self.is_open = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @classmethod
-    def find(cls, switchboard: Switchboard) -> list[RailConfig]:
+    def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
         try:
             found = _usable_ports(RailConfig(name=cls.kind))
-            if switchboard.daemon.config.key_file is None:
+            if config.key_file is None:
                 raise RailDown('it reaches beyond loopback, which needs a "key_file"')
             library.load()
         except RailDown as reason:
@@ -126,7 +126,7 @@ class VerbsRail(Rail):
         *others, last = _usable_ports(self.config)
         for port in others:
             try:
-                return Device(self.config, port, self.switchboard.review)
+                return Device(self.config, port, self.manager.review)
             except RailDown:
                 continue  # the address or interface in the config may be another port's
-        return Device(self.config, last, self.switchboard.review)
+        return Device(self.config, last, self.manager.review)

@@ -12,8 +12,8 @@ from fabric_core.datagram.packet import printable
 from fabric_core.native.memory import Memory
 from fabric_core.rc.constants import BUSY
 from fabric_core.rc.demand import Demand, prefer_pairs
-from fabricd.rails.base import IDLE, Call, Switchboard
-from fabricd.rails.verbs.connection import Accept, Close, Connection, Open, Signal
+from fabricd.rails.base import IDLE, Call, ConnectionManager
+from fabricd.rails.verbs.connection import Accept, Close, Connection, Open, send_signal
 from fabricd.rails.verbs.device import depth_scale
 from fabricd.rails.verbs.rail import VerbsRail, shared_poster
 from fabricd.rails.verbs.rc_pairs import Pairs
@@ -34,19 +34,19 @@ class RcRail(VerbsRail):
     on_demand = True
     pairs: Pairs  # while it is open
 
-    def __init__(self, config: RailConfig, switchboard: Switchboard) -> None:
-        super().__init__(config, switchboard)
-        self._node = switchboard.daemon.node
+    def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
+        super().__init__(config, manager)
+        self._node = manager.node
         self._connections: dict[End, Connection] = {}
         self._failures: Counter[End] = Counter()  # in a row, of the pairs to be rebuilt
         self._demands: dict[str, Demand] = {}
         self._retries: dict[End, asyncio.TimerHandle] = {}
         self._sweeper: asyncio.TimerHandle | None = None
         self._read_bytes = 0  # by the links that have ended
-        switchboard.daemon.notes.on(f"rc {self.name}", self._note_arrived)
+        manager.notes.on(f"rc {self.name}", self._note_arrived)
 
     def start(self) -> dict[str, int]:
-        config, pump = self.config, self.switchboard.daemon.pump
+        config, pump = self.config, self.manager.pump
         self.pairs = Pairs(
             self.device, pump, shared_poster(), depth_scale(), config.max_pairs, config.max_registered
         )
@@ -61,7 +61,7 @@ class RcRail(VerbsRail):
 
     def peer_ready(self, peer: str) -> None:
         if peer not in self._demands:
-            configured = self.switchboard.daemon.config.rails
+            configured = self.manager.config.rails
             # With no `ud` rail, nothing else would carry a quiet peer's messages over RDMA.
             threshold = BUSY if self.config.found or any(rail.kind == "ud" for rail in configured) else 1
             loop = asyncio.get_running_loop()
@@ -99,16 +99,13 @@ class RcRail(VerbsRail):
 
     # For its connections.
 
-    def signal(self, peer: str, their_rail: str, signal: Signal) -> None:
-        self.switchboard.daemon.notes.send(peer, f"rc {their_rail}", msgspec.to_builtins(signal))
-
-    def joined(self, connection: Connection) -> None:
+    def _joined(self, connection: Connection) -> None:
         self._failures.pop((connection.peer, connection.their_rail), None)
         prefer_pairs(self._node.peers[connection.peer].trunk.links)
 
-    def ended(self, connection: Connection, reason: str) -> None:
+    def _ended(self, connection: Connection, reason: str) -> None:
         peer, their_rail = end = connection.peer, connection.their_rail
-        self.signal(peer, their_rail, Close(self.name, connection.attempt, reason))
+        send_signal(self.manager.notes, peer, their_rail, Close(self.name, connection.attempt, reason))
         if connection.link is not None:
             self._read_bytes += connection.link.read_bytes
             prefer_pairs(self._node.peers[peer].trunk.links)
@@ -116,7 +113,7 @@ class RcRail(VerbsRail):
             return
         del self._connections[end]
         if connection.link is None and (call := self._call(end)):
-            self.switchboard.call_failed(self, call, reason)
+            self.manager.call_failed(self, call, reason)
         if reason == IDLE:
             self._failures.pop(end, None)
         elif end not in self._retries:
@@ -133,7 +130,7 @@ class RcRail(VerbsRail):
             meters.remove(demand)
 
     def _calls(self, peer: str) -> list[Call]:
-        return self.switchboard.calls(self, peer) if peer in self._demands else []
+        return self.manager.calls(self, peer) if peer in self._demands else []
 
     def _call(self, end: End) -> Call | None:
         return next((call for call in self._calls(end[0]) if call.target.name == end[1]), None)
@@ -156,10 +153,10 @@ class RcRail(VerbsRail):
             self._add(end).dial(call)
         else:
             self._failures.pop(end, None)
-            self.switchboard.call_failed(self, call, IDLE)
+            self.manager.call_failed(self, call, IDLE)
 
     def _add(self, end: End) -> Connection:
-        connection = self._connections[end] = Connection(self, *end)
+        connection = self._connections[end] = Connection(self, self.pairs, *end, self._joined, self._ended)
         if self._sweeper is None:
             self._sweep()
         return connection
@@ -168,7 +165,7 @@ class RcRail(VerbsRail):
         try:
             signal = msgspec.convert(body, Open | Accept | Close)
         except msgspec.ValidationError:
-            self.switchboard.complain(self, f"node {peer}", "a malformed note")
+            self.manager.reject(self, f"node {peer}", "a malformed note")
             return
         connection = self._connections.get((peer, signal.rail))
         if isinstance(signal, Open):
@@ -190,7 +187,7 @@ class RcRail(VerbsRail):
             self._add((peer, request.rail)).accept(request)
         else:
             reason = IDLE if self.is_open else f"rail {self.name} is down"
-            self.signal(peer, request.rail, Close(self.name, request.attempt, reason))
+            send_signal(self.manager.notes, peer, request.rail, Close(self.name, request.attempt, reason))
 
     # Closing.
 

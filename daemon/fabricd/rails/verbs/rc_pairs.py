@@ -19,7 +19,7 @@ from fabricd.pump import Pump
 from fabricd.rails.base import RailDown
 from fabricd.rails.verbs.device import Block
 from fabricd.rails.verbs.ports import MTUS
-from fabricd.rails.verbs.queues import READ, RECEIVE, SEND, Completions, Handler, Intake, Poster, Work
+from fabricd.rails.verbs.queues import READ, RECEIVE, SEND, Completions, Handler, Poster, ReceiveBuffers, Work
 from fabricd.rails.verbs.rail import describe_failure
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ FLUSH_WAIT: Final = 0.05  # seconds
 LINGER: Final = 0.25
 
 
-class Keeper:
+class PairOwner:
     """What a queue pair tells the connection that it belongs to."""
 
     def heard(self, greeting: bytes) -> None:
@@ -70,7 +70,7 @@ class Domain(Registrar):
 
 
 class QueuePair(Pair):
-    def __init__(self, pairs: Pairs, block: Block, keeper: Keeper) -> None:
+    def __init__(self, pairs: Pairs, block: Block, owner: PairOwner) -> None:
         device = pairs.device
         queue = pairs.completions.queue
         self.raw: Any = None
@@ -83,7 +83,7 @@ class QueuePair(Pair):
         self.stopped = False
         self.touched = False
         self._pairs = pairs
-        self._keeper = keeper
+        self._owner = owner
         self._works: Fifo[Work] = Fifo()
         self._reads = 0
 
@@ -122,7 +122,7 @@ class QueuePair(Pair):
             try:
                 self._pairs.poster.post(self.raw, self._works)
             except self._pairs.device.verbs.PyverbsError as error:
-                self._keeper.end(f"the queue pair takes no work: {error}")
+                self._owner.end(f"the queue pair takes no work: {error}")
 
     def stop(self) -> None:
         if self.stopped:
@@ -140,7 +140,7 @@ class QueuePair(Pair):
         if not quiet:
             self._pairs.device.destroy(self.raw)
         self._pairs.retire(self)
-        self._keeper.end("")
+        self._owner.end("")
 
     def _await_flush(self) -> bool:
         """A READ can write until it has completed, even on a pair in error."""
@@ -159,7 +159,7 @@ class QueuePair(Pair):
     def complete(self, completion: Any, ticket: int, buffers: Memory) -> None:
         self._reads -= ticket == READ
         if completion.status:
-            self._keeper.end(f"the queue pair has failed: {describe_failure(completion)}")
+            self._owner.end(f"the queue pair has failed: {describe_failure(completion)}")
             return
         link = self.link
         try:
@@ -172,12 +172,12 @@ class QueuePair(Pair):
             else:
                 link.receive(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
         except ProtocolError as error:
-            self._keeper.end(f"the peer broke the protocol: {error}")
+            self._owner.end(f"the peer broke the protocol: {error}")
 
     def _hear(self, buffers: Memory, start: int, length: int) -> None:
         if length <= WORD or buffers.get(start) != GREETING:
             raise ProtocolError("frames before the handshake")
-        self._keeper.heard(buffers.read(start + WORD, length - WORD))
+        self._owner.heard(buffers.read(start + WORD, length - WORD))
 
 
 class Pairs(Handler):
@@ -196,13 +196,13 @@ class Pairs(Handler):
         self._pairs: dict[int, QueuePair] = {}
         self._lingering: dict[QueuePair, asyncio.TimerHandle] = {}
         self._touched: Fifo[QueuePair] = Fifo()
-        self._intake = Intake(device, receives, SEND_SIZE)
+        self._receives = ReceiveBuffers(device, receives, SEND_SIZE)
         self.completions = Completions(device, pump, receives + 2 * self.most * DEPTH, self)
         self.shared: Any = verbs.SRQ(device.domain, verbs.SrqInitAttr(verbs.SrqAttr(max_wr=receives)))
         device.cleanup.callback(self._close)
-        self._intake.fill(self.shared)
+        self._receives.fill(self.shared)
 
-    def make(self, keeper: Keeper) -> QueuePair:
+    def make(self, owner: PairOwner) -> QueuePair:
         """Raises `RailDown` or a pyverbs error."""
         if len(self._lingering) >= self.most:
             self._destroy(next(iter(self._lingering)))
@@ -211,7 +211,7 @@ class Pairs(Handler):
         except RailDown:
             self.pins.shed()
             block = Block(self.device, PAIR_MEMORY)
-        pair = QueuePair(self, block, keeper)
+        pair = QueuePair(self, block, owner)
         self._pairs[pair.number] = pair
         return pair
 
@@ -225,9 +225,9 @@ class Pairs(Handler):
             if not pair.touched:
                 pair.touched = True
                 self._touched.push(pair)
-            pair.complete(completion, ticket, self._intake.memory)
+            pair.complete(completion, ticket, self._receives.memory)
         if ticket >= RECEIVE:
-            self._intake.recycle(ticket - RECEIVE)
+            self._receives.recycle(ticket - RECEIVE)
 
     def settle(self) -> None:
         while self._touched.count:

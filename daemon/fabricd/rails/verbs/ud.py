@@ -6,11 +6,7 @@ from typing import Annotated, Any, Final
 import msgspec
 
 from fabric_core.datagram.meeting import TIMEOUT
-from fabric_core.datagram.wire import Route
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, SECOND
-from fabric_core.rc.demand import prefer_pairs
-from fabric_core.trunk.link import Link
-from fabric_core.wire.handshake import Agreement, Greeting
 from fabricd.rails import datagrams
 from fabricd.rails.base import Call
 from fabricd.rails.verbs.device import depth_scale
@@ -31,10 +27,9 @@ class UdRail(VerbsRail):
     kind = "ud"
 
     def start(self) -> dict[str, int]:
-        daemon = self.switchboard.daemon
         self._callers: dict[Hop, tuple[Neighbour, float]] = {}  # the oldest first
-        self._wire = UdWire(self.device, daemon.pump, shared_poster(), depth_scale(), self._meet)
-        self._hub = self._wire.serve(daemon.key, self, self.config.priority)
+        self._wire = UdWire(self.device, self.manager.pump, shared_poster(), depth_scale(), self._meet)
+        self._hub = self._wire.serve(self.manager.key, datagrams.HubHost(self), self.config.priority)
         self.device.cleanup.callback(self._hub.close, f"rail {self.name} is down")
         return {"qpn": self._wire.number}
 
@@ -57,23 +52,6 @@ class UdRail(VerbsRail):
             "stray_datagrams": self._hub.strays,
         }
 
-    # The hub's host.
-
-    def greet(self, theirs: Greeting) -> Greeting:
-        return self.switchboard.greet(self, theirs)
-
-    def generation(self) -> int:
-        return self.switchboard.daemon.node.generation
-
-    def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
-        objection = self.switchboard.admit(self, agreement, link, generation)
-        if not objection:
-            prefer_pairs(self.switchboard.daemon.node.peers[agreement.theirs.standing.node].trunk.links)
-        return objection
-
-    def refused(self, route: Route, reason: str) -> None:
-        self.switchboard.complain(self, route.label, reason)
-
     # Address handles.
 
     def _meet(self, hop: Hop) -> Neighbour | None:
@@ -94,7 +72,7 @@ class UdRail(VerbsRail):
             await self._resolve(hop, neighbour)
         except OSError as error:
             self._callers.pop(hop, None)
-            self.switchboard.complain(self, str(hop), str(error))
+            self.manager.reject(self, str(hop), str(error))
 
     async def _resolve(self, hop: Hop, neighbour: Neighbour) -> None:
         device = self.device

@@ -12,7 +12,7 @@ from fabric_core.datagram.wire import Route, Wire
 from fabric_core.native.fifo import Fifo
 from fabricd.pump import Pump
 from fabricd.rails.verbs.ports import GRH
-from fabricd.rails.verbs.queues import RECEIVE, SEND, Completions, Handler, Intake, Poster, Work
+from fabricd.rails.verbs.queues import RECEIVE, SEND, Completions, Handler, Poster, ReceiveBuffers, Work
 from fabricd.rails.verbs.rail import describe_failure
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class UdWire(Wire):
         self._sending: Fifo[tuple[int, Any]] = Fifo()  # a buffer's index, or -1, and the handle in use
         self._unsignalled = 0
         self._arrival: Any = None
-        self._intake = Intake(device, scale * RECEIVES, RECEIVE_SIZE)
+        self._receives = ReceiveBuffers(device, scale * RECEIVES, RECEIVE_SIZE)
         self._completions = Completions(device, pump, self._depth + scale * RECEIVES, _Events(self))
         pair, inline = device.queue_pair(
             verbs.IBV_QPT_UD, self._completions.queue, self._depth, scale * RECEIVES
@@ -76,7 +76,7 @@ class UdWire(Wire):
         attributes = device.attributes()
         attributes.qkey = QKEY
         pair.to_rts(attributes)
-        self._intake.fill(pair)
+        self._receives.fill(pair)
 
     def serve(self, key: bytes, host: Host, priority: int) -> Hub:
         self.hub = Hub(self, key, host, priority)
@@ -92,7 +92,7 @@ class UdWire(Wire):
         arrival = self._arrival
         header = None
         if arrival.wc_flags & self._device.verbs.IBV_WC_GRH:
-            header = self._intake.memory.read((arrival.wr_id - RECEIVE) * RECEIVE_SIZE, GRH)
+            header = self._receives.memory.read((arrival.wr_id - RECEIVE) * RECEIVE_SIZE, GRH)
         hop = self._device.place.hop_back(header, arrival.slid)
         neighbour = self._meet(hop)
         return None if neighbour is None else UdRoute(hop, neighbour, arrival.src_qp, self.pool.size)
@@ -132,8 +132,8 @@ class UdWire(Wire):
                     self.pool.complete(index)
         elif self.hub is not None:
             self._arrival = completion
-            self.hub.receive(self._intake.memory, slot * RECEIVE_SIZE + GRH, completion.byte_len - GRH)
-            self._intake.recycle(slot)
+            self.hub.receive(self._receives.memory, slot * RECEIVE_SIZE + GRH, completion.byte_len - GRH)
+            self._receives.recycle(slot)
 
 
 class _Events(Handler):

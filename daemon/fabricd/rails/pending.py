@@ -7,43 +7,43 @@ from collections import Counter
 from fabric_core.limits import MAX_PENDING_HANDSHAKES
 
 
-class Lobby:
+class PendingHandshakes:
     """A bounded set of pending handshakes. A newcomer always gets in, and the least promising one leaves."""
 
     def __init__(self, share: int) -> None:
-        """`share` is how many lobbies the daemon has: together they leave it most of its descriptors."""
+        """`share` is how many of these the daemon has: together they leave it most of its descriptors."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._capacity = max(min(MAX_PENDING_HANDSHAKES, descriptors // 4 // share), 2)
-        self._guests: dict[asyncio.Task[None], str] = {}  # with the address of each, oldest first
+        self._handshakes: dict[asyncio.Task[None], str] = {}  # with the address of each, oldest first
         self._spoken: set[asyncio.Task[None]] = set()
 
     def enter(self, handshake: asyncio.Task[None], source: str) -> str:
-        """Returns the address of the guest that had to leave, if any."""
-        evicted = self.evict() if len(self._guests) >= self._capacity else ""
-        self._guests[handshake] = source
+        """Returns the address of the handshake that had to leave, if any."""
+        evicted = self.evict() if len(self._handshakes) >= self._capacity else ""
+        self._handshakes[handshake] = source
         handshake.add_done_callback(self._leave)
         return evicted
 
     def has_spoken(self) -> None:
         """The running handshake has sent a well-formed hello."""
-        if (handshake := asyncio.current_task()) in self._guests:
+        if (handshake := asyncio.current_task()) in self._handshakes:
             self._spoken.add(handshake)
 
     def evict(self) -> str:
         """End a handshake from the most crowded address: a silent one if there is any, and the oldest."""
-        if not self._guests:
+        if not self._handshakes:
             return ""
-        source = Counter(self._guests.values()).most_common(1)[0][0]
-        crowd = (guest for guest, address in self._guests.items() if address == source)
+        source = Counter(self._handshakes.values()).most_common(1)[0][0]
+        crowd = (task for task, address in self._handshakes.items() if address == source)
         handshake = min(crowd, key=self._spoken.__contains__)
         self._leave(handshake)
         handshake.cancel()
         return source
 
     def clear(self) -> None:
-        for handshake in self._guests:
+        for handshake in self._handshakes:
             handshake.cancel()
 
     def _leave(self, handshake: asyncio.Task[None]) -> None:
-        self._guests.pop(handshake, None)
+        self._handshakes.pop(handshake, None)
         self._spoken.discard(handshake)

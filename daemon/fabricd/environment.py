@@ -1,4 +1,4 @@
-"""What a daemon takes from its surroundings: its config, its name and the path of its socket."""
+"""What a daemon takes from its environment: its config, its name and the path of its socket."""
 
 from __future__ import annotations
 

@@ -6,56 +6,55 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from fabric_core.node.node import Node
 from fabricd.errors import Refusal
-
-if TYPE_CHECKING:
-    from fabricd.daemon import Daemon
+from fabricd.notes import Notes
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 
-async def wait_until_joined(daemon: Daemon, name: str, patience: float) -> None:
+async def wait_until_joined(node: Node, name: str, timeout: float) -> None:
     """Raises `Refusal`. An unlisted node is dialled only while one of the caller's endpoints names it."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(patience):
-            while name not in daemon.node.peers or not daemon.node.peers[name].joined:
+        async with asyncio.timeout(timeout):
+            while name not in node.peers or not node.peers[name].joined:
                 await asyncio.sleep(0.01)
             return
-    peer = daemon.node.peers.get(name)
+    peer = node.peers.get(name)
     raise Refusal(f'cannot reach node "{name}": {(peer and peer.failure) or "no answer"}')
 
 
-class Inquiry(Generic[Question, Answer]):
+class Rpc(Generic[Question, Answer]):
     """One kind of question: asks it of peers, and answers it for them."""
 
     def __init__(
         self,
-        daemon: Daemon,
+        notes: Notes,
         topic: str,
         kinds: tuple[type[Question], type[Answer]],
         answer: Callable[[str, Question], Answer],
     ) -> None:
-        self._daemon = daemon
+        self._notes = notes
         self._topic = topic
         self._kinds = kinds
         self._answer = answer
         self._waiting: dict[tuple[str, int], asyncio.Future[Answer]] = {}
-        daemon.notes.on(topic, self._hear)
+        notes.on(topic, self._hear)
 
-    async def ask(self, peer: str, question: Question, patience: float) -> Answer | None:
+    async def ask(self, peer: str, question: Question, timeout: float) -> Answer | None:
         """None if the peer stays silent."""
-        if peer == self._daemon.node.name:
+        if peer == self._notes.node.name:
             return self._answer(peer, question)
         key = peer, random.getrandbits(63)  # a count would start again after a restart
         self._waiting[key] = asyncio.get_running_loop().create_future()
         try:
-            self._daemon.notes.send(peer, self._topic, [key[1], True, question])
-            async with asyncio.timeout(patience):
+            self._notes.send(peer, self._topic, [key[1], True, question])
+            async with asyncio.timeout(timeout):
                 return await self._waiting[key]
         except TimeoutError:
             return None
@@ -66,6 +65,6 @@ class Inquiry(Generic[Question, Answer]):
         number, is_question, content = msgspec.convert(body, tuple[int, bool, Any])
         if is_question:
             answer = self._answer(peer, msgspec.convert(content, self._kinds[0]))
-            self._daemon.notes.send(peer, self._topic, [number, False, answer])
+            self._notes.send(peer, self._topic, [number, False, answer])
         elif (future := self._waiting.get((peer, number))) and not future.done():
             future.set_result(msgspec.convert(content, self._kinds[1]))

@@ -10,7 +10,7 @@ LINES_PER_PERIOD: Final = 10
 log = logging.getLogger(__name__)
 
 
-class Complaints:
+class LimitedLog:
     """Logs each distinct line once in a period, and only the first few."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ def is_privileged(uid: int) -> bool:
     return uid in (0, os.geteuid())
 
 
-class Shares:
+class DescriptorQuota:
     """No user may hold more descriptors than remain free, so some are always left for the next."""
 
     def __init__(self) -> None:

@@ -1,19 +1,19 @@
-"""The place of one link, which outlives each link that fills it."""
+"""A link as the network manages it: dialled again whenever it fails."""
 
 from __future__ import annotations
 
 import logging
 import time
-from typing import TYPE_CHECKING, Any, Final
+from collections.abc import Callable
+from typing import Final
 
+from fabric_core.control import Body
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert
 from fabricd.network.pairing import by_name
+from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry
 from fabricd.rails.base import IDLE, Call, Rail, where
-
-if TYPE_CHECKING:
-    from fabricd.network.neighbour import Neighbour
 
 STEADY: Final = 1.0  # a link that lasted this long is redialled as if it had never failed
 GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never reached each other
@@ -21,10 +21,12 @@ GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never re
 log = logging.getLogger(__name__)
 
 
-class Slot:
+class ManagedLink:
     """Keeps a link between one of our rails and one of a peer's, and knows why there is none."""
 
-    def __init__(self, neighbour: Neighbour, rail: Rail, theirs: Advert, index: int) -> None:
+    def __init__(
+        self, remote: RemoteNode, rail: Rail, theirs: Advert, index: int, on_failure: Callable[[], None]
+    ) -> None:
         self.rail = rail
         self.theirs = theirs
         self.index = index
@@ -32,22 +34,27 @@ class Slot:
         self.reason = IDLE if rail.on_demand else "dialling"
         self.expected = by_name(rail.advert, theirs)  # else only a guess, whose failure is no fault
         self.retry = Retry(self, self._dial)
-        self._neighbour = neighbour
+        self._remote = remote
+        self._on_failure = on_failure
         self._up_since = 0.0
         self._told = False  # why dialling fails, since the link was last up
         self._tx_bytes = self._rx_bytes = self._losses = 0
 
     def __str__(self) -> str:
         number = f" #{self.index}" if self.index else ""
-        return f"link to {self._neighbour.name} on rail {self.rail.name}{number}"
+        return f"link to {self._remote.name} on rail {self.rail.name}{number}"
 
     @property
     def live(self) -> bool:
         return self.link is not None and not self.link.failure
 
+    @property
+    def drained(self) -> bool:
+        return self.rail.name in self._remote.local.drained or self.theirs.name in self._remote.drained
+
     def obstacle(self) -> str:
         """Why there is no point in dialling."""
-        peer, ours, theirs = self._neighbour.name, self.rail.advert, self.theirs
+        peer, ours, theirs = self._remote.name, self.rail.advert, self.theirs
         if self.rail.failure:
             return f"rail {ours.name} is down: {self.rail.failure}"
         if ours.kind != theirs.kind:
@@ -58,15 +65,16 @@ class Slot:
             return f"rail {ours.name} is IPv4 at one end and IPv6 at the other. Make them alike"
         return ""
 
-    def fill(self, link: Link) -> None:
+    def attach(self, link: Link) -> None:
         if self.link is None:
             log.log(logging.DEBUG if self.reason == IDLE else logging.INFO, "%s is up", self)
         self._count(self.link)
         self.link = link
+        link.drained = self.drained
         self.expected = True
         self._up_since = time.monotonic()
 
-    def vacate(self) -> bool:
+    def note_failure(self) -> bool:
         """Take note if the link has failed. Returns whether it had."""
         link = self.link
         if link is None or not link.failure:
@@ -77,7 +85,7 @@ class Slot:
         self._told = False
         if self.reason != IDLE:
             self._losses += 1
-            if self._neighbour.joined:  # else the loss of the peer is the news
+            if self._remote.joined:  # else the loss of the peer is the news
                 log.warning("%s is down: %s", self, self.reason)
         steady = time.monotonic() - self._up_since >= STEADY
         self.retry.failures = 0 if steady else self.retry.failures + 1
@@ -89,8 +97,8 @@ class Slot:
             self._rx_bytes += link.rx_bytes
 
     def call(self) -> Call:
-        target = self._neighbour.route(self.theirs)
-        return self._neighbour.call(self.rail, target, self.index, self.retry.failures, lambda: not self.live)
+        target = self._remote.route(self.theirs)
+        return self._remote.call(self.rail, target, self.index, self.retry.failures, lambda: not self.live)
 
     async def _dial(self) -> None:
         await self.rail.dial(self.call())
@@ -98,28 +106,26 @@ class Slot:
     # The goal of `retry`.
 
     def needed(self) -> bool:
-        return not (self.live or self.rail.on_demand or self.obstacle()) and self._neighbour.sought
+        return not (self.live or self.rail.on_demand or self.obstacle()) and self._remote.sought
 
     def urgent(self) -> bool:
-        return self.expected and self._neighbour.at_stake
+        return self.expected and self._remote.at_stake
 
     def longest_pause(self) -> float:
-        return (
-            GUESS_PAUSE if self._neighbour.linked and not self.expected else self._neighbour.longest_pause()
-        )
+        return GUESS_PAUSE if self._remote.linked and not self.expected else self._remote.longest_pause()
 
     def failed(self, reason: str) -> None:
-        peer, target = self._neighbour.name, where(self._neighbour.route(self.theirs))
+        peer, target = self._remote.name, where(self._remote.route(self.theirs))
         self.reason = f'cannot reach node "{peer}" on rail {self.rail.name} ({target}): {reason}'
-        if not self._told and not self.index and self.expected and self._neighbour.joined:
+        if not self._told and not self.index and self.expected and self._remote.joined:
             log.warning("%s", self.reason)
         self._told = True
-        self._neighbour.dial_failed()
+        self._on_failure()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Body:
         link = self.link
         reason = "" if self.live else self.obstacle() or (link.failure if link else self.reason)
-        if reason == IDLE and not self._neighbour.joined:
+        if reason == IDLE and not self._remote.joined:
             reason = "the peer is down"
         return {
             "rail": self.rail.name,
@@ -130,7 +136,7 @@ class Slot:
             "peer_rail": self.theirs.name,
             "address": where(self.theirs),
             "priority": self.rail.config.priority,
-            "drained": self._neighbour.is_drained(self),
+            "drained": self.drained,
             "suspect": bool(link and link.suspect),
             "tx_bytes": self._tx_bytes + (link.tx_bytes if link else 0),
             "rx_bytes": self._rx_bytes + (link.rx_bytes if link else 0),

@@ -1,0 +1,205 @@
+"""Decides which links to one peer are dialled, and when."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any, Final
+
+from fabric_core.config import DEFAULT_PORT, HostPort
+from fabric_core.limits import MAX_LINKS
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Advert, Agreement
+from fabricd.network.limited_log import LimitedLog
+from fabricd.network.managed import ManagedLink
+from fabricd.network.pairing import pair_rails
+from fabricd.network.remote import RemoteNode
+from fabricd.network.seed import Seed
+from fabricd.rails.base import IDLE, Rail
+
+CROSSING_DELAY: Final = 0.25  # how long a peer that is dialling us gets to finish, before we dial too
+
+log = logging.getLogger(__name__)
+
+
+class Connector:
+    """Keeps a link to one peer on each pair of rails that may have one."""
+
+    def __init__(self, remote: RemoteNode, limited_log: LimitedLog) -> None:
+        self.remote = remote
+        self.name = remote.name
+        self.release = ""
+        self.links: dict[tuple[str, str, int], ManagedLink] = {}  # by our rail, its rail and the index
+        self._local = remote.local
+        self._warn = log.warning if remote.listed else limited_log.add  # any client can name any node
+        self._seeds: dict[tuple[HostPort, str], Seed] = {}
+        self._try_every_pair = False
+        self._up = False  # as last logged
+        self._loss = ""
+        self._settling = False
+
+    def _dial_failed(self) -> None:
+        if self.remote.linked:
+            return
+        self._explain()
+        dialled = [managed for managed in self.links.values() if managed.needed()]
+        if dialled and not self._try_every_pair and all(managed.retry.failures for managed in dialled):
+            self._try_every_pair = not any(managed.expected for managed in dialled)
+            if self._try_every_pair:
+                self.plan(0)
+
+    # What the network tells it.
+
+    def introduced(self, agreement: Agreement) -> None:
+        adverts, answering = agreement.theirs.rails, agreement.theirs.rail
+        place = self.remote.asking.get(agreement.ours.nonce)
+        if place is None:
+            return
+        if not self.remote.linked:  # else its notes are the fresher word
+            self.remote.learn(adverts)
+        if any(advert.name == answering and (advert.address, advert.port) != place for advert in adverts):
+            self.remote.routes[answering] = place
+        self.plan(0)
+
+    def told(self, adverts: tuple[Advert, ...], drained: frozenset[str]) -> None:
+        if drained != self.remote.drained:
+            log.info("peer %s has drained: %s", self.name, ", ".join(sorted(drained)) or "no rail")
+        self.remote.drained = drained
+        self.remote.learn(adverts)
+        self.plan(CROSSING_DELAY)
+
+    def attach(self, rail: Rail, theirs: Advert, link: Link) -> None:
+        self._link(rail, theirs, link.index).attach(link)
+        for seed in self._seeds.values():
+            seed.reset()
+        if not self._up:
+            self._up, self._loss = True, ""
+            log.info("peer %s is up", self.name)
+
+    def lost(self, reason: str) -> None:
+        log.warning("peer %s is lost: %s", self.name, reason)
+        self._up = self._try_every_pair = False
+        self._loss = reason
+        self.remote.drained = frozenset()
+        self.settle_soon()
+
+    def settle_soon(self) -> None:
+        """Act on lost links once the node has finished: one may be about to be replaced."""
+        if not self._settling:
+            self._settling = True
+            asyncio.get_running_loop().call_soon(self._settle)
+
+    def _settle(self) -> None:
+        self._settling = False
+        if not self._local.running:
+            return
+        lost = [managed for managed in self.links.values() if managed.note_failure()]
+        if any(managed.reason != IDLE for managed in lost) or not self.remote.linked:
+            for managed in self.links.values():
+                # Both ends dial, since a firewall may stop one. The one that would win a crossing leads.
+                pause = managed.retry.pause() * (1 if self.remote.we_are_lower else 3)
+                managed.retry.start(min(pause, managed.longest_pause()))
+            self._start_seeds(self.remote.longest_pause() / 2 if self.links else 0)
+
+    def plan(self, delay: float) -> None:
+        """Bring the links in line with both nodes' rails, and dial whatever is missing within `delay`."""
+        planned = set()
+        pairs = pair_rails(
+            self._local.adverts, self.remote.adverts, self.remote.we_are_lower, self._try_every_pair
+        )
+        for ours, theirs in pairs:
+            for index in range(min(max(ours.links, theirs.links), MAX_LINKS)):
+                planned.add(self._link(self._local.rails[ours.name], theirs, index))
+        for key, managed in list(self.links.items()):
+            if managed in planned:
+                managed.retry.start(min(delay, managed.longest_pause()))
+            elif not managed.live:
+                managed.note_failure()
+                self.links.pop(key).retry.stop()
+            if managed.link is not None:
+                managed.link.drained = managed.drained
+        self._start_seeds(CROSSING_DELAY if self.links and not self.remote.joined else delay)
+        self._explain()
+        for rail in self._local.rails.values():
+            if rail.on_demand and not rail.failure and self.remote.joined:
+                rail.peer_ready(self.name)
+
+    def _link(self, rail: Rail, theirs: Advert, index: int) -> ManagedLink:
+        key = rail.name, theirs.name, index
+        if key not in self.links:
+            self.links[key] = ManagedLink(self.remote, rail, theirs, index, self._dial_failed)
+        managed = self.links[key]
+        managed.rail, managed.theirs = rail, theirs
+        return managed
+
+    def _start_seeds(self, delay: float) -> None:
+        config = self.remote.config
+        places = config.peers.get(self.name) or (HostPort(self.name, config.port or DEFAULT_PORT),)
+        for kind in sorted({rail.config.kind for rail in self._local.rails.values() if rail.introduces}):
+            for place in places:
+                if (place, kind) not in self._seeds:
+                    self._seeds[place, kind] = Seed(self.remote, place, kind, self._warn, self._dial_failed)
+                self._seeds[place, kind].retry.start(delay)
+
+    def close_rail(self, rail: Rail) -> None:
+        for managed in list(self.links.values()):
+            if managed.rail is rail:
+                managed.retry.stop()
+                if managed.link is not None:
+                    managed.link.fail(f"rail {rail.name} is down: {rail.failure}")
+        self.stop_asking()
+
+    def stop_asking(self) -> None:
+        for seed in self._seeds.values():
+            seed.retry.stop()
+
+    # What it tells others.
+
+    def _explain(self) -> None:
+        """Give the node the words for a `PeerLost`."""
+        peer = self.remote.node.peers.get(self.name)
+        if peer is not None and not self.remote.linked and (trouble := self._trouble()):
+            peer.failure = trouble
+
+    def _trouble(self) -> str:
+        asked = [seed.reason for seed in self._seeds.values()]
+        if self.remote.adverts and not self.links and not all(asked):
+            ours, theirs = (
+                ", ".join(f"{advert.name} ({advert.kind} {advert.address or 'down'})" for advert in adverts)
+                for adverts in (self._local.adverts, self.remote.adverts)
+            )
+            return f'no rail joins this node, which has {ours}, to node "{self.name}", which has {theirs}'
+        planned = self.links.values()
+        dialled = [
+            managed.obstacle() or (managed.reason if managed.retry.failures else "") for managed in planned
+        ]
+        reasons = asked if all(asked) and (self.remote.listed or not self.links) else dialled or asked
+        return "; ".join([reason for reason in dict.fromkeys(reasons) if reason][:3])
+
+    @property
+    def forgettable(self) -> bool:
+        """Whether it is only a name that a client once asked for."""
+        return not (self.remote.sought or self.remote.adverts or self.links)
+
+    def report(self) -> dict[str, Any]:
+        # Nobody misses the links of an unlisted peer that has left.
+        planned = [self.links[key] for key in sorted(self.links)] if self.remote.sought else []
+        links = [managed.report() for managed in planned if managed.expected or managed.reason == IDLE]
+        degraded = any(link["state"] == "down" for link in links)
+        peer = self.remote.node.peers.get(self.name)
+        report = {
+            "node": self.name,
+            "state": "down" if not self.remote.linked else "degraded" if degraded else "up",
+            "listed": self.remote.listed,
+            "release": self.release,
+            "links": links,
+            "resent": peer.trunk.scheduler.resent if peer else 0,
+            "repeats": peer.trunk.repeats if peer else 0,
+            "strays": peer.strays if peer else 0,
+            "unreachable": [
+                managed.reason for managed in planned if not managed.expected and managed.retry.failures
+            ],
+        }
+        if not self.remote.linked:
+            report["reason"] = "; ".join(filter(None, (self._loss, self._trouble()))) or "dialling"
+        return report

@@ -1,0 +1,68 @@
+"""What this node knows of one other, as needed to dial it."""
+
+from collections.abc import Callable
+from typing import Final
+
+import msgspec
+
+from fabric_core.config import Config, HostPort
+from fabric_core.node.node import Node
+from fabric_core.wire.handshake import Advert
+from fabricd.network.local import LocalRails
+from fabricd.rails.base import Call, Rail
+
+PEERS_PER_SECOND: Final = 100  # how many absent peers are tried, on a large cluster
+
+
+class RemoteNode:
+    def __init__(self, name: str, config: Config, node: Node, local: LocalRails) -> None:
+        self.name = name
+        self.config = config
+        self.node = node
+        self.local = local
+        self.listed = name in config.peers
+        self.we_are_lower = node.name < name
+        self.adverts: tuple[Advert, ...] = ()
+        self.drained: frozenset[str] = frozenset()  # its rails that its administrator has drained
+        self.routes: dict[str, HostPort] = {}  # where a rail answered, which NAT can make differ
+        self.asking: dict[bytes, HostPort] = {}  # by nonce, where introductions are under way
+
+    @property
+    def joined(self) -> bool:
+        peer = self.node.peers.get(self.name)
+        return peer is not None and peer.joined
+
+    @property
+    def linked(self) -> bool:
+        peer = self.node.peers.get(self.name)
+        return peer is not None and bool(peer.trunk.links)
+
+    @property
+    def sought(self) -> bool:
+        """A node is dialled while it is listed, joined or wanted by a client."""
+        peer = self.node.peers.get(self.name)
+        return self.local.running and (self.listed or (peer is not None and (peer.joined or peer.wanted)))
+
+    @property
+    def at_stake(self) -> bool:
+        """Whether `peer_timeout` is running."""
+        return self.joined and not self.linked
+
+    def longest_pause(self) -> float:
+        if self.at_stake:
+            return min(0.25, self.config.peer_timeout / 16)
+        return 1.0 if self.joined else max(1.0, len(self.config.peers) / PEERS_PER_SECOND)
+
+    def learn(self, adverts: tuple[Advert, ...]) -> None:
+        for advert in self.adverts:
+            if advert not in adverts:
+                self.routes.pop(advert.name, None)
+        self.adverts = adverts
+
+    def route(self, theirs: Advert) -> Advert:
+        place = self.routes.get(theirs.name)
+        return msgspec.structs.replace(theirs, address=place.host, port=place.port) if place else theirs
+
+    def call(self, rail: Rail, target: Advert, index: int, failures: int, needed: Callable[[], bool]) -> Call:
+        greeting = self.local.greeting(rail, self.name, index)
+        return Call(greeting, self.node.generation, target, failures, needed)
