@@ -14,7 +14,7 @@ ORDER: Final = struct.Struct("<3I")  # size, window, rounds; no rounds means the
 MAX_WINDOW_BYTES: Final = 64 << 20
 MAX_WINDOW: Final = 64
 BATCH_TIME: Final = 0.02
-PATIENCE: Final = 30.0
+TIMEOUT: Final = 30.0
 LIFETIME: Final = 300.0
 
 
@@ -48,7 +48,7 @@ def answer(endpoint: Endpoint, peer: str) -> None:
     """It runs as the daemon's user, on any user's word, so it does nothing but echo, in bounded memory."""
     shape, buffers, order = None, [], bytearray(ORDER.size)
     while True:
-        shared = endpoint.recv_into(order, source=peer, timeout=PATIENCE).tag
+        shared = endpoint.recv_into(order, source=peer, timeout=TIMEOUT).tag
         size, window, rounds = ORDER.unpack(order)
         if not rounds or window > MAX_WINDOW or size * (window or 1) > MAX_WINDOW_BYTES:
             return

@@ -13,7 +13,7 @@ from fabric_core.control import Body
 from fabric_core.limits import SECOND
 from fabric_core.matching import ANY
 from fabric_core.native.system import clock
-from fabric_core.testimony import MAX_GROUPS, MAX_LABEL, Kind, Queued, Testimony, Wait
+from fabric_core.waits import MAX_GROUPS, MAX_LABEL, Kind, Queued, Wait, WaitReport
 from nodefabric._engine import Engine
 
 KINDS: Final[dict[int, Kind]] = {
@@ -47,7 +47,7 @@ def testify(engine: Engine) -> Body:
         else:
             omitted += 1
     ranks = {contact for contact in list(engine.session.directory.contacts.values()) if contact.rank >= 0}
-    testimony = Testimony(
+    testimony = WaitReport(
         list(waits.values()),
         _queued(engine.unexpected()),
         omitted,

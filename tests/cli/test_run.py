@@ -158,7 +158,7 @@ def test_missing_program_is_one_line(run):
     assert done.stderr == "fabricctl: cannot start no-such-program: No such file or directory\n"
 
 
-def test_keeper_that_talks_nonsense_fails_the_job(tmp_path):
+def test_agent_that_talks_nonsense_fails_the_job(tmp_path):
     (tmp_path / "ssh").write_text(
         "#!/bin/sh\nprintf '\\000fabricctl keeper 1\\n\\000\\000\\000\\001?'; exec cat\n"
     )
@@ -204,7 +204,7 @@ def test_killed_launcher_leaves_no_process_and_no_file(launch, scratch):
     assert not list(scratch.iterdir())
 
 
-def test_killed_keeper_leaves_no_process_and_no_file(launch, scratch):
+def test_killed_agent_leaves_no_process_and_no_file(launch, scratch):
     launcher, family = launch("echo up; exec sleep 600")
     psutil.Process(launcher.pid).children()[0].kill()
     assert launcher.wait() == 1

@@ -1,7 +1,7 @@
 """How a trunk judges its links, on a clock of the test's own."""
 
 from fabric_core.limits import MILLISECOND, SECOND
-from fabric_core.trunk.constants import PATIENCE
+from fabric_core.trunk.constants import SUSPECT_AFTER
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import new_frame
@@ -32,7 +32,7 @@ def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
         trunk.attach(link)
     progress.time += MILLISECOND
     flapping.answer()
-    for silence in (SECOND, PATIENCE + 30 * MILLISECOND):
+    for silence in (SECOND, SUSPECT_AFTER + 30 * MILLISECOND):
         steady.answer()
         flapping.signal(PING, progress.now())
         progress.time += silence

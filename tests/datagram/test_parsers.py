@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric_core.datagram import pieces
+from fabric_core.datagram import fragments
 from fabric_core.datagram.constants import FORGOTTEN, MAX_DELAY, SPAN, STREAM, STREAM_HEADER
 from fabric_core.datagram.packet import Header
 from fabric_core.limits import KIB, MILLISECOND
@@ -37,13 +37,15 @@ def test_header_survives_the_wire(values):
 
 
 @seeded
-@given(st.integers(0, pieces.MAX_JOINED), st.integers(256, 1472), st.randoms(use_true_random=True))
+@given(st.integers(0, fragments.MAX_JOINED), st.integers(256, 1472), st.randoms(use_true_random=True))
 def test_pieces_join_in_any_order(size, mtu, chance):
     message = chance.randbytes(size)
-    bodies = list(pieces.cut(message, 7, mtu))
+    bodies = list(fragments.cut(message, 7, mtu))
     chance.shuffle(bodies)
-    joiner = pieces.Joiner()
-    assert [joiner.add(pieces.parse(body)) for body in bodies] == [None] * (len(bodies) - 1) + [message]
+    reassembler = fragments.Reassembler()
+    assert [reassembler.add(fragments.parse(body)) for body in bodies] == [None] * (len(bodies) - 1) + [
+        message
+    ]
     assert max(map(len, bodies)) + 16 <= mtu
 
 

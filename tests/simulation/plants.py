@@ -28,7 +28,7 @@ PLANTS = {
     ),
     "assert-on-stray": Plant(
         "a welcome that answers no call trips an assertion",
-        "datagram/meeting.py",
+        "datagram/handshake.py",
         "if (call := self.named.get(name)) is None:",
         'assert name in self.named, "unexpected endpoint id"\n        if (call := self.named[name]) is None:',
         "stray_hellos",

@@ -1,9 +1,8 @@
 """A thousand ranks fit on a screen."""
 
-from fabric_core import testimony
-from fabric_core.testimony import NodeReport, Wait, Witness
+from fabric_core.waits import EndpointReport, NodeReport, Wait, WaitReport
 from fabricctl.hangs.findings import examine
-from fabricctl.hangs.scene import compare
+from fabricctl.hangs.graph import compare
 from fabricctl.hangs.view import show
 
 SIZE = 1000
@@ -16,12 +15,12 @@ def address(rank):
 def screen(capsys, waits_of):
     reports = {}
     for rank in range(SIZE):
-        said = testimony.Testimony(waits_of(rank), job="job", job_size=SIZE)
+        said = WaitReport(waits_of(rank), job="job", job_size=SIZE)
         node = address(rank).partition("/")[0]
         report = reports.setdefault(node, NodeReport(node, [], {}, []))
-        report.witnesses.append(Witness(address(rank), 0, rank, 1, {}, testimony=said))
-    (scene,) = compare(list(reports.values()), list(reports.values()), {}, 1.0).values()
-    show(examine(scene), list(scene.actors.values()), {}, len(reports))
+        report.endpoints.append(EndpointReport(address(rank), 0, rank, 1, {}, answer=said))
+    (graph,) = compare(list(reports.values()), list(reports.values()), {}, 1.0).values()
+    show(examine(graph), list(graph.endpoints.values()), {}, len(reports))
     output = capsys.readouterr().out
     assert sum(len(line) // 80 + 1 for line in output.splitlines()) <= 24
     return output

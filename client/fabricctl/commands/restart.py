@@ -4,7 +4,7 @@ import click
 
 from fabricctl.common import ask, json_option, plain, print_json, socket_option
 
-PATIENCE = 150.0  # the daemon gives its check a minute, and then loads the same code again
+TIMEOUT = 150.0  # the daemon gives its check a minute, and then loads the same code again
 
 
 @click.command()
@@ -16,7 +16,7 @@ def command(force: bool, as_json: bool, socket: str | None) -> None:
 
     The daemon first checks what is installed. If it refuses, nothing changes and the exit status is 1.
     """
-    answer = ask("restart", socket, force=force, timeout=PATIENCE)
+    answer = ask("restart", socket, force=force, timeout=TIMEOUT)
     if as_json:
         print_json(answer)
         return

@@ -17,7 +17,7 @@ from fabricctl.common import NoDaemon, ask, console, plain, read_text, socket_op
 from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
 from fabricctl.launch.launcher import Launcher
 from fabricctl.launch.messages import Prepare, Private
-from fabricctl.launch.site import Site, is_here, keeper_command
+from fabricctl.launch.site import Site, agent_command, is_here
 
 MAX_PRIVATE_NODES = 64
 MAX_HOSTFILE = 4 * MIB
@@ -106,7 +106,7 @@ def command(
     sites = [
         Site(
             host,
-            keeper_command(host, ssh_command, remote_python),
+            agent_command(host, ssh_command, remote_python),
             Prepare(variables, os.getcwdb(), private, not is_here(host), mpi4py),
             own,
         )
@@ -117,7 +117,7 @@ def command(
         outcome = asyncio.run(launcher.run())
     finally:
         if private is not None:
-            shutil.rmtree(private.folder, ignore_errors=True)  # in case the keeper was killed
+            shutil.rmtree(private.folder, ignore_errors=True)  # in case the agent was killed
     for report in outcome.reports:
         from fabricctl.status_view import render
 

@@ -11,10 +11,10 @@ from typing import Any, Final
 import click
 import msgspec
 
-from fabric_core.testimony import NodeReport
+from fabric_core.waits import NodeReport
 from fabricctl.common import PROBLEM, Failure, NoDaemon, ask, json_option, print_json, socket_option
 from fabricctl.hangs.findings import examine
-from fabricctl.hangs.scene import Actor, compare, node_of
+from fabricctl.hangs.graph import Endpoint, compare, node_of
 from fabricctl.hangs.view import show
 
 AT_ONCE: Final = 64
@@ -37,20 +37,20 @@ def _look(socket: str | None, nodes: list[str], silent: dict[str, str]) -> list[
         return [report for report in pool.map(fetch, nodes) if report is not None]
 
 
-def _as_json(actor: Actor) -> dict[str, Any]:
-    testimony = actor.witness.testimony
+def _as_json(endpoint: Endpoint) -> dict[str, Any]:
+    answer = endpoint.report.answer
     return {
-        "address": actor.address,
-        "uid": actor.witness.uid,
-        "pid": actor.witness.pid,
-        "job": actor.job or None,
-        "state": actor.state,
+        "address": endpoint.address,
+        "uid": endpoint.report.uid,
+        "pid": endpoint.report.pid,
+        "job": endpoint.job or None,
+        "state": endpoint.state,
         "waits": [
             {name: value for name, value in msgspec.structs.asdict(wait).items() if name != "order"}
-            for wait in actor.waits
+            for wait in endpoint.waits
         ],
-        "omitted_waits": testimony.omitted if testimony else 0,
-        "queued": [msgspec.structs.asdict(queued) for queued in actor.queued],
+        "omitted_waits": answer.omitted if answer else 0,
+        "queued": [msgspec.structs.asdict(queued) for queued in endpoint.queued],
     }
 
 
@@ -75,31 +75,35 @@ def command(job: str | None, local: bool, interval: float, socket: str | None, a
     peers = [peer["node"] for peer in status["peers"] if peer["links"] or peer["listed"]]
     silent: dict[str, str] = {}
     first = second = _look(socket, [status["node"], *peers], silent)
-    if any(seen.testimony and seen.testimony.waits for report in first for seen in report.witnesses):
+    if any(seen.answer and seen.answer.waits for report in first for seen in report.endpoints):
         time.sleep(interval)
         second = _look(socket, [report.node for report in first], silent)
-    scenes = compare(first, second, silent, interval).values()
+    graphs = compare(first, second, silent, interval).values()
 
     def wanted(address: str) -> bool:
         in_job = job is None or address.partition("/")[2].rpartition(".")[0] == job
         return in_job and (not local or node_of(address) == status["node"])
 
-    actors = [actor for scene in scenes for actor in scene.actors.values() if wanted(actor.address)]
-    if job is not None and not actors:
-        jobs = sorted({actor.job for scene in scenes for actor in scene.actors.values() if actor.job})
+    endpoints = [
+        endpoint for graph in graphs for endpoint in graph.endpoints.values() if wanted(endpoint.address)
+    ]
+    if job is not None and not endpoints:
+        jobs = sorted(
+            {endpoint.job for graph in graphs for endpoint in graph.endpoints.values() if endpoint.job}
+        )
         raise Failure(f'no rank of a job "{job}" is open. Running: {", ".join(jobs) or "none"}')
-    findings = [found for scene in scenes for found in examine(scene) if any(map(wanted, found.endpoints))]
+    findings = [found for graph in graphs for found in examine(graph) if any(map(wanted, found.endpoints))]
     findings.sort(key=lambda finding: not finding.problem)
     if as_json:
         print_json(
             {
                 "schema": 1,
                 "findings": [asdict(finding) for finding in findings],
-                "endpoints": [_as_json(actor) for actor in actors],
+                "endpoints": [_as_json(endpoint) for endpoint in endpoints],
                 "silent_nodes": silent,
             }
         )
     else:
-        show(findings, actors, silent, len(second))
+        show(findings, endpoints, silent, len(second))
     if any(finding.problem for finding in findings):
         raise SystemExit(PROBLEM)

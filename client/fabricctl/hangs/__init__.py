@@ -1,1 +1,1 @@
-"""What is behind `fabricctl why`: from the testimony of endpoints to findings, and to a screenful."""
+"""What is behind `fabricctl why`: from the waits of endpoints to findings, and to a screenful."""

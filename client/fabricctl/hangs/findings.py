@@ -1,4 +1,4 @@
-"""The kinds of hang that can be told from a scene."""
+"""The kinds of hang that can be told from a graph."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Final
 
-from fabric_core.testimony import Queued, Wait
+from fabric_core.waits import Queued, Wait
+from fabricctl.hangs.graph import Endpoint, WaitGraph, node_of
 from fabricctl.hangs.phrases import addresses, duration, operation
-from fabricctl.hangs.scene import Actor, Scene, node_of
 
 LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer taken for load imbalance
 STEPS_SHOWN: Final = 4
@@ -23,32 +23,32 @@ class Finding:
     endpoints: list[str]
 
 
-def examine(scene: Scene) -> list[Finding]:
+def examine(graph: WaitGraph) -> list[Finding]:
     finders = (_dead_links, _mismatches, _backlogs, _collectives, _cycles, _absences, _stopped)
-    return [finding for finder in finders for finding in finder(scene)]
+    return [finding for finder in finders for finding in finder(graph)]
 
 
-def _blocked(scene: Scene) -> Iterator[tuple[Actor, Wait]]:
-    return ((actor, wait) for actor in scene.actors.values() for wait in actor.blocked)
+def _blocked(graph: WaitGraph) -> Iterator[tuple[Endpoint, Wait]]:
+    return ((endpoint, wait) for endpoint in graph.endpoints.values() for wait in endpoint.blocked)
 
 
-def _hopeless(scene: Scene, wait: Wait, peer: Actor | None) -> bool:
+def _hopeless(graph: WaitGraph, wait: Wait, peer: Endpoint | None) -> bool:
     """Whether the peer shows no sign of ever ending the wait."""
-    return peer is None or wait.age > LONG or not _waits_for_activity(scene, peer)
+    return peer is None or wait.age > LONG or not _waits_for_activity(graph, peer)
 
 
-def _dead_links(scene: Scene) -> Iterator[Finding]:
+def _dead_links(graph: WaitGraph) -> Iterator[Finding]:
     waiting: dict[tuple[str, str], list[str]] = {}
-    for actor, wait in _blocked(scene):
-        others = [node_of(wait.peer)] if wait.peer else scene.nodes[actor.node].cut_off
+    for endpoint, wait in _blocked(graph):
+        others = [node_of(wait.peer)] if wait.peer else graph.nodes[endpoint.node].cut_off
         for other in others if wait.peer or wait.kind == "flush" else []:
-            waiting.setdefault((actor.node, other), []).append(actor.address)
+            waiting.setdefault((endpoint.node, other), []).append(endpoint.address)
     for (node, other), waiters in waiting.items():
-        report = scene.nodes[node]
+        report = graph.nodes[node]
         links = "; ".join(report.dead_links.get(other, []))
         who = f"Waiting on it: {addresses(waiters)}"
-        if other in report.cut_off or other in scene.silent:
-            cause = links or scene.silent.get(other, "no link is up")
+        if other in report.cut_off or other in graph.silent:
+            cause = links or graph.silent.get(other, "no link is up")
             yield Finding(
                 "dead link", True, f'node "{node}" cannot reach node "{other}" ({cause}). {who}', waiters
             )
@@ -68,74 +68,76 @@ def _difference(wait: Wait, queued: Queued) -> str:
     return fields[0] if len(fields) == 1 else ""
 
 
-def _mismatches(scene: Scene) -> Iterator[Finding]:
+def _mismatches(graph: WaitGraph) -> Iterator[Finding]:
     # What a collective has sent ahead is no candidate for a program's own receive.
-    collective = {wait.context for actor in scene.actors.values() for wait in actor.waits if wait.label}
-    for actor, wait in _blocked(scene):
-        if not actor.stuck or wait.kind not in ("receive", "probe") or wait.matched or wait.label:
+    collective = {
+        wait.context for endpoint in graph.endpoints.values() for wait in endpoint.waits if wait.label
+    }
+    for endpoint, wait in _blocked(graph):
+        if not endpoint.stuck or wait.kind not in ("receive", "probe") or wait.matched or wait.label:
             continue
-        for queued in actor.queued:
+        for queued in endpoint.queued:
             if queued.context not in collective and (field := _difference(wait, queued)):
                 context = f", context {queued.context}" if field == "context" else ""
                 text = (
-                    f"{actor.address} has waited {duration(wait.age)} to {operation([wait])}, beside a "
+                    f"{endpoint.address} has waited {duration(wait.age)} to {operation([wait])}, beside a "
                     f"message from {queued.source} with tag {queued.tag}{context}: only the {field} differs"
                 )
-                awaited = scene.actors.get(wait.peer or queued.source)
+                awaited = graph.endpoints.get(wait.peer or queued.source)
                 # Messages often overtake the one that is wanted first, while its own sender is held up.
-                problem = _hopeless(scene, wait, awaited)
-                yield Finding("mismatch", problem, text, [actor.address, queued.source])
+                problem = _hopeless(graph, wait, awaited)
+                yield Finding("mismatch", problem, text, [endpoint.address, queued.source])
                 break
 
 
-def _waits_for_activity(scene: Scene, actor: Actor) -> bool:
-    """Whether a chain of waits leads from `actor` to an endpoint that is at work."""
-    seen, edge = {actor}, [actor]
+def _waits_for_activity(graph: WaitGraph, endpoint: Endpoint) -> bool:
+    """Whether a chain of waits leads from `endpoint` to an endpoint that is at work."""
+    seen, edge = {endpoint}, [endpoint]
     while edge:
         current = edge.pop()
         if current.active:
             return True
-        peers = {peer for wait in current.blocked if (peer := scene.peer_of(wait))} - seen
+        peers = {peer for wait in current.blocked if (peer := graph.peer_of(wait))} - seen
         seen |= peers
         edge += peers
     return False
 
 
-def _backlogs(scene: Scene) -> Iterator[Finding]:
-    for actor, wait in _blocked(scene):
+def _backlogs(graph: WaitGraph) -> Iterator[Finding]:
+    for endpoint, wait in _blocked(graph):
         if not wait.held_back:
             continue
         # The budget is the sender's, so the receiver that has used it up may not be this send's.
-        held = {other: other.witness.unreceived.get(actor.address, 0) for other in scene.actors.values()}
+        held = {other: other.report.unreceived.get(endpoint.address, 0) for other in graph.endpoints.values()}
         receiver = max(held, key=held.__getitem__)
         if held[receiver] > 1:
             text = (
-                f"{actor.address} has waited {duration(wait.age)} to {operation([wait])}, because "
+                f"{endpoint.address} has waited {duration(wait.age)} to {operation([wait])}, because "
                 f"{receiver.address} has a backlog of {held[receiver]} unreceived messages from it, "
                 f"and {receiver.state}"
             )
-            yield Finding("backlog", not receiver.progressing, text, [actor.address, receiver.address])
+            yield Finding("backlog", not receiver.progressing, text, [endpoint.address, receiver.address])
 
 
-def _collectives(scene: Scene) -> Iterator[Finding]:
+def _collectives(graph: WaitGraph) -> Iterator[Finding]:
     inside: dict[tuple[str, str], set[str]] = {}
-    missing: dict[tuple[str, str], dict[Actor, Wait]] = {}
-    for actor, wait in _blocked(scene):
+    missing: dict[tuple[str, str], dict[Endpoint, Wait]] = {}
+    for endpoint, wait in _blocked(graph):
         if not wait.label:
             continue
-        inside.setdefault((actor.job, wait.label), set()).add(actor.address)
-        peer = scene.peer_of(wait)
+        inside.setdefault((endpoint.job, wait.label), set()).add(endpoint.address)
+        peer = graph.peer_of(wait)
         if peer is not None and not any(_same_collective(wait, other) for other in peer.waits):
-            missing.setdefault((actor.job, wait.label), {})[peer] = wait
+            missing.setdefault((endpoint.job, wait.label), {})[peer] = wait
     for key, absentees in missing.items():
         first, wait = next(iter(absentees.items()))
         doing = f"waits in {operation(first.blocked[:1])}" if first.stuck else first.state
-        names = [actor.address for actor in absentees]
+        names = [endpoint.address for endpoint in absentees]
         text = (
             f"{addresses(names)} {'has' if len(names) == 1 else 'have'} not entered {key[1]}, where "
             f"{addresses(inside[key])} waited for {duration(wait.age)} so far. {first.address} {doing}"
         )
-        problem = any(_hopeless(scene, its_wait, absentee) for absentee, its_wait in absentees.items())
+        problem = any(_hopeless(graph, its_wait, absentee) for absentee, its_wait in absentees.items())
         yield Finding("collective", problem, text, names)
 
 
@@ -144,50 +146,52 @@ def _same_collective(one: Wait, other: Wait) -> bool:
     return one.context == other.context and one.label.partition(" on ")[0] == other.label.partition(" on ")[0]
 
 
-def _deadlocked(scene: Scene) -> dict[Actor, list[Wait]]:
+def _deadlocked(graph: WaitGraph) -> dict[Endpoint, list[Wait]]:
     """The largest set of stuck endpoints that wait only for each other."""
     doomed = {
-        actor: actor.blocked
-        for actor in scene.actors.values()
-        if actor.stuck and not any(wait.matched or wait.absent for wait in actor.blocked)
+        endpoint: endpoint.blocked
+        for endpoint in graph.endpoints.values()
+        if endpoint.stuck and not any(wait.matched or wait.absent for wait in endpoint.blocked)
     }
     while True:
         ranks: dict[str, int] = {}
-        for actor in doomed:
-            ranks[actor.job] = ranks.get(actor.job, 0) + 1
+        for endpoint in doomed:
+            ranks[endpoint.job] = ranks.get(endpoint.job, 0) + 1
         freed = [
-            actor
-            for actor, waits in doomed.items()
-            if not all(_held_by(scene, doomed, wait, actor.job_size == ranks[actor.job]) for wait in waits)
+            endpoint
+            for endpoint, waits in doomed.items()
+            if not all(
+                _held_by(graph, doomed, wait, endpoint.job_size == ranks[endpoint.job]) for wait in waits
+            )
         ]
         if not freed:
             return doomed
-        for actor in freed:
-            del doomed[actor]
+        for endpoint in freed:
+            del doomed[endpoint]
 
 
-def _held_by(scene: Scene, doomed: dict[Actor, list[Wait]], wait: Wait, whole_job: bool) -> bool:
+def _held_by(graph: WaitGraph, doomed: dict[Endpoint, list[Wait]], wait: Wait, whole_job: bool) -> bool:
     if wait.peer is not None:
-        return scene.peer_of(wait) in doomed
+        return graph.peer_of(wait) in doomed
     # Anyone can end a wildcard receive of the SDK. In any other context, only a rank of the job can.
     return wait.kind == "flush" or (wait.context != 0 and whole_job)
 
 
-def _cycles(scene: Scene) -> Iterator[Finding]:
-    doomed = _deadlocked(scene)
-    visited: set[Actor] = set()
+def _cycles(graph: WaitGraph) -> Iterator[Finding]:
+    doomed = _deadlocked(graph)
+    visited: set[Endpoint] = set()
     for start in doomed:
-        path: dict[Actor, Wait] = {}
-        actor: Actor | None = start
-        while actor in doomed and actor not in visited:
-            visited.add(actor)
-            waits = doomed[actor]
+        path: dict[Endpoint, Wait] = {}
+        endpoint: Endpoint | None = start
+        while endpoint in doomed and endpoint not in visited:
+            visited.add(endpoint)
+            waits = doomed[endpoint]
             if waits[0].kind == "flush":  # it waits for the sends before it
-                waits = [wait for wait in actor.waits if wait.kind == "send"] or waits
-            path[actor] = next((wait for wait in waits if wait.peer), waits[0])
-            actor = scene.peer_of(path[actor])
-        if actor in path:
-            cycle = list(path)[list(path).index(actor) :]
+                waits = [wait for wait in endpoint.waits if wait.kind == "send"] or waits
+            path[endpoint] = next((wait for wait in waits if wait.peer), waits[0])
+            endpoint = graph.peer_of(path[endpoint])
+        if endpoint in path:
+            cycle = list(path)[list(path).index(endpoint) :]
             steps = [
                 f"{member.address} waits in {operation([path[member]])}" for member in cycle[:STEPS_SHOWN]
             ]
@@ -195,22 +199,22 @@ def _cycles(scene: Scene) -> Iterator[Finding]:
             text = f"a cycle of {len(cycle)}: {'; '.join(steps)}{rest}"
             yield Finding("deadlock", True, text, [member.address for member in cycle])
     for job in {
-        actor.job for actor, waits in doomed.items() if any(w.peer is None and w.context for w in waits)
+        endpoint.job for endpoint, waits in doomed.items() if any(w.peer is None and w.context for w in waits)
     }:
-        names = [actor.address for actor in doomed if actor.job == job]
+        names = [endpoint.address for endpoint in doomed if endpoint.job == job]
         yield Finding("deadlock", True, f"every rank waits, so none will send: {addresses(names)}", names)
 
 
-def _absences(scene: Scene) -> Iterator[Finding]:
+def _absences(graph: WaitGraph) -> Iterator[Finding]:
     waiting: dict[str, list[str]] = {}
-    for actor, wait in _blocked(scene):
-        if wait.absent and wait.peer and node_of(wait.peer) not in scene.silent:
-            waiting.setdefault(wait.peer, []).append(actor.address)
+    for endpoint, wait in _blocked(graph):
+        if wait.absent and wait.peer and node_of(wait.peer) not in graph.silent:
+            waiting.setdefault(wait.peer, []).append(endpoint.address)
     for peer, waiters in waiting.items():
         name = peer.partition("/")[2]
         # Ranks differ by a digit, which is no misspelling.
-        unlike = [a for a in scene.actors if a.rstrip("0123456789") != peer.rstrip("0123456789")]
-        meant = [a for a in scene.actors if a.endswith(f"/{name}")] or get_close_matches(
+        unlike = [a for a in graph.endpoints if a.rstrip("0123456789") != peer.rstrip("0123456789")]
+        meant = [a for a in graph.endpoints if a.endswith(f"/{name}")] or get_close_matches(
             peer, unlike, 1, 0.85
         )
         hint = f". Is {meant[0]} meant?" if meant else ""
@@ -219,9 +223,11 @@ def _absences(scene: Scene) -> Iterator[Finding]:
         )
 
 
-def _stopped(scene: Scene) -> Iterator[Finding]:
-    awaited = {scene.peer_of(wait) for _, wait in _blocked(scene)}
-    for actor in scene.actors.values():
-        if actor.witness.testimony is None:
-            text = f"{actor.address} {actor.state}, with {actor.witness.posted} receives posted"
-            yield Finding("no answer", actor.witness.stopped and actor in awaited, text, [actor.address])
+def _stopped(graph: WaitGraph) -> Iterator[Finding]:
+    awaited = {graph.peer_of(wait) for _, wait in _blocked(graph)}
+    for endpoint in graph.endpoints.values():
+        if endpoint.report.answer is None:
+            text = f"{endpoint.address} {endpoint.state}, with {endpoint.report.posted} receives posted"
+            yield Finding(
+                "no answer", endpoint.report.stopped and endpoint in awaited, text, [endpoint.address]
+            )

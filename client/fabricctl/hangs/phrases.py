@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Final
 
-from fabric_core.testimony import Wait
+from fabric_core.waits import Wait
 
 SPELLED_OUT: Final = 4
 

@@ -7,17 +7,17 @@ from typing import Final
 
 from rich.text import Text
 
-from fabric_core.testimony import Wait
+from fabric_core.waits import Wait
 from fabricctl.common import console, plain, table
 from fabricctl.hangs.findings import Finding
+from fabricctl.hangs.graph import Endpoint
 from fabricctl.hangs.phrases import addresses, duration, operation
-from fabricctl.hangs.scene import Actor
 
 FINDINGS_OF_A_KIND: Final = 3
 ROWS: Final = 12
 
 
-def show(findings: list[Finding], actors: list[Actor], silent: dict[str, str], nodes: int) -> None:
+def show(findings: list[Finding], endpoints: list[Endpoint], silent: dict[str, str], nodes: int) -> None:
     out = console()
     shown: Counter[str] = Counter()
     for finding in findings:
@@ -30,7 +30,7 @@ def show(findings: list[Finding], actors: list[Actor], silent: dict[str, str], n
             out.print(f"{kind}: {count - FINDINGS_OF_A_KIND} more; --json has them all", style="dim")
     for node, reason in list(silent.items())[:FINDINGS_OF_A_KIND]:
         out.print(plain(f'node "{node}" was not examined: {reason}'), style="yellow")
-    groups = _groups(actors)
+    groups = _groups(endpoints)
     if groups:
         rows = table("ENDPOINTS", "WAITING IN", ">FOR")
         for members in groups[:ROWS]:
@@ -47,18 +47,22 @@ def show(findings: list[Finding], actors: list[Actor], silent: dict[str, str], n
             out.print(f"{len(groups) - ROWS} more kinds of wait; --json has them all", style="dim")
     problems = sum(finding.problem for finding in findings)
     verdict = f"{problems} found" if problems else "none found"
-    waiting = sum(bool(actor.blocked) for actor in actors)
-    out.print(f"Endpoints: {len(actors)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}.")
+    waiting = sum(bool(endpoint.blocked) for endpoint in endpoints)
+    out.print(
+        f"Endpoints: {len(endpoints)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}."
+    )
 
 
-def _groups(actors: list[Actor]) -> list[list[tuple[str, Wait]]]:
+def _groups(endpoints: list[Endpoint]) -> list[list[tuple[str, Wait]]]:
     """Equal waits share a row. Where that would fill the screen, waits of the same form do."""
     groups: dict[object, list[tuple[str, Wait]]] = {}
-    crowded = sum(len(actor.waits) for actor in actors) > ROWS
-    for actor in actors:
-        for wait in actor.waits:
+    crowded = sum(len(endpoint.waits) for endpoint in endpoints) > ROWS
+    for endpoint in endpoints:
+        for wait in endpoint.waits:
             form = wait.kind, wait.label, wait.context, wait.blocked, wait.absent, wait.matched
             detail = (wait.peer is None, wait.tag is None) if crowded or wait.label else (wait.peer, wait.tag)
-            groups.setdefault((actor.witness.uid, actor.job, form, detail), []).append((actor.address, wait))
+            groups.setdefault((endpoint.report.uid, endpoint.job, form, detail), []).append(
+                (endpoint.address, wait)
+            )
     # The odd one out is the likeliest culprit, so small groups come first.
     return sorted(groups.values(), key=lambda members: (not members[0][1].blocked, len(members)))

@@ -1,1 +1,1 @@
-"""What `fabricctl run` is made of: a launcher, and on each host a keeper that owns the processes."""
+"""What `fabricctl run` is made of: a launcher, and on each host an agent that owns the processes."""

@@ -59,7 +59,7 @@ class Launcher:
         await asyncio.gather(*(site.dismiss(CLEAN_UP_TIME) for site in self._sites))
         return self._outcome
 
-    # What the keepers say.
+    # What the agents say.
 
     async def _follow(self, site: Site) -> None:
         try:
@@ -88,7 +88,7 @@ class Launcher:
             case messages.Exited(rank, status):
                 await self._terminal.finish(rank)
                 self._exited(rank, status)
-            case messages.Hungry():
+            case messages.WantInput():
                 self._tasks = [task for task in self._tasks if not task.done()]
                 self._tasks.append(asyncio.create_task(self._feed(site)))
             case messages.Notice(text):

@@ -1,11 +1,11 @@
-"""What the launcher and a keeper say to each other, over the keeper's stdin and stdout."""
+"""What the launcher and an agent say to each other, over the agent's stdin and stdout."""
 
 import asyncio
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-# A login shell may print anything before the keeper starts, so the keeper's messages follow this line.
+# A login shell may print anything before the agent starts, so the agent's messages follow this line.
 GREETING = b"\0fabricctl keeper 1\n"
 
 
@@ -36,7 +36,7 @@ class Start(Message):
     job: str
     size: int
     root: str
-    ranks: list[list[int]]  # for each of the keeper's nodes
+    ranks: list[list[int]]  # for each of the agent's nodes
 
 
 class Input(Message):
@@ -57,7 +57,7 @@ class Ready(Message):
     nodes: list[str]
 
 
-class Hungry(Message):
+class WantInput(Message, tag="Hungry"):
     """Rank 0 can take more input."""
 
 
@@ -86,7 +86,7 @@ class Failed(Message):
 
 
 Order = Prepare | Start | Input | Signal | Inspect
-Event = Ready | Hungry | Output | Exited | Inspected | Notice | Failed
+Event = Ready | WantInput | Output | Exited | Inspected | Notice | Failed
 T = TypeVar("T")
 
 

@@ -96,10 +96,10 @@ class PrivateDaemons:
                 for name, child in self.processes.items():
                     if child.exited.done():
                         raise DaemonFailed(
-                            f"the private daemon {name} did not start: {self.last_words(name)}"
+                            f"the private daemon {name} did not start: {self.last_log_line(name)}"
                         )
                 if time.monotonic() > deadline:
-                    raise DaemonFailed(f"the private daemon {node} is not ready: {self.last_words(node)}")
+                    raise DaemonFailed(f"the private daemon {node} is not ready: {self.last_log_line(node)}")
                 await asyncio.sleep(0.02)
 
     async def stop(self) -> None:
@@ -110,7 +110,7 @@ class PrivateDaemons:
             await asyncio.wait([child.exited for child in self.processes.values()], timeout=STOP_TIME)
         self._held.close()
 
-    def last_words(self, node: str) -> str:
+    def last_log_line(self, node: str) -> str:
         return (self._folder / f"{node}.log").read_text(errors="replace").rstrip().rpartition("\n")[2]
 
     def _is_joined(self, node: str) -> bool:

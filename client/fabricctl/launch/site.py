@@ -1,4 +1,4 @@
-"""The launcher's hold on one host: a keeper that it started, directly or through ssh."""
+"""The launcher's hold on one host: an agent that it started, directly or through ssh."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from subprocess import PIPE
 
 from fabricctl.launch import messages
 
-KEEPER = ["-P", "-m", "fabricctl.launch.keeper"]
+AGENT = ["-P", "-m", "fabricctl.launch.keeper"]
 # After the user's own options, so that theirs win.
 SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
 
@@ -21,11 +21,11 @@ def is_here(host: str) -> bool:
     return host in ("localhost", name, name.partition(".")[0])
 
 
-def keeper_command(host: str, ssh: list[str], python: str) -> list[str]:
+def agent_command(host: str, ssh: list[str], python: str) -> list[str]:
     """The job's command and variables go over stdin, where no shell reads them and `ps` cannot see."""
     if is_here(host):
-        return [sys.executable, *KEEPER]
-    return [*ssh, *SSH_OPTIONS, "--", host, "exec " + shlex.join([python, *KEEPER])]
+        return [sys.executable, *AGENT]
+    return [*ssh, *SSH_OPTIONS, "--", host, "exec " + shlex.join([python, *AGENT])]
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Site:
     process: asyncio.subprocess.Process | None = None
 
     async def events(self) -> AsyncIterator[messages.Event]:
-        """Start the keeper, and pass on what it says until it has gone."""
+        """Start the agent, and pass on what it says until it has gone."""
         # In a session of its own, it gets the terminal's signals only through us.
         self.process = await asyncio.create_subprocess_exec(
             *self.command, stdin=PIPE, stdout=PIPE, start_new_session=True, limit=1 << 20
@@ -53,13 +53,13 @@ class Site:
         if self.process and self.process.stdin and not self.process.stdin.is_closing():
             self.process.stdin.write(messages.pack(order))
 
-    async def dismiss(self, patience: float) -> None:
-        """Have the keeper clean up, and wait until it has."""
+    async def dismiss(self, timeout: float) -> None:
+        """Have the agent clean up, and wait until it has."""
         if self.process is None or self.process.stdin is None or self.process.stdout is None:
             return
         self.process.stdin.close()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self.process.stdout.read()
                 await self.process.wait()
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""`why`: collects the testimony of one node's endpoints, here or through a peer's daemon."""
+"""`why`: collects the waits of one node's endpoints, here or through a peer's daemon."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import psutil
 from fabric_core.control import Body
 from fabric_core.limits import KIB
 from fabric_core.node.state import Mailbox
-from fabric_core.testimony import NodeReport, Testimony, Witness
+from fabric_core.waits import EndpointReport, NodeReport, WaitReport
 from fabricd.clients import Clients
 from fabricd.commands.rpc import Rpc
 from fabricd.errors import Refusal
@@ -46,7 +46,7 @@ class Why:
         self._network = network
         self._rpc = Rpc(notes, "why", (_Question, _Page), self._page)
         self._reports: dict[tuple[str, int], asyncio.Task[bytes]] = {}
-        self._asked: dict[Caller, asyncio.Future[Testimony]] = {}
+        self._asked: dict[Caller, asyncio.Future[WaitReport]] = {}
 
     async def why(self, caller: Caller, request: Body) -> Body:
         node = msgspec.convert(request["node"], str)
@@ -79,10 +79,10 @@ class Why:
     async def _collect(self, uid: int) -> bytes:
         self._clients.collect_receipts()
         clients = [client for client in self._clients.by_caller.values() if uid in (0, client.caller.uid)]
-        witnesses = await asyncio.gather(
+        endpoints = await asyncio.gather(
             *(self._examine(client.caller, client.mailbox) for client in clients)
         )
-        report = NodeReport(self._node.name, witnesses, {}, [])
+        report = NodeReport(self._node.name, endpoints, {}, [])
         for peer in self._network.report()["peers"]:
             dead = [link for link in peer["links"] if link["state"] == "down" or link["suspect"]]
             if dead:
@@ -92,22 +92,22 @@ class Why:
                 report.cut_off.append(peer["node"])
         return zlib.compress(msgspec.msgpack.encode(report), 1)
 
-    async def _examine(self, caller: Caller, mailbox: Mailbox) -> Witness:
+    async def _examine(self, caller: Caller, mailbox: Mailbox) -> EndpointReport:
         unreceived = {
             f"{channel.remote.peer.name}/{channel.remote.name}": count
             for channel in mailbox.channels.values()
             if (count := channel.untaken_count + channel.unaccepted + len(channel.incoming))
         }
         address = f"{self._node.name}/{mailbox.name}"
-        witness = Witness(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)
+        report = EndpointReport(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)
         with contextlib.suppress(psutil.Error, ValueError):  # it may have ended, or be hidden from the daemon
             status = psutil.Process(mailbox.pid).status()
-            witness.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        if not witness.stopped:
-            witness.testimony = await self._ask(caller)
-        return witness
+            report.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        if not report.stopped:
+            report.answer = await self._ask(caller)
+        return report
 
-    async def _ask(self, caller: Caller) -> Testimony | None:
+    async def _ask(self, caller: Caller) -> WaitReport | None:
         """One question at a time: those to a client that never reads would fill its socket."""
         if caller not in self._asked:
             self._asked = {held: answer for held, answer in self._asked.items() if held.socket.fileno() >= 0}
@@ -120,4 +120,4 @@ class Why:
     async def take_answer(self, caller: Caller, request: Body) -> None:
         answer = self._asked.pop(caller, None)
         if answer is not None:
-            answer.set_result(msgspec.convert(request["testimony"], Testimony))
+            answer.set_result(msgspec.convert(request["testimony"], WaitReport))

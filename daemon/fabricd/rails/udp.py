@@ -40,7 +40,7 @@ class UdpRail(Rail):
         self._nic = nic
         wire = self._wire
         wire.floor, wire.ceiling = udp_socket.sizes(nic)
-        for link in wire.hub.roster.links.values():
+        for link in wire.hub.table.links.values():
             link.path.ceiling = min(wire.ceiling, wire.pool.size)
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class UdpRail(Rail):
         hub = self._wire.hub
         paths = [
             {"address": link.route.label, "datagram_size": link.path.mtu, "resent": link.resent}
-            for link in hub.roster.links.values()
+            for link in hub.table.links.values()
         ]
         return {
             "interface": self._nic.name,

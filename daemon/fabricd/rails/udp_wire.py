@@ -8,8 +8,8 @@ import socket
 from typing import Final
 
 from fabric_core.datagram.buffers import Buffer, Pool
+from fabric_core.datagram.handshake import Host
 from fabric_core.datagram.hub import Hub
-from fabric_core.datagram.meeting import Host
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate, borrow

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.datagram.constants import FIRST_WINDOW, GRAIN, SPAN
+from fabric_core.datagram.constants import FIRST_WINDOW, GRANULARITY, SPAN
 from fabric_core.limits import MILLISECOND, NEVER
 
 FIRST_RTT: Final = 10 * MILLISECOND
@@ -38,7 +38,7 @@ class RoundTrip:
 
     def longest(self) -> int:
         """How long a prompt ack can plausibly take."""
-        return self.smoothed + max(4 * self._spread, GRAIN)
+        return self.smoothed + max(4 * self._spread, GRANULARITY)
 
 
 class Window:

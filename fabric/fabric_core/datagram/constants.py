@@ -24,5 +24,5 @@ MAP_BITS: Final = 63
 MAX_DELAY: Final = (1 << 20) - 1
 MAX_REASON: Final = 200
 ACK_DELAY: Final = 1 * MILLISECOND  # how long the ack of a lone datagram waits for one to ride on
-GRAIN: Final = 1 * MILLISECOND  # of timers
+GRANULARITY: Final = 1 * MILLISECOND  # of timers
 FIRST_WINDOW: Final = 32 * KIB

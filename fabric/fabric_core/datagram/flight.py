@@ -7,7 +7,7 @@ from typing import Final
 
 from fabric_core.datagram.buffers import Buffer, Pool
 from fabric_core.datagram.congestion import RoundTrip, Window
-from fabric_core.datagram.constants import ACK_DELAY, GRAIN, STREAM_HEADER
+from fabric_core.datagram.constants import ACK_DELAY, GRANULARITY, STREAM_HEADER
 from fabric_core.datagram.packet import Header
 from fabric_core.datagram.path import Path
 from fabric_core.limits import MILLISECOND, NEVER
@@ -91,7 +91,7 @@ class Flight:
             return buffer.sent_at + rtt + rtt * self._tolerance // (MAX_TOLERANCE // 2)
         if not self._sent.count:
             return NEVER
-        wait = self.rtt.longest() + (ACK_DELAY + GRAIN if self._sent.count == 1 else 0)
+        wait = self.rtt.longest() + (ACK_DELAY + GRANULARITY if self._sent.count == 1 else 0)
         return self._quiet_since + max(wait, min(wait * self._back_off, MAX_BACK_OFF))
 
     def expire(self, now: int) -> None:

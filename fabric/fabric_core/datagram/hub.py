@@ -5,10 +5,10 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.datagram import pieces
+from fabric_core.datagram import fragments
 from fabric_core.datagram.constants import CLOSE, HELLO, PREFIX, PROOF, STREAM
-from fabric_core.datagram.link import DatagramLink, Roster
-from fabric_core.datagram.meeting import Answers, Call, Calls, Done, Host, Needed, Venue
+from fabric_core.datagram.handshake import Answers, Call, Calls, Done, HandshakeContext, Host, Needed
+from fabric_core.datagram.link import DatagramLink, LinkTable
 from fabric_core.datagram.packet import kind_of, reverse, token_of
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.errors import ProtocolError
@@ -16,8 +16,8 @@ from fabric_core.limits import MILLISECOND
 from fabric_core.native.memory import Memory
 from fabric_core.wire.handshake import Greeting
 
-REBUFF_INTERVAL: Final = 1 * MILLISECOND  # on average, between answers to datagrams of unknown links
-REBUFF_BURST: Final = 64
+RESET_INTERVAL: Final = 1 * MILLISECOND  # on average, between answers to datagrams of unknown links
+RESET_BURST: Final = 64
 
 
 class Hub:
@@ -25,14 +25,14 @@ class Hub:
 
     def __init__(self, wire: Wire, key: bytes, host: Host, priority: int) -> None:
         self.strays = 0  # datagrams that belonged to nothing
-        self.roster = Roster(wire)
+        self.table = LinkTable(wire)
         self._wire = wire
-        venue = Venue(self.roster, key, host, priority)
-        self.calls = Calls(venue)
-        self.answers = Answers(venue)
+        context = HandshakeContext(self.table, key, host, priority)
+        self.calls = Calls(context)
+        self.answers = Answers(context)
         self._bounces: dict[int, str] = {}
         self._recent: DatagramLink | None = None
-        self._rebuffed_until = 0
+        self._reset_until = 0
         self._closed = False
 
     def dial(self, route: Route, greeting: Greeting, done: Done, needed: Needed | None = None) -> Call:
@@ -52,15 +52,15 @@ class Hub:
             return
         token = token_of(data, start)
         if kind >= HELLO:
-            self._meet(kind, token, data.read(start + PREFIX, length - PREFIX))
+            self._handshake(kind, token, data.read(start + PREFIX, length - PREFIX))
             return
         link = self._recent
         if link is None or reverse(link.token) != token or link.failure:
-            link = self._recent = self.roster.links.get(token)
+            link = self._recent = self.table.links.get(token)
         if link is not None:
             link.receive(kind, data, start, length)
         elif token not in self.calls.proved:
-            self._rebuff(kind, token)
+            self._send_reset(kind, token)
         else:
             self.calls.proved[token].confirmed(kind == CLOSE)
             self.receive(data, start, length)
@@ -70,7 +70,7 @@ class Hub:
         kind = kind_of(data, start, length)
         if kind in (STREAM, HELLO, PROOF):
             token = token_of(data, start)
-            if token in self.calls.named or reverse(token) in self.roster.links:
+            if token in self.calls.named or reverse(token) in self.table.links:
                 self._bounces[token] = reason
                 self._wire.wake_by(self._wire.time())
 
@@ -80,11 +80,11 @@ class Hub:
             token, reason = self._bounces.popitem()
             if token in self.calls.named:
                 self.calls.named[token].finish(reason)
-            elif reverse(token) in self.roster.links:
-                self.roster.links[reverse(token)].abandon(reason)
+            elif reverse(token) in self.table.links:
+                self.table.links[reverse(token)].abandon(reason)
         self.calls.tick(now)
         self.answers.tick(now)
-        self.roster.tick(now)
+        self.table.tick(now)
         self._wire.push()
 
     def close(self, reason: str) -> None:
@@ -92,25 +92,25 @@ class Hub:
         self._closed = True
         for call in list(self.calls.named.values()):
             call.finish(reason)
-        for link in list(self.roster.links.values()):
+        for link in list(self.table.links.values()):
             link.fail(reason)
 
-    def _meet(self, kind: int, name: int, body: bytes) -> None:
+    def _handshake(self, kind: int, name: int, body: bytes) -> None:
         side = self.answers if kind in (HELLO, PROOF) else self.calls
         try:
-            if not side.receive(kind, name, pieces.parse(body)):
+            if not side.receive(kind, name, fragments.parse(body)):
                 self.strays += 1
         except ProtocolError:
             self.strays += 1
         self._wire.push()
 
-    def _rebuff(self, kind: int, token: int) -> None:
+    def _send_reset(self, kind: int, token: int) -> None:
         """Tell a peer that its link is unknown here, so that it learns of a restart in one round trip."""
         self.strays += 1
         now = self._wire.time()
-        if kind != STREAM or self._rebuffed_until > now + REBUFF_BURST * REBUFF_INTERVAL:
+        if kind != STREAM or self._reset_until > now + RESET_BURST * RESET_INTERVAL:
             return
-        self._rebuffed_until = max(self._rebuffed_until, now) + REBUFF_INTERVAL
+        self._reset_until = max(self._reset_until, now) + RESET_INTERVAL
         route = self._wire.origin()
         if route is not None:
             self._wire.send_plain(route, CLOSE, reverse(token), b"")

@@ -1,5 +1,5 @@
 # compile: cython
-"""A reliable, ordered link over a wire, and the roster of all the links on one wire."""
+"""A reliable, ordered link over a wire, and the table of all the links on one wire."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fabric_core.datagram.constants import (
     CLOSE,
     ECHO,
     FIRST_WINDOW,
-    GRAIN,
+    GRANULARITY,
     MAX_REASON,
     PREFIX,
     PROBE,
@@ -36,7 +36,7 @@ SPARE_BACKLOG: Final = 64 * KIB  # beyond a whole window, before the link takes 
 RESERVE: Final = 16  # buffers that new data leaves to resends; these leave half of them to acks
 
 
-class Roster:
+class LinkTable:
     """The links of one wire, by the token that their peers send, and their timers."""
 
     def __init__(self, wire: Wire) -> None:
@@ -70,27 +70,27 @@ class DatagramLink(Link):
     """
 
     def __init__(
-        self, roster: Roster, route: Route, token: int, rail: str, index: int, priority: int
+        self, table: LinkTable, route: Route, token: int, rail: str, index: int, priority: int
     ) -> None:
-        super().__init__(rail, roster.wire.kind, index, priority)
+        super().__init__(rail, table.wire.kind, index, priority)
         self.route = route
         self.token = token  # in what we send
         self.armed = False
         self.resent = 0  # datagrams
-        size = roster.wire.pool.size
+        size = table.wire.pool.size
         self.path = Path(min(route.floor, size), min(route.ceiling, size))
-        self.flight = Flight(roster.wire.pool, self.path)
-        self._roster = roster
-        self._wire: Wire = roster.wire
+        self.flight = Flight(table.wire.pool, self.path)
+        self._table = table
+        self._wire: Wire = table.wire
         self._inbox = Inbox(FrameReader(self))
         self._outbox = Outbox()
         self._incoming = Header()
         self._outgoing = Header()
-        self._outgoing.intake = roster.wire.intake
+        self._outgoing.intake = table.wire.intake
         self._intake = FIRST_WINDOW  # the peer's
         self._starved = False  # of buffers, by other links
         self._peer_knows = False  # that the link is closed
-        roster.links[reverse(token)] = self
+        table.links[reverse(token)] = self
 
     # The trunk's side.
 
@@ -108,8 +108,8 @@ class DatagramLink(Link):
         if now >= self._inbox.ack_at:
             self._send_ack(now)
         self._wire.push()
-        self._roster.arm(
-            self, now + GRAIN if self._starved else min(self.flight.deadline(), self._inbox.ack_at)
+        self._table.arm(
+            self, now + GRANULARITY if self._starved else min(self.flight.deadline(), self._inbox.ack_at)
         )
         if self.blocked and not self._is_full():
             self.blocked = False
@@ -119,7 +119,7 @@ class DatagramLink(Link):
         self._outbox.detach()
 
     def close(self) -> None:
-        del self._roster.links[reverse(self.token)]
+        del self._table.links[reverse(self.token)]
         self.flight.clear()
         self._outbox.clear()
         if not self._peer_knows:

@@ -45,4 +45,4 @@ def flush(mailbox: Mailbox, request: int) -> None:
     if batch.loans:
         peer: Peer
         for peer in {channel.remote.peer: None for channel in mailbox.channels.values()}:
-            peer.trunk.hurry()
+            peer.trunk.request_ack()

@@ -318,7 +318,7 @@ def withdraw(mailbox: Mailbox, record: Record) -> None:
     if outgoing is None or outgoing.returned or (record.flags & UNMATCHED and outgoing.stride):
         return
     if outgoing.shared and outgoing.served == outgoing.size:
-        outgoing.channel.remote.peer.trunk.privatise(outgoing)
+        outgoing.channel.remote.peer.trunk.copy_payloads(outgoing)
         outgoing.let_return(0)
     else:
         outgoing.let_return(REFUSED)

@@ -210,8 +210,8 @@ class Rebuild:
 
     def _tie_trunk(self, trunk: Trunk, state: r.TrunkState) -> None:
         scheduler = trunk.scheduler
-        self._sequence(scheduler.ordered, trunk.ordered, state.ordered, scheduler.again)
-        self._sequence(scheduler.chunks, trunk.chunks, state.chunks, scheduler.again)
+        self._sequence(scheduler.ordered, trunk.ordered, state.ordered, scheduler.retransmits)
+        self._sequence(scheduler.chunks, trunk.chunks, state.chunks, scheduler.retransmits)
         _enqueue(scheduler.turns, self._lanes, state.turns)
         scheduler.resent = state.resent
         trunk.repeats = state.repeats

@@ -6,6 +6,6 @@ from fabric_core.limits import KIB, MIB, MILLISECOND
 
 ACK_BYTES: Final = 16 * KIB  # this much is acknowledged at once, without waiting for a ride
 ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride on
-PATIENCE: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
+SUSPECT_AFTER: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
 SMALL: Final = 1 * KIB
 MAX_WINDOW: Final = 32 * MIB

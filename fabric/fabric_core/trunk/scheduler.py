@@ -14,10 +14,10 @@ from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import CHUNK, MESSAGE
 
 HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
-LOYALTY: Final = 150  # microseconds that another link must gain before small frames move to it
+HYSTERESIS: Final = 150  # microseconds that another link must gain before small frames move to it
 SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice the time of a full one
-COURTESY: Final = 50 * MILLISECOND  # that queues stay short after a bystander's small message
-MAX_HAULERS: Final = 1024
+SHORT_QUEUE_TIME: Final = 50 * MILLISECOND  # that queues stay short after a bystander's small message
+MAX_BULK_SENDERS: Final = 1024
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
 
@@ -43,13 +43,13 @@ class Scheduler:
         self.ordered = Numbering(first)
         self.chunks = Numbering(first)
         self.turns: Fifo[Lane] = Fifo()  # the lanes that hold frames
-        self.again: Fifo[Frame] = Fifo()  # numbered frames whose link let them down
+        self.retransmits: Fifo[Frame] = Fifo()  # numbered frames whose link let them down
         self.resent = 0
         self.meters: list[Meter] = []
         self._links = links
-        self._favourite: Link | None = None
-        self._haulers: dict[int, int] = {}  # when each life last sent bulk
-        self._hauled_at: int = -NEVER
+        self._small_link: Link | None = None
+        self._bulk_senders: dict[int, int] = {}  # when each life last sent bulk
+        self._bulk_at: int = -NEVER
         self._short_until = 0
 
     def queue(self, lane: Lane, frame: Frame) -> None:
@@ -58,27 +58,27 @@ class Scheduler:
             self.turns.push(lane)
         lane.frames.push(frame)
 
-    def rescue(self, link: Link) -> None:
+    def retransmit(self, link: Link) -> None:
         """Send again, elsewhere, all that `link` has not had acknowledged."""
         frame: Frame
         for frame in link.unacknowledged.items():
             if frame.kind >= CHUNK and not frame.acknowledged:
-                self.again.push(frame)
+                self.retransmits.push(frame)
 
     def run(self, now: int) -> None:
         """Write frames to links until either runs out."""
         frame: Frame
-        while self.again.count:
-            frame = self.again.peek()
+        while self.retransmits.count:
+            frame = self.retransmits.peek()
             if not frame.acknowledged:
                 link = self._choose(frame.length, now)
                 if link is None:
                     return
                 self.resent += 1
-                self.again.pop()
+                self.retransmits.pop()
                 link.send(frame, now)
             else:
-                self.again.pop()
+                self.retransmits.pop()
         stalled = 0
         while stalled < self.turns.count:
             lane: Lane = self.turns.pop()
@@ -108,13 +108,13 @@ class Scheduler:
     def _observe(self, frame: Frame, now: int) -> None:
         """Deep queues keep links full, but one endpoint's bulk must not delay another's small messages."""
         if frame.length > SMALL:
-            if len(self._haulers) >= MAX_HAULERS:
-                self._haulers.clear()
-            self._haulers[frame.source] = self._hauled_at = now
-        elif frame.kind == MESSAGE and now - self._hauled_at < COURTESY:
-            hauled_at: int = self._haulers.get(frame.source, -NEVER)
-            if now - hauled_at > 20 * COURTESY:
-                self._short_until = now + COURTESY
+            if len(self._bulk_senders) >= MAX_BULK_SENDERS:
+                self._bulk_senders.clear()
+            self._bulk_senders[frame.source] = self._bulk_at = now
+        elif frame.kind == MESSAGE and now - self._bulk_at < SHORT_QUEUE_TIME:
+            bulk_at: int = self._bulk_senders.get(frame.source, -NEVER)
+            if now - bulk_at > 20 * SHORT_QUEUE_TIME:
+                self._short_until = now + SHORT_QUEUE_TIME
 
     def _choose(self, size: int, now: int) -> Link | None:
         """Among the healthy links of the best priority that have room, the one that would deliver first."""
@@ -140,15 +140,15 @@ class Scheduler:
             if not self._has_room(link, HEADROOM if small else 0, now):
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
-            if small and link is self._favourite:
-                time -= LOYALTY  # frames that stay together share a system call and arrive in order
+            if small and link is self._small_link:
+                time -= HYSTERESIS  # frames that stay together share a system call and arrive in order
             if best is None or time < best_time:
                 best = link
                 best_time = time
         if best is None:
             return None
         if small:
-            self._favourite = best
+            self._small_link = best
         elif _draining(best, size) > 2 * soonest + SLACK:
             return None  # it would hold up its message, and all behind it, for longer than waiting does
         return best
@@ -172,7 +172,7 @@ class Scheduler:
         self.ordered.open.drain()
         self.chunks.open.drain()
         self.turns.drain()
-        self.again.drain()
+        self.retransmits.drain()
         frame: Frame
         for frame in frames:
             frame.acknowledge()

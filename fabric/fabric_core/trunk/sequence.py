@@ -59,7 +59,7 @@ class Sequencer:
         self.expected += 1
         return self.early.pop(self.expected, None) if self.early else None
 
-    def tick_off(self, seq: int) -> None:
+    def mark_received(self, seq: int) -> None:
         """Note a frame that needs no order."""
         if seq != self.expected:
             self.early[seq] = None

@@ -12,7 +12,7 @@ from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import CHUNK, HEADER
 
 CAPACITY: Final = 2 * (HEADER + MAX_INLINE)
-SIP: Final = 4 * KIB
+SHORT_READ: Final = 4 * KIB
 
 
 class FrameReader:
@@ -41,7 +41,7 @@ class FrameReader:
             self.direct = self._missing
             self.direct_at = self.chunk.start + self.chunk.length - self._missing
         # Reading little more than the next header saves copying the payload behind it.
-        self.room = SIP if self.direct or (self._bulky and not self._missing) else CAPACITY - self.end
+        self.room = SHORT_READ if self.direct or (self._bulky and not self._missing) else CAPACITY - self.end
 
     def advance(self, count: int) -> None:
         direct = min(count, self.direct)

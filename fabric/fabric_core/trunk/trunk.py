@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fabric_core.limits import NEVER, SECOND
 from fabric_core.native.fifo import Fifo
-from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, PATIENCE
+from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, SUSPECT_AFTER
 from fabric_core.trunk.link import Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
@@ -81,7 +81,7 @@ class Trunk(Port):
         self._progress = progress
         self._sink = sink
         self._unflushed = False
-        self._hurried = False
+        self._ack_requested = False
         self._ended = False
 
     # Links.
@@ -96,7 +96,7 @@ class Trunk(Port):
     def detach(self, link: Link) -> None:
         self.links.remove(link)
         if not link.suspect:
-            self.scheduler.rescue(link)
+            self.scheduler.retransmit(link)
         link.unacknowledged.drain()
         self.request_flush()
         self._sink.link_lost(link)
@@ -123,7 +123,7 @@ class Trunk(Port):
             if link.landings:
                 link.recall()
 
-    def privatise(self, owner: Owner) -> None:
+    def copy_payloads(self, owner: Owner) -> None:
         """Give the frames of `owner` copies of their payloads, so that its memory is free at once."""
         read = False
         frame: Frame
@@ -153,9 +153,9 @@ class Trunk(Port):
             self._progress.unflushed.push(self)
             self._progress.wake()
 
-    def hurry(self) -> None:
+    def request_ack(self) -> None:
         """Have what is sent in this pass, or was before, acknowledged without delay."""
-        self._hurried = True
+        self._ack_requested = True
         self.request_flush()
 
     def flush(self) -> None:
@@ -167,7 +167,7 @@ class Trunk(Port):
         while index:  # backwards, because a link that fails leaves the list
             index -= 1
             link: Link = self.links[index]
-            if self._hurried and link.unacknowledged.count:
+            if self._ack_requested and link.unacknowledged.count:
                 link.signal(PING, now)
             elif link.owed >= ACK_BYTES or (link.owed and now - link.owed_since >= ACK_DELAY):
                 link.signal(ACK, now)
@@ -175,10 +175,10 @@ class Trunk(Port):
                 self._wake_by(link.owed_since + ACK_DELAY)
             if link.written and not link.failure:
                 link.written = False
-                self._wake_by(now + PATIENCE // 2)
+                self._wake_by(now + SUSPECT_AFTER // 2)
                 link.flush()
             index = min(index, len(self.links))
-        self._hurried = False
+        self._ack_requested = False
 
     # Receiving.
 
@@ -207,7 +207,7 @@ class Trunk(Port):
         memory = chunk.memory
         start = chunk.start
         wanted = self._sink.land(chunk)
-        self.chunks.tick_off(chunk.seq)
+        self.chunks.mark_received(chunk.seq)
         if wanted:
             if chunk.memory is not memory or chunk.start != start:
                 chunk.memory.copy(chunk.start, memory, start, chunk.length)
@@ -223,11 +223,11 @@ class Trunk(Port):
         """Probe idle links, work around silent ones, and close those that stay silent."""
         now = self._progress.now()
         self.due = NEVER
-        worried = False
+        any_late = False
         link: Link
         for link in self.links[:]:
             if link.unacknowledged.count and self._watch(link, now):
-                worried = True
+                any_late = True
         for link in self.links[:]:
             if link.owed:
                 self.request_flush()
@@ -236,7 +236,7 @@ class Trunk(Port):
             # When one link is late, the others are tried before they are needed: they may be dead too.
             # Otherwise heartbeats fall on one beat for all peers, so that an idle daemon wakes once for them.
             beat: int = (link.answered_at // self.heartbeat + 1) * self.heartbeat
-            probe_at = link.answered_at + PATIENCE // 2 if worried else beat
+            probe_at = link.answered_at + SUSPECT_AFTER // 2 if any_late else beat
             if now >= probe_at:
                 link.signal(PING, now)
                 self.request_flush()
@@ -252,14 +252,14 @@ class Trunk(Port):
     def _watch(self, link: Link, now: int) -> bool:
         """Returns whether the link is late but not yet suspect."""
         silence = now - link.waiting_since
-        patience = PATIENCE + 4 * link.gauge.rtt
-        if silence >= max(self._link_timeout, 2 * patience):
+        threshold = SUSPECT_AFTER + 4 * link.gauge.rtt
+        if silence >= max(self._link_timeout, 2 * threshold):
             link.fail(f"no answer for {silence / SECOND:.1f} s")
             return False
-        self._wake_by(now + PATIENCE // 4)
-        if silence >= patience and not link.suspect and len(self.links) > 1:
+        self._wake_by(now + SUSPECT_AFTER // 4)
+        if silence >= threshold and not link.suspect and len(self.links) > 1:
             link.suspect = True
-            self.scheduler.rescue(link)
+            self.scheduler.retransmit(link)
             self.request_flush()
             link.recall()
-        return silence >= PATIENCE // 2 and not link.suspect
+        return silence >= SUSPECT_AFTER // 2 and not link.suspect

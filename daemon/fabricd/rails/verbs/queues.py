@@ -193,7 +193,7 @@ class Completions(Source):
             self._pump.activate(self)
         return bool(count)
 
-    def rescue(self) -> None:
+    def take_all(self) -> None:
         """Empty the queue before a pair is destroyed, which would discard that pair's completions."""
         with contextlib.suppress(self._error):
             while self.take():

@@ -240,7 +240,7 @@ class Pairs(Handler):
 
     def _destroy(self, pair: QueuePair) -> None:
         self._lingering.pop(pair).cancel()
-        self.completions.rescue()
+        self.completions.take_all()
         if self._pairs.get(pair.number) is pair:
             del self._pairs[pair.number]
         self.device.destroy(pair.raw)

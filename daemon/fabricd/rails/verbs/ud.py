@@ -5,7 +5,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
-from fabric_core.datagram.meeting import TIMEOUT
+from fabric_core.datagram.handshake import TIMEOUT
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, SECOND
 from fabricd.rails import datagrams
 from fabricd.rails.base import Call
@@ -28,7 +28,9 @@ class UdRail(VerbsRail):
 
     def start(self) -> dict[str, int]:
         self._callers: dict[Hop, tuple[Neighbour, float]] = {}  # the oldest first
-        self._wire = UdWire(self.device, self.manager.pump, shared_poster(), depth_scale(), self._meet)
+        self._wire = UdWire(
+            self.device, self.manager.pump, shared_poster(), depth_scale(), self._neighbour_at
+        )
         self._hub = self._wire.serve(self.manager.key, datagrams.HubHost(self), self.config.priority)
         self.device.cleanup.callback(self._hub.close, f"rail {self.name} is down")
         return {"qpn": self._wire.number}
@@ -54,7 +56,7 @@ class UdRail(VerbsRail):
 
     # Address handles.
 
-    def _meet(self, hop: Hop) -> Neighbour | None:
+    def _neighbour_at(self, hop: Hop) -> Neighbour | None:
         """The port that a datagram came from. Answers are dropped until it is resolved; diallers repeat."""
         now = time.monotonic()
         while self._callers and self._callers[oldest := next(iter(self._callers))][1] < now - FRESH:

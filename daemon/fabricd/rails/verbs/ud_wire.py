@@ -16,7 +16,7 @@ from fabricd.rails.verbs.queues import RECEIVE, SEND, Completions, Handler, Post
 from fabricd.rails.verbs.rail import describe_failure
 
 if TYPE_CHECKING:
-    from fabric_core.datagram.meeting import Host
+    from fabric_core.datagram.handshake import Host
     from fabricd.rails.verbs.device import Device
     from fabricd.rails.verbs.ports import Hop
 
@@ -48,7 +48,12 @@ class UdWire(Wire):
     """Sends from the pool's registered buffers, and gives each back to it once the NIC has finished."""
 
     def __init__(
-        self, device: Device, pump: Pump, poster: Poster, scale: int, meet: Callable[[Hop], Neighbour | None]
+        self,
+        device: Device,
+        pump: Pump,
+        poster: Poster,
+        scale: int,
+        neighbour_at: Callable[[Hop], Neighbour | None],
     ) -> None:
         verbs = device.verbs
         mtu = device.place.mtu
@@ -57,7 +62,7 @@ class UdWire(Wire):
         self._device = device
         self._pump = pump
         self._poster = poster
-        self._meet = meet
+        self._neighbour_at = neighbour_at
         self._key: int = block.key
         self._depth: int = 2 * scale * BUFFERS  # an inline send has no buffer, but has a place in the queue
         self._works: Fifo[Work] = Fifo()
@@ -94,7 +99,7 @@ class UdWire(Wire):
         if arrival.wc_flags & self._device.verbs.IBV_WC_GRH:
             header = self._receives.memory.read((arrival.wr_id - RECEIVE) * RECEIVE_SIZE, GRH)
         hop = self._device.place.hop_back(header, arrival.slid)
-        neighbour = self._meet(hop)
+        neighbour = self._neighbour_at(hop)
         return None if neighbour is None else UdRoute(hop, neighbour, arrival.src_qp, self.pool.size)
 
     def post(self, route: Route, buffer: Buffer, inline: bool) -> None:

@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 import msgspec
 
-MAX_GROUPS: Final = 128  # of waits, and of queued messages, in one endpoint's testimony
+MAX_GROUPS: Final = 128  # of waits, and of queued messages, in one endpoint's report
 MAX_LABEL: Final = 200
 
 Kind = Literal["send", "receive", "probe", "lost", "flush"]
@@ -14,7 +14,7 @@ class Wait(msgspec.Struct, omit_defaults=True):
     """Pending operations that differ at most in size and age. The details are the oldest one's."""
 
     kind: Kind
-    order: int  # tells the same operation in two testimonies
+    order: int  # tells the same operation in two reports
     age: float
     peer: str | None = None
     tag: int | None = None
@@ -37,7 +37,7 @@ class Queued(msgspec.Struct, omit_defaults=True):
     count: int = 1
 
 
-class Testimony(msgspec.Struct, omit_defaults=True):
+class WaitReport(msgspec.Struct, omit_defaults=True):
     waits: list[Wait] = []
     queued: list[Queued] = []
     omitted: int = 0  # waits beyond the limit
@@ -47,8 +47,8 @@ class Testimony(msgspec.Struct, omit_defaults=True):
     job_size: int = 0
 
 
-class Witness(msgspec.Struct, omit_defaults=True):
-    """One endpoint. A process that is stopped, or holds the GIL, gives no testimony."""
+class EndpointReport(msgspec.Struct, omit_defaults=True):
+    """One endpoint. A process that is stopped, or holds the GIL, gives no answer."""
 
     address: str
     uid: int
@@ -56,11 +56,11 @@ class Witness(msgspec.Struct, omit_defaults=True):
     posted: int
     unreceived: dict[str, int]  # messages at its node, by source
     stopped: bool = False
-    testimony: Testimony | None = None
+    answer: WaitReport | None = msgspec.field(default=None, name="testimony")
 
 
 class NodeReport(msgspec.Struct):
     node: str
-    witnesses: list[Witness]
+    endpoints: list[EndpointReport] = msgspec.field(name="witnesses")
     dead_links: dict[str, list[str]]  # by peer: each link that is down or silent, with the reason
     cut_off: list[str]  # peers to which no link works

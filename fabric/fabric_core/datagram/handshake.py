@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Final, Protocol
 
 from fabric_core.datagram.constants import FORGOTTEN, HELLO, PROOF, WELCOME
-from fabric_core.datagram.link import DatagramLink, Roster
+from fabric_core.datagram.fragments import Fragment, Reassembler, cut
+from fabric_core.datagram.link import DatagramLink, LinkTable
 from fabric_core.datagram.packet import reverse
-from fabric_core.datagram.pieces import Joiner, Piece, cut
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, MILLISECOND, NEVER, SECOND
 from fabric_core.trunk.link import Link
@@ -56,19 +56,19 @@ def _send(wire: Wire, route: Route, kind: int, call: int, answer: int, message: 
         wire.send_plain(route, kind, call, body)
 
 
-class Venue:
+class HandshakeContext:
     """What the handshakes of one wire share."""
 
-    def __init__(self, roster: Roster, key: bytes, host: Host, priority: int) -> None:
-        self.wire = roster.wire
+    def __init__(self, table: LinkTable, key: bytes, host: Host, priority: int) -> None:
+        self.wire = table.wire
         self.key = key
         self.host = host
-        self._roster = roster
+        self._table = table
         self._priority = priority
 
     def open(self, agreement: Agreement, route: Route) -> DatagramLink:
         ours = agreement.ours
-        return DatagramLink(self._roster, route, _token(agreement), ours.rail, ours.index, self._priority)
+        return DatagramLink(self._table, route, _token(agreement), ours.rail, ours.index, self._priority)
 
 
 class Call:
@@ -80,15 +80,15 @@ class Call:
         self.name = _word(greeting.nonce)
         self.due = 0
         self._calls = calls
-        self._venue = venue = calls.venue
+        self._context = context = calls.context
         self._route = route
         self._done = done
         self._needed = needed
-        self._generation = venue.host.generation()
-        self._dialler = Dialler(venue.key, greeting)
-        self._welcome = Joiner()
+        self._generation = context.host.generation()
+        self._dialler = Dialler(context.key, greeting)
+        self._welcome = Reassembler()
         self._agreement: Agreement | None = None
-        self._deadline = venue.wire.time() + TIMEOUT
+        self._deadline = context.wire.time() + TIMEOUT
         calls.named[self.name] = self
         self._say(HELLO, 0, self._dialler.hello)
 
@@ -109,8 +109,8 @@ class Call:
         elif now >= self.due:
             self._repeat(now)
 
-    def welcomed(self, piece: Piece) -> None:
-        if self._agreement is not None or (welcome := self._welcome.add(piece)) is None:
+    def welcomed(self, fragment: Fragment) -> None:
+        if self._agreement is not None or (welcome := self._welcome.add(fragment)) is None:
             return
         if not self._is_needed():
             self.finish("")
@@ -119,14 +119,14 @@ class Call:
             self._agreement, proof = self._dialler.finish(welcome)
         except Refused as refusal:
             if refusal.reply:
-                self._say(PROOF, piece.answer, refusal.reply)
+                self._say(PROOF, fragment.answer, refusal.reply)
             self.finish(str(refusal))
         else:
             self._calls.proved[reverse(_token(self._agreement))] = self
-            self._say(PROOF, piece.answer, proof)
+            self._say(PROOF, fragment.answer, proof)
 
-    def forgotten(self, piece: Piece) -> None:
-        if self._agreement is not None and piece.answer == self._answer:
+    def forgotten(self, fragment: Fragment) -> None:
+        if self._agreement is not None and fragment.answer == self._answer:
             self.finish("the other side restarted, or gave up, during the handshake")
 
     def confirmed(self, closed: bool) -> None:
@@ -135,8 +135,8 @@ class Call:
             self.finish("")  # admitting it could displace the link that the listener preferred
         elif self._agreement is not None:
             self.cancel()
-            link = self._venue.open(self._agreement, self._route)
-            self._done(self._venue.host.admit(self._agreement, link, self._generation))
+            link = self._context.open(self._agreement, self._route)
+            self._done(self._context.host.admit(self._agreement, link, self._generation))
 
     def _is_needed(self) -> bool:
         return self._needed is None or self._needed()
@@ -144,31 +144,31 @@ class Call:
     def _say(self, kind: int, answer: int, message: bytes) -> None:
         self._kind, self._answer, self._message = kind, answer, message
         self._pause = FIRST_REPEAT
-        self._repeat(self._venue.wire.time())
+        self._repeat(self._context.wire.time())
 
     def _repeat(self, now: int) -> None:
-        _send(self._venue.wire, self._route, self._kind, self.name, self._answer, self._message)
+        _send(self._context.wire, self._route, self._kind, self.name, self._answer, self._message)
         self.due = now + self._pause
         self._pause = min(2 * self._pause, LAST_REPEAT)
-        self._venue.wire.wake_by(self.due)
+        self._context.wire.wake_by(self.due)
 
 
 class Calls:
     """The handshakes that we began."""
 
-    def __init__(self, venue: Venue) -> None:
-        self.venue = venue
+    def __init__(self, context: HandshakeContext) -> None:
+        self.context = context
         self.named: dict[int, Call] = {}
         self.proved: dict[int, Call] = {}  # by the token that the listener will send
 
-    def receive(self, kind: int, name: int, piece: Piece) -> bool:
+    def receive(self, kind: int, name: int, fragment: Fragment) -> bool:
         """False means a stray."""
         if (call := self.named.get(name)) is None:
             return False
         if kind == WELCOME:
-            call.welcomed(piece)
+            call.welcomed(fragment)
         else:
-            call.forgotten(piece)
+            call.forgotten(fragment)
         return True
 
     def tick(self, now: int) -> None:
@@ -176,7 +176,7 @@ class Calls:
             if call.name in self.named:
                 call.tick(now)
         if self.named:
-            self.venue.wire.wake_by(min(call.due for call in self.named.values()))
+            self.context.wire.wake_by(min(call.due for call in self.named.values()))
 
 
 class _Answer:
@@ -185,7 +185,7 @@ class _Answer:
     def __init__(self, route: Route, began: int) -> None:
         self.route = route
         self.began = began
-        self.joiner = Joiner()
+        self.reassembler = Reassembler()
         self.listener: Listener | None = None
         self.name = 0
         self.generation = 0
@@ -195,12 +195,12 @@ class _Answer:
 class Answers:
     """The handshakes that others began. Those not yet proved are bounded in number, size and time."""
 
-    def __init__(self, venue: Venue) -> None:
+    def __init__(self, context: HandshakeContext) -> None:
         self.pending: dict[int, _Answer] = {}  # by call, oldest first
         self._proved: dict[int, _Answer] = {}  # kept while their diallers may still repeat themselves
-        self._venue = venue
+        self._context = context
 
-    def receive(self, kind: int, call: int, piece: Piece) -> bool:
+    def receive(self, kind: int, call: int, fragment: Fragment) -> bool:
         """False means a stray."""
         if (answer := self._proved.get(call)) is not None:
             if kind == PROOF and answer.link is not None and answer.link.failure:
@@ -208,13 +208,13 @@ class Answers:
             return True
         answer = self.pending.get(call)
         if kind == HELLO and (answer := answer or self._begin(call)):
-            self._hello(answer, call, piece)
+            self._hello(answer, call, fragment)
             return True
-        if kind == PROOF and answer and answer.listener and answer.name == piece.answer:
-            self._proof(answer, answer.listener, call, piece)
+        if kind == PROOF and answer and answer.listener and answer.name == fragment.answer:
+            self._proof(answer, answer.listener, call, fragment)
             return True
-        if kind == PROOF and (route := self._venue.wire.origin()) is not None:
-            _send(self._venue.wire, route, FORGOTTEN, call, piece.answer, b"")
+        if kind == PROOF and (route := self._context.wire.origin()) is not None:
+            _send(self._context.wire, route, FORGOTTEN, call, fragment.answer, b"")
         return False
 
     def tick(self, now: int) -> None:
@@ -227,10 +227,10 @@ class Answers:
                     break
                 del answers[call]
         if due != NEVER:
-            self._venue.wire.wake_by(due)
+            self._context.wire.wake_by(due)
 
     def _begin(self, call: int) -> _Answer | None:
-        wire = self._venue.wire
+        wire = self._context.wire
         if len(self.pending) >= MAX_PENDING_HANDSHAKES:
             oldest = next(iter(self.pending))
             if wire.time() - self.pending[oldest].began < GRACE:
@@ -242,42 +242,42 @@ class Answers:
         wire.wake_by(answer.began + TIMEOUT)
         return answer
 
-    def _hello(self, answer: _Answer, call: int, piece: Piece) -> None:
-        venue = self._venue
+    def _hello(self, answer: _Answer, call: int, fragment: Fragment) -> None:
+        context = self._context
 
         def greet(theirs: Greeting) -> Greeting:
-            ours = venue.host.greet(theirs)
+            ours = context.host.greet(theirs)
             answer.name = _word(ours.nonce)
             return ours
 
         if answer.listener is None:
-            if (hello := answer.joiner.add(piece)) is None:
+            if (hello := answer.reassembler.add(fragment)) is None:
                 return
-            answer.generation = venue.host.generation()
+            answer.generation = context.host.generation()
             try:
-                answer.listener = Listener(venue.key, hello, greet)
+                answer.listener = Listener(context.key, hello, greet)
             except Refused as refusal:
                 del self.pending[call]
                 if refusal.reply:
-                    _send(venue.wire, answer.route, WELCOME, call, 0, refusal.reply)
-                venue.host.refused(answer.route, str(refusal))
+                    _send(context.wire, answer.route, WELCOME, call, 0, refusal.reply)
+                context.host.refused(answer.route, str(refusal))
                 return
-        elif piece.place:
-            return  # one welcome for each repeat of the hello, not for each piece of it
-        _send(venue.wire, answer.route, WELCOME, call, answer.name, answer.listener.welcome)
+        elif fragment.place:
+            return  # one welcome for each repeat of the hello, not for each fragment of it
+        _send(context.wire, answer.route, WELCOME, call, answer.name, answer.listener.welcome)
 
-    def _proof(self, answer: _Answer, listener: Listener, call: int, piece: Piece) -> None:
-        if (proof := answer.joiner.add(piece)) is None:
+    def _proof(self, answer: _Answer, listener: Listener, call: int, fragment: Fragment) -> None:
+        if (proof := answer.reassembler.add(fragment)) is None:
             return
-        venue = self._venue
+        context = self._context
         del self.pending[call]
         try:
             agreement = listener.finish(proof)
         except Refused as refusal:
-            venue.host.refused(answer.route, str(refusal))
+            context.host.refused(answer.route, str(refusal))
             return
         answer.listener = None
-        answer.began = venue.wire.time()
-        answer.link = venue.open(agreement, answer.route)
+        answer.began = context.wire.time()
+        answer.link = context.open(agreement, answer.route)
         self._proved[call] = answer
-        venue.host.admit(agreement, answer.link, answer.generation)
+        context.host.admit(agreement, answer.link, answer.generation)

@@ -10,14 +10,14 @@ from fabric_core.limits import MAX_HANDSHAKE_MESSAGE
 from fabric_core.wire import handshake
 
 _HEAD: Final = struct.Struct("<qBB")  # answer, index, count
-MAX_PIECES: Final = 128
+MAX_FRAGMENTS: Final = 128
 MAX_JOINED: Final = handshake.PREFIX.size + MAX_HANDSHAKE_MESSAGE
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     answer: int  # the listener's name for the attempt; 0 until it has given one
     place: int
-    pieces: int
+    fragments: int
     data: bytes
 
 
@@ -29,32 +29,32 @@ def cut(message: bytes, answer: int, mtu: int) -> Iterator[bytes]:
         yield _HEAD.pack(answer, place, len(starts)) + message[start : start + room]
 
 
-def parse(body: bytes) -> Piece:
+def parse(body: bytes) -> Fragment:
     if len(body) < _HEAD.size:
         raise ProtocolError("a handshake datagram is too short for its header")
-    answer, place, pieces = _HEAD.unpack_from(body)
-    if not place < pieces <= MAX_PIECES:
-        raise ProtocolError(f"a handshake datagram claims to be piece {place} of {pieces}")
-    return Piece(answer, place, pieces, body[_HEAD.size :])
+    answer, place, fragments = _HEAD.unpack_from(body)
+    if not place < fragments <= MAX_FRAGMENTS:
+        raise ProtocolError(f"a handshake datagram claims to be fragment {place} of {fragments}")
+    return Fragment(answer, place, fragments, body[_HEAD.size :])
 
 
-class Joiner:
-    """Collects the pieces of one message, from however many copies of it."""
+class Reassembler:
+    """Collects the fragments of one message, from however many copies of it."""
 
     def __init__(self) -> None:
         self._of = (0, 0)
         self._parts: dict[int, bytes] = {}
 
-    def add(self, piece: Piece) -> bytes | None:
-        """The message, once this piece completes it. Raises `ProtocolError`."""
-        if (piece.answer, piece.pieces) != self._of:  # another life of the listener is speaking
-            self._of = piece.answer, piece.pieces
+    def add(self, fragment: Fragment) -> bytes | None:
+        """The message, once this fragment completes it. Raises `ProtocolError`."""
+        if (fragment.answer, fragment.fragments) != self._of:  # another life of the listener is speaking
+            self._of = fragment.answer, fragment.fragments
             self._parts = {}
-        self._parts[piece.place] = piece.data
+        self._parts[fragment.place] = fragment.data
         if sum(map(len, self._parts.values())) > MAX_JOINED:
             self._parts = {}
             raise ProtocolError(f"a handshake message is over the limit of {MAX_HANDSHAKE_MESSAGE} bytes")
-        if len(self._parts) < piece.pieces:
+        if len(self._parts) < fragment.fragments:
             return None
         parts, self._parts = self._parts, {}
-        return b"".join(parts[place] for place in range(piece.pieces))
+        return b"".join(parts[place] for place in range(fragment.fragments))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fabric_core.datagram.constants import CLOSE, HELLO, PROOF, STREAM, WELCOME
-from fabric_core.datagram.meeting import GRACE, TIMEOUT
+from fabric_core.datagram.handshake import GRACE, TIMEOUT
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, MILLISECOND, SECOND
 from fabric_core.native.memory import borrow
 from harness.datagrams import Net

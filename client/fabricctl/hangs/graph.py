@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Final
 
-from fabric_core.testimony import NodeReport, Queued, Testimony, Wait, Witness
+from fabric_core.waits import EndpointReport, NodeReport, Queued, Wait, WaitReport
 
 BUSY: Final = 0.02  # of a core
 
 
 @dataclass(eq=False)
-class Actor:
+class Endpoint:
     """One endpoint over both looks."""
 
-    witness: Witness
+    report: EndpointReport
     waits: list[Wait]  # pending throughout
     queued: list[Queued]
     progressing: bool  # it finished an operation
@@ -24,7 +24,7 @@ class Actor:
 
     @property
     def address(self) -> str:
-        return self.witness.address
+        return self.report.address
 
     @property
     def node(self) -> str:
@@ -44,40 +44,40 @@ class Actor:
 
     @property
     def state(self) -> str:
-        if self.witness.stopped:
-            return f"is stopped (process {self.witness.pid})"
-        if self.witness.testimony is None:
-            return f"does not answer (process {self.witness.pid} is stopped, or holds the GIL)"
+        if self.report.stopped:
+            return f"is stopped (process {self.report.pid})"
+        if self.report.answer is None:
+            return f"does not answer (process {self.report.pid} is stopped, or holds the GIL)"
         if self.active:
             return "is exchanging messages" if self.progressing else "is computing"
         return "is itself waiting" if self.blocked else "is idle, outside the fabric"
 
 
 @dataclass
-class Scene:
+class WaitGraph:
     """One user's endpoints."""
 
     nodes: dict[str, NodeReport]
     silent: dict[str, str]  # nodes that did not answer, and why
-    actors: dict[str, Actor] = field(default_factory=dict)
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)
 
-    def peer_of(self, wait: Wait) -> Actor | None:
-        return self.actors.get(wait.peer or "")
+    def peer_of(self, wait: Wait) -> Endpoint | None:
+        return self.endpoints.get(wait.peer or "")
 
 
 def node_of(address: str) -> str:
     return address.partition("/")[0]
 
 
-def _actor(before: Witness | None, now: Witness, interval: float) -> Actor:
-    said = now.testimony or Testimony()
-    earlier = before.testimony if before is not None and before.pid == now.pid else None
-    if earlier is None or now.testimony is None:
+def _endpoint(before: EndpointReport | None, now: EndpointReport, interval: float) -> Endpoint:
+    said = now.answer or WaitReport()
+    earlier = before.answer if before is not None and before.pid == now.pid else None
+    if earlier is None or now.answer is None:
         # A process that cannot answer, and is not stopped, is in some long call.
         waits = [wait for wait in said.waits if wait.age >= interval]
-        return Actor(now, waits, said.queued, before is None, not now.stopped, said.job, said.job_size)
+        return Endpoint(now, waits, said.queued, before is None, not now.stopped, said.job, said.job_size)
     lasting = {wait.order for wait in earlier.waits}
-    return Actor(
+    return Endpoint(
         now,
         [wait for wait in said.waits if wait.order in lasting],
         said.queued,
@@ -90,15 +90,13 @@ def _actor(before: Witness | None, now: Witness, interval: float) -> Actor:
 
 def compare(
     first: list[NodeReport], second: list[NodeReport], silent: dict[str, str], interval: float
-) -> dict[int, Scene]:
-    """A scene for each uid, since an address means something else to each user."""
-    before = {(seen.uid, seen.address): seen for report in first for seen in report.witnesses}
+) -> dict[int, WaitGraph]:
+    """A graph for each uid, since an address means something else to each user."""
+    before = {(seen.uid, seen.address): seen for report in first for seen in report.endpoints}
     nodes = {report.node: report for report in second}
-    scenes: dict[int, Scene] = {}
+    graphs: dict[int, WaitGraph] = {}
     for report in second:
-        for witness in report.witnesses:
-            scene = scenes.setdefault(witness.uid, Scene(nodes, silent))
-            scene.actors[witness.address] = _actor(
-                before.get((witness.uid, witness.address)), witness, interval
-            )
-    return scenes
+        for seen in report.endpoints:
+            graph = graphs.setdefault(seen.uid, WaitGraph(nodes, silent))
+            graph.endpoints[seen.address] = _endpoint(before.get((seen.uid, seen.address)), seen, interval)
+    return graphs

@@ -1,0 +1,217 @@
+"""Runs a job's ranks on one host, for a launcher at the other end of its stdin and stdout.
+
+However the launcher ends, the agent's stdin closes. It then kills all that it started and removes its files.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import IO, Any
+
+import nodefabric
+from fabricctl.common import NO_DAEMON, PROBLEM
+from fabricctl.launch import messages
+from fabricctl.launch.children import Child, Children, allow_many_files
+from fabricctl.launch.private import DaemonFailed, PrivateDaemons
+from nodefabric._control import find_socket, request
+
+NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
+
+
+class Agent:
+    def __init__(self, events: asyncio.StreamWriter) -> None:
+        self._events = events
+        self._children = Children()
+        self._private: PrivateDaemons | None = None
+        self._sockets: list[str] = []
+        self._ranks: list[Child] = []
+        self._input: asyncio.Queue[bytes] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, orders: messages.Inbox[messages.Order]) -> None:
+        async for order in orders:
+            match order:
+                case messages.Prepare():
+                    self._spawn(self._prepare(order))
+                case messages.Start():
+                    self._spawn(self._start(order))
+                case messages.Inspect():
+                    self._spawn(self._inspect())
+                case messages.Input(data):
+                    self._input.put_nowait(data)
+                case messages.Signal(number):
+                    for rank in self._ranks:
+                        rank.signal(number)
+
+    async def clean_up(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for rank in self._ranks:
+            rank.signal(signal.SIGKILL)
+        if self._private is not None:
+            await self._private.stop()
+        await self._children.kill_all()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._settle)
+
+    def _settle(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            absent = isinstance(error, nodefabric.DaemonUnavailable)
+            expected = isinstance(error, OSError | DaemonFailed | nodefabric.FabricError)
+            self._tell(
+                messages.Failed(str(error) if expected else repr(error), NO_DAEMON if absent else PROBLEM)
+            )
+
+    def _tell(self, event: messages.Event) -> None:
+        if not self._events.is_closing():
+            self._events.write(messages.pack(event))
+
+    async def _prepare(self, order: messages.Prepare) -> None:
+        _set_environment(order)
+        try:
+            os.chdir(order.folder)
+        except OSError as error:
+            self._tell(
+                messages.Notice(f"{error.strerror}: {os.fsdecode(order.folder)}; starting in {os.getcwd()}")
+            )
+        if order.private is None:
+            self._sockets = [os.path.abspath(find_socket())]
+            nodes = [request("status", socket=self._sockets[0])["node"]]
+        else:
+            self._private = PrivateDaemons(order.private, self._children)
+            await self._private.start()
+            nodes, self._sockets = list(self._private.sockets), list(self._private.sockets.values())
+            for node in nodes:
+                self._spawn(self._watch_daemon(self._private, node))
+        self._tell(messages.Ready(nodes))
+
+    async def _watch_daemon(self, daemons: PrivateDaemons, node: str) -> None:
+        status = await asyncio.shield(daemons.processes[node].exited)
+        self._tell(
+            messages.Notice(f"the private daemon {node} ended ({status}): {daemons.last_log_line(node)}")
+        )
+
+    async def _inspect(self) -> None:
+        self._tell(messages.Inspected([request("status", socket=socket) for socket in self._sockets]))
+
+    async def _start(self, order: messages.Start) -> None:
+        job = {"FABRIC_JOB": order.job, "FABRIC_SIZE": str(order.size), "FABRIC_ROOT": order.root}
+        for socket, ranks in zip(self._sockets, order.ranks, strict=False):
+            for local_rank, rank in enumerate(ranks):
+                own = {
+                    "FABRIC_SOCKET": socket,
+                    "FABRIC_RANK": str(rank),
+                    "FABRIC_LOCAL_RANK": str(local_rank),
+                }
+                try:
+                    child = self._children.start(
+                        order.command,
+                        env=os.environ | job | own,
+                        stdin=subprocess.DEVNULL if rank else subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.PIPE,
+                    )
+                except OSError as error:
+                    text = f"cannot start {os.fsdecode(order.command[0])}: {error.strerror}"
+                    status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+                    self._tell(messages.Failed(text, status))
+                    return
+                self._ranks.append(child)
+                self._spawn(self._attend(rank, child))
+
+    async def _attend(self, rank: int, child: Child) -> None:
+        """Relay a rank's output, and after all of it, its exit."""
+        process = child.process
+        assert process.stdout and process.stderr
+        if process.stdin:
+            self._spawn(self._feed(process.stdin))
+        caught_up = [asyncio.Event(), asyncio.Event()]
+        self._spawn(self._relay(rank, 1, process.stdout, child, caught_up[0]))
+        self._spawn(self._relay(rank, 2, process.stderr, child, caught_up[1]))
+        status = await asyncio.shield(child.exited)
+        for event in caught_up:
+            await event.wait()
+        self._tell(messages.Exited(rank, status))
+
+    async def _relay(
+        self, rank: int, stream: int, pipe: IO[bytes], child: Child, caught_up: asyncio.Event
+    ) -> None:
+        """What a rank left running may hold its pipe open, so its end is not waited for."""
+        loop, fd, wakeup = asyncio.get_running_loop(), pipe.fileno(), asyncio.Event()
+        os.set_blocking(fd, False)
+        child.exited.add_done_callback(lambda _: wakeup.set())
+        while True:
+            exited = child.exited.done()
+            try:
+                # A read as large as the pipe empties it.
+                if not (data := os.read(fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ))):
+                    break
+                self._tell(messages.Output(rank, stream, data))
+            except BlockingIOError:
+                pass
+            if exited:
+                caught_up.set()
+            await self._events.drain()
+            wakeup.clear()
+            loop.add_reader(fd, wakeup.set)
+            if child.exited.done() == exited:
+                await wakeup.wait()
+            loop.remove_reader(fd)
+        caught_up.set()
+        pipe.close()
+
+    async def _feed(self, pipe: IO[bytes]) -> None:
+        """One piece at a time, so that input which rank 0 leaves unread never holds up a signal."""
+        with contextlib.closing(await _writer(pipe)) as writer, contextlib.suppress(ConnectionError):
+            while not writer.is_closing():
+                self._tell(messages.WantInput())
+                if not (data := await self._input.get()):
+                    break
+                writer.write(data)
+                await writer.drain()
+
+
+def _set_environment(order: messages.Prepare) -> None:
+    # `python` should be the one that has nodefabric, though ssh activates no virtual environment.
+    paths = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
+    os.environ["PATH"] = os.pathsep.join(paths if order.remote else paths[::-1])
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environb.update(order.exports)
+    if order.mpi4py:
+        shim = str(Path(nodefabric.__file__).with_name("_mpi4py_shim"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shim, os.environ.get("PYTHONPATH")]))
+
+
+async def _writer(pipe: IO[bytes]) -> asyncio.StreamWriter:
+    loop = asyncio.get_running_loop()
+    transport, protocol = await loop.connect_write_pipe(
+        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), pipe
+    )
+    return asyncio.StreamWriter(transport, protocol, None, loop)
+
+
+async def main() -> None:
+    allow_many_files()
+    loop, orders = asyncio.get_running_loop(), asyncio.StreamReader()
+    transport, _ = await loop.connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(orders), sys.stdin.buffer
+    )
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, transport.close)
+    events = await _writer(sys.stdout.buffer)
+    events.write(messages.GREETING)
+    agent = Agent(events)
+    try:
+        await agent.serve(messages.Inbox(orders, messages.Order))
+    finally:
+        await agent.clean_up()
