@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric_core.config import ConfigError, HostPort, RailConfig, parse_config
-from fabric_core.config.parse import _RAIL_KEYS, _TOP_KEYS
+from fabric_core.config.parse import RAIL_KEYS, TOP_KEYS
 
 SAMPLE = """
 node = "a"
@@ -133,7 +133,7 @@ def test_a_mistake_is_named_in_one_line(text, words):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
     st.sampled_from(["", RAIL, "[peers]\n"]),
-    st.sampled_from([*_TOP_KEYS, *_RAIL_KEYS, "rail", "peers"]),
+    st.sampled_from([*TOP_KEYS, *RAIL_KEYS, "rail", "peers"]),
     st.text("0123456789abKiB.:/-[]% ", max_size=12).map('"{}"'.format)
     | st.sampled_from(["[]", "[1]", "[[]]", "{a = 1}", "inf", "1e9", "1979-05-27", "9" * 5000]),
 )
@@ -144,6 +144,6 @@ def test_no_value_raises_anything_but_a_config_error(table, key, value):
 
 def test_the_manual_has_every_key_and_its_examples_are_valid():
     manual = MANUAL.read_text()
-    assert [key for key in (*_TOP_KEYS, *_RAIL_KEYS) if f"`{key}`" not in manual] == []
+    assert [key for key in (*TOP_KEYS, *RAIL_KEYS) if f"`{key}`" not in manual] == []
     for example in re.findall(r"```toml\n(.*?)```", manual, re.DOTALL):
         parse_config(example)

@@ -1,58 +1,69 @@
-"""A config, once it is read. None stands where the daemon supplies the default."""
+"""A config: each key with its type, range and default. None stands where the daemon supplies the default.
 
-from typing import Final, NamedTuple
+A key's annotation holds any function that reads it as people type it, and any constraints that msgspec
+then checks. A field with no such annotation is no key of the file.
+"""
+
+from typing import Annotated, Final
 
 import msgspec
 
+from fabric_core import limits
+from fabric_core.config import values
+from fabric_core.config.values import HostPort, count_bytes, seconds, size, whole
 from fabric_core.limits import KIB, MIB
 
 DEFAULT_PORT: Final = 7470
+METRICS_PORT: Final = 9470
 IP_KINDS: Final = ("tcp", "udp")
 VERBS_KINDS: Final = ("ud", "rc")
 
-
-class HostPort(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+Text = Annotated[str, values.text]
+Name = Annotated[str, values.name]
+Kind = Annotated[str, lambda value: values.text(value).lower(), values.one_of(*IP_KINDS, *VERBS_KINDS)]
+Port = Annotated[int, whole(1, 65535)]
+Timeout = Annotated[float, seconds(0.1, 86400)]
 
 
-class RailConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """One `[[rail]]`, or a rail that the daemon found."""
+class CommonRailConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """What a rail of any kind has."""
 
-    name: str
-    kind: str = "tcp"
-    address: str | None = None
-    interface: str | None = None
-    subnet: str | None = None
-    port: int = DEFAULT_PORT
-    links: int = 1
-    priority: int = 1
-    found: bool = False  # no key of the file
-    device: str | None = None
-    ib_port: int | None = None
-    gid_index: int | None = None
-    mtu: int | None = None
-    pkey_index: int | None = None
-    service_level: int | None = None
-    traffic_class: int | None = None
-    max_pairs: int = 64
-    idle_timeout: float = 30.0
-    max_registered: int = 1024 * MIB
+    name: Name
+    kind: Kind = "tcp"
+    address: Annotated[str, values.address] | None = None
+    interface: Text | None = None
+    subnet: Annotated[str, values.subnet] | None = None
+    port: Port = DEFAULT_PORT
+    links: Annotated[int, whole(1, limits.MAX_LINKS)] = 1
+    priority: Annotated[int, whole(0, 1000)] = 1
+    found: bool = False
+
+
+class RailConfig(CommonRailConfig, frozen=True, kw_only=True):
+    """One `[[rail]]`, or a rail that the daemon found. These keys are for verbs alone."""
+
+    device: Text | None = None
+    ib_port: Annotated[int, whole(1, 255)] | None = None
+    gid_index: Annotated[int, whole(0, 255)] | None = None
+    mtu: Annotated[int, count_bytes, size(256, 4096)] | None = None
+    pkey_index: Annotated[int, whole(0, 65535)] | None = None
+    service_level: Annotated[int, whole(0, 15)] | None = None
+    traffic_class: Annotated[int, whole(0, 255)] | None = None
+    max_pairs: Annotated[int, whole(1, 65536)] = 64
+    idle_timeout: Timeout = 30.0
+    max_registered: Annotated[int, count_bytes, size(0, 1 << 50)] = 1024 * MIB
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    node: str | None = None
-    socket: str | None = None
-    key_file: str | None = None
-    port: int | None = None
-    eager_limit: int = 64 * KIB
-    arena_size: int = 64 * MIB
-    memory_per_user: int | None = None
-    spin_us: int = 50
-    peer_timeout: float = 10.0
-    metrics: HostPort | None = None
+    node: Name | None = None
+    socket: Text | None = None
+    key_file: Text | None = None
+    port: Port | None = None
+    eager_limit: Annotated[int, count_bytes, size(0, limits.MAX_EAGER_LIMIT)] = 64 * KIB
+    arena_size: Annotated[int, count_bytes, size(limits.MIN_ARENA, limits.MAX_ARENA)] = 64 * MIB
+    memory_per_user: Annotated[int, count_bytes, size(limits.MIN_ARENA, 1 << 50)] | None = None
+    spin_us: Annotated[int, whole(0, limits.SECOND)] = 50
+    peer_timeout: Timeout = 10.0
+    metrics: Annotated[HostPort, lambda value: values.host_port(value, METRICS_PORT)] | None = None
     rails: tuple[RailConfig, ...] = ()
     peers: dict[str, tuple[HostPort, ...]] = {}

@@ -1,60 +1,43 @@
-"""From TOML to a `Config`: the keys of each table, and the rules that hold between them."""
+"""From TOML to a `Config`: checks each key against the model, and then the rules between keys."""
 
+import difflib
 import ipaddress
 import re
 import tomllib
-from typing import Any, Final
+from typing import Annotated, Any, Final, get_args, get_origin
+
+import msgspec
 
 from fabric_core import limits
 from fabric_core.config import values
-from fabric_core.config.model import DEFAULT_PORT, IP_KINDS, VERBS_KINDS, Config, HostPort, RailConfig
-from fabric_core.config.values import ConfigError, Reader, shown
+from fabric_core.config.model import (
+    DEFAULT_PORT,
+    IP_KINDS,
+    VERBS_KINDS,
+    CommonRailConfig,
+    Config,
+    Name,
+    RailConfig,
+)
+from fabric_core.config.values import ConfigError, HostPort, shown
 
-_METRICS_PORT: Final = 9470
-_PLACES: Final = ("address", "interface", "subnet")
 
-_TOP_KEYS: Final[dict[str, Reader]] = {
-    "node": values.name,
-    "socket": values.text,
-    "key_file": values.text,
-    "port": values.port,
-    "eager_limit": values.size(0, limits.MAX_EAGER_LIMIT),
-    "arena_size": values.size(limits.MIN_ARENA, limits.MAX_ARENA),
-    "memory_per_user": values.size(limits.MIN_ARENA, 1 << 50),
-    "spin_us": values.integer(0, limits.SECOND),
-    "peer_timeout": values.seconds(0.1, 86400),
-    "metrics": lambda value: values.host_port(value, _METRICS_PORT),
-}
-_VERBS_KEYS: Final[dict[str, Reader]] = {
-    "device": values.text,
-    "ib_port": values.integer(1, 255),
-    "gid_index": values.integer(0, 255),
-    "mtu": values.size(256, 4096),
-    "pkey_index": values.integer(0, 65535),
-    "service_level": values.integer(0, 15),
-    "traffic_class": values.integer(0, 255),
-    "max_pairs": values.integer(1, 65536),
-    "idle_timeout": values.seconds(0.1, 86400),
-    "max_registered": values.size(0, 1 << 50),
-}
-_RAIL_KEYS: Final[dict[str, Reader]] = {
-    "name": values.name,
-    "kind": values.choice(*IP_KINDS, *VERBS_KINDS),
-    "address": values.address,
-    "interface": values.text,
-    "subnet": values.subnet,
-    "port": values.port,
-    "links": values.integer(1, limits.MAX_LINKS),
-    "priority": values.integer(0, 1000),
-    **_VERBS_KEYS,
-}
+def _keys(table: type[msgspec.Struct]) -> dict[str, Any]:
+    """The annotated type of each key, without any `| None`."""
+    fields = msgspec.structs.fields(table)
+    kinds = [(field.name, kind) for field in fields for kind in (field.type, *get_args(field.type))]
+    return {key: kind for key, kind in kinds if get_origin(kind) is Annotated}
+
+
+TOP_KEYS: Final = _keys(Config)
+RAIL_KEYS: Final = _keys(RailConfig)
 
 
 def parse_config(text: str) -> Config:
     """Raises `ConfigError` at the first mistake."""
     table = _load(text.removeprefix("\ufeff"))
     rails, peers = table.pop("rail", []), table.pop("peers", {})
-    top = _read_table(table, _TOP_KEYS, "")
+    top = _read_table(table, TOP_KEYS, "")
     port = top.get("port", DEFAULT_PORT)
     config = Config(**top, rails=_read_rails(rails, port), peers=_read_peers(peers, port))
     if config.memory_per_user is not None and config.memory_per_user < config.arena_size:
@@ -78,25 +61,33 @@ def _load(text: str) -> dict[str, Any]:
         raise ConfigError(f"not valid TOML: {error}: {line.strip()[:60]!r}{hint}") from None
 
 
-def _read(reader: Reader, key: str, value: object, where: str) -> Any:
-    try:
-        return reader(value)
-    except ConfigError as error:
-        raise ConfigError(f"{where}{key} = {shown(value)}: {error}") from None
+def _read(kind: Any, key: str, typed: object, where: str) -> Any:
+    value = typed
+    for rule in kind.__metadata__:
+        try:
+            value = rule(value) if callable(rule) else msgspec.convert(value, kind)
+        except ConfigError as error:
+            raise ConfigError(f"{where}{key} = {shown(typed)}: {error}") from None
+        except msgspec.ValidationError:
+            hint = ", without quotes" * (isinstance(value, str) and not rule.pattern)
+            raise ConfigError(f"{where}{key} = {shown(typed)}: expected {rule.description}{hint}") from None
+    return value
 
 
-def _read_table(table: dict[str, Any], readers: dict[str, Reader], where: str) -> dict[str, Any]:
+def _read_table(table: dict[str, Any], kinds: dict[str, Any], where: str) -> dict[str, Any]:
     for key in table:
-        if key in readers:
+        if key in kinds:
             continue
-        if key in _TOP_KEYS:
+        if key in TOP_KEYS:
             raise ConfigError(f'{where}"{key}" belongs at the top of the file, above every [table]')
-        if key in _RAIL_KEYS:
+        if key in RAIL_KEYS:
             hint = 'Did you mean "node"? ' if key == "name" else ""
             raise ConfigError(f'unknown key "{key}". {hint}"{key}" belongs under a [[rail]]')
-        known = [*readers] if where else [*readers, "rail", "peers"]
-        raise ConfigError(f"{where}unknown key {shown(key)}. {values.suggestion(key, known)}")
-    return {key: _read(readers[key], key, value, where) for key, value in table.items()}
+        known = [*kinds] if where else [*kinds, "rail", "peers"]
+        nearest = difflib.get_close_matches(key[: limits.MAX_NAME].lower(), known, n=1, cutoff=0.5)
+        hint = f'Did you mean "{nearest[0]}"?' if nearest else f"Use one of {', '.join(known)}"
+        raise ConfigError(f"{where}unknown key {shown(key)}. {hint}")
+    return {key: _read(kinds[key], key, value, where) for key, value in table.items()}
 
 
 def _read_rails(tables: object, port: int) -> tuple[RailConfig, ...]:
@@ -123,16 +114,16 @@ def _binding(rail: RailConfig) -> tuple[object, ...]:
 
 def _read_rail(table: dict[str, Any], number: int, port: int) -> RailConfig:
     where = f"rail {shown(table['name'])}: " if "name" in table else f"rail number {number}: "
-    keys = _read_table(table, _RAIL_KEYS, where)
+    keys = _read_table(table, RAIL_KEYS, where)
     kind = keys.get("kind", "tcp")
-    places = [key for key in _PLACES if key in keys]
+    places = [key for key in ("address", "interface", "subnet") if key in keys]
     if "name" not in keys:
         raise ConfigError(f'{where}it needs a "name". Rails of the same name are joined')
     if len(places) > 1:
         raise ConfigError(f'{where}give only one of "{places[0]}" and "{places[1]}"')
     if kind in IP_KINDS:
-        for key in _VERBS_KEYS:
-            if key in keys:
+        for key in RAIL_KEYS:
+            if key in keys and key not in CommonRailConfig.__struct_fields__:
                 raise ConfigError(f'{where}"{key}" is for kinds ud and rc, and this rail is {kind}')
         if not places:
             raise ConfigError(f'{where}it needs an "address", an "interface" or a "subnet"')
@@ -146,20 +137,19 @@ def _read_rail(table: dict[str, Any], number: int, port: int) -> RailConfig:
 def _read_peers(table: object, port: int) -> dict[str, tuple[HostPort, ...]]:
     if not isinstance(table, dict):
         raise ConfigError('peers are a table: [peers], then a line such as b = ["198.18.0.2"] for each')
+    place = Annotated[HostPort, lambda value: values.host_port(value, port)]
     peers = {}
     for key, entry in table.items():
         if isinstance(entry, dict):
             raise ConfigError(
                 f"[peers] {shown(key)}: expected a list of addresses. A name with a dot goes in quotes"
             )
-        if key in _TOP_KEYS and not isinstance(entry, list):
+        if key in TOP_KEYS and not isinstance(entry, list):
             raise ConfigError(f'[peers] "{key}" belongs at the top of the file, above every [table]')
-        node = _read(values.name, "name", key, "[peers] ")
+        node = _read(Name, "name", key, "[peers] ")
         # An empty list still has the peer dialled at start, by its name.
         entries = (entry or [node]) if isinstance(entry, list) else [entry]
-        peers[node] = tuple(
-            _read(lambda value: values.host_port(value, port), node, one, "[peers] ") for one in entries
-        )
+        peers[node] = tuple(_read(place, node, one, "[peers] ") for one in entries)
     return peers
 
 

@@ -1,17 +1,14 @@
-"""Readers of single values. Each returns the value in its one normal form, or says what to write."""
+"""Constraints on single values, and readers that give a value its normal form or say what to write."""
 
-import difflib
 import ipaddress
 import re
-from collections.abc import Callable, Iterable
 from fractions import Fraction
-from typing import Any, Final
+from typing import Final, NamedTuple
+
+from msgspec import Meta
 
 from fabric_core.addresses import is_name
-from fabric_core.config.model import HostPort
 from fabric_core.limits import MAX_NAME
-
-Reader = Callable[[Any], Any]
 
 _SIZE: Final = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)")
 _UNITS: Final = {"": 1, "b": 1} | {
@@ -27,18 +24,20 @@ class ConfigError(ValueError):
     """The config is wrong. The message is one line that names the key, the value and the fix."""
 
 
+class HostPort(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
 def shown(value: object) -> str:
     """A value much as it was typed, and safe on one line of a terminal."""
     if isinstance(value, bool):
         return str(value).lower()
     typed = f'"{repr(value)[1:-1]}"' if isinstance(value, str) else str(value)
     return typed if len(typed) <= 60 else typed[:57] + "..."
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    nearest = difflib.get_close_matches(word[:MAX_NAME].lower(), choices, n=1, cutoff=0.5)
-    return f'Did you mean "{nearest[0]}"?' if nearest else f"Use one of {', '.join(choices)}"
 
 
 def text(value: object) -> str:
@@ -53,35 +52,20 @@ def name(value: object) -> str:
     return word
 
 
-def choice(*choices: str) -> Reader:
-    def read(value: object) -> str:
-        if (word := text(value).lower()) not in choices:
-            raise ConfigError(f"expected one of {', '.join(choices)}")
-        return word
-
-    return read
+def one_of(*choices: str) -> Meta:
+    return Meta(pattern=f"^({'|'.join(choices)})$", description=f"one of {', '.join(choices)}")
 
 
-def _quotes(value: object) -> str:
-    return ", without quotes" if isinstance(value, str) else ""
+def whole(least: int, most: int) -> Meta:
+    return Meta(ge=least, le=most, description=f"a whole number from {least} to {most}")
 
 
-def integer(least: int, most: int) -> Reader:
-    def read(value: object) -> int:
-        if type(value) is not int or not least <= value <= most:
-            raise ConfigError(f"expected a whole number from {least} to {most}{_quotes(value)}")
-        return value
-
-    return read
+def seconds(least: float, most: float) -> Meta:
+    return Meta(ge=least, le=most, description=f"a number of seconds from {least:g} to {most:g}")
 
 
-def seconds(least: float, most: float) -> Reader:
-    def read(value: Any) -> float:
-        if type(value) not in (int, float) or not least <= value <= most:
-            raise ConfigError(f"expected a number of seconds from {least:g} to {most:g}{_quotes(value)}")
-        return float(value)
-
-    return read
+def size(least: int, most: int) -> Meta:
+    return Meta(ge=least, le=most, description=f"a size from {_in_units(least)} to {_in_units(most)}")
 
 
 def _in_units(count: int) -> str:
@@ -91,24 +75,14 @@ def _in_units(count: int) -> str:
     return str(count)
 
 
-def size(least: int, most: int) -> Reader:
-    def read(value: object) -> int:
-        if type(value) is int:
-            count = value
-        elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
-            if match[2] not in _UNITS:
-                raise ConfigError("unknown unit. Use B, KiB, MiB, GiB or TiB, or kB, MB, GB or TB")
-            count = int(Fraction(match[1]) * _UNITS[match[2]])
-        else:
-            raise ConfigError('expected a whole number of bytes, or a number with a unit such as "64KiB"')
-        if not least <= count <= most:
-            raise ConfigError(f"expected a size from {_in_units(least)} to {_in_units(most)}")
-        return count
-
-    return read
-
-
-port: Final = integer(1, 65535)
+def count_bytes(value: object) -> int:
+    if type(value) is int:
+        return value
+    if not isinstance(value, str) or not (match := _SIZE.fullmatch(value.strip().lower())):
+        raise ConfigError('expected a whole number of bytes, or a number with a unit such as "64KiB"')
+    if match[2] not in _UNITS:
+        raise ConfigError("unknown unit. Use B, KiB, MiB, GiB or TiB, or kB, MB, GB or TB")
+    return int(Fraction(match[1]) * _UNITS[match[2]])
 
 
 def address(value: object) -> str:
