@@ -1,14 +1,17 @@
 """Promise 4: time-outs and cancels lose nothing, and leave buffers alone."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
+import os
 import random
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import nodefabric
@@ -17,6 +20,11 @@ from harness.programs import Program
 
 MIB = 1 << 20
 BIG = random.Random(0).randbytes(40 * MIB)
+
+
+def stop(program):
+    program.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, program.pid, os.WSTOPPED)
 
 
 def test_a_receive_that_times_out_takes_nothing(blocking_pair):
@@ -66,46 +74,75 @@ def test_a_receive_given_up_in_mid_transfer_keeps_its_place_and_spares_its_buffe
     room = receiver.alloc(len(BIG)) if target == "alloc" else memoryview(bytearray(len(BIG)))
     with pytest.raises(TimeoutError):
         for _ in range(20):  # a thread that is kept off the CPU can wake to a finished transfer
+            room[:] = bytes(len(BIG))
             sends = [sender.isend(receiver.address, BIG), sender.isend(receiver.address, b"second")]
             receiver.probe()
             receiver.recv(timeout=0.002) if target == "recv" else receiver.recv_into(room, timeout=0.002)
             receiver.recv()
-    room[:] = bytes(len(BIG))
+    sample = bytes(room[::65536])  # quick, as the rest of the message is on its way
     assert bytes(receiver.recv().data) == BIG
     assert receiver.recv().data == b"second"
-    assert bytes(room) == bytes(len(BIG))
+    assert bytes(room[::65536]) == sample
     sender.wait_all(sends)
+
+
+@pytest.mark.parametrize("target", ["ordinary", "alloc"])
+def test_what_comes_after_a_receive_has_timed_out_stays_out_of_its_buffer(shared_nodes, target):
+    a, b = shared_nodes
+    code = f"""
+        ep = nodefabric.sync.open()
+        sending = ep.isend("b/hasty-{target}", b"x" * {len(BIG)})
+        sending.wait()
+    """
+    with nodefabric.sync.open(f"hasty-{target}", socket=b.socket) as receiver, Program(a, code) as sender:
+        room = receiver.alloc(len(BIG)) if target == "alloc" else bytearray(len(BIG))
+        receiver.probe()
+        stop(sender)
+        with pytest.raises(TimeoutError):
+            receiver.recv_into(room, timeout=0.05)
+        sender.send_signal(signal.SIGCONT)
+        assert bytes(receiver.recv().data).count(b"x") == len(BIG)
+        assert bytes(room).count(0) == len(BIG)
 
 
 def test_short_time_outs_still_get_a_long_message_in_the_end(blocking_pair):
     sender, receiver = blocking_pair
     sending = sender.isend(receiver.address, BIG)
-    while True:
-        try:
-            assert bytes(receiver.recv(timeout=0.001).data) == BIG
-            break
-        except TimeoutError:
-            continue
+    receiver.probe()
+
+    def attempt():
+        with contextlib.suppress(TimeoutError):
+            return receiver.recv(timeout=0.001)
+
+    assert bytes(until(attempt).data) == BIG
     sending.wait()
 
 
 def test_a_receive_whose_send_is_aborted_takes_the_next_message(shared_nodes):
     a, b = shared_nodes
     code = """
-        ep = nodefabric.sync.open("stalling")
+        ep = nodefabric.sync.open()
+        say(ep.address)
+        ep.probe()
         first = ep.irecv()
-        say("posted")
+        say("cancelled" if first.cancel() else "matched")
+        os.kill(os.getpid(), signal.SIGSTOP)
         say(first.wait().tag)
     """
-    with Program(b, code) as receiver, nodefabric.sync.open(socket=a.socket) as sender:
-        assert receiver.says() == "posted"
-        sending = sender.isend("b/stalling", BIG * 4, 1)
-        until(lambda: sending.done() or sending._request.matched)
-        receiver.send_signal(signal.SIGSTOP)
-        assert sender._engine.abandon(sending._request)
-        sender.send("b/stalling", b"", 2)
-        receiver.send_signal(signal.SIGCONT)
-        assert receiver.says() == "2"
+    for timeout in (0.3, 3, 30):  # until one is long enough for the receiver to match and stop
+        with Program(b, code) as receiver, nodefabric.sync.open(socket=a.socket) as sender:
+            address = receiver.says()
+            with pytest.raises(TimeoutError):
+                sender.send(address, BIG * 4, 1, timeout)
+            if (
+                psutil.Process(receiver.pid).status() == psutil.STATUS_STOPPED
+                and receiver.says() == "matched"
+            ):
+                sender.send(address, b"", 2)
+                receiver.send_signal(signal.SIGCONT)
+                assert receiver.says() == "2"
+                return
+    pytest.fail("the receiver never matched the message")
 
 
 async def test_cancelled_tasks_lose_and_reorder_nothing(pair):
@@ -114,18 +151,20 @@ async def test_cancelled_tasks_lose_and_reorder_nothing(pair):
     sizes = chance.choices([4, 5000, 200_000], k=300)
     sends = [sender.isend(receiver.address, bytes([tag % 256]) * size, tag) for tag, size in enumerate(sizes)]
     room = receiver.alloc(200_000)
-    tag = 0
+    tag = cancelled = 0
     while tag < len(sizes):
         task = asyncio.create_task(receiver.recv() if tag % 2 else receiver.recv_into(room))
         for _ in range(chance.randrange(4)):
             await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
+        cancelled += task.cancelled()
         if not task.cancelled():
             result = task.result()
             data = result.data if tag % 2 else room[: result.size]
             assert (result.tag, bytes(data)) == (tag, bytes([tag % 256]) * sizes[tag])
             tag += 1
+    assert cancelled
     await sender.wait_all(sends)
 
 
@@ -205,10 +244,14 @@ def test_a_send_that_races_a_close_is_delivered_or_raises(blocking_pair, shared_
 
     for _ in range(40):
         with nodefabric.sync.open(socket=shared_nodes[0].socket) as ep, ThreadPoolExecutor() as pool:
-            sent = pool.submit(until_closed, lambda _, ep=ep: ep.send(receiver.address, b""))
+            sent = pool.submit(until_closed, lambda count, ep=ep: ep.send(receiver.address, b"", count))
             # Naming an address runs Python inside the engine, so that the sender must wait to get in.
             pool.submit(until_closed, lambda count, ep=ep: ep.irecv(f"absent{count}").cancel())
             receiver.probe(ep.address)
             ep.close()
-        for _ in range(sent.result()):
-            receiver.recv(ep.address)
+        returned, tags = sent.result(), []
+        with pytest.raises(nodefabric.PeerLost):
+            while True:
+                tags.append(receiver.recv(ep.address).tag)
+        # The one that raised was cancelled, so it arrives whole or not at all.
+        assert tags in (list(range(returned)), list(range(returned + 1)))
