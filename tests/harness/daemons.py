@@ -150,14 +150,19 @@ class Cluster:
 
     def start(self, *names, **options):
         """Returns once every link is up."""
-        daemons = self.make(*names, **options)
+        return self.join(self.make(*names, **options))
+
+    def join(self, daemons):
+        """Start those that `make` has made."""
         for daemon in daemons:
             daemon.start(wait=False)
         for daemon in daemons:
             daemon.wait_ready()
         for daemon in daemons:
             until(
-                lambda d=daemon: sum(peer["state"] == "up" for peer in d.status()["peers"]) == len(names) - 1
+                lambda d=daemon: (
+                    sum(peer["state"] == "up" for peer in d.status()["peers"]) == len(daemons) - 1
+                )
             )
         return daemons
 
