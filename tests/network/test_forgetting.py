@@ -1,11 +1,13 @@
 """Any client can name any node, so the names that lead nowhere must not pile up."""
 
-import asyncio
+import collections
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 from fabric_core.config import parse_config
 from fabricd.network import Network
+from fabricd.network.seed import Seed
+from harness.daemons import eventually
 
 
 def network_of(peers):
@@ -17,25 +19,32 @@ def network_of(peers):
     return network
 
 
-async def test_names_that_nobody_waits_for_are_forgotten_and_dialled_no_more():
-    peers = {}
+def wanted_peer():
+    return SimpleNamespace(joined=False, wanted=True, trunk=Mock(links=[]))
+
+
+async def test_names_that_nobody_waits_for_are_forgotten_and_dialled_no_more(monkeypatch):
+    dials = collections.Counter()
+
+    async def refuse(seed):
+        dials[seed._remote.name] += 1
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(Seed, "_introduce", refuse)
+    peers = {"awaited": wanted_peer()}
     network = network_of(peers)
     network.wanted("listed")
-    asked = []
-    for number in range(1000):
-        name = f"typo{number}"
-        peers[name] = SimpleNamespace(joined=False, wanted=True, trunk=Mock(links=[]))
+    network.wanted("awaited")
+    typos = [f"typo{number}" for number in range(1000)]
+    for name in typos:
+        peers[name] = wanted_peer()
         network.wanted(name)
-        asked.append(network._connectors[name])
         del peers[name]
-    assert "listed" in network._connectors
-    assert len(network._connectors) < 100
+    remembered = set(network._connectors)
+    assert {"listed", "awaited"} < remembered and len(remembered) < 100
 
-    # Were the name wanted again, a forgotten connector would never hear of the links, and dial for ever.
-    (seed,) = asked[0]._seeds.values()
-    seed.retry._attempt = dial = Mock(side_effect=OSError)
-    peers["typo0"] = SimpleNamespace(joined=True, wanted=False, trunk=Mock(links=[]))
-    network._connectors["listed"].remote.listed = False
-    await asyncio.sleep(0.02)  # a later timer than the dial's, so it fires after it
+    # Were a name wanted again, its forgotten connector would never hear of the links, and dial for ever.
+    peers.update({name: wanted_peer() for name in typos})
+    await eventually(lambda: all(dials[name] >= 2 for name in remembered))
     network.local.running = False
-    dial.assert_not_called()
+    assert set(dials) == remembered
