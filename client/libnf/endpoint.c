@@ -1,0 +1,402 @@
+/* The driver: one lock around the session, the doorbells, the threads that wait, and the one that does not.
+ */
+#include "session.h"
+#include "spin.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    LONGEST_SLEEP =
+        500000,        /* a signal that lands just before a sleep, or on another thread, waits this long */
+    LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
+};
+
+struct nf_endpoint {
+    struct session session;
+    struct nf_config config;
+    pthread_mutex_t lock;
+    _Atomic int64_t completions; /* the session's, for those who look without the lock */
+    _Atomic int64_t reaped;
+    /* Of the threads that wait, one leads: it spins, and then sleeps on the doorbell. The rest sleep on
+     * `turn`. */
+    enum { NO_LEADER, SPINNING, SLEEPING } leader;
+    struct spinner spinner; /* the leader's */
+    int poke;               /* an eventfd that wakes it */
+    int followers;
+    _Atomic uint32_t turn;
+    _Atomic bool answering; /* a thread has waited since the last nf_give_way */
+    bool listening;         /* an event loop sleeps on the doorbell */
+    pthread_t thread;
+    bool running;
+    int64_t alarm; /* when the background thread will wake by itself */
+};
+
+static int64_t tell_time(struct session *s) {
+    const int64_t *clock = container_of(s, nf_endpoint, session)->config.clock;
+    return clock ? *clock : monotonic();
+}
+
+/* A doorbell that is full has been rung already. */
+static void ring_peer_of(int socket) { (void)send(socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
+/* Returns whether one of the two was rung, and takes its rings. */
+static bool sleep_on(int one, int other, int64_t time) {
+    struct pollfd bells[] = {{.fd = one, .events = POLLIN}, {.fd = other, .events = POLLIN}};
+    struct timespec span = {time / 1000000, time % 1000000 * 1000};
+    char rings[512];
+    bool rung = false;
+    ppoll(bells, 2, &span, NULL);
+    for (int i = 0; i < 2; i++)
+        rung |= bells[i].revents & POLLIN && read(bells[i].fd, rings, sizeof rings) > 0;
+    return rung;
+}
+
+static void wake_followers(nf_endpoint *ep) {
+    if (!ep->followers) return;
+    ep->turn++;
+    syscall(SYS_futex, &ep->turn, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+static struct session *enter(nf_endpoint *ep) {
+    pthread_mutex_lock(&ep->lock);
+    return &ep->session;
+}
+
+/* Tell everyone who is concerned by what the session has done. */
+static void announce(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (s->broken) session_fail(s, s->broken);
+    if (s->urgent && ring_take_sleeper(&s->submissions)) eventfd_write(ep->config.daemon, 1);
+    s->urgent = false;
+    if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
+        /* Only a hint to take the lock, which orders the requests themselves. */
+        atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
+        if (ep->leader == SLEEPING) eventfd_write(ep->poke, 1);
+        wake_followers(ep);
+    }
+    if (s->due < ep->alarm) {
+        ep->alarm = s->due;
+        ring_peer_of(ep->config.own);
+    }
+}
+
+static void leave(nf_endpoint *ep) {
+    announce(ep);
+    pthread_mutex_unlock(&ep->lock);
+}
+
+/* Waiting. Each of these is entered and left with the lock. */
+
+/* Returns whether a record came, or another thread finished a request. */
+static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
+    struct session *s = &ep->session;
+    int64_t head = s->inbound.position, count = s->completions;
+    int64_t end = now + ep->spinner.limit, latest = end + SPIN_SLICE;
+    bool came = false;
+    ep->leader = SPINNING;
+    hint(&s->header->attending, 1);
+    leave(ep);
+    while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
+        now = spin_pause(&ep->spinner, now);
+        end += ep->spinner.lent;
+        came = atomic_load_explicit(&s->inbound.words->tail, memory_order_relaxed) != head ||
+               atomic_load_explicit(&ep->completions, memory_order_relaxed) != count;
+    }
+    atomic_store_explicit(&ep->answering, spin_willing(&ep->spinner, now), memory_order_relaxed);
+    enter(ep);
+    return came || s->completions != count;
+}
+
+static void step_down(nf_endpoint *ep) {
+    hint(&ep->session.header->attending, 0);
+    ep->leader = NO_LEADER;
+    wake_followers(ep);
+}
+
+/* These two return false if they were woken for nothing: by a signal, or by the clock. */
+static bool lead(nf_endpoint *ep, int64_t began, int64_t deadline) {
+    struct ring *ring = &ep->session.inbound;
+    bool woken = true;
+    if (!spin(ep, began, deadline)) {
+        if (ring_doze(ring)) {
+            ep->leader = SLEEPING;
+            leave(ep);
+            int64_t left = deadline - monotonic();
+            woken =
+                left > 0 && sleep_on(ep->config.own, ep->poke, left < LONGEST_SLEEP ? left : LONGEST_SLEEP);
+            enter(ep);
+        }
+        hint(&ring->words->asleep, 0);
+        spin_learn(&ep->spinner, monotonic() - began);
+        if (ep->listening) ring_peer_of(ep->config.thread); /* the loop's own request may have been used up */
+    }
+    step_down(ep);
+    return woken;
+}
+
+static bool follow(nf_endpoint *ep, int64_t time) {
+    uint32_t turn = ep->turn;
+    struct timespec span = {0, (time < LONGEST_SLEEP ? time : LONGEST_SLEEP) * 1000};
+    ep->followers++;
+    leave(ep);
+    syscall(SYS_futex, &ep->turn, FUTEX_WAIT_PRIVATE, turn, &span);
+    enter(ep);
+    ep->followers--;
+    return ep->turn != turn;
+}
+
+int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
+    struct session *s = enter(ep);
+    int found = 0;
+    for (int round = 0; round < LONGEST_WORK && s->completions == count && s->state != SESSION_FAILED;
+         round++) {
+        found = session_step(s, true);
+        if (found < 0 || s->completions != count || s->broken) break;
+        int64_t now = monotonic();
+        if (now >= deadline) break;
+        if (found) { /* the daemon needs our answers, and other threads the lock */
+            leave(ep);
+            enter(ep);
+        } else if (!(ep->leader ? follow(ep, deadline - now) : lead(ep, now, deadline))) {
+            break;
+        }
+    }
+    leave(ep);
+    return found;
+}
+
+int nf_poll(nf_endpoint *ep) {
+    int found = 0, last = 1;
+    for (int round = 0; round < LONGEST_WORK && last > 0; round++) {
+        struct session *s = enter(ep);
+        found |= last = session_step(s, false);
+        if (last > 0 && !ring_ready(&s->inbound)) last = 0;
+        leave(ep);
+    }
+    return found;
+}
+
+bool nf_spin(nf_endpoint *ep) {
+    bool came = false;
+    enter(ep);
+    if (!ep->leader) {
+        came = spin(ep, monotonic(), NF_NEVER);
+        step_down(ep);
+    }
+    leave(ep);
+    return came;
+}
+
+bool nf_listen(nf_endpoint *ep, bool on) {
+    struct session *s = enter(ep);
+    ep->listening = on;
+    bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || ring_doze(&s->inbound);
+    leave(ep);
+    return quiet;
+}
+
+void nf_slept(nf_endpoint *ep, int64_t time) {
+    enter(ep);
+    if (!ep->leader) spin_learn(&ep->spinner, time + ep->spinner.limit);
+    leave(ep);
+}
+
+void nf_give_way(nf_endpoint *ep) {
+    if (!atomic_load_explicit(&ep->answering, memory_order_relaxed)) return;
+    atomic_store_explicit(&ep->answering, false, memory_order_relaxed);
+    sched_yield();
+}
+
+/* The daemon wakes this thread when the program has left records lying. */
+static void *attend(void *argument) {
+    nf_endpoint *ep = argument;
+    struct session *s = enter(ep);
+    while (ep->running) {
+        int found = session_step(s, false);
+        ep->alarm = s->due;
+        int64_t time = s->due - monotonic();
+        announce(ep);
+        bool news = s->done;
+        leave(ep);
+        if (news) eventfd_write(ep->config.notify, 1);
+        if (found <= 0 && time > 0) sleep_on(ep->config.thread, -1, time);
+        enter(ep);
+    }
+    leave(ep);
+    return NULL;
+}
+
+/* Beginning and ending. */
+
+nf_endpoint *nf_open(const struct nf_config *config) {
+    if (config->arena_size < COMPLETION_RING + RING_SIZE ||
+        ((struct arena_header *)config->arena)->magic != ARENA_MAGIC) {
+        errno = EPROTO;
+        return NULL;
+    }
+    nf_endpoint *ep = malloc(sizeof *ep);
+    if (!ep) return NULL;
+    *ep = (nf_endpoint){.config = *config, .lock = PTHREAD_MUTEX_INITIALIZER, .poke = -1, .alarm = NF_NEVER};
+    ep->spinner.least = ep->spinner.limit = config->spin;
+    int error = session_init(&ep->session, config, tell_time) ? 0 : ENOMEM;
+    if (!error && !config->clock && (ep->poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0) error = errno;
+    if (!error && !config->clock) {
+        /* The thread must take no signal, or Ctrl-C would not interrupt the program's own wait. */
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        ep->running = true;
+        if ((error = pthread_create(&ep->thread, NULL, attend, ep))) ep->running = false;
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
+    if (!error) return ep;
+    nf_destroy(ep);
+    errno = error;
+    return NULL;
+}
+
+void nf_fail(nf_endpoint *ep) {
+    struct session *s = enter(ep);
+    session_catch_up(s);
+    session_fail(s, NULL);
+    leave(ep);
+}
+
+void nf_stop(nf_endpoint *ep) {
+    session_fail(enter(ep), NULL);
+    bool running = ep->running;
+    ep->running = false;
+    ring_peer_of(ep->config.own);
+    leave(ep);
+    if (running) pthread_join(ep->thread, NULL);
+    enter(ep);
+    while (ep->leader) {
+        eventfd_write(ep->poke, 1);
+        follow(ep, LONGEST_SLEEP);
+    }
+    close(ep->poke);
+    ep->poke = ep->config.own = ep->config.daemon = ep->config.thread = -1;
+    leave(ep);
+}
+
+void nf_destroy(nf_endpoint *ep) {
+    nf_stop(ep);
+    session_free(&ep->session);
+    free(ep);
+}
+
+/* Requests. */
+
+bool nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data,
+               int64_t size) {
+    struct session *s = enter(ep);
+    if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
+    bool sent = send_inject(s, (struct contact *)to, context, tag, data, size);
+    leave(ep);
+    return sent;
+}
+
+bool nf_start(nf_endpoint *ep, nf_request *request) {
+    session_start(enter(ep), request);
+    bool over = request->state == NF_DONE;
+    leave(ep);
+    return over;
+}
+
+void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon) {
+    struct session *s = enter(ep);
+    if (!abandon) session_catch_up(s); /* its match may lie unread */
+    session_cancel(s, request, abandon);
+    leave(ep);
+}
+
+bool nf_put_back(nf_endpoint *ep, nf_request *receive) {
+    struct session *s = enter(ep);
+    bool kept = s->state != SESSION_OPEN || receive_put_back(s, receive);
+    receive_release(s);
+    leave(ep);
+    return kept;
+}
+
+nf_request *nf_reap(nf_endpoint *ep, int64_t *count) {
+    *count = atomic_load_explicit(&ep->reaped, memory_order_relaxed);
+    if (*count == atomic_load_explicit(&ep->completions, memory_order_relaxed)) return NULL;
+    struct session *s = enter(ep);
+    nf_request *batch = s->done;
+    s->done = NULL;
+    s->done_end = &s->done;
+    atomic_store_explicit(&ep->reaped, *count = s->completions, memory_order_relaxed);
+    pthread_mutex_unlock(&ep->lock);
+    return batch;
+}
+
+/* Names, and what `fabricctl why` asks. */
+
+nf_contact *nf_contact_at(nf_endpoint *ep, const char *address) {
+    struct contact *contact = directory_contact(enter(ep), address, strlen(address));
+    leave(ep);
+    return (nf_contact *)contact;
+}
+
+bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size) {
+    bool kept = directory_region(enter(ep), number, base, size);
+    leave(ep);
+    return kept;
+}
+
+struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request) {
+    enter(ep);
+    struct life *life = request->message ? request->message->life : request->life;
+    bool listed = request->state != NF_DONE && !list_empty(&request->waiting);
+    struct nf_info info = {
+        request->state, life ? &life->contact->public : request->envelope.source, life ? life->handle.key : 0,
+        .absent = listed && (request->state == NF_UNBOUND || request->state == NF_POSTED),
+        .over_budget = listed && request->state == NF_ANNOUNCED && request->kind == NF_SEND};
+    leave(ep);
+    return info;
+}
+
+int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room) {
+    struct queue *queue = &enter(ep)->unexpected;
+    for (struct link *link = queue->entries.next; link != &queue->entries && room-- > 0; link = link->next)
+        *out++ = (struct nf_envelope){entry_of(link)->source, entry_of(link)->context, entry_of(link)->tag};
+    int64_t count = queue->count;
+    leave(ep);
+    return count;
+}
+
+bool nf_was_behind(nf_endpoint *ep) {
+    struct session *s = enter(ep);
+    bool behind = s->behind;
+    s->behind = false;
+    leave(ep);
+    return behind;
+}
+
+const char *nf_ending(nf_endpoint *ep, nf_contact *contact, int64_t handle) {
+    struct session *s = enter(ep);
+    struct contact *known = (struct contact *)contact;
+    struct life *life = handle ? directory_life(s, handle) : known->life ? NULL : known->last;
+    const char *ending = life ? life->ending : NULL;
+    leave(ep);
+    return ending;
+}
+
+const char *nf_take_discard(nf_endpoint *ep, nf_contact **contact) {
+    struct session *s = enter(ep);
+    struct contact *known = (struct contact *)*contact;
+    if (!known && !list_empty(&s->discards)) known = container_of(s->discards.next, struct contact, discard);
+    const char *reason = known && !list_empty(&known->discard) ? known->last->ending : NULL;
+    if (reason) list_remove(&known->discard);
+    *contact = (nf_contact *)known;
+    leave(ep);
+    return reason;
+}

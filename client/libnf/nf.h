@@ -1,0 +1,162 @@
+/* The client library: one endpoint's ring, matching, requests, transfers, waiting and background progress.
+ *
+ * It is private to the project. Any thread may call any function but nf_destroy. Times are microseconds on
+ * CLOCK_MONOTONIC. Contacts and every string that is handed out last as long as the endpoint. */
+#pragma once
+
+#include "match.h"
+
+#define NF_NEVER (INT64_C(1) << 62)
+
+typedef struct nf_endpoint nf_endpoint;
+
+/* An address, through all of its lives. */
+typedef struct nf_contact {
+    const char *address;
+    void *user;
+    bool has_lived; /* set it before first use if it is known to have been open: absent, it has then left */
+} nf_contact;
+
+enum nf_kind {
+    NF_SEND,
+    NF_RECEIVE,
+    NF_PROBE,
+    NF_CLAIM,  /* a probe that takes its message out of the queue, for a later receive */
+    NF_REACH,  /* done when the peer has a life */
+    NF_WATCH,  /* done when that life ends */
+    NF_FLUSH,  /* done when every earlier send is at its receiver's node */
+    NF_SYNC,   /* done when the daemon has obeyed every earlier record */
+    NF_CLOSE,  /* cancels receives, ends the life, and is done when all else is */
+    NF_CUSTOM, /* done when its maker cancels it */
+};
+
+/* docs/states.md has the table. */
+enum nf_state {
+    NF_NEW,
+    NF_UNBOUND,   /* waits for its peer to have a life */
+    NF_QUEUED,    /* waits for room in the ring, or for the sends before it to get there */
+    NF_ANNOUNCED, /* its record is out, and nothing has answered */
+    NF_POSTED,    /* waits for a message */
+    NF_TENTATIVE, /* matched, but its sender can still take the message back unnoticed */
+    NF_HELD,      /* its message is whole, and would go to an earlier receive if that one's were taken back */
+    NF_MOVING,    /* matched for good */
+    NF_SETTLING,  /* a send whose last record is not yet in the ring */
+    NF_CANCELLING, /* the daemon may be using its buffer, and has yet to answer */
+    NF_DONE,
+};
+
+enum nf_status {
+    NF_OK,
+    NF_CANCELLED,
+    NF_LOST,      /* the peer, or its message, for `reason` */
+    NF_DISCARDED, /* not sent, since earlier sends to the peer may not have arrived, for `reason` */
+    NF_TRUNCATED,
+    NF_LIMIT,     /* `reason` says which */
+    NF_NO_MEMORY, /* nothing is lost by it */
+    NF_FAILED,    /* the endpoint is closed or has failed; `reason` is set if the library found the cause */
+};
+
+enum nf_flags {
+    NF_SYNCHRONOUS = 1, /* send: not done before it is matched */
+    NF_TIMED = 2,       /* send: may be abandoned in mid-transfer, and must then leave no trace */
+    NF_IMMEDIATE = 4,   /* probe or claim: cancelled at once if no message fits */
+    NF_ALLOCATE = 8,    /* receive: sets `buffer` to memory from malloc, which is the caller's to free */
+    NF_ABORT = 16,      /* close: take back the sends that have not returned */
+};
+
+/* The caller zeroes it, fills in the first group, and keeps it and its buffer until nf_reap returns it. */
+typedef struct nf_request {
+    enum nf_kind kind;
+    unsigned flags;
+    char *buffer;
+    int64_t capacity;
+    struct message *message; /* what a claim holds; move it to the receive that takes it */
+    void *user;
+    struct entry envelope; /* the peer, context, tag and ignore mask; at the end, those of the message */
+
+    enum nf_status status;
+    const char *reason;
+    int64_t size, since;
+    struct nf_request *next; /* in the batch that nf_reap returns */
+
+    /* The library's own. */
+    enum nf_state state;
+    struct life *life;
+    struct link pending, waiting;
+    struct keyed id;
+    int64_t progress; /* bytes supplied; sends ahead of a flush; a deadline; or its message's order */
+} nf_request;
+
+/* A doorbell of -1 rings nowhere. `own` and `thread` are the ends of one socket pair. */
+struct nf_config {
+    void *arena;
+    int64_t arena_size, eager_limit, connect_timeout, spin;
+    int own, daemon, thread;
+    int notify;           /* an eventfd, written when the background thread has left requests to reap */
+    const int64_t *clock; /* a simulator's, which also stands in for the background thread; or NULL */
+};
+
+struct nf_info {
+    enum nf_state state;
+    nf_contact *peer; /* also of a wildcard receive, once it is matched */
+    int64_t life;     /* the handle of the life that it is bound to, or 0 */
+    bool absent, over_budget;
+};
+
+struct nf_envelope {
+    nf_contact *source;
+    int64_t context, tag;
+};
+
+#pragma GCC visibility push(default)
+
+/* NULL, with errno set. The arena and the descriptors stay the caller's. */
+nf_endpoint *nf_open(const struct nf_config *config);
+/* End every request with NF_FAILED, and refuse new ones. */
+void nf_fail(nf_endpoint *ep);
+/* nf_fail, and then wait until no thread uses the descriptors. */
+void nf_stop(nf_endpoint *ep);
+void nf_destroy(nf_endpoint *ep);
+
+/* `address` is a valid node/name. NULL without memory. */
+nf_contact *nf_contact_at(nf_endpoint *ep, const char *address);
+/* Buffers in a region are read and written in place. A size of 0 gives the region back. False without memory.
+ */
+bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);
+
+/* Send with no request, if that can be done at once. Otherwise nothing has happened. */
+bool nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);
+/* True if it is over already, and then nf_reap will not return it. */
+bool nf_start(nf_endpoint *ep, nf_request *request);
+/* Cancel it unless it is matched. That is decided once its state is not NF_CANCELLING. With `abandon`, a
+ * matched one lets go of its buffer too, and is done soon: its message is queued again, or arrives whole or
+ * not at all. */
+void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon);
+/* Queue the message of a reaped receive again, since nobody will see it. False without memory. */
+bool nf_put_back(nf_endpoint *ep, nf_request *receive);
+/* The requests that are done, oldest first. `count` is set to how many there have ever been. */
+nf_request *nf_reap(nf_endpoint *ep, int64_t *count);
+
+/* These return 1 if they found work, 0 if not, and -1 if a message waits in the ring for want of memory. */
+int nf_poll(nf_endpoint *ep);
+/* Until more than `count` requests are done, or `deadline`. It also returns for signals, and now and then. */
+int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
+
+/* For an event loop, which sleeps on the doorbell `own`. */
+bool nf_spin(nf_endpoint *ep);            /* for a short while; true if a record came */
+bool nf_listen(nf_endpoint *ep, bool on); /* ask for the doorbell; false if a record came first */
+void nf_slept(nf_endpoint *ep, int64_t time);
+/* After a blocking send: if it answers what we waited for, let a daemon on this core run now. */
+void nf_give_way(nf_endpoint *ep);
+
+struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request);
+/* Fills in up to `room` of the unexpected messages, and returns how many there are. */
+int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room);
+/* Whether, since the last call, the daemon has held records back because the ring was full. */
+bool nf_was_behind(nf_endpoint *ep);
+/* Why the life with that handle ended, or for 0 the contact's latest; NULL if it has not. */
+const char *nf_ending(nf_endpoint *ep, nf_contact *contact, int64_t life);
+/* Take the news of a discard, for `*contact` or else for any. Returns the reason, or NULL. */
+const char *nf_take_discard(nf_endpoint *ep, nf_contact **contact);
+
+#pragma GCC visibility pop

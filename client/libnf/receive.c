@@ -1,0 +1,420 @@
+/* Receives and probes: matching them, and fetching the payloads that wait at their senders.
+ *
+ * A sender may take a message back after it is matched here. Its receive must then get what it would have
+ * got, so it is tentative until that can no longer happen, and later receives whose messages it fits are
+ * kept from finishing. If one of those cannot wait, the tentative receive commits, and fails instead. */
+#include "session.h"
+
+enum { LONGEST_HOLD = 100000 }; /* so that a stopped sender delays others' messages only once */
+
+static nf_request *request_of(struct entry *entry) {
+    return entry ? container_of(entry, nf_request, envelope) : NULL;
+}
+static struct message *message_of(struct entry *entry) {
+    return container_of(entry, struct message, envelope);
+}
+static bool allocates(const nf_request *receive) { return receive->flags & NF_ALLOCATE; }
+static char *allocate(int64_t size) { return malloc(size ? (size_t)size : 1); }
+static void copy(char *to, const char *from, int64_t size) {
+    if (size) memcpy(to, from, (size_t)size);
+}
+
+static struct message *find_message(struct session *s, int64_t ticket) {
+    struct keyed *found = table_find(&s->tickets, ticket);
+    return found ? container_of(found, struct message, ticket) : NULL;
+}
+
+static struct message *new_message(struct session *s, struct life *life, int64_t context, int64_t tag,
+                                   int64_t size) {
+    struct message *message = s->spare ? s->spare : malloc(sizeof *message);
+    if (!message) return NULL;
+    s->spare = NULL;
+    *message =
+        (struct message){.envelope = {&life->contact->public, context, tag}, .life = life, .size = size};
+    list_init(&message->claimed);
+    return message;
+}
+
+/* It is in no queue, and we have finished with it. */
+static void consume(struct session *s, struct message *message) {
+    if (message->eager) outbox_receipt(s, message->life, message->size);
+    if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
+    if (message->receive) message->receive->message = NULL;
+    list_remove(&message->claimed);
+    free(message->data);
+    free(s->spare);
+    s->spare = message;
+}
+
+static void report(struct session *s, nf_request *receive, const struct entry *envelope, struct life *life,
+                   int64_t size, enum nf_status status, const char *reason) {
+    request_finish(s, receive, status, reason);
+    receive->envelope.source = envelope->source;
+    receive->envelope.tag = envelope->tag;
+    receive->progress = envelope->order;
+    receive->life = life;
+    receive->size = size;
+}
+
+static void conclude(struct session *s, struct message *message, enum nf_status status, const char *reason) {
+    report(s, message->receive, &message->envelope, message->life, message->size, status, reason);
+    consume(s, message);
+}
+
+/* Order. */
+
+static bool overtakes(struct session *s, const nf_request *receive, const struct entry *envelope) {
+    struct entry *earlier = s->tentative.count ? queue_match(&s->tentative, envelope) : NULL;
+    return earlier && earlier->order < receive->envelope.order;
+}
+
+/* For a message that is whole, or too large. */
+static void deliver(struct session *s, struct message *message) {
+    nf_request *receive = message->receive;
+    if (allocates(receive)) {
+        receive->buffer = message->data;
+        message->data = NULL;
+    } else if (message->size > receive->capacity) {
+        if (message->state == MESSAGE_ANNOUNCED)
+            outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
+        conclude(s, message, NF_TRUNCATED, NULL);
+        return;
+    } else if (message->data) {
+        copy(receive->buffer, message->data, message->size);
+    }
+    conclude(s, message, NF_OK, NULL);
+}
+
+static void deliver_in_order(struct session *s, struct message *message) {
+    nf_request *receive = message->receive;
+    if (receive->state == NF_MOVING || receive->state == NF_CANCELLING ||
+        !overtakes(s, receive, &message->envelope)) {
+        deliver(s, message);
+        return;
+    }
+    struct link *next = &s->held;
+    while (next->prev != &s->held &&
+           container_of(next->prev, nf_request, waiting)->envelope.order > receive->envelope.order)
+        next = next->prev;
+    receive->progress = s->now(s) + LONGEST_HOLD;
+    request_move(s, receive, NF_HELD, next);
+}
+
+static void commit_before(struct session *s, const nf_request *later) {
+    while (s->tentative.count) {
+        nf_request *receive = request_of(entry_of(s->tentative.entries.next));
+        if (receive->envelope.order >= later->envelope.order) break;
+        if (receive->state == NF_HELD)
+            deliver(s, receive->message);
+        else
+            request_move(s, receive, NF_MOVING, NULL);
+    }
+}
+
+/* Finish the held receives that need wait no longer. */
+void receive_release(struct session *s) {
+    s->due = NF_NEVER;
+    for (nf_request *receive; (receive = first_waiting(&s->held));) {
+        if (overtakes(s, receive, &receive->message->envelope)) {
+            if (s->now(s) < receive->progress) {
+                s->due = receive->progress;
+                return;
+            }
+            commit_before(s, receive);
+        }
+        deliver(s, receive->message);
+    }
+}
+
+/* Matching. */
+
+static void accept(struct session *s, nf_request *receive, struct message *message) {
+    bool direct = !allocates(receive) && !(message->flags & F_TIMED);
+    int64_t place = direct ? directory_place(s, receive->buffer, receive->capacity) : -1;
+    if (place >= 0 && overtakes(s, receive, &message->envelope)) commit_before(s, receive);
+    message->state = place < 0 ? MESSAGE_MOVING : MESSAGE_IN_PLACE;
+    outbox_put(s,
+               &(struct record){.kind = R_ACCEPT,
+                                .flags = place < 0 ? 0 : F_SHARED,
+                                .handle = message->life->handle.key,
+                                .message = message->ticket.key,
+                                .place = place < 0 ? 0 : place},
+               NULL);
+}
+
+/* The message is in no queue. False if it is still to be had: the receive was a probe, or has no memory. */
+static bool pair(struct session *s, nf_request *receive, struct message *message) {
+    bool ready = message->state == MESSAGE_WHOLE || message->state == MESSAGE_WITHDRAWN;
+    bool starved =
+        allocates(receive) && !ready && !message->data && !(message->data = allocate(message->size));
+    if (receive->kind != NF_RECEIVE || starved) {
+        bool claims = receive->kind == NF_CLAIM;
+        if (claims && overtakes(s, receive, &message->envelope)) commit_before(s, receive);
+        if (claims) list_insert(&s->claimed, &message->claimed);
+        receive->message = claims ? message : NULL;
+        report(s, receive, &message->envelope, message->life, message->size, starved ? NF_NO_MEMORY : NF_OK,
+               NULL);
+        return claims;
+    }
+    receive->message = message;
+    message->receive = receive;
+    if (receive->flags & CLAIMED) request_move(s, receive, NF_MOVING, NULL);
+    if (message->state == MESSAGE_WITHDRAWN) {
+        conclude(s, message, NF_LOST, "it took the message back, or died");
+    } else if (ready || (!allocates(receive) && message->size > receive->capacity)) {
+        deliver_in_order(s, message);
+    } else {
+        if (message->state == MESSAGE_ANNOUNCED) accept(s, receive, message);
+        if (!(receive->flags & CLAIMED)) request_move(s, receive, NF_TENTATIVE, NULL);
+    }
+    return true;
+}
+
+static void place(struct session *s, struct message *message) {
+    for (nf_request *receive; (receive = request_of(queue_match(&s->posted, &message->envelope)));)
+        if (pair(s, receive, message)) return;
+    queue_add(&s->unexpected, &message->envelope);
+}
+
+void receive_start(struct session *s, nf_request *receive) {
+    struct message *claimed = receive->message;
+    struct entry *found = claimed ? NULL : queue_match(&s->unexpected, &receive->envelope);
+    if (claimed) {
+        receive->flags |= CLAIMED;
+        list_remove(&claimed->claimed);
+        if (!pair(s, receive, claimed)) place(s, claimed);
+    } else if (found) {
+        if (receive->kind != NF_PROBE) queue_remove(&s->unexpected, found);
+        if (!pair(s, receive, message_of(found)) && receive->kind != NF_PROBE)
+            queue_add(&s->unexpected, found);
+    } else if (receive->flags & NF_IMMEDIATE) {
+        request_finish(s, receive, NF_CANCELLED, NULL);
+    } else if (peer_of(receive) && !peer_of(receive)->life) {
+        directory_await(s, receive);
+    } else {
+        request_move(s, receive, NF_POSTED, NULL);
+    }
+}
+
+/* Take a SEND or an OFFER. `first` is the earliest posted receive that it fits. */
+bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
+                    nf_request *first) {
+    bool eager = record->kind == R_SEND;
+    if (eager && first && first->kind == NF_RECEIVE &&
+        (allocates(first) || record->length <= first->capacity)) {
+        struct entry envelope; /* its links are not read, and are too many to clear for each message */
+        envelope.source = &life->contact->public;
+        envelope.context = record->context;
+        envelope.tag = record->tag;
+        envelope.order = ++s->arrivals;
+        if (!overtakes(s, first, &envelope)) { /* straight from the ring */
+            if (allocates(first) && !(first->buffer = allocate(record->length))) return false;
+            copy(first->buffer, payload, record->length);
+            outbox_receipt(s, life, record->length);
+            report(s, first, &envelope, life, record->length, NF_OK, NULL);
+            return true;
+        }
+    }
+    struct message *message =
+        new_message(s, life, record->context, record->tag, eager ? record->length : record->size);
+    if (!message) return false;
+    if (eager && !(message->data = allocate(message->size))) {
+        consume(s, message);
+        return false;
+    }
+    if (eager) {
+        copy(message->data, payload, message->size);
+        message->state = MESSAGE_WHOLE;
+        message->eager = true;
+    } else {
+        table_add(&s->tickets, &message->ticket, record->message);
+        message->flags = record->flags;
+    }
+    message->envelope.order = ++s->arrivals;
+    place(s, message);
+    return true;
+}
+
+/* Transfers. */
+
+/* Where a message's bytes go now. The caller's buffer is written only once the match is sure to stand. */
+static char *destination(struct session *s, struct message *message) {
+    nf_request *receive = message->receive;
+    bool revocable = message->flags & F_TIMED;
+    if (receive && receive->state == NF_TENTATIVE && !revocable && !overtakes(s, receive, &message->envelope))
+        request_move(s, receive, NF_MOVING, NULL);
+    bool committed = receive && (receive->state == NF_MOVING || receive->state == NF_CANCELLING);
+    if (!committed || allocates(receive) || revocable) {
+        if (!message->data && !message->fetched) message->data = allocate(message->size);
+        if (message->data || !receive || receive->state == NF_HELD) return message->data;
+        commit_before(s, receive); /* without memory for a copy, it must do without one */
+        request_move(s, receive, receive->state == NF_TENTATIVE ? NF_MOVING : receive->state, NULL);
+    } else if (message->data) {
+        copy(receive->buffer, message->data, message->fetched);
+        free(message->data);
+        message->data = NULL;
+    }
+    return receive->buffer;
+}
+
+/* Take a DRAIN or a PART: `size` bytes of a message, from `offset`. */
+bool receive_fetch(struct session *s, const struct record *record, const char *payload) {
+    struct message *message = find_message(s, record->message);
+    int64_t size = record->kind == R_PART ? record->length : record->size;
+    if (message && (message->state == MESSAGE_ANNOUNCED || record->offset > message->size - size)) {
+        s->broken = "its daemon delivered bytes that were not asked for";
+    } else if (message && size) {
+        /* After a REDIRECT, and before its echo, the rest goes to the buffer that has the start. */
+        char *to = message->state == MESSAGE_IN_PLACE ? message->receive->buffer : destination(s, message);
+        if (!to) return false;
+        copy(to + record->offset, payload, size);
+        if (record->offset + size > message->fetched) message->fetched = record->offset + size;
+    }
+    if (record->kind == R_DRAIN) outbox_tell(s, R_DRAINED, NULL, 0, 0);
+    return true;
+}
+
+bool receive_whole(struct session *s, int64_t ticket) {
+    struct message *message = find_message(s, ticket);
+    if (!message) return true;
+    nf_request *receive = message->receive;
+    bool in_buffer = message->state == MESSAGE_IN_PLACE || (message->fetched && !message->data);
+    if (!in_buffer && !message->data && !(message->data = allocate(message->size))) return false;
+    table_remove(&s->tickets, &message->ticket);
+    message->state = MESSAGE_WHOLE;
+    if (in_buffer)
+        deliver(s, message);
+    else if (receive && receive->state != NF_HELD)
+        deliver_in_order(s, message);
+    return true;
+}
+
+/* Taking back. */
+
+static struct message *unpair(nf_request *receive) {
+    struct message *message = receive->message;
+    receive->message = NULL;
+    message->receive = NULL;
+    return message;
+}
+
+/* A tentative receive has lost its message. Match it, and those after it, as if that had never come. */
+static void match_again(struct session *s, nf_request *first) {
+    struct link again;
+    list_init(&again);
+    int64_t latest = 0;
+    for (struct link *link = first->envelope.links, *next; link != &s->tentative.entries; link = next) {
+        nf_request *receive = request_of(entry_of(link));
+        next = link->next;
+        if (receive->message && receive->message->state == MESSAGE_IN_PLACE) continue;
+        if (receive->message) {
+            if (receive->message->envelope.order > latest) latest = receive->message->envelope.order;
+            queue_add(&s->unexpected, &unpair(receive)->envelope);
+        }
+        request_move(s, receive, NF_NEW, &again);
+    }
+    for (nf_request *receive; (receive = first_waiting(&again));) receive_start(s, receive);
+    for (struct link *link = s->unexpected.entries.next, *next; link != &s->unexpected.entries; link = next) {
+        next = link->next;
+        if (entry_of(link)->order > latest) break;
+        if (!queue_match(&s->posted, entry_of(link))) continue;
+        queue_remove(&s->unexpected, entry_of(link));
+        place(s, message_of(entry_of(link)));
+    }
+}
+
+/* A send that may have returned is lost with its node. What came after it would hide the gap. */
+static void drop_after(struct session *s, struct message *lost) {
+    for (struct link *link = lost->envelope.links->next, *next; link != &s->unexpected.entries; link = next) {
+        next = link->next;
+        if (message_of(entry_of(link))->life != lost->life) continue;
+        queue_remove(&s->unexpected, entry_of(link));
+        consume(s, message_of(entry_of(link)));
+    }
+}
+
+void receive_withdrawn(struct session *s, const struct record *record) {
+    struct message *message = find_message(s, record->message);
+    if (!message) return;
+    nf_request *receive = message->receive;
+    if (!list_empty(&message->claimed)) {
+        table_remove(&s->tickets, &message->ticket);
+        message->state = MESSAGE_WITHDRAWN;
+    } else if (!receive) {
+        bool may_have_returned = message->flags & F_BUFFERABLE || message->state != MESSAGE_ANNOUNCED;
+        if (may_have_returned && !(record->flags & F_REFUSED)) drop_after(s, message);
+        queue_remove(&s->unexpected, &message->envelope);
+        consume(s, message);
+    } else if (record->flags & F_FAILED) {
+        conclude(s, message, NF_LOST,
+                 message->life->ending ? message->life->ending : "it died in mid-message");
+    } else if (receive->state == NF_CANCELLING) {
+        conclude(s, message, NF_CANCELLED, NULL);
+    } else if (receive->state == NF_MOVING || record->flags & F_TOUCHED) {
+        conclude(s, message, NF_LOST, "it took the message back in mid-transfer");
+    } else {
+        consume(s, message);
+        match_again(s, receive);
+    }
+}
+
+/* Give up a matched receive, whose message goes back to its old place. If the daemon writes to the buffer,
+ * this is called again on its echo. Without memory for what has come so far, the receive goes on. */
+void receive_abandon(struct session *s, nf_request *receive) {
+    struct message *message = receive->message;
+    if (message->state == MESSAGE_IN_PLACE && receive->state != NF_CANCELLING) {
+        outbox_tell(s, R_REDIRECT, message->life, message->ticket.key, 0);
+        outbox_tell(s, R_ECHO, NULL, request_id(s, receive), 0);
+        request_move(s, receive, NF_CANCELLING, NULL);
+        return;
+    }
+    if (s->state != SESSION_OPEN) {
+        conclude(s, message, NF_CANCELLED, NULL);
+        return;
+    }
+    if (message->state == MESSAGE_IN_PLACE) {
+        message->state = MESSAGE_MOVING;
+        message->fetched = message->size;
+    }
+    if (message->fetched && !message->data) {
+        if (!(message->data = allocate(message->size))) return;
+        copy(message->data, receive->buffer, message->fetched);
+    }
+    request_finish(s, receive, NF_CANCELLED, NULL);
+    place(s, unpair(receive));
+}
+
+bool receive_put_back(struct session *s, nf_request *receive) {
+    struct message *message =
+        new_message(s, receive->life, receive->envelope.context, receive->envelope.tag, receive->size);
+    if (!message) return false;
+    if (allocates(receive)) {
+        message->data = receive->buffer;
+        receive->buffer = NULL;
+    } else if ((message->data = allocate(message->size))) {
+        copy(message->data, receive->buffer, message->size);
+    } else {
+        consume(s, message);
+        return false;
+    }
+    message->state = MESSAGE_WHOLE;
+    message->envelope.order = receive->progress;
+    place(s, message);
+    return true;
+}
+
+/* Once no request is pending. */
+void receive_free(struct session *s) {
+    while (s->unexpected.count) {
+        struct message *message = message_of(entry_of(s->unexpected.entries.next));
+        queue_remove(&s->unexpected, &message->envelope);
+        list_insert(&s->claimed, &message->claimed);
+    }
+    for (struct link *link = s->claimed.next, *next; link != &s->claimed; link = next) {
+        next = link->next;
+        free(container_of(link, struct message, claimed)->data);
+        free(container_of(link, struct message, claimed));
+    }
+    free((void *)s->tickets.buckets);
+    free(s->spare);
+}

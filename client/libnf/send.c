@@ -1,0 +1,191 @@
+/* Sends: eager while the budget lasts, and otherwise by rendezvous, supplying the payload on demand. */
+#include "session.h"
+
+enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20, IN_PLACE = 1 << 18 /* a request's flag */ };
+
+/* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
+static bool has_budget(const struct session *s) {
+    uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
+    uint64_t bytes = (uint64_t)s->buffered_bytes - (uint64_t)atomic_load(&s->header->refunded_bytes);
+    return count < MAX_BUFFERED &&
+           (bytes < PROMISED_BYTES || bytes + count * MESSAGE_COST < (uint64_t)s->arena_size / 8);
+}
+
+static void charge(struct session *s, int64_t size) {
+    s->buffered_count++;
+    s->buffered_bytes += size;
+}
+
+static bool fits_a_record(const struct session *s, int64_t size) {
+    return size <= s->eager_limit && size <= MAX_INLINE;
+}
+
+/* False if the ring is full. */
+static bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag, const void *data,
+                        int64_t size) {
+    struct record record = {
+        .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
+    if (!outbox_try(s, &record, data)) return false;
+    charge(s, size);
+    life->handed++;
+    return true;
+}
+
+bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size) {
+    return s->state == SESSION_OPEN && to->life && list_empty(&to->discard) && list_empty(&s->backlog) &&
+           fits_a_record(s, size) && has_budget(s) && write_eager(s, to->life, context, tag, data, size);
+}
+
+/* Its last byte is in a record. It may return once that would outlive this process. */
+static void hand_over(struct session *s, nf_request *send) {
+    send->life->handed++;
+    table_remove(&s->ids, &send->id);
+    if (s->overflow_end)
+        request_move(s, send, NF_SETTLING, &s->settling);
+    else
+        request_finish(s, send, NF_OK, NULL);
+}
+
+/* Hand over the sends that were announced only for want of budget, or of room in one record. */
+static void buffer_late(struct session *s) {
+    for (nf_request *send; !s->overflow_end && (send = first_waiting(&s->over_budget));) {
+        if (send->life->ending) { /* the daemon's SENT is on its way */
+            request_move(s, send, NF_ANNOUNCED, NULL);
+            continue;
+        }
+        if (!has_budget(s)) {
+            /* Ask, then look again: the daemon refunds before it looks for the request. */
+            atomic_store(&s->header->wants_refund, 1);
+            if (!has_budget(s)) return;
+        }
+        if (!outbox_reserve(s, send->size + (send->size / MAX_INLINE + 1) * 72)) return;
+        struct record part = {
+            .kind = R_PART, .handle = send->life->handle.key, .message = send->id.key, .size = send->size};
+        do {
+            part.length =
+                (uint32_t)(send->size - part.offset < MAX_INLINE ? send->size - part.offset : MAX_INLINE);
+            outbox_put(s, &part, part.length ? send->buffer + part.offset : NULL);
+        } while ((part.offset += part.length) < send->size);
+        charge(s, send->size);
+        hand_over(s, send);
+    }
+}
+
+/* False if the ring is full. */
+static bool submit(struct session *s, nf_request *send) {
+    struct life *life = send->life;
+    const struct entry *envelope = &send->envelope;
+    if (life->ending) {
+        request_finish(s, send, NF_LOST, life->ending);
+        return true;
+    }
+    bool standard = !(send->flags & NF_SYNCHRONOUS), small = standard && fits_a_record(s, send->size);
+    if (small && has_budget(s)) {
+        if (!write_eager(s, life, envelope->context, envelope->tag, send->buffer, send->size)) return false;
+        request_finish(s, send, NF_OK, NULL);
+        return true;
+    }
+    /* For a small one, a copy costs less than the round trips of sending in place. */
+    int64_t place = small ? -1 : directory_place(s, send->buffer, send->size);
+    bool bufferable = standard && send->size <= s->eager_limit && place < 0;
+    struct record offer = {.kind = R_OFFER,
+                           .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
+                                    (send->flags & NF_TIMED ? F_TIMED : 0),
+                           .handle = life->handle.key,
+                           .context = envelope->context,
+                           .tag = envelope->tag,
+                           .message = s->last_id + 2,
+                           .size = send->size,
+                           .place = place < 0 ? 0 : place};
+    if (!outbox_try(s, &offer, NULL)) return false;
+    request_id(s, send);
+    send->progress = 0;
+    send->flags |= place >= 0 ? IN_PLACE : 0;
+    request_move(s, send, NF_ANNOUNCED, bufferable ? &s->over_budget : NULL);
+    buffer_late(s);
+    return true;
+}
+
+void send_start(struct session *s, nf_request *send) {
+    struct contact *to = peer_of(send);
+    send->size = send->capacity;
+    if (!list_empty(&to->discard)) {
+        list_remove(&to->discard);
+        request_finish(s, send, NF_DISCARDED, to->last->ending);
+    } else if (!(send->life = to->life)) {
+        directory_await(s, send);
+    } else if (!list_empty(&s->backlog) || !submit(s, send)) {
+        request_move(s, send, NF_QUEUED, &s->backlog);
+    }
+}
+
+/* Go on with what waited for room, in the ring or in the budget. */
+void send_resume(struct session *s) {
+    nf_request *send;
+    if (s->overflow_end) outbox_retry(s);
+    while (!s->overflow_end && (send = first_waiting(&s->settling))) request_finish(s, send, NF_OK, NULL);
+    while ((send = first_waiting(&s->backlog)) && submit(s, send)) continue;
+    if (!list_empty(&s->over_budget)) buffer_late(s);
+}
+
+static nf_request *find_send(struct session *s, int64_t id) {
+    nf_request *request = request_find(s, id);
+    return request && request->kind == NF_SEND ? request : NULL;
+}
+
+void send_fill(struct session *s, const struct record *record) {
+    nf_request *send = find_send(s, record->message);
+    if (send && record->offset > send->size - record->size) {
+        s->broken = "its daemon asked for bytes beyond the end of a message";
+        return;
+    }
+    if (send && record->size)
+        memcpy((char *)s->header + record->place, send->buffer + record->offset, (size_t)record->size);
+    outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
+    if (!send) return;
+    request_move(s, send, NF_MOVING, NULL);
+    if ((send->progress += record->size) == send->size) hand_over(s, send);
+}
+
+void send_sent(struct session *s, const struct record *record) {
+    nf_request *send = find_send(s, record->message);
+    if (!send) return;
+    enum nf_status status = record->flags & F_REFUSED  ? NF_CANCELLED
+                            : record->flags & F_FAILED ? NF_LOST
+                                                       : NF_OK;
+    request_finish(s, send, status, send->life->ending);
+}
+
+/* Go on from a copy, since the receiver has the start of the message in its buffer. */
+static bool detach(struct session *s, nf_request *send) {
+    nf_request *copy = malloc(sizeof *copy + (size_t)send->size);
+    if (!copy) return false;
+    *copy = (nf_request){.kind = NF_SEND,
+                         .flags = DETACHED,
+                         .buffer = (char *)(copy + 1),
+                         .envelope = send->envelope,
+                         .size = send->size,
+                         .life = send->life,
+                         .progress = send->progress};
+    memcpy(copy->buffer + send->progress, send->buffer + send->progress,
+           (size_t)(send->size - send->progress));
+    request_enter(s, copy);
+    request_move(s, copy, NF_MOVING, NULL);
+    table_add(&s->ids, &copy->id, send->id.key);
+    return true;
+}
+
+/* For a send that has been announced. */
+void send_cancel(struct session *s, nf_request *send, bool abandon) {
+    if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
+    if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
+        outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
+        outbox_tell(s, R_ECHO, NULL, send->id.key, 0);
+        request_move(s, send, NF_CANCELLING, NULL);
+        return;
+    }
+    bool goes_on = send->state == NF_MOVING && !(send->flags & (NF_TIMED | NF_ABORT)) && detach(s, send);
+    if (!goes_on) outbox_tell(s, R_WITHDRAW, send->life, send->id.key, 0);
+    request_finish(s, send, NF_CANCELLED, NULL);
+}

@@ -1,0 +1,262 @@
+/* Ties the parts together: takes each request, and each of the daemon's records, to its rule. */
+#include "session.h"
+
+enum { STEP = 256 << 10, RECORD_COST = 256 }; /* bytes that one step may copy, and what a record counts for */
+
+bool session_init(struct session *s, const struct nf_config *config, int64_t (*now)(struct session *)) {
+    struct arena_header *header = config->arena;
+    *s = (struct session){.header = header,
+                          .arena_size = config->arena_size,
+                          .eager_limit = config->eager_limit,
+                          .connect_timeout = config->connect_timeout,
+                          .now = now,
+                          .due = NF_NEVER,
+                          .done_end = &s->done};
+    s->submissions = (struct ring){.words = &header->submissions, .data = (char *)header + SUBMISSION_RING};
+    s->inbound = (struct ring){.words = &header->completions, .data = (char *)header + COMPLETION_RING};
+    struct link *lists[] = {&s->pending,     &s->gated,    &s->closers, &s->discards, &s->backlog,
+                            &s->over_budget, &s->settling, &s->held,    &s->claimed,  NULL};
+    for (struct link **list = lists; *list; list++) list_init(*list);
+    queue_init(&s->posted, true);
+    queue_init(&s->tentative, true);
+    queue_init(&s->unexpected, false);
+    return outbox_reserve(s, MAX_INLINE); /* so that a full ring and a full heap are seldom fatal together */
+}
+
+void session_free(struct session *s) {
+    receive_free(s);
+    directory_free(s);
+    table_clear(&s->ids);
+    free(s->overflow);
+}
+
+/* Go on with whatever waited for something that the last change may have brought. */
+static void resume(struct session *s) {
+    if (s->overflow_end || s->unsent || !list_empty(&s->over_budget)) send_resume(s);
+    if (!list_empty(&s->held) || s->due != NF_NEVER) receive_release(s);
+    nf_request *request;
+    while ((request = first_waiting(&s->gated)) && !request->progress) {
+        if (request->kind == NF_CLOSE && s->state == SESSION_CLOSING) {
+            outbox_tell(s, R_CLOSE, NULL, 0, 0);
+            s->state = SESSION_CLOSED;
+        }
+        outbox_tell(s, request->kind == NF_FLUSH ? R_FLUSH : R_ECHO, NULL, request_id(s, request), 0);
+        request_move(s, request, NF_ANNOUNCED, NULL);
+    }
+    while (s->pending_count == s->closer_count && (request = first_waiting(&s->closers)))
+        request_finish(s, request, NF_OK, NULL);
+}
+
+static void cancel(struct session *s, nf_request *request, bool abandon) {
+    if (request->kind == NF_SEND && request->state >= NF_ANNOUNCED)
+        send_cancel(s, request, abandon);
+    else if (!request->message)
+        request_finish(s, request, NF_CANCELLED, NULL);
+    else if (abandon && request->state != NF_CANCELLING)
+        receive_abandon(s, request);
+}
+
+void session_cancel(struct session *s, nf_request *request, bool abandon) {
+    if (request->state == NF_DONE) return;
+    cancel(s, request, abandon);
+    resume(s);
+}
+
+/* From now on no message is put back, so cancelling one request finishes no other. */
+static void begin_close(struct session *s, bool abort) {
+    if (s->state == SESSION_OPEN) s->state = SESSION_CLOSING;
+    for (struct link *link = s->pending.next, *next; link != &s->pending; link = next) {
+        nf_request *request = container_of(link, nf_request, pending);
+        next = link->next;
+        request->flags |= abort ? NF_ABORT : 0;
+        if (request->kind < NF_SYNC && (abort || request->kind != NF_SEND)) cancel(s, request, true);
+    }
+}
+
+static void route(struct session *s, nf_request *request) {
+    struct contact *peer = peer_of(request);
+    switch (request->kind) {
+    case NF_SEND: send_start(s, request); break;
+    case NF_RECEIVE:
+    case NF_PROBE:
+    case NF_CLAIM: receive_start(s, request); break;
+    case NF_REACH:
+    case NF_WATCH:
+        if (!peer->life)
+            directory_await(s, request);
+        else if (request->kind == NF_REACH)
+            request_finish(s, request, NF_OK, NULL);
+        else
+            request_move(s, request, NF_ANNOUNCED, &peer->watchers);
+        break;
+    case NF_CLOSE: begin_close(s, request->flags & NF_ABORT); /* fall through */
+    case NF_FLUSH:
+        request->progress = s->unsent;
+        request_move(s, request, NF_QUEUED, &s->gated);
+        break;
+    case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
+    case NF_CUSTOM: request_move(s, request, NF_ANNOUNCED, NULL);
+    }
+}
+
+/* Take what is in the ring now, and no more than a ring's worth of what follows. */
+void session_catch_up(struct session *s) {
+    for (int64_t end = s->inbound.position + RING_SIZE;
+         s->inbound.position < end && session_step(s, false) > 0;)
+        continue;
+}
+
+/* The news of a life's end may lie unread, and a new request must not be bound to that life. A receive is
+ * posted before the ring is read all the same, as its message can then be copied straight from there. */
+void session_start(struct session *s, nf_request *request) {
+    bool internal = request->kind == NF_SYNC || request->kind == NF_CLOSE,
+         receives = request->kind == NF_RECEIVE;
+    if (!receives) session_catch_up(s);
+    bool refused = s->state == SESSION_FAILED || (s->state != SESSION_OPEN && !internal);
+    if (refused || (s->pending_count >= MAX_REQUESTS && !internal)) {
+        request->state = NF_DONE;
+        request->status = refused ? NF_FAILED : NF_LIMIT;
+        request->reason =
+            refused ? s->failure : "the endpoint has 1048576 pending requests; wait for some of them first";
+        return;
+    }
+    s->starting = request;
+    request_enter(s, request);
+    route(s, request);
+    for (int64_t end = s->inbound.position + RING_SIZE;
+         receives && request->state != NF_DONE && s->inbound.position < end;)
+        if (session_step(s, true) <= 0) break;
+    resume(s);
+    s->starting = NULL;
+    if (request->state != NF_DONE) request->since = s->now(s);
+}
+
+static bool bound(struct session *s, const struct record *record, const char *address) {
+    struct contact *contact = directory_contact(s, address, record->length);
+    if (!contact || !directory_bind(s, contact, record->handle)) return false;
+    for (nf_request *request; (request = first_waiting(&contact->unbound));)
+        if (request->state == NF_POSTED)
+            request_move(s, request, NF_POSTED, NULL);
+        else
+            route(s, request);
+    return true;
+}
+
+/* The payload is an address, a space, and why it has no life. */
+static bool absent(struct session *s, const char *text, size_t size) {
+    const char *space = memchr(text, ' ', size);
+    size_t length = space ? (size_t)(space - text) : size, skip = length + (space != NULL);
+    struct contact *contact = directory_contact(s, text, length);
+    if (contact) directory_absent(s, contact, directory_intern(s, text + skip, size - skip));
+    return contact;
+}
+
+static void ended(struct session *s, struct life *life, const struct record *record, const char *reason) {
+    struct contact *contact = life->contact;
+    life->ending = directory_intern(s, reason, record->length);
+    contact->life = NULL;
+    contact->last = life;
+    if ((record->flags & F_FAILED || life->handed > record->size) && list_empty(&contact->discard))
+        list_insert(&s->discards, &contact->discard);
+    nf_request *fresh = NULL, *request;
+    for (struct link *link = s->posted.entries.next, *next; contact->posted; link = next) {
+        next = link->next;
+        request = container_of(entry_of(link), nf_request, envelope);
+        if (peer_of(request) != contact) continue;
+        if (request == s->starting)
+            request_move(s, fresh = request, NF_NEW, NULL);
+        else
+            request_finish(s, request, NF_LOST, life->ending);
+    }
+    if (fresh) route(s, fresh);
+    while ((request = first_waiting(&contact->watchers))) request_finish(s, request, NF_OK, NULL);
+}
+
+static void echoed(struct session *s, nf_request *request) {
+    if (request->kind == NF_RECEIVE)
+        receive_abandon(s, request);
+    else if (request->kind == NF_SEND) /* its SENT would have come first, had it been taken back */
+        request_move(s, request, NF_MOVING, NULL);
+    else if (request->kind == NF_CLOSE)
+        request_move(s, request, NF_SETTLING, &s->closers);
+    else
+        request_finish(s, request, NF_OK, NULL);
+}
+
+/* Any record but a message. False without memory, and then nothing has changed. */
+static bool take(struct session *s, const struct record *record, const char *payload) {
+    struct life *life = record->kind == R_ENDED ? directory_life(s, record->handle) : NULL;
+    nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
+    if ((record->kind == R_FILL || record->kind == R_DRAIN) && record->place > s->arena_size - record->size) {
+        s->broken = "its daemon named a place outside the shared memory";
+        return true;
+    }
+    switch (record->kind) {
+    case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->place);
+    case R_PART: return receive_fetch(s, record, payload);
+    case R_RECEIVED: return receive_whole(s, record->message);
+    case R_BOUND: return bound(s, record, payload);
+    case R_ABSENT: return absent(s, payload, record->length);
+    case R_WITHDRAW: receive_withdrawn(s, record); break;
+    case R_FILL: send_fill(s, record); break;
+    case R_SENT: send_sent(s, record); break;
+    default: break;
+    }
+    if (life) ended(s, life, record, payload);
+    if (request) echoed(s, request);
+    return true;
+}
+
+/* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
+ * memory that is not to be had. If `lazy`, it leaves a message that no receive waits for in the ring, once
+ * there is something to show: the caller's next receive may save it a copy. */
+int session_step(struct session *s, bool lazy) {
+    if (s->state == SESSION_FAILED || (!ring_ready(&s->inbound) && s->due == NF_NEVER)) return 0;
+    int64_t work = 0, pending = s->pending_count;
+    bool taken = true;
+    while (work < STEP && !s->broken && s->inbound.position != s->inbound.known) {
+        struct record record;
+        const char *payload = ring_peek(&s->inbound, &record);
+        bool arrival = payload && (record.kind == R_SEND || record.kind == R_OFFER);
+        struct life *life = arrival ? directory_life(s, record.handle) : NULL;
+        if (!payload || (arrival && (!life || (record.kind == R_OFFER && !record.message)))) {
+            s->broken = "its daemon wrote a corrupt record";
+            break;
+        }
+        if (arrival) {
+            struct entry envelope; /* a search reads only these */
+            envelope.source = &life->contact->public;
+            envelope.context = record.context;
+            envelope.tag = record.tag;
+            struct entry *first = queue_match(&s->posted, &envelope);
+            if (!first && lazy && s->pending_count < pending) break;
+            taken = receive_arrive(s, &record, payload, life,
+                                   first ? container_of(first, nf_request, envelope) : NULL);
+        } else {
+            taken = take(s, &record, payload);
+            if ((record.kind == R_FILL || record.kind == R_DRAIN) && !s->broken) work += record.size;
+        }
+        if (!taken) break;
+        s->inbound.position += footprint(&record);
+        work += RECORD_COST + record.length;
+    }
+    if (work && ring_release(&s->inbound)) {
+        s->behind = true;
+        outbox_tell(s, R_ROOM, NULL, 0, 0);
+    }
+    resume(s);
+    return work ? 1 : taken ? 0 : -1;
+}
+
+void session_fail(struct session *s, const char *reason) {
+    if (s->state == SESSION_FAILED) return;
+    s->state = SESSION_FAILED;
+    s->failure = reason;
+    s->due = NF_NEVER;
+    while (!list_empty(&s->pending)) {
+        nf_request *request = container_of(s->pending.next, nf_request, pending);
+        if (request->message) list_insert(&s->claimed, &request->message->claimed); /* to be freed with us */
+        request->message = NULL;
+        request_finish(s, request, NF_FAILED, reason);
+    }
+}

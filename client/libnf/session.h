@@ -1,0 +1,162 @@
+/* The core: one endpoint's state and rules. It makes no system call, takes no lock and is told the time. */
+#pragma once
+
+#include "nf.h"
+#include "ring.h"
+
+enum { MAX_REQUESTS = 1 << 20, MAX_LOOKUPS = 1 << 16, MAX_REGIONS = 1024, MESSAGE_COST = 256 };
+
+struct contact {
+    nf_contact public;
+    struct life *life, *last; /* the present one, and the latest that has ended */
+    struct link unbound, watchers;
+    struct link discard; /* in the session's list while a loss has not been reported */
+    int64_t asked;       /* while a BIND is unanswered: the order of the last request before it */
+    int64_t posted;
+};
+
+struct life {
+    struct keyed handle;
+    struct contact *contact;
+    int64_t handed; /* sends that returned on our own word */
+    const char *ending;
+};
+
+enum message_state {
+    MESSAGE_ANNOUNCED, /* the payload waits at its sender */
+    MESSAGE_MOVING,    /* it comes through the arena */
+    MESSAGE_IN_PLACE,  /* the daemon writes it to the receive's buffer */
+    MESSAGE_WHOLE,
+    MESSAGE_WITHDRAWN, /* after it was claimed */
+};
+
+/* A message that no receive has finished with. */
+struct message {
+    struct entry envelope;
+    enum message_state state;
+    unsigned flags; /* of its OFFER */
+    bool eager;     /* its sender's budget pays for it, until our receipt */
+    struct life *life;
+    struct keyed ticket; /* the daemon's name for it, until it is whole */
+    struct link claimed;
+    int64_t size,
+        fetched; /* the bytes so far lie below `fetched`: in `data`, or else in the receive's buffer */
+    char *data;
+    nf_request *receive;
+};
+
+struct region {
+    int64_t number;
+    uintptr_t start, end;
+};
+
+struct session {
+    struct arena_header *header;
+    int64_t arena_size, eager_limit, connect_timeout;
+    int64_t (*now)(struct session *);
+    int64_t due; /* when session_step must be called, records or none */
+    enum { SESSION_OPEN, SESSION_CLOSING, SESSION_CLOSED, SESSION_FAILED } state;
+    const char *failure;
+
+    /* outbox.c */
+    struct ring submissions;
+    char *overflow; /* encoded records that found the ring full */
+    int64_t overflow_start, overflow_end, overflow_size, quiet;
+    bool urgent;        /* the daemon must look at the ring */
+    const char *broken; /* why the session must fail, at the end of this call */
+    /* request.c */
+    struct link pending, gated, closers;
+    int64_t pending_count, closer_count, unsent, serial, last_id, completions;
+    struct table ids;
+    nf_request *done, **done_end;
+    /* directory.c */
+    struct table texts, lives;
+    struct link discards;
+    struct life *recent;
+    int64_t asking;
+    struct region *regions;
+    int region_count;
+    /* send.c */
+    struct link backlog, over_budget, settling;
+    int64_t buffered_count, buffered_bytes;
+    /* receive.c */
+    struct queue posted, unexpected, tentative;
+    struct link held, claimed;
+    struct table tickets;
+    struct message *spare;
+    int64_t arrivals;
+    /* session.c */
+    struct ring inbound;
+    nf_request *starting;
+    bool behind;
+};
+
+static inline struct contact *peer_of(const nf_request *request) {
+    return (struct contact *)request->envelope.source;
+}
+static inline nf_request *first_waiting(struct link *list) {
+    return list_empty(list) ? NULL : container_of(list->next, nf_request, waiting);
+}
+/* The daemon reads these only to decide whom to wake, and for `status`. */
+static inline void hint(_Atomic int64_t *word, int64_t value) {
+    atomic_store_explicit(word, value, memory_order_relaxed);
+}
+
+/* session.c: what a driver calls. After each call it rings the daemon if `urgent`, and fails us if `broken`.
+ */
+bool session_init(struct session *s, const struct nf_config *config, int64_t (*now)(struct session *));
+void session_free(struct session *s);
+void session_start(struct session *s, nf_request *request);
+void session_cancel(struct session *s, nf_request *request, bool abandon);
+int session_step(struct session *s, bool lazy);
+void session_catch_up(struct session *s);
+void session_fail(struct session *s, const char *reason);
+
+/* outbox.c */
+bool outbox_try(struct session *s, const struct record *record, const void *payload);
+void outbox_put(struct session *s, const struct record *record, const void *payload);
+void outbox_tell(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
+                 int flags);
+bool outbox_reserve(struct session *s, int64_t size);
+void outbox_retry(struct session *s);
+void outbox_receipt(struct session *s, const struct life *life, int64_t size);
+
+/* request.c */
+void request_enter(struct session *s, nf_request *request);
+void request_move(struct session *s, nf_request *request, enum nf_state state, struct link *list);
+int64_t request_id(struct session *s, nf_request *request);
+nf_request *request_find(struct session *s, int64_t id);
+void request_finish(struct session *s, nf_request *request, enum nf_status status, const char *reason);
+enum { DETACHED = 1 << 16, CLAIMED = 1 << 17 }; /* flags: the library owns it; it wants no other message */
+
+/* directory.c */
+struct contact *directory_contact(struct session *s, const char *address, size_t length);
+const char *directory_intern(struct session *s, const char *text, size_t length);
+struct life *directory_life(struct session *s, int64_t handle);
+struct life *directory_bind(struct session *s, struct contact *contact, int64_t handle);
+bool directory_await(struct session *s, nf_request *request);
+void directory_absent(struct session *s, struct contact *contact, const char *reason);
+bool directory_region(struct session *s, int64_t number, void *base, int64_t size);
+int64_t directory_place(const struct session *s, const void *buffer, int64_t size);
+void directory_free(struct session *s);
+
+/* send.c */
+bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size);
+void send_start(struct session *s, nf_request *send);
+void send_resume(struct session *s);
+void send_fill(struct session *s, const struct record *record);
+void send_sent(struct session *s, const struct record *record);
+void send_cancel(struct session *s, nf_request *send, bool abandon);
+
+/* receive.c. Those that return false lack memory, and have changed nothing. */
+void receive_start(struct session *s, nf_request *receive);
+bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
+                    nf_request *first);
+bool receive_fetch(struct session *s, const struct record *record, const char *payload);
+bool receive_whole(struct session *s, int64_t ticket);
+void receive_withdrawn(struct session *s, const struct record *record);
+void receive_release(struct session *s);
+void receive_abandon(struct session *s, nf_request *receive);
+bool receive_put_back(struct session *s, nf_request *receive);
+void receive_free(struct session *s);
