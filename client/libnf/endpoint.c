@@ -364,6 +364,15 @@ struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request) {
     return info;
 }
 
+int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room) {
+    struct session *s = enter(ep);
+    for (struct link *link = s->pending.next; link != &s->pending && room-- > 0; link = link->next)
+        *users++ = container_of(link, nf_request, pending)->user;
+    int64_t count = s->pending_count;
+    leave(ep);
+    return count;
+}
+
 int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room) {
     struct queue *queue = &enter(ep)->unexpected;
     for (struct link *link = queue->entries.next; link != &queue->entries && room-- > 0; link = link->next)

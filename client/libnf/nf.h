@@ -150,7 +150,8 @@ void nf_slept(nf_endpoint *ep, int64_t time);
 void nf_give_way(nf_endpoint *ep);
 
 struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request);
-/* Fills in up to `room` of the unexpected messages, and returns how many there are. */
+/* Each fills in up to `room`, oldest first, and returns how many there are. */
+int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room);
 int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room);
 /* Whether, since the last call, the daemon has held records back because the ring was full. */
 bool nf_was_behind(nf_endpoint *ep);

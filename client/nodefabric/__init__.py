@@ -20,7 +20,7 @@ from fabric_core.client.errors import (
     Truncated,
 )
 from nodefabric import sync
-from nodefabric._messages import Envelope, Message
+from nodefabric._core import Envelope, Message
 
 __all__ = [
     "Cancelled",

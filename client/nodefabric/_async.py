@@ -3,74 +3,121 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from fabric_core.client.errors import Cancelled
-from fabric_core.client.requests import FLUSHING, REACHING, WATCHING
-from fabric_core.client.requests import Request as Operation
-from nodefabric._face import Address, Face, Handle, Tag, outcome
-from nodefabric._loop import LoopWaiter
+from nodefabric._attachment import ABORT_TIMEOUT, Attachment
+from nodefabric._core import FLUSH, REACH, SYNC, WATCH
+from nodefabric._core import Request as Operation
+from nodefabric._endpoint import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._errors import Cancelled
+from nodefabric._loop import LoopWaiter, Waker
 
 if TYPE_CHECKING:
-    from nodefabric._attachment import Attachment
-    from nodefabric._messages import Envelope, Message
+    from nodefabric._core import Envelope, Message
     from nodefabric._types import Buffer
+
+PATIENCE = 0.5  # seconds that `alloc` and `cancel`, which are not awaited, may hold the loop for the daemon
 
 
 class TaskCancelled(Cancelled, asyncio.CancelledError):
     """Awaiting a cancelled request is like awaiting a cancelled future."""
 
 
-class Request(Handle):
+class Request(BaseRequest):
     """A started operation, to be awaited. Cancelling the task that awaits it leaves it posted."""
 
-    _waiter: LoopWaiter
-
     def __await__(self) -> Generator[Any, None, Any]:
-        if not self._waiter.ready(self._request):
-            yield from self._waiter.wait([self._request]).__await__()
-        return outcome(self._request, TaskCancelled)
+        waiter: LoopWaiter = self._owner()._waiter
+        if not waiter.ready(self._request):
+            yield from waiter.wait([self._request]).__await__()
+        return self._request.result(TaskCancelled)
+
+    def _owner(self) -> Endpoint:
+        return self._endpoint  # type: ignore[return-value]
+
+    # As much of a future as `asyncio.wait` needs. It does not claim to be one, or `wait_for` would cancel it.
+
+    def cancelled(self) -> bool:
+        return self._request.cancelled
+
+    def result(self) -> Any:
+        if not self.done():
+            raise asyncio.InvalidStateError("the request is still pending")
+        return self._request.result(TaskCancelled)
+
+    def exception(self) -> BaseException | None:
+        try:
+            self.result()
+        except BaseException as error:
+            if error is not self._request.error:
+                raise
+        return self._request.error
+
+    def add_done_callback(self, callback: Callable[[Request], object]) -> None:
+        def call(_: object) -> None:
+            if self.remove_done_callback(callback):
+                callback(self)
+
+        owner = self._owner()
+        self.remove_done_callback(callback)
+        waker = owner._callbacks[self, callback] = owner._waiter.enlist([self._request])
+        waker.future.add_done_callback(call)
+
+    def remove_done_callback(self, callback: Callable[[Request], object]) -> int:
+        waker = self._owner()._callbacks.pop((self, callback), None)
+        if waker is not None:
+            self._owner()._waiter.discharge([self._request], waker)
+        return waker is not None
 
 
-class Endpoint(Face):
+class Endpoint(BaseEndpoint):
     """A named mailbox. `nodefabric.open` makes one.
 
     A receive whose task is cancelled loses no message. A cancelled send arrives whole or not at all.
     """
 
     def __init__(self, attachment: Attachment) -> None:
-        super().__init__(attachment)
-        self._waiter = LoopWaiter(self._engine)
+        super().__init__(attachment, PATIENCE)
+        self._waiter = LoopWaiter(self._core)
+        self._callbacks: dict[tuple[Request, object], Waker] = {}
+
+    def _ready(self, request: Operation) -> bool:
+        try:
+            return self._waiter.ready(request)
+        except BaseException:
+            self._core.retract(request)
+            raise
 
     async def _settle(self, request: Operation) -> None:
         try:
             await self._waiter.wait([request])
         except GeneratorExit:
-            raise  # the garbage collector ends a forgotten task, perhaps from inside the engine
+            raise  # the garbage collector ends a forgotten task, on any thread
         except BaseException:
-            self._engine.retract(request)
+            self._core.retract(request)
+            await self._waiter.outlast(request)
             raise
 
     async def _complete(self, request: Operation) -> Any:
-        if not self._waiter.ready(request):
+        if not self._ready(request):
             await self._settle(request)
-        return outcome(request, TaskCancelled)
+        return request.result(TaskCancelled)
 
     async def send(self, to: Address, data: Buffer, tag: Tag = 0) -> None:
         """Returns when `data` may be reused."""
-        request = self._send(to, data, tag)
-        if not self._waiter.ready(request):  # as `_complete` does, less the cost of a second coroutine
+        request = self._send(to, data, tag, False)
+        if not self._ready(request):  # as `_complete` does, less the cost of a second coroutine
             await self._settle(request)
-        outcome(request, TaskCancelled)
-        self._engine.give_way()
+        request.result(TaskCancelled)
+        self._core.give_way()
 
     async def recv(self, source: Address | None = None, tag: Tag | None = None) -> Message:
         """The next message that fits. `None` fits any source or tag."""
         request = self._receive(source, tag)
-        if not self._waiter.ready(request):
+        if not self._ready(request):
             await self._settle(request)
-        message: Message = outcome(request, TaskCancelled)
+        message: Message = request.result(TaskCancelled)
         return message
 
     async def recv_into(
@@ -84,35 +131,34 @@ class Endpoint(Face):
         self, source: Address | None = None, tag: Tag | None = None, wait: bool = True
     ) -> Envelope | None:
         """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
-        found = self._probe(source, tag, wait)
+        contact = self._source(source)
+        wanted = self._filter(tag)
+        found = self._core.probe(contact, wanted) if wait else self._core.peek(contact, wanted, wait=False)
+        if found is None and self._core.was_behind():
+            await self._complete(self._core.begin(SYNC))
+            found = self._core.peek(contact, wanted, wait=False)
         if found is not None:
             envelope: Envelope = await self._complete(found)
             return envelope
-        if self._has_died(source):
-            await self._complete(self._engine.begin(REACHING, self._source(source)))
+        if self._has_died(contact):
+            await self._complete(self._core.begin(REACH, contact))
         await asyncio.sleep(0)  # a loop that polls must not starve the task that it waits for
         return None
 
-    def _started(self, operation: Operation) -> Request:
-        request = Request()
-        request._waiter = self._waiter
-        self._handle(request, operation)
-        return request
-
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
         """Start a `send`."""
-        return self._started(self._send(to, data, tag))
+        return Request(self, self._send(to, data, tag, False))
 
     def irecv(self, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv`."""
-        return self._started(self._receive(source, tag))
+        return Request(self, self._receive(source, tag))
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        return self._started(self._receive_into(buffer, source, tag))
+        return Request(self, self._receive_into(buffer, source, tag))
 
     def _results(self, operations: list[Operation]) -> list[Any]:
-        return [outcome(operation, TaskCancelled) for operation in operations]
+        return [operation.result(TaskCancelled) for operation in operations]
 
     async def wait_all(self, requests: Iterable[Request]) -> list[Any]:
         """Every result, in order. The first error is raised once all have settled."""
@@ -138,11 +184,11 @@ class Endpoint(Face):
 
     async def lost(self, address: Address) -> None:
         """Returns when that endpoint's present life ends."""
-        await self._complete(self._engine.begin(WATCHING, self._contact(address)))
+        await self._complete(self._core.begin(WATCH, self._contact(address)))
 
     async def flush(self) -> None:
         """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""
-        await self._complete(self._engine.begin(FLUSHING, None))
+        await self._complete(self._core.begin(FLUSH))
 
     async def close(self) -> None:
         """Cancel receives, refuse new messages, and wait for the sends that have not returned.
@@ -153,9 +199,7 @@ class Endpoint(Face):
 
     async def _close(self, abort: bool) -> None:
         try:
-            for request in self._attachment.begin_close(abort):
-                if not request.finished:
-                    await self._waiter.wait([request])
+            await self._waiter.wait([self._attachment.begin_close(abort)])
         finally:
             self._waiter.leave()
             self._attachment.detach()
@@ -165,7 +209,7 @@ class Endpoint(Face):
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            async with asyncio.timeout(None if kind is None else self._attachment.ABORT_TIMEOUT):
+            async with asyncio.timeout(None if kind is None else ABORT_TIMEOUT):
                 await self._close(kind is not None)
         except TimeoutError:
             pass  # the daemon is stuck, and the exception that ends the block matters more
@@ -187,9 +231,9 @@ class Messages:
         if endpoint._attachment.closed:
             raise StopAsyncIteration
         request = endpoint._receive(self._source, self._tag)
-        if not endpoint._waiter.ready(request):
+        if not endpoint._ready(request):
             await endpoint._settle(request)
         if request.cancelled:
             raise StopAsyncIteration
-        message: Message = outcome(request, TaskCancelled)
+        message: Message = request.result(TaskCancelled)
         return message

@@ -1,4 +1,4 @@
-"""One endpoint's tie to its daemon: the socket, the shared memory, and the thread that watches both."""
+"""One endpoint's tie to its daemon: the socket, the shared memory, and the thread that watches the socket."""
 
 from __future__ import annotations
 
@@ -9,22 +9,19 @@ import select
 import signal
 import socket as sockets
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from fabric_core.addresses import check_name
-from fabric_core.client.errors import DaemonUnavailable, FabricError
-from fabric_core.client.requests import ECHOING, SENDING, Request
-from fabric_core.client.session import Session
 from fabric_core.control import Body
 from fabric_core.limits import MAX_MESSAGE, NEVER, RING_VERSION, SECOND
-from fabric_core.native.memory import Memory, borrow
-from fabric_core.native.system import hush_bell
+from fabric_core.native.memory import Memory, borrow, zeroed
 from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
-from nodefabric._engine import Engine
+from nodefabric._core import Core, Request
+from nodefabric._errors import DaemonUnavailable, FabricError
 from nodefabric._heap import Heap
-from nodefabric._progress import Bells, RealClock
 
 MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
+ABORT_TIMEOUT = 5.0  # seconds that an aborting close waits for the daemon
 
 _attached: set[Attachment] = set()
 
@@ -38,9 +35,7 @@ def _map(fd: int) -> Memory:
 
 
 class Attachment:
-    """Opens the endpoint. Its thread sleeps until the daemon finds that the program has left work lying."""
-
-    ABORT_TIMEOUT = 5.0  # seconds that an aborting close waits for the daemon
+    """Opens the endpoint. Its thread hears the daemon, and runs callbacks that no other thread is there for."""
 
     def __init__(self, name: str | None, socket: SocketPath, connect_timeout: float | None) -> None:
         if name is not None:
@@ -50,64 +45,69 @@ class Attachment:
                 f"connect_timeout is None or a number of seconds from 0, not {connect_timeout!r}"
             )
         patience = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
-        self._connection = Connection(socket, min(max(patience / SECOND, MIN_PATIENCE), 1e6))
-        with contextlib.ExitStack() as undo, needing_fds():
-            undo.callback(self._connection.close)
-            poke = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            undo.callback(os.close, poke)
-            welcome = self._connection.ask({"op": "open", "name": name, "ring_version": RING_VERSION})
-            arena, *shared = self._connection.take_fds(4)
-            for fd in shared:
-                undo.callback(os.close, fd)
-            session = Session(_map(arena), RealClock(), welcome["node"], welcome["eager_limit"], patience)
-            undo.pop_all()
-        self._connection.socket.settimeout(None)
-        self.address = f"{welcome['node']}/{welcome['name']}"
-        self._bells = Bells._make([*shared, poke])
-        self.engine = Engine(session, self._connection.path, welcome["spin_us"], self._bells)
-        self._heap = Heap(self.engine.drop_region, self.engine.wake_thread)
-        self._replies: SimpleQueue[Body] = SimpleQueue()
-        self._sending = threading.Lock()
         self.closed = False
-        self._closing: list[Request] | None = None
-        self._thread = threading.Thread(target=self._attend, name=f"nodefabric {self.address}", daemon=True)
-        _attached.add(self)
-        # The thread must take no signal, or Ctrl-C would not interrupt the program's own wait.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self._replies: SimpleQueue[Body] = SimpleQueue()
+        self._overdue = False  # a request for a region has outlasted its caller's patience
+        self._sending = threading.Lock()
+        self._detaching = threading.RLock()
+        with contextlib.ExitStack() as undo, needing_fds():
+            self._connection = Connection(socket, min(max(patience / SECOND, MIN_PATIENCE), 1e6))
+            undo.callback(self._connection.close)
+            self._notify = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.callback(os.close, self._notify)
+            welcome = self._connection.ask({"op": "open", "name": name, "ring_version": RING_VERSION})
+            arena, *bells = self._connection.take_fds(4)
+            for fd in bells:
+                undo.callback(os.close, fd)
+            self._connection.socket.settimeout(None)
+            self.address = f"{welcome['node']}/{welcome['name']}"
+            self.core = Core(_map(arena), welcome, patience, self._connection.path, (*bells, self._notify))
+            undo.callback(self.core.stop)
+            self._heap = Heap(self.core, self._notify)
+            undo.callback(self._hang_up, self._start_thread())
+            undo.callback(_attached.discard, self)
+            _attached.add(self)
+            self._undo = undo.pop_all()
+
+    def _start_thread(self) -> threading.Thread:
+        thread = threading.Thread(target=self._attend, name=f"nodefabric {self.address}", daemon=True)
+        # It must take no signal, or Ctrl-C would not interrupt the program's own wait.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
-            self._thread.start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            thread.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return thread
 
     def _attend(self) -> None:
         watched = select.poll()
-        watched.register(self._bells.thread, select.POLLIN)
+        watched.register(self._notify, select.POLLIN)
         watched.register(self._connection.socket, select.POLLIN)
         try:
-            while True:
-                for fd, _ in watched.poll():
-                    if fd == self._bells.thread:
-                        hush_bell(fd)
-                        while self.engine.poll():
-                            pass
-                        self._heap.collect()
-                    else:
-                        self._connection.read()
-                        while (message := self._connection.next()) is not None:
-                            self._take(message)
-        except DaemonUnavailable as error:
-            self.engine.fail(DaemonUnavailable(*error.args))  # its traceback would keep the arena mapped
+            while self.core.bell >= 0:
+                with contextlib.suppress(MemoryError):  # each step can be tried again
+                    self._hear(watched.poll()[0][0])
+        except (DaemonUnavailable, OSError) as error:
+            self.core.fail(DaemonUnavailable(str(error)))  # its traceback would keep the arena mapped
             self._replies.put({"error": "DaemonUnavailable", "message": str(error)})
 
-    def _take(self, message: Body) -> None:
-        if "fatal" in message:
-            raise DaemonUnavailable(f"the daemon closed {self.address}: {message['fatal']}")
-        if "question" not in message:
-            self._replies.put(message)
-        elif message["question"] == "why":
-            from nodefabric._testifying import testify
+    def _hear(self, fd: int) -> None:
+        if fd == self._notify:
+            os.eventfd_read(fd)
+            self.core.poll()
+            self._heap.collect()
+            return
+        self._connection.read()
+        while (message := self._connection.next()) is not None:
+            if "fatal" in message:
+                raise DaemonUnavailable(f"the daemon closed {self.address}: {message['fatal']}")
+            if "question" not in message:
+                self._replies.put(message)
+            elif message["question"] == "why":
+                from nodefabric._describing import describe
 
-            self._send({"op": "testify", "testimony": testify(self.engine)})
+                self._send({"op": "testify", "testimony": describe(self.core)})
 
     def _send(self, body: Body) -> None:
         with self._sending:
@@ -115,66 +115,62 @@ class Attachment:
 
     # Shared memory.
 
-    def alloc(self, size: int) -> memoryview:
+    def alloc(self, size: int, patience: float | None) -> memoryview:
+        """If the daemon takes longer than `patience`, the memory is private, and is copied like any other."""
         if not 0 <= size <= MAX_MESSAGE:
             raise ValueError(f"cannot allocate {size} bytes")
-        self.engine.check()
-        return self._heap.allocate(size, self._grow)
+        self.core.check()
+        try:
+            return self._heap.allocate(size, lambda span: self._grow(span, patience))
+        except Empty:
+            return memoryview(zeroed(size))
 
-    def _grow(self, size: int) -> tuple[int, Memory]:
-        self.engine.synchronise()  # so that regions just given back no longer count against the user
+    def _grow(self, size: int, patience: float | None) -> tuple[int, Memory]:
+        # The wait is so that regions just given back no longer count against the user.
+        if not self.core.synchronise(0.001 if self._overdue else patience):
+            self._overdue = True
+            raise Empty
+        self._overdue = False
         self._send({"op": "region", "size": size})
         while True:
-            reply = unwrap(self._replies.get())
+            number = unwrap(self._replies.get(timeout=patience))["number"]
             try:
                 memory = _map(*self._connection.take_fds(1))
             except BaseException:
-                self.engine.drop_region(reply["number"])
+                self.core.set_region(number, None)
                 raise
-            if memory.size == size:
-                self.engine.add_region(reply["number"], memory)
-                return reply["number"], memory
-            self.engine.drop_region(reply["number"])  # the answer to a call that was interrupted
+            fits = memory.size == size  # or else it answers a call that was interrupted
+            self.core.set_region(number, memory if fits else None)
+            if fits:
+                return number, memory
 
-    # Closing.
+    # Closing. Any number of threads and tasks may close at once.
 
-    def begin_close(self, abort: bool) -> list[Request]:
+    def begin_close(self, abort: bool) -> Request:
         """Stop receiving and end the life. Returns what to wait for before `detach`."""
-        engine = self.engine
-        if engine.inherited:
-            return []
+        if self.core.inherited:
+            return self.core.sent
         self.closed = True
-        engine.failure = engine.failure or FabricError(f"the endpoint {self.address} is closed")
-        for request in engine.pending():
-            if request.kind < ECHOING and (abort or request.kind != SENDING):
-                engine.abandon(request)
-        if self._closing is None:
-            self._closing = [engine.end_life(), *engine.pending()]
-        return self._closing
+        self.core.failure = self.core.failure or FabricError(f"the endpoint {self.address} is closed")
+        return self.core.close(abort)
 
     def detach(self) -> None:
-        if self.engine.inherited or self not in _attached:
-            return
-        _attached.discard(self)
-        self.engine.fail(FabricError(f"the endpoint {self.address} is closed"))
+        if not self.core.inherited:
+            self.core.fail(FabricError(f"the endpoint {self.address} is closed"))
+            with self._detaching:
+                self._undo.close()
+
+    def _hang_up(self, thread: threading.Thread) -> None:
         with contextlib.suppress(OSError):
             self._connection.socket.shutdown(sockets.SHUT_RDWR)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        self._connection.close()
-        for fd in self.engine.unplug():
-            os.close(fd)
-
-    def _disown(self) -> None:
-        """In a forked child. Its copy of the socket would keep the endpoint alive after the parent."""
-        self.engine.failure = FabricError(f"{self.address} belongs to the parent process")
-        self.engine.inherited = True
-        self._connection.close()
+        if threading.current_thread() is not thread:
+            thread.join()
 
 
 def _after_fork() -> None:
     while _attached:
-        _attached.pop()._disown()
+        attachment = _attached.pop()
+        attachment.core.disown(FabricError(f"{attachment.address} belongs to the parent process"))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from fabric_core.client.errors import Cancelled
-from fabric_core.client.requests import FLUSHING, REACHING, WATCHING
-from fabric_core.client.requests import Request as Operation
-from nodefabric._face import Address, Face, Handle, Tag, outcome
-from nodefabric._progress import deadline_after
+from nodefabric._attachment import ABORT_TIMEOUT
+from nodefabric._core import FLUSH, REACH, WATCH, deadline_after
+from nodefabric._core import Request as Operation
+from nodefabric._endpoint import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._errors import Cancelled
 
 if TYPE_CHECKING:
-    from nodefabric._messages import Envelope, Message
+    from nodefabric._core import Envelope, Message
     from nodefabric._types import Buffer
 
 
-class Request(Handle):
+class Request(BaseRequest):
     """A started operation. It holds its buffer, and completes even if it is dropped."""
 
     def wait(self, timeout: float | None = None) -> Any:
         """Its result. After `TimeoutError` or Ctrl-C it is still posted."""
-        if not self._engine.wait(self._request, timeout):
+        if not self._endpoint._core.wait(self._request, timeout):
             raise TimeoutError(f"the request is still pending after {timeout} s")
-        return outcome(self._request, Cancelled)
+        return self._request.result(Cancelled)
 
 
-class Endpoint(Face):
+class Endpoint(BaseEndpoint):
     """A named mailbox, safe to share between threads. `nodefabric.sync.open` makes one.
 
     A receive that times out or is interrupted loses no message. A send that times out is not
@@ -34,23 +34,23 @@ class Endpoint(Face):
     """
 
     def _complete(self, request: Operation, deadline: int) -> Any:
-        if not request.finished:
-            try:
-                self._engine.wait_until(request, deadline)
-            except BaseException:
-                self._engine.retract(request)
-                raise
-            if not request.finished and self._engine.abandon(request):
-                raise TimeoutError(f"{request.describe()} timed out")
-        return outcome(request, Cancelled)
+        try:
+            if request.finished or self._core.wait_until(request, deadline) or not self._core.abandon(request):
+                return request.result(Cancelled)
+        except BaseException as error:
+            if error is not request.error:
+                self._core.retract(request)
+                self._core.wait(request, None)
+            raise
+        raise TimeoutError(f"{request.describe()} timed out")
 
     def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
         """Returns when `data` may be reused."""
         deadline = deadline_after(timeout)
-        request = self._send(to, data, tag)
-        if request is not self._engine.sent:
+        request = self._send(to, data, tag, timeout is not None)
+        if request is not self._core.sent:
             self._complete(request, deadline)
-        self._engine.give_way()
+        self._core.give_way()
 
     def recv(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
@@ -81,25 +81,23 @@ class Endpoint(Face):
     ) -> Envelope | None:
         """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
         deadline = deadline_after(timeout)
-        found = self._probe(source, tag, wait)
-        if found is None and self._has_died(source):
-            self._complete(self._engine.begin(REACHING, self._source(source)), deadline)
+        contact = self._source(source)
+        found = (self._core.probe if wait else self._core.peek)(contact, self._filter(tag))
+        if found is None and self._has_died(contact):
+            self._complete(self._core.begin(REACH, contact), deadline)
         return None if found is None else self._complete(found, deadline)
 
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
         """Start a `send`."""
-        request: Request = self._handle(Request(), self._send(to, data, tag))
-        return request
+        return Request(self, self._send(to, data, tag, False))
 
     def irecv(self, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv`."""
-        request: Request = self._handle(Request(), self._receive(source, tag))
-        return request
+        return Request(self, self._receive(source, tag))
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        request: Request = self._handle(Request(), self._receive_into(buffer, source, tag))
-        return request
+        return Request(self, self._receive_into(buffer, source, tag))
 
     def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
         """Every result in order, or the first error once all have settled. A time-out leaves them posted."""
@@ -107,9 +105,9 @@ class Endpoint(Face):
         operations = self._requests(requests)
         operation: Operation
         for operation in operations:
-            if not operation.finished and not self._engine.wait_until(operation, deadline):
+            if not operation.finished and not self._core.wait_until(operation, deadline):
                 raise TimeoutError(f"{operation.describe()} is still pending after {timeout} s")
-        return [outcome(operation, Cancelled) for operation in operations]
+        return [operation.result(Cancelled) for operation in operations]
 
     def wait_any(self, requests: Iterable[Request], timeout: float | None = None) -> Request:
         """One of the requests that has finished. A time-out leaves them posted."""
@@ -117,7 +115,7 @@ class Endpoint(Face):
         if not handles:
             raise ValueError("there is no request to wait for")
         operations = self._requests(handles)
-        finished = self._engine.wait_any(operations, timeout)
+        finished = self._core.wait_any(operations, timeout)
         if finished is None:
             raise TimeoutError(f"no request finished in {timeout} s")
         return handles[operations.index(finished)]
@@ -131,7 +129,7 @@ class Endpoint(Face):
         while not self._attachment.closed:
             deadline = deadline_after(timeout)
             try:
-                message = self._complete(self._engine.receive(contact, wanted, 0, None), deadline)
+                message = self._complete(self._core.receive(contact, wanted, 0, None), deadline)
             except Cancelled:
                 return
             yield message
@@ -139,12 +137,12 @@ class Endpoint(Face):
     def lost(self, address: Address, timeout: float | None = None) -> None:
         """Returns when that endpoint's present life ends."""
         deadline = deadline_after(timeout)
-        self._complete(self._engine.begin(WATCHING, self._contact(address)), deadline)
+        self._complete(self._core.begin(WATCH, self._contact(address)), deadline)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""
         deadline = deadline_after(timeout)
-        self._complete(self._engine.begin(FLUSHING, None), deadline)
+        self._complete(self._core.begin(FLUSH), deadline)
 
     def close(self, timeout: float | None = None) -> None:
         """Cancel receives, refuse new messages, and wait for the sends that have not returned.
@@ -156,8 +154,8 @@ class Endpoint(Face):
     def _close(self, abort: bool, timeout: float | None) -> None:
         deadline = deadline_after(timeout)
         try:
-            for request in self._attachment.begin_close(abort):
-                if not self._engine.wait_until(request, deadline) and not abort:
+            if not self._core.wait_until(self._attachment.begin_close(abort), deadline) and not abort:
+                for request in self._core.pending()[:1]:
                     raise TimeoutError(f"{request.describe()} was aborted after {timeout} s")
         finally:
             self._attachment.detach()
@@ -166,4 +164,4 @@ class Endpoint(Face):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(kind is not None, None if kind is None else self._attachment.ABORT_TIMEOUT)
+        self._close(kind is not None, None if kind is None else ABORT_TIMEOUT)

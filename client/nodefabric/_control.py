@@ -7,6 +7,8 @@ import errno
 import os
 import socket as sockets
 import struct
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +23,19 @@ SocketPath = str | os.PathLike[str] | None
 _ERRORS = {error.__name__: error for error in (NameInUse, LimitExceeded, DaemonUnavailable)}
 _MOST_FDS = 4
 _NO_FDS = "this process has no file descriptors left; raise `ulimit -n`"
+
+# A forked child's copy of a connection would keep its endpoint alive after the parent, so the child closes them.
+_sockets: weakref.WeakSet[sockets.socket] = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _after_fork() -> None:
+    _forking.release()
+    while _sockets:
+        _sockets.pop().close()
+
+
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_after_fork)
 
 
 @contextlib.contextmanager
@@ -57,7 +72,9 @@ class Connection:
     def __init__(self, socket: SocketPath, timeout: float | None) -> None:
         with needing_fds():
             self.path = find_socket(socket)
-            self.socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
+            with _forking:
+                self.socket = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
+                _sockets.add(self.socket)
         self.fds: deque[int] = deque()  # received, and not yet claimed
         self._unpacker = Unpacker(MAX_CONTROL_MESSAGE)
         try:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from fabric_core.client.errors import LimitExceeded
 from fabric_core.limits import MIB
 from fabric_core.native.memory import Memory
+from nodefabric._core import Core
+from nodefabric._errors import LimitExceeded
 
 ALIGNMENT: Final = 64
 MIN_REGION: Final = 16 * MIB
@@ -58,29 +60,24 @@ class _Block:
         self._span = span
 
     def __del__(self) -> None:
-        # A finalizer can run anywhere, even inside the engine, so it only leaves a note.
-        heap = self._heap
-        heap.dropped.append(self._span)
-        heap.freed += self._span[2] - self._span[1]
-        if heap.freed > SPARE:
-            heap.remind()
+        self._heap.drop(self._span)
 
 
 class Heap:
-    """`shrink` gives a region back, and `remind` has `collect` called soon."""
+    """A write to the eventfd `notify` has `collect` called soon."""
 
-    def __init__(self, shrink: Callable[[int], None], remind: Callable[[], None]) -> None:
-        self.dropped: deque[tuple[_Region, int, int]] = deque()
-        self.freed = 0  # bytes dropped since the last `allocate`
-        self.remind = remind
-        self._shrink = shrink
+    def __init__(self, core: Core, notify: int) -> None:
+        self._core = core
+        self._notify = notify
+        self._dropped: deque[tuple[_Region, int, int]] = deque()
+        self._freed = 0  # bytes dropped since the last `allocate`
         self._regions: list[_Region] = []
         self._lock = threading.Lock()
 
     def allocate(self, size: int, grow: Grow) -> memoryview:
         span = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
         with self._lock:
-            self.freed = 0
+            self._freed = 0
             self._collect(SPARE)
             region, start = self._find(span, grow)
         block = _Block(self, (region, start, start + span))
@@ -100,6 +97,13 @@ class Heap:
         region.take(span)
         return region, 0
 
+    def drop(self, span: tuple[_Region, int, int]) -> None:
+        """A finalizer can run anywhere, even under our lock, so this only leaves a note."""
+        self._dropped.append(span)
+        self._freed += span[2] - span[1]
+        if self._freed > SPARE and self._core.failure is None:
+            os.eventfd_write(self._notify, 1)
+
     def collect(self) -> None:
         # The holder of the lock may be waiting for the very thread that calls this.
         if self._lock.acquire(blocking=False):
@@ -109,12 +113,12 @@ class Heap:
                 self._lock.release()
 
     def _collect(self, spare: int) -> None:
-        while self.dropped:
-            region, start, end = self.dropped.popleft()
+        while self._dropped:
+            region, start, end = self._dropped.popleft()
             region.give(start, end)
         for region in [region for region in self._regions if region.empty]:
             if region.memory.size <= spare:
                 spare -= region.memory.size
             else:
                 self._regions.remove(region)
-                self._shrink(region.number)
+                self._core.set_region(region.number, None)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from fabric_core.client.errors import Cancelled
 from nodefabric._async import Endpoint, TaskCancelled
 from nodefabric._collectives.calls import Call
-from nodefabric._face import outcome
 from nodefabric._member import Member
 
 if TYPE_CHECKING:
@@ -51,6 +50,7 @@ class JoinedEndpoint(Member, Endpoint):
                 await self._waiter.wait([request])
         except asyncio.CancelledError:
             run.abandon(Cancelled("its task was cancelled"))
+            await self._waiter.outlast(request)
             raise
-        outcome(request, TaskCancelled)
+        request.result(TaskCancelled)
         return run.result

@@ -1,18 +1,20 @@
-"""Lets tasks of an asyncio loop wait for an engine's requests."""
+# compile: cython
+"""Lets tasks of an asyncio loop wait for an endpoint's requests."""
 
 from __future__ import annotations
 
 import asyncio
 from _thread import get_ident
+from collections.abc import Callable
 from typing import Final, final
 
-from fabric_core.client.requests import Request
 from fabric_core.limits import MILLISECOND
-from fabric_core.native.system import clock, hush_bell
-from nodefabric._engine import Engine
+from fabric_core.native.system import clock
+from nodefabric._core import Core, Request
 
 TURN: Final = 1 * MILLISECOND  # the longest that a task keeps the loop because its requests are always ready
 MAX_SKIPS: Final = 256
+RETRY: Final = 0.01  # seconds, while there is no memory for the next message
 
 
 class Waker:
@@ -31,14 +33,21 @@ class Waker:
             self.future.set_result(None)
 
 
+def answer_bell(core: Core, wanted: Callable[[], object]) -> None:
+    """On a loop that watches the endpoint's doorbell, and goes on doing so while that is `wanted`."""
+    if not core.listen(bool(wanted())):
+        asyncio.get_running_loop().call_later(RETRY if core.starved else 0, answer_bell, core, wanted)
+
+
 @final
 class LoopWaiter:
     """A wait first spins, for as long as that has been paying off, and then sleeps in the loop."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._sleepers = 0
+        self._bell: int = core.bell
+        self._sleepers: set[Waker] = set()
         self._yielded_at = 0
         self._calls = 0
         self._skips = 0
@@ -46,8 +55,7 @@ class LoopWaiter:
 
     def ready(self, request: Request) -> bool:
         """Whether the task may go on without `wait`."""
-        engine = self._engine
-        while not request.finished and not engine.poll() and self._spin():
+        while not request.finished and not self._core.poll() and not request.finished and self._spin():
             pass
         self._calls += 1
         return request.finished and (self._calls & 7 != 0 or clock() - self._yielded_at < TURN)
@@ -57,7 +65,7 @@ class LoopWaiter:
             self._skips -= 1
             return False
         # Spinning holds the loop up, and is in vain when the answer must come from another of its tasks.
-        if self._engine.spin():
+        if self._core.spin():
             self._backoff //= 2
             return True
         self._skips = self._backoff
@@ -69,50 +77,48 @@ class LoopWaiter:
         if any(request.finished for request in requests):
             await asyncio.sleep(0)
         else:
-            began = clock() - self._engine.spinner.limit
-            waker = self._enlist(requests)
+            began = clock()
+            waker = self.enlist(requests)
             try:
                 await waker.future
             finally:
-                self._discharge(requests, waker)
-            self._engine.spinner.learn(clock() - began)
+                self.discharge(requests, waker)
+            self._core.slept(clock() - began)
         self._yielded_at = clock()
 
-    def _enlist(self, requests: list[Request]) -> Waker:
-        if self._engine.inherited:
-            self._engine.check()
+    async def outlast(self, request: Request) -> None:
+        """Wait for a request that was given up to let go of its buffer, however often the task is cancelled."""
+        while not request.finished:
+            try:  # noqa: SIM105 (the caller raises its own)
+                await self.wait([request])
+            except asyncio.CancelledError:
+                pass
+
+    def enlist(self, requests: list[Request]) -> Waker:
+        if self._core.inherited:
+            self._core.check()
         loop = asyncio.get_running_loop()
-        if loop is not self._loop:
+        if loop is not self._loop and self._core.bell >= 0:
             self.leave()
             self._loop = loop
-            loop.add_reader(self._engine.bell, self._answer_bell)
+            loop.add_reader(self._bell, answer_bell, self._core, self._sleepers.__len__)
         waker = Waker(loop)
+        self._sleepers.add(waker)
         request: Request
         for request in requests:
             request.waiters += 1
-            self._engine.on_done(request, waker)
-        self._sleepers += 1
-        self._listen()
+            self._core.on_done(request, waker)
+        answer_bell(self._core, self._sleepers.__len__)
         return waker
 
-    def _discharge(self, requests: list[Request], waker: Waker) -> None:
-        self._sleepers -= 1
+    def discharge(self, requests: list[Request], waker: Waker) -> None:
+        self._sleepers.discard(waker)
         request: Request
         for request in requests:
             request.waiters -= 1
-            if not request.finished and request.callbacks is not None:
-                request.callbacks.remove(waker)
-
-    def _answer_bell(self) -> None:
-        hush_bell(self._engine.bell)
-        self._engine.poll()
-        self._listen()
-
-    def _listen(self) -> None:
-        if not self._engine.listen(self._sleepers > 0) and self._loop is not None:
-            self._loop.call_soon(self._answer_bell)
+            self._core.forget(request, waker)
 
     def leave(self) -> None:
-        if self._loop is not None and not self._loop.is_closed() and not self._engine.inherited:
-            self._loop.remove_reader(self._engine.bell)
+        if self._loop is not None and not self._loop.is_closed() and not self._core.inherited:
+            self._loop.remove_reader(self._bell)
         self._loop = None

@@ -9,12 +9,12 @@ from nodefabric._collectives.calls import Calls
 
 # Compiled classes allow one line of descent, so this is a mixin. Only the type checker sees its base.
 if TYPE_CHECKING:
-    from nodefabric._face import Face
+    from nodefabric._endpoint import BaseEndpoint
 else:
-    Face = object
+    BaseEndpoint = object
 
 
-class Member(Face):
+class Member(BaseEndpoint):
     """An endpoint that knows its job. It takes a rank wherever it takes an address."""
 
     def __init__(self, attachment: Attachment, rank: int, addresses: list[str]) -> None:
@@ -22,8 +22,5 @@ class Member(Face):
         self.rank = rank
         self.size = len(addresses)
         self.addresses = addresses
-        self._ranks = [self._engine.contact(address) for address in addresses]
-        for number, contact in enumerate(self._ranks):
-            contact.rank = number
-            contact.has_lived = True
-        self._calls = Calls(self._engine, self._ranks, rank)
+        self._core.enrol(addresses)
+        self._calls = Calls(self._core, self._core.ranks, rank)

@@ -25,7 +25,7 @@ def join(*, socket: _SocketPath = None, connect_timeout: float | None = 30.0) ->
     place = _find_place()
     attachment = _Attachment(place.name, socket, connect_timeout)
     try:
-        addresses = _gather_addresses(attachment.engine, place, connect_timeout)
+        addresses = _gather_addresses(attachment.core, place, connect_timeout)
     except BaseException:
         attachment.detach()
         raise

@@ -85,6 +85,7 @@ cdef class Memory:
     cpdef bytes read(self, int64_t offset, int64_t length)
 
 
+cdef Memory adopt(char* base, int64_t size)
 cpdef Memory allocate(int64_t size)
 cpdef Memory zeroed(int64_t size)
 cdef Memory exported(object exporter, int flags)

@@ -8,6 +8,7 @@ from cpython.buffer cimport (
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 cdef extern from * nogil:
@@ -18,7 +19,7 @@ cdef extern from "Python.h":
     void* PyMemoryView_GET_BASE(object)
 
 cdef enum:
-    FOREIGN, HEAP, LENT
+    FOREIGN, HEAP, LENT, ADOPTED
 
 
 @cython.final
@@ -30,6 +31,8 @@ cdef class Memory:
             PyMem_Free(self.base)
         elif self.origin == LENT:
             PyBuffer_Release(&self.view)
+        elif self.origin == ADOPTED:
+            free(self.base)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.base, self.size, 0, flags)
@@ -64,6 +67,13 @@ cdef Memory _owning(void* base, int64_t size):
     memory.base = <char*>base
     memory.size = size
     memory.origin = HEAP
+    return memory
+
+
+cdef Memory adopt(char* base, int64_t size):
+    """Take over what came from `malloc`."""
+    cdef Memory memory = _owning(base, size)
+    memory.origin = ADOPTED
     return memory
 
 

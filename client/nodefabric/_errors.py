@@ -1,7 +1,4 @@
-"""The SDK's exceptions. Compiled, so that making one never runs a signal handler in the middle of a match."""
-
-from __future__ import annotations
-
+"""The SDK's exceptions."""
 
 class FabricError(Exception):
     """The base of every error of the fabric."""

@@ -1,0 +1,144 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from fabric_core.native.memory cimport Memory
+
+cdef extern from "nf.h" nogil:
+    const int64_t NF_NEVER
+    ctypedef struct nf_endpoint
+    ctypedef struct nf_contact:
+        const char* address
+        void* user
+        bint has_lived
+    enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM
+    enum: NF_TENTATIVE, NF_HELD, NF_MOVING, NF_CANCELLING
+    enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
+    enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT
+    struct entry:
+        nf_contact* source
+        int64_t context, tag, ignore, order
+    ctypedef struct nf_request:
+        nf_kind kind
+        unsigned flags
+        char* buffer
+        int64_t capacity, size, since
+        void *message
+        void *user
+        entry envelope
+        int status
+        const char* reason
+        nf_request* next
+    struct nf_config:
+        void* arena
+        int64_t arena_size, eager_limit, connect_timeout, spin
+        int own, daemon, thread, notify
+        const int64_t* clock
+    struct nf_info:
+        int state
+        nf_contact* peer
+        int64_t life
+        bint absent, over_budget
+    struct nf_envelope:
+        nf_contact* source
+        int64_t context, tag
+    nf_endpoint* nf_open(const nf_config*)
+    void nf_fail(nf_endpoint*)
+    void nf_stop(nf_endpoint*)
+    void nf_destroy(nf_endpoint*)
+    nf_contact* nf_contact_at(nf_endpoint*, const char*)
+    bint nf_region(nf_endpoint*, int64_t, void*, int64_t)
+    bint nf_inject(nf_endpoint*, nf_contact*, int64_t, int64_t, const void*, int64_t)
+    bint nf_start(nf_endpoint*, nf_request*)
+    void nf_cancel(nf_endpoint*, nf_request*, bint)
+    bint nf_put_back(nf_endpoint*, nf_request*)
+    nf_request* nf_reap(nf_endpoint*, int64_t*)
+    int nf_poll(nf_endpoint*)
+    int nf_wait(nf_endpoint*, int64_t, int64_t)
+    bint nf_spin(nf_endpoint*)
+    bint nf_listen(nf_endpoint*, bint)
+    void nf_slept(nf_endpoint*, int64_t)
+    void nf_give_way(nf_endpoint*)
+    nf_info nf_inspect(nf_endpoint*, const nf_request*)
+    int64_t nf_pending(nf_endpoint*, void**, int64_t)
+    int64_t nf_unexpected(nf_endpoint*, nf_envelope*, int64_t)
+    bint nf_was_behind(nf_endpoint*)
+    const char* nf_ending(nf_endpoint*, nf_contact*, int64_t)
+    const char* nf_take_discard(nf_endpoint*, nf_contact**)
+
+
+@cython.final
+cdef class Contact:
+    cdef nf_contact* c
+    cdef readonly str address
+    cdef readonly object rank
+
+
+cdef class Envelope:
+    cdef public object source, rank
+    cdef public int64_t tag, size
+
+
+cdef class Message(Envelope):
+    cdef Memory _memory
+    cdef object _view
+
+
+@cython.final
+cdef class Request:
+    cdef nf_request c
+    cdef Core core
+    cdef readonly bint finished, cancelled
+    cdef public bint seen
+    cdef public int64_t waiters
+    cdef public object label
+    cdef readonly object buffer
+    cdef Memory _memory
+    cdef object _error
+    cdef list _callbacks
+    cdef bint _retracted, _resolved
+
+    cpdef object result(self, object cancelled)
+    cdef Memory _payload(self)
+    cdef object _failure(self)
+    cdef object _explain(self)
+
+
+@cython.final
+cdef class Core:
+    cdef nf_endpoint* ep
+    cdef readonly Request sent
+    cdef readonly object socket, node
+    cdef readonly list ranks
+    cdef readonly int bell
+    cdef readonly int64_t finishes
+    cdef readonly bint inherited, starved
+    cdef public object failure
+    cdef object _memories, _death, _due
+    cdef dict _contacts
+    cdef list _failed_sends
+    cdef nf_request* _batch
+    cdef int64_t _reaped
+    cdef bint _calling_back
+
+    cpdef Contact contact(self, object address)
+    cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
+    cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
+    cpdef bint poll(self) except -1
+    cpdef bint wait(self, Request request, object timeout=*) except -1
+    cpdef bint wait_until(self, Request request, int64_t deadline) except -1
+    cpdef bint spin(self) except -1
+    cpdef void give_way(self) noexcept
+    cdef nf_endpoint* _own(self) except NULL
+    cdef Contact _known(self, nf_contact* contact)
+    cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context)
+    cdef Request _receive_into(self, Request request, object buffer)
+    cdef Request _start(self, Request request)
+    cdef int _settle(self, Request request) except -1
+    cdef int _collect(self) except -1
+    cdef int _call_back(self) except -1
+    cdef bint _advance(self, int64_t deadline) except -1
+    cdef int _put_back(self, Request request) except -1
+
+
+cpdef int64_t check_tag(object tag) except -1
+cpdef int64_t deadline_after(object timeout) except -1

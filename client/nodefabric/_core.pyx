@@ -1,0 +1,602 @@
+"""Binds the C library. `_core.pyi` describes the interface.
+
+A request's state changes for Python only in `_settle`, which runs no Python code until it is complete. So no
+signal handler, finalizer or other thread ever sees half a change.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_GET_SIZE
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free
+from posix.unistd cimport read
+
+from fabric_core.native.memory cimport Memory, adopt, allocate, borrow
+
+import sys
+from collections import deque
+from operator import index
+
+from fabric_core.addresses import split_address
+from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS, MAX_TAG
+from nodefabric._errors import DaemonUnavailable, LimitExceeded, PeerLost, Truncated
+
+cdef extern from "spin.h":
+    int64_t monotonic()
+
+ANY = -1
+SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM = range(NF_CUSTOM + 1)
+DISCARDED = "{}, and messages already sent to it may not have arrived"
+STARVED = "there is no memory for a message that has arrived; it waits in the ring"
+
+
+cpdef int64_t check_tag(object tag) except -1:
+    cdef int64_t value = -1
+    try:
+        value = tag if type(tag) is int else index(tag)
+    except OverflowError:
+        pass
+    except TypeError:
+        raise TypeError(f"a tag is an integer, not {type(tag).__name__}") from None
+    if value < 0:
+        raise ValueError(f"a tag is from 0 to {MAX_TAG}, not {tag}")
+    return value
+
+
+cpdef int64_t deadline_after(object timeout) except -1:
+    if timeout is None:
+        return NF_NEVER
+    if not timeout >= 0:
+        raise ValueError(f"a timeout is None or a number of seconds from 0, not {timeout!r}")
+    return monotonic() + <int64_t>(<double>min(timeout, 1e12) * 1e6)
+
+
+cdef str _text(const char* text):
+    return "" if text == NULL else text.decode("utf-8", "replace")
+
+
+@cython.final
+@cython.no_gc
+cdef class Contact:
+    def lost(self, reason):
+        return PeerLost(f'lost "{self.address}": {reason}', self.address)
+
+
+@cython.no_gc
+@cython.freelist(64)
+cdef class Envelope:
+    """Who sent a message, its tag and its size in bytes. In a job, `rank` is the sender's, or else None."""
+
+    def __repr__(self):
+        return f"{type(self).__name__}(source={self.source!r}, tag={self.tag}, size={self.size})"
+
+
+@cython.no_gc
+cdef class Message(Envelope):
+    """An envelope with its payload."""
+
+    @property
+    def data(self):
+        """Writable, 16-byte aligned, and the caller's to keep."""
+        if self._view is None:
+            self._view = memoryview(self._memory)
+        return self._view
+
+
+@cython.final
+@cython.freelist(256)
+cdef class Request:
+    def __dealloc__(self):
+        if self.c.flags & NF_ALLOCATE:
+            free(self.c.buffer)
+
+    @property
+    def kind(self):
+        return self.c.kind
+
+    @property
+    def contact(self):
+        return None if self.c.envelope.source == NULL else self.core._known(self.c.envelope.source)
+
+    @property
+    def context(self):
+        return self.c.envelope.context
+
+    @property
+    def tag(self):
+        return self.c.envelope.tag
+
+    @property
+    def size(self):
+        return self.c.size
+
+    @property
+    def memory(self):
+        return self._payload()
+
+    @property
+    def data(self):
+        return memoryview(self._payload())
+
+    @property
+    def error(self):
+        return self._failure()
+
+    @property
+    def life(self):
+        return 0 if self.core is None else nf_inspect(self.core._own(), &self.c).life
+
+    def inspect(self):
+        cdef nf_info info = nf_inspect(self.core._own(), &self.c)
+        return {
+            "order": self.c.envelope.order,
+            "age": (monotonic() - self.c.since) / 1e6,
+            "peer": None if info.peer == NULL else _text(info.peer.address),
+            "absent": info.absent,
+            "matched": NF_TENTATIVE <= info.state <= NF_MOVING,
+            "held_back": info.over_budget,
+        }
+
+    def describe(self):
+        whom = "any source" if self.contact is None else f'"{self.contact.address}"'
+        tag = "any tag" if self.tag == ANY else f"tag {self.tag}"
+        if self.c.kind == NF_SEND:
+            return f"the send of {self.size} bytes to {whom} with {tag}"
+        if self.c.kind <= NF_CLAIM:
+            return f"the {'receive' if self.c.kind == NF_RECEIVE else 'probe'} from {whom} with {tag}"
+        if self.c.kind <= NF_WATCH:
+            return f"the wait for {whom}"
+        return self.label or ("the flush" if self.c.kind == NF_FLUSH else "the wait for the daemon")
+
+    cdef Memory _payload(self):
+        if self.finished and self.c.flags & NF_ALLOCATE and self.c.buffer != NULL:
+            self._memory = adopt(self.c.buffer, self.c.size)
+            self.c.flags &= ~NF_ALLOCATE
+        return self._memory
+
+    cdef object _failure(self):
+        """Made when it is first asked for, since making an exception runs Python code."""
+        if self.finished and not self._resolved:
+            if self.c.status > NF_CANCELLED or (self.c.kind == NF_FLUSH and not self.cancelled):
+                self._error = self._explain()
+            self._resolved = True
+        return self._error
+
+    cdef object _explain(self):
+        reason = _text(self.c.reason)
+        if self.c.status == NF_OK:
+            return self.core._unseen_failure()
+        if self.c.status == NF_LOST or self.c.status == NF_DISCARDED:
+            return self.contact.lost(reason if self.c.status == NF_LOST else DISCARDED.format(reason))
+        if self.c.status == NF_LIMIT:
+            return LimitExceeded(reason)
+        if self.c.status == NF_FAILED:
+            if reason and self.core._death is None:
+                self.core._death = DaemonUnavailable(f"the endpoint cannot go on: {reason}")
+                self.core.failure = self.core.failure or self.core._death
+            cause = self.core._death or self.core.failure
+            return type(cause)(*cause.args)
+        message = f'a message of {self.size} bytes from "{self.contact.address}"'
+        if self.c.status == NF_TRUNCATED:
+            return Truncated(f"{message} does not fit a buffer of {self.c.capacity}", self.size)
+        return MemoryError(f"there is no memory for {message}; it stays queued")
+
+    cpdef object result(self, object cancelled):
+        cdef Envelope envelope
+        if self.cancelled:
+            raise cancelled("the request was cancelled, or its endpoint closed")
+        if self._failure() is not None:
+            self.seen = True
+            raise self._error.with_traceback(None)
+        if self.c.kind != NF_RECEIVE and self.c.kind != NF_PROBE:
+            return None
+        if self._payload() is None:
+            envelope = Envelope.__new__(Envelope)
+        else:
+            envelope = Message.__new__(Message)
+            (<Message>envelope)._memory = self._memory
+        cdef Contact source = self.core._known(self.c.envelope.source)
+        envelope.source = source.address
+        envelope.rank = source.rank
+        envelope.tag = self.c.envelope.tag
+        envelope.size = self.c.size
+        return envelope
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Core:
+    def __init__(self, Memory arena, welcome, connect_timeout, socket="", bells=(-1, -1, -1, -1), Memory clock=None):
+        cdef nf_config config
+        config.arena, config.arena_size, config.connect_timeout = arena.base, arena.size, connect_timeout
+        config.eager_limit, config.spin = welcome["eager_limit"], welcome["spin_us"]
+        config.own, config.daemon, config.thread, config.notify = bells
+        config.clock = NULL if clock is None else <int64_t*>clock.base
+        self.socket, self.node, self.bell = socket, welcome["node"], config.own
+        self._memories = arena, clock
+        self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
+        self.sent = Request()
+        self.sent.finished, self.sent.label = True, ""
+        self.ep = nf_open(&config)
+        if self.ep == NULL:
+            PyErr_SetFromErrno(OSError)
+
+    def __dealloc__(self):
+        if self.ep != NULL and not self.inherited:
+            nf_destroy(self.ep)
+
+    def check(self):
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+
+    cdef nf_endpoint* _own(self) except NULL:
+        if self.inherited:  # the lock may have been copied while it was held
+            self.check()
+        return self.ep
+
+    # Names.
+
+    cpdef Contact contact(self, object address):
+        cdef Contact contact = self._contacts.get(address)
+        if contact is None:
+            full = "/".join(split_address(address, self.node)).encode()
+            contact = self._contacts[address] = self._known(nf_contact_at(self._own(), full))
+        return contact
+
+    cdef Contact _known(self, nf_contact* known):
+        cdef Contact contact
+        if known == NULL:
+            raise MemoryError("there is no memory for another address")
+        if known.user == NULL:
+            contact = Contact()
+            contact.c, contact.address = known, _text(known.address)
+            contact = self._contacts.setdefault(contact.address, contact)
+            known.user = <void*>contact
+        return <Contact>known.user
+
+    def enrol(self, addresses):
+        cdef Contact contact
+        self.ranks = [self.contact(address) for address in addresses]
+        for rank, contact in enumerate(self.ranks):
+            contact.rank, contact.c.has_lived = rank, True
+
+    def ending(self, Contact contact not None, life=0):
+        return _text(nf_ending(self._own(), contact.c, life))
+
+    def take_discard(self, Contact contact):
+        cdef nf_contact* known = NULL if contact is None else contact.c
+        cdef const char* reason = nf_take_discard(self._own(), &known)
+        return None if reason == NULL else self._known(known).lost(DISCARDED.format(_text(reason)))
+
+    def _unseen_failure(self):
+        """The oldest send error that the program has not seen. It stands for all to the same address."""
+        cdef Request send
+        self._failed_sends = [send for send in self._failed_sends if not send.seen]
+        error = self._failed_sends[0].error if self._failed_sends else self.take_discard(None)
+        if isinstance(error, PeerLost):
+            contact = self.contact(error.address)
+            self.take_discard(contact)
+        else:
+            contact = error and self._failed_sends[0].contact
+        for send in self._failed_sends:
+            send.seen = send.contact is contact
+        return error
+
+    def set_region(self, number, Memory memory):
+        if not nf_region(self._own(), number, NULL if memory is None else memory.base, memory.size if memory else 0):
+            raise MemoryError("there is no memory for another region")
+
+    # Starting.
+
+    cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=0, bint synchronous=False, bint timed=False):
+        cdef Memory memory = None if PyBytes_CheckExact(data) else borrow(data, False)
+        cdef char* base = PyBytes_AS_STRING(data) if memory is None else memory.base
+        cdef int64_t size = PyBytes_GET_SIZE(data) if memory is None else memory.size
+        if to is None or tag | context < 0 or (size >> 32 and size > MAX_MESSAGE):
+            raise ValueError(f"cannot send {size} bytes with tag {tag} in context {context}")
+        if not synchronous and nf_inject(self._own(), to.c, context, tag, base, size):
+            self._collect()
+            return self.sent
+        cdef Request request = self._new(NF_SEND, to, tag, context)
+        request.buffer, request._memory = data, memory
+        request.c.buffer, request.c.capacity = base, size
+        request.c.flags = (NF_SYNCHRONOUS if synchronous else 0) | (NF_TIMED if timed else 0)
+        return self._start(request)
+
+    cpdef Request receive(self, Contact source, int64_t tag, int64_t context=0, object buffer=None):
+        return self._start(self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer))
+
+    def receive_claimed(self, Request claim not None, buffer=None):
+        cdef Request request = self._receive_into(self._new(NF_RECEIVE, claim.contact, claim.tag, claim.context), buffer)
+        if claim.c.kind != NF_CLAIM or not claim.finished or claim.c.message == NULL:
+            raise ValueError("this probe holds no message")
+        request.c.message, claim.c.message = claim.c.message, NULL
+        return self._start(request)
+
+    def probe(self, Contact source, tag, context=0, claim=False):
+        return self._start(self._new(NF_CLAIM if claim else NF_PROBE, source, tag, context))
+
+    def peek(self, Contact source, tag, context=0, claim=False, wait=True):
+        cdef Request request = self._new(NF_CLAIM if claim else NF_PROBE, source, tag, context)
+        request.c.flags = NF_IMMEDIATE
+        if not self._start(request).cancelled:
+            return request
+        if not wait or not self.was_behind():
+            return None
+        self.synchronise()
+        return self.peek(source, tag, context, claim, False)
+
+    def was_behind(self):
+        return nf_was_behind(self._own())
+
+    def begin(self, kind, Contact peer=None, label=""):
+        cdef Request request = self._new(kind, peer, 0, 0)
+        request.label = label
+        return self._start(request)
+
+    def close(self, abort):
+        cdef Request request = self._new(NF_CLOSE, None, 0, 0)
+        request.c.flags = NF_ABORT if abort else 0
+        return self._start(request)
+
+    cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context):
+        if tag < -1 or context < 0:
+            raise ValueError(f"bad tag {tag} or context {context}")
+        cdef Request request = Request.__new__(Request)
+        request.core, request.label = self, ""
+        request.c.kind, request.c.user = kind, <void*>request
+        request.c.envelope.source = NULL if peer is None else peer.c
+        request.c.envelope.context, request.c.envelope.tag = context, tag
+        request.c.envelope.ignore = -1 if tag < 0 else 0
+        return request
+
+    cdef Request _receive_into(self, Request request, object buffer):
+        if buffer is None:
+            request.c.flags = NF_ALLOCATE
+        else:
+            request.buffer, request._memory = buffer, borrow(buffer, True)
+            request.c.buffer, request.c.capacity = request._memory.base, request._memory.size
+        return request
+
+    cdef Request _start(self, Request request):
+        if not nf_start(self._own(), &request.c):
+            Py_INCREF(request)  # the library's, until it is reaped
+        elif request.c.envelope.order or request.c.kind == NF_SYNC or request.c.kind == NF_CLOSE:
+            self._settle(request)
+        else:
+            self.check()
+            raise request._explain()
+        try:
+            self._collect()
+        except BaseException:  # a callback was interrupted, and the caller will never see this request
+            self.retract(request)
+            raise
+        return request
+
+    # Finishing.
+
+    cdef int _settle(self, Request request) except -1:
+        request.finished = True
+        request.cancelled = request.c.status == NF_CANCELLED and not request._resolved
+        self.finishes += not request.cancelled
+        if request._callbacks is not None:
+            self._due.append(request)
+        if request._retracted:
+            self._put_back(request)
+        if request.c.kind == NF_SEND:
+            if request.c.status > NF_CANCELLED:
+                while self._failed_sends and (<Request>self._failed_sends[-1]).seen:
+                    self._failed_sends.pop()
+                if len(self._failed_sends) < MAX_REQUESTS:
+                    self._failed_sends.append(request)
+            request.buffer = None
+        request._memory = None  # unlocks the caller's buffer
+        return 0
+
+    cdef int _collect(self) except -1:
+        """Settle what the library has finished. A finalizer may call it again from within."""
+        cdef Request request
+        cdef bint called = False
+        while True:
+            if self._batch == NULL:
+                self._batch = nf_reap(self.ep, &self._reaped)
+            if self._batch != NULL:
+                request = <Request>self._batch.user
+                self._batch = self._batch.next
+                Py_DECREF(request)
+                called |= request._callbacks is not None
+                self._settle(request)
+            elif called and not self._calling_back:
+                called = False
+                self._call_back()
+            else:
+                return 0
+
+    cdef int _call_back(self) except -1:
+        """Never one callback inside another. An interruption is raised once the rest have run."""
+        cdef Request request
+        interruption = None
+        self._calling_back = True
+        try:
+            while self._due:
+                request = self._due.popleft()
+                callbacks, request._callbacks = request._callbacks, None
+                for callback in callbacks:
+                    try:
+                        callback(request)
+                    except Exception as error:
+                        sys.excepthook(type(error), error, error.__traceback__)
+                    except BaseException as error:
+                        interruption = error
+        finally:
+            self._calling_back = False
+        if interruption is not None:
+            raise interruption
+        return 0
+
+    def on_done(self, Request request not None, callback):
+        callbacks = [callback]  # made first: between the check and the change, no other thread may run
+        if request.finished:
+            callback(request)
+        elif request._callbacks is None:
+            request._callbacks = callbacks
+        else:
+            request._callbacks.append(callback)
+
+    def forget(self, Request request not None, callback):
+        if not request.finished and request._callbacks is not None:
+            request._callbacks[:] = [other for other in request._callbacks if other != callback]
+
+    def finish(self, Request request not None, error=None):
+        if not request.finished and not request._resolved:
+            request._error, request._resolved = error, True
+            self.release(request)
+
+    # Waiting.
+
+    cpdef bint poll(self) except -1:
+        cdef int found = nf_poll(self._own())
+        self.starved = found < 0
+        self._collect()
+        return found > 0
+
+    cpdef bint wait(self, Request request, object timeout=None) except -1:
+        return request.finished or self.wait_until(request, deadline_after(timeout))
+
+    cpdef bint wait_until(self, Request request, int64_t deadline) except -1:
+        request.waiters += 1
+        try:
+            while not request.finished and self._advance(deadline):
+                pass
+        finally:
+            request.waiters -= 1
+        return request.finished
+
+    def wait_any(self, list requests, timeout=None):
+        cdef Request request
+        cdef int64_t deadline = deadline_after(timeout)
+        cdef bint in_time = True
+        for request in requests:
+            request.waiters += 1
+        try:
+            while True:
+                for request in requests:
+                    if request.finished:
+                        return request
+                if not in_time:
+                    return None
+                in_time = self._advance(deadline)
+        finally:
+            for request in requests:
+                request.waiters -= 1
+
+    cdef bint _advance(self, int64_t deadline) except -1:
+        """Wait until another request may have finished. Returns False once the deadline has passed."""
+        cdef nf_endpoint* ep = self._own()
+        cdef int64_t reaped = self._reaped
+        cdef int found = 0
+        if self._batch == NULL:
+            with nogil:
+                found = nf_wait(ep, reaped, deadline)
+        self._collect()
+        PyErr_CheckSignals()  # here, where a handler is free to wait on this endpoint or close it
+        if found < 0 and self._reaped == reaped:
+            raise MemoryError(STARVED)
+        return deadline == NF_NEVER or monotonic() < deadline
+
+    def synchronise(self, timeout=None):
+        return self.wait(self.begin(NF_SYNC), timeout)
+
+    cpdef void give_way(self) noexcept:
+        nf_give_way(self.ep)
+
+    cpdef bint spin(self) except -1:
+        cdef nf_endpoint* ep = self._own()
+        cdef bint came
+        if self.starved:
+            raise MemoryError(STARVED)
+        with nogil:
+            came = nf_spin(ep)
+        return came
+
+    def listen(self, bint on):
+        cdef char[512] rings
+        read(self.bell, rings, sizeof(rings))
+        self.poll()
+        return nf_listen(self.ep, on)
+
+    def slept(self, time):
+        nf_slept(self._own(), time)
+
+    # Giving up.
+
+    def cancel(self, Request request not None, timeout=None):
+        if not request.finished:
+            nf_cancel(self._own(), &request.c, False)
+            if nf_inspect(self.ep, &request.c).state == NF_CANCELLING:
+                self.synchronise(timeout)
+            self._collect()
+        return request.cancelled
+
+    def release(self, Request request not None):
+        if not request.finished:
+            nf_cancel(self._own(), &request.c, True)
+            self._collect()
+
+    def abandon(self, Request request not None):
+        self.release(request)
+        return self.wait(request) and request.cancelled
+
+    def retract(self, Request request not None):
+        request._retracted = True
+        if request.finished:
+            self._put_back(request)
+            self._collect()
+        self.release(request)
+
+    cdef int _put_back(self, Request request) except -1:
+        cdef Memory lent
+        if request.c.kind == NF_RECEIVE and request.c.status == NF_OK and not request.cancelled:
+            if request.buffer is not None:
+                lent = request._memory or borrow(request.buffer, False)
+                request.c.buffer = lent.base
+            if not nf_put_back(self._own(), &request.c):
+                raise MemoryError("there is no memory to queue an interrupted receive's message again")
+            request.cancelled = True
+        return 0
+
+    # Looking in, and ending.
+
+    def pending(self):
+        cdef int64_t i, room = nf_pending(self._own(), NULL, 0)
+        cdef Memory scratch = allocate(room * sizeof(void*))
+        cdef void** users = <void**>scratch.base
+        found = []  # no object is made from here on, so no finalizer can free a request
+        for i in range(min(room, nf_pending(self.ep, users, room))):
+            if users[i] != NULL:
+                found.append(<object>users[i])
+        return found
+
+    def unexpected(self):
+        cdef int64_t i, room = nf_unexpected(self._own(), NULL, 0)
+        cdef Memory scratch = allocate(room * sizeof(nf_envelope))
+        cdef nf_envelope* out = <nf_envelope*>scratch.base
+        count = min(room, nf_unexpected(self.ep, out, room))
+        return [(self._known(out[i].source).address, out[i].tag, out[i].context) for i in range(count)]
+
+    def fail(self, error):
+        self._death = self._death or error
+        self.failure = self.failure or error
+        nf_fail(self._own())
+        self._collect()
+
+    def stop(self):
+        cdef nf_endpoint* ep = self._own()
+        with nogil:
+            nf_stop(ep)
+        self.bell = -1
+        self._failed_sends.clear()
+
+    def disown(self, error):
+        self.failure, self.inherited = error, True

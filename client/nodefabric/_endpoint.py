@@ -1,0 +1,110 @@
+# compile: cython
+"""What the blocking and the asyncio endpoint have in common: everything but how they wait."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import index
+from typing import SupportsIndex
+
+from nodefabric._attachment import Attachment
+from nodefabric._core import Contact, Core, Request, check_tag
+
+Tag = int  # stays a Python object when compiled, so that one out of range gets our error
+Address = str | int  # in a job, also a rank
+
+
+class BaseRequest:
+    """A started operation. It holds its buffer, and completes even if it is dropped."""
+
+    def __init__(self, endpoint: BaseEndpoint, request: Request) -> None:
+        self._endpoint = endpoint
+        self._request = request
+
+    def done(self) -> bool:
+        """Whether it has completed, failed or been cancelled."""
+        if not self._request.finished:
+            self._endpoint._core.poll()
+        return self._request.finished
+
+    def cancel(self) -> bool:
+        """Cancel it, unless it has been matched. Returns whether it is cancelled."""
+        return self._endpoint._core.cancel(self._request, self._endpoint._patience)
+
+    def __repr__(self) -> str:
+        request = self._request
+        return f"<Request {'cancelled' if request.cancelled else 'done' if request.finished else 'pending'}>"
+
+
+class BaseEndpoint:
+    __weakref__: object
+
+    def __init__(self, attachment: Attachment, patience: float | None = None) -> None:
+        self._attachment = attachment
+        self._core: Core = attachment.core
+        self._patience = patience  # seconds that a call which cannot be awaited waits for the daemon
+        self._recent: Contact | None = None
+        self._spelling: object = None  # the very string that named it
+
+    @property
+    def address(self) -> str:
+        """`node/name`."""
+        return self._attachment.address
+
+    def alloc(self, size: SupportsIndex) -> memoryview:
+        """Shared memory that is sent and received without a copy, and freed once nothing refers to it."""
+        return self._attachment.alloc(index(size), self._patience)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.address}>"
+
+    def _contact(self, address: Address) -> Contact:
+        if address is self._spelling and self._recent is not None:
+            return self._recent
+        if isinstance(address, str):
+            contact = self._core.contact(address)
+            self._recent = contact
+            self._spelling = address
+            return contact
+        ranks = self._core.ranks
+        if not ranks or not hasattr(address, "__index__"):
+            raise TypeError(f'an address is a str such as "node/name", not {type(address).__name__}')
+        if not 0 <= address < len(ranks):
+            raise ValueError(f"there is no rank {address} in a job of {len(ranks)}")
+        return ranks[address]
+
+    def _source(self, source: Address | None) -> Contact | None:
+        return None if source is None else self._contact(source)
+
+    def _filter(self, tag: Tag | None) -> int:
+        return -1 if tag is None else check_tag(tag)
+
+    def _send(self, to: Address, data: object, tag: Tag, timed: bool) -> Request:
+        return self._core.send(self._contact(to), data, check_tag(tag), 0, False, timed)
+
+    def _receive(self, source: Address | None, tag: Tag | None) -> Request:
+        return self._core.receive(self._source(source), self._filter(tag), 0, None)
+
+    def _receive_into(self, buffer: object, source: Address | None, tag: Tag | None) -> Request:
+        if buffer is None:
+            raise TypeError("a writable buffer is required, not None")
+        return self._core.receive(self._source(source), self._filter(tag), 0, buffer)
+
+    def _requests(self, handles: Iterable[BaseRequest]) -> list[Request]:
+        requests: list[Request] = []
+        for item in handles:
+            if not isinstance(item, BaseRequest):
+                raise TypeError(f"expected a Request, not {type(item).__name__}")
+            handle: BaseRequest = item
+            if handle._endpoint is not self:
+                raise ValueError("a request of another endpoint")
+            requests.append(handle._request)
+        return requests
+
+    def _has_died(self, contact: Contact | None) -> bool:
+        return contact is not None and self._core.ending(contact) != ""
+
+
+def core_of(endpoint: BaseEndpoint) -> Core:
+    """For the layers that need contexts, claims and callbacks."""
+    return endpoint._core

@@ -1,1 +1,0 @@
-"""The client's half of the protocol: requests, contacts and matching."""
