@@ -8,12 +8,25 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
+LIBRARY = Path("client/libnf")
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # CFLAGS, when given, decides the optimisation: -O0 builds several times faster.
 FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0", "-fno-plt"]
 SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False, "infer_types": True}
+
+
+def extension(name: str, source: Path) -> Extension:
+    """The binding has the client library linked in."""
+    library = sorted(map(str, LIBRARY.glob("*.c"))) if name == "nodefabric._core" else []
+    return Extension(
+        name,
+        [str(source), *library],
+        include_dirs=[str(LIBRARY)],
+        depends=sorted(map(str, LIBRARY.glob("*.h"))) if library else [],
+        extra_compile_args=[*FLAGS, "-D_GNU_SOURCE=1", "-fvisibility=hidden"],
+    )
 
 
 def translate(extensions: list[Extension], public: bool) -> list[Extension]:
@@ -30,7 +43,7 @@ def translate(extensions: list[Extension], public: bool) -> list[Extension]:
 
 if __name__ == "__main__":
     sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)
-    extensions = [Extension(name, [str(path)], extra_compile_args=FLAGS) for name, path in sources.items()]
+    extensions = [extension(name, path) for name, path in sources.items()]
     sdk = [extension for extension in extensions if extension.name.startswith("nodefabric.")]
     daemon = [extension for extension in extensions if extension not in sdk]
     setup(

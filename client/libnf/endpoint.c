@@ -184,6 +184,8 @@ int nf_poll(nf_endpoint *ep) {
     return found;
 }
 
+int64_t nf_due(nf_endpoint *ep) { return ep->session.due; }
+
 bool nf_spin(nf_endpoint *ep) {
     bool came = false;
     enter(ep);

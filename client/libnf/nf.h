@@ -142,6 +142,9 @@ int nf_poll(nf_endpoint *ep);
 /* Until more than `count` requests are done, or `deadline`. It also returns for signals, and now and then. */
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
 
+/* For a simulator: when nf_poll must be called, records or none. */
+int64_t nf_due(nf_endpoint *ep);
+
 /* For an event loop, which sleeps on the doorbell `own`. */
 bool nf_spin(nf_endpoint *ep);            /* for a short while; true if a record came */
 bool nf_listen(nf_endpoint *ep, bool on); /* ask for the doorbell; false if a record came first */

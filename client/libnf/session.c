@@ -82,7 +82,7 @@ static void route(struct session *s, nf_request *request) {
     case NF_CLAIM: receive_start(s, request); break;
     case NF_REACH:
     case NF_WATCH:
-        if (!peer->life)
+        if (!(request->life = peer->life))
             directory_await(s, request);
         else if (request->kind == NF_REACH)
             request_finish(s, request, NF_OK, NULL);

@@ -10,7 +10,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from fabric_core.client.errors import (
+from nodefabric import sync
+from nodefabric._core import Envelope, Message
+from nodefabric._errors import (
     Cancelled,
     DaemonUnavailable,
     FabricError,
@@ -19,8 +21,6 @@ from fabric_core.client.errors import (
     PeerLost,
     Truncated,
 )
-from nodefabric import sync
-from nodefabric._core import Envelope, Message
 
 __all__ = [
     "Cancelled",

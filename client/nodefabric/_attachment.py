@@ -35,7 +35,7 @@ def _map(fd: int) -> Memory:
 
 
 class Attachment:
-    """Opens the endpoint. Its thread hears the daemon, and runs callbacks that no other thread is there for."""
+    """Its thread hears the daemon, and runs callbacks while the program computes."""
 
     def __init__(self, name: str | None, socket: SocketPath, connect_timeout: float | None) -> None:
         if name is not None:

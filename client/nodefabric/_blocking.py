@@ -34,13 +34,14 @@ class Endpoint(BaseEndpoint):
     """
 
     def _complete(self, request: Operation, deadline: int) -> Any:
+        core = self._core
         try:
-            if request.finished or self._core.wait_until(request, deadline) or not self._core.abandon(request):
+            if request.finished or core.wait_until(request, deadline) or not core.abandon(request):
                 return request.result(Cancelled)
         except BaseException as error:
             if error is not request.error:
-                self._core.retract(request)
-                self._core.wait(request, None)
+                core.retract(request)
+                core.wait(request, None)
             raise
         raise TimeoutError(f"{request.describe()} timed out")
 

@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from fabric_core.client.errors import DaemonUnavailable, FabricError, LimitExceeded, NameInUse
 from fabric_core.control import SYSTEM_SOCKET, Body, Unpacker, pack, user_socket
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CONTROL_MESSAGE
+from nodefabric._errors import DaemonUnavailable, FabricError, LimitExceeded, NameInUse
 
 SocketPath = str | os.PathLike[str] | None
 
@@ -24,7 +24,7 @@ _ERRORS = {error.__name__: error for error in (NameInUse, LimitExceeded, DaemonU
 _MOST_FDS = 4
 _NO_FDS = "this process has no file descriptors left; raise `ulimit -n`"
 
-# A forked child's copy of a connection would keep its endpoint alive after the parent, so the child closes them.
+# A forked child's copy of a connection would keep its endpoint alive after the parent.
 _sockets: weakref.WeakSet[sockets.socket] = weakref.WeakSet()
 _forking = threading.RLock()
 

@@ -54,6 +54,7 @@ cdef extern from "nf.h" nogil:
     nf_request* nf_reap(nf_endpoint*, int64_t*)
     int nf_poll(nf_endpoint*)
     int nf_wait(nf_endpoint*, int64_t, int64_t)
+    int64_t nf_due(nf_endpoint*)
     bint nf_spin(nf_endpoint*)
     bint nf_listen(nf_endpoint*, bint)
     void nf_slept(nf_endpoint*, int64_t)

@@ -76,10 +76,16 @@ class Core:
     """One endpoint. `bells` are those of `nf_config`; a simulator gives a `clock` instead."""
 
     def __init__(
-        self, arena: Memory, welcome: Mapping[str, Any], connect_timeout: int, socket: str = "",
-        bells: tuple[int, ...] = ..., clock: Memory | None = None,
+        self,
+        arena: Memory,
+        welcome: Mapping[str, Any],
+        connect_timeout: int,
+        socket: str = "",
+        bells: tuple[int, ...] = ...,
+        clock: Memory | None = None,
     ) -> None: ...
     socket: str
+    due: int  # when a simulator must `poll`
     sent: Request  # stands for every send that is complete as soon as it is started
     finishes: int
     failure: FabricError | None  # why nothing can be started
@@ -98,10 +104,18 @@ class Core:
 
     # Starting. These raise only if nothing was started.
     def send(
-        self, to: Contact, data: object, tag: int, context: int = 0, synchronous: bool = False, timed: bool = False
+        self,
+        to: Contact,
+        data: object,
+        tag: int,
+        context: int = 0,
+        synchronous: bool = False,
+        timed: bool = False,
     ) -> Request:
-        """A `timed` one that is abandoned is never delivered. Any other then arrives whole or not at all."""
-    def receive(self, source: Contact | None, tag: int, context: int = 0, buffer: object = None) -> Request: ...
+        """A `timed` one that is abandoned is never delivered. Another arrives whole or not at all."""
+    def receive(
+        self, source: Contact | None, tag: int, context: int = 0, buffer: object = None
+    ) -> Request: ...
     def probe(self, source: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request: ...
     def peek(
         self, source: Contact | None, tag: int, context: int = 0, claim: bool = False, wait: bool = True
@@ -138,7 +152,7 @@ class Core:
     def cancel(self, request: Request, timeout: float | None = None) -> bool:
         """Unless it has been matched."""
     def release(self, request: Request) -> None:
-        """Even if it has been matched. It soon finishes, one way or the other, and its buffer is then free."""
+        """Even if it has been matched. It soon finishes, one way or the other, which frees its buffer."""
     def abandon(self, request: Request) -> bool:
         """`release`, and wait. False if it has finished after all."""
     def retract(self, request: Request) -> None:

@@ -526,6 +526,10 @@ cdef class Core:
         self.poll()
         return nf_listen(self.ep, on)
 
+    @property
+    def due(self):
+        return nf_due(self.ep)
+
     def slept(self, time):
         nf_slept(self._own(), time)
 

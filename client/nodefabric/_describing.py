@@ -14,7 +14,13 @@ from fabric_core.testimony import MAX_GROUPS, MAX_LABEL, Kind, Queued, Testimony
 from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH, Core
 
 KINDS: Final[dict[int, Kind]] = {
-    SEND: "send", RECEIVE: "receive", PROBE: "probe", CLAIM: "probe", WATCH: "lost", FLUSH: "flush"}
+    SEND: "send",
+    RECEIVE: "receive",
+    PROBE: "probe",
+    CLAIM: "probe",
+    WATCH: "lost",
+    FLUSH: "flush",
+}
 STANDING: Final = "watch"  # starts the label of a receive that a library keeps posted for bad news
 
 

@@ -1,5 +1,6 @@
 """The SDK's exceptions."""
 
+
 class FabricError(Exception):
     """The base of every error of the fabric."""
 

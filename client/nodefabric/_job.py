@@ -11,12 +11,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from fabric_core.addresses import check_name, is_name
-from fabric_core.client.contacts import Contact
-from fabric_core.client.errors import FabricError, PeerLost
-from fabric_core.client.requests import Request
-from fabric_core.matching import ANY
 from nodefabric._control import request
-from nodefabric._engine import Engine
+from nodefabric._core import ANY, Contact, Core, Request
+from nodefabric._errors import FabricError, PeerLost
 
 Environment = Mapping[str, str]
 
@@ -144,61 +141,61 @@ def _as_name(job: str) -> str:
     return f"{legible}-{zlib.crc32(os.fsencode(job)):08x}"
 
 
-def gather_addresses(engine: Engine, place: Place, timeout: float | None = None) -> list[str]:
+def gather_addresses(core: Core, place: Place, timeout: float | None = None) -> list[str]:
     """Every rank's address. Each rank writes to rank 0, which answers once it has heard from all.
 
     Raises `PeerLost` if `timeout` seconds pass in which no missing rank turns up.
     """
     root = place.root
     if place.root_is_host and place.size > 1:
-        root = request("locate", socket=engine.socket, timeout=60, host=root)["node"]
+        root = request("locate", socket=core.socket, timeout=60, host=root)["node"]
     if place.rank:
-        return _report(engine, place, f"{root}/{place.name_of(0)}" if root else place.name_of(0), timeout)
-    own = engine.contact(place.name)
+        return _report(core, place, f"{root}/{place.name_of(0)}" if root else place.name_of(0), timeout)
+    own = core.contact(place.name)
     node = own.address.partition("/")[0]
     if place.size > 1 and root not in ("", node):
         raise FabricError(
             f'rank 0 is on node "{node}", but the other ranks will look for it on "{root}". '
             f"Give every rank FABRIC_ROOT={node}"
         )
-    others = _hear_all(engine, place, timeout)
+    others = _hear_all(core, place, timeout)
     addresses = [own.address, *(contact.address for contact in others)]
     table = zlib.compress(" ".join(addresses).encode())
-    for sent in [engine.send(contact, table, 0, CONTEXT) for contact in others]:
-        _finish(engine, sent, "join(): answering a rank")
+    for sent in [core.send(contact, table, 0, CONTEXT) for contact in others]:
+        _finish(core, sent, "join(): answering a rank")
     return addresses
 
 
-def _report(engine: Engine, place: Place, address: str, timeout: float | None) -> list[str]:
-    root, began = engine.contact(address), time.monotonic()
+def _report(core: Core, place: Place, address: str, timeout: float | None) -> list[str]:
+    root, began = core.contact(address), time.monotonic()
     while True:
-        hello = engine.send(root, b"%d" % place.size, place.rank, CONTEXT, synchronous=True)
+        hello = core.send(root, b"%d" % place.size, place.rank, CONTEXT, synchronous=True)
         try:
-            _finish(engine, hello, "join(): waiting for rank 0")
+            _finish(core, hello, "join(): waiting for rank 0")
             break
         except PeerLost:
             # When a job joins twice, the endpoint that ended may have been rank 0's first.
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise
             time.sleep(0.02)
-    table = _finish(engine, engine.receive(root, 0, CONTEXT), "join(): waiting for rank 0 to hear from all")
+    table = _finish(core, core.receive(root, 0, CONTEXT), "join(): waiting for rank 0 to hear from all")
     return zlib.decompress(table.data).decode().split()
 
 
-def _hear_all(engine: Engine, place: Place, timeout: float | None) -> list[Contact]:
+def _hear_all(core: Core, place: Place, timeout: float | None) -> list[Contact]:
     """The other ranks, in order."""
     heard: dict[int, Contact] = {}
     while len(heard) < place.size - 1:
-        hello = engine.receive(None, ANY, CONTEXT)
+        hello = core.receive(None, ANY, CONTEXT)
         label = hello.label = f"join(): {len(heard) + 1} of {place.size} ranks are here"
-        if not engine.wait(hello, timeout) and engine.cancel(hello):
+        if not core.wait(hello, timeout) and core.cancel(hello):
             missing = list(islice((rank for rank in range(1, place.size) if rank not in heard), 8))
             raise PeerLost(
                 f"only {len(heard) + 1} of the {place.size} ranks of job {place.job} have joined, and "
                 f"no more came in {timeout} s. Among the missing: {', '.join(map(str, missing))}",
                 place.name_of(missing[0]),
             )
-        size = bytes(_finish(engine, hello, label).data).decode(errors="replace")
+        size = bytes(_finish(core, hello, label).data).decode(errors="replace")
         assert hello.contact is not None
         if size != str(place.size) or hello.tag in heard or not 0 < hello.tag < place.size:
             raise FabricError(
@@ -209,9 +206,9 @@ def _hear_all(engine: Engine, place: Place, timeout: float | None) -> list[Conta
     return [heard[rank] for rank in range(1, place.size)]
 
 
-def _finish(engine: Engine, started: Request, label: str) -> Request:
+def _finish(core: Core, started: Request, label: str) -> Request:
     started.label = label
-    engine.wait(started)
+    core.wait(started)
     if started.error is not None:
         raise started.error
     return started

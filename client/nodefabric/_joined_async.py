@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fabric_core.client.errors import Cancelled
 from nodefabric._async import Endpoint, TaskCancelled
 from nodefabric._collectives.calls import Call
+from nodefabric._errors import Cancelled
 from nodefabric._member import Member
 
 if TYPE_CHECKING:

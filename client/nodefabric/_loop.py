@@ -6,7 +6,7 @@ from __future__ import annotations
 import asyncio
 from _thread import get_ident
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final
 
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.system import clock
@@ -39,7 +39,6 @@ def answer_bell(core: Core, wanted: Callable[[], object]) -> None:
         asyncio.get_running_loop().call_later(RETRY if core.starved else 0, answer_bell, core, wanted)
 
 
-@final
 class LoopWaiter:
     """A wait first spins, for as long as that has been paying off, and then sleeps in the loop."""
 
@@ -87,7 +86,7 @@ class LoopWaiter:
         self._yielded_at = clock()
 
     async def outlast(self, request: Request) -> None:
-        """Wait for a request that was given up to let go of its buffer, however often the task is cancelled."""
+        """Until a request that was given up lets go of its buffer, however often the task is cancelled."""
         while not request.finished:
             try:  # noqa: SIM105 (the caller raises its own)
                 await self.wait([request])

@@ -86,7 +86,7 @@ def join(*, socket: SocketPath = None, connect_timeout: float | None = 30.0) -> 
         attachment = await _attach(place.name, socket, connect_timeout)
         try:
             addresses = await _in_own_thread(
-                lambda: gather_addresses(attachment.engine, place, connect_timeout), lambda _: None
+                lambda: gather_addresses(attachment.core, place, connect_timeout), lambda _: None
             )
         except BaseException:
             attachment.detach()

@@ -1,13 +1,10 @@
 """One node with honest endpoints, for a bad peer or client to be set against."""
 
-from fabric_core.client.requests import RECEIVING, SENDING, Clock, Request
-from fabric_core.client.session import Session
 from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
-from fabric_core.matching import ANY
 from fabric_core.native.memory import borrow, zeroed
 from fabric_core.node.node import Node
 from fabric_core.node.state import CREDIT_POOL, Settings
-from fabric_core.ring.records import OFFSET_BITS
+from nodefabric._core import ANY, RECEIVE, SEND, Core
 
 UID = 1000
 SIZES = (0, 5, 300, 2000, 20 * KIB, 70 * KIB)
@@ -21,32 +18,27 @@ class Honest:
     def __init__(self, node, name):
         self.mailbox = node.open(UID, 1, name, zeroed(1 * MIB))
         self.region = self.mailbox.regions[1] = zeroed(REGION)
-        self.session = Session(self.mailbox.arena, Clock(), node.name, self.mailbox.eager_limit, SECOND)
+        welcome = {"node": node.name, "eager_limit": self.mailbox.eager_limit, "spin_us": 0}
+        self.core = Core(self.mailbox.arena, welcome, SECOND, clock=zeroed(8))
+        self.core.set_region(1, self.region)
 
     def start(self, kind, address, memory=None, context=0):
-        request = Request()
-        request.kind = kind
-        request.contact = address and self.session.directory.contact(address)
-        request.source = request.contact.number if address else ANY
-        request.context = context
-        request.tag = 0 if kind == SENDING else ANY
-        request.buffer = request.memory = memory
-        request.size = memory.size if kind == SENDING else 0
-        request.place = 1 << OFFSET_BITS if memory is self.region else -1
-        self.session.start(request)
-        return request
+        contact = address and self.core.contact(address)
+        if kind == SEND:
+            return self.core.send(contact, memory, 0, context)
+        return self.core.receive(contact, ANY, context, memory)
 
     def engage(self, chance, address):
         """Start or give up something with the bad one."""
         match chance.randrange(5):
             case 0 | 1:
-                self.start(SENDING, address, chance.choice((self.region, *map(zeroed, SIZES))))
+                self.start(SEND, address, chance.choice((self.region, *map(zeroed, SIZES))))
             case 2 | 3:
                 self.start(
-                    RECEIVING, chance.choice((address, None)), chance.choice((self.region, zeroed(REGION)))
+                    RECEIVE, chance.choice((address, None)), chance.choice((self.region, zeroed(REGION)))
                 )
-            case _ if pending := self.session.pending():
-                self.session.give_up(chance.choice(pending), False)
+            case _ if pending := self.core.pending():
+                self.core.cancel(chance.choice(pending), 0)
 
 
 class Bench:
@@ -65,13 +57,13 @@ class Bench:
                 node.tick()
             node.flush()
             for client in (self.victim, self.bystander):
-                client.session.step()
+                client.core.poll()
 
     def check_unharmed(self):
         """With the bad one gone, the others still talk, and then leave nothing behind."""
         for sender, receiver in ((self.victim, self.bystander), (self.bystander, self.victim)):
-            sender.start(SENDING, receiver.mailbox.name, borrow(PAYLOAD), context=99)
-            receive = receiver.start(RECEIVING, sender.mailbox.name, context=99)
+            sender.start(SEND, receiver.mailbox.name, borrow(PAYLOAD), context=99)
+            receive = receiver.start(RECEIVE, sender.mailbox.name, context=99)
             self.run(8)
             assert receive.finished and receive.data == PAYLOAD
         for client in (self.victim, self.bystander):

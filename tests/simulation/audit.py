@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from fabric_core.client.errors import PeerLost
-from fabric_core.client.requests import CLAIMING, FLUSHING, RECEIVING, SENDING
+from nodefabric import PeerLost
+from nodefabric._core import CLAIM, FLUSH, RECEIVE, SEND
 from simulation.world import require
 
 
@@ -21,7 +21,7 @@ def audit(ledger):
     for lives in ledger.lives.values():
         for program in lives:
             for call in program.calls:
-                if call.kind == RECEIVING and call.finished and call.buffer is not None:
+                if call.kind == RECEIVE and call.finished and call.buffer is not None:
                     require(
                         ledger.is_marked(call), "promise 4: the buffer of {} was written afterwards", call
                     )
@@ -35,11 +35,11 @@ def _matcher(send):
 def _may_have_held(program, send, during=None):
     """Whether a call that never delivered the message may have had it, perhaps `during` another call."""
     for call in program.calls:
-        holds = call.kind == CLAIMING or (call.kind == RECEIVING and (call.timed_out or not call.finished))
+        holds = call.kind == CLAIM or (call.kind == RECEIVE and (call.timed_out or not call.finished))
         if holds and call.fits(send):
             if during is None:
                 return True
-            over = call.kind == RECEIVING and 0 < call.finished < during.posted
+            over = call.kind == RECEIVE and 0 < call.finished < during.posted
             if call.posted < during.finished and not over:
                 return True
     return False
@@ -56,15 +56,13 @@ def _check_order(ledger, sends):
                 continue
             other = _matcher(earlier)
             if other.posted > receive.posted and receive.fits(earlier):
-                excused = _may_have_held(receive.program, earlier, receive) or (
-                    other.posted < receive.finished and ledger.was_reposted(receive)
-                )
+                excused = _may_have_held(receive.program, earlier, receive)
                 require(excused, "promise 1: in {}, {} overtook {}", receive, send, earlier)
         latest = max(latest, receive.posted)
 
 
 def _check_delivery(ledger, send):
-    refused = send.timed_out and send.request.cancelled
+    refused = send.timed and send.timed_out and send.request.cancelled
     require(not refused, "promise 4: {} timed out, and was delivered", send)
     if send.program is not ledger.lives[send.program.address][0] or not send.succeeded():
         return
@@ -84,7 +82,7 @@ def _reports(send):
     return [
         call
         for call in send.program.calls
-        if call.kind in (SENDING, FLUSHING)
+        if call.kind in (SEND, FLUSH)
         and call.finished > send.finished
         and isinstance(call.request.error, PeerLost)
         and call.request.error.address == send.address
@@ -94,7 +92,7 @@ def _reports(send):
 def _check_loss(ledger, send, sends):
     """The send has returned, and nobody has received it."""
     lives = [life for life in ledger.lives[send.address] if life.opened < send.finished]
-    target = ledger.targets.get(send.request.life, lives[0] if len(lives) == 1 else None)
+    target = ledger.targets.get(send.life, lives[0] if len(lives) == 1 else None)
     alive = target is not None and not target.ended
     require(not alive or ledger.split_since(send), "promise 3: {} was lost", send)
     later = [
@@ -102,16 +100,16 @@ def _check_loss(ledger, send, sends):
     ]
     for other in later:
         receive = _matcher(other)
-        if other.request.life is send.request.life and receive.fits(send):
+        if other.life == send.life and receive.fits(send):
             require(_may_have_held(receive.program, send, receive), "promise 3: {} skipped {}", receive, send)
     if any(_may_have_held(life, send) for life in lives):
         return
     reports = _reports(send)
     require(reports or send.program.ended, "promise 3: {} was discarded, and its sender never told", send)
     for other in later:
-        if other.request.life is not send.request.life:
+        if other.life != send.life:
             told = any(call.posted < other.posted or call.finished < other.finished for call in reports)
             require(told or not other.finished, "promise 3: a silent gap between {} and {}", send, other)
-    flushes = (call for call in send.program.calls if call.kind == FLUSHING and call.posted > send.posted)
+    flushes = (call for call in send.program.calls if call.kind == FLUSH and call.posted > send.posted)
     if alive and not reports:
         require(not any(flush.succeeded() for flush in flushes), "{} was flushed, and then lost", send)

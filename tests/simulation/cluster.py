@@ -1,7 +1,7 @@
 """Machines and programs in one world, and the ending that every run shares."""
 
-from fabric_core.client.requests import FLUSHING, SENDING
 from fabric_core.limits import KIB, MIB
+from nodefabric._core import FLUSH, SEND
 from simulation import invariants
 from simulation.audit import audit
 from simulation.daemons import Machine
@@ -82,11 +82,11 @@ class Cluster:
     def _check_buffering(self):
         """Nothing small waits for its receive, unless its sender has much unreceived."""
         for program in self.living():
-            sends = [call for call in program.calls if call.kind == SENDING]
+            sends = [call for call in program.calls if call.kind == SEND]
             if sum(send.size for send in sends if send.taker is None and send.succeeded()) < 1 * MIB:
                 for send in sends:
                     small = send.size <= self.world.conditions.eager_limit and not send.region
-                    waits = not send.finished and send.request.life and not send.request.synchronous
+                    waits = not send.finished and send.life and not send.synchronous
                     require(not (small and waits), "{} waits for its receive", send)
 
     def _drain(self):
@@ -107,13 +107,13 @@ class Cluster:
         self.settle(waiting)
 
     def _receive_queued(self, program):
-        queued = program.session.receiver.unexpected.entries()
-        for arrival in queued:
-            program.do(program.receive, None, -1, arrival.context)
+        queued = program.core.unexpected()
+        for _, _, context in queued:
+            program.do(program.receive, None, -1, context)
         return queued
 
     def _may_wait(self, call):
-        if call.kind in (SENDING, FLUSHING):
+        if call.kind in (SEND, FLUSH):
             return False
         return call.address is None or any(life.open for life in self.ledger.lives[call.address])
 
@@ -122,6 +122,6 @@ class Cluster:
         programs = self.living()
         while programs:
             for program in programs:
-                program.do(program.begin, FLUSHING)
+                program.do(program.begin, FLUSH)
             self.settle(program.calls[-1] for program in programs)
             programs = [program for program in programs if not program.calls[-1].succeeded()]

@@ -49,13 +49,11 @@ def _none_left(subject, **things):
 
 def check_idle(program):
     """Every request has finished, and every message is received."""
-    mailbox, session = program.mailbox(), program.session
+    mailbox = program.mailbox()
     _none_left(
         program,
-        requests=session.desk.pending,
-        offered=session.sender.offered,
-        offers=session.receiver.offers,
-        unexpected=session.receiver.unexpected.count,
+        requests=program.core.pending(),
+        unexpected=program.core.unexpected(),
         outgoing=mailbox.outgoing,
         incoming=mailbox.incoming,
         shelved=mailbox.unpulled.count or mailbox.unaccepted.count,

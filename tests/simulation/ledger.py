@@ -8,17 +8,16 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fabric_core.client.errors import PeerLost, Truncated
-from fabric_core.client.requests import CLAIMING, FLUSHING, PROBING, RECEIVING, SENDING, WATCHING
 from fabric_core.limits import MIB
-from fabric_core.matching import ANY
 from fabric_core.native.memory import borrow
+from nodefabric import PeerLost, Truncated
+from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH
 from simulation.world import require
 
 NOISE = random.Random(0).randbytes(3 * MIB)
 MARK = borrow(b"\xa5" * (3 * MIB))
-VERBS = {SENDING: "send", RECEIVING: "receive", PROBING: "probe", CLAIMING: "claim"}
-VERBS |= {WATCHING: "watch", FLUSHING: "flush"}
+VERBS = {SEND: "send", RECEIVE: "receive", PROBE: "probe", CLAIM: "claim"}
+VERBS |= {WATCH: "watch", FLUSH: "flush"}
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -31,6 +30,9 @@ class Call:
     size: int = 0
     payload: bytes = b""
     request: object = None
+    bound: object = None  # a request that is bound to the same life as this send
+    timed: bool = False
+    synchronous: bool = False
     buffer: object = None
     region: int = 0
     claim: object = None  # the call whose message this one receives
@@ -48,12 +50,17 @@ class Call:
         what = f"{self.address or 'any'}, context {self.context}, tag {self.tag}, {self.size} bytes{place}"
         return f"{VERBS[self.kind]} {self.posted} of {self.program} ({what})"
 
+    @property
+    def life(self):
+        """The life that a send is for, as its own program knows it."""
+        return self.bound.life and (self.program, self.bound.life)
+
     def succeeded(self):
         return self.finished and self.request.error is None and not self.request.cancelled
 
     def fits(self, send):
         return (
-            RECEIVING <= self.kind <= CLAIMING
+            RECEIVE <= self.kind <= CLAIM
             and self.context == send.context
             and self.tag in (ANY, send.tag)
             and self.address in (None, send.program.address)
@@ -69,7 +76,7 @@ class Ledger:
         self.world = world
         self.lives = defaultdict(list)  # by address
         self.sends = {}  # by both addresses, context, tag and size, which no two share
-        self.targets = {}  # the program that each of the clients' `Life` objects has turned out to be
+        self.targets = {}  # the program that each of the sends' lives has turned out to be
         self._splits = {}  # when each pair of nodes last lost one another
         self._doomed = set()  # pairs of nodes that have a reason to
         self._time = itertools.count(1)
@@ -120,7 +127,7 @@ class Ledger:
         while (program.address, address, context, tag, size) in self.sends:
             size += 1
         start = self.world.random.randrange(len(NOISE) - size)
-        call = Call(program, SENDING, address, context, tag, size, NOISE[start : start + size])
+        call = Call(program, SEND, address, context, tag, size, NOISE[start : start + size])
         self.sends[program.address, address, context, tag, size] = call
         return call
 
@@ -141,23 +148,18 @@ class Ledger:
     def is_marked(self, call):
         return bytes(call.buffer) == MARK.read(0, call.buffer.size)
 
-    def was_reposted(self, receive):
-        """Whether it may have matched a send that was then taken back."""
-        sends = (send for send in self.sends.values() if send.address == receive.program.address)
-        return any(send.given_up and receive.fits(send) for send in sends)
-
     def finished(self, call):
         request = call.request
         call.finished = next(self._time)
         if request.cancelled:
             require(call.given_up, "{} was cancelled unasked", call)
-        elif call.kind in (RECEIVING, PROBING, CLAIMING) and (request.error is None or request.arrival):
+        elif call.kind in (RECEIVE, PROBE, CLAIM) and (request.error is None or request.life):
             self._found(call)
-        elif call.kind == WATCHING:
+        elif call.kind == WATCH:
             require(self._may_be_lost(call, call.address), "{} saw the end of a life that goes on", call)
-        elif call.kind == FLUSHING:
+        elif call.kind == FLUSH:
             for send in call.program.pending():
-                early = send.kind == SENDING and send.posted < call.posted and not send.request.finished
+                early = send.kind == SEND and send.posted < call.posted and not send.request.finished
                 require(not early, "{} returned before {}", call, send)
         self.world.log("end {}: {} {}", call, request.error or request.cancelled * "cancelled", call.message)
         if request.error is not None:
@@ -172,29 +174,31 @@ class Ledger:
         require(send is not None and call.fits(send), "promise 1: {} found {}, never sent to it", call, key)
         require(send.taker is None, "promise 1: {} was found again, after {}", send, send.taker)
         require(call.claim is None or call.claim.message is send, "{} got {}, not its claim", call, send)
-        target = self.targets.setdefault(send.request.life, call.program)
+        target = self.targets.setdefault(send.life, call.program)
         stale = target is not call.program or 0 < send.finished < call.program.opened
         require(not stale, "{} reached a later life, {}", send, call.program)
-        if call.kind != RECEIVING:
+        if call.kind != RECEIVE:
             return
         send.taker = call
         if request.error is None:
             data = request.memory if call.buffer is None else call.buffer
             require(data.read(0, send.size) == send.payload, "promise 1: {} got a corrupt {}", call, send)
+            rest = data.read(send.size, data.size - send.size)
+            require(rest == MARK.read(0, len(rest)), "promise 4: {} holds bytes of another message", call)
 
     def _failed(self, call, error):
         if isinstance(error, Truncated):
             require(call.buffer.size < error.size == call.message.size, "{} had room", call)
             require(
-                self.is_marked(call) or self.was_reposted(call),
+                self.is_marked(call),
                 "{} was truncated, and its buffer touched",
                 call,
             )
             return
         require(isinstance(error, PeerLost), "promise 2: {} raised {!r}", call, error)
-        named = call.address or call.message or call.kind == FLUSHING
+        named = call.address or call.message or call.kind == FLUSH
         require(named, "promise 5: the wildcard {} raised {}", call, error)
-        withdrawn = call.claim is not None and call.message.given_up
+        withdrawn = call.message is not None and call.message.given_up
         require(withdrawn or self._may_be_lost(call, error.address), "promise 2: {} raised {}", call, error)
 
     def _may_be_lost(self, call, address):
@@ -202,4 +206,4 @@ class Ledger:
         if self.is_doomed(call.program.address, address) or any(life.ended for life in lives):
             return True
         patient = self.world.now - call.posted_at >= self.world.conditions.connect_timeout
-        return not lives and (patient or call.kind == FLUSHING)
+        return not lives and (patient or call.kind == FLUSH)

@@ -1,36 +1,19 @@
-"""A process with one endpoint: it drives a real `Session` as the SDK's engine does.
+"""A process with one endpoint: it drives the real client library, on the world's clock and with no thread.
 
 A call that blocks in the SDK is a generator here, and yields each request that it waits for.
 """
 
 import itertools
 
-from fabric_core.client.errors import DaemonUnavailable
-from fabric_core.client.requests import (
-    CLAIMING,
-    ECHOING,
-    RECEIVING,
-    SENDING,
-    Clock,
-    Request,
-)
-from fabric_core.client.session import Session
-from fabric_core.matching import ANY
+from fabric_core.limits import NEVER
 from fabric_core.native.memory import allocate, borrow, zeroed
-from fabric_core.ring.layout import RECEIPTS
-from fabric_core.ring.records import FREE, OFFSET_BITS
+from fabric_core.ring.layout import ASLEEP, COMPLETION_WORDS, HEAD, RECEIPTS, SUBMIT_WORDS, TAIL
+from nodefabric import DaemonUnavailable
+from nodefabric._core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
 
 UID = 1000
 MARGIN = 48  # a buffer in shared memory does not begin where its region does
-
-
-class WorldClock(Clock):
-    def __init__(self, world):
-        self.world = world
-
-    def now(self):
-        return self.world.now
 
 
 class Program:
@@ -41,7 +24,10 @@ class Program:
         self.name = name
         self.address = f"{machine.name}/{name}"
         self.life = 0
-        self.session = None
+        self.core = self.arena = None
+        self._clock = zeroed(8)
+        self._alarm = NEVER
+        self._callbacks = []  # those that are due
         self.open = False  # it may start calls
         self.gone = False
         self.stopped = False
@@ -65,23 +51,21 @@ class Program:
         if self.gone or (UID, self.name) in node.home.names:
             return
         conditions = self.world.conditions
-        arena = zeroed(conditions.arena_size)
+        arena = self.arena = zeroed(conditions.arena_size)
         self.life = node.open(UID, 1, self.name, arena).life
-        self.session = Session(
-            arena, WorldClock(self.world), node.name, conditions.eager_limit, conditions.connect_timeout
-        )
+        welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
+        self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock)
         self.open = True
         self.machine.programs[self.life] = self
         self.machine.daemon.ring(self.life)
         self.ledger.opened(self)
-        self.session.completions.doze()
+        self.core.listen(True)
 
     # Making progress.
 
     def busy(self):
-        return not self.stopped and (
-            self.session.completions.ready() or self.session.desk.writer.overflow.count
-        )
+        unread = self.arena.get(COMPLETION_WORDS + TAIL) != self.arena.get(COMPLETION_WORDS + HEAD)
+        return not self.stopped and not self.gone and (unread or self.core.due != NEVER)
 
     def ring(self):
         if not self._scheduled:
@@ -93,99 +77,97 @@ class Program:
         result = None
         if self.stopped:
             self._when_continued.append((action, arguments))
-        elif self.session is not None and not self.gone:
+        elif self.core is not None and not self.gone:
+            self._clock.put(0, self.world.now)
             result = action(*arguments)
             self._leave()
         return result
 
     def _wake(self):
         self._scheduled = False
-        self.session.step()
-        if not self.session.completions.doze():
+        if not self.core.listen(True):
             self.ring()
 
     def _leave(self):
-        desk = self.session.desk
-        while desk.to_notify and not self.gone:
-            request = desk.to_notify.pop(0)
-            callbacks, request.callbacks = request.callbacks, None
-            for callback in callbacks:
-                callback(request)
-        if desk.writer.tail != desk.writer.heard and desk.writer.take_sleeper():
+        while self._callbacks and not self.gone:
+            self._callbacks.pop(0)()
+        tail = self.arena.get(SUBMIT_WORDS + TAIL)
+        if not self.arena.get(SUBMIT_WORDS + ASLEEP):  # whoever clears it rings the doorbell
             self.machine.daemon.ring(self.life)
-        elif desk.writer.tail != self._told or desk.arena.acquire(RECEIPTS):
+        elif tail != self._told or self.arena.get(RECEIPTS):
             self.machine.expect_receipts(self.life)
-        self._told = desk.writer.tail
+        self._told = tail
+        if self.core.due != self._alarm:
+            self._alarm = self.core.due
+            if self._alarm != NEVER:
+                self.world.at(max(self._alarm, self.world.now), self.ring)
+
+    def _after(self, request, callback):
+        self.core.on_done(request, lambda _: self._callbacks.append(callback))
 
     def run(self, task):
         """Advance a blocking call, now and whenever what it waits for has finished."""
         for request in task:
             if not request.finished:
-                request.callbacks = [*(request.callbacks or []), lambda _: self.run(task)]
+                self._after(request, lambda: self.run(task))
                 break
 
     # Calls.
 
-    def send(self, address, size, tag=0, context=0, in_place=False, synchronous=False):
+    def send(self, address, size, tag=0, context=0, in_place=False, synchronous=False, timed=True):
         call = self.ledger.new_send(self, address, context, tag, size)
-        request = self._request(call)
+        call.timed, call.synchronous = timed, synchronous
         self._lend(call, call.size, in_place).copy(0, borrow(call.payload), 0, call.size)
-        request.size = call.size
-        request.synchronous = synchronous
-        return self._start(call)
+        contact = self.core.contact(address)
+        self._start(call, self.core.send(contact, call.buffer, tag, context, synchronous, timed))
+        call.bound = self.core.begin(REACH, contact) if call.request is self.core.sent else call.request
+        return call
 
     def receive(self, address=None, tag=ANY, context=0, room=None, in_place=False, claim=None, unseen=False):
-        call = Call(self, RECEIVING, address, context, tag, claim=claim, unseen=unseen)
-        request = self._request(call)
+        call = Call(self, RECEIVE, address, context, tag, claim=claim, unseen=unseen)
         if room is not None:
             self._lend(call, room, in_place)
             self.ledger.mark(call)
         if claim is not None:
-            request.arrival, claim.request.arrival = claim.request.arrival, None
-        return self._start(call)
+            return self._start(call, self.core.receive_claimed(claim.request, call.buffer))
+        return self._start(call, self.core.receive(self._contact(address), tag, context, call.buffer))
 
     def begin(self, kind, address=None, tag=ANY, context=0):
         """A probe, a claim, a watch or a flush."""
-        call = Call(self, kind, address, context, tag)
-        self._request(call)
-        return self._start(call)
+        call, contact = Call(self, kind, address, context, tag), self._contact(address)
+        if kind in (PROBE, CLAIM):
+            return self._start(call, self.core.probe(contact, tag, context, kind == CLAIM))
+        return self._start(call, self.core.begin(kind, contact))
 
-    def _request(self, call):
-        request = call.request = Request()
-        request.kind = call.kind
-        request.contact = call.address and self.session.directory.contact(call.address)
-        request.source = request.contact.number if call.address else ANY
-        request.tag = call.tag
-        request.context = call.context
-        return request
+    def _contact(self, address):
+        return address and self.core.contact(address)
 
     def _lend(self, call, size, in_place):
-        request = call.request
         if in_place and self.machine.daemon.alive:
             regions = self.mailbox().regions
             call.region = next(number for number in itertools.count(1) if number not in regions)
             regions[call.region] = allocate(MARGIN + size)
-            request.place = call.region << OFFSET_BITS | MARGIN
+            self.core.set_region(call.region, regions[call.region])
             call.buffer = regions[call.region].part(MARGIN, size)
         else:
             call.buffer = allocate(size)
-        request.buffer = request.memory = call.buffer
         return call.buffer
 
-    def _start(self, call):
+    def _start(self, call, request):
+        call.request = request
         self.calls.append(call)
         self.ledger.started(call)
-        call.request.callbacks = [lambda _: call.unseen or self._finish(call)]
-        self.session.start(call.request)
+        self._after(request, lambda: call.unseen or self._finish(call))
         return call
 
     def _finish(self, call):
+        if call.finished:
+            return
         call.request.seen = True
         self.ledger.finished(call)
         if call.region and self.world.chance(0.5):
-            self.session.desk.writer.start(FREE, 0, 0).place = call.region << OFFSET_BITS
-            self.session.desk.writer.put()
-        if call.kind == CLAIMING and call.request.arrival is not None and self.open:
+            self.core.set_region(call.region, None)
+        if call.kind == CLAIM and call.succeeded() and self.open:
             self.world.after(self.world.up_to(2000), self.do, self._receive_claimed, call)
 
     def _receive_claimed(self, claim):
@@ -196,26 +178,18 @@ class Program:
 
     def cancel(self, call):
         self.ledger.giving_up(call, False)
-        if not call.request.finished and self.session.give_up(call.request, False):
-            yield self.session.echo()
+        self.core.cancel(call.request, 0)
+        yield self.core.begin(SYNC)
 
     def time_out(self, call):
         """A receive that finishes meanwhile is put back, as when its task is cancelled."""
-        request = call.request
         if call.finished or call.timed_out:
             return
         self.ledger.giving_up(call, True)
-        call.unseen = call.kind == RECEIVING
-        while not request.finished and self.session.give_up(request, True):
-            yield self.session.echo()
-            if call.kind == SENDING:
-                yield request
-        if call.unseen:
-            if not request.cancelled and request.error is None:
-                self.session.receiver.put_back(request)
-                request.cancelled = True
-            request.callbacks = request.callbacks and request.callbacks[1:]
-            self._finish(call)
+        call.unseen = call.kind == RECEIVE
+        self.core.retract(call.request)
+        yield call.request
+        self._finish(call)
 
     # Ending.
 
@@ -225,11 +199,11 @@ class Program:
         self.open = False
         self.ledger.ending(self, "closes")
         for call in self.pending():
-            if call.kind < ECHOING and (abort or call.kind != SENDING):
-                yield from self.time_out(call)
-                yield call.request
-        yield self.session.close()
-        yield from self.session.pending()
+            if call.unseen:
+                self.run(self.time_out(call))
+            elif abort or call.kind != SEND:
+                self.ledger.giving_up(call, True)
+        yield self.core.close(abort)
         self.kill()
 
     def die_after(self, call):
@@ -266,5 +240,5 @@ class Program:
             self.gone = True
             self.open = False
             self.ledger.ending(self, "loses its daemon")
-            self.session.fail(DaemonUnavailable("the daemon is gone"))
+            self.core.fail(DaemonUnavailable("the daemon is gone"))
             self.ledger.check_all_failed(self)

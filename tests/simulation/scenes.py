@@ -1,8 +1,8 @@
 """Runs of a fixed shape. Each takes a seed, and returns its world's digest."""
 
-from fabric_core.client.requests import PROBING
 from fabric_core.limits import KIB, MILLISECOND, SECOND
 from fabric_core.wire.header import HEADER
+from nodefabric._core import PROBE
 from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World, require
@@ -68,7 +68,7 @@ def stray_hellos(seed, trace=None):
     sends = _everyone_sends(programs, lambda *_: world.up_to(10 * KIB))
     world.run_for(5 * SECOND)
     probes = [
-        receiver.do(receiver.begin, PROBING, send.program.address)
+        receiver.do(receiver.begin, PROBE, send.program.address)
         for send in sends
         for receiver in programs
         if receiver.address == send.address

@@ -3,10 +3,9 @@
 Leaving most kinds out of a run lets the rest go deep; all of them at once would end every life early.
 """
 
-from fabric_core.client.requests import CLAIMING, FLUSHING, PROBING, SENDING, WATCHING
 from fabric_core.limits import KIB, MAX_INLINE, MIB, MILLISECOND, SECOND
-from fabric_core.matching import ANY
 from fabric_core.node.credits import FREE_PAYLOAD
+from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, SEND, WATCH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 
@@ -112,7 +111,7 @@ class Story:
     def send(self, program, to=None, size=None):
         chance = self.world.chance
         envelope = (self._size() if size is None else size, self.pick(TAGS), self.pick(CONTEXTS))
-        return program.send(to or self.pick(self.addresses), *envelope, chance(0.3), chance(0.1))
+        return program.send(to or self.pick(self.addresses), *envelope, chance(0.3), chance(0.1), chance(0.5))
 
     def receive(self, program, pattern=None, room=None):
         room = self.pick((None, room or self.pick((LARGEST + KIB, self._size()))))
@@ -151,18 +150,18 @@ class Story:
 
     def last_words(self, program):
         """The process is killed the instant that its latest send returns."""
-        sends = [call for call in program.pending() if call.kind == SENDING]
+        sends = [call for call in program.pending() if call.kind == SEND]
         if self.world.chance(0.4):
             program.run(program.die_after(sends[-1] if sends else self.send(program)))
 
     def probe(self, program):
-        program.begin(self.pick((PROBING, CLAIMING)), *self._pattern())
+        program.begin(self.pick((PROBE, CLAIM)), *self._pattern())
 
     def flush(self, program):
-        program.begin(FLUSHING)
+        program.begin(FLUSH)
 
     def watch(self, program):
-        program.begin(WATCHING, self.pick(self.addresses))
+        program.begin(WATCH, self.pick(self.addresses))
 
     def cancel(self, program):
         if calls := [call for call in program.pending() if not call.unseen]:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabric_core.client.requests import FLUSHING
 from fabric_core.limits import MILLISECOND
+from nodefabric._core import FLUSH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 
@@ -57,7 +57,7 @@ def test_a_shared_frame_keeps_to_its_receiver_its_flush_and_its_place_through_a_
         for receiver in (one, two, one):
             for size in (0, 1, 256, 255, 257, 3, 3, EAGER + 1, 3, 3):
                 sender.do(sender.send, receiver.address, size)
-        sender.do(sender.begin, FLUSHING)
+        sender.do(sender.begin, FLUSH)
         sender.do(sender.send, one.address, 5)
         cluster.world.run_for(MILLISECOND)
         cluster.machines[0].restart(MILLISECOND)

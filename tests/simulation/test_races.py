@@ -2,8 +2,9 @@
 
 import pytest
 
-from fabric_core.client.requests import CLAIMING, PROBING
 from fabric_core.limits import KIB, MILLISECOND, SECOND
+from fabric_core.ring.layout import COMPLETION_WORDS, HEAD, TAIL
+from nodefabric._core import CLAIM, PROBE, SYNC
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 
@@ -36,7 +37,9 @@ def test_send_that_is_buffered_while_it_is_pulled_outlives_its_sender(cluster, p
     cluster.settle()
 
     # It finds its budget free, and hands the payload over without having read the request for it.
-    sender.session.sender.resume()
+    tail = sender.arena.exchange(COMPLETION_WORDS + TAIL, sender.arena.get(COMPLETION_WORDS + HEAD))
+    sender.core.begin(SYNC)
+    sender.arena.put(COMPLETION_WORDS + TAIL, tail)
     assert send.request.finished
     sender.kill()
     cluster.settle([receive])
@@ -103,7 +106,7 @@ def test_receive_of_a_claimed_message_that_is_taken_back_fails_and_takes_no_othe
     claimed = sender.do(sender.send, receiver.address, 300 * KIB)
     other = sender.do(sender.send, receiver.address, 1)
     sender.stop()
-    cluster.settle([receiver.do(receiver.begin, CLAIMING)])
+    cluster.settle([receiver.do(receiver.begin, CLAIM)])
     cluster.world.run_for(5 * MILLISECOND)
     sender.run(sender.time_out(claimed))
     cluster.finish()
@@ -126,7 +129,7 @@ def test_look_up_that_crosses_a_short_life_is_forgotten(cluster, pair):
     brief = cluster.open(receiver.machine, "brief")
     brief.do(brief.send, sender.address, 1)
     brief.kill()
-    sender.do(sender.begin, PROBING, brief.address)
+    sender.do(sender.begin, PROBE, brief.address)
     cluster.finish()
 
 

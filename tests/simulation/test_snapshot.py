@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from fabric_core.client.requests import FLUSHING
 from fabric_core.limits import MIB, MILLISECOND, NEVER, SECOND, STATE_VERSION
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, zeroed
@@ -14,6 +13,7 @@ from fabric_core.snapshot import HEADER, MAGIC, SnapshotError, restore, snapshot
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import ENDED, MESSAGE
+from nodefabric._core import FLUSH
 from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World
@@ -108,7 +108,7 @@ def busy_node():
     far.do(far.send, waiting.address, 300)
     cluster.settle()
     stopped.do(stopped.send, far.address, 200, 5)
-    stopped.do(stopped.begin, FLUSHING)
+    stopped.do(stopped.begin, FLUSH)
     stopped.stop()
     far.do(far.receive, None, 5)
     cluster.settle()

@@ -45,7 +45,7 @@ class Attachment:
         operation.check()
 
     def send(self, channel: Channel, payload: Memory, dest: int, tag: int) -> Operation:
-        channel.engine.poll()
+        channel.core.poll()
         while self._sends and self._sends[0][0].is_complete():
             self._retire()
         free = 0 if self.buffer is None else self.buffer.nbytes - self._used

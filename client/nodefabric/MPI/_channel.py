@@ -5,11 +5,10 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.errors import FabricError, LimitExceeded, PeerLost, Truncated
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
-from nodefabric._engine import Engine
+from nodefabric._core import Contact, Core
+from nodefabric._errors import FabricError, LimitExceeded, PeerLost, Truncated
 from nodefabric.MPI._errhandler import ERRORS_RETURN
 from nodefabric.MPI._error_classes import (
     ERR_COMM,
@@ -31,7 +30,7 @@ DERIVED: Final = 1 << 62  # marks the contexts of communicators that a program m
 class Channel:
     """Point-to-point messages use `context`, and collectives the next."""
 
-    engine: Engine
+    core: Core
     team: Team
 
     def __init__(self, name: str) -> None:
@@ -52,11 +51,11 @@ class Channel:
         self.locks: dict[object, Any] = {}
 
     def open(self, members: list[int], context: int, label: str) -> Channel:
-        self.engine, self.context, self.members = session.engine, context, members
+        self.core, self.context, self.members = session.core, context, members
         self.rank, self.size = members.index(session.rank), len(members)
         self.contacts = [session.contacts[member] for member in members]
         self.ranks = {contact: rank for rank, contact in enumerate(self.contacts)}
-        self.team = Team(self.engine, self.contacts, self.rank, context + 1, label, False)
+        self.team = Team(self.core, self.contacts, self.rank, context + 1, label, False)
         self.usable = True
         return self
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory
+from nodefabric._core import CUSTOM, Request
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._operations import (
     STANDARD,
@@ -31,17 +31,17 @@ class Exchange(Operation):
 
     def unite(self) -> Exchange:
         """Give it a request of its own, to be tested or waited for among others."""
-        self.request = self.channel.engine.custom("Isendrecv")
+        self.request = self.channel.core.begin(CUSTOM, None, "Isendrecv")
         self._follow(None)
         return self
 
     def _follow(self, finished: Request | None) -> None:
         for request in (self.incoming.request, self.outgoing.request):
             if request is not None and not request.finished:
-                self.channel.engine.on_done(request, self._follow)
+                self.channel.core.on_done(request, self._follow)
                 return
         assert self.request is not None
-        self.channel.engine.finish(self.request)
+        self.channel.core.finish(self.request)
 
     def wait(self) -> None:
         self.incoming.wait()

@@ -10,10 +10,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from fabric_core.client.errors import FabricError
 from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Run, Team
+from nodefabric._errors import FabricError
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._info import Info
 from nodefabric.MPI._operations import Operation, Persistent

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
+from nodefabric._core import CUSTOM
 from nodefabric.MPI._errors import call_back
 from nodefabric.MPI._operations import Operation
 from nodefabric.MPI._request import Request
@@ -17,7 +18,7 @@ Callback = Callable[..., None] | None
 class Generalized(Operation):
     def __init__(self, callbacks: dict[str, Callback], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         channel = COMM_SELF._channel
-        super().__init__(channel, channel.engine.custom("a generalized request"))
+        super().__init__(channel, channel.core.begin(CUSTOM, None, "a generalized request"))
         self.callbacks, self.args, self.kwargs = callbacks, args, kwargs
         self.result: Any = None
         self.released = False
@@ -46,7 +47,7 @@ class Generalized(Operation):
     def complete(self, result: Any) -> None:
         assert self.request is not None
         self.result = result
-        self.channel.engine.finish(self.request)
+        self.channel.core.finish(self.request)
         if self.released:
             self._call("free")
 

@@ -53,10 +53,10 @@ class Message(Handle[Arrival]):
         operation = self._live
         channel, claim = operation.channel, operation.request
         if claim is not None and pickled:
-            operation = Arrival(channel, channel.engine.receive_claimed(claim))
+            operation = Arrival(channel, channel.core.receive_claimed(claim))
         elif claim is not None:
             operation = delivery(channel, receivable(spec))
-            operation.request = channel.engine.receive_claimed(claim, operation.room)
+            operation.request = channel.core.receive_claimed(claim, operation.room)
         self._let_go()
         return operation
 

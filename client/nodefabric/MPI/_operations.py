@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.errors import PeerLost
-from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory
+from nodefabric._core import Contact, Request
+from nodefabric._errors import PeerLost
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._data import Data
@@ -48,7 +47,7 @@ class Operation:
 
     def wait(self) -> None:
         if self.request is not None and not self.request.finished:
-            self.channel.engine.wait(self.request, None)
+            self.channel.core.wait(self.request, None)
 
     def finish(self, status: Status | None, unpickle: bool) -> Any:
         """Wait, as part of a blocking call: if that is interrupted, the operation ends with it."""
@@ -78,7 +77,8 @@ class Operation:
 
     def abandon(self) -> None:
         if self.request is not None:
-            self.channel.engine.retract(self.request)
+            self.channel.core.retract(self.request)
+            self.wait()
 
     def release(self) -> None:
         """The program has freed its request, and will not ask again."""
@@ -91,7 +91,7 @@ class Transfer(Operation):
         return self.request is not None and isinstance(self.request.error, PeerLost) and not self.withdrawn
 
     def cancel(self) -> None:
-        if self.request is not None and (self.channel.engine.cancel(self.request) or self.is_stranded()):
+        if self.request is not None and (self.channel.core.cancel(self.request) or self.is_stranded()):
             self.withdrawn = True
 
 
@@ -100,7 +100,7 @@ class Eager(Transfer):
 
     def finish(self, status: Status | None, unpickle: bool) -> Any:
         Transfer.finish(self, status, unpickle)
-        self.channel.engine.give_way()
+        self.channel.core.give_way()
         return None
 
     def is_stranded(self) -> bool:
@@ -160,7 +160,7 @@ class Delivery(Arrival):
 
     def release(self) -> None:
         if self.data is not None and self.request is not None:
-            self.channel.engine.on_done(self.request, self.settle)
+            self.channel.core.on_done(self.request, self.settle)
 
 
 class Persistent(Operation):
@@ -192,7 +192,7 @@ def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode
     if dest == PROC_NULL:
         return Eager(channel, None)
     contact = channel.contact(dest)
-    request = channel.engine.send(
+    request = channel.core.send(
         contact, payload, channel.checked_tag(tag, 0), channel.context, mode == SYNCHRONOUS
     )
     if dest == channel.rank:
@@ -228,7 +228,7 @@ def receive(channel: Channel, spec: object, source: int, tag: int) -> Operation:
         return Arrival(channel, None)
     contact = source_contact(channel, source, tag)
     operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
-    operation.request = channel.engine.receive(contact, tag, channel.context, operation.room)
+    operation.request = channel.core.receive(contact, tag, channel.context, operation.room)
     return operation
 
 
@@ -236,7 +236,7 @@ def receive_object(channel: Channel, source: int, tag: int) -> Operation:
     if source == PROC_NULL:
         return Arrival(channel, None)
     contact = source_contact(channel, source, tag)
-    return Arrival(channel, channel.engine.receive(contact, tag, channel.context, None))
+    return Arrival(channel, channel.core.receive(contact, tag, channel.context, None))
 
 
 def probe(
@@ -247,10 +247,10 @@ def probe(
     if source != PROC_NULL:
         contact = source_contact(channel, source, tag)
         if wait:
-            operation.request = channel.engine.probe(contact, tag, channel.context, claim)
+            operation.request = channel.core.probe(contact, tag, channel.context, claim)
         else:
             session.catch_up()
-            operation.request = channel.engine.peek(contact, tag, channel.context, claim)
+            operation.request = channel.core.peek(contact, tag, channel.context, claim)
             if operation.request is None or operation.is_stranded():
                 return None
     operation.finish(status, False)

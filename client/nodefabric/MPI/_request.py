@@ -161,7 +161,7 @@ def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
     active = {index: operation for index, request in enumerate(requests) if (operation := request._active())}
     if not active:
         return None
-    session.engine.poll()
+    session.core.poll()
     session.catch_up()
     while True:
         # Listed first, so that a request which finishes in between is in one list or the other.
@@ -173,7 +173,7 @@ def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
             return []
         if not pending:
             return list(active)  # all wait for ranks that are gone, and will say so
-        session.engine.wait_any(pending)
+        session.core.wait_any(pending)
 
 
 def _any(

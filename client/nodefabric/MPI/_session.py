@@ -12,17 +12,17 @@ import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
-from fabric_core.client.errors import FabricError, PeerLost
-from fabric_core.client.requests import CUSTOM
+from nodefabric._core import CUSTOM
+from nodefabric._endpoint import core_of
+from nodefabric._errors import FabricError, PeerLost
 
 if TYPE_CHECKING:
-    from fabric_core.client.contacts import Contact
-    from fabric_core.client.requests import Request
-    from nodefabric._engine import Engine
+    from nodefabric._core import Contact, Core, Request
     from nodefabric.sync import JoinedEndpoint
 
 WATCH_CONTEXT = 4
 FAREWELL = 0  # as a tag; any other names the rank that died, counting from 1
+SETTLING = 8  # round trips to the daemon; a transfer of a few pieces takes four
 GRACE = 1.0  # seconds for the launcher to see which rank failed first, before the others follow it
 
 
@@ -30,7 +30,7 @@ class Session:
     """There is one, which is joined once and left once."""
 
     endpoint: JoinedEndpoint
-    engine: Engine
+    core: Core
     contacts: list[Contact]
 
     def __init__(self) -> None:
@@ -42,21 +42,21 @@ class Session:
         from nodefabric.sync import join
 
         self.endpoint = join()
-        self.engine, self.rank = self.endpoint._engine, self.endpoint.rank
-        self.contacts = [self.engine.contact(address) for address in self.endpoint.addresses]
+        self.core, self.rank = core_of(self.endpoint), self.endpoint.rank
+        self.contacts = self.core.ranks
         self.initialized, self.main_thread, self.pid = True, threading.get_ident(), os.getpid()
         for contact in self._watched():
-            request = self.engine.receive(contact, -1, WATCH_CONTEXT)
+            request = self.core.receive(contact, -1, WATCH_CONTEXT)
             request.label = "watch over the job"
-            self.engine.on_done(request, self._heard)
+            self.core.on_done(request, self._heard)
 
     def leave(self) -> None:
         """Waits for this rank's own sends, and not for the other ranks."""
         self.finalized = self.left = True
         self._tell(FAREWELL)
-        for request in self.engine.pending():
+        for request in self.core.pending():
             if request.kind == CUSTOM:  # the program will never complete it now
-                self.engine.finish(request)
+                self.core.finish(request)
         with contextlib.suppress(PeerLost):  # a message that its receiver never asked for
             self.endpoint.close()
 
@@ -64,7 +64,8 @@ class Session:
         """Before a test or probe: programs expect what they have sent themselves to be there at once."""
         if self.talks_to_self:
             self.talks_to_self = False
-            self.engine.settle()
+            for _ in range(SETTLING):
+                self.core.synchronise()
 
     def abort(self, status: int, reason: str) -> NoReturn:
         """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""
@@ -82,7 +83,7 @@ class Session:
     def _tell(self, tag: int) -> None:
         for contact in self._watched():
             with contextlib.suppress(FabricError):
-                self.engine.send(contact, b"", tag, WATCH_CONTEXT)
+                self.core.send(contact, b"", tag, WATCH_CONTEXT)
 
     def _heard(self, request: Request) -> None:
         if (

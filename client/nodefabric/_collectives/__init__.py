@@ -1,9 +1,9 @@
 """Collective operations on spans of bytes, for MPI, joined endpoints and PyTorch alike.
 
-`algorithms` holds one schedule per collective, and `team` runs schedules on an endpoint's engine:
+`algorithms` holds one schedule per collective, and `team` runs schedules on an endpoint's core:
 
-    team = Team(engine, contacts, rank, context, "world")
+    team = Team(core, contacts, rank, context, "world")
     run = team.begin("allreduce")
     schedule = algorithms.allreduce(run, borrow(source), borrow(target, True), numeric("sum", "f8"))
-    run.complete(schedule)  # blocks; or `run.start(schedule)`, which gives a request of the engine
+    run.complete(schedule)  # blocks; or `run.start(schedule)`, which gives a request of the core
 """

@@ -14,8 +14,7 @@ from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Run, Team
 
 if TYPE_CHECKING:
-    from fabric_core.client.contacts import Contact
-    from nodefabric._engine import Engine
+    from nodefabric._core import Contact, Core
     from nodefabric._types import Buffer
 
 CONTEXT = 2
@@ -25,8 +24,8 @@ Call = tuple[Run, Schedule[Any]]
 class Calls:
     """A call with a wrong argument raises before it takes a number, so it can be tried again."""
 
-    def __init__(self, engine: Engine, contacts: list[Contact], rank: int) -> None:
-        self._team = Team(engine, contacts, rank, CONTEXT, "the job")
+    def __init__(self, core: Core, contacts: list[Contact], rank: int) -> None:
+        self._team = Team(core, contacts, rank, CONTEXT, "the job")
         self._rank, self._size = rank, len(contacts)
 
     def barrier(self) -> Call:

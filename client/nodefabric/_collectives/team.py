@@ -1,19 +1,17 @@
 # compile: cython
-"""Runs schedules on an endpoint's engine, for a caller that waits or one that does not."""
+"""Runs schedules on an endpoint's core, for a caller that waits or one that does not."""
 
 from __future__ import annotations
 
 from time import monotonic
 from typing import Any
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.errors import Cancelled, FabricError, PeerLost, Truncated
-from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Schedule, Ticket
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._engine import Engine
+from nodefabric._core import CUSTOM, Contact, Core, Request
+from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
 
 
 class Team:
@@ -25,14 +23,14 @@ class Team:
 
     def __init__(
         self,
-        engine: Engine,
+        core: Core,
         contacts: list[Contact],
         rank: int,
         context: int,
         name: str,
         guarded: bool = True,
     ) -> None:
-        self.engine = engine
+        self.core = core
         self.contacts = contacts
         self.layout: Layout = Layout.of([contact.address.partition("/")[0] for contact in contacts], rank)
         self.context = context
@@ -63,15 +61,15 @@ class Run(Post):
         self._whole: Request | None = None
         self._working = False
         self._unflushed = False
-        self._abandoned: BaseException | None = None
+        self._error: BaseException | None = None
 
     def send(self, rank: int, data: Memory) -> Ticket:
         team = self.team
-        return self._track(team.engine.send(team.contacts[rank], data, self.tag, team.context, False))
+        return self._track(team.core.send(team.contacts[rank], data, self.tag, team.context, False))
 
     def receive(self, rank: int, buffer: Memory | None) -> Ticket:
         team = self.team
-        return self._track(team.engine.receive(team.contacts[rank], self.tag, team.context, buffer))
+        return self._track(team.core.receive(team.contacts[rank], self.tag, team.context, buffer))
 
     def payload(self, ticket: Ticket) -> Memory:
         request: Request = ticket
@@ -81,7 +79,7 @@ class Run(Post):
         return buffer if buffer.size == request.size else buffer.part(0, request.size)
 
     def _track(self, request: Request) -> Request:
-        if request is not self.team.engine.sent:
+        if request is not self.team.core.sent:
             request.label = self.label
             self._posted.append(request)
         return request
@@ -105,24 +103,22 @@ class Run(Post):
 
     def _wait(self, request: Request, timeout: float | None) -> bool:
         if self._alarm is None:
-            return self.team.engine.wait(request, timeout)
-        return self.team.engine.wait_any([request, self._alarm], timeout) is not None
+            return self.team.core.wait(request, timeout)
+        return self.team.core.wait_any([request, self._alarm], timeout) is not None
 
     def start(self, schedule: Schedule[Any]) -> Request:
         """Run the schedule wherever progress is made. Once the request has finished, `result` is set."""
-        whole = self._whole = self.team.engine.custom(self.label)
+        whole = self._whole = self.team.core.begin(CUSTOM, None, self.label)
         self._open(schedule)
         self._resume(None)
         if self._alarm is not None:
-            self.team.engine.on_done(self._alarm, self._resume)
+            self.team.core.on_done(self._alarm, self._resume)
         return whole
 
     def abandon(self, error: BaseException) -> None:
-        """Fail a started collective, unless it has finished. Its buffers are not touched again."""
-        assert self._whole is not None
-        self._abandoned = error
+        """Fail a started collective, unless it has finished. Its buffers are free once it has."""
+        self._error = error
         self._resume(None)
-        self.team.engine.wait(self._whole, None)
 
     def _resume(self, finished: Request | None) -> None:
         """Any thread may call it. If one is at work already, that one goes round again."""
@@ -138,8 +134,8 @@ class Run(Post):
             self._working = False
 
     def _work(self) -> None:
-        if self._abandoned is not None:
-            self._close(self._abandoned)
+        if self._error is not None:
+            self._close(self._error)
             return
         try:
             request = self._advance()
@@ -151,12 +147,12 @@ class Run(Post):
         if request is None:
             self._close(None)
         else:
-            self.team.engine.on_done(request, self._resume)
+            self.team.core.on_done(request, self._resume)
 
     def _open(self, schedule: Any) -> None:
         self._schedule = schedule
         if self.team.guarded:
-            self._alarm = self.team.engine.receive(None, self.tag, self.team.context + 1, None)
+            self._alarm = self.team.core.receive(None, self.tag, self.team.context + 1, None)
             self._alarm.label = f"watch over {self.label}"
 
     def _advance(self) -> Request | None:
@@ -203,18 +199,30 @@ class Run(Post):
         raise PeerLost(text, lost) if lost else FabricError(text)
 
     def _close(self, error: BaseException | None) -> None:
-        engine = self.team.engine
+        core = self.team.core
         self._schedule = None
-        if error is not None:
-            for request in self._posted + self._awaited:
-                engine.abandon(request)
+        self._awaited = [] if error is None else self._posted + self._awaited
+        self._posted = []
+        for request in self._awaited:
+            core.release(request)
         if self._alarm is not None and not self._alarm.finished:
-            engine.cancel(self._alarm)
+            core.cancel(self._alarm)
             if error is not None:
                 self._raise_alarm(error)
-        self._posted, self._awaited = [], []
+        self._error = error
+        self._finish(None)
+
+    def _finish(self, finished: Request | None) -> None:
+        """Once the daemon has let go of every buffer. An event loop must not be kept waiting for that."""
+        while self._awaited:
+            request = self._awaited.pop()
+            if self._whole is None:
+                self.team.core.wait(request, None)
+            elif not request.finished:
+                self.team.core.on_done(request, self._finish)
+                return
         if self._whole is not None:
-            engine.finish(self._whole, error)
+            self.team.core.finish(self._whole, self._error)
 
     def _raise_alarm(self, error: BaseException) -> None:
         team = self.team
@@ -223,7 +231,7 @@ class Run(Post):
         for rank, contact in enumerate(team.contacts):
             if rank != self.layout.rank:
                 try:
-                    team.engine.send(contact, note, self.tag, team.context + 1, False).seen = True
+                    team.core.send(contact, note, self.tag, team.context + 1, False).seen = True
                 except FabricError:
                     return  # the endpoint is closed, which the others will see
 

@@ -11,10 +11,9 @@ from typing import Final, NamedTuple
 
 from distributed.comm.core import CommClosedError
 
-from fabric_core.client.contacts import Contact, Life
-from fabric_core.client.requests import Request
 from fabric_core.limits import KIB, MIB
 from nodefabric import FabricError
+from nodefabric._core import Contact, Request
 from nodefabric._loop import Waker
 from nodefabric.dask._frames import Frame, pack, unpack
 from nodefabric.dask._station import BODIES, HEADS, Station, receive_each
@@ -39,11 +38,11 @@ class Channel:
 
     def __init__(self, station: Station, contact: Contact, inbound: int, outbound: int) -> None:
         self._station = station
-        self._engine = station.engine
+        self._core = station.core
         self._contact = contact
         self._inbound = inbound
         self._outbound = outbound
-        self._life: Life | None = None  # the other end's, once it has spoken
+        self._life = 0  # the other end's, once it has spoken
         self._ending = ""  # why nothing more can be written, or will join the inbox
         self._shut = False  # by this end
         self._said_goodbye = False
@@ -52,12 +51,15 @@ class Channel:
         self._paused = False
         self._reader: Waker | None = None
         self._unsent: set[Request] = set()
-        self._lock = threading.RLock()  # a call to the engine may run our callbacks
+        self._lock = threading.RLock()  # a call to the core may run our callbacks
         self._listen()
 
     @property
     def closed(self) -> bool:
         return self._shut or bool(self._ending and not self._inbox)
+
+    def _life_ending(self) -> str:
+        return self._core.ending(self._contact, self._life) if self._life else ""
 
     # Writing.
 
@@ -65,7 +67,7 @@ class Channel:
         """Queue a message, and return its size. Large frames are read later, and must not change."""
         head, bodies = pack(frames)
         with self._lock:
-            if ending := self._ending or (self._life and self._life.ending):
+            if ending := self._ending or self._life_ending():
                 raise CommClosedError(ending)
             try:
                 self._send(head, HEADS)
@@ -82,7 +84,7 @@ class Channel:
             raise send.error
         if not send.finished:
             self._unsent.add(send)
-            self._engine.on_done(send, self._unsent.discard)
+            self._core.on_done(send, self._unsent.discard)
 
     # Reading.
 
@@ -105,7 +107,7 @@ class Channel:
             while parcel.transfers:
                 transfer = parcel.transfers[-1]
                 if not transfer.finished:
-                    self._engine.on_done(transfer, self._wake)
+                    self._core.on_done(transfer, self._wake)
                     return None
                 if parcel.transfers.pop().error is not None:
                     self._close(str(transfer.error))
@@ -121,7 +123,7 @@ class Channel:
                 reader(cause)
 
     def _listen(self) -> None:
-        receive_each(self._engine, self._post, self._take, "watch for the next Dask message")
+        receive_each(self._core, self._post, self._take, "watch for the next Dask message")
 
     def _resume(self) -> None:
         if self._paused and self._unread < READ_AHEAD:
@@ -130,19 +132,19 @@ class Channel:
 
     def _post(self) -> Request | None:
         try:
-            if self._life is None or not self._life.ending:
-                return self._engine.receive(self._contact, self._inbound, HEADS)
+            if not self._life_ending():
+                return self._core.receive(self._contact, self._inbound, HEADS)
             # A node that was lost may be back, and a receive would wait on the endpoint's next life.
-            if survivor := self._engine.peek(self._contact, self._inbound, HEADS, claim=True):
-                return self._engine.receive_claimed(survivor)
-            raise self._contact.lost(self._life.ending)
+            if survivor := self._core.peek(self._contact, self._inbound, HEADS, claim=True):
+                return self._core.receive_claimed(survivor)
+            raise self._contact.lost(self._life_ending())
         except FabricError as error:
             self._end(str(error))
             return None
 
     def _take(self, head: Request) -> bool:
         with self._lock:
-            if head.error is not None or head.life is None:
+            if head.error is not None or head.cancelled:
                 self._end(str(head.error or "the endpoint has closed"))
                 return False
             self._life = head.life
@@ -162,7 +164,7 @@ class Channel:
         frames, bodies = unpack(head)
         # A body that does not fit its buffer is consumed without being carried.
         buffers = [bytearray()] * len(bodies) if self._shut else bodies
-        transfers = [self._engine.receive(self._contact, self._inbound, BODIES, buffer) for buffer in buffers]
+        transfers = [self._core.receive(self._contact, self._inbound, BODIES, buffer) for buffer in buffers]
         if not self._shut:
             self._inbox.append(Parcel(frames, transfers, MESSAGE_COST + len(head) + sum(map(len, bodies))))
             self._unread += self._inbox[-1].cost
@@ -176,7 +178,7 @@ class Channel:
         for send in list(self._unsent):
             if not send.finished:
                 waker = Waker(asyncio.get_running_loop())
-                self._engine.on_done(send, waker)
+                self._core.on_done(send, waker)
                 await waker.future
 
     def abort(self) -> None:
@@ -198,7 +200,7 @@ class Channel:
     def _end(self, reason: str) -> None:
         with self._lock:
             self._ending = self._ending or reason
-            if not self._said_goodbye and not (self._life and self._life.ending):
+            if not self._said_goodbye and not self._life_ending():
                 self._said_goodbye = True
                 with contextlib.suppress(FabricError):
                     self._send(GOODBYE, HEADS)

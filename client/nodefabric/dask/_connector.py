@@ -15,9 +15,8 @@ from typing import Any, Final
 
 from distributed.comm.core import CommClosedError, Connector, FatalCommClosedError
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.requests import WATCHING, Request
 from nodefabric import DaemonUnavailable, FabricError
+from nodefabric._core import WATCH, Contact, Request
 from nodefabric._loop import Waker
 from nodefabric.dask._addresses import PREFIX, endpoint_name, join, refuse_encryption, split
 from nodefabric.dask._channel import Channel
@@ -38,7 +37,7 @@ class FabricConnector(Connector):
             station = get_station()
             station.attend()
             node = station.nodes.get(host) or await asyncio.to_thread(station.locate, host)
-            channel = await _call(station, station.engine.contact(f"{node}/{endpoint_name(port)}"), port)
+            channel = await _call(station, station.core.contact(f"{node}/{endpoint_name(port)}"), port)
         except DaemonUnavailable as error:
             raise FatalCommClosedError(f"cannot connect to {PREFIX}{address}: {error}") from error
         except FabricError as error:
@@ -47,15 +46,15 @@ class FabricConnector(Connector):
 
 
 async def _call(station: Station, door: Contact, port: int) -> Channel:
-    engine = station.engine
+    core = station.core
     tag = secrets.randbits(61) << 1
-    answer = engine.receive(None, tag, ANSWERS)
+    answer = core.receive(None, tag, ANSWERS)
     answer.label = f"the answer of {join(station.node_of(door), port)}"
-    gone = engine.begin(WATCHING, door)  # first, so that it watches no later life than the one greeted
+    gone = core.begin(WATCH, door)  # first, so that it watches no later life than the one greeted
     greeting = station.send(door, GREETING.pack(station.port, tag), port, GREETINGS)
     waker = Waker(asyncio.get_running_loop())
-    engine.on_done(answer, waker)
-    engine.on_done(gone, waker)
+    core.on_done(answer, waker)
+    core.on_done(gone, waker)
 
     def hang_up(_: Request) -> None:
         with contextlib.suppress(FabricError):
@@ -64,17 +63,17 @@ async def _call(station: Station, door: Contact, port: int) -> Channel:
     try:
         await waker.future
     except asyncio.CancelledError:
-        if engine.cancel(greeting) and engine.cancel(gone):
-            engine.cancel(answer)
+        if core.cancel(greeting) and core.cancel(gone):
+            core.cancel(answer)
         else:  # the listener may yet answer, and would then wait for ever
-            engine.on_done(gone, lambda _: engine.cancel(answer))
-            engine.on_done(answer, lambda _: engine.cancel(gone))
-            engine.on_done(answer, hang_up)
+            core.on_done(gone, lambda _: core.cancel(answer))
+            core.on_done(answer, lambda _: core.cancel(gone))
+            core.on_done(answer, hang_up)
         raise
-    engine.cancel(greeting)
-    engine.cancel(gone)
-    if engine.cancel(answer):
-        raise gone.error or door.lost(door.ending)
+    core.cancel(greeting)
+    core.cancel(gone)
+    if core.cancel(answer):
+        raise gone.error or door.lost(core.ending(door))
     return _open(station, answer)
 
 

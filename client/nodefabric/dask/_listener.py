@@ -14,11 +14,9 @@ from typing import Any
 
 from distributed.comm.core import BaseListener, Comm, CommClosedError
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.requests import Request
-from fabric_core.matching import ANY
 from nodefabric import FabricError, NameInUse, sync
-from nodefabric._engine import Engine
+from nodefabric._core import ANY, Contact, Core, Request
+from nodefabric._endpoint import core_of
 from nodefabric.dask._addresses import (
     MAX_FIXED_PORT,
     PREFIX,
@@ -39,7 +37,7 @@ _greeted: weakref.WeakSet[Station] = weakref.WeakSet()
 _slots = itertools.cycle(range(1, SLOTS))  # in turn, so that a closed listener's port rests
 
 
-def _take_greetings(station: Station, door: Engine) -> None:
+def _take_greetings(station: Station, door: Core) -> None:
     """Hand each greeting that comes through `door` to the listener on its port."""
 
     def post() -> Request | None:
@@ -51,7 +49,7 @@ def _take_greetings(station: Station, door: Engine) -> None:
         if greeting.contact is None:
             return False
         with contextlib.suppress(FabricError):
-            caller = station.engine.contact(greeting.contact.address)
+            caller = station.core.contact(greeting.contact.address)
             port, tag = GREETING.unpack(greeting.data)
             if accept := station.listeners.get(greeting.tag):
                 accept(caller, port, tag)
@@ -99,7 +97,7 @@ class FabricListener(BaseListener):
         try:
             station = self._station = get_station()
             if self._port:
-                self._doorway = sync.open(endpoint_name(self._port), socket=station.engine.socket)
+                self._doorway = sync.open(endpoint_name(self._port), socket=station.core.socket)
         except NameInUse:
             raise OSError(errno.EADDRINUSE, f"{join(station.node, self._port)} is already in use") from None
         except FabricError as error:
@@ -110,10 +108,10 @@ class FabricListener(BaseListener):
             self._listening = True
             station.listeners[self._port] = self._greeted
             if self._doorway is not None:
-                _take_greetings(station, self._doorway._engine)
+                _take_greetings(station, core_of(self._doorway))
             elif station not in _greeted:
                 _greeted.add(station)
-                _take_greetings(station, station.engine)
+                _take_greetings(station, station.core)
         station.attend()
 
     def _free_port(self) -> int:

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Final
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.requests import Request
-from fabric_core.native.system import hush_bell
 from nodefabric import FabricError, NameInUse, sync
 from nodefabric._control import request
-from nodefabric._engine import Engine
+from nodefabric._core import Contact, Core, Request
+from nodefabric._endpoint import core_of
+from nodefabric._loop import answer_bell
 from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
 
 # Contexts. A greeting's tag is the port, and every other tag is one direction of one comm.
@@ -34,7 +33,7 @@ _random = random.SystemRandom()  # programs seed the shared generator, and forks
 
 
 def receive_each(
-    engine: Engine, post: Callable[[], Request | None], take: Callable[[Request], bool], label: str
+    core: Core, post: Callable[[], Request | None], take: Callable[[Request], bool], label: str
 ) -> None:
     """Keep one receive posted, for as long as `post` gives one and `take` returns true."""
 
@@ -44,7 +43,7 @@ def receive_each(
                 return
             if not finished.finished:
                 finished.label = label
-                engine.on_done(finished, resume)
+                core.on_done(finished, resume)
                 return
 
     resume(None)
@@ -63,13 +62,12 @@ class Station:
             with contextlib.suppress(NameInUse):
                 self._endpoint = sync.open(endpoint_name(self.port), connect_timeout=CONNECT_TIMEOUT)
                 break
-        self.engine: Engine = self._endpoint._engine
+        self.core: Core = core_of(self._endpoint)
         self.node = self._endpoint.address.partition("/")[0]
         self.nodes = dict.fromkeys((*OWN_HOSTS, self.node), self.node)  # by host
         self.listeners: dict[int, Callable[[Contact, int, int], None]] = {}  # by port
         self.lock = threading.Lock()
         self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-        self._bell = self.engine.bell
         self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         threading.Thread(target=self._do_chores, name="nodefabric dask", daemon=True).start()
 
@@ -77,7 +75,7 @@ class Station:
         """The node that a node name, a host name or an IP address stands for. Only the first call blocks."""
         if host not in self.nodes:
             try:
-                answer = request("locate", socket=self.engine.socket, timeout=LOCATE_TIMEOUT, host=host)
+                answer = request("locate", socket=self.core.socket, timeout=LOCATE_TIMEOUT, host=host)
             except FabricError as error:
                 raise OSError(
                     f"cannot tell which node {host!r} is; use a name that `fabricctl status` shows"
@@ -91,28 +89,21 @@ class Station:
         return node
 
     def send(self, contact: Contact, data: object, tag: int, context: int) -> Request:
-        if contact.discard is not None:
-            contact.discard.seen = True  # the comms that lost messages have been closed, and this is another
-        send = self.engine.send(contact, data, tag, context)
-        self.engine.on_done(send, _forget_error)
+        self.core.take_discard(contact)  # the comms that lost messages have been closed, and this is another
+        send = self.core.send(contact, data, tag, context)
+        self.core.on_done(send, _forget_error)
         return send
 
     def attend(self) -> None:
         """Have the running loop make progress."""
         loop = asyncio.get_running_loop()
-        if loop not in self._loops and self.engine.failure is None:
+        if loop not in self._loops and self.core.failure is None:
             self._loops.add(loop)
-            loop.add_reader(self._bell, self._answer_bell)
-            self._answer_bell()
-
-    def _answer_bell(self) -> None:
-        hush_bell(self._bell)
-        self.engine.poll()
-        if not self.engine.listen(True):
-            asyncio.get_running_loop().call_soon(self._answer_bell)
+            loop.add_reader(self.core.bell, answer_bell, self.core, lambda: True)
+            answer_bell(self.core, lambda: True)
 
     def defer(self, chore: Callable[[], object]) -> None:
-        """Safe in a finalizer, which may run even inside the engine, or after its loop has closed."""
+        """Safe in a finalizer, which may run even inside the core, or after its loop has closed."""
         self._chores.put(chore)
 
     def _do_chores(self) -> None:
@@ -134,7 +125,7 @@ class _Stations:
     def get(self) -> Station:
         socket = os.environ.get("FABRIC_SOCKET", "")
         with self._lock:
-            if socket not in self._open or self._open[socket].engine.failure is not None:
+            if socket not in self._open or self._open[socket].core.failure is not None:
                 self._open[socket] = Station()
             return self._open[socket]
 

@@ -10,13 +10,12 @@ from typing import Any, Final
 from torch import Tensor
 from torch.distributed import DistBackendError, ProcessGroup, ReduceOp, Store
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.requests import Request
 from nodefabric import FabricError
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Post, Schedule
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
+from nodefabric._core import Contact, Request
 from nodefabric.torch import _plans as plans
 from nodefabric.torch._meeting import meet
 from nodefabric.torch._runtime import Runtime
@@ -67,14 +66,14 @@ class FabricGroup(ProcessGroup):
         try:
             runtime = self._runtime = Runtime.acquire(rank)
             try:
-                addresses, context = meet(runtime.engine, runtime.address, store, rank, size, self._timeout)
+                addresses, context = meet(runtime.core, runtime.address, store, rank, size, self._timeout)
             except BaseException:
                 runtime.release()
                 raise
         except FabricError as error:
             raise DistBackendError(f"cannot form the group: {error}") from error
-        contacts = [runtime.engine.contact(address) for address in addresses]
-        self._team = Team(runtime.engine, contacts, rank, context, "a torch group")
+        contacts = [runtime.core.contact(address) for address in addresses]
+        self._team = Team(runtime.core, contacts, rank, context, "a torch group")
         self._ranks = {contact: rank for rank, contact in enumerate(contacts)}
 
     # What torch keeps in a C++ backend, which a group written in Python does not have.
@@ -125,7 +124,7 @@ class FabricGroup(ProcessGroup):
     def _track(self, work: FabricWork) -> FabricWork:
         if not work.request.finished:
             self._pending[work.request] = work
-            self._runtime.engine.on_done(work.request, self._pending.pop)
+            self._runtime.core.on_done(work.request, self._pending.pop)
         return work
 
     def _collective(
@@ -230,7 +229,7 @@ class FabricGroup(ProcessGroup):
         contact, data = self._peer(rank, tag), source(_only(tensors))
         label = f"the send to rank {rank} with tag {tag} on {self._team.name}"
         try:
-            request = self._runtime.engine.send(contact, data, tag, self._team.context + 2)
+            request = self._runtime.core.send(contact, data, tag, self._team.context + 2)
         except FabricError as error:
             raise failure(label, error) from error
         request.label = label
@@ -247,9 +246,7 @@ class FabricGroup(ProcessGroup):
         outputs = Outputs()
         label = f"the receive from {whom} with tag {tag} on {self._team.name}"
         try:
-            request = self._runtime.engine.receive(
-                contact, tag, self._team.context + 2, outputs.target(tensor)
-            )
+            request = self._runtime.core.receive(contact, tag, self._team.context + 2, outputs.target(tensor))
         except FabricError as error:
             raise failure(label, error) from error
         request.label = label

@@ -13,9 +13,7 @@ from typing import Final, NamedTuple
 
 from torch.distributed import DistBackendError, Store
 
-from fabric_core.client.requests import Request
-from fabric_core.matching import ANY
-from nodefabric._engine import Engine
+from nodefabric._core import ANY, Core, Request
 
 KEY: Final = "nodefabric"
 FIRST_LOOK: Final = 0.01  # seconds between looks at the store, doubling
@@ -28,30 +26,30 @@ class Roster(NamedTuple):
     context: int  # the first of three that the group may use; the meeting itself takes the one before
 
 
-def meet(engine: Engine, address: str, store: Store, rank: int, size: int, timeout: float) -> Roster:
+def meet(core: Core, address: str, store: Store, rank: int, size: int, timeout: float) -> Roster:
     if rank:
-        return _report(engine, store, rank, timeout)
+        return _report(core, store, rank, timeout)
     # Above the contexts of the SDK, below those of MPI, and never that of an earlier group.
     context = 1 << 61 | secrets.randbits(59) << 2
     store.set(KEY, f"{address} {context}")
     try:
-        addresses = [address, *_hear_from_all(engine, context, size, timeout)]
+        addresses = [address, *_hear_from_all(core, context, size, timeout)]
     finally:
         store.set(KEY, "")
     roster = " ".join(addresses).encode()
-    for send in [engine.send(engine.contact(other), roster, 0, context) for other in addresses[1:]]:
-        if not engine.wait(send, timeout) or send.error is not None:
+    for send in [core.send(core.contact(other), roster, 0, context) for other in addresses[1:]]:
+        if not core.wait(send, timeout) or send.error is not None:
             raise DistBackendError(f"cannot form the group: {send.error or send.describe() + ' timed out'}")
     return Roster(addresses, context + 1)
 
 
-def _hear_from_all(engine: Engine, context: int, size: int, timeout: float) -> list[str]:
+def _hear_from_all(core: Core, context: int, size: int, timeout: float) -> list[str]:
     deadline = monotonic() + timeout
     heard: dict[int, str] = {}
     while len(heard) < size - 1:
-        report = engine.receive(None, ANY, context)
+        report = core.receive(None, ANY, context)
         report.label = "the ranks of a new torch group"
-        if not engine.wait(report, max(deadline - monotonic(), 0.0)) and engine.cancel(report):
+        if not core.wait(report, max(deadline - monotonic(), 0.0)) and core.cancel(report):
             missing = [str(rank) for rank in range(1, size) if rank not in heard]
             named = ", ".join(missing[:MOST_NAMED]) + ", ..." * (len(missing) > MOST_NAMED)
             raise DistBackendError(
@@ -64,7 +62,7 @@ def _hear_from_all(engine: Engine, context: int, size: int, timeout: float) -> l
     return [heard[rank] for rank in range(1, size)]
 
 
-def _report(engine: Engine, store: Store, rank: int, timeout: float) -> Roster:
+def _report(core: Core, store: Store, rank: int, timeout: float) -> Roster:
     deadline = monotonic() + timeout
     pause = FIRST_LOOK
     notice = b""
@@ -73,27 +71,27 @@ def _report(engine: Engine, store: Store, rank: int, timeout: float) -> Roster:
     try:
         while monotonic() < deadline:
             if (latest := store.get(KEY)) and latest != notice:
-                _cancel(engine, pending)
+                _cancel(core, pending)
                 notice, pause = latest, FIRST_LOOK
-                root, context = engine.contact(notice.split()[0].decode()), int(notice.split()[1])
-                pending = [engine.send(root, b"", rank, context), engine.receive(root, 0, context)]
+                root, context = core.contact(notice.split()[0].decode()), int(notice.split()[1])
+                pending = [core.send(root, b"", rank, context), core.receive(root, 0, context)]
             if not pending:
                 sleep(pause)
-            elif engine.wait(answer := pending[-1], pause):
+            elif core.wait(answer := pending[-1], pause):
                 if answer.error is None:
                     return Roster(str(answer.data, "ascii").split(), answer.context + 1)
-                engine.check()
+                core.check()
                 failure = answer.error  # perhaps of an earlier run's rank 0
-                _cancel(engine, pending)
+                _cancel(core, pending)
             pause = min(2 * pause, LAST_LOOK)
     finally:
-        _cancel(engine, pending)
+        _cancel(core, pending)
     raise DistBackendError(
         f"cannot form the group: no answer from its rank 0 in {timeout:g} s. "
         f"{failure or 'Has every rank started, and does `fabricctl status` show their nodes?'}"
     ) from failure
 
 
-def _cancel(engine: Engine, requests: list[Request]) -> None:
+def _cancel(core: Core, requests: list[Request]) -> None:
     while requests:
-        engine.abandon(requests.pop())
+        core.abandon(requests.pop())

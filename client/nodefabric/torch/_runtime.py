@@ -13,10 +13,10 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import ClassVar, Final, Protocol
 
-from fabric_core.client.requests import Request
 from fabric_core.native.memory import Memory, allocate, borrow
 from nodefabric import FabricError, sync
-from nodefabric._engine import Engine
+from nodefabric._core import Core, Request
+from nodefabric._endpoint import core_of
 
 TICK: Final = 0.1  # seconds between looks for overdue work
 CLOSE_TIMEOUT: Final = 10.0
@@ -38,20 +38,20 @@ class Runtime:
     def __init__(self, rank: int) -> None:
         self._endpoint = sync.open(f"torch-{rank}-{secrets.token_hex(4)}")
         self.address = self._endpoint.address
-        self.engine: Engine = self._endpoint._engine
+        self.core: Core = core_of(self._endpoint)
         self._groups = 0
         self._handed: SimpleQueue[Driven | None] = SimpleQueue()
         self._driver = threading.Thread(target=self._drive, name="nodefabric torch", daemon=True)
         self._driver.start()
         # A future's callback may start a collective and wait for it, as PowerSGD does. So callbacks run
-        # neither inside the engine nor on the driver, and a blocked one holds up no other.
+        # neither inside the core nor on the driver, and a blocked one holds up no other.
         self._callers = ThreadPoolExecutor(MOST_CALLBACKS, "nodefabric torch futures")
         atexit.register(self._close)
 
     @classmethod
     def acquire(cls, rank: int) -> Runtime:
         with cls._lock:
-            if cls._current is None or cls._current.engine.failure is not None:
+            if cls._current is None or cls._current.core.failure is not None:
                 cls._current = cls(rank)
             cls._current._groups += 1
             return cls._current
@@ -64,7 +64,7 @@ class Runtime:
 
     def _close(self) -> None:
         atexit.unregister(self._close)
-        if self.engine.inherited:
+        if self.core.inherited:
             return
         self._handed.put(None)
         self._endpoint._close(True, CLOSE_TIMEOUT)
@@ -79,7 +79,7 @@ class Runtime:
             return allocate(size)
 
     def drive(self, work: Driven) -> None:
-        """Keep the engine turning until `work` has finished, and fail it when its time is up."""
+        """Keep the core turning until `work` has finished, and fail it when its time is up."""
         self._handed.put(work)
 
     def _drive(self) -> None:
@@ -87,7 +87,7 @@ class Runtime:
         next_look = 0.0
         while self._take_on(works):
             # A wait for one request advances them all.
-            if self.engine.wait(works[0].request, TICK):
+            if self.core.wait(works[0].request, TICK):
                 works.popleft()
             if (now := monotonic()) >= next_look:
                 next_look = now + TICK

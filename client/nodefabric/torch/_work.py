@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.distributed import DistBackendError, Work
 from torch.futures import Future
 
-from fabric_core.client.contacts import Contact
-from fabric_core.client.requests import Request
 from nodefabric._collectives.team import Run
+from nodefabric._core import Contact, Request
 from nodefabric.torch._runtime import Runtime
 from nodefabric.torch._tensors import Outputs
 
@@ -57,7 +56,7 @@ class FabricWork(Work):
 
     def give_up(self, reason: BaseException) -> None:
         self._reason = reason
-        self._runtime.engine.abandon(self.request)
+        self._runtime.core.abandon(self.request)
 
     def _settle(self) -> BaseException | None:
         """The error of a finished operation. If it has none, the outputs are now in place."""
@@ -68,20 +67,20 @@ class FabricWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """An operation outlives a `timeout` given here, and can be waited for again."""
-        engine, limit = self._runtime.engine, seconds(timeout)
+        core, limit = self._runtime.core, seconds(timeout)
         if limit is not None:
-            if not engine.wait(self.request, limit):
+            if not core.wait(self.request, limit):
                 raise DistBackendError(f"the wait for {self.request.label} timed out after {limit:g} s")
         elif not self.request.finished:
             self._deadline = self._deadline or monotonic() + self._timeout
             while not self.expire(monotonic()):
-                engine.wait(self.request, max(self._deadline - monotonic(), 0.0))
+                core.wait(self.request, max(self._deadline - monotonic(), 0.0))
         self.result()
         return True
 
     def is_completed(self) -> bool:
         if not self.request.finished:
-            self._runtime.engine.poll()
+            self._runtime.core.poll()
         if not self.request.finished:
             return False
         self._settle()
@@ -113,7 +112,7 @@ class FabricWork(Work):
             if self.request.finished:
                 announce()
             else:
-                self._runtime.engine.on_done(self.request, lambda _: self._runtime.call(announce))
+                self._runtime.core.on_done(self.request, lambda _: self._runtime.call(announce))
                 self.drive()
         return self._future
 
@@ -127,6 +126,7 @@ class Collective(FabricWork):
 
     def give_up(self, reason: BaseException) -> None:
         self._run.abandon(reason)
+        self._runtime.core.wait(self.request)
 
 
 class Receive(FabricWork):
