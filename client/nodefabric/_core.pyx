@@ -27,7 +27,6 @@ cdef extern from "spin.h":
 
 ANY = -1
 SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM = range(NF_CUSTOM + 1)
-DISCARDED = "{}, and messages already sent to it may not have arrived"
 STARVED = "there is no memory for a message that has arrived; it waits in the ring"
 
 
@@ -54,6 +53,12 @@ cpdef int64_t deadline_after(object timeout) except -1:
 
 cdef str _text(const char* text):
     return "" if text == NULL else text.decode("utf-8", "replace")
+
+
+cdef str _discarded(str reason):
+    """A daemon counts what its client had received. A node that is lost takes its last receipts with it."""
+    fate = "may not have arrived" if reason.startswith('node "') else "were discarded"
+    return f"{reason}, and messages already sent to it {fate}"
 
 
 @cython.final
@@ -168,7 +173,7 @@ cdef class Request:
         if self.c.status == NF_OK:
             return self.core._unseen_failure()
         if self.c.status == NF_LOST or self.c.status == NF_DISCARDED:
-            return self.contact.lost(reason if self.c.status == NF_LOST else DISCARDED.format(reason))
+            return self.contact.lost(reason if self.c.status == NF_LOST else _discarded(reason))
         if self.c.status == NF_LIMIT:
             return LimitExceeded(reason)
         if self.c.status == NF_FAILED:
@@ -267,7 +272,7 @@ cdef class Core:
     def take_discard(self, Contact contact):
         cdef nf_contact* known = NULL if contact is None else contact.c
         cdef const char* reason = nf_take_discard(self._own(), &known)
-        return None if reason == NULL else self._known(known).lost(DISCARDED.format(_text(reason)))
+        return None if reason == NULL else self._known(known).lost(_discarded(_text(reason)))
 
     def _unseen_failure(self):
         """The oldest send error that the program has not seen. It stands for all to the same address."""

@@ -15,11 +15,12 @@ PAYLOAD = bytes(range(251)) * 300
 class Honest:
     """A correct client. If the node accuses it, or it raises, the bad input has spread."""
 
-    def __init__(self, node, name):
+    def __init__(self, node, name, patience=SECOND):
         self.mailbox = node.open(UID, 1, name, zeroed(1 * MIB))
         self.region = self.mailbox.regions[1] = zeroed(REGION)
+        self.clock = zeroed(8)
         welcome = {"node": node.name, "eager_limit": self.mailbox.eager_limit, "spin_us": 0}
-        self.core = Core(self.mailbox.arena, welcome, SECOND, clock=zeroed(8))
+        self.core = Core(self.mailbox.arena, welcome, patience, clock=self.clock)
         self.core.set_region(1, self.region)
 
     def start(self, kind, address, memory=None, context=0):
@@ -42,9 +43,9 @@ class Honest:
 
 
 class Bench:
-    def __init__(self):
+    def __init__(self, patience=SECOND):
         self.node = Node("a", 1, Settings(eager_limit=4 * KIB))
-        self.victim = Honest(self.node, "victim")
+        self.victim = Honest(self.node, "victim", patience)
         self.bystander = Honest(self.node, "bystander")
 
     def run(self, passes=1):
@@ -57,6 +58,7 @@ class Bench:
                 node.tick()
             node.flush()
             for client in (self.victim, self.bystander):
+                client.clock.put(0, node.agenda.now)
                 client.core.poll()
 
     def check_unharmed(self):

@@ -3,9 +3,9 @@ from random import Random
 import pytest
 
 from fabric_core.node.lives import MANY_PEERS
-from fabric_core.ring.records import BIND
 from fuzz.bench import Bench
 from fuzz.targets import TARGETS
+from nodefabric._core import RECEIVE
 
 
 @pytest.mark.slow
@@ -18,11 +18,9 @@ def test_bad_input_is_refused_and_harms_nobody_else(name):
 
 @pytest.mark.parametrize("patience", [0, 1])
 def test_naming_nodes_that_do_not_exist_takes_bounded_memory(patience):
-    bench = Bench()
-    writer = bench.victim.session.desk.writer
+    bench = Bench(patience)
     for number in range(2 * MANY_PEERS):
-        writer.start(BIND, 0, 0).size = patience
-        writer.put_text(f"nowhere{number}/name")
+        bench.victim.start(RECEIVE, f"nowhere{number}/name")
     bench.run(12)
     assert len(bench.node.peers) == MANY_PEERS
     bench.check_unharmed()

@@ -12,7 +12,7 @@ from nodefabric._job import Place, gather_addresses
 
 def gather(node, place, timeout=30):
     with nodefabric.sync.open(place.name, socket=node.socket, connect_timeout=timeout) as endpoint:
-        return gather_addresses(endpoint._engine, place, timeout)
+        return gather_addresses(endpoint._core, place, timeout)
 
 
 def test_a_job_can_join_again_and_again(shared_nodes):

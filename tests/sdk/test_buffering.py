@@ -14,6 +14,7 @@ from fabric_core.limits import MAX_REQUESTS
 from harness.daemons import until
 from harness.programs import Program
 from nodefabric import sync
+from nodefabric._endpoint import core_of
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -24,8 +25,8 @@ def flood(sender, to, size):
     while True:
         request = sender.isend(to, data, count)
         if not request.done():
-            sender._engine.synchronise()
-            until(lambda r=request: r.done() or r._request.message > 0)
+            core_of(sender).synchronise()
+            until(lambda r=request: r.done() or r._request.inspect()["held_back"])
             if not request.done():
                 return request, count
         count += 1
