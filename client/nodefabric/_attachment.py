@@ -105,7 +105,7 @@ class Attachment:
             if "question" not in message:
                 self._replies.put(message)
             elif message["question"] == "why":
-                from nodefabric._describing import describe
+                from nodefabric._waits import describe
 
                 self._send({"op": "testify", "testimony": describe(self.core)})
 

@@ -10,7 +10,7 @@ from typing import Final
 import msgspec
 
 from fabric_core.control import Body
-from fabric_core.testimony import MAX_GROUPS, MAX_LABEL, Kind, Queued, Testimony, Wait
+from fabric_core.waits import MAX_GROUPS, MAX_LABEL, Kind, Queued, Wait, WaitReport
 from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH, Core
 
 KINDS: Final[dict[int, Kind]] = {
@@ -49,7 +49,7 @@ def describe(core: Core) -> Body:
         else:
             omitted += 1
     groups = islice(Counter(core.unexpected()).items(), MAX_GROUPS)
-    testimony = Testimony(
+    report = WaitReport(
         list(waits.values()),
         [Queued(*envelope, count) for envelope, count in groups],
         omitted,
@@ -58,5 +58,5 @@ def describe(core: Core) -> Body:
         core.ranks[0].address.partition("/")[2].rpartition(".")[0] if core.ranks else "",
         len(core.ranks),
     )
-    body: Body = msgspec.to_builtins(testimony)
+    body: Body = msgspec.to_builtins(report)
     return body
