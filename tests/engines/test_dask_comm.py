@@ -99,8 +99,8 @@ def far_process(shared_nodes):
 
 def leftovers(node):
     with on(node):
-        engine = get_station().engine
-    requests = [each for each in engine.pending() if each.label != "watch for new Dask comms"]
+        core = get_station().core
+    requests = [each for each in core.pending() if each.label != "watch for new Dask comms"]
     return requests + list(engine.session.receiver.unexpected.entries())
 
 
