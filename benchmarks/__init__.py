@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "benchmarks" / "programs"
 
 # Daemons and namespaces are set up by the tests' harness.
 sys.path.append(str(ROOT / "tests"))

@@ -5,7 +5,9 @@ import importlib
 import json
 import os
 import platform
+import re
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -21,9 +23,20 @@ def describe(name: str) -> str:
     return docstring.partition("\n")[0]
 
 
+def describe_machine() -> str:
+    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    # A virtual machine may give only the brand as its name, and Arm gives no name.
+    model = [f"{key} {cpu[key]}" for key in ("cpu family", "model", "CPU part") if key in cpu]
+    return (
+        f"{cpu.get('model name', platform.machine())} ({', '.join(model)}), "
+        f"{len(os.sched_getaffinity(0))} cores, {platform.platform()}, Python {platform.python_version()}"
+    )
+
+
 def take(name: str, report: Report) -> bool:
     """Take one measurement. False means that it broke or missed a goal."""
     print(f"{name}: {describe(name)}", flush=True)
+    began = time.monotonic()
     try:
         importlib.import_module(f"benchmarks.{name}").run(report)
     except Unavailable as reason:
@@ -31,6 +44,7 @@ def take(name: str, report: Report) -> bool:
     except Exception:
         traceback.print_exc()
         return False
+    print(f"  took {time.monotonic() - began:.0f} s")
     return all(figure.met is not False for figure in report.figures)
 
 
@@ -43,11 +57,9 @@ def main(names: tuple[str, ...], only_list: bool, json_file: Path | None, plots:
     """Measure nodefabric beside its peers. Exits with 1 if a goal is missed or a measurement breaks."""
     if only_list:
         for name in MEASUREMENTS:
-            print(f"{name:<14} {describe(name)}")
+            print(f"{name:<16} {describe(name)}")
         return
-    machine = (
-        f"{len(os.sched_getaffinity(0))} cores, {platform.platform()}, Python {platform.python_version()}"
-    )
+    machine = describe_machine()
     print(machine)
     reports = {name: Report() for name in names or MEASUREMENTS}
     failed = [name for name, report in reports.items() if not take(name, report)]

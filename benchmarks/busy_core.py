@@ -6,9 +6,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks.kit import pairs
-from benchmarks.kit.pairs import LATENCY, compare
+from benchmarks.kit import open_mpi, pairs
+from benchmarks.kit.pairs import LATENCY
 from benchmarks.kit.report import Report
+from benchmarks.kit.testbed import cores
 
 
 @contextlib.contextmanager
@@ -22,16 +23,14 @@ def spinner(core: int) -> Iterator[None]:
 
 
 def run(report: Report) -> None:
-    first, second = pairs.cores()
+    first, second = cores()
     with pairs.nodes("a", "b") as (a, b), spinner(first), spinner(second):
         contenders = {
             "ours": (lambda: pairs.fabric(a, b), [LATENCY]),
             "Open MPI ob1": (lambda: pairs.mpi("ob1"), [LATENCY]),
-            "Open MPI, yielding": (lambda: pairs.mpi("ob1", "--mca", "mpi_yield_when_idle", "1"), [LATENCY]),
+            "Open MPI, yielding": (lambda: pairs.mpi("ob1", *open_mpi.yielding(True)), [LATENCY]),
             "pyzmq": (lambda: pairs.zmq("zmq"), [LATENCY]),
         }
         # The mean, because the cost is in the few messages that wait out a time slice.
-        times = pairs.race(contenders, seconds=0.5, statistic="mean")[LATENCY]
-    ours = times.pop("ours")
-    for peer in times.items():
-        compare(report, "8 B latency", LATENCY, ours, peer)
+        times = pairs.race(contenders, rounds=3, seconds=0.5, statistic="mean")[LATENCY]
+    report.compare("8 B latency", LATENCY.unit, times.pop("ours"), times)

@@ -1,7 +1,7 @@
 """Latency, rate and bandwidth over loopback TCP, beside Open MPI and UCX. Each node has one core."""
 
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
 
 PEERS = ("Open MPI ob1", "Open MPI on UCX")
@@ -18,14 +18,14 @@ def run(report: Report) -> None:
                 PEERS[1]: (lambda: pairs.mpi("ucx"), works),
                 "floor": (pairs.forwarder, [LATENCY]),
             },
-            repeats=9,
+            rounds=7,
         )
     for what, work, face, goal in (
-        ("8 B latency", LATENCY, "blocking", {"at_most": 1.6}),
+        ("8 B latency", LATENCY, "blocking", {"at_most": 1.5}),
         ("8 B latency of a bare forwarder in C", LATENCY, "floor", {}),
-        ("8 B message rate", RATE, "blocking", {"at_least": 5}),
-        ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.6}),
-        ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.0}),
+        ("8 B message rate", RATE, "blocking", {"at_least": 7}),
+        ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.8}),
+        ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.1}),
     ):
-        better = min(PEERS, key=times[work].__getitem__)
-        compare(report, what, work, times[work][face], (better, times[work][better]), **goal)
+        peers = {name: times[work][name] for name in PEERS}
+        report.compare(what, work.unit, times[work][face], peers, **goal)

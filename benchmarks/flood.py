@@ -1,21 +1,17 @@
 """A sender floods a receiver that never receives: what the daemons grow by, and what bystanders feel."""
 
 import contextlib
-import statistics
 
 import psutil
 
 import nodefabric.sync
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import BANDWIDTH, LATENCY, compare
-from benchmarks.kit.report import Report, size_text
-from fabric_core.config import Config
-from fabric_core.limits import KIB, MIB
-from fabric_core.node.credits import MAX_GRANT
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY
+from benchmarks.kit.report import KIB, MIB, Report, Rounds, size_text
 from harness.daemons import Daemon
 
 FLOODS = ((200_000, 8), (200_000, 64 * KIB), (1_000_000, 64 * KIB))  # how many messages, and their size
-ALLOWED = Config().arena_size + MAX_GRANT
+ALLOWED = (64 + 4) * MIB  # the default arena_size, and a receiver's credit for one node
 
 
 def resident(*daemons: Daemon) -> int:
@@ -25,10 +21,8 @@ def resident(*daemons: Daemon) -> int:
 def flood(report: Report, count: int, size: int) -> None:
     with pairs.nodes("a", "b") as (a, b), pairs.fabric(a, b) as bystanders:
 
-        def times() -> list[float]:
-            return [
-                statistics.median(bystanders.time(work) for _ in range(3)) for work in (LATENCY, BANDWIDTH)
-            ]
+        def times() -> list[Rounds]:
+            return [[bystanders.time(work) for _ in range(3)] for work in (LATENCY, BANDWIDTH)]
 
         calm, before = times(), resident(a, b)
         with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=b.socket) as deaf:
@@ -43,10 +37,9 @@ def flood(report: Report, count: int, size: int) -> None:
     report.figure(
         f"{what}: daemons grow by", grown / MIB, "MiB", peer=("arena and credit", ALLOWED / MIB), at_most=1
     )
-    compare(report, f"{what}: bystanders' latency", LATENCY, flooded[0], ("before", calm[0]), at_most=1.2)
-    compare(
-        report, f"{what}: bystanders' bandwidth", BANDWIDTH, flooded[1], ("before", calm[1]), at_least=0.8
-    )
+    what += ": bystanders'"
+    report.compare(f"{what} latency", LATENCY.unit, flooded[0], {"before": calm[0]}, at_most=1.2)
+    report.compare(f"{what} bandwidth", BANDWIDTH.unit, flooded[1], {"before": calm[1]}, at_least=0.8)
 
 
 def run(report: Report) -> None:

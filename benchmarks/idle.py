@@ -1,7 +1,6 @@
 """What doing nothing costs: CPU of a daemon and of a waiting client, and 96 idle clients."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator
 
@@ -9,9 +8,8 @@ import psutil
 
 import nodefabric.sync
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import LATENCY, RATE, compare
-from benchmarks.kit.report import Report
-from fabric_core.limits import KIB
+from benchmarks.kit.pairs import LATENCY, RATE
+from benchmarks.kit.report import KIB, Report
 from harness.daemons import Daemon
 
 CLIENTS = 96
@@ -58,10 +56,9 @@ def measure_slowdown(report: Report, a: Daemon, b: Daemon) -> None:
     for index, (what, work, goal) in enumerate(
         [("8 B latency", LATENCY, {"at_most": 1.2}), ("8 B message rate", RATE, {"at_least": 1 / 1.2})]
     ):
-        without, among = (statistics.median(times[index] for times in run) for run in (alone, crowded))
-        compare(
-            report, f"{what} among {CLIENTS} idle clients a node", work, among, ("alone", without), **goal
-        )
+        without, among = ([times[index] for times in run] for run in (alone, crowded))
+        what += f" among {CLIENTS} idle clients a node"
+        report.compare(what, work.unit, among, {"alone": without}, **goal)
 
 
 def run(report: Report) -> None:

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from benchmarks import ROOT
+from benchmarks import PROGRAMS
 from benchmarks.kit import open_mpi
 from benchmarks.kit.report import Report
 from benchmarks.kit.testbed import MBIT, testbed
@@ -59,8 +59,8 @@ def ours(bed: Testbed, a: Daemon, b: Daemon) -> list[float]:
 def theirs(transport: str) -> list[float]:
     with testbed() as bed:
         rails = [bed.add_rail("a", "b", mbit=SPEED) for _ in range(RAILS)]
-        mpirun = open_mpi.across(bed, transport, rails, bed.add_rail("a", "b"))
-        program = [open_mpi.python(), str(ROOT / "benchmarks" / "programs" / "mpi_stream.py"), str(SIZE)]
+        mpirun = open_mpi.across(bed, 2, transport, control=bed.add_rail("a", "b"))
+        program = [open_mpi.python(), str(PROGRAMS / "mpi_stream.py"), str(SIZE)]
         log = bed.folder / "arrivals"
         with log.open("w") as output, subprocess.Popen(mpirun + program, stdout=output) as job:
             try:

@@ -21,6 +21,5 @@ def run(report: Report) -> None:
         for work in (RATE, Work(1 << 20, 4)):
             times = {count: seconds_a_message(started[:count], work) for count in COUNTS}
             for count, time in times.items():
-                pairs.compare(
-                    report, f"{size_text(work.size)}, pairs: {count}", work, time, ("one pair", times[1])
-                )
+                what = f"{size_text(work.size)}, pairs: {count}"
+                report.compare(what, work.unit, [time], {"one pair": [times[1]]})

@@ -1,7 +1,7 @@
 """The asyncio and blocking SDKs over loopback TCP, beside pyzmq. Each node has one core."""
 
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
 
 
@@ -13,8 +13,7 @@ def run(report: Report) -> None:
                 "pyzmq on asyncio": (lambda: pairs.zmq("zmq-asyncio"), [LATENCY, RATE]),
                 "blocking": (lambda: pairs.fabric(a, b), [LATENCY, RATE, BANDWIDTH]),
                 "pyzmq": (lambda: pairs.zmq("zmq"), [LATENCY, RATE, BANDWIDTH]),
-            },
-            repeats=5,
+            }
         )
     for what, work, face, peer, goal in (
         ("8 B latency", LATENCY, "asyncio", "pyzmq on asyncio", {"at_most": 0.3}),
@@ -23,4 +22,4 @@ def run(report: Report) -> None:
         ("8 B message rate", RATE, "blocking", "pyzmq", {}),
         ("1 MiB bandwidth", BANDWIDTH, "blocking", "pyzmq", {}),
     ):
-        compare(report, f"{what}, {face}", work, times[work][face], (peer, times[work][peer]), **goal)
+        report.compare(f"{what}, {face}", work.unit, times[work][face], {peer: times[work][peer]}, **goal)

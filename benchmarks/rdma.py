@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import ROOT
-from benchmarks.kit.pairs import LATENCY, Work, express, fabric
+from benchmarks.kit.pairs import LATENCY, Work, fabric
 from benchmarks.kit.report import Report, Unavailable
 from harness.rdma import SIDES, Site, await_links, counting, rails, share, until, verbs_rails
 
@@ -56,9 +56,14 @@ def measure(kind: str, folder: Path) -> Iterator[Row]:
             raise RuntimeError(f"other links than {kind} carried the messages: {carried}")
         gids = [rails(daemon)[f"{kind}0"]["gid_index"] for daemon in (a, b)]
     typical = perftest("ib_send_lat", gids, "-c", kind.upper(), "-s", "8", "-n", "500")[4]
-    yield f"{kind}: 8-byte latency", *express(LATENCY, latency), ("ib_send_lat", typical)
+    yield f"{kind}: 8-byte latency", latency * 1e6, "µs", ("ib_send_lat", typical)
     gigabits = perftest("ib_read_bw", gids, "-s", str(BULK.size), "-n", "30", "-t", "4", "--report_gbits")[3]
-    yield f"{kind}: 1 MiB bandwidth from alloc()", *express(BULK, bandwidth), ("ib_read_bw", gigabits * 125)
+    yield (
+        f"{kind}: 1 MiB bandwidth from alloc()",
+        BULK.size / bandwidth / 1e6,
+        "MB/s",
+        ("ib_read_bw", gigabits * 125),
+    )
 
 
 def measure_both() -> Iterator[Row]:

@@ -1,10 +1,10 @@
 """Two programs on one node, a core each, beside Open MPI's shared memory."""
 
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
 
-PEER = "Open MPI shared memory"
+PEERS = ("Open MPI", "Open MPI on UCX")
 
 
 def run(report: Report) -> None:
@@ -13,8 +13,9 @@ def run(report: Report) -> None:
         times = pairs.race(
             {
                 "blocking": (lambda: pairs.fabric(a, a), works),
+                PEERS[0]: (lambda: pairs.mpi("default"), works),
                 "alloc": (lambda: pairs.fabric(a, a, "alloc"), [BANDWIDTH]),
-                PEER: (lambda: pairs.mpi("sm"), works),
+                PEERS[1]: (lambda: pairs.mpi("ucx-sm"), works),
             }
         )
     for what, work, face in (
@@ -23,4 +24,4 @@ def run(report: Report) -> None:
         ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking"),
         ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc"),
     ):
-        compare(report, what, work, times[work][face], (PEER, times[work][PEER]))
+        report.compare(what, work.unit, times[work][face], {name: times[work][name] for name in PEERS})

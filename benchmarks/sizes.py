@@ -1,6 +1,7 @@
 """Bandwidth from 1 KiB to 64 MiB beside Open MPI, and the worst fall from one size to the next."""
 
 import itertools
+from statistics import median
 
 from benchmarks.kit import pairs
 from benchmarks.kit.pairs import Work
@@ -18,13 +19,13 @@ def run(report: Report) -> None:
             f"{OURS}, alloc()": (lambda: pairs.fabric(a, b, "alloc"), WORKS),
             PEER: (lambda: pairs.mpi("ob1"), WORKS),
         }
-        times = pairs.race(contenders, repeats=7, seconds=0.06)
+        times = pairs.race(contenders, rounds=5, seconds=0.06)
     lines = {
-        name: [(work.size, pairs.express(work, times[work][name])[0]) for work in WORKS]
+        name: [(work.size, work.unit.of_seconds(median(times[work][name]))) for work in WORKS]
         for name in contenders
     }
     for work in WORKS:
-        pairs.compare(report, size_text(work.size), work, times[work][OURS], (PEER, times[work][PEER]))
+        report.compare(size_text(work.size), work.unit, times[work][OURS], {PEER: times[work][PEER]})
     for name in (OURS, f"{OURS}, alloc()"):
         before, after = min(itertools.pairwise(lines[name]), key=lambda step: step[1][1] / step[0][1])
         what = f"{name}: worst step, to {size_text(after[0])}"

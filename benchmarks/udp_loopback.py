@@ -1,7 +1,7 @@
 """Latency, rate and bandwidth over a loopback UDP rail, beside a TCP rail. Each node has one core."""
 
 from benchmarks.kit import pairs
-from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE, compare
+from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
 
 WORKS = {"8 B latency": LATENCY, "8 B message rate": RATE, "1 MiB bandwidth": BANDWIDTH}
@@ -12,7 +12,8 @@ def run(report: Report) -> None:
     with pairs.nodes("a", "b", kind="udp") as udp, pairs.nodes("c", "d", kind="tcp") as tcp:
         times = pairs.race(
             {"UDP": (lambda: pairs.fabric(*udp), works), "TCP": (lambda: pairs.fabric(*tcp), works)},
-            repeats=5,
+            rounds=7,
         )
     for what, work in WORKS.items():
-        compare(report, f"UDP, {what}", work, times[work]["UDP"], ("TCP", times[work]["TCP"]))
+        goal = {"at_most": 1.0} if work == LATENCY else {}
+        report.compare(f"UDP, {what}", work.unit, times[work].pop("UDP"), times[work], **goal)

@@ -4,22 +4,20 @@ import contextlib
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks import ROOT
-from benchmarks.kit.report import Unavailable
+from benchmarks import PROGRAMS
+from benchmarks.kit.testbed import testbed
 from harness.daemons import Daemon
 from harness.namespaces import Testbed
 
-PROGRAMS = ROOT / "benchmarks" / "programs"
 _ports = itertools.count(8786)
 
 
@@ -40,10 +38,9 @@ def start_nodes(bed: Testbed, **options: Any) -> list[Daemon]:
 
 
 @contextlib.contextmanager
-def testbed(**options: Any) -> Iterator[Testbed]:
-    if os.geteuid():
-        raise Unavailable("it needs root, to make network namespaces")
-    with tempfile.TemporaryDirectory() as folder, Testbed(Path(folder)) as bed:
+def two_nodes(**options: Any) -> Iterator[Testbed]:
+    """With a core each."""
+    with testbed(pinned=True) as bed:
         start_nodes(bed, **options)
         yield bed
 
@@ -89,6 +86,9 @@ class Jobs:
     def run(self, job: str, **arguments: object) -> Result:
         self.order(job, **arguments)
         return self.result()
+
+    def seconds(self, job: str, **arguments: object) -> float:
+        return self.run(job, **arguments).seconds
 
     def finish(self) -> None:
         """Let those that take orders end by themselves, which they must do cleanly."""
@@ -139,9 +139,3 @@ def ranks(bed: Testbed) -> Jobs:
     for number, node in enumerate("ab"):
         jobs.start(node, PROGRAMS / "torch_jobs.py", takes_orders=True, RANK=str(number), **place)
     return jobs
-
-
-def race(runs: Sequence[Any], rounds: int) -> list[float]:
-    """The median time of each callable. They take turns, after a round that warms them up."""
-    times = [[run().seconds for run in runs] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,12 +13,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import ROOT
+from benchmarks import PROGRAMS, ROOT
 from benchmarks.kit import open_mpi
-from benchmarks.kit.report import Report, Unavailable
+from benchmarks.kit.report import KIB, MIB, MICROSECONDS, Rounds, Unit, speed
+from benchmarks.kit.testbed import cores
 from harness.daemons import Cluster, Daemon
 
-PROGRAM = str(ROOT / "benchmarks" / "programs" / "pair.py")
+PROGRAM = str(PROGRAMS / "pair.py")
 _numbers = itertools.count()
 
 
@@ -27,16 +27,15 @@ class Work(NamedTuple):
     size: int
     window: int  # 0 is ping-pong
 
+    @property
+    def unit(self) -> Unit:
+        """That in which this kind of work is usually quoted."""
+        if not self.window:
+            return MICROSECONDS
+        return speed("M/s", 1e-6) if self.size < KIB else speed("MB/s", self.size / 1e6)
 
-LATENCY, RATE, BANDWIDTH = Work(8, 0), Work(8, 64), Work(1 << 20, 16)
 
-
-def cores() -> list[int]:
-    """A core for each of two nodes."""
-    allowed = sorted(os.sched_getaffinity(0))
-    if len(allowed) < 2:
-        raise Unavailable("it needs two cores")
-    return allowed[:2]
+LATENCY, RATE, BANDWIDTH = Work(8, 0), Work(8, 64), Work(MIB, 16)
 
 
 @contextlib.contextmanager
@@ -116,7 +115,7 @@ def forwarder() -> Pair:
     """A client and a daemon for each node, in C, that do nothing but pass a ping on."""
     program = ROOT / ".cache" / "forwarder"
     program.parent.mkdir(exist_ok=True)
-    subprocess.run(["cc", "-O2", "-o", program, Path(PROGRAM).with_name("forwarder.c")], check=True)
+    subprocess.run(["cc", "-O2", "-o", program, PROGRAMS / "forwarder.c"], check=True)
     return Pair([str(program), *map(str, cores())])
 
 
@@ -131,30 +130,13 @@ Contenders = Mapping[str, tuple[Callable[[], Pair], list[Work]]]
 
 
 def race(
-    contenders: Contenders, repeats: int = 3, seconds: float = 0.2, statistic: str = "median"
-) -> dict[Work, dict[str, float]]:
-    """Seconds a message, by work and contender. Repeats are interleaved, so that drift touches all alike."""
-    samples: dict[Work, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(repeats):
+    contenders: Contenders, rounds: int = 5, seconds: float = 0.2, statistic: str = "median"
+) -> dict[Work, dict[str, Rounds]]:
+    """Seconds a message, by work and contender. In each round every contender is started anew, in turn."""
+    times: dict[Work, dict[str, Rounds]] = defaultdict(lambda: defaultdict(list))
+    for _ in range(rounds):
         for name, (start, works) in contenders.items():
             with start() as pair:
                 for work in works:
-                    samples[work][name].append(pair.time(work, seconds, statistic))
-    return {
-        work: {name: statistics.median(times) for name, times in by_name.items()}
-        for work, by_name in samples.items()
-    }
-
-
-def express(work: Work, seconds: float) -> tuple[float, str]:
-    """A message's time, as its kind of work is usually quoted."""
-    if not work.window:
-        return seconds * 1e6, "µs"
-    return (1e-6 / seconds, "M/s") if work.size < 1024 else (work.size / seconds / 1e6, "MB/s")
-
-
-def compare(
-    report: Report, what: str, work: Work, ours: float, peer: tuple[str, float], **goal: float
-) -> None:
-    """Report our time for `work` beside a peer's."""
-    report.figure(what, *express(work, ours), peer=(peer[0], express(work, peer[1])[0]), **goal)
+                    times[work][name].append(pair.time(work, seconds, statistic))
+    return {work: dict(by_name) for work, by_name in times.items()}

@@ -1,11 +1,32 @@
 """Collects figures, each beside its peer and its goal, and prints them as they come."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
+
+KIB, MIB = 1 << 10, 1 << 20
+Rounds = list[float]  # a sample from each round
 
 
 class Unavailable(Exception):
     """A measurement cannot be taken on this machine. The message says what it needs."""
+
+
+class Unit(NamedTuple):
+    """How a time is quoted."""
+
+    name: str
+    of_seconds: Callable[[float], float]
+
+
+SECONDS = Unit("s", lambda seconds: seconds)
+MILLISECONDS = Unit("ms", lambda seconds: seconds * 1e3)
+MICROSECONDS = Unit("µs", lambda seconds: seconds * 1e6)
+
+
+def speed(name: str, amount: float) -> Unit:
+    return Unit(name, lambda seconds: amount / seconds)
 
 
 @dataclass(frozen=True)
@@ -15,12 +36,14 @@ class Figure:
     unit: str
     peer: str | None
     peer_value: float | None
+    ratios: Rounds
+    slower_peers: dict[str, float]
     at_most: float | None
     at_least: float | None
 
     @property
     def ratio(self) -> float | None:
-        return self.value / self.peer_value if self.peer_value else None
+        return median(self.ratios) if self.ratios else None
 
     @property
     def met(self) -> bool | None:
@@ -35,10 +58,13 @@ class Figure:
         return not (too_high or too_low)
 
     def __str__(self) -> str:
-        parts = [f"{self.what:<50} {_rounded(self.value):>8} {self.unit:<7}"]
+        parts = [f"{self.what:<56} {_rounded(self.value):>8} {self.unit:<7}"]
         if self.peer_value is not None:
-            ratio = "" if self.ratio is None else f"{self.ratio:.2f}x "
+            ratio = f"{self.ratio:.2f}x " if self.ratios else ""
+            if len(self.ratios) > 1:
+                ratio += f"[{min(self.ratios):.2f} to {max(self.ratios):.2f}] "
             parts.append(f"{ratio}{self.peer} ({_rounded(self.peer_value)})")
+        parts += [f"{name} ({_rounded(value)})" for name, value in self.slower_peers.items()]
         scale = f" {self.unit}" if self.peer is None else "x"
         for word, goal in (("at most", self.at_most), ("at least", self.at_least)):
             if goal is not None:
@@ -68,17 +94,39 @@ class Report:
     def figure(
         self,
         what: str,
-        value: float,
+        value: float | Rounds,
         unit: str,
         *,
-        peer: tuple[str, float] | None = None,
+        peer: tuple[str, float | Rounds] | None = None,
+        slower_peers: dict[str, float] | None = None,
         at_most: float | None = None,
         at_least: float | None = None,
     ) -> None:
-        """Record a figure. The goal bounds its ratio to `peer`, a (name, value), or else its value."""
-        name, peer_value = peer or (None, None)
-        self.figures.append(Figure(what, value, unit, name, peer_value, at_most, at_least))
-        print(f"  {self.figures[-1]}", flush=True)
+        """Record a figure. The goal bounds its ratio to `peer`, a (name, value), or else its value.
+
+        Of several rounds it gives the median. Their ratios are taken round by round, so that drift cancels.
+        """
+        ours, name, theirs, ratios = _rounds(value), None, None, []
+        if peer:
+            name, theirs = peer[0], median(_rounds(peer[1]))
+            ratios = [one / other for one, other in zip(ours, _rounds(peer[1]), strict=True) if other]
+        figure = Figure(what, median(ours), unit, name, theirs, ratios, slower_peers or {}, at_most, at_least)
+        self.figures.append(figure)
+        print(f"  {figure}", flush=True)
+
+    def compare(
+        self, what: str, unit: Unit, ours: Rounds, peers: Mapping[str, Rounds], **goal: float
+    ) -> None:
+        """Record our seconds beside those of the fastest peer."""
+        fastest, *slower = sorted(peers, key=lambda name: median(peers[name]))
+        self.figure(
+            what,
+            list(map(unit.of_seconds, ours)),
+            unit.name,
+            peer=(fastest, list(map(unit.of_seconds, peers[fastest]))),
+            slower_peers={name: unit.of_seconds(median(peers[name])) for name in slower},
+            **goal,
+        )
 
     def plot(
         self,
@@ -101,10 +149,14 @@ class Report:
 
 
 def size_text(size: float) -> str:
-    for unit, scale in (("MiB", 1 << 20), ("KiB", 1 << 10)):
+    for unit, scale in (("MiB", MIB), ("KiB", KIB)):
         if size >= scale:
             return f"{size / scale:g} {unit}"
     return f"{size:g} B"
+
+
+def _rounds(value: float | Rounds) -> Rounds:
+    return value if isinstance(value, list) else [value]
 
 
 def _rounded(value: float) -> str:

@@ -1,7 +1,9 @@
 """A rank that runs the jobs named on its input. Rank 0 prints each one's time and digest."""
 
+import functools
 import hashlib
 import json
+import os
 import sys
 import time
 
@@ -11,12 +13,22 @@ from torch import nn
 
 import nodefabric.torch  # noqa: F401
 
+FIRST_NIC = os.environ["GLOO_SOCKET_IFNAME"]
 
-def train(group, width, batch, steps):
+
+@functools.cache
+def group_of(backend, nics):
+    if backend == "fabric":
+        return dist.group.WORLD
+    os.environ["GLOO_SOCKET_IFNAME"] = nics or FIRST_NIC
+    return dist.new_group(backend=backend)
+
+
+def train(group, width, batch, steps, **options):
     """DistributedDataParallel on four square layers. The digest is of every rank's weights."""
     torch.manual_seed(dist.get_rank())
     layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.Tanh())]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group, **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(-2, steps):  # the buckets are laid out anew after the first step
         if not step:
@@ -44,10 +56,10 @@ def all_reduce(group, size, count):
 
 if __name__ == "__main__":
     dist.init_process_group("fabric")
-    groups = {"fabric": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
     for line in sys.stdin:
         job, arguments = json.loads(line)
-        result = globals()[job](groups[arguments.pop("backend")], **arguments)
+        group = group_of(arguments.pop("backend"), arguments.pop("nics", None))
+        result = globals()[job](group, **arguments)
         if dist.get_rank() == 0:
             print(json.dumps(result), flush=True)
     dist.destroy_process_group()
