@@ -1,7 +1,5 @@
 """What a daemon takes from its environment: its config, its name and the path of its socket."""
 
-from __future__ import annotations
-
 import os
 import socket
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The control socket: accepts callers, and runs the commands that they ask for."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -5,25 +5,16 @@ import sys
 import click
 from rich.text import Text
 
-from fabricctl.common import (
-    NO_DAEMON,
-    PROBLEM,
-    NoDaemon,
-    ask,
-    console,
-    json_option,
-    plain,
-    print_json,
-    socket_option,
-)
+from fabricctl import common
+from fabricctl.common import NO_DAEMON, PROBLEM, NoDaemon, ask, console, plain
 from fabricctl.diagnosis import Finding, diagnose, this_install, this_user
 
 STYLES = {"problem": "bold red", "advice": "yellow"}
 
 
 @click.command()
-@json_option
-@socket_option
+@common.json_option
+@common.socket_option
 def command(as_json: bool, socket: str | None) -> None:
     """Find what in this machine's set-up will hurt.
 
@@ -38,7 +29,7 @@ def command(as_json: bool, socket: str | None) -> None:
         findings = [Finding("problem", "daemon", absence.message, fix), *this_user(install)]
         status = NO_DAEMON
     if as_json:
-        print_json({"schema": 1, "findings": [finding._asdict() for finding in findings]})
+        common.print_json({"schema": 1, "findings": [finding._asdict() for finding in findings]})
     else:
         _show(findings)
     sys.exit(status)

@@ -1,7 +1,5 @@
 """`fabricctl why`."""
 
-from __future__ import annotations
-
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor

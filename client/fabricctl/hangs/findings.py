@@ -1,7 +1,6 @@
 """The kinds of hang that can be told from a graph."""
 
-from __future__ import annotations
-
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -46,12 +45,10 @@ def _dead_links(graph: WaitGraph) -> Iterator[Finding]:
     for (node, other), waiters in waiting.items():
         report = graph.nodes[node]
         links = "; ".join(report.dead_links.get(other, []))
-        who = f"Waiting on it: {addresses(waiters)}"
         if other in report.cut_off or other in graph.silent:
             cause = links or graph.silent.get(other, "no link is up")
-            yield Finding(
-                "dead link", True, f'node "{node}" cannot reach node "{other}" ({cause}). {who}', waiters
-            )
+            text = f'node "{node}" cannot reach node "{other}" ({cause}). Waiting on it: {addresses(waiters)}'
+            yield Finding("dead link", True, text, waiters)
         elif links:
             text = f'a link from "{node}" to "{other}" is down ({links}), and the others carry its traffic'
             yield Finding("dead link", False, text, waiters)
@@ -70,9 +67,7 @@ def _difference(wait: Wait, queued: Queued) -> str:
 
 def _mismatches(graph: WaitGraph) -> Iterator[Finding]:
     # What a collective has sent ahead is no candidate for a program's own receive.
-    collective = {
-        wait.context for endpoint in graph.endpoints.values() for wait in endpoint.waits if wait.label
-    }
+    collective = {wait.context for each in graph.endpoints.values() for wait in each.waits if wait.label}
     for endpoint, wait in _blocked(graph):
         if not endpoint.stuck or wait.kind not in ("receive", "probe") or wait.matched or wait.label:
             continue
@@ -154,15 +149,11 @@ def _deadlocked(graph: WaitGraph) -> dict[Endpoint, list[Wait]]:
         if endpoint.stuck and not any(wait.matched or wait.absent for wait in endpoint.blocked)
     }
     while True:
-        ranks: dict[str, int] = {}
-        for endpoint in doomed:
-            ranks[endpoint.job] = ranks.get(endpoint.job, 0) + 1
+        ranks = Counter(endpoint.job for endpoint in doomed)
         freed = [
-            endpoint
-            for endpoint, waits in doomed.items()
-            if not all(
-                _held_by(graph, doomed, wait, endpoint.job_size == ranks[endpoint.job]) for wait in waits
-            )
+            each
+            for each, waits in doomed.items()
+            if not all(_held_by(graph, doomed, wait, each.job_size == ranks[each.job]) for wait in waits)
         ]
         if not freed:
             return doomed
@@ -198,9 +189,8 @@ def _cycles(graph: WaitGraph) -> Iterator[Finding]:
             rest = f"; and so on through {addresses(m.address for m in cycle)}" if cycle[STEPS_SHOWN:] else ""
             text = f"a cycle of {len(cycle)}: {'; '.join(steps)}{rest}"
             yield Finding("deadlock", True, text, [member.address for member in cycle])
-    for job in {
-        endpoint.job for endpoint, waits in doomed.items() if any(w.peer is None and w.context for w in waits)
-    }:
+    wildcards = {each.job for each, waits in doomed.items() for w in waits if w.peer is None and w.context}
+    for job in wildcards:
         names = [endpoint.address for endpoint in doomed if endpoint.job == job]
         yield Finding("deadlock", True, f"every rank waits, so none will send: {addresses(names)}", names)
 
@@ -214,13 +204,11 @@ def _absences(graph: WaitGraph) -> Iterator[Finding]:
         name = peer.partition("/")[2]
         # Ranks differ by a digit, which is no misspelling.
         unlike = [a for a in graph.endpoints if a.rstrip("0123456789") != peer.rstrip("0123456789")]
-        meant = [a for a in graph.endpoints if a.endswith(f"/{name}")] or get_close_matches(
-            peer, unlike, 1, 0.85
-        )
+        namesakes = [a for a in graph.endpoints if a.endswith(f"/{name}")]
+        meant = namesakes or get_close_matches(peer, unlike, 1, 0.85)
         hint = f". Is {meant[0]} meant?" if meant else ""
-        yield Finding(
-            "not open", bool(meant), f"{peer} is not open. Waiting: {addresses(waiters)}{hint}", waiters
-        )
+        text = f"{peer} is not open. Waiting: {addresses(waiters)}{hint}"
+        yield Finding("not open", bool(meant), text, waiters)
 
 
 def _stopped(graph: WaitGraph) -> Iterator[Finding]:
@@ -228,6 +216,5 @@ def _stopped(graph: WaitGraph) -> Iterator[Finding]:
     for endpoint in graph.endpoints.values():
         if endpoint.report.answer is None:
             text = f"{endpoint.address} {endpoint.state}, with {endpoint.report.posted} receives posted"
-            yield Finding(
-                "no answer", endpoint.report.stopped and endpoint in awaited, text, [endpoint.address]
-            )
+            problem = endpoint.report.stopped and endpoint in awaited
+            yield Finding("no answer", problem, text, [endpoint.address])

@@ -1,7 +1,5 @@
 """Two looks at the cluster, a moment apart. Only what is the same in both can be a hang."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -75,17 +73,12 @@ def _endpoint(before: EndpointReport | None, now: EndpointReport, interval: floa
     if earlier is None or now.answer is None:
         # A process that cannot answer, and is not stopped, is in some long call.
         waits = [wait for wait in said.waits if wait.age >= interval]
-        return Endpoint(now, waits, said.queued, before is None, not now.stopped, said.job, said.job_size)
-    lasting = {wait.order for wait in earlier.waits}
-    return Endpoint(
-        now,
-        [wait for wait in said.waits if wait.order in lasting],
-        said.queued,
-        said.finished != earlier.finished,
-        said.cpu - earlier.cpu > BUSY * interval,
-        said.job,
-        said.job_size,
-    )
+        progressing, computing = before is None, not now.stopped
+    else:
+        lasting = {wait.order for wait in earlier.waits}
+        waits = [wait for wait in said.waits if wait.order in lasting]
+        progressing, computing = said.finished != earlier.finished, said.cpu - earlier.cpu > BUSY * interval
+    return Endpoint(now, waits, said.queued, progressing, computing, said.job, said.job_size)
 
 
 def compare(

@@ -1,7 +1,5 @@
 """Words for waits, and for many addresses at once."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Findings and waits on one screen, however many ranks there are."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Final
 

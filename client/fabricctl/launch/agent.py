@@ -10,7 +10,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,7 +34,7 @@ class Agent:
         self._input: asyncio.Queue[bytes] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def serve(self, orders: messages.Inbox[messages.Order]) -> None:
+    async def serve(self, orders: AsyncIterator[messages.Order]) -> None:
         async for order in orders:
             match order:
                 case messages.Prepare():
@@ -68,9 +68,8 @@ class Agent:
         if not task.cancelled() and (error := task.exception()):
             absent = isinstance(error, nodefabric.DaemonUnavailable)
             expected = isinstance(error, OSError | DaemonFailed | nodefabric.FabricError)
-            self._tell(
-                messages.Failed(str(error) if expected else repr(error), NO_DAEMON if absent else PROBLEM)
-            )
+            text = str(error) if expected else repr(error)
+            self._tell(messages.Failed(text, NO_DAEMON if absent else PROBLEM))
 
     def _tell(self, event: messages.Event) -> None:
         if not self._events.is_closing():
@@ -81,9 +80,8 @@ class Agent:
         try:
             os.chdir(order.folder)
         except OSError as error:
-            self._tell(
-                messages.Notice(f"{error.strerror}: {os.fsdecode(order.folder)}; starting in {os.getcwd()}")
-            )
+            text = f"{error.strerror}: {os.fsdecode(order.folder)}; starting in {os.getcwd()}"
+            self._tell(messages.Notice(text))
         if order.private is None:
             self._sockets = [os.path.abspath(find_socket())]
             nodes = [request("status", socket=self._sockets[0])["node"]]
@@ -212,6 +210,6 @@ async def main() -> None:
     events.write(messages.GREETING)
     agent = Agent(events)
     try:
-        await agent.serve(messages.Inbox(orders, messages.Order))
+        await agent.serve(messages.receive(orders, messages.Order))
     finally:
         await agent.clean_up()

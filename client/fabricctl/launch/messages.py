@@ -1,7 +1,9 @@
 """What the launcher and an agent say to each other, over the agent's stdin and stdout."""
 
 import asyncio
-from typing import Any, Generic, TypeVar
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
 
@@ -87,7 +89,6 @@ class Failed(Message):
 
 Order = Prepare | Start | Input | Signal | Inspect
 Event = Ready | WantInput | Output | Exited | Inspected | Notice | Failed
-T = TypeVar("T")
 
 
 def pack(message: Message) -> bytes:
@@ -95,19 +96,10 @@ def pack(message: Message) -> bytes:
     return len(body).to_bytes(4) + body
 
 
-class Inbox(Generic[T]):
+async def receive(reader: asyncio.StreamReader, kinds: Any) -> AsyncIterator[Any]:
     """The messages on a stream, until it ends."""
-
-    def __init__(self, reader: asyncio.StreamReader, kinds: Any) -> None:
-        self._reader = reader
-        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kinds)
-
-    def __aiter__(self) -> "Inbox[T]":
-        return self
-
-    async def __anext__(self) -> T:
-        try:
-            length = int.from_bytes(await self._reader.readexactly(4))
-            return self._decoder.decode(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise StopAsyncIteration from None
+    decoder = msgspec.msgpack.Decoder(kinds)
+    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            length = int.from_bytes(await reader.readexactly(4))
+            yield decoder.decode(await reader.readexactly(length))

@@ -46,7 +46,7 @@ class Site:
         self.tell(self.prepare)
         with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             await self.process.stdout.readuntil(messages.GREETING)
-            async for event in messages.Inbox[messages.Event](self.process.stdout, messages.Event):
+            async for event in messages.receive(self.process.stdout, messages.Event):
                 yield event
 
     def tell(self, order: messages.Order) -> None:

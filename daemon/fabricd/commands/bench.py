@@ -1,7 +1,5 @@
 """`bench`: has a node start the end that answers `fabricctl bench`."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from typing import Annotated, Final

@@ -1,7 +1,5 @@
 """Gathers what `fabricctl doctor` judges: the daemon's own limits and kernel settings, and its peers'."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import fcntl

@@ -1,7 +1,5 @@
 """`locate`: which node is the machine that a launcher knows by a host name or an IP address?"""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress

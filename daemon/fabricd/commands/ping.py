@@ -1,7 +1,5 @@
 """`ping`: one round trip on each link to a peer."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`fabricctl rail drain` and `resume`."""
 
-from __future__ import annotations
-
 import msgspec
 
 from fabric_core.control import Body

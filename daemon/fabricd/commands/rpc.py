@@ -1,7 +1,5 @@
 """Questions from one daemon to another, carried by notes."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import random

@@ -1,7 +1,5 @@
 """Serves Prometheus metrics from the event loop, within bounds that keep a scanner from costing much."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import importlib

@@ -1,7 +1,5 @@
 """Decides which links to one peer are dialled, and when."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from typing import Any, Final
@@ -103,13 +101,13 @@ class Connector:
 
     def plan(self, delay: float) -> None:
         """Bring the links in line with both nodes' rails, and dial whatever is missing within `delay`."""
-        planned = set()
-        pairs = pair_rails(
-            self._local.adverts, self.remote.adverts, self.remote.we_are_lower, self._try_every_pair
-        )
-        for ours, theirs in pairs:
-            for index in range(min(max(ours.links, theirs.links), MAX_LINKS)):
-                planned.add(self._link(self._local.rails[ours.name], theirs, index))
+        local, remote = self._local, self.remote
+        pairs = pair_rails(local.adverts, remote.adverts, remote.we_are_lower, self._try_every_pair)
+        planned = {
+            self._link(local.rails[ours.name], theirs, index)
+            for ours, theirs in pairs
+            for index in range(min(max(ours.links, theirs.links), MAX_LINKS))
+        }
         for key, managed in list(self.links.items()):
             if managed in planned:
                 managed.retry.start(min(delay, managed.longest_pause()))
@@ -118,10 +116,10 @@ class Connector:
                 self.links.pop(key).retry.stop()
             if managed.link is not None:
                 managed.link.drained = managed.drained
-        self._start_seeds(CROSSING_DELAY if self.links and not self.remote.joined else delay)
+        self._start_seeds(CROSSING_DELAY if self.links and not remote.joined else delay)
         self._explain()
-        for rail in self._local.rails.values():
-            if rail.on_demand and not rail.failure and self.remote.joined:
+        for rail in local.rails.values():
+            if rail.on_demand and not rail.failure and remote.joined:
                 rail.peer_ready(self.name)
 
     def _link(self, rail: Rail, theirs: Advert, index: int) -> ManagedLink:
@@ -169,10 +167,7 @@ class Connector:
                 for adverts in (self._local.adverts, self.remote.adverts)
             )
             return f'no rail joins this node, which has {ours}, to node "{self.name}", which has {theirs}'
-        planned = self.links.values()
-        dialled = [
-            managed.obstacle() or (managed.reason if managed.retry.failures else "") for managed in planned
-        ]
+        dialled = [managed.obstacle() or managed.dial_failure for managed in self.links.values()]
         reasons = asked if all(asked) and (self.remote.listed or not self.links) else dialled or asked
         return "; ".join([reason for reason in dict.fromkeys(reasons) if reason][:3])
 
@@ -196,9 +191,7 @@ class Connector:
             "resent": peer.trunk.scheduler.resent if peer else 0,
             "repeats": peer.trunk.repeats if peer else 0,
             "strays": peer.strays if peer else 0,
-            "unreachable": [
-                managed.reason for managed in planned if not managed.expected and managed.retry.failures
-            ],
+            "unreachable": [each.dial_failure for each in planned if each.dial_failure and not each.expected],
         }
         if not self.remote.linked:
             report["reason"] = "; ".join(filter(None, (self._loss, self._trouble()))) or "dialling"

@@ -118,12 +118,12 @@ class LocalRails:
         self.rails[config.name] = rail_class(config.kind)(config, self._manager)
 
     def _find(self) -> None:
-        notices = []
+        self.notices = []
         for kind in self._sought:
             try:
                 found = {each.name: each for each in rail_class(kind).find(self._manager.config, self.rails)}
             except RailDown as why:
-                notices.append(str(why))
+                self.notices.append(str(why))
                 continue
             for name, rail in list(self.rails.items()):
                 if rail.config.found and rail.config.kind == kind and found.get(name) != rail.config:
@@ -136,8 +136,7 @@ class LocalRails:
                 if len(self.rails) < MAX_RAILS:
                     self._add(config)
                 else:
-                    notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
-        self.notices = list(dict.fromkeys(notices))
+                    self.notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
 
     def _tend(self, rail: Rail, cold: bool) -> bool:
         """Returns whether the rail has just been opened."""
@@ -150,20 +149,18 @@ class LocalRails:
                 self._close(rail, str(why))
         try:
             rail.open()
+            failure = ""
         except RailDown as why:
             if cold and isinstance(why, PortTaken):
                 raise StartupError(f'rail "{rail.name}": {why}') from None
-            if str(why) != rail.failure:
-                rail.failure = str(why)
+            failure = str(why)
+        if failure != rail.failure:
+            rail.failure = failure
+            if self.running:
                 self._announce(rail)
-            return False
-        rail.failure = ""
-        self._announce(rail)
-        return True
+        return not failure
 
     def _announce(self, rail: Rail) -> None:
-        if not self.running:
-            return
         if rail.failure:
             log.warning("rail %s is down: %s", rail.name, rail.failure)
         else:

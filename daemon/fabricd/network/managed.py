@@ -1,7 +1,5 @@
 """A link as the network manages it: dialled again whenever it fails."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable
@@ -51,6 +49,10 @@ class ManagedLink:
     @property
     def drained(self) -> bool:
         return self.rail.name in self._remote.local.drained or self.theirs.name in self._remote.drained
+
+    @property
+    def dial_failure(self) -> str:
+        return self.reason if self.retry.failures else ""
 
     def obstacle(self) -> str:
         """Why there is no point in dialling."""

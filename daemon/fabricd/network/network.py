@@ -1,10 +1,8 @@
 """Joins this node's rails to those of its peers."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
-from typing import Annotated, Any, Final
+from typing import Any, Final
 
 import msgspec
 
@@ -34,7 +32,7 @@ log = logging.getLogger(__name__)
 class _Rails(msgspec.Struct):
     """The note in which a node keeps its peers up to date."""
 
-    adverts: Annotated[tuple[Advert, ...], msgspec.Meta(max_length=MAX_RAILS)]
+    adverts: tuple[Advert, ...]
     drained: frozenset[Name]
 
 
@@ -107,12 +105,11 @@ class Network:
     def report(self) -> Body:
         rails = self.local.rails.values()
         peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]
+        notices = self.local.notices + [rail.notice for rail in rails if rail.notice]
         return {
             "rails": [self._report_rail(rail) for rail in rails],
             "peers": [connector.report() for connector in peers],
-            "notices": list(
-                dict.fromkeys(self.local.notices + [rail.notice for rail in rails if rail.notice])
-            ),
+            "notices": list(dict.fromkeys(notices)),
         }
 
     def _report_rail(self, rail: Rail) -> Body:
@@ -131,11 +128,7 @@ class Network:
 
     def snapshot(self) -> Body:
         """What a restart should keep: an unlisted peer may have no other way to be found again."""
-        adverts = {
-            name: connector.remote.adverts
-            for name, connector in self._connectors.items()
-            if connector.remote.joined
-        }
+        adverts = {name: each.remote.adverts for name, each in self._connectors.items() if each.remote.joined}
         return {"drained": sorted(self.local.drained), "adverts": msgspec.to_builtins(adverts)}
 
     def restore(self, state: Body) -> None:
@@ -219,9 +212,8 @@ class Network:
         if name not in self._connectors:
             if len(self._connectors) >= self._sweep_at and self.local.running:
                 self._sweep()
-            self._connectors[name] = Connector(
-                RemoteNode(name, self.config, self.node, self.local), self._limited_log
-            )
+            remote = RemoteNode(name, self.config, self.node, self.local)
+            self._connectors[name] = Connector(remote, self._limited_log)
         return self._connectors[name]
 
     def _sweep(self) -> None:

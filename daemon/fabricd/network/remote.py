@@ -29,19 +29,17 @@ class RemoteNode:
 
     @property
     def joined(self) -> bool:
-        peer = self.node.peers.get(self.name)
-        return peer is not None and peer.joined
+        return self.name in self.node.peers and self.node.peers[self.name].joined
 
     @property
     def linked(self) -> bool:
-        peer = self.node.peers.get(self.name)
-        return peer is not None and bool(peer.trunk.links)
+        return self.joined and bool(self.node.peers[self.name].trunk.links)
 
     @property
     def sought(self) -> bool:
         """A node is dialled while it is listed, joined or wanted by a client."""
-        peer = self.node.peers.get(self.name)
-        return self.local.running and (self.listed or (peer is not None and (peer.joined or peer.wanted)))
+        wanted = self.name in self.node.peers and self.node.peers[self.name].wanted
+        return self.local.running and (self.listed or self.joined or wanted)
 
     @property
     def at_stake(self) -> bool:

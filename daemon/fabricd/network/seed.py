@@ -1,7 +1,5 @@
 """The first contact with a peer, of whom only an address or a name is known."""
 
-from __future__ import annotations
-
 import asyncio
 import ipaddress
 from collections.abc import Callable

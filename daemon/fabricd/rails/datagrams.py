@@ -1,7 +1,5 @@
 """What the rails on the datagram layer share."""
 
-from __future__ import annotations
-
 import asyncio
 
 from fabric_core.datagram.hub import Hub

@@ -1,7 +1,5 @@
 """The TCP rail: listens, dials, and runs the handshake on each new connection."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno

@@ -1,7 +1,5 @@
 """The UDP rail: one socket for all peers, with handshakes and reliability from the datagram layer."""
 
-from __future__ import annotations
-
 from typing import Any, Final
 
 from fabric_core.limits import KIB, MIB

@@ -1,7 +1,5 @@
 """The `restart` command: in the daemon that leaves, and in the one that answers."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
