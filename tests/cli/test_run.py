@@ -184,7 +184,8 @@ def test_ctrl_z_stops_the_ranks_too(launch):
     until(lambda: sum(process.name() == "sleep" for process in family) == 2)
     ranks = [process for process in family if process.name() == "sleep"]
     launcher.send_signal(signal.SIGTSTP)
-    until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+    everyone = [psutil.Process(launcher.pid), *ranks]  # a SIGCONT before the launcher has stopped is lost
+    until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in everyone))
     launcher.send_signal(signal.SIGCONT)
     until(lambda: all(rank.status() == psutil.STATUS_SLEEPING for rank in ranks))
 
