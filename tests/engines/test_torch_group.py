@@ -1,5 +1,6 @@
 """The "fabric" backend through torch.distributed's own calls, with ranks in processes on two nodes."""
 
+import json
 import os
 import signal
 import sys
@@ -11,6 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from harness.ctl import fabricctl
+from harness.daemons import until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 pytestmark = pytest.mark.slow
@@ -182,10 +186,12 @@ def test_sends_match_by_source_and_tag(job):
 
 
 def test_groups_overlap_share_an_endpoint_and_can_be_made_again(job):
+    def own_endpoints():
+        status = json.loads(fabricctl("status", "--json", "--socket", os.environ["FABRIC_SOCKET"]).stdout)
+        return sum(endpoint["pid"] == os.getpid() for endpoint in status["endpoints"])
+
     @job(3, join=False)
     def _(rank, store):
-        from nodefabric._attachment import _attached
-
         key, stale = "0//cpu//nodefabric", b"a/torch-0-killed 64"  # left by an earlier run
         if rank == 1:
             store.set(key, stale)
@@ -197,9 +203,9 @@ def test_groups_overlap_share_an_endpoint_and_can_be_made_again(job):
             for work in [dist.all_reduce(sums[key], group=groups[key], async_op=True) for key in sums]:
                 work.wait()
             assert all(total == sum(members) + 2 for members, total in sums.items())
-            assert len(_attached) == 1 and store.get(key) != stale
+            assert own_endpoints() == 1 and store.get(key) != stale
             dist.destroy_process_group()
-            assert not _attached
+            until(lambda: not own_endpoints())
 
 
 def test_futures_finish_with_nobody_waiting_and_their_callbacks_may_wait(job):
