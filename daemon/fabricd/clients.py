@@ -9,24 +9,23 @@ import mmap
 import os
 import secrets
 import socket
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Final
-
-import psutil
 
 from fabric_core.addresses import check_name
 from fabric_core.config import Config
 from fabric_core.control import Body
 from fabric_core.limits import MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER, MAX_MESSAGE, MAX_REGIONS, RING_VERSION
 from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
-from fabric_core.node.state import Mailbox
-from fabricd.doorway import Doorway
-from fabricd.errors import Refusal
+from fabric_core.node.pieces import least_charge
+from fabric_core.node.states import OPEN
+from fabricd.errors import Refusal, die
 from fabricd.pump import Pump
 from fabricd.quota import DescriptorQuota
+from fabricd.rings import ClientRings
 from fabricd.server import Caller
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ class Client:
         self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
         self._held = clients.descriptors.held
         self._held[caller.uid] += BELLS
-        self.doorway = Doorway(clients.pump, clients.node, mailbox, bells, partial(clients.evict, self))
+        self.rings = ClientRings(clients.pump, clients.node, mailbox, bells, partial(clients.evict, self))
         caller.on_hangup = partial(
             clients.detach, self, "its process ended, or left without closing it", True
         )
@@ -85,10 +84,10 @@ class Client:
         self._held[self.caller.uid] += REGION_FDS
 
     def close_freed(self) -> None:
-        self._close_regions(self.memfds.keys() - self.mailbox.regions.keys() - {0})
+        self._close_regions(self.memfds.keys() - self.mailbox.arena.regions.keys() - {0})
 
     def close(self) -> None:
-        self.doorway.close()
+        self.rings.close()
         self._close_regions(set(self.memfds))
         self._held[self.caller.uid] -= BELLS
         for fd in self.bells:
@@ -107,7 +106,6 @@ class Clients:
         self.pump = pump
         self.descriptors = descriptors
         self.by_caller: dict[Caller, Client] = {}
-        self.allowance = config.memory_per_user or psutil.virtual_memory().total // 2
         self.evictions = 0
 
     async def open(self, caller: Caller, request: Body) -> None:
@@ -125,7 +123,7 @@ class Clients:
         )
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
-        self._check_memory(caller.uid, 0)
+        self._check_memory(caller.uid, least_charge(self.config.arena_size))
         self.descriptors.check(caller.uid, BELLS + REGION_FDS)
         with _resources() as undo:
             memfd = shared_memory("nodefabric-arena", self.config.arena_size)
@@ -139,7 +137,7 @@ class Clients:
         bells = (own.detach(), bell, thread.detach())
         mailbox = self.node.open(caller.uid, caller.pid, name, arena)
         self.attach(caller, mailbox, bells, {0: memfd})
-        welcome = {"node": self.node.name, "name": name, "eager_limit": mailbox.eager_limit}
+        welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
         caller.tell({"ok": welcome | {"spin_us": self.config.spin_us}}, [memfd, *bells])
 
     def attach(
@@ -151,7 +149,7 @@ class Clients:
 
     def _free_name(self, uid: int, name: str) -> None:
         """A holder that has died, unnoticed so far, must not keep its successor out."""
-        holder = self.node.home.names.get((uid, name))
+        holder = self.node.holder(uid, name)
         if holder is None:
             return
         caller = next(client.caller for client in self.by_caller.values() if client.mailbox is holder)
@@ -168,19 +166,12 @@ class Clients:
                 f"this user has the limit of {MAX_ENDPOINTS_PER_USER} endpoints open", "LimitExceeded"
             )
 
-    def footprints(self) -> Counter[int]:
-        """What each user holds of `allowance`, by uid."""
-        held: Counter[int] = Counter()
-        for mailbox in self.node.home.mailboxes.values():
-            held[mailbox.uid] += mailbox.footprint()
-        return held
-
     def _check_memory(self, uid: int, more: int) -> None:
-        used = self.footprints()[uid]
-        if used + more > self.allowance:
+        used, limit = self.node.footprints().get(uid, 0), self.node.settings.memory_per_user
+        if used + more > limit:
             raise Refusal(
                 f"this user holds {used} bytes in endpoints, alloc() memory and unreceived messages, and "
-                f"{more or 'any'} more would pass the daemon's memory_per_user of {self.allowance}",
+                f"{more} more would pass the daemon's memory_per_user of {limit}",
                 "LimitExceeded",
             )
 
@@ -189,7 +180,7 @@ class Clients:
         size = request["size"]
         if client is None or type(size) is not int or not 0 < size <= MAX_MESSAGE:
             raise Refusal(f"a region needs an open endpoint, and from 1 to {MAX_MESSAGE} bytes")
-        regions = client.mailbox.regions
+        regions = client.mailbox.arena.regions
         if len(regions) >= MAX_REGIONS:
             raise Refusal(
                 f"the endpoint's alloc() memory has its limit of {MAX_REGIONS} regions", "LimitExceeded"
@@ -201,7 +192,7 @@ class Clients:
         with _resources() as undo:
             fd = shared_memory("nodefabric-alloc", size)
             undo.callback(os.close, fd)
-            regions[number] = map_shared(fd)
+            client.mailbox.arena.add_region(number, map_shared(fd))
             undo.pop_all()
         client.keep(number, fd)
         caller.tell({"ok": {"number": number}}, [fd])
@@ -223,13 +214,16 @@ class Clients:
     def detach(self, client: Client, reason: str, sound: bool) -> None:
         if self.by_caller.pop(client.caller, None) is None:
             return
-        self.node.close(client.mailbox, reason, sound)
+        try:
+            self.node.close(client.mailbox, reason, sound)
+        except Exception as error:
+            die(error)
         client.close()
 
     def collect_receipts(self) -> None:
         """They ring no bell, and counts of unreceived messages need them."""
         for client in list(self.by_caller.values()):
-            client.doorway.audit()
+            client.rings.audit()
 
     def report(self, viewer: Caller) -> list[Body]:
         """The endpoints that `viewer` may see."""
@@ -243,5 +237,5 @@ class Clients:
                 "unexpected": mailbox.unexpected(),
             }
             for caller, client in self.by_caller.items()
-            if (mailbox := client.mailbox).open and viewer.uid in (0, caller.uid)
+            if (mailbox := client.mailbox).state is OPEN and viewer.uid in (0, caller.uid)
         ]

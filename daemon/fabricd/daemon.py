@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import mmap
 import os
 import secrets
 from functools import partial
 from typing import Final
 
+import psutil
+
 from fabric_core.config import Config
 from fabric_core.limits import SECOND
-from fabric_core.native.memory import Memory
+from fabric_core.native.memory import Memory, allocate
+from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
-from fabric_core.node.observer import Observer
-from fabric_core.node.state import Settings
 from fabric_core.trunk.link import Link
 from fabricd.clients import Clients
 from fabricd.commands.bench import Bench
@@ -46,9 +48,10 @@ class Daemon(Observer):
     def __init__(self, config: Config, name: str, socket_file: SocketFile, handover: Handover | None) -> None:
         key = load_key(config)
         first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
-        settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq)
+        memory_per_user = config.memory_per_user or psutil.virtual_memory().total // 2
+        settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq, memory_per_user)
         node = handover.restore_node(settings) if handover else Node(name, secrets.randbits(63) | 1, settings)
-        node.observer = self
+        node.observe(self)
         self.node = node
         self.stopping = asyncio.Event()
         self.restarts = handover.restarts if handover else 0
@@ -127,3 +130,14 @@ class Daemon(Observer):
 
     def note(self, peer_name: str, payload: bytes) -> None:
         self._loop.call_soon(self.notes.dispatch, peer_name, payload)
+
+    def can_allocate(self, size: int) -> bool:
+        """A mapping leaves the heap as it was. If that fails, the heap may still have as much free."""
+        try:
+            mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+        except OSError:
+            try:
+                allocate(size)
+            except MemoryError:
+                return False
+        return True

@@ -9,8 +9,8 @@ from typing import Final
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.system import Spinner, clock
 from fabric_core.node.node import Node
-from fabric_core.node.state import Mailbox
 from fabric_core.trunk.trunk import Progress
+from fabricd.errors import die
 from fabricd.syscalls import Poller
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
@@ -130,6 +130,8 @@ class Pump:
         self._progress.idle = False
         try:
             self._turn()
+        except Exception as error:  # the node may be half-way through a change
+            die(error)
         finally:
             self._progress.idle = True
 
@@ -205,10 +207,10 @@ class Pump:
         """Write the links, and wake the clients."""
         self._node.flush()
         while True:
-            mailbox: Mailbox | None = self._node.next_touched()
-            if mailbox is None:
+            life: int = self._node.doorbells.next()
+            if not life:
                 return
-            client: Source = self.clients[mailbox.life]
+            client: Source = self.clients[life]
             client.written()
             self._node.flush()
 

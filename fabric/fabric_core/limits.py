@@ -13,7 +13,8 @@ NEVER: Final = 1 << 62
 OLDEST_WIRE_VERSION: Final = 1
 WIRE_VERSION: Final = 1
 RING_VERSION: Final = 1
-STATE_VERSION: Final = 1  # of a snapshot
+OLDEST_STATE_VERSION: Final = 1
+STATE_VERSION: Final = 2  # of a snapshot
 
 MAX_NAME: Final = 128
 MAX_TAG: Final = (1 << 63) - 1
@@ -37,6 +38,12 @@ MAX_REQUESTS: Final = 1 << 20  # pending on one endpoint
 MAX_BUFFERED: Final = 1 << 20  # sends of one endpoint that have returned but are not yet received
 MAX_LOOKUPS: Final = 1 << 16  # names that one endpoint waits for
 MAX_REGIONS: Final = 1024  # mappings behind one endpoint's alloc()
+MAX_STRANGERS: Final = 1024  # peers, beyond which one that was never met is forgotten
+
+CREDIT_POOL: Final = 512 * MIB  # payload that all peers together may send a node unasked
+MAX_GRANT: Final = 4 * MIB  # and one peer to one endpoint
+FREE_PAYLOAD: Final = 256  # costs about what a bare envelope does, so it needs no credit
+FLOW_WINDOW: Final = 4 * MIB  # in the pieces of an arena, from one endpoint to another
 
 MIN_ARENA: Final = 1 * MIB
 MAX_ARENA: Final = 1 << 36

@@ -6,9 +6,8 @@ import socket
 import pytest
 
 from fabric_core.native.system import clock
+from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from fabric_core.node.peers import join
-from fabric_core.node.state import Settings
 from fabric_core.wire.header import HEADER
 from fabricd.pump import Pump, Source
 from fabricd.rails.tcp_link import TcpLink
@@ -19,7 +18,7 @@ async def test_a_link_may_end_while_the_pump_reads_it_blindly():
         node = Node("a", 1, Settings())
         pump = Pump(node, 0)
         link = TcpLink(server.accept()[0], pump)
-        join(node.peer("b"), link, 2, 0)
+        node.peer("b").join(link, 2, 0)
         link.start()
         link.serve(True, False)
     assert pump.last_link is not None
@@ -53,7 +52,7 @@ async def test_a_frame_queued_outside_a_pass_is_written(resting):
         with socket.create_connection(server.getsockname()) as peer:
             peer.setblocking(False)
             link = TcpLink(server.accept()[0], pump)
-            join(node.peer("b"), link, 2, 0)
+            node.peer("b").join(link, 2, 0)
             assert len(await asyncio.get_running_loop().sock_recv(peer, HEADER)) == HEADER
         link.fail("the test is over")
 

@@ -1,9 +1,9 @@
 """One node with honest endpoints, for a bad peer or client to be set against."""
 
-from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
+from fabric_core.limits import CREDIT_POOL, KIB, MIB, MILLISECOND, SECOND
 from fabric_core.native.memory import borrow, zeroed
+from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from fabric_core.node.state import CREDIT_POOL, Settings
 from nodefabric._core import ANY, RECEIVE, SEND, Core
 
 UID = 1000
@@ -17,10 +17,11 @@ class Honest:
 
     def __init__(self, node, name, patience=SECOND):
         self.mailbox = node.open(UID, 1, name, zeroed(1 * MIB))
-        self.region = self.mailbox.regions[1] = zeroed(REGION)
+        self.region = zeroed(REGION)
+        self.mailbox.arena.add_region(1, self.region)
         self.clock = zeroed(8)
-        welcome = {"node": node.name, "eager_limit": self.mailbox.eager_limit, "spin_us": 0}
-        self.core = Core(self.mailbox.arena, welcome, patience, clock=self.clock)
+        welcome = {"node": node.name, "eager_limit": node.settings.eager_limit, "spin_us": 0}
+        self.core = Core(self.mailbox.arena.memory, welcome, patience, clock=self.clock)
         self.core.set_region(1, self.region)
 
     def start(self, kind, address, memory=None, context=0):
@@ -69,8 +70,12 @@ class Bench:
             self.run(8)
             assert receive.finished and receive.data == PAYLOAD
         for client in (self.victim, self.bystander):
-            for reserve in (client.mailbox.send_reserve, client.mailbox.receive_reserve):
-                assert len(set(reserve.free)) == len(reserve.free) == reserve.count
+            for pool in (client.mailbox.arena.send_pool, client.mailbox.arena.receive_pool):
+                assert len(set(pool.free)) == len(pool.free) == pool.charged and not pool.claims
             self.node.close(client.mailbox, "it is over")
-        self.node.flush()
-        assert not self.node.home.mailboxes and self.node.home.credit_pool == CREDIT_POOL
+        for _ in range(3):
+            self.node.flush()
+            self.node.progress.time += MILLISECOND
+            self.node.tick()
+        assert not self.node.mailboxes.by_life and self.node.credit.left == CREDIT_POOL
+        assert not any(self.node.footprints().values())

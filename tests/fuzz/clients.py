@@ -29,7 +29,7 @@ class Bad:
         self.chance = chance
         self.arena = zeroed(1 * MIB)
         self.mailbox = node.open(UID, 1, "bad", self.arena)
-        self.mailbox.regions[1] = zeroed(REGION)
+        self.mailbox.arena.add_region(1, zeroed(REGION))
         self.writer = RingWriter(self.arena, layout.SUBMIT_WORDS, layout.SUBMIT_RING)
         self.reader = RingReader(self.arena, layout.COMPLETION_WORDS, layout.COMPLETION_RING)
         self.handles = []
@@ -75,7 +75,7 @@ class Bad:
 
     def _write(self, kind, message, size):
         chance = self.chance
-        record = self.writer.start(kind, word(chance, *self.handles), word(chance, message, odds=0.99))
+        record = self.writer.start(kind, word(chance, 0, *self.handles * 3), word(chance, message, odds=0.99))
         record.flags = chance.choice((0, 0, r.SHARED, r.BUFFERABLE, chance.randrange(32)))
         record.size = word(chance, size, odds=0.98)
         record.offset = word(chance, 0, 0, 0, 0, 5, odds=0.98)

@@ -3,25 +3,18 @@
 import contextlib
 from pathlib import Path
 
-import msgspec
-
 from fabric_core.control import LENGTH, Unpacker, pack
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB
+from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import zeroed
-from fabric_core.node.state import Settings
+from fabric_core.node.driver import Settings
 from fabric_core.snapshot import SnapshotError, restore, seal, unseal
-from fabric_core.snapshot.records import NodeState
 from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listener, Refused, Standing
 from fuzz.mangling import in_pieces, mangle
 
 KEY = b"k" * 32
-SAMPLE = (Path(__file__).parents[1] / "simulation/version-1.snapshot").read_bytes()
-MEMORIES = {
-    mailbox.fields.life: {0: zeroed(mailbox.fields.arena_size)}
-    | {number: zeroed(size) for number, size in mailbox.regions.items()}
-    for mailbox in msgspec.msgpack.decode(unseal(SAMPLE), type=NodeState).mailboxes
-}
+SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("simulation/*.snapshot"))]
+MEMORIES = {1: {0: zeroed(MIB)}, 2: {0: zeroed(MIB), 1: zeroed(348)}}
 
 
 def handshake(chance):
@@ -67,6 +60,8 @@ def control(chance):
 
 def snapshots(chance):
     """Most are sealed again after the damage, so that the checksum does not hide the reader behind it."""
-    data = mangle(chance, SAMPLE) if chance.random() < 0.1 else seal(mangle(chance, unseal(SAMPLE)))
+    sample = chance.choice(SAMPLES)
+    version, body = unseal(sample)
+    data = mangle(chance, sample) if chance.random() < 0.1 else seal(version, mangle(chance, body))
     with contextlib.suppress(SnapshotError):
         restore(data, Settings(), MEMORIES, 0)

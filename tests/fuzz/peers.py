@@ -6,10 +6,10 @@ from fabric_core.datagram.constants import PREFIX
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate, borrow
-from fabric_core.node.peers import give_up, join
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
-from fabric_core.wire import frames as f
+from fabric_core.wire import header as f
+from fabric_core.wire.frames import new_frame
 from fuzz.bench import SIZES, UID, Bench
 from fuzz.mangling import in_pieces, mangle, word
 from harness.datagrams import Net
@@ -46,11 +46,11 @@ def _encode(frame, payload):
 
 def _frame(chance, bench, link, kind):
     trunk = bench.node.peers["b"].trunk
-    frame = f.new_frame(kind, word(chance, LIFE, LIFE, LIFE, 8), word(chance, bench.victim.mailbox.life))
+    frame = new_frame(kind, word(chance, LIFE, LIFE, LIFE, 8), word(chance, bench.victim.mailbox.life))
     expected = (trunk.chunks if kind == f.CHUNK else trunk.ordered).expected
     frame.seq = word(chance, *[expected] * 12, expected + 1, max(expected - 1, 0), odds=0.99)
     frame.ack = word(chance, len(link.heard), odds=0.99)
-    frame.flags = chance.randrange(16) * (chance.random() < 0.3)
+    frame.flags = chance.randrange(32) * (chance.random() < 0.3)
     wanted = f.OFFER if kind in (f.PULL, f.DONE) else f.PULL
     known = [(message, size) for heard, message, size in link.heard[-30:] if heard == wanted]
     message, size = chance.choice(known) if known and kind != f.OFFER else (chance.randrange(20), 0)
@@ -74,17 +74,17 @@ def frames(chance):
     for _ in range(60):
         if not peer.trunk.links:
             link = Overheard()
-            join(peer, link, 1, peer.epoch)
+            peer.join(link, 1, peer.epoch)
         if chance.random() < 0.3:
             bench.victim.engage(chance, "b/bad")
-        data = _frame(chance, bench, link, chance.choice(KINDS) if peer.names else f.INTRODUCE)
+        data = _frame(chance, bench, link, chance.choice(KINDS) if peer.directory.names else f.INTRODUCE)
         try:
             for piece in in_pieces(chance, mangle(chance, data) if chance.random() < 0.02 else data):
                 link.reader.feed(borrow(piece), 0, len(piece))
         except ProtocolError as error:
             link.fail(str(error))
         bench.run()
-    give_up(peer, "it is over", peer.epoch + 1)
+    peer.give_up("it is over", peer.epoch + 1)
     bench.check_unharmed()
 
 

@@ -195,7 +195,7 @@ def test_code_that_cannot_take_over_is_refused(upgradable):
     releases = {
         "does not load: ModuleNotFoundError": "import sys; sys.modules['fabricd.rails.tcp'] = None",
         "does not load: it ended with status -9": "import os; os.kill(os.getpid(), 9)",
-        "reads format 99": limits + "limits.STATE_VERSION = 99",
+        "reads formats 99 to 99": limits + "limits.OLDEST_STATE_VERSION = limits.STATE_VERSION = 99",
         "uses format 99": limits + "limits.RING_VERSION = 99",
         "does not speak version": limits + "limits.OLDEST_WIRE_VERSION = limits.WIRE_VERSION = 99",
         "its peers would give it up": "import time; time.sleep(3)",

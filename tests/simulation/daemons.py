@@ -1,9 +1,9 @@
 """What fabricd does around a node: passes, bells, dialling, and stopping and starting."""
 
 from fabric_core.limits import MILLISECOND, NEVER
+from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
-from fabric_core.node.observer import Observer
-from fabric_core.node.state import Settings
+from fabric_core.node.states import DETACHED
 from fabric_core.snapshot import restore, snapshot
 from fabric_core.wire.handshake import Greeting
 from simulation import invariants
@@ -26,12 +26,19 @@ class Machine:
         self.neighbours = {}  # the nodes to dial, as an ordered set
         self.daemon = None
         self.auditing = set()  # lives
+        self.short_until = 0
         self._requests = []
         world.machines[name] = self
 
     def settings(self):
         conditions = self.world.conditions
-        return Settings(conditions.eager_limit, conditions.peer_timeout, conditions.first_seq)
+        limits = conditions.memory_per_user, conditions.sweep_slice
+        return Settings(conditions.eager_limit, conditions.peer_timeout, conditions.first_seq, *limits)
+
+    def run_short_of_memory(self, time):
+        self.world.log("{} is short of memory", self.name)
+        self.short_until = self.world.now + time
+        self.ask(lambda node: node.short_of_memory())
 
     def boot(self):
         if self.world.conditions.listed:
@@ -63,7 +70,7 @@ class Machine:
     def _audit(self, node, life):
         self.auditing.remove(life)
         if life in self.programs:
-            node.audit(node.home.mailboxes[life])
+            node.audit(node.mailboxes.by_life[life])
             self.daemon.ring(life)
 
     def crash(self, downtime, goodbye=False):
@@ -92,8 +99,8 @@ class Machine:
             self.world.after(downtime, self._resume, daemon.node, data)
 
     def _resume(self, old, data):
-        mailboxes = [mailbox for mailbox in old.home.mailboxes.values() if mailbox.attached]
-        memories = {mailbox.life: {0: mailbox.arena, **mailbox.regions} for mailbox in mailboxes}
+        arenas = [mailbox.arena for mailbox in old.mailboxes.by_life.values()]
+        memories = {arena.life: {0: arena.memory, **arena.regions} for arena in arenas}
         node = restore(data, self.settings(), memories, self.world.now)
         self.world.on_restore(old, node, data)
         self._run(node)
@@ -116,10 +123,10 @@ class Daemon(Observer):
         self.scheduled = False
         self._alarm = NEVER
         self._dialling = set()
-        node.observer = self
+        node.observe(self)
         self.enter()
         for life in machine.programs:
-            node.home.mailboxes[life].writer()
+            node.mailboxes.by_life[life].arena.writer()
         for peer in machine.neighbours:
             self._connect(peer)
 
@@ -157,9 +164,10 @@ class Daemon(Observer):
         if node.progress.due <= now:
             node.tick()
         node.flush()
-        while (mailbox := node.next_touched()) is not None:
-            invariants.check_bounds(mailbox)
-            if mailbox.completions.take_sleeper():
+        while life := node.doorbells.next():
+            mailbox = node.mailboxes.by_life[life]
+            invariants.check_bounds(node, mailbox)
+            if mailbox.arena.completions.take_sleeper():
                 self.machine.programs[mailbox.life].ring()
         self.scheduled = False
         if self.rung:
@@ -169,10 +177,12 @@ class Daemon(Observer):
             self.world.at(self._alarm, self._wake)
 
     def _serve(self, life):
-        mailbox = self.node.home.mailboxes.get(life)
-        if mailbox is not None and mailbox.attached:
+        mailbox = self.node.mailboxes.by_life.get(life)
+        if mailbox is not None and mailbox.state is not DETACHED:
             self.node.serve(mailbox)
-            if not mailbox.submissions.doze():
+            if mailbox.stalled:
+                self.machine.expect_receipts(life)
+            elif not mailbox.arena.submissions.doze():
                 self.rung[life] = None
 
     def _wake(self):
@@ -230,6 +240,9 @@ class Daemon(Observer):
         self.world.log("{} loses {} on {}: {}", self.name, peer_name, link.rail, link.failure)
         require("broke the protocol" not in link.failure, "an honest peer was accused: {}", link.failure)
         self.wanted(peer_name)
+
+    def can_allocate(self, size):
+        return self.world.now >= self.machine.short_until
 
     def peer_lost(self, peer_name, reason):
         self.world.log("{} gives {} up: {}", self.name, peer_name, reason)

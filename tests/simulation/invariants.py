@@ -1,29 +1,34 @@
 """What must hold of a node's own state: bounds at any time, and nothing left over at rest."""
 
-from fabric_core.limits import NEVER
-from fabric_core.node.credits import FREE_PAYLOAD, MAX_GRANT
-from fabric_core.node.state import CREDIT_POOL
+from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, MAX_GRANT, NEVER
+from fabric_core.node.pieces import least_charge
 from fabric_core.ring.layout import PROMISED_BYTES
 from simulation.datagrams import DatagramRail
 from simulation.world import require
 
 
-def check_bounds(mailbox):
-    buffered = mailbox.buffered_bytes - mailbox.refunded_bytes
-    budget = max(PROMISED_BYTES, mailbox.arena_size // 8) + mailbox.eager_limit
-    require(0 <= buffered <= budget, "promise 6: {} has {} bytes buffered", mailbox.name, buffered)
+def check_bounds(node, mailbox):
+    arena, budget = mailbox.arena, mailbox.outbox.budget
+    most = max(PROMISED_BYTES, arena.size // 8) + budget.eager_limit
+    require(0 <= budget.size <= most, "promise 6: {} has {} bytes buffered", mailbox.name, budget.size)
     for channel in mailbox.channels.values():
-        unasked = channel.untaken_bytes - FREE_PAYLOAD * channel.untaken_count
-        within = unasked <= channel.presence.granted <= MAX_GRANT
+        unasked = channel.receiver.untaken_size - FREE_PAYLOAD * channel.receiver.untaken_count
+        within = unasked <= channel.route.grant.size <= MAX_GRANT
         require(within, "promise 6: {} was sent {} bytes beyond its credit", mailbox.name, unasked)
+    extra = arena.charge() - least_charge(arena.size)
+    within = extra <= node.settings.memory_per_user // 2 + arena.send_pool.piece
+    require(not extra or within, "promise 6: {} has {} bytes of pieces to spare", mailbox.name, extra)
 
 
 def busy(world):
     """What is still under way in the cluster, if anything. Heartbeats do not count."""
     for machine in world.machines.values():
         daemon = machine.daemon
-        if not daemon.alive or daemon.rung or machine.auditing or daemon.node.home.release_at != NEVER:
+        if not daemon.alive or daemon.rung or machine.auditing or daemon.node.releases.due != NEVER:
             return f"{machine.name} has work to do"
+        stopped = any(program.stopped for program in machine.programs.values())  # and may hold pieces
+        if any(channel.unswept() or not stopped for channel in daemon.node.reaper.watched):
+            return f"{machine.name} has channels to clear away"
         for program in machine.programs.values():
             if program.busy():
                 return f"{program} has work to do"
@@ -54,38 +59,45 @@ def check_idle(program):
         program,
         requests=program.core.pending(),
         unexpected=program.core.unexpected(),
-        outgoing=mailbox.outgoing,
-        incoming=mailbox.incoming,
-        shelved=mailbox.unpulled.count or mailbox.unaccepted.count,
-        batches=mailbox.batches.count,
-        loans=mailbox.batch and mailbox.batch.loans,
-        buffered_count=mailbox.buffered_count - mailbox.refunded_count,
-        buffered_bytes=mailbox.buffered_bytes - mailbox.refunded_bytes,
-        send_pieces=mailbox.send_reserve.count - len(set(mailbox.send_reserve.free)),
-        receive_pieces=mailbox.receive_reserve.count - len(set(mailbox.receive_reserve.free)),
+    )
+    outbox, pools = mailbox.outbox, (mailbox.arena.send_pool, mailbox.arena.receive_pool)
+    _none_left(
+        program,
+        sends=outbox.unfinished,
+        flushes=len(outbox.flushes.batches) - 1,
+        loans=outbox.flushes.current.loans,
+        buffered=outbox.budget.count or outbox.budget.size,
+        pieces=sum(pool.claims or pool.charged - len(set(pool.free)) for pool in pools),
     )
     for channel in mailbox.channels.values():
         _none_left(
             f"the channel of {program} with {channel.remote.name}",
             ended=channel.remote.ended,
-            untaken=channel.untaken_count,
-            pieces=channel.inflow.pieces or channel.outflow.pieces,
-            direct=channel.inflow.direct,
+            unsettled=not (channel.sender.settled() and channel.receiver.settled()),
+            on_loan=channel.on_loan(),
+            direct=channel.receiver.direct,
         )
 
 
 def check_empty(daemon):
     """Every endpoint in the cluster has closed."""
-    home = daemon.node.home
-    _none_left(daemon.name, mailboxes=home.mailboxes, names=home.names, credit=CREDIT_POOL - home.credit_pool)
-    for peer in home.peers.values():
+    node = daemon.node
+    _none_left(
+        daemon.name,
+        mailboxes=node.mailboxes.by_life,
+        names=node.mailboxes.by_name,
+        credit=CREDIT_POOL - node.credit.left,
+        memory=sum(node.footprints().values()),
+    )
+    for peer in node.peers.values():
+        directory = peer.directory
         _none_left(
             f"{daemon.name}, of {peer.name},",
-            remotes=peer.remotes,
-            names=peer.names,
-            presences=peer.presences,
-            lookups=peer.lookups,
-            curious=sorted(peer.curious),
+            remotes=directory.remotes,
+            names=directory.names,
+            routes=directory.routes,
+            lookups=directory.lookups,
+            curious=sorted(directory.curious),
             strays=peer.strays,
             early=peer.trunk.ordered.early or peer.trunk.chunks.early,
         )

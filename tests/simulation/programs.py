@@ -42,13 +42,13 @@ class Program:
         return f"{self.address}#{self.life}"
 
     def mailbox(self):
-        return self.machine.daemon.node.home.mailboxes[self.life]
+        return self.machine.daemon.node.mailboxes.by_life[self.life]
 
     def pending(self):
         return [call for call in self.calls if not call.finished]
 
     def _attach(self, node):
-        if self.gone or (UID, self.name) in node.home.names:
+        if self.gone or node.holder(UID, self.name):
             return
         conditions = self.world.conditions
         arena = self.arena = zeroed(conditions.arena_size)
@@ -144,9 +144,9 @@ class Program:
 
     def _lend(self, call, size, in_place):
         if in_place and self.machine.daemon.alive:
-            regions = self.mailbox().regions
+            regions = self.mailbox().arena.regions
             call.region = next(number for number in itertools.count(1) if number not in regions)
-            regions[call.region] = allocate(MARGIN + size)
+            self.mailbox().arena.add_region(call.region, allocate(MARGIN + size))
             self.core.set_region(call.region, regions[call.region])
             call.buffer = regions[call.region].part(MARGIN, size)
         else:

@@ -1,6 +1,6 @@
 """Runs of a fixed shape. Each takes a seed, and returns its world's digest."""
 
-from fabric_core.limits import KIB, MILLISECOND, SECOND
+from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
 from nodefabric._core import PROBE
 from simulation.cluster import Cluster
@@ -109,6 +109,54 @@ def interrupted(seed, trace=None):
         cluster.settle([receive])
         if not receive.succeeded():
             cluster.settle([receiver.do(receiver.receive)])
+    cluster.finish()
+    return world.digest
+
+
+def stopped_senders(seed, trace=None):
+    """More senders stop in mid-message than the receiver has pieces. The healthy ones still get through."""
+    world = World(seed, Conditions(eager_limit=0, memory_per_user=(NEVER, 0)[seed % 2]), trace)
+    cluster = Cluster(world, 2)
+    here, there = cluster.machines
+    receiver = cluster.open(there, "receiver")
+    senders = [cluster.open(here, f"sender{number}") for number in range(26)]
+    sends = [sender.do(sender.send, receiver.address, 40 * KIB) for sender in senders]
+    cluster.settle()
+    for sender in senders[:20]:
+        sender.stop()
+    receives = [receiver.do(receiver.receive, sender.address) for sender in senders]
+    cluster.settle(receives[20:])
+    cluster.finish()
+    _all_succeed(sends + receives)
+    return world.digest
+
+
+def retries(seed, trace=None):
+    """Sends time out and are tried again, while their receiver is stopped or the link is down."""
+    world = World(seed, Conditions(eager_limit=16 * KIB), trace)
+    cluster = Cluster(world, 2)
+    sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
+    cluster.settle([sender.do(sender.send, receiver.address, 1), receiver.do(receiver.receive)])
+    receiver.stop()
+    cluster.settle([sender.do(sender.send, receiver.address, 16_000) for _ in range(16)])
+    cluster.settle([sender.do(sender.send, receiver.address, 200) for _ in range(80)])
+    overflow = receiver.mailbox().arena.completions.overflow
+    (channel,) = sender.mailbox().channels.values()
+    before = sum(block.end - block.start for block in overflow)
+    require(before, "the ring is not full")
+    if seed % 2:
+        sender.machine.daemon.enter()
+        sender.machine.daemon.links()[0].fail("reset")
+        world.cut("n0", "n1", 0, SECOND)
+    for _ in range(100):
+        sends = [sender.do(sender.send, receiver.address, 17 * KIB) for _ in range(3)]
+        world.run_for(world.up_to(500))
+        for send in sends:
+            sender.do(sender.run, sender.time_out(send))
+        world.run_for(500)
+        grown = sum(block.end - block.start for block in overflow) - before
+        queued = channel.route.lane.frames.count
+        require(not grown and queued < 150, "promise 6: {} bytes and {} frames are kept", grown, queued)
     cluster.finish()
     return world.digest
 

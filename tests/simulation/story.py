@@ -3,8 +3,7 @@
 Leaving most kinds out of a run lets the rest go deep; all of them at once would end every life early.
 """
 
-from fabric_core.limits import KIB, MAX_INLINE, MIB, MILLISECOND, SECOND
-from fabric_core.node.credits import FREE_PAYLOAD
+from fabric_core.limits import FREE_PAYLOAD, KIB, MAX_INLINE, MIB, MILLISECOND, NEVER, SECOND
 from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, SEND, WATCH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
@@ -34,6 +33,8 @@ def random_conditions(chance):
         inline_limit=pick((0, 64, 200)),
         lateness=pick((0, 0, 300, 5000, 60_000)),
         sloth=pick((0, 20, 1000)),
+        memory_per_user=pick((NEVER, NEVER, 0, 3 * MIB)),
+        sweep_slice=pick((1, 3, 1024)),
     )
 
 
@@ -69,6 +70,7 @@ class Story:
             self.restart,
             self.crash,
             self.partition,
+            self.shortage,
         )
         faults = faults or [fault for fault in kinds if world.chance(0.3)]
         pace = self.pick((100, 1000, 5000, 30_000))
@@ -223,6 +225,9 @@ class Story:
 
     def crash(self):
         self.pick(self.cluster.machines).crash(self._short(), goodbye=self.world.chance(0.3))
+
+    def shortage(self):
+        self.pick(self.cluster.machines).run_short_of_memory(self._short())
 
     def partition(self):
         """About as long as `peer_timeout`, so that neither side, one or both give up."""

@@ -5,7 +5,7 @@ from collections import deque
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.node.sending import Outgoing
-from fabric_core.ring.records import REFUSED
+from fabric_core.node.states import FINISHED, SUPPLIED, WITHDRAWN
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
@@ -100,8 +100,8 @@ class Connection(Link):
         posted, self._posted = self._posted, []
         for frame, _, memory, start, payload in posted:
             # A send that timed out has its buffer back. The receiver drops what is read of it from then on.
-            dropped = isinstance(frame.owner, Outgoing) and frame.owner.shared and frame.owner.returned
-            dropped = dropped and (frame.owner.outcome == REFUSED or frame.acknowledged)
+            state = isinstance(frame.owner, Outgoing) and frame.owner.state
+            dropped = state is WITHDRAWN or (state in (SUPPLIED, FINISHED) and frame.acknowledged)
             sound = dropped or memory.read(start, len(payload)) == payload
             require(
                 sound and frame.length == len(payload), "ownership: a frame was freed before its NIC read it"

@@ -1,4 +1,4 @@
-"""Many messages at once: short ones share frames, and offers wait on shelves. `finish` does the judging."""
+"""Many messages at once: short ones share frames, and offers wait as rows. `finish` does the judging."""
 
 import pytest
 
@@ -74,7 +74,8 @@ def test_unanswered_offers_cost_no_object_and_any_can_be_matched(cluster, progra
     ]
     cluster.settle()
     cluster.settle([one.do(one.receive, None, tag) for tag in (99, 50, 0)])
-    assert not sender.mailbox().outgoing and not one.mailbox().incoming
+    for channel in (*sender.mailbox().channels.values(), *one.mailbox().channels.values()):
+        assert not channel.sender.transfers and not channel.receiver.transfers
     assert (one.mailbox().unexpected(), two.mailbox().unexpected()) == (97, 100)
     if ending == "withdrawn":
         sender.do(sender.run, sender.time_out(sends[20]))

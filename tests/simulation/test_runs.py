@@ -57,6 +57,16 @@ def test_buffer_of_a_receive_that_timed_out_is_never_written_again():
         scenes.interrupted(seed)
 
 
+def test_stopped_senders_hold_up_only_their_own_transfers():
+    for seed in range(4):
+        scenes.stopped_senders(seed)
+
+
+def test_sends_that_are_retried_leave_nothing_behind():
+    for seed in range(4):
+        scenes.retries(seed)
+
+
 def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():
     scenes.crowd(0)
 

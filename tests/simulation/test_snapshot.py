@@ -1,5 +1,6 @@
 """Snapshots on their own. The stories restart daemons from them at any moment, too."""
 
+from enum import Enum
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,11 @@ import pytest
 from fabric_core.limits import MIB, MILLISECOND, NEVER, SECOND, STATE_VERSION
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, zeroed
-from fabric_core.node.peers import join
-from fabric_core.node.state import Settings
+from fabric_core.node.driver import Settings
+from fabric_core.node.pending import PendingTable
+from fabric_core.node.states import OPEN, OVER
 from fabric_core.snapshot import HEADER, MAGIC, SnapshotError, restore, snapshot
+from fabric_core.snapshot.capture import header_of
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import ENDED, MESSAGE
@@ -18,32 +21,46 @@ from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World
 
-# Written once, from `busy_node`. Never write it again: it stands for daemons that are already running.
-SAMPLE = Path(__file__).with_name("version-1.snapshot")
+# Each was written once, from `busy_node`. Never write them again: they stand for daemons that are running.
+SAMPLES = [Path(__file__).with_name(f"version-{version}.snapshot") for version in (1, 2)]
 
-# What a snapshot leaves out on purpose, by class. Payloads and what is over are left to the stories' checks.
+# What a snapshot leaves out on purpose, by class. Payloads are left to the stories' checks.
 UNSAVED = {
-    "Node": "progress",
-    "Home": "progress observer settings touched",
-    "Peer": "heard_at give_up_at failure",
+    "Node": "progress doorbells releases reaper accounts _headroom _observer",
+    "Peer": "heard_at give_up_at failure observer _progress _headroom _reaper _recent",
+    "Directory": "failure due _reaper",
     "Trunk": "links due _progress _unflushed _ack_requested",
     "Scheduler": "retransmits meters _links _small_link _bulk_senders _bulk_at _short_until",
-    "Mailbox": "touched recent",
-    "Dispatcher": "_recent",
+    "Mailbox": "stalled unread_answers _recent _reaper",
+    "Arena": "written _doorbells",
+    "Inbox": "releases",
+    "Outbox": "starved",
+    "Flushes": "oldest",
+    "Batch": "number",
+    "Route": "_withdrawals",
     "RingReader": "_record",
-    "RingWriter": "_record _head last_block heard _quiet",
-    "Shelf": "handle size detail _rows _end",
+    "RingWriter": "_record _head heard _quiet",
     "Block": "start end",
-    "Frame": "start ack",
+    "Frame": "start ack context offset count tag credit",
     "Outgoing": "start",
     "Incoming": "start",
-    "Landing": "start",
+    "Stride": "start",
+    "Segment": "offset length",
+}
+# What it keeps in another form.
+ESSENCE = {
+    ("Flushes", "batches"): lambda batches: list(batches.values()),
+    ("PiecePool", "free"): sorted,
+    ("Sender", "pulled"): lambda queue: {each.message for each in queue.items() if each.served < each.wanted},
+    ("Receiver", "accepted"): lambda queue: {each.ticket for each in queue.items() if each.state is not OVER},
 }
 
 
 def compare(old, new, seen, path="node"):
     if isinstance(old, Fifo):
         old, new = old.items(), new.items()
+    if isinstance(old, PendingTable):
+        old, new = old.dump(), new.dump()
     if isinstance(old, dict):
         assert old.keys() == new.keys(), path
         old, new = list(old.values()), [new[key] for key in old]
@@ -51,20 +68,21 @@ def compare(old, new, seen, path="node"):
     if isinstance(old, list | tuple):
         for one, other in zip(old, new, strict=True):
             compare(one, other, seen, f"{path}[]")
-    elif isinstance(old, int | str | set | None):
+    elif isinstance(old, int | str | bytes | set | Enum | Settings | None):
         assert old == new, f"{path} is not saved"
-    elif old in seen:
-        assert seen[old] is new, f"{path} has been split in two"
+    elif id(old) in seen:
+        assert seen[id(old)][1] is new, f"{path} has been split in two"
     elif not isinstance(old, Memory):
-        seen[old] = new
+        seen[id(old)] = old, new
+        kind = type(old).__name__
         names = {name for name in dir(old) if not name.startswith("__") and not callable(getattr(old, name))}
-        names -= {"observer", *UNSAVED.get(type(old).__name__, "").split()}
-        if isinstance(old, Frame) and old.acknowledged:
-            names = {"acknowledged"}
-        elif getattr(old, "over", False):
-            names -= {"target", "landings"}
+        names -= set(UNSAVED.get(kind, "").split())
+        if isinstance(old, Frame):
+            assert old.acknowledged or header_of(old)[16:] == header_of(new)[16:], path
+            names = {"acknowledged"} if old.acknowledged else names - (set() if new.owner else {"owner"})
         for name in sorted(names):
-            compare(getattr(old, name), getattr(new, name), seen, f"{path}.{name}")
+            essence = ESSENCE.get((kind, name), lambda value: value)
+            compare(essence(getattr(old, name)), essence(getattr(new, name)), seen, f"{path}.{name}")
 
 
 @pytest.mark.slow
@@ -74,13 +92,13 @@ def test_snapshot_holds_every_attribute_of_a_node():
     def check(old, new, data):
         seen = {}
         compare(old, new, seen)
-        kinds.update(type(thing).__name__ for thing in seen)
+        kinds.update(type(thing).__name__ for thing, _ in seen.values())
 
     for seed in range(60):
         story = Story(seed)
         story.world.on_restore = check
         story.play(faults=[story.restart, story.restart, story.kill])
-    assert kinds >= {"Batch", "Frame", "Incoming", "Landing", "Lookup", "Outgoing", "Segment"}
+    assert kinds >= {"Batch", "Frame", "Incoming", "Lookup", "Outgoing", "Segment", "Stride"}
 
 
 def test_records_that_found_the_ring_full_survive_a_restart():
@@ -91,7 +109,7 @@ def test_records_that_found_the_ring_full_survive_a_restart():
     receiver.stop()
     cluster.settle([sender.do(sender.send, receiver.address, 4000, tag) for tag in range(65)])
     cluster.settle([sender.do(sender.send, receiver.address, 200, tag) for tag in range(65)])
-    assert receiver.mailbox().completions.overflow.count
+    assert receiver.mailbox().arena.completions.overflow
     machine.restart(MILLISECOND)
     cluster.finish()
 
@@ -105,7 +123,7 @@ def busy_node():
     far = cluster.open(there, "far")
     for program in (stopped, dead):
         program.do(program.send, far.address, 1)
-    far.do(far.send, waiting.address, 300)
+    far.do(far.send, waiting.address, 300, 0, 0, False, False, False)
     cluster.settle()
     stopped.do(stopped.send, far.address, 200, 5)
     stopped.do(stopped.begin, FLUSH)
@@ -138,21 +156,27 @@ class Recorder(Link):
 
 
 @pytest.mark.parametrize(
-    "saved", [SAMPLE.read_bytes, lambda: snapshot(busy_node())], ids=["version 1", "today"]
+    "saved",
+    [*(sample.read_bytes for sample in SAMPLES), lambda: snapshot(busy_node())],
+    ids=["1", "2", "today"],
 )
 def test_restored_node_carries_on(saved):
     node = restore(saved(), Settings(), memories(), 2 * SECOND)
     peer = node.peers["n1"]
-    mailboxes = {mailbox.name: mailbox for mailbox in node.home.mailboxes.values()}
-    assert [name for name, mailbox in mailboxes.items() if mailbox.attached] == ["stopped", "waiting"]
-    assert [(each.offset, each.length) for each in mailboxes["stopped"].filling.items()] == [(0, 200)]
-    (incoming,) = mailboxes["waiting"].incoming.values()
-    assert incoming.landings[0].memory is mailboxes["waiting"].regions[1]
-    assert list(peer.lookups) == [(1000, "absent")]
+    mailboxes = {mailbox.name: mailbox for mailbox in node.mailboxes.by_life.values()}
+    assert [name for name, mailbox in mailboxes.items() if mailbox.state is OPEN] == ["stopped", "waiting"]
+    outbox = mailboxes["stopped"].outbox
+    assert [(each.offset, each.length) for each in outbox.filling.items()] == [(0, 200)]
+    assert [batch.loans for batch in outbox.flushes.batches.values()] == [1, 0]
+    (channel,) = mailboxes["waiting"].channels.values()
+    (incoming,) = channel.receiver.transfers.values()
+    assert [(offset, stride.missing) for offset, stride in incoming.strides.items()] == [(0, 300)]
+    assert incoming.target is mailboxes["waiting"].arena.regions[1]
+    assert list(peer.directory.lookups) == [(1000, "absent")]
     assert 13 * SECOND < peer.give_up_at < 14 * SECOND
 
     link = Recorder()
-    join(peer, link, peer.incarnation, peer.epoch)
+    peer.join(link, peer.incarnation, peer.epoch)
     node.flush()
     assert link.frames.index((MESSAGE, 42, 10)) < [kind for kind, *_ in link.frames].index(ENDED)
     assert peer.give_up_at == NEVER
@@ -160,7 +184,9 @@ def test_restored_node_carries_on(saved):
 
 def test_unknown_version_is_refused_by_number():
     data = HEADER.pack(MAGIC, STATE_VERSION + 1, 0) + b"anything"
-    with pytest.raises(SnapshotError, match=f"format {STATE_VERSION + 1}.*reads format {STATE_VERSION}"):
+    with pytest.raises(
+        SnapshotError, match=f"format {STATE_VERSION + 1}.*reads formats 1 to {STATE_VERSION}"
+    ):
         restore(data, Settings(), {}, 0)
 
 
@@ -169,9 +195,9 @@ def test_unknown_version_is_refused_by_number():
 )
 def test_damaged_snapshot_is_refused(spoil, complaint):
     with pytest.raises(SnapshotError, match=complaint):
-        restore(spoil(SAMPLE.read_bytes()), Settings(), memories(), 0)
+        restore(spoil(SAMPLES[-1].read_bytes()), Settings(), memories(), 0)
 
 
 def test_missing_shared_memory_is_named():
     with pytest.raises(SnapshotError, match='region 1 of the endpoint "waiting"'):
-        restore(SAMPLE.read_bytes(), Settings(), memories() | {2: {0: zeroed(MIB)}}, 0)
+        restore(SAMPLES[-1].read_bytes(), Settings(), memories() | {2: {0: zeroed(MIB)}}, 0)

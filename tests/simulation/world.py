@@ -6,7 +6,7 @@ import random
 import zlib
 from dataclasses import dataclass
 
-from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
+from fabric_core.limits import KIB, MIB, MILLISECOND, NEVER, SECOND
 
 KEY = b"the key of a simulated cluster.."
 
@@ -42,6 +42,8 @@ class Conditions:
     inline_limit: int = 64
     lateness: int = 0  # up to how long a NIC waits before it touches a buffer
     sloth: int = 20  # up to how long a process takes to wake
+    memory_per_user: int = NEVER
+    sweep_slice: int = 1024
 
 
 class World:

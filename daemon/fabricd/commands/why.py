@@ -13,7 +13,7 @@ import psutil
 
 from fabric_core.control import Body
 from fabric_core.limits import KIB
-from fabric_core.node.state import Mailbox
+from fabric_core.node.mailbox import Mailbox
 from fabric_core.waits import EndpointReport, NodeReport, WaitReport
 from fabricd.clients import Clients
 from fabricd.commands.rpc import Rpc
@@ -93,13 +93,8 @@ class Why:
         return zlib.compress(msgspec.msgpack.encode(report), 1)
 
     async def _examine(self, caller: Caller, mailbox: Mailbox) -> EndpointReport:
-        unreceived = {
-            f"{channel.remote.peer.name}/{channel.remote.name}": count
-            for channel in mailbox.channels.values()
-            if (count := channel.untaken_count + channel.unaccepted + len(channel.incoming))
-        }
         address = f"{self._node.name}/{mailbox.name}"
-        report = EndpointReport(address, mailbox.uid, mailbox.pid, mailbox.posted(), unreceived)
+        report = EndpointReport(address, mailbox.uid, mailbox.pid, mailbox.posted(), mailbox.unreceived())
         with contextlib.suppress(psutil.Error, ValueError):  # it may have ended, or be hidden from the daemon
             status = psutil.Process(mailbox.pid).status()
             report.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -22,10 +22,10 @@ NODE: Final[Table] = {
 CLIENTS: Final[Table] = {
     "endpoints": ("Open endpoints.", lambda clients: len(clients.by_caller)),
     "evictions_total": ("Endpoints closed for a corrupt ring.", lambda clients: clients.evictions),
-    "user_memory_limit_bytes": ("memory_per_user.", lambda clients: clients.allowance),
+    "user_memory_limit_bytes": ("memory_per_user.", lambda clients: clients.node.settings.memory_per_user),
     "user_memory_max_bytes": (
         "What the user who holds most has of memory_per_user.",
-        lambda clients: max(clients.footprints().values(), default=0),
+        lambda clients: max(clients.node.footprints().values(), default=0),
     ),
 }
 MAILBOXES: Final[Table] = {
@@ -79,7 +79,7 @@ class _Reading(Collector):
         yield from _families(INFO, ["node", "version", "compiled"], [(about, None)])
         yield from _families(NODE, [], [([], status)])
         yield from _families(CLIENTS, [], [([], clients)])
-        yield from _families(MAILBOXES, [], [([], list(clients.node.home.names.values()))])
+        yield from _families(MAILBOXES, [], [([], clients.node.endpoints())])
         yield from _families(RAIL, ["rail", "kind"], (([r["name"], r["kind"]], r) for r in status["rails"]))
         yield from _families(PEER, ["peer"], (([peer["node"]], peer) for peer in status["peers"]))
         links = (

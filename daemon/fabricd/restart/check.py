@@ -14,7 +14,13 @@ from typing import Final
 import msgspec
 
 from fabric_core.config import VERBS_KINDS, Config
-from fabric_core.limits import OLDEST_WIRE_VERSION, RING_VERSION, STATE_VERSION, WIRE_VERSION
+from fabric_core.limits import (
+    OLDEST_STATE_VERSION,
+    OLDEST_WIRE_VERSION,
+    RING_VERSION,
+    STATE_VERSION,
+    WIRE_VERSION,
+)
 from fabricd import metrics
 from fabricd.environment import load_setup
 from fabricd.errors import StartupError
@@ -63,10 +69,10 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
 
 
 def _check_formats(running: RunningDaemon) -> None:
-    if running.state_version != STATE_VERSION:
+    if not OLDEST_STATE_VERSION <= running.state_version <= STATE_VERSION:
         raise StartupError(
             f"the running daemon saves its state in format {running.state_version}, and the installed "
-            f"release reads format {STATE_VERSION}. {COLD_START}"
+            f"release reads formats {OLDEST_STATE_VERSION} to {STATE_VERSION}. {COLD_START}"
         )
     if running.ring_version not in (None, RING_VERSION):
         raise StartupError(

@@ -12,10 +12,10 @@ from typing import Any, Final
 import msgspec
 
 from fabric_core.control import Body
-from fabric_core.limits import STATE_VERSION
+from fabric_core.limits import OLDEST_STATE_VERSION, STATE_VERSION
 from fabric_core.native.system import clock
+from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from fabric_core.node.state import Settings
 from fabric_core.snapshot import SnapshotError, restore, snapshot
 from fabricd.clients import Clients, map_shared
 from fabricd.errors import StartupError
@@ -87,7 +87,7 @@ class Handover(msgspec.Struct):
             caller.uid, caller.serving, caller.unsent = connection.uid, connection.serving, connection.unsent
             caller.unpacker.feed(connection.unread)
             if endpoint := connection.endpoint:
-                mailbox = clients.node.home.mailboxes[endpoint.life]
+                mailbox = clients.node.mailboxes.by_life[endpoint.life]
                 clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
             callers.append(caller)
         for pid, uid in self.children.items():  # still our children, but whatever awaited them has gone
@@ -138,8 +138,8 @@ def inherit() -> Handover | None:
     try:
         with open(int(os.environ.pop(VARIABLE)), "rb") as file:
             handover = msgspec.msgpack.decode(file.read(), type=Handover)
-        if handover.version != STATE_VERSION:
-            raise ValueError(f"its state has format {handover.version}, not {STATE_VERSION}")
+        if not OLDEST_STATE_VERSION <= handover.version <= STATE_VERSION:
+            raise ValueError(f"its state has format {handover.version}, which this release does not read")
         for fd in handover.descriptors():
             os.set_inheritable(fd, False)
     except (OSError, ValueError, msgspec.DecodeError) as error:

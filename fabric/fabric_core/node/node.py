@@ -7,38 +7,36 @@ from typing import Final
 
 from fabric_core.addresses import split_address
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MAX_INLINE, MAX_LOOKUPS, MAX_REQUESTS, NEVER
+from fabric_core.limits import MAX_INLINE, MAX_LOOKUPS, MAX_REQUESTS, MAX_STRANGERS, NEVER
 from fabric_core.native.memory import Memory, borrow
-from fabric_core.node.credits import collect_receipts, release_all, taken
-from fabric_core.node.flushing import flush
-from fabric_core.node.lives import begin, end, expire_lookups, look_up
-from fabric_core.node.observer import Observer
-from fabric_core.node.peers import join, new_peer, tick_peer
-from fabric_core.node.receiving import accept, decline, drained, redirect
-from fabric_core.node.sending import filled, offer, orphan_sends, part, send, unshelve_sends, withdraw
-from fabric_core.node.state import Home, Mailbox, Peer, Settings
-from fabric_core.ring.layout import RING_SIZE, stamp
+from fabric_core.node.arena import Arena, Doorbells
+from fabric_core.node.channel import Channel, Reaper
+from fabric_core.node.credits import CreditPool
+from fabric_core.node.directory import Directory
+from fabric_core.node.driver import Observer, Settings
+from fabric_core.node.headroom import Headroom
+from fabric_core.node.mailbox import Mailbox, Registry
+from fabric_core.node.peer import Peer
+from fabric_core.node.pieces import Account
+from fabric_core.node.receiving import Releases
+from fabric_core.node.states import DETACHED, OPEN
+from fabric_core.ring.layout import IDENTITY, MAGIC, RING_SIZE
 from fabric_core.ring.records import (
-    ACCEPT,
     BIND,
     CLOSE,
-    DECLINE,
-    DRAINED,
     ECHO,
-    FILLED,
     FLUSH,
     FREE,
     OFFER,
     OFFSET_BITS,
     ONCE,
     PART,
-    REDIRECT,
     ROOM,
     SEND,
     TAKEN,
     WITHDRAW,
-    Record,
 )
+from fabric_core.ring.ring import Record
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.loopback import Loopback
 from fabric_core.trunk.trunk import Progress, Trunk
@@ -53,31 +51,71 @@ class Node:
     """Ties the parts together.
 
     A driver sets `progress.time`, feeds the node (`serve`, links' `deliver`, `tick` once `progress.due`
-    has come), calls `flush`, and then wakes the clients that `next_touched` returns.
+    has come), calls `flush`, and then wakes the clients that `doorbells.next` names.
     """
 
     def __init__(self, name: str, incarnation: int, settings: Settings) -> None:
         self.name = name
         self.incarnation = incarnation
+        self.settings = settings
         self.generation = 0  # counts the incarnations that it has met
-        self.home = Home(name, settings)
-        self.progress: Progress = self.home.progress
-        self.peers: dict[str, Peer] = self.home.peers
-        self._local: Peer = new_peer(self.home, name)
-        join(self._local, Loopback(), incarnation, 0)
+        self.progress = Progress()
+        self.peers: dict[str, Peer] = {}
+        self.mailboxes = Registry()
+        self.accounts: dict[int, Account] = {}  # by uid
+        self.credit = CreditPool()
+        self.doorbells = Doorbells(self.progress)
+        self.releases = Releases(self.progress)
+        self.reaper = Reaper(self.progress, settings.sweep_slice)
+        self._observer: Observer = Observer()
+        self._headroom = Headroom(self.progress, self._observer)
+        self._local: Peer = self.peer(name)
+        self._local.local = True
+        self._local.join(Loopback(), incarnation, 0)
 
-    @property
-    def observer(self) -> Observer:
-        return self.home.observer
+    def observe(self, observer: Observer) -> None:
+        self._observer = self._headroom.observer = observer
+        peer: Peer
+        for peer in self.peers.values():
+            peer.observer = observer
 
-    @observer.setter
-    def observer(self, observer: Observer) -> None:
-        self.home.observer = observer
+    # What a daemon asks.
+
+    def holder(self, uid: int, name: str) -> Mailbox | None:
+        """The open endpoint of that name."""
+        return self.mailboxes.by_name.get((uid, name))
+
+    def endpoints(self) -> list[Mailbox]:
+        """The open ones."""
+        return list(self.mailboxes.by_name.values())
+
+    def footprints(self) -> dict[int, int]:
+        """What each user holds of `memory_per_user`, by uid."""
+        held = {uid: account.used for uid, account in self.accounts.items()}
+        for mailbox in self.mailboxes.by_life.values():
+            held[mailbox.uid] += mailbox.burden()
+        return held
+
+    def short_of_memory(self) -> bool:
+        """Whether new messages are left with their senders."""
+        return not self._headroom.probe(0)
 
     # Peers.
 
     def peer(self, name: str) -> Peer:
-        return self.peers.get(name) or new_peer(self.home, name)
+        if name not in self.peers:
+            directory = Directory(name, self.mailboxes, self.credit, self.reaper)
+            self.peers[name] = Peer(
+                name, directory, self.settings, self.progress, self._headroom, self.reaper
+            )
+        return self.peers[name]
+
+    def _forget_if_stranger(self, peer: Peer) -> bool:
+        """One that was never met is kept only for its `failure`, so not once clients have named very many."""
+        if peer.epoch or peer.incarnation or peer.directory.lookups or len(self.peers) <= MAX_STRANGERS:
+            return False
+        del self.peers[peer.name]
+        return True
 
     def standing(self, peer_name: str) -> Standing:
         peer: Peer | None = self.peers.get(peer_name)
@@ -96,7 +134,7 @@ class Node:
         stale = epoch < peer.epoch or (
             not same_life and peer.incarnation != 0 and generation < peer.generation
         )
-        if stale or not theirs.incarnation or peer is self._local:
+        if stale or not theirs.incarnation or peer.local:
             link.fail("a stale handshake")
         elif same_life and epoch == peer.epoch:
             self._settle_crossing(peer, link)
@@ -105,7 +143,7 @@ class Node:
         if not same_life:
             self.generation += 1
             peer.generation = self.generation
-        join(peer, link, theirs.incarnation, epoch)
+        peer.join(link, theirs.incarnation, epoch)
         return ""
 
     def _settle_crossing(self, peer: Peer, link: Link) -> None:
@@ -126,7 +164,7 @@ class Node:
         if peer is not None and peer.incarnation:
             frame = new_frame(NOTE, 0, 0)
             frame.carry(borrow(payload, False), 0, len(payload))
-            peer.trunk.send(peer.lane, frame)
+            peer.trunk.send(peer.directory.lane, frame)
 
     def delivering(self) -> bool:
         """Whether a live link has frames under way."""
@@ -140,97 +178,115 @@ class Node:
 
     # Clients.
 
-    def open(self, uid: int, pid: int, name: str, arena: Memory) -> Mailbox:
-        """Start a life. The name must be free, and the arena blank."""
-        stamp(arena)
-        mailbox = Mailbox(self.home, self.home.next_serial(), uid, pid, name, arena)
-        begin(self.home, mailbox)
+    def open(self, uid: int, pid: int, name: str, memory: Memory) -> Mailbox:
+        """Start a life. The name must be free, and the arena's memory blank."""
+        memory.put(IDENTITY, MAGIC)
+        arena = self.new_arena(uid, self.mailboxes.next_serial(), memory, memory.size)
+        mailbox = Mailbox(uid, pid, name, arena, self.settings.eager_limit, self.releases, self.reaper)
+        self.mailboxes.add(mailbox)
+        peer: Peer
+        for peer in self.peers.values():
+            peer.directory.opened(mailbox)
         return mailbox
+
+    def new_arena(self, uid: int, life: int, memory: Memory, size: int) -> Arena:
+        account = self.accounts.setdefault(uid, Account(self.settings.memory_per_user))
+        return Arena(life, memory, size, account, self.doorbells)
 
     def close(self, mailbox: Mailbox, reason: str, sound: bool = True) -> None:
         """The client is gone. What it left in its ring is served first, if that is `sound`."""
+        arena = mailbox.arena
         try:
-            last = mailbox.submissions.head + RING_SIZE
-            while sound and mailbox.submissions.head < last and self.serve(mailbox):
+            last = arena.submissions.head + RING_SIZE
+            while sound and arena.submissions.head < last and self._serve(mailbox, True):
                 pass
             if sound:
-                collect_receipts(mailbox)
+                mailbox.collect_receipts()
         except ProtocolError as error:
             reason = f"it sent {error}"
-        orphan_sends(mailbox)
-        if mailbox.open:
-            end(mailbox, reason)
-        mailbox.shed()
+        memories = [arena.memory, *arena.regions.values()]
+        was_open = mailbox.state is OPEN
+        mailbox.detach()
+        if was_open:
+            self._end_life(mailbox, reason)
+        for memory in memories:
+            self._observer.freed(memory)
+        self._forget_if_unused(mailbox)
+
+    def _end_life(self, mailbox: Mailbox, reason: str) -> None:
+        del self.mailboxes.by_name[mailbox.uid, mailbox.name]
+        peer: Peer
+        for peer in list(self.peers.values()):
+            peer.directory.closed(mailbox, reason)
+            self._forget_if_stranger(peer)
+
+    def _forget_if_unused(self, mailbox: Mailbox) -> None:
+        if mailbox.state is DETACHED and not mailbox.channels:
+            del self.mailboxes.by_life[mailbox.life]
 
     def serve(self, mailbox: Mailbox) -> bool:
-        """Take a turn's worth of a client's records. Returns whether it had any; raises `ProtocolError`."""
-        reader = mailbox.submissions
-        count = 0
-        while count < TURN and (record := reader.next()) is not None:
-            count += 1
-            if record.kind == SEND:
-                send(mailbox, record)
-            elif record.kind == TAKEN:
-                taken(mailbox, record.message)
-            else:
-                self._obey(mailbox, record)
-        if not count:
-            return False
-        if reader.release():
-            mailbox.writer().tell(ROOM, 0, 0)
-        if mailbox.completions.overflow.count:
-            mailbox.writer().retry()
-        if mailbox.completions.corrupt:
-            raise ProtocolError("a corrupt position for its completion ring")
-        return True
+        """Take a turn's worth of a client's records. Returns whether it took any; raises `ProtocolError`.
+
+        If that leaves the mailbox `stalled`, the driver comes back to it on a timer.
+        """
+        return self._serve(mailbox, False)
 
     def audit(self, mailbox: Mailbox) -> bool:
-        """`serve`, with the receipts that ring no bell. A driver calls it while `awaits_receipts`."""
-        served = mailbox.attached and self.serve(mailbox)
-        return collect_receipts(mailbox) or served
+        """`serve`, with the receipts that ring no doorbell. A driver calls it while `awaits_receipts`."""
+        served = mailbox.state is not DETACHED and self._serve(mailbox, False)
+        return mailbox.collect_receipts() or served
+
+    def _serve(self, mailbox: Mailbox, last_chance: bool) -> bool:
+        arena = mailbox.arena
+        reader = arena.submissions
+        count = 0
+        mailbox.stalled = False
+        while count < TURN and (record := reader.next()) is not None:
+            kind = record.kind
+            if kind in (SEND, OFFER, PART, BIND):
+                size = record.size if kind == PART and not record.offset else record.length
+                if not self._headroom.admit(min(size, mailbox.outbox.budget.eager_limit)) and not last_chance:
+                    reader.unread()
+                    mailbox.stalled = True
+                    break
+            count += 1
+            if kind == SEND:
+                mailbox.send(record)
+            elif kind == TAKEN:
+                mailbox.taken(record.message)
+            else:
+                self._obey(mailbox, record)
+        if not count and not mailbox.stalled:
+            return False
+        if count and reader.release():
+            arena.writer().tell(ROOM, 0, 0)
+        if arena.completions.overflow and arena.completions.retry():
+            arena.writer()
+        if arena.completions.corrupt:
+            raise ProtocolError("a corrupt position for its completion ring")
+        return count > 0
 
     def _obey(self, mailbox: Mailbox, record: Record) -> None:
-        collect_receipts(mailbox)  # they may be older than this record
+        mailbox.collect_receipts()  # they may be older than this record
         kind = record.kind
-        if kind == FILLED:
-            filled(mailbox, record)
-        elif kind == DRAINED:
-            drained(mailbox)
-        elif kind == PART:
-            part(mailbox, record)
-        elif kind == ACCEPT:
-            accept(mailbox, record)
-        elif kind == DECLINE:
-            decline(mailbox, record)
-        elif kind == REDIRECT:
-            redirect(mailbox, record)
-        elif kind == CLOSE and mailbox.open:
-            end(mailbox, "it was closed")
-        elif kind == FREE:
-            self._free(mailbox, record.place >> OFFSET_BITS)
-        elif kind != ROOM:
-            self._answer(mailbox, record)
-
-    def _answer(self, mailbox: Mailbox, record: Record) -> None:
-        """The records that make the daemon write back, which a client that never reads could pile up."""
-        mailbox.requests_unread = mailbox.requests_unread + 1 if mailbox.completions.overflow.count else 0
-        if mailbox.requests_unread > 3 * MAX_REQUESTS:
-            raise ProtocolError("requests without ever reading the answers")
-        kind = record.kind
-        if kind == OFFER:
-            offer(mailbox, record)
-        elif kind == BIND and mailbox.open:
+        if kind in (OFFER, BIND, WITHDRAW, ECHO, FLUSH):  # a client that never reads could pile up answers
+            mailbox.unread_answers = mailbox.unread_answers + 1 if mailbox.arena.completions.overflow else 0
+            if mailbox.unread_answers > 3 * MAX_REQUESTS:
+                raise ProtocolError("requests without ever reading the answers")
+        if kind == BIND and mailbox.state is OPEN:
             self._bind(mailbox, record)
-        elif kind == WITHDRAW:
-            withdraw(mailbox, record)
+        elif kind == CLOSE and mailbox.state is OPEN:
+            mailbox.close()
+            self._end_life(mailbox, "it was closed")
         elif kind == ECHO:
             self._local.trunk.flush()  # what it has sent to this node is delivered ahead of the answer
-            mailbox.writer().tell(ECHO, record.message, 0)
-        elif kind == FLUSH:
-            unshelve_sends(mailbox)
-            flush(mailbox, record.message)
-        else:
-            raise ProtocolError(f"a corrupt ring record of kind {kind}")
+            mailbox.arena.writer().tell(ECHO, record.message, 0)
+        elif kind == FREE:
+            region = mailbox.arena.drop_region(record.place >> OFFSET_BITS)
+            if region is not None:
+                self._observer.freed(region)
+        elif kind != ROOM:
+            mailbox.obey(record)
 
     def _bind(self, mailbox: Mailbox, record: Record) -> None:
         try:
@@ -239,43 +295,33 @@ class Node:
             raise ProtocolError(f"a {error}") from None
         if mailbox.lookups >= MAX_LOOKUPS:
             raise ProtocolError(f"more than {MAX_LOOKUPS} look-ups at once")
-        look_up(mailbox, self.peer(node), name, min(record.size, NEVER), record.flags & ONCE != 0)
-
-    def _free(self, mailbox: Mailbox, number: int) -> None:
-        unshelve_sends(mailbox)
-        region: Memory | None = mailbox.regions.pop(number, None)
-        if region is not None:
-            self.home.observer.freed(region)
+        peer = self.peer(node)
+        deadline = min(self.progress.now() + min(record.size, NEVER), NEVER) if record.size else 0
+        peer.directory.look_up(mailbox, name, deadline, record.flags & ONCE != 0)
+        self.progress.wake_by(peer.directory.due)
+        if not peer.incarnation and not self._forget_if_stranger(peer):
+            self._observer.wanted(node)
 
     # Each pass.
 
     def tick(self) -> None:
-        home = self.home
         now = self.progress.now()
         self.progress.due = NEVER
-        if home.release_at <= now:
-            release_all(home)
-        expiring = home.lookups_due <= now
-        if expiring:
-            home.lookups_due = NEVER
+        if self.releases.due <= now:
+            self.releases.send_all()
+        channel: Channel
+        for channel in self.reaper.collect() if self.reaper.due <= now else []:
+            mailbox: Mailbox = self.mailboxes.by_life[channel.route.life]
+            del mailbox.channels[channel.remote.handle]
+            self.peers[channel.remote.node].directory.forget(channel)
+            self._forget_if_unused(mailbox)
         peer: Peer
         for peer in list(self.peers.values()):
-            if expiring:
-                expire_lookups(peer)
-            if peer is not self._local:
-                tick_peer(peer)
-        self.progress.wake_by(min(home.release_at, home.lookups_due))
+            peer.tick(now)
+            self._forget_if_stranger(peer)
+        self.progress.wake_by(min(self.releases.due, self.reaper.due))
 
     def flush(self) -> None:
         while self.progress.unflushed.count:
             trunk: Trunk = self.progress.unflushed.pop()
             trunk.flush()
-
-    def next_touched(self) -> Mailbox | None:
-        """A mailbox that was written to since it was last returned."""
-        while self.home.touched.count:
-            mailbox: Mailbox = self.home.touched.pop()
-            mailbox.touched = False
-            if mailbox.attached:
-                return mailbox
-        return None

@@ -3,13 +3,18 @@
 
 from __future__ import annotations
 
+from itertools import islice
+from typing import Final
+
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MAX_INLINE, MAX_MESSAGE
-from fabric_core.native.memory import Memory
+from fabric_core.limits import FLOW_WINDOW, KIB, MAX_INLINE, MAX_MESSAGE, MILLISECOND, NEVER
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory, allocate
+from fabric_core.node.arena import Arena
 from fabric_core.node.credits import cost
-from fabric_core.node.places import region_of, return_piece, take_piece
-from fabric_core.node.reserve import FLOW_WINDOW
-from fabric_core.node.state import Channel, Flow, Mailbox
+from fabric_core.node.pending import PendingTable
+from fabric_core.node.route import Remote, Route
+from fabric_core.node.states import IN_PLACE, OVER, REDIRECTED, STAGED, WRITING, ReceiveState
 from fabric_core.ring.records import (
     BUFFERABLE,
     DRAIN,
@@ -21,281 +26,421 @@ from fabric_core.ring.records import (
     REFUSED,
     SEND,
     SHARED,
+    TIMED,
+    TOUCHED,
     WITHDRAW,
-    Record,
 )
+from fabric_core.ring.ring import Record
+from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.header import DONE, LOST, PULL
+from fabric_core.wire.header import BUNDLE_ENTRY, DONE, LOST, NOTHING, PULL, RELEASE
+from fabric_core.wire.header import TIMED as FRAME_TIMED
+
+RELEASE_COUNT: Final = 2048
+RELEASE_DELAY: Final = 10 * MILLISECOND
+STRIDE_COST: Final = 4 * KIB  # on top of its length, so that the window bounds the number of short ones too
+
+# The columns of an offer that the client has not answered.
+TICKET: Final = 0  # the client's number for it
+MESSAGE: Final = 1  # the sender's
+SIZE: Final = 2
 
 
-class Landing:
-    """Where one stride of a message goes: a piece, the client's shared buffer, or else private memory."""
+class Stride:
+    """A pulled range of a message. It has no memory until its first chunk comes, which may be never."""
 
-    def __init__(self, memory: Memory, start: int, length: int, piece: bool) -> None:
-        self.memory = memory
-        self.start = start
+    def __init__(self, length: int) -> None:
         self.length = length
         self.missing = length
-        self.piece = piece
-        self.diverted = False
+        self.memory: Memory | None = None
+        self.start = 0
 
 
 class Incoming:
-    """A message whose payload waits at its sender, or is on its way."""
+    """A rendezvous message that the client has accepted."""
 
-    def __init__(self, channel: Channel, message: int, ticket: int, size: int) -> None:
-        self.channel = channel
+    def __init__(self, ticket: int, message: int, size: int, state: ReceiveState) -> None:
+        self.ticket = ticket
         self.message = message
-        self.ticket = ticket  # how the client knows it
         self.size = size
-        self.target: Memory | None = None  # the client's shared memory, if it is received in place
+        self.state = state
+        self.target: Memory = NOTHING  # the client's shared buffer
         self.start = 0
         self.asked = -1  # bytes pulled; an empty message is pulled too
-        self.landings: dict[int, Landing] | None = None  # by offset, once accepted
-        self.over = False
+        self.strides: dict[int, Stride] = {}  # by offset
 
-    def finish(self) -> None:
-        self.over = True
-        del self.channel.incoming[self.message]
-        del self.channel.mailbox.incoming[self.ticket]
+    def in_place(self) -> bool:
+        return self.state is IN_PLACE or self.state is WRITING
 
 
-def deliver(channel: Channel, context: int, tag: int, memory: Memory, start: int, length: int) -> None:
-    """Take a message that has come with its payload."""
-    channel.untaken_count += 1
-    channel.untaken_bytes += length
-    writer = channel.mailbox.writer()
-    record = writer.start(SEND, channel.remote.handle, 0)
-    record.context = context
-    record.tag = tag
-    record.carry(memory, start, length)
-    writer.put()
+class Releases:
+    """The receivers of a node that owe a RELEASE. Waiting a little lets one frame answer many messages."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.due: int = NEVER
+        self._progress = progress
+        self._owing: Fifo[Receiver] = Fifo()
+
+    def add(self, receiver: Receiver) -> None:
+        self._owing.push(receiver)
+        self.due = min(self.due, self._progress.now() + RELEASE_DELAY)
+        self._progress.wake_by(self.due)
+
+    def send_all(self) -> None:
+        self.due = NEVER
+        while self._owing.count:
+            receiver: Receiver = self._owing.pop()
+            receiver.release()
 
 
-def offered(channel: Channel, frame: Frame) -> bool:
-    """Take an OFFER. False if it makes no sense."""
-    if frame.size > MAX_MESSAGE:
-        return False
-    mailbox = channel.mailbox
-    ticket = mailbox.next_serial()
-    mailbox.unaccepted.put(ticket, channel.remote.handle, frame.size, frame.message)
-    channel.unaccepted += 1
-    record = mailbox.writer().start(OFFER, channel.remote.handle, ticket)
-    record.context = frame.context
-    record.tag = frame.tag
-    record.size = frame.size
-    if frame.flags & FRAME_BUFFERABLE:
-        record.flags = BUFFERABLE
-        channel.presence.starved |= 0 < cost(frame.size) <= MAX_INLINE
-    mailbox.completions.put()
-    return True
+class Inbox:
+    """What the receivers of one mailbox share."""
+
+    def __init__(self, arena: Arena, releases: Releases) -> None:
+        self.arena = arena
+        self.releases = releases
+        self.last_ticket = 1
+        self.draining: Fifo[tuple[Receiver, int]] = Fifo()  # each with its piece, or -1
 
 
-def _unshelve(mailbox: Mailbox, ticket: int) -> None:
-    shelf = mailbox.unaccepted
-    if not shelf.take(ticket):
-        return
-    channel: Channel = mailbox.channels[shelf.handle]
-    channel.unaccepted -= 1
-    if shelf.detail in channel.incoming:  # its sender has used one number twice
-        channel.remote.peer.strays += 1
-        mailbox.writer().tell(WITHDRAW, ticket, REFUSED | FAILED)
-    else:
-        incoming = Incoming(channel, shelf.detail, ticket, shelf.size)
-        channel.incoming[incoming.message] = mailbox.incoming[ticket] = incoming
+class Receiver:
+    """The inward half of a channel."""
 
+    def __init__(self, inbox: Inbox, route: Route, remote: Remote) -> None:
+        # The sender's even numbers rise, and so do its odd ones. Apart, each can be sought by either number.
+        self.even = PendingTable()
+        self.odd = PendingTable()
+        self.transfers: dict[int, Incoming] = {}  # by message
+        self.tickets: dict[int, Incoming] = {}
+        self.accepted: Fifo[Incoming] = Fifo()  # pulled in turn
+        self.staged = 0  # strides that pass through the arena, from their pull until they are drained
+        self.direct = 0  # the cost of those that go in place
+        self.failed = False  # nothing more will come in
+        self.untaken_count = 0  # delivered with their payload, and not known to be received
+        self.untaken_size = 0
+        self.owed_count = 0
+        self.owed_size = 0
+        self.owed_credit = 0
+        self._inbox = inbox
+        self._arena = inbox.arena
+        self._route = route
+        self.remote = remote
 
-def unshelve_receives(mailbox: Mailbox) -> None:
-    """Every channel's, in one pass."""
-    for ticket in mailbox.unaccepted.latest(mailbox.unaccepted.count, 0):
-        _unshelve(mailbox, ticket)
+    def unreceived(self) -> int:
+        """Messages that have reached this node, and that no receive has taken."""
+        return self.untaken_count + self.even.count + self.odd.count
 
+    # Eager messages.
 
-def _unshelve_channel(channel: Channel) -> None:
-    """For what goes by the sender's numbers, which the shelf cannot look up."""
-    for ticket in channel.mailbox.unaccepted.latest(channel.unaccepted, channel.remote.handle):
-        _unshelve(channel.mailbox, ticket)
+    def deliver(self, context: int, tag: int, memory: Memory, start: int, length: int) -> None:
+        self.untaken_count += 1
+        self.untaken_size += length
+        writer = self._arena.writer()
+        record = writer.start(SEND, self.remote.handle, 0)
+        record.context = context
+        record.tag = tag
+        record.carry(memory, start, length)
+        writer.put()
 
+    def take_bundle(self, frame: Frame) -> bool:
+        """False if the rest of it makes no sense."""
+        memory = frame.memory
+        at = frame.start
+        end = at + frame.length
+        for _ in range(frame.size):
+            if end - at < BUNDLE_ENTRY:
+                return False
+            context = memory.get(at)
+            tag = memory.get(at + 8)
+            length = memory.get(at + 16)
+            at += BUNDLE_ENTRY
+            if context | tag | length < 0 or length > end - at:
+                return False
+            self.deliver(context, tag, memory, at, length)
+            at += length
+        return at == end
 
-def _unanswered(mailbox: Mailbox, ticket: int) -> Incoming | None:
-    """None if it was withdrawn, which the client may not know yet."""
-    _unshelve(mailbox, ticket)
-    incoming: Incoming | None = mailbox.incoming.get(ticket)
-    if incoming is not None and incoming.landings is not None:
-        raise ProtocolError(f"a second answer to offer {ticket}")
-    return incoming
-
-
-def accept(mailbox: Mailbox, record: Record) -> None:
-    incoming = _unanswered(mailbox, record.message)
-    if incoming is None:
-        return
-    if record.flags & SHARED:
-        incoming.target = region_of(mailbox, record.place, incoming.size)
-        incoming.start = record.place & OFFSET_MASK
-    incoming.landings = {}
-    incoming.channel.inflow.transfers.push(incoming)
-    _advance(incoming.channel.inflow)
-
-
-def decline(mailbox: Mailbox, record: Record) -> None:
-    incoming = _unanswered(mailbox, record.message)
-    if incoming is not None:
-        _conclude(incoming)
-
-
-def _conclude(incoming: Incoming) -> None:
-    channel = incoming.channel
-    incoming.finish()
-    channel.send(channel.frame(DONE, incoming.message))
-    channel.tidy()
-
-
-def _advance(flow: Flow) -> None:
-    """Pull as much as there is room for."""
-    channel = flow.channel
-    while flow.transfers.count:
-        incoming: Incoming = flow.transfers.peek()  # type: ignore[assignment]
-        before = incoming.asked
-        while not incoming.over and incoming.asked < incoming.size and _make_room(incoming):
-            pass
-        if incoming.asked != before:
-            frame = channel.frame(PULL, incoming.message)
-            frame.offset = incoming.asked
-            frame.size = channel.mailbox.receive_reserve.piece
-            channel.send(frame)
-        if not incoming.over and incoming.asked < incoming.size:
+    def taken(self, count: int, size: int) -> None:
+        """The client has received `count` messages of `size` bytes each."""
+        if self.failed:  # that has settled every receipt
             return
-        flow.transfers.pop()
+        if not 0 < count <= self.untaken_count or size > MAX_INLINE or count * size > self.untaken_size:
+            raise ProtocolError("a receipt for a message that was never delivered")
+        if not self.owed_count:
+            self._inbox.releases.add(self)
+        self.untaken_count -= count
+        self.untaken_size -= count * size
+        self.owed_count += count
+        self.owed_size += count * size
+        self.owed_credit += count * cost(size)
+        if self.owed_count >= RELEASE_COUNT or 4 * self.owed_credit > self._route.grant.size:
+            self.release()
 
+    def release(self) -> None:
+        if not self.owed_count:
+            return
+        frame = self._route.frame(RELEASE, self.remote.life, 0)
+        frame.count = self.owed_count
+        frame.size = self.owed_size
+        frame.credit = self.owed_credit
+        if self._route.grant.starved:  # and since messages are being received, more would be used well
+            frame.credit += self._route.grant.grow()
+        self.owed_count = self.owed_size = self.owed_credit = 0
+        self._route.send(frame)
 
-def _make_room(incoming: Incoming) -> bool:
-    flow = incoming.channel.inflow
-    mailbox = incoming.channel.mailbox
-    offset = max(incoming.asked, 0)
-    length = min(incoming.size - offset, mailbox.receive_reserve.piece)
-    if incoming.target is not None:
-        if flow.direct >= 2 * FLOW_WINDOW:
+    # Offers, and the client's answers. One that was withdrawn may still be answered.
+
+    def take_offer(self, frame: Frame) -> bool:
+        """False if it makes no sense."""
+        table = self.odd if frame.message & 1 else self.even
+        rising = table.seek(MESSAGE, frame.message) < 0 and frame.message not in self.transfers
+        if frame.size > MAX_MESSAGE or not rising:
             return False
-        flow.direct += length
-        landing = Landing(incoming.target, incoming.start + offset, length, False)
-    else:
-        place = take_piece(mailbox.receive_reserve, flow)
-        if place < 0:
+        self._inbox.last_ticket += 2
+        table.add(self._inbox.last_ticket, frame.message, frame.size)
+        record = self._arena.writer().start(OFFER, self.remote.handle, self._inbox.last_ticket)
+        record.context = frame.context
+        record.tag = frame.tag
+        record.size = frame.size
+        record.flags = TIMED if frame.flags & FRAME_TIMED else 0
+        if frame.flags & FRAME_BUFFERABLE:
+            record.flags |= BUFFERABLE
+            self._route.grant.starved |= 0 < cost(frame.size) <= MAX_INLINE
+        self._arena.completions.put()
+        return True
+
+    def knows(self, ticket: int) -> bool:
+        return ticket in self.tickets or self._table_of(ticket) is not None
+
+    def _table_of(self, ticket: int) -> PendingTable | None:
+        """With its cursor on that row."""
+        if self.even.seek(TICKET, ticket) == ticket:
+            return self.even
+        return self.odd if self.odd.seek(TICKET, ticket) == ticket else None
+
+    def _unanswered(self, ticket: int) -> PendingTable | None:
+        if ticket in self.tickets:
+            raise ProtocolError(f"a second answer to offer {ticket}")
+        table = self._table_of(ticket)
+        if table is not None and self.failed:
+            self._drop_row(table, FAILED)
+            return None
+        return table
+
+    def accept(self, record: Record) -> None:
+        table = self._unanswered(record.message)
+        if table is None:
+            return
+        incoming = Incoming(record.message, table.word(MESSAGE), table.word(SIZE), STAGED)
+        if record.flags & SHARED:
+            region = self._arena.region_at(record.place, incoming.size)
+            if region is None:
+                raise ProtocolError(f"a buffer of {incoming.size} bytes lies outside its shared memory")
+            incoming.state = IN_PLACE
+            incoming.target = region
+            incoming.start = record.place & OFFSET_MASK
+        table.remove()
+        self.transfers[incoming.message] = self.tickets[incoming.ticket] = incoming
+        self.accepted.push(incoming)
+        self.advance()
+
+    def decline(self, record: Record) -> None:
+        table = self._unanswered(record.message)
+        if table is not None:
+            self._route.send(self._route.frame(DONE, self.remote.life, table.word(MESSAGE)))
+            table.remove()
+
+    def redirect(self, record: Record) -> None:
+        """The client needs its shared buffer back in mid-transfer. The rest comes like any other payload."""
+        incoming: Incoming | None = self.tickets.get(record.message)
+        if incoming is None or not incoming.in_place():
+            return
+        self._route.trunk.stop_landings()
+        incoming.state = REDIRECTED if incoming.state is WRITING else STAGED
+        incoming.target = NOTHING
+        stride: Stride
+        for stride in incoming.strides.values():
+            self.direct -= stride.length + STRIDE_COST
+            self.claim(False, stride.length)
+            if stride.memory is not None:
+                stride.memory = stride.memory.clone(stride.start, stride.length)
+                stride.start = 0
+
+    # Moving payloads.
+
+    def advance(self) -> None:
+        """Pull as much as there is room for."""
+        piece = self._arena.receive_pool.piece
+        while self.accepted.count and not self.failed:
+            incoming: Incoming = self.accepted.peek()
+            if incoming.state is not OVER:
+                before = incoming.asked
+                while incoming.asked < incoming.size and self._has_room(incoming):
+                    offset = max(incoming.asked, 0)
+                    incoming.asked = min(incoming.size, offset + piece)
+                    incoming.strides[offset] = Stride(incoming.asked - offset)
+                    self.claim(incoming.in_place(), incoming.asked - offset)
+                if incoming.asked != before:
+                    frame = self._route.frame(PULL, self.remote.life, incoming.message)
+                    frame.offset = incoming.asked
+                    frame.size = piece
+                    self._route.send(frame)
+                if incoming.asked < incoming.size:
+                    return
+            self.accepted.pop()
+
+    def _has_room(self, incoming: Incoming) -> bool:
+        """One stride is always allowed, so that senders which have stopped hold up nobody else."""
+        if incoming.in_place():
+            return self.direct < 2 * FLOW_WINDOW
+        return self._arena.receive_pool.has_room(self.staged) or not self.staged
+
+    def claim(self, in_place: bool, length: int) -> None:
+        if in_place:
+            self.direct += length + STRIDE_COST
+        else:
+            self.staged += 1
+            self._arena.receive_pool.claims += 1
+
+    def unclaim(self, place: int) -> None:
+        """A staged stride is done with, and with its piece unless `place` is -1."""
+        self.staged -= 1
+        self._arena.receive_pool.claims -= 1
+        if place >= 0:
+            self._arena.receive_pool.free.append(place)
+
+    def may_spill(self) -> bool:
+        """Whether a chunk could find no piece, and so land in the daemon's own memory."""
+        return self.staged > 0 and not self._arena.receive_pool.free
+
+    def land(self, chunk: Frame) -> bool:
+        """Point a chunk at its destination. False if it has none."""
+        incoming: Incoming | None = self.transfers.get(chunk.message)
+        if incoming is None or self.failed:
             return False
-        landing = Landing(mailbox.arena, place, length, True)
-    assert incoming.landings is not None
-    incoming.landings[offset] = landing
-    incoming.asked = offset + length
-    return True
+        within = chunk.offset % self._arena.receive_pool.piece
+        stride: Stride | None = incoming.strides.get(chunk.offset - within)
+        if stride is None or chunk.length > min(stride.missing, stride.length - within):
+            return False
+        memory = stride.memory
+        if memory is None:
+            memory = stride.memory = self._bind(incoming, stride, chunk.offset - within)
+        chunk.carry(memory, stride.start + within, chunk.length)
+        return True
 
+    def _bind(self, incoming: Incoming, stride: Stride, offset: int) -> Memory:
+        if incoming.in_place():
+            incoming.state = WRITING
+            stride.start = incoming.start + offset
+            return incoming.target
+        if self._arena.receive_pool.free:
+            stride.start = self._arena.receive_pool.free.pop()
+            return self._arena.memory
+        return allocate(stride.length)
 
-def land(channel: Channel, chunk: Frame) -> bool:
-    """Point a chunk at its destination. False if it has none."""
-    incoming: Incoming | None = channel.incoming.get(chunk.message)
-    if incoming is None or incoming.landings is None:
-        return False
-    within = chunk.offset % channel.mailbox.receive_reserve.piece
-    landing: Landing | None = incoming.landings.get(chunk.offset - within)
-    if landing is None or chunk.length > min(landing.missing, landing.length - within):
-        return False
-    chunk.carry(landing.memory, landing.start + within, chunk.length)
-    return True
+    def landed(self, chunk: Frame) -> None:
+        """The trunk passes each chunk once, so counting bytes counts distinct ranges."""
+        incoming: Incoming = self.transfers[chunk.message]
+        offset = chunk.offset - chunk.offset % self._arena.receive_pool.piece
+        stride: Stride = incoming.strides[offset]
+        stride.missing -= chunk.length
+        if stride.missing:
+            return
+        del incoming.strides[offset]
+        if incoming.in_place():
+            self.direct -= stride.length + STRIDE_COST
+        else:
+            self._hand_over(incoming.ticket, offset, stride, chunk.memory)
+        if incoming.asked == incoming.size and not incoming.strides:
+            self._finish(incoming, RECEIVED, 0)
+            self._route.send(self._route.frame(DONE, self.remote.life, incoming.message))
+        self.advance()
 
-
-def landed(channel: Channel, chunk: Frame) -> None:
-    """The trunk passes each chunk once, so counting bytes counts distinct ranges."""
-    incoming: Incoming = channel.incoming[chunk.message]
-    assert incoming.landings is not None
-    offset = chunk.offset - chunk.offset % channel.mailbox.receive_reserve.piece
-    landing: Landing = incoming.landings[offset]
-    landing.missing -= chunk.length
-    if landing.missing:
-        return
-    del incoming.landings[offset]
-    _hand_over(incoming, landing, offset)
-    if incoming.asked == incoming.size and not incoming.landings:
-        channel.mailbox.writer().tell(RECEIVED, incoming.ticket, 0)
-        _conclude(incoming)
-    if not landing.piece:
-        channel.inflow.direct -= landing.length
-        _advance(channel.inflow)
-
-
-def _hand_over(incoming: Incoming, landing: Landing, offset: int) -> None:
-    mailbox = incoming.channel.mailbox
-    if landing.piece:
-        mailbox.draining.push((incoming.channel, landing.start))
-        record = mailbox.writer().start(DRAIN, 0, incoming.ticket)
-        record.offset = offset
-        record.size = landing.length
-        record.place = landing.start
-        mailbox.completions.put()
-    elif landing.diverted:
+    def _hand_over(self, ticket: int, offset: int, stride: Stride, memory: Memory) -> None:
+        """A stride that found no piece goes through the ring, with an empty DRAIN to learn when."""
+        writer = self._arena.writer()
+        in_piece = memory is self._arena.memory
         start: int
-        for start in range(0, landing.length, MAX_INLINE):
-            record = mailbox.writer().start(PART, 0, incoming.ticket)
+        for start in range(0, 0 if in_piece else stride.length, MAX_INLINE):
+            record = writer.start(PART, 0, ticket)
             record.offset = offset + start
-            record.carry(landing.memory, start, min(landing.length - start, MAX_INLINE))
-            mailbox.completions.put()
+            record.carry(memory, start, min(stride.length - start, MAX_INLINE))
+            writer.put()
+        self._inbox.draining.push((self, stride.start if in_piece else -1))
+        record = writer.start(DRAIN, 0, ticket)
+        record.offset = offset
+        record.size = stride.length if in_piece else 0
+        record.place = stride.start if in_piece else self._arena.receive_pool.start
+        writer.put()
 
+    def drained(self, place: int) -> None:
+        self.unclaim(place)
+        self.advance()
 
-def drained(mailbox: Mailbox) -> None:
-    if not mailbox.draining.count:
-        raise ProtocolError("a receipt for payload that was never delivered")
-    channel, place = mailbox.draining.pop()
-    _give_back(channel, place)
+    # Ending messages.
 
+    def take_withdraw(self, frame: Frame) -> bool:
+        flags = REFUSED | FAILED if frame.flags & LOST else REFUSED
+        table = self.odd if frame.message & 1 else self.even
+        if table.seek(MESSAGE, frame.message) == frame.message:
+            self._drop_row(table, flags)
+        elif frame.message in self.transfers:
+            self._drop(self.transfers[frame.message], flags)
+        return True
 
-def _give_back(channel: Channel, place: int) -> None:
-    flow: Flow
-    for flow in return_piece(channel.mailbox.receive_reserve, channel.inflow, place):
-        _advance(flow)
+    def _drop_row(self, table: PendingTable, flags: int) -> None:
+        """A client that has not seen an offer need never hear of it, unless its send may have returned."""
+        ticket = table.word(TICKET)
+        table.remove()
+        if not (flags & REFUSED and self._arena.completions.retract(ticket)):
+            self._arena.writer().tell(WITHDRAW, ticket, flags)
 
-
-def redirect(mailbox: Mailbox, record: Record) -> None:
-    """The client needs its shared buffer back in mid-transfer. The rest comes like any other payload."""
-    incoming: Incoming | None = mailbox.incoming.get(record.message)
-    if incoming is not None and incoming.target is not None and incoming.landings is not None:
-        incoming.channel.remote.peer.trunk.stop_landings()
-        incoming.target = None
-        landing: Landing
-        for landing in incoming.landings.values():
-            landing.memory = landing.memory.clone(landing.start, landing.length)
-            landing.start = 0
-            landing.diverted = True
-
-
-def _drop(incoming: Incoming, flags: int) -> None:
-    channel = incoming.channel
-    incoming.finish()
-    channel.mailbox.writer().tell(WITHDRAW, incoming.ticket, flags)
-    if incoming.landings:
-        channel.remote.peer.trunk.stop_landings()
-        landing: Landing
-        for landing in incoming.landings.values():
-            if landing.piece:
-                _give_back(channel, landing.start)
+    def _drop(self, incoming: Incoming, flags: int) -> None:
+        if incoming.strides:
+            self._route.trunk.stop_landings()
+        stride: Stride
+        for stride in incoming.strides.values():
+            if incoming.in_place():
+                self.direct -= stride.length + STRIDE_COST
             else:
-                channel.inflow.direct -= landing.length
-    _advance(channel.inflow)
+                self.unclaim(stride.start if stride.memory is self._arena.memory else -1)
+        touched = incoming.state is WRITING or incoming.state is REDIRECTED
+        self._finish(incoming, WITHDRAW, flags | (TOUCHED if touched else 0))
+        self.advance()
 
+    def _finish(self, incoming: Incoming, kind: int, flags: int) -> None:
+        del self.transfers[incoming.message]
+        del self.tickets[incoming.ticket]
+        incoming.state = OVER
+        incoming.target = NOTHING
+        incoming.strides.clear()
+        self._arena.writer().tell(kind, incoming.ticket, flags)
 
-def withdrawn(channel: Channel, frame: Frame) -> None:
-    _unshelve_channel(channel)
-    incoming: Incoming | None = channel.incoming.get(frame.message)
-    if incoming is not None:
-        _drop(incoming, REFUSED | FAILED if frame.flags & LOST else REFUSED)
-        channel.tidy()
+    def fail(self) -> None:
+        """The sender's node is lost, or the local receiver is gone."""
+        self.failed = True
+        self.untaken_count = self.untaken_size = 0
+        self.owed_count = self.owed_size = self.owed_credit = 0
+        if self.transfers:
+            self._route.trunk.stop_landings()
 
+    def sweep(self, quota: int) -> int:
+        """Drop up to `quota` messages that cannot come any more, oldest first. Returns how many."""
+        if not self.failed:
+            return 0
+        doomed: list[Incoming] = list(islice(self.transfers.values(), quota))
+        incoming: Incoming
+        for incoming in doomed:
+            self._drop(incoming, FAILED)
+            if self.accepted.count:
+                self.accepted.pop()
+        rows = min(quota - len(doomed), self.even.count + self.odd.count)
+        for _ in range(rows):
+            even = self.even.seek(TICKET, 0)
+            odd = self.odd.seek(TICKET, 0)
+            self._drop_row(self.even if odd < 0 or 0 <= even < odd else self.odd, FAILED)
+        return len(doomed) + rows
 
-def fail_receives(channel: Channel) -> None:
-    """Nothing more will come in: the sender's node is lost, or the local receiver is gone."""
-    _unshelve_channel(channel)
-    channel.inflow.transfers.drain()
-    channel.untaken_count = channel.untaken_bytes = 0
-    channel.owed_count = channel.owed_bytes = channel.owed_credit = 0
-    incoming: Incoming
-    for incoming in list(channel.incoming.values()):
-        _drop(incoming, FAILED)
+    def settled(self) -> bool:
+        return not (self.unreceived() or self.transfers)

@@ -3,362 +3,377 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS
+from fabric_core.limits import MAX_GRANT, MAX_MESSAGE
+from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
-from fabric_core.node.bundles import bundle
-from fabric_core.node.credits import charge, cost, refund
-from fabric_core.node.flushing import Batch, current_batch
-from fabric_core.node.places import region_of, return_piece, take_piece
-from fabric_core.node.state import Channel, Flow, Mailbox
-from fabric_core.ring.records import (
-    BUFFERABLE,
-    FAILED,
-    FILL,
-    OFFSET_MASK,
-    REFUSED,
-    SENT,
+from fabric_core.node.arena import Arena
+from fabric_core.node.credits import Budget, cost
+from fabric_core.node.eager import send_eagerly
+from fabric_core.node.flush import Batch, Flushes
+from fabric_core.node.pending import PendingTable
+from fabric_core.node.route import Remote, Route
+from fabric_core.node.states import (
+    BUFFERED,
+    BUFFERING,
+    DELIVERED,
+    FINISHED,
+    PRIVATE,
     SHARED,
-    UNMATCHED,
-    Record,
+    SUPPLIED,
+    UNDELIVERED,
+    WITHDRAWN,
+    SendState,
 )
+from fabric_core.ring.records import BUFFERABLE, FAILED, FILL, OFFSET_MASK, REFUSED, SENT, TIMED, UNMATCHED
+from fabric_core.ring.ring import Record
 from fabric_core.wire.frames import Frame, Owner
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.header import CHUNK, LOST, MESSAGE, OFFER, WITHDRAW
+from fabric_core.wire.header import CHUNK, LOST, NOTHING, OFFER
+from fabric_core.wire.header import TIMED as FRAME_TIMED
+
+# The columns of a pending send.
+MESSAGE: Final = 0
+SIZE: Final = 1
+PLACE: Final = 2  # of its shared buffer, or -1
 
 
 class Outgoing(Owner):
-    """A message whose envelope has gone ahead of its payload.
+    """A rendezvous send that is matched or buffered. It lends its payload to chunks."""
 
-    The payload is in the client's shared memory, in the daemon's own (once buffered), or in the
-    client's private memory, from where it comes piece by piece.
-    """
-
-    def __init__(self, channel: Channel, message: int, size: int, batch: Batch) -> None:
-        super().__init__()
-        self.channel = channel
+    def __init__(self, sender: Sender, message: int, size: int, batch: Batch, state: SendState) -> None:
+        Owner.__init__(self)
+        self.sender = sender
         self.message = message
         self.size = size
         self.batch = batch
-        self.source: Memory | None = None
+        self.state = state
+        self.source: Memory = NOTHING
         self.start = 0
-        self.shared = False
-        self.buffer: Memory | None = None  # while the client's parts arrive
-        self.buffered = False  # counts against the sender's budget
-        self.returned = False  # the client has finished with it
-        self.stride = 0  # 0 until it is matched
-        self.wanted = 0  # bytes pulled
-        self.served = -1  # bytes queued as chunks or asked of the client; an empty message has one chunk too
         self.supplied = 0  # bytes that the client has copied in
-        self.in_flow = False
-        self.over = False
-        self.outcome = 0
+        self.stride = 0  # 0 until it is matched
+        self.wanted = -1  # bytes pulled; an empty message is pulled too, and has one chunk
+        self.served = -1  # bytes queued as chunks or asked of the client
+
+    def returned(self) -> bool:
+        return self.state is BUFFERED or self.state is SUPPLIED
 
     def freed(self) -> None:
-        if not self.over:
-            return
-        mailbox = self.channel.mailbox
-        if self.buffered:
-            refund(mailbox, 1, self.size)
-        self.let_return(self.outcome)
-        self.source = None
-        self.batch.take_back()
-
-    def let_return(self, flags: int) -> None:
-        if not self.returned:
-            self.returned = True
-            self.channel.mailbox.writer().tell(SENT, self.message, flags)
-
-    def finish(self, outcome: int) -> None:
-        """Nothing more will be sent. The buffer is free once the chunks under way have let go."""
-        self.over = True
-        self.outcome = outcome
-        del self.channel.outgoing[self.message]
-        del self.channel.mailbox.outgoing[self.message]
-        if not self.loans:
-            self.freed()
+        if self.state is DELIVERED or self.state is UNDELIVERED:
+            self.sender.give_buffer_back(self)
 
 
 class Segment(Owner):
     """A piece of the arena, holding part of an outgoing message."""
 
-    def __init__(self, outgoing: Outgoing, offset: int, length: int, place: int) -> None:
-        super().__init__()
-        self.outgoing = outgoing
+    def __init__(self, sender: Sender, message: int, offset: int, length: int, place: int) -> None:
+        Owner.__init__(self)
+        self.sender = sender
+        self.message = message
         self.offset = offset
         self.length = length
         self.place = place
+        sender.pieces += 1
+        sender.outbox.arena.send_pool.claims += 1
 
     def freed(self) -> None:
-        channel = self.outgoing.channel
-        flow: Flow
-        for flow in return_piece(channel.mailbox.send_reserve, channel.outflow, self.place):
-            _advance(flow)
+        self.sender.return_piece(self.place)
 
 
-def _channel_to(mailbox: Mailbox, handle: int) -> Channel | None:
-    """None if that life has ended, which the client may not know yet."""
-    if not mailbox.open:
-        raise ProtocolError("a send after its close")
-    channel: Channel | None = mailbox.recent
-    if channel is None or channel.remote.handle != handle:
-        channel = mailbox.recent = mailbox.channels.get(handle)
-    return None if channel is None or channel.remote.ended else channel
+class Outbox:
+    """What the senders of one mailbox share."""
+
+    def __init__(self, arena: Arena, eager_limit: int) -> None:
+        self.arena = arena
+        self.budget = Budget(arena, eager_limit)
+        self.flushes = Flushes(arena)
+        self.unfinished = 0  # rendezvous sends
+        self.last_offer = 0  # the client numbers its offers with rising even numbers
+        self.last_own = 1  # and the daemon its own with the odd ones
+        self.filling: Fifo[Segment] = Fifo()  # pieces that the client was asked to fill
+        self.starved: dict[Sender, None] = {}  # those that hold no piece, and found none
 
 
-def _announce(channel: Channel, record: Record, message: int, size: int, flags: int) -> None:
-    frame = channel.frame(OFFER, message)
-    frame.flags = flags
-    frame.context = record.context
-    frame.tag = record.tag
-    frame.size = size
-    channel.send(frame)
+class Sender:
+    """The outward half of a channel."""
 
+    def __init__(self, outbox: Outbox, route: Route, remote: Remote) -> None:
+        self.outbox = outbox
+        self.pending = PendingTable()
+        self.transfers: dict[int, Outgoing] = {}  # by message
+        self.lingering: dict[int, Outgoing] = {}  # DELIVERED or UNDELIVERED
+        self.pulled: Fifo[Outgoing] = Fifo()  # served in turn
+        self.pieces = 0
+        self.handed = 0  # sends that the client has counted as returned
+        self.unreleased_count = 0  # sent with their payload, and not known to be received
+        self.unreleased_size = 0
+        self._route = route
+        self.remote = remote
 
-def _begin(channel: Channel, message: int, size: int) -> Outgoing:
-    batch = current_batch(channel.mailbox)
-    batch.loans += 1
-    outgoing = Outgoing(channel, message, size, batch)
-    channel.outgoing[message] = channel.mailbox.outgoing[message] = outgoing
-    return outgoing
+    # From the client.
 
-
-def _unshelve(mailbox: Mailbox, message: int) -> Outgoing | None:
-    """The message in full, whether or not it lay on the shelf. None if it is over."""
-    shelf = mailbox.unpulled
-    if not shelf.take(message):
-        return mailbox.outgoing.get(message)
-    channel: Channel = mailbox.channels[shelf.handle]
-    channel.unpulled -= 1
-    outgoing = _begin(channel, message, shelf.size)
-    if shelf.detail >= 0:
-        outgoing.shared = True
-        outgoing.source = region_of(mailbox, shelf.detail, shelf.size)
-        outgoing.start = shelf.detail & OFFSET_MASK
-    return outgoing
-
-
-def unshelve_sends(mailbox: Mailbox) -> None:
-    """Before what a row could not outlive: the end of its batch, of its region, or of its client."""
-    for message in mailbox.unpulled.latest(mailbox.unpulled.count, 0):
-        _unshelve(mailbox, message)
-
-
-def send(mailbox: Mailbox, record: Record) -> None:
-    """A send that has already returned, with its payload."""
-    size = record.length
-    charge(mailbox, size)
-    channel = _channel_to(mailbox, record.handle)
-    if channel is None:
-        refund(mailbox, 1, size)
-        return
-    channel.handed += 1
-    if cost(size) > channel.remote.credit:
-        outgoing = _begin(channel, mailbox.next_serial(), size)
+    def send(self, record: Record) -> None:
+        """A send that has returned. Without credit, its payload waits here as if it had come in parts."""
+        size = record.length
+        self.handed += 1
+        batch = self.outbox.flushes.current
+        if cost(size) <= self.remote.credit:
+            self.remote.credit -= cost(size)
+            self.unreleased_count += 1
+            self.unreleased_size += size
+            send_eagerly(self._route, self.remote.life, batch, record)
+            return
+        self.outbox.last_own += 2
+        outgoing = Outgoing(self, self.outbox.last_own, size, batch, BUFFERED)
         outgoing.source = record.memory.clone(record.start, size)
-        outgoing.buffered = outgoing.returned = True
-        _announce(channel, record, outgoing.message, size, FRAME_BUFFERABLE)
-        return
-    channel.remote.credit -= cost(size)
-    channel.unreleased_count += 1
-    channel.unreleased_bytes += size
-    batch = current_batch(mailbox)
-    if bundle(channel, batch, record):
-        return
-    frame = channel.frame(MESSAGE, 0)
-    frame.context = record.context
-    frame.tag = record.tag
-    frame.carry(record.memory.clone(record.start, size), 0, size)
-    batch.lend(frame)
-    channel.send(frame)
+        self.transfers[outgoing.message] = outgoing
+        self._announce(record, outgoing.message, size, FRAME_BUFFERABLE)
 
+    def offer(self, record: Record, place: int) -> None:
+        """A send whose payload stays with the client for now."""
+        self.pending.add(record.message, record.size, place)
+        flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
+        flags |= FRAME_TIMED if record.flags & TIMED else 0
+        self._announce(record, record.message, record.size, flags)
 
-def offer(mailbox: Mailbox, record: Record) -> None:
-    """A send whose payload stays with the client for now."""
-    if record.message <= mailbox.last_offer or record.message & 1 or record.size > MAX_MESSAGE:
-        raise ProtocolError(f"a corrupt offer: message {record.message}, of {record.size} bytes")
-    if len(mailbox.outgoing) + mailbox.unpulled.count >= 3 * MAX_REQUESTS:
-        raise ProtocolError(f"more than {MAX_REQUESTS} pending sends")
-    mailbox.last_offer = record.message
-    place = record.place if record.flags & SHARED else -1
-    if place >= 0:
-        region_of(mailbox, place, record.size)  # a wrong one must fail its client, now, and not a link later
-    channel = _channel_to(mailbox, record.handle)
-    if channel is None:
-        mailbox.writer().tell(SENT, record.message, FAILED)
-        return
-    flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
-    mailbox.unpulled.put(record.message, record.handle, record.size, place)
-    channel.unpulled += 1
-    _announce(channel, record, record.message, record.size, flags)
+    def _announce(self, record: Record, message: int, size: int, flags: int) -> None:
+        self.outbox.unfinished += 1
+        self.outbox.flushes.current.loans += 1
+        frame = self._route.frame(OFFER, self.remote.life, message)
+        frame.flags = flags
+        frame.context = record.context
+        frame.tag = record.tag
+        frame.size = size
+        self._route.send(frame)
 
+    def take_part(self, record: Record) -> bool:
+        """The client has found room in its budget for a message that it offered. False if that is over."""
+        if record.offset + record.length == record.size:
+            self.handed += 1
+        outgoing = self._find(record.message)
+        if outgoing is None:
+            return False
+        first = not record.offset and not outgoing.supplied and record.size == outgoing.size
+        if first and outgoing.state is PRIVATE:
+            self.outbox.budget.charge(outgoing.size)
+            outgoing.source = allocate(outgoing.size)
+            outgoing.state = BUFFERING
+        in_order = record.offset == outgoing.supplied and record.length <= outgoing.size - record.offset
+        if outgoing.state is not BUFFERING or not in_order:
+            raise ProtocolError(f"a corrupt part of message {record.message}")
+        outgoing.source.copy(record.offset, record.memory, record.start, record.length)
+        outgoing.supplied += record.length
+        if outgoing.supplied == outgoing.size:
+            outgoing.state = BUFFERED
+        return True
 
-def part(mailbox: Mailbox, record: Record) -> None:
-    """The client has found room in its budget for a message that it offered, and hands it over."""
-    if not record.offset:
-        charge(mailbox, record.size)
-    last = record.offset + record.length == record.size
-    channel: Channel | None = mailbox.channels.get(record.handle)
-    if channel is not None and last:
-        channel.handed += 1
-    outgoing = _unshelve(mailbox, record.message)
-    if outgoing is None:
-        if not record.offset:
-            refund(mailbox, 1, record.size)
-        return
-    if (
-        not record.offset
-        and outgoing.source is None
-        and not outgoing.buffered
-        and record.size == outgoing.size
-    ):
-        outgoing.buffered = True
-        outgoing.buffer = allocate(record.size)
-    buffer = outgoing.buffer
-    if buffer is None or record.offset != outgoing.supplied or record.length > buffer.size - record.offset:
-        raise ProtocolError(f"a corrupt part of message {record.message}")
-    buffer.copy(record.offset, record.memory, record.start, record.length)
-    outgoing.supplied += record.length
-    if outgoing.supplied == outgoing.size:
-        outgoing.source = buffer
-        outgoing.start = 0
-        outgoing.buffer = None
-        outgoing.returned = True
-
-
-def pulled(channel: Channel, frame: Frame) -> bool:
-    """Take a PULL. False if it makes no sense."""
-    outgoing = _unshelve(channel.mailbox, frame.message)
-    if outgoing is None or outgoing.channel is not channel:
-        return True  # withdrawn in the meantime
-    if not frame.size or not outgoing.wanted <= frame.offset <= outgoing.size:
-        return False
-    outgoing.stride = min(frame.size, MAX_MESSAGE)
-    outgoing.wanted = frame.offset
-    if not outgoing.in_flow:
-        outgoing.in_flow = True
-        channel.outflow.transfers.push(outgoing)
-    _advance(channel.outflow)
-    return True
-
-
-def _advance(flow: Flow) -> None:
-    """Serve what has been pulled, as far as the pieces go."""
-    mailbox = flow.channel.mailbox
-    while flow.transfers.count:
-        outgoing: Outgoing = flow.transfers.peek()  # type: ignore[assignment]
-        if outgoing.over or outgoing.served == outgoing.wanted:
-            outgoing.in_flow = False
-            flow.transfers.pop()
-            continue
-        offset = max(outgoing.served, 0)
-        length = min(outgoing.wanted - offset, outgoing.stride - offset % outgoing.stride)
-        if outgoing.source is not None:
-            _queue_chunk(outgoing, outgoing, outgoing.source, outgoing.start + offset, offset, length)
-        else:
-            place = take_piece(mailbox.send_reserve, flow)
-            if place < 0:
-                return
-            length = min(length, mailbox.send_reserve.piece)
-            mailbox.filling.push(Segment(outgoing, offset, length, place))
-            record = mailbox.writer().start(FILL, 0, outgoing.message)
-            record.offset = offset
-            record.size = length
-            record.place = place
-            mailbox.completions.put()
-        outgoing.served = offset + length
-
-
-def _queue_chunk(
-    outgoing: Outgoing, owner: Owner, memory: Memory, start: int, offset: int, length: int
-) -> None:
-    channel = outgoing.channel
-    chunk = channel.frame(CHUNK, outgoing.message)
-    chunk.offset = offset
-    chunk.carry(memory, start, length)
-    owner.lend(chunk)
-    channel.remote.peer.trunk.send(channel.presence.bulk, chunk)
-
-
-def filled(mailbox: Mailbox, record: Record) -> None:
-    if not mailbox.filling.count:
-        raise ProtocolError("an answer to a request for payload that was never made")
-    segment: Segment = mailbox.filling.pop()
-    outgoing = segment.outgoing
-    if outgoing.over or outgoing.buffered or record.flags & REFUSED:
-        _leave_unfilled(segment)
-        return
-    outgoing.supplied += segment.length
-    if outgoing.supplied == outgoing.size:
-        outgoing.returned = True
-        outgoing.channel.handed += 1
-    _queue_chunk(outgoing, segment, mailbox.arena, segment.place, segment.offset, segment.length)
-
-
-def _leave_unfilled(segment: Segment) -> None:
-    """The message is over, or else the pull crossed the client's parts and the daemon has the payload."""
-    outgoing = segment.outgoing
-    if not outgoing.over:
-        if outgoing.source is None:
+    def filled(self, segment: Segment, refused: bool) -> None:
+        outgoing: Outgoing | None = self.transfers.get(segment.message)
+        if outgoing is not None and outgoing.state is PRIVATE and not refused:
+            outgoing.supplied += segment.length
+            if outgoing.supplied == outgoing.size:
+                outgoing.state = SUPPLIED
+                self.handed += 1
+            chunk = self._chunk(segment.message, segment.offset, segment)
+            chunk.carry(self.outbox.arena.memory, segment.place, segment.length)
+            return
+        if outgoing is not None and outgoing.state is BUFFERED:  # the pull crossed the client's parts
+            self._serve(outgoing, segment.offset, segment.length)
+        elif outgoing is not None:
             raise ProtocolError(f"the payload of message {outgoing.message} was refused")
-        _queue_chunk(outgoing, outgoing, outgoing.source, segment.offset, segment.offset, segment.length)
-    segment.freed()
+        segment.freed()
 
+    def knows(self, message: int) -> bool:
+        return message in self.transfers or self.pending.seek(MESSAGE, message) == message
 
-def done(channel: Channel, frame: Frame) -> None:
-    outgoing = _unshelve(channel.mailbox, frame.message)
-    if outgoing is not None and outgoing.channel is channel:
-        outgoing.finish(0)
-        channel.tidy()
+    def withdraw(self, record: Record) -> None:
+        """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
+        outgoing = self._find(record.message)
+        if outgoing is None or outgoing.returned() or (record.flags & UNMATCHED and outgoing.stride):
+            return
+        if outgoing.state is SHARED and outgoing.served == outgoing.size:
+            self._route.trunk.copy_payloads(outgoing)
+            outgoing.state = SUPPLIED
+            outgoing.source = NOTHING
+            self.outbox.arena.writer().tell(SENT, outgoing.message, 0)
+        else:
+            self._finish(outgoing, REFUSED)
 
+    # From the receiver. Each returns False if the frame makes no sense.
 
-def withdraw(mailbox: Mailbox, record: Record) -> None:
-    """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
-    outgoing = _unshelve(mailbox, record.message)
-    if outgoing is None or outgoing.returned or (record.flags & UNMATCHED and outgoing.stride):
-        return
-    if outgoing.shared and outgoing.served == outgoing.size:
-        outgoing.channel.remote.peer.trunk.copy_payloads(outgoing)
-        outgoing.let_return(0)
-    else:
-        outgoing.let_return(REFUSED)
-        _abort(outgoing, 0)
+    def take_pull(self, frame: Frame) -> bool:
+        outgoing = self._find(frame.message)
+        if outgoing is None:
+            return True  # withdrawn in the meantime
+        if not frame.size or not outgoing.wanted < frame.offset <= outgoing.size:
+            return False
+        if outgoing.served == outgoing.wanted:
+            self.pulled.push(outgoing)
+        outgoing.stride = min(frame.size, MAX_MESSAGE)
+        outgoing.wanted = frame.offset
+        self.advance()
+        return True
 
+    def take_done(self, frame: Frame) -> bool:
+        outgoing = self._find(frame.message)
+        if outgoing is not None:
+            self._finish(outgoing, 0)
+        return True
 
-def _abort(outgoing: Outgoing, flags: int) -> None:
-    frame = outgoing.channel.frame(WITHDRAW, outgoing.message)
-    frame.flags = flags
-    outgoing.channel.send(frame)
-    outgoing.finish(REFUSED)
-    outgoing.channel.tidy()
+    def take_release(self, frame: Frame) -> bool:
+        if frame.count > self.unreleased_count or frame.size > self.unreleased_size:
+            return False
+        self.remote.credit = min(self.remote.credit + min(frame.credit, MAX_GRANT), MAX_GRANT)
+        self._release(frame.count, frame.size)
+        return True
 
+    def _release(self, count: int, size: int) -> None:
+        self.unreleased_count -= count
+        self.unreleased_size -= size
+        self.outbox.budget.refund(count, size)
 
-def orphan_sends(mailbox: Mailbox) -> None:
-    """The client is gone. What it had handed over whole still arrives; the rest is taken back."""
-    unshelve_sends(mailbox)
-    outgoing: Outgoing
-    for outgoing in list(mailbox.outgoing.values()):
-        if not outgoing.returned:
-            _abort(outgoing, LOST)
-    while mailbox.filling.count:
-        _leave_unfilled(mailbox.filling.pop())
+    # Moving payloads.
 
+    def advance(self) -> None:
+        """Serve what has been pulled, as far as the pieces go."""
+        while self.pulled.count:
+            outgoing: Outgoing = self.pulled.peek()
+            if outgoing.served == outgoing.wanted:
+                self.pulled.pop()
+                continue
+            offset = max(outgoing.served, 0)
+            length = min(outgoing.wanted - offset, outgoing.stride - offset % outgoing.stride)
+            if outgoing.state is SHARED or outgoing.state is BUFFERED:
+                self._serve(outgoing, offset, length)
+            elif self.outbox.arena.send_pool.has_room(self.pieces):
+                length = min(length, self.outbox.arena.send_pool.piece)
+                self._ask_to_fill(outgoing, offset, length)
+            else:
+                if not self.pieces:
+                    self.outbox.starved[self] = None
+                return
+            outgoing.served = offset + length
 
-def any_returned(channel: Channel) -> bool:
-    """Whether a send has returned whose message is not known to be received."""
-    outgoing: Outgoing
-    for outgoing in channel.outgoing.values():
-        if outgoing.returned:
-            return True
-    return channel.unreleased_count > 0
+    def _ask_to_fill(self, outgoing: Outgoing, offset: int, length: int) -> None:
+        arena = self.outbox.arena
+        segment = Segment(self, outgoing.message, offset, length, arena.send_pool.free.pop())
+        self.outbox.filling.push(segment)
+        record = arena.writer().start(FILL, 0, outgoing.message)
+        record.offset = offset
+        record.size = length
+        record.place = segment.place
+        arena.completions.put()
 
+    def _serve(self, outgoing: Outgoing, offset: int, length: int) -> None:
+        chunk = self._chunk(outgoing.message, offset, outgoing)
+        chunk.carry(outgoing.source, outgoing.start + offset, length)
 
-def fail_sends(channel: Channel) -> None:
-    """The receiver is gone."""
-    refund(channel.mailbox, channel.unreleased_count, channel.unreleased_bytes)
-    channel.unreleased_count = channel.unreleased_bytes = 0
-    for message in channel.mailbox.unpulled.latest(channel.unpulled, channel.remote.handle):
-        _unshelve(channel.mailbox, message)
-    outgoing: Outgoing
-    for outgoing in list(channel.outgoing.values()):
-        outgoing.finish(FAILED)
+    def _chunk(self, message: int, offset: int, owner: Owner) -> Frame:
+        chunk = self._route.frame(CHUNK, self.remote.life, message)
+        chunk.offset = offset
+        owner.lend(chunk)
+        self._route.trunk.send(self._route.bulk, chunk)
+        return chunk
+
+    def return_piece(self, place: int) -> None:
+        """Those that have waited with nothing go first."""
+        outbox = self.outbox
+        self.pieces -= 1
+        outbox.arena.send_pool.claims -= 1
+        outbox.arena.send_pool.free.append(place)
+        if outbox.starved:
+            starved = outbox.starved
+            outbox.starved = {}
+            sender: Sender
+            for sender in starved:
+                sender.advance()
+        self.advance()
+
+    # Ending sends.
+
+    def _find(self, message: int) -> Outgoing | None:
+        """The send as a transfer, whether or not it was one. None if it is over, or cannot go on."""
+        outgoing: Outgoing | None = self.transfers.get(message)
+        if outgoing is not None or self.pending.seek(MESSAGE, message) != message:
+            return outgoing
+        batch = self.outbox.flushes.batch_of(message)
+        outgoing = Outgoing(self, message, self.pending.word(SIZE), batch, PRIVATE)
+        place = self.pending.word(PLACE)
+        self.pending.remove()
+        self.transfers[message] = outgoing
+        region = self.outbox.arena.region_at(place, outgoing.size) if place >= 0 else NOTHING
+        if region is None or self._doomed():
+            self._finish(outgoing, FAILED if self.remote.ended else REFUSED)
+            return None
+        if place >= 0:
+            outgoing.state = SHARED
+            outgoing.source = region
+            outgoing.start = place & OFFSET_MASK
+        return outgoing
+
+    def _finish(self, outgoing: Outgoing, outcome: int) -> None:
+        """Every send ends here. `outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
+        del self.transfers[outgoing.message]
+        if outcome == REFUSED:
+            self._route.withdraw(self.remote.life, outgoing.message, 0 if self._attached() else LOST)
+        if outgoing.state is BUFFERING or outgoing.state is BUFFERED:
+            self.outbox.budget.refund(1, outgoing.size)
+        outgoing.source = NOTHING
+        outgoing.wanted = outgoing.served
+        if outgoing.state is SHARED and outgoing.loans and outcome != REFUSED:
+            outgoing.state = UNDELIVERED if outcome else DELIVERED
+            self.lingering[outgoing.message] = outgoing
+        else:
+            self._report(outgoing, outcome)
+
+    def give_buffer_back(self, outgoing: Outgoing) -> None:
+        del self.lingering[outgoing.message]
+        self._report(outgoing, FAILED if outgoing.state is UNDELIVERED else 0)
+
+    def _report(self, outgoing: Outgoing, outcome: int) -> None:
+        if not outgoing.returned():
+            self.outbox.arena.writer().tell(SENT, outgoing.message, outcome)
+        outgoing.state = WITHDRAWN if outcome == REFUSED else FINISHED
+        self.outbox.unfinished -= 1
+        outgoing.batch.take_back()
+
+    def any_returned(self) -> bool:
+        """Whether a send has returned whose message is not known to be received."""
+        outgoing: Outgoing
+        for outgoing in self.transfers.values():
+            if outgoing.returned():
+                return True
+        return self.unreleased_count > 0
+
+    def abandon(self) -> None:
+        """One end is gone. If it is the client, what it had handed over whole still arrives."""
+        ended = self.remote.ended
+        if ended:
+            self._release(self.unreleased_count, self.unreleased_size)
+        outgoing: Outgoing
+        for outgoing in list(self.transfers.values()):
+            if ended or not outgoing.returned():
+                self._finish(outgoing, FAILED if ended else REFUSED)
+
+    def sweep(self, quota: int) -> int:
+        """End up to `quota` pending sends that cannot go on, as the lane takes them. Returns how many."""
+        if not self._doomed():
+            return 0
+        count = min(self.pending.count, quota if self.remote.ended else quota - self._route.lane.frames.count)
+        for _ in range(count):
+            self._find(self.pending.seek(MESSAGE, 0))
+        return max(count, 0)
+
+    def unswept(self) -> bool:
+        return self.pending.count > 0 and self._doomed()
+
+    def settled(self) -> bool:
+        return not (self.unreleased_count or self.pending.count or self.transfers)
+
+    def _attached(self) -> bool:
+        return self.outbox.arena.memory.size != 0
+
+    def _doomed(self) -> bool:
+        return self.remote.ended or not self._attached()

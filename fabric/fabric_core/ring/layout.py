@@ -1,11 +1,8 @@
 """An arena's layout: a header page, two rings, then the pieces that large payloads pass through."""
 
-from __future__ import annotations
-
 from typing import Final
 
-from fabric_core.limits import KIB, MAX_BUFFERED, MAX_CHUNK, MIB, RING_VERSION
-from fabric_core.native.memory import Memory
+from fabric_core.limits import KIB, MIB, RING_VERSION
 
 MAGIC: Final = 0x4E46_4152 << 32 | RING_VERSION
 
@@ -36,20 +33,3 @@ PIECES: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
 
 PROMISED_BYTES: Final = 1 * MIB
 MESSAGE_COST: Final = 256  # about what the daemons keep for a buffered message, beside its payload
-
-
-def stamp(arena: Memory) -> None:
-    arena.put(IDENTITY, MAGIC)
-
-
-def piece_size(arena_size: int) -> int:
-    """Large enough to be cheap, and small enough that many transfers get one."""
-    size: int = MAX_CHUNK
-    while size > 16 * KIB and size * 128 > arena_size:
-        size //= 2
-    return size
-
-
-def may_buffer(count: int, size: int, arena_size: int) -> bool:
-    """Whether a sender with `count` unreceived messages, of `size` bytes in all, may buffer another."""
-    return count < MAX_BUFFERED and (size < PROMISED_BYTES or size + count * MESSAGE_COST < arena_size // 8)

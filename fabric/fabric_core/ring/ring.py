@@ -7,22 +7,76 @@ from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE
-from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate, borrow, fence
+from fabric_core.ring.blocks import Block, cut, seek
 from fabric_core.ring.layout import ASLEEP, HEAD, RING_SIZE, TAIL, WANTS_ROOM
-from fabric_core.ring.records import PAD, Record, footprint
+from fabric_core.ring.records import LONG_HEADER, OFFER, PAD, SEND, SHORT_HEADER
+from fabric_core.wire.header import NOTHING
 
 BLOCK: Final = 32 * KIB
 QUIET: Final = 32 * KIB  # the weight of quiet records that is worth a bell
 
 
-class Block:
-    """Encoded records that found the ring full."""
+class Record:
+    """One record. Its payload is `length` bytes of `memory`, from `start`."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self) -> None:
+        self.kind = 0
+        self.flags = 0
+        self.handle = 0
+        self.context = 0
+        self.tag = 0
+        self.message = 0
+        self.size = 0
+        self.offset = 0
+        self.place = 0
+        self.memory: Memory = NOTHING
         self.start = 0
-        self.end = 0
+        self.length = 0
+
+    def reset(self, kind: int, handle: int, message: int) -> None:
+        self.kind = kind
+        self.handle = handle
+        self.message = message
+        self.flags = self.context = self.tag = self.size = self.offset = self.place = self.length = 0
+
+    def carry(self, memory: Memory, start: int, length: int) -> None:
+        self.memory = memory
+        self.start = start
+        self.length = length
+
+    def text(self) -> str:
+        return self.memory.read(self.start, self.length).decode(errors="replace")
+
+    def encode(self, out: Memory, at: int) -> None:
+        out.put4(at, self.kind | self.flags << 8 | self.length << 32, self.handle, self.context, self.tag)
+        if self.kind != SEND:
+            out.put4(at + 32, self.message, self.size, self.offset, self.place)
+        if self.length:
+            out.copy(at + header_size(self.kind), self.memory, self.start, self.length)
+            self.memory = NOTHING
+
+    def decode(self, first: int, data: Memory, at: int) -> None:
+        """Each word is read once, so a client cannot change it between the check and the use."""
+        self.reset(first & 0xFF, data.get(at + 8), 0)
+        self.flags = first >> 8 & 0xFFFFFF
+        self.context = data.get(at + 16)
+        self.tag = data.get(at + 24)
+        if self.kind != SEND:
+            self.message = data.get(at + 32)
+            self.size = data.get(at + 40)
+            self.offset = data.get(at + 48)
+            self.place = data.get(at + 56)
+        self.carry(data, at + header_size(self.kind), first >> 32)
+
+
+def header_size(kind: int) -> int:
+    return SHORT_HEADER if kind == SEND else LONG_HEADER
+
+
+def footprint(first: int) -> int:
+    """The bytes that a record takes in a ring, from its first word."""
+    return header_size(first & 0xFF) + ((first >> 32) + 7 & ~7)
 
 
 class RingWriter:
@@ -33,8 +87,7 @@ class RingWriter:
 
     def __init__(self, arena: Memory, words: int, base: int) -> None:
         self.tail = 0
-        self.overflow: Fifo[Block] = Fifo()
-        self.last_block: Block | None = None
+        self.overflow: list[Block] = []  # the key of each is the last OFFER written up to its end
         self.corrupt = False
         self.heard = 0  # the tail, when nothing was left to wake the reader for
         self._quiet = 0
@@ -58,7 +111,7 @@ class RingWriter:
         unheard = self.tail != self.heard
         self.put()
         self._quiet += weight
-        if self._quiet >= QUIET or self.overflow.count:
+        if self._quiet >= QUIET or self.overflow:
             self._quiet = 0
         elif not unheard:
             self.heard = self.tail
@@ -78,7 +131,7 @@ class RingWriter:
         if not self._arena.size:
             return True
         size = footprint(self._record.kind | self._record.length << 32)
-        at = -1 if self.overflow.count else self._reserve(size)
+        at = -1 if self.overflow else self._reserve(size)
         if at < 0:
             return False
         self._record.encode(self._arena, at)
@@ -88,8 +141,8 @@ class RingWriter:
     def retry(self) -> bool:
         """Move waiting records into the ring. Returns whether any moved."""
         before = self.tail
-        while self.overflow.count:
-            block: Block = self.overflow.peek()
+        while self.overflow:
+            block: Block = self.overflow[0]
             while block.start < block.end:
                 size = footprint(block.memory.get(block.start))
                 at = self._reserve(size)
@@ -98,9 +151,26 @@ class RingWriter:
                 self._arena.copy(at, block.memory, block.start, size)
                 self._commit(size)
                 block.start += size
-            self.overflow.pop()
-        self.last_block = None
+            del self.overflow[0]
         return self.tail != before
+
+    def retract(self, message: int) -> bool:
+        """Remove an OFFER that is still in the overflow. Returns whether it was. Their numbers must rise."""
+        index = seek(self.overflow, message)
+        if index == len(self.overflow):
+            return False
+        block: Block = self.overflow[index]
+        at = block.start
+        while at < block.end:
+            first = block.memory.get(at)
+            if first & 0xFF == OFFER:
+                found = block.memory.get(at + SHORT_HEADER)
+                if found == message:
+                    cut(self.overflow, index, at, footprint(first))
+                if found >= message:
+                    return found == message
+            at += footprint(first)
+        return False
 
     def read(self) -> int:
         """How far the reader says that it has come."""
@@ -142,10 +212,12 @@ class RingWriter:
 
     def _spill(self) -> None:
         size = footprint(self._record.kind | self._record.length << 32)
-        block = self.last_block
+        block: Block | None = self.overflow[-1] if self.overflow else None
         if block is None or block.end + size > block.memory.size:
-            block = self.last_block = Block(allocate(size if size > BLOCK // 8 else BLOCK))
-            self.overflow.push(block)
+            block = Block(allocate(size if size > BLOCK // 8 else BLOCK), 0 if block is None else block.key)
+            self.overflow.append(block)
+        if self._record.kind == OFFER:
+            block.key = self._record.message
         # The padding behind the payload must not show a client what the daemon's heap held before.
         block.memory.put(block.end + size - 8, 0)
         self._record.encode(block.memory, block.end)
@@ -188,6 +260,10 @@ class RingReader:
             raise ProtocolError(f"a corrupt ring record: kind {record.kind} with a negative field")
         self.head += size
         return record
+
+    def unread(self) -> None:
+        """Leave the record that `next` has just returned in the ring."""
+        self.head -= footprint(self._record.kind | self._record.length << 32)
 
     def release(self) -> bool:
         """Give back what was read. Returns whether the writer waits for that, and so needs a ROOM."""

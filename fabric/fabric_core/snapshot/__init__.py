@@ -1,29 +1,29 @@
 """Saves all of a node that outlives its links, so that another process can carry on with it.
 
-A snapshot is a header (magic, `STATE_VERSION`, CRC-32) and then the records of `records.py` in msgpack.
+A snapshot is a header (magic, version, CRC-32) and then the records of `schema.py` in msgpack.
 """
 
 import struct
 import zlib
-from collections.abc import Mapping
 from typing import Final
 
 import msgspec
 
-from fabric_core.limits import STATE_VERSION
-from fabric_core.native.memory import Memory
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import OLDEST_STATE_VERSION, STATE_VERSION
+from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from fabric_core.node.receiving import unshelve_receives
-from fabric_core.node.sending import unshelve_sends
-from fabric_core.node.state import Settings
+from fabric_core.snapshot import schema
 from fabric_core.snapshot.capture import Capture
-from fabric_core.snapshot.rebuild import Rebuild
-from fabric_core.snapshot.records import NodeState, SnapshotError
+from fabric_core.snapshot.rebuild import Memories, Rebuild
+from fabric_core.snapshot.schema import SnapshotError
+from fabric_core.snapshot.version1 import migrate
 
 __all__ = ["SnapshotError", "restore", "snapshot"]
 
 MAGIC: Final = b"nodefabric state"
 HEADER: Final = struct.Struct("<16sII")
+DAMAGE: Final = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def snapshot(node: Node) -> bytes:
@@ -31,41 +31,39 @@ def snapshot(node: Node) -> bytes:
 
     The snapshot is valid only until the node is driven again, since that moves the shared rings.
     """
-    links = [link for peer in node.peers.values() for link in peer.trunk.links]
-    for link in links:
+    for link in [link for peer in node.peers.values() for link in peer.trunk.links]:
         link.recall()  # a frame that is acknowledged but still held is known to its link alone
-    for mailbox in node.home.mailboxes.values():  # the format has one form for an offer, answered or not
-        unshelve_sends(mailbox)
-        unshelve_receives(mailbox)
-    return seal(msgspec.msgpack.encode(Capture(node).state()))
+    return seal(STATE_VERSION, msgspec.msgpack.encode(Capture(node).node()))
 
 
-def restore(data: bytes, settings: Settings, memories: Mapping[int, Mapping[int, Memory]], now: int) -> Node:
-    """Build the node again, on the same clock. Raises `SnapshotError`, and never writes to `memories`.
+def restore(data: bytes, settings: Settings, memories: Memories, now: int) -> Node:
+    """Build the node again, on the same clock. Raises `SnapshotError`.
 
     `memories[life][region]` is each attached mailbox's shared memory; region 0 is its arena. The
     node has no links: its driver dials every peer that is joined or wanted, and wakes every client.
     """
+    version, body = unseal(data)
     try:
-        return Rebuild(msgspec.msgpack.decode(unseal(data), type=NodeState), settings, memories, now).node()
-    except (msgspec.DecodeError, LookupError, OverflowError, RecursionError, ValueError) as error:
+        saved = msgspec.msgpack.decode(migrate(body) if version == 1 else body, type=schema.Node)
+        return Rebuild(saved, settings, memories, now).node
+    except (msgspec.DecodeError, ProtocolError, struct.error, *DAMAGE) as error:
         raise SnapshotError(f"the snapshot is damaged: {error}") from error
 
 
-def seal(body: bytes) -> bytes:
-    return HEADER.pack(MAGIC, STATE_VERSION, zlib.crc32(body)) + body
+def seal(version: int, body: bytes) -> bytes:
+    return HEADER.pack(MAGIC, version, zlib.crc32(body)) + body
 
 
-def unseal(data: bytes) -> memoryview:
+def unseal(data: bytes) -> tuple[int, memoryview]:
     if len(data) < HEADER.size or not data.startswith(MAGIC):
         raise SnapshotError("this is not a snapshot of a nodefabric daemon")
     _, version, checksum = HEADER.unpack_from(data)
-    if version != STATE_VERSION:
+    if not OLDEST_STATE_VERSION <= version <= STATE_VERSION:
         raise SnapshotError(
-            f"the snapshot has format {version}, and this release reads format {STATE_VERSION}. "
-            "Stop the daemon and start it anew"
+            f"the snapshot has format {version}, and this release reads formats {OLDEST_STATE_VERSION} to "
+            f"{STATE_VERSION}. Stop the daemon and start it anew"
         )
     body = memoryview(data)[HEADER.size :]
     if zlib.crc32(body) != checksum:
         raise SnapshotError("the snapshot is damaged: its checksum is wrong")
-    return body
+    return version, body

@@ -1,241 +1,256 @@
-"""From records to a node: first every object, then the queues that tie them into cycles."""
+"""From the records of a snapshot to a node, deriving all that they leave out."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from bisect import bisect_right
+from collections.abc import Mapping
 
 from fabric_core.limits import MAX_EAGER_LIMIT
-from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate, borrow
-from fabric_core.node.flushing import Batch
+from fabric_core.node.channel import Channel
+from fabric_core.node.credits import Grant
+from fabric_core.node.directory import Lookup
+from fabric_core.node.driver import Settings
+from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
-from fabric_core.node.peers import start_countdown
-from fabric_core.node.receiving import Incoming, Landing
-from fabric_core.node.sending import Outgoing, Segment
-from fabric_core.node.state import Channel, Lookup, Mailbox, Peer, Presence, Remote, Settings
-from fabric_core.ring.ring import Block
-from fabric_core.snapshot import records as r
+from fabric_core.node.peer import Peer
+from fabric_core.node.pieces import PiecePool
+from fabric_core.node.receiving import Incoming, Stride
+from fabric_core.node.route import Remote, Route
+from fabric_core.node.sending import Outgoing, Segment, Sender
+from fabric_core.node.states import BUFFERING, DELIVERED, DETACHED, OPEN, UNDELIVERED
+from fabric_core.ring.blocks import Block
+from fabric_core.ring.layout import PIECES, REFUNDED_COUNT
+from fabric_core.snapshot import schema
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.sequence import Numbering, Sequencer
-from fabric_core.trunk.trunk import Trunk
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import NOTHING
 
-Thing = TypeVar("Thing")
-
-
-def _filled(thing: Thing, fields: r.Record) -> Thing:
-    for name in fields.__struct_fields__:
-        setattr(thing, name, getattr(fields, name))
-    return thing
-
-
-def _enqueue(queue: Fifo[Thing], table: Sequence[Thing], indexes: Iterable[int]) -> None:
-    for index in indexes:
-        queue.push(table[index])
+Memories = Mapping[int, Mapping[int, Memory]]
 
 
 def _private(data: bytes) -> Memory:
     return borrow(data, False).clone(0, len(data))
 
 
+def _take_piece(pool: PiecePool, place: int) -> None:
+    pool.extend_to(min((place - pool.start) // pool.piece + 1, pool.count))
+    pool.free.remove(place)
+
+
 class Rebuild:
-    def __init__(
-        self, state: r.NodeState, settings: Settings, memories: Mapping[int, Mapping[int, Memory]], now: int
-    ) -> None:
-        self._state = state
+    """Mailboxes first, then peers, then the channels between them, and last the frames, which those own."""
+
+    def __init__(self, saved: schema.Node, settings: Settings, memories: Memories, now: int) -> None:
+        self.node = node = Node(saved.name, saved.incarnation, settings)
+        node.generation, node.mailboxes.serial, node.progress.time = saved.generation, saved.serial, now
         self._memories = memories
-        self._node = Node(state.fields.name, state.incarnation, settings)
-        self._node.generation = state.generation
-        self._node.progress.time = now
-        self._home = _filled(self._node.home, state.fields)
-        self._peers = [_filled(self._node.peer(peer.fields.name), peer.fields) for peer in state.peers]
-        self._mailboxes = [self._mailbox(each) for each in state.mailboxes]
-        self._remotes = [self._remote(each) for each in state.remotes]
-        self._lanes = [Lane() for _ in state.lanes]
-        self._presences = [self._presence(each) for each in state.presences]
-        self._channels = [self._channel(each) for each in state.channels]
-        self._batches = [self._batch(each) for each in state.batches]
-        self._outgoings = [self._outgoing(each) for each in state.outgoings]
-        self._segments = [self._segment(each) for each in state.segments]
-        self._incomings = [self._incoming(each) for each in state.incomings]
+        self._mailboxes = node.mailboxes.by_life
+        self._remotes: dict[int, tuple[Remote, bool]] = {}  # by handle, and whether each is lost
+        self._routes: dict[tuple[str, int], Route] = {}
+        self._segments: dict[tuple[int, int], Segment] = {}  # by life and place
+        for life, mailbox in saved.mailboxes.items():
+            self._mailbox(life, mailbox)
+        lanes = {name: self._peer(node.peer(name), peer) for name, peer in saved.peers.items()}
+        for life, mailbox in saved.mailboxes.items():
+            self._channels(self._mailboxes[life], mailbox)
+        for name, peer in saved.peers.items():
+            self._trunk(node.peers[name], peer, lanes[name])
+        for life in saved.mailboxes:
+            self._resume(self._mailboxes[life])
+        node.progress.wake_by(now)
 
-    def node(self) -> Node:
-        state = self._state
-        for lane, lane_state in zip(self._lanes, state.lanes, strict=True):
-            lane.in_turn = lane_state.in_turn
-            for frame in lane_state.frames:
-                lane.frames.push(self._frame(frame))
-        for channel, channel_state in zip(self._channels, state.channels, strict=True):
-            _enqueue(channel.outflow.transfers, self._outgoings, channel_state.outflow.transfers)
-            _enqueue(channel.inflow.transfers, self._incomings, channel_state.inflow.transfers)
-        for mailbox, mailbox_state in zip(self._mailboxes, state.mailboxes, strict=True):
-            self._tie_mailbox(mailbox, mailbox_state)
-        for peer, peer_state in zip(self._peers, state.peers, strict=True):
-            self._tie_peer(peer, peer_state)
-        _enqueue(self._home.owing, self._channels, state.owing)
-        self._node.progress.wake_by(self._node.progress.now())
-        return self._node
-
-    def _payload(self, payload: r.Payload) -> tuple[Memory, int]:
+    def _payload(self, payload: schema.Payload) -> tuple[Memory, int]:
         if isinstance(payload, bytes):
             return _private(payload), 0
         return self._memories[payload.life][payload.region], payload.start
 
-    # Endpoints.
+    def _mailbox(self, life: int, saved: schema.Mailbox) -> None:
+        def shared(number: int, size: int) -> Memory:
+            memory = self._memories.get(life, {}).get(number)
+            if memory is None or memory.size != size:
+                raise schema.SnapshotError(
+                    f'region {number} of the endpoint "{saved.name}" is not its {size} bytes'
+                )
+            return memory
 
-    def _shared(self, fields: r.MailboxFields, region: int, size: int) -> Memory:
-        memory = self._memories.get(fields.life, {}).get(region)
-        if memory is None or memory.size != size:
-            raise r.SnapshotError(f'region {region} of the endpoint "{fields.name}" is not its {size} bytes')
-        return memory
-
-    def _mailbox(self, state: r.MailboxState) -> Mailbox:
-        fields = state.fields
-        arena = self._shared(fields, 0, fields.arena_size) if fields.attached else NOTHING
-        mailbox = Mailbox(self._home, fields.life, fields.uid, fields.pid, fields.name, arena)
-        if not fields.attached:
-            mailbox.shed()
-        _filled(mailbox, fields)
-        _filled(mailbox.send_reserve, state.send_reserve.fields)
-        _filled(mailbox.receive_reserve, state.receive_reserve.fields)
-        mailbox.regions = {
-            number: self._shared(fields, number, size) for number, size in state.regions.items()
-        }
-        mailbox.submissions.head = state.rings.head
-        mailbox.completions.tail = state.rings.tail
-        mailbox.completions.corrupt = state.rings.corrupt
-        for records in state.rings.overflow:
-            block = Block(_private(records))
+        node, size = self.node, saved.arena.size
+        arena = node.new_arena(saved.uid, life, NOTHING if saved.state is DETACHED else shared(0, size), size)
+        for number, size in saved.arena.regions.items():
+            arena.add_region(number, shared(number, size))
+        for pool, charged in zip((arena.send_pool, arena.receive_pool), saved.arena.charged, strict=True):
+            pool.start += saved.arena.first_piece - PIECES
+            pool.free = [place + saved.arena.first_piece - PIECES for place in pool.free]
+            pool.extend_to(min(charged, pool.count))
+        arena.submissions.head, arena.completions.tail = saved.arena.head, saved.arena.tail
+        for key, records in saved.arena.overflow:
+            arena.completions.overflow.append(block := Block(_private(records), key))
             block.end = len(records)
-            mailbox.completions.overflow.push(block)
-        if state.listed:
-            self._home.mailboxes[mailbox.life] = mailbox
-        if mailbox.open:
-            self._home.names[mailbox.uid, mailbox.name] = mailbox
-        return mailbox
+        mailbox = Mailbox(
+            saved.uid, saved.pid, saved.name, arena, saved.eager_limit, node.releases, node.reaper
+        )
+        mailbox.state = saved.state
+        outbox, budget = mailbox.outbox, mailbox.outbox.budget
+        outbox.last_offer, outbox.last_own = saved.last_offer, saved.last_own
+        mailbox.inbox.last_ticket = saved.last_ticket
+        budget.count, budget.size = saved.buffered
+        budget.refunded_count, budget.refunded_size = saved.refunded
+        for flush in saved.flushes:
+            outbox.flushes.close(*flush)
+        node.mailboxes.add(mailbox)
 
-    def _tie_mailbox(self, mailbox: Mailbox, state: r.MailboxState) -> None:
-        for index in state.send_reserve.waiting:
-            mailbox.send_reserve.waiting.push(self._channels[index].outflow)
-        for index in state.receive_reserve.waiting:
-            mailbox.receive_reserve.waiting.push(self._channels[index].inflow)
-        for index, place in state.draining:
-            mailbox.draining.push((self._channels[index], place))
-        _enqueue(mailbox.filling, self._segments, state.filling)
-        _enqueue(mailbox.batches, self._batches, state.batches)
-        mailbox.batch = None if state.batch is None else self._batches[state.batch]
+    def _peer(self, peer: Peer, saved: schema.Peer) -> list[Lane]:
+        directory = peer.directory
+        peer.epoch, peer.incarnation, peer.generation = saved.epoch, saved.incarnation, saved.generation
+        peer.strays, peer.trunk.repeats, peer.trunk.scheduler.resent = saved.counters
+        peer.failure = saved.failure
+        if peer.joined and not peer.local:
+            directory.trunk = peer.trunk
+            peer.heard_at = self.node.progress.time
+            peer.start_countdown(saved.failure or "this daemon was restarted")
+        lanes = [Lane() for _ in saved.lanes]
+        directory.lane = lanes[saved.lane]
+        directory.farewells = {key: lanes[index] for key, index in saved.farewells}
+        directory.curious = set(saved.curious)
+        for life, (lane, bulk, granted, starved) in saved.routes.items():
+            route = Route(life, peer.trunk, lanes[lane], lanes[bulk], Grant(self.node.credit, granted))
+            route.grant.starved = starved
+            self._routes[peer.name, life] = route
+            if self._mailboxes[life].state is OPEN:
+                directory.routes[life] = route
+        for r in saved.remotes:
+            remote = Remote(peer.name, r.uid, r.name, r.life, r.handle, r.credit)
+            remote.ended = r.ended
+            self._remotes[r.handle] = remote, r.lost
+            if not r.lost:
+                directory.add_remote(remote)
+        for name, life, serial, deadline, once in saved.lookups:
+            directory.add_lookup(name, Lookup(self._mailboxes[life], serial, deadline, once))
+        return lanes
 
-    def _batch(self, state: r.BatchState) -> Batch:
-        batch = Batch(self._mailboxes[state.mailbox])
-        batch.flush = state.flush
-        batch.loans = state.loans
-        return batch
+    def _channels(self, mailbox: Mailbox, saved: schema.Mailbox) -> None:
+        for handle, each in saved.channels.items():
+            remote, lost = self._remotes[handle]
+            peer = self.node.peers[remote.node]
+            if lost:  # it sends nothing any more
+                route = Route(mailbox.life, peer.trunk, Lane(), Lane(), Grant(self.node.credit, 0))
+            else:
+                route = self._routes[peer.name, mailbox.life]
+            channel = mailbox.channels[handle] = Channel(mailbox.outbox, mailbox.inbox, route, remote)
+            channel.open = mailbox.state is OPEN and not remote.ended
+            channel.receiver.failed = lost or mailbox.state is not OPEN
+            if not lost:
+                peer.directory.channels[remote.life][mailbox.life] = channel
+            self._sender(channel.sender, each)
+            self._receiver(mailbox, channel, each)
+        for handle, message, offset, length, place in saved.filling:
+            _take_piece(mailbox.arena.send_pool, place)
+            mailbox.outbox.filling.push(
+                Segment(mailbox.channels[handle].sender, message, offset, length, place)
+            )
+        for handle, place in saved.draining:
+            mailbox.channels[handle].receiver.claim(False, 0)
+            mailbox.inbox.draining.push((mailbox.channels[handle].receiver, place))
+            if place >= 0:
+                _take_piece(mailbox.arena.receive_pool, place)
 
-    def _channel(self, state: r.ChannelState) -> Channel:
-        mailbox = self._mailboxes[state.mailbox]
-        remote = self._remotes[state.remote]
-        channel = _filled(Channel(mailbox, remote, self._presences[state.presence]), state.fields)
-        _filled(channel.outflow, state.outflow.fields)
-        _filled(channel.inflow, state.inflow.fields)
-        if state.listed:
-            mailbox.channels[remote.handle] = remote.channels[mailbox.life] = channel
-        return channel
+    def _sender(self, sender: Sender, saved: schema.Channel) -> None:
+        flushes = sender.outbox.flushes
+        sender.handed = saved.handed
+        sender.unreleased_count, sender.unreleased_size = saved.unreleased
+        sender.pending.load(borrow(saved.pending, False))
+        sender.outbox.unfinished += sender.pending.count + len(saved.outgoing)
+        messages, start = memoryview(saved.pending).cast("q")[::3], 0
+        while start < len(messages):
+            batch = flushes.batch_of(messages[start])
+            end = bisect_right(messages, batch.last_offer, start + 1)
+            batch.loans += end - start
+            start = end
+        for each in saved.outgoing:
+            outgoing = Outgoing(sender, each.message, each.size, flushes.batches[each.batch], each.state)
+            outgoing.batch.loans += 1
+            outgoing.supplied, outgoing.stride = each.supplied, each.stride
+            outgoing.wanted, outgoing.served = each.wanted, each.served
+            outgoing.source, outgoing.start = self._payload(each.source)
+            if each.state is BUFFERING:
+                parts, outgoing.source = outgoing.source, allocate(min(each.size, MAX_EAGER_LIMIT))
+                outgoing.source.copy(0, parts, 0, parts.size)
+            table = sender.lingering if each.state in (DELIVERED, UNDELIVERED) else sender.transfers
+            table[each.message] = outgoing
+            if each.served < each.wanted:
+                sender.pulled.push(outgoing)
 
-    # Transfers.
+    def _receiver(self, mailbox: Mailbox, channel: Channel, saved: schema.Channel) -> None:
+        receiver, pool = channel.receiver, mailbox.arena.receive_pool
+        receiver.even.load(borrow(saved.even, False))
+        receiver.odd.load(borrow(saved.odd, False))
+        receiver.untaken_count, receiver.untaken_size = saved.untaken
+        receiver.owed_count, receiver.owed_size, receiver.owed_credit = saved.owed
+        if receiver.owed_count:
+            self.node.releases.add(receiver)
+        for each in saved.incoming:
+            incoming = Incoming(each.ticket, each.message, each.size, each.state)
+            incoming.target, incoming.start = self._payload(each.target)
+            incoming.asked = each.asked
+            for offset, (missing, payload) in each.strides.items():
+                stride = incoming.strides[offset] = Stride(min(each.size - offset, pool.piece))
+                stride.missing = missing
+                receiver.claim(incoming.in_place(), stride.length)
+                if payload is not None:
+                    stride.memory, stride.start = self._payload(payload)
+                if stride.memory is mailbox.arena.memory:
+                    _take_piece(pool, stride.start)
+            receiver.transfers[each.message] = receiver.tickets[each.ticket] = incoming
+            if each.asked < each.size:
+                receiver.accepted.push(incoming)
 
-    def _outgoing(self, state: r.OutgoingState) -> Outgoing:
-        channel = self._channels[state.channel]
-        outgoing = _filled(Outgoing(channel, 0, 0, self._batches[state.batch]), state.fields)
-        if state.source is not None:
-            outgoing.source, outgoing.start = self._payload(state.source)
-        if state.parts is not None:
-            outgoing.buffer = allocate(min(outgoing.size, MAX_EAGER_LIMIT))
-            outgoing.buffer.copy(0, borrow(state.parts, False), 0, len(state.parts))
-        if not outgoing.over:
-            channel.outgoing[outgoing.message] = channel.mailbox.outgoing[outgoing.message] = outgoing
-        return outgoing
-
-    def _segment(self, state: r.SegmentState) -> Segment:
-        segment = Segment(self._outgoings[state.outgoing], state.offset, state.length, state.place)
-        segment.loans = state.loans
-        return segment
-
-    def _incoming(self, state: r.IncomingState) -> Incoming:
-        channel = self._channels[state.channel]
-        incoming = _filled(Incoming(channel, 0, 0, 0), state.fields)
-        if state.target is not None:
-            incoming.target, incoming.start = self._payload(state.target)
-        if state.landings is not None:
-            incoming.landings = {
-                offset: _filled(Landing(*self._payload(landing.memory), 0, False), landing.fields)
-                for offset, landing in state.landings.items()
-            }
-        if not incoming.over:
-            channel.incoming[incoming.message] = channel.mailbox.incoming[incoming.ticket] = incoming
-        return incoming
-
-    # Peers.
-
-    def _remote(self, state: r.RemoteState) -> Remote:
-        peer = self._node.peers[state.peer]
-        remote = _filled(Remote(peer, 0, 0, "", 0), state.fields)
-        if state.listed:
-            peer.remotes[remote.life] = remote
-        if not remote.ended:
-            peer.names[remote.uid, remote.name] = remote
-        return remote
-
-    def _presence(self, state: r.PresenceState) -> Presence:
-        presence = Presence(self._lanes[state.lane])
-        presence.bulk = self._lanes[state.bulk]
-        presence.granted = state.granted
-        presence.starved = state.starved
-        return presence
-
-    def _tie_peer(self, peer: Peer, state: r.PeerState) -> None:
-        peer.lane = self._lanes[state.lane]
-        peer.presences = {life: self._presences[index] for life, index in state.presences.items()}
-        peer.farewells = {name: self._lanes[index] for name, index in state.farewells}
-        peer.curious = set(state.curious)
-        for saved in state.lookups:
-            lookup = Lookup(self._mailboxes[saved.mailbox], saved.serial, saved.deadline, saved.once)
-            peer.lookups.setdefault(saved.name, {})[lookup.mailbox.life] = lookup
-        self._tie_trunk(peer.trunk, state.trunk)
-        if peer.joined and not peer.trunk.links:
-            peer.failure = peer.failure or "this daemon was restarted"
-            peer.heard_at = self._node.progress.now()
-            start_countdown(peer)
-
-    def _tie_trunk(self, trunk: Trunk, state: r.TrunkState) -> None:
-        scheduler = trunk.scheduler
-        self._sequence(scheduler.ordered, trunk.ordered, state.ordered, scheduler.retransmits)
-        self._sequence(scheduler.chunks, trunk.chunks, state.chunks, scheduler.retransmits)
-        _enqueue(scheduler.turns, self._lanes, state.turns)
-        scheduler.resent = state.resent
-        trunk.repeats = state.repeats
+    def _trunk(self, peer: Peer, saved: schema.Peer, lanes: list[Lane]) -> None:
+        trunk = peer.trunk
+        self._sequence(peer, trunk.scheduler.ordered, trunk.ordered, saved.ordered)
+        self._sequence(peer, trunk.scheduler.chunks, trunk.chunks, saved.chunks)
+        for lane, frames in zip(lanes, saved.lanes, strict=True):
+            for frame in frames:
+                trunk.send(lane, self._frame(frame))
         trunk.request_flush()
 
-    def _sequence(self, out: Numbering, into: Sequencer, state: r.SequenceState, again: Fifo[Frame]) -> None:
-        out.next = state.next - len(state.open)
-        for saved in state.open:
-            frame = Frame() if saved is None else self._frame(saved)
-            frame.acknowledged = saved is None  # it keeps its place, since the window counts it
+    def _sequence(self, peer: Peer, out: Numbering, into: Sequencer, saved: schema.Sequence) -> None:
+        out.next = saved.next - len(saved.open)
+        for each in saved.open:
+            frame = Frame() if each is None else self._frame(each)
+            frame.acknowledged = each is None  # it keeps its place, since the window counts it
             out.number(frame)
-            again.push(frame)
-        into.expected = state.expected
-        into.early = {
-            seq: None if saved is None else self._frame(saved) for seq, saved in state.early.items()
-        }
+            peer.trunk.scheduler.retransmits.push(frame)
+        into.expected = saved.expected
+        into.early = {seq: None if each is None else self._frame(each) for seq, each in saved.early.items()}
 
-    def _frame(self, state: r.FrameState) -> Frame:
-        frame = _filled(Frame(), state.fields)
-        frame.memory, frame.start = self._payload(state.payload)
-        if state.batch is not None:
-            frame.owner = self._batches[state.batch]
-        elif state.outgoing is not None:
-            frame.owner = self._outgoings[state.outgoing]
-        elif state.segment is not None:
-            frame.owner = self._segments[state.segment]
+    def _frame(self, saved: schema.Frame) -> Frame:
+        frame = Frame()
+        frame.decode(borrow(saved.header, False), 0)
+        frame.memory, frame.start = self._payload(saved.payload)
+        if saved.batch is not None:
+            self._mailboxes[frame.source].outbox.flushes.batches[saved.batch].lend(frame)
+        elif saved.handle is not None:
+            sender = self._mailboxes[frame.source].channels[saved.handle].sender
+            if saved.piece is None:
+                (sender.transfers.get(frame.message) or sender.lingering[frame.message]).lend(frame)
+                return frame
+            key = frame.source, saved.piece
+            if key not in self._segments:
+                _take_piece(sender.outbox.arena.send_pool, saved.piece)
+                self._segments[key] = Segment(sender, frame.message, 0, 0, saved.piece)
+            self._segments[key].lend(frame)
         return frame
+
+    def _resume(self, mailbox: Mailbox) -> None:
+        """Put what waited back in its queue, and tell the client what a migration has settled."""
+        if mailbox.state is DETACHED:
+            mailbox.arena.unmap()
+        elif mailbox.arena.memory.acquire(REFUNDED_COUNT) != mailbox.outbox.budget.refunded_count:
+            mailbox.outbox.budget.refund(0, 0)
+        mailbox.outbox.flushes.answer()
+        for channel in mailbox.channels.values():
+            if not channel.sender.pieces:
+                channel.sender.advance()
+            if not channel.receiver.staged and not channel.receiver.direct:
+                channel.receiver.advance()
+            if not channel.open:
+                self.node.reaper.review(channel)

@@ -47,6 +47,10 @@ class Progress:
 class Sink:
     """What sits above a trunk."""
 
+    def admit(self, frame: Frame) -> bool:
+        """Whether there is memory for a frame. A sink that refuses fails its links, so it comes again."""
+        return True
+
     def dispatch(self, frame: Frame) -> None:
         """Take the next ordered frame."""
         raise NotImplementedError
@@ -188,6 +192,8 @@ class Trunk(Port):
     def accept(self, frame: Frame) -> None:
         if frame.kind == GOODBYE:
             self._sink.goodbye()
+        elif not self._sink.admit(frame):
+            return
         elif frame.kind == CHUNK:
             self._accept_chunk(frame)
         elif not self.ordered.is_new(frame.seq):

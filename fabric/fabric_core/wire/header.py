@@ -5,6 +5,7 @@ from typing import Final
 from fabric_core.native.memory import Memory, allocate
 
 HEADER: Final = 72
+BUNDLE_ENTRY: Final = 24  # the header of one message in a bundle
 
 # Frames of one link, in no sequence.
 ACK: Final = 1  # carries only the `ack` that every frame has
@@ -29,6 +30,7 @@ NOTE: Final = 15  # from one daemon to another; the core does not read it
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
 LOST: Final = 2  # WITHDRAW: the sender died
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
-BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/bundles.py` packs them
+BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eager.py` packs them
+TIMED: Final = 16  # OFFER: the send has a time limit
 
 NOTHING: Final[Memory] = allocate(0)

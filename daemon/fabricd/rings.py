@@ -1,5 +1,5 @@
 # compile: cython
-"""One client's rings and bells, as the pump serves them."""
+"""One client's rings and doorbells, as the pump serves them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND, SECOND
+from fabric_core.node.arena import Arena
+from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
-from fabric_core.node.state import Mailbox
 from fabric_core.ring.layout import ATTENDING, PENDING
 from fabricd.pump import Pump, Source
 from fabricd.syscalls import ring_client
 
 NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
+STALL: Final = 20 * MILLISECOND  # between tries, while the daemon has no memory for a record
 
 
-class Doorway(Source):
+class ClientRings(Source):
     """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
 
     The first and the last are the ends of a socket pair, so each is rung by writing to the other.
@@ -35,6 +37,7 @@ class Doorway(Source):
         self._pump = pump
         self._node = node
         self._mailbox = mailbox
+        self._arena: Arena = mailbox.arena  # it has no memory once the client is gone
         self._to_thread: int = bells[0]
         self._bell: int = bells[1]
         self._to_client: int = bells[2]
@@ -55,7 +58,7 @@ class Doorway(Source):
         self.poll()
 
     def poll(self) -> bool:
-        if not self._mailbox.attached or not self._mailbox.submissions.ready():
+        if not self._arena.memory.size or not self._arena.submissions.ready():
             return False
         return self._serve(False)
 
@@ -65,52 +68,53 @@ class Doorway(Source):
 
     def _serve(self, thoroughly: bool) -> bool:
         try:
-            return self._node.audit(self._mailbox) if thoroughly else self._node.serve(self._mailbox)
+            served = self._node.audit(self._mailbox) if thoroughly else self._node.serve(self._mailbox)
         except ProtocolError as error:
             self._evict(f"it sent {error}")
             return True
+        if self._mailbox.stalled and not self.due:
+            self._watch(STALL)
+        return served
 
     def rest(self) -> bool:
-        return not self._mailbox.attached or self._mailbox.submissions.doze()
+        return not self._arena.memory.size or self._arena.submissions.doze() or self._mailbox.stalled
 
     def written(self) -> None:
-        ring = self._mailbox.completions
+        ring = self._arena.completions
         if ring.corrupt:
             self._evict("it sent a corrupt position for its completion ring")
             return
         if ring.take_sleeper():
             ring_client(self._to_client)
         elif not self.polled_until:
-            self._mailbox.submissions.rouse()  # it is awake and about to answer, which then needs no bell
+            self._arena.submissions.rouse()  # it is awake and about to answer, which then needs no bell
             self._pump.activate(self)
         if not self.due or self._patience > NEGLECT:
             self._watch(NEGLECT)
 
     def _watch(self, patience: int) -> None:
-        self._watched = self._mailbox.completions.tail
+        self._watched = self._arena.completions.tail
         self._patience = patience
         self._pump.call_at(self, self._pump.now() + patience)
 
     def only_waits(self) -> bool:
-        mailbox = self._mailbox
-        if not mailbox.attached:
-            return True
-        return (
-            mailbox.arena.acquire(ATTENDING) != 0 and mailbox.completions.read() == mailbox.completions.tail
-        )
+        header = self._arena.memory
+        ring = self._arena.completions
+        return not header.size or (header.acquire(ATTENDING) != 0 and ring.read() == ring.tail)
 
     def tick(self, now: int) -> None:
-        """Started operations must advance while the program computes, and receipts ring no bell."""
-        mailbox = self._mailbox
-        busy = self.audit()
-        if not mailbox.attached:
+        """While the program computes, its operations must advance and its records must not pile up here."""
+        busy = self.audit()  # receipts ring no doorbell
+        header = self._arena.memory
+        if not header.size:
             return
-        read = mailbox.completions.read()
-        if read < self._watched and mailbox.arena.acquire(PENDING):
-            if not mailbox.arena.acquire(ATTENDING):
+        ring = self._arena.completions
+        read = ring.read()
+        if read < self._watched and (ring.overflow or header.acquire(PENDING)):
+            if not header.acquire(ATTENDING):
                 ring_client(self._to_thread)
-        elif self._watched <= read < mailbox.completions.tail:
+        elif self._watched <= read < ring.tail:
             busy = True
-        elif not mailbox.awaits_receipts():
+        elif not self._mailbox.awaits_receipts():
             return
         self._watch(NEGLECT if busy else min(2 * self._patience, SECOND))

@@ -1,0 +1,87 @@
+# compile: cython
+"""The memory that a client shares with the daemon: its arena, and the regions behind its `alloc()`."""
+
+from __future__ import annotations
+
+from fabric_core.native.fifo import Fifo
+from fabric_core.native.memory import Memory
+from fabric_core.node.pieces import Account, PiecePool
+from fabric_core.ring.layout import COMPLETION_RING, COMPLETION_WORDS, PIECES, SUBMIT_RING, SUBMIT_WORDS
+from fabric_core.ring.records import OFFSET_BITS, OFFSET_MASK
+from fabric_core.ring.ring import RingReader, RingWriter
+from fabric_core.trunk.trunk import Progress
+from fabric_core.wire.header import NOTHING
+
+
+class Doorbells:
+    """The arenas whose completion rings were written in this pass."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._written: Fifo[Arena] = Fifo()
+
+    def add(self, arena: Arena) -> None:
+        arena.written = True
+        self._written.push(arena)
+        self._progress.wake()
+
+    def next(self) -> int:
+        """The life of a client to wake, or 0."""
+        while self._written.count:
+            arena: Arena = self._written.pop()
+            arena.written = False
+            if arena.memory.size:
+                return arena.life
+        return 0
+
+
+class Arena:
+    """Once its client is gone it has no memory, and drops what is written to it, so that no rule need ask."""
+
+    def __init__(self, life: int, memory: Memory, size: int, account: Account, doorbells: Doorbells) -> None:
+        self.life = life
+        self.memory = memory
+        self.size = size
+        self.regions: dict[int, Memory] = {}
+        self.submissions = RingReader(memory, SUBMIT_WORDS, SUBMIT_RING)
+        self.completions = RingWriter(memory, COMPLETION_WORDS, COMPLETION_RING)
+        self.send_pool = PiecePool(account, size, 0)
+        self.receive_pool = PiecePool(account, size, 1)
+        self.written = False
+        self._account = account
+        self._doorbells = doorbells
+        account.used += PIECES
+
+    def writer(self) -> RingWriter:
+        """The completion ring, for one who is about to write to it."""
+        if not self.written:
+            self._doorbells.add(self)
+        return self.completions
+
+    def add_region(self, number: int, region: Memory) -> None:
+        self.regions[number] = region
+        self._account.used += region.size
+
+    def drop_region(self, number: int) -> Memory | None:
+        region: Memory | None = self.regions.pop(number, None)
+        if region is not None:
+            self._account.used -= region.size
+        return region
+
+    def region_at(self, place: int, size: int) -> Memory | None:
+        """None if that buffer does not lie within one."""
+        region: Memory | None = self.regions.get(place >> OFFSET_BITS)
+        return region if region is not None and size <= region.size - (place & OFFSET_MASK) else None
+
+    def charge(self) -> int:
+        """For the rings and the pieces."""
+        return PIECES + (self.send_pool.charged + self.receive_pool.charged) * self.send_pool.piece
+
+    def unmap(self) -> None:
+        """Chunks under way keep what they need of the memory."""
+        for number in list(self.regions):
+            self.drop_region(number)
+        self._account.used -= self.charge()
+        self.memory = NOTHING
+        self.submissions = RingReader(NOTHING, 0, 0)
+        self.completions = RingWriter(NOTHING, 0, 0)

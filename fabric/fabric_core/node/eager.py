@@ -1,0 +1,57 @@
+# compile: cython
+"""Puts an eager message in a MESSAGE frame.
+
+Short ones that queue up for one receiver share a frame, and so its number, its turn and its ack. Such a
+bundle's payload is `size` entries: a context, a tag, a length, and that many bytes.
+"""
+
+from __future__ import annotations
+
+from fabric_core.limits import FREE_PAYLOAD
+from fabric_core.native.memory import allocate
+from fabric_core.node.route import Route
+from fabric_core.ring.ring import Record
+from fabric_core.trunk.constants import SMALL
+from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.header import BUNDLE, BUNDLE_ENTRY, MESSAGE
+
+
+def send_eagerly(route: Route, target: int, batch: Owner, record: Record) -> None:
+    """It joins the message ahead of it, if that has yet to leave. Nothing ever waits for company."""
+    queued = route.lane.frames
+    if queued.count and record.length <= FREE_PAYLOAD:
+        last: Frame = queued.last()
+        # A batch owns only this endpoint's MESSAGEs, and only those since its last flush.
+        if last.owner is batch and last.target == target:
+            if not last.flags & BUNDLE or last.length + BUNDLE_ENTRY + record.length > SMALL:
+                last = _begin(route, target, batch)
+                last.flags = BUNDLE
+            _append(last, record)
+            return
+    payload = record.memory.clone(record.start, record.length)
+    frame = _begin(route, target, batch)
+    frame.context = record.context
+    frame.tag = record.tag
+    frame.carry(payload, 0, record.length)
+
+
+def _begin(route: Route, target: int, batch: Owner) -> Frame:
+    frame = route.frame(MESSAGE, target, 0)
+    batch.lend(frame)
+    route.send(frame)
+    return frame
+
+
+def _append(bundle: Frame, record: Record) -> None:
+    at = bundle.length
+    need = BUNDLE_ENTRY + record.length
+    if at + need > bundle.memory.size:  # it grows with its contents, which are all that the budget pays for
+        memory = allocate(min(4 * at + need, SMALL))
+        memory.copy(0, bundle.memory, 0, at)
+        bundle.carry(memory, 0, at)
+    bundle.memory.put(at, record.context)
+    bundle.memory.put(at + 8, record.tag)
+    bundle.memory.put(at + 16, record.length)
+    bundle.memory.copy(at + BUNDLE_ENTRY, record.memory, record.start, record.length)
+    bundle.length += need
+    bundle.size += 1

@@ -1,0 +1,56 @@
+"""The states of mailboxes and transfers. docs/states.md has the transitions."""
+
+from enum import Enum
+from typing import Final
+
+
+class MailboxState(Enum):
+    OPEN = 0
+    CLOSING = 1  # the life is over, and the client stays to finish its sends
+    DETACHED = 2  # the client is gone, and its returned sends are still on their way
+
+
+class SendState(Enum):
+    """Where the payload is. Until a send is matched or buffered, it is a row and has no state."""
+
+    PRIVATE = 0  # in the client's own memory, from where it comes piece by piece
+    SHARED = 1  # in the client's shared memory, where chunks read it
+    BUFFERING = 2  # on its way to the daemon's memory, in parts
+    BUFFERED = 3  # in the daemon's memory; the send has returned
+    SUPPLIED = 4  # all in chunks; the send has returned
+    DELIVERED = 5  # received, but a link may still read the shared buffer
+    UNDELIVERED = 6  # the receiver is gone, but a link may still read the shared buffer
+    FINISHED = 7
+    WITHDRAWN = 8
+
+
+class ReceiveState(Enum):
+    """Where the payload goes. Until a message is accepted, it is a row and has no state."""
+
+    STAGED = 0  # through pieces of the arena
+    IN_PLACE = 1  # to the client's shared buffer, which is still untouched
+    WRITING = 2  # to that buffer, which holds some of it
+    REDIRECTED = 3  # some went to that buffer, and the rest goes through pieces
+    OVER = 4
+
+
+# Compiled code reads these as C variables, where a member of an enum would be a look-up.
+OPEN: Final = MailboxState.OPEN
+CLOSING: Final = MailboxState.CLOSING
+DETACHED: Final = MailboxState.DETACHED
+
+PRIVATE: Final = SendState.PRIVATE
+SHARED: Final = SendState.SHARED
+BUFFERING: Final = SendState.BUFFERING
+BUFFERED: Final = SendState.BUFFERED
+SUPPLIED: Final = SendState.SUPPLIED
+DELIVERED: Final = SendState.DELIVERED
+UNDELIVERED: Final = SendState.UNDELIVERED
+FINISHED: Final = SendState.FINISHED
+WITHDRAWN: Final = SendState.WITHDRAWN
+
+STAGED: Final = ReceiveState.STAGED
+IN_PLACE: Final = ReceiveState.IN_PLACE
+WRITING: Final = ReceiveState.WRITING
+REDIRECTED: Final = ReceiveState.REDIRECTED
+OVER: Final = ReceiveState.OVER

@@ -1,0 +1,152 @@
+"""The format of a snapshot.
+
+Records are nested by ownership, and refer to each other by the protocol's own numbers: lives, handles,
+messages, places. Whatever can be derived is left out: indexes, queues, free lists, counts of loans.
+
+They are stored as arrays. A new field goes last and has a default; any other change needs a new
+`STATE_VERSION`, and a migration.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from fabric_core.limits import MAX_ARENA, MIN_ARENA
+from fabric_core.node.states import MailboxState, ReceiveState, SendState
+
+Count = Annotated[int, Meta(ge=0)]
+Key = tuple[int, str]  # a uid and a name
+
+
+class SnapshotError(Exception):
+    """The snapshot cannot be used."""
+
+
+class Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class Mapped(Record):
+    """A place in the shared memory of an attached client. Any other payload is stored as its bytes."""
+
+    life: int
+    region: int
+    start: Count
+
+
+Payload = Mapped | bytes
+
+
+class Outgoing(Record):
+    message: int
+    size: Count
+    batch: int
+    state: SendState
+    source: Payload
+    supplied: Count
+    stride: Count
+    wanted: int
+    served: int
+
+
+class Incoming(Record):
+    ticket: int
+    message: int
+    size: Count
+    state: ReceiveState
+    target: Payload
+    asked: int
+    strides: dict[int, tuple[int, Payload | None]]  # by offset: the bytes missing, and where the others are
+
+
+class Channel(Record):
+    pending: bytes  # rows of three words: message, size, place
+    outgoing: list[Outgoing]
+    handed: int
+    unreleased: tuple[int, int]  # count and size
+    even: bytes  # rows: ticket, message, size
+    odd: bytes
+    incoming: list[Incoming]
+    untaken: tuple[int, int]
+    owed: tuple[int, int, int]  # count, size and credit
+
+
+class Arena(Record):
+    size: Annotated[int, Meta(ge=MIN_ARENA, le=MAX_ARENA)]
+    regions: dict[int, int]  # their sizes, by number
+    first_piece: int  # its place
+    charged: tuple[int, int]  # pieces, for sending and for receiving
+    head: Count  # of the submit ring
+    tail: Count  # of the completion ring
+    overflow: list[tuple[int, bytes]]  # blocks of records, each with the last ticket so far
+
+
+class Mailbox(Record):
+    uid: int
+    pid: int
+    name: str
+    state: MailboxState
+    arena: Arena
+    eager_limit: int
+    buffered: tuple[int, int]  # count and size
+    refunded: tuple[int, int]
+    last_offer: int
+    last_own: int
+    last_ticket: int
+    flushes: list[tuple[int, int]]  # request and last offer. A send's `batch` counts the flushes before it
+    channels: dict[int, Channel]  # by handle
+    filling: list[tuple[int, int, int, int, int]]  # handle, message, offset, length, place
+    draining: list[tuple[int, int]]  # handle, and place or -1
+
+
+class Frame(Record):
+    header: bytes  # as on the wire
+    payload: Payload
+    batch: int | None = None  # of a MESSAGE
+    handle: int | None = None  # of the channel that waits for a CHUNK's memory,
+    piece: int | None = None  # which is this piece, or else its message's own
+
+
+class Sequence(Record):
+    """Both ends of one sequence."""
+
+    next: int
+    open: list[Frame | None]  # the numbers just below `next`; None where acknowledged
+    expected: int
+    early: dict[int, Frame | None]
+
+
+class Remote(Record):
+    uid: int
+    name: str
+    life: int
+    handle: int
+    credit: int
+    ended: bool
+    lost: bool  # with an earlier epoch
+
+
+class Peer(Record):
+    epoch: int
+    incarnation: int
+    generation: int
+    failure: str
+    counters: tuple[int, int, int]  # strays, repeats, resent
+    ordered: Sequence
+    chunks: Sequence
+    lanes: list[list[Frame]]  # in turn; the fields below have indexes into it
+    lane: Count
+    routes: dict[int, tuple[Count, Count, int, bool]]  # by local life: lane, bulk, granted, starved
+    farewells: list[tuple[Key, Count]]
+    remotes: list[Remote]
+    curious: list[Key]
+    lookups: list[tuple[str, int, int, int, bool]]  # name, local life, serial, deadline, once
+
+
+class Node(Record):
+    name: str
+    incarnation: int
+    generation: int
+    serial: int
+    mailboxes: dict[int, Mailbox]  # by life
+    peers: dict[str, Peer]
