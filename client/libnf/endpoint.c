@@ -14,8 +14,10 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_SLEEP =
-        500000,        /* a signal that lands just before a sleep, or on another thread, waits this long */
+    /* A signal that lands while we spin, or on another thread, is seen only after the next sleep. So sleeps
+     * start short. */
+    SHORTEST_SLEEP = 2000,
+    LONGEST_SLEEP = 512000,
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -30,6 +32,7 @@ struct nf_endpoint {
     enum { NO_LEADER, SPINNING, SLEEPING } leader;
     struct spinner spinner; /* the leader's */
     int poke;               /* an eventfd that wakes it */
+    int64_t slept;          /* its last sleep, if nothing ended that */
     int followers;
     _Atomic uint32_t turn;
     _Atomic bool answering; /* a thread has waited since the last nf_give_way */
@@ -125,17 +128,19 @@ static void step_down(nf_endpoint *ep) {
 static bool lead(nf_endpoint *ep, int64_t began, int64_t deadline) {
     struct ring *ring = &ep->session.inbound;
     bool woken = true;
-    if (!spin(ep, began, deadline)) {
+    int64_t slept = ep->slept, time = !slept ? SHORTEST_SLEEP : slept < LONGEST_SLEEP ? 2 * slept : slept;
+    ep->slept = 0;
+    if (!spin(ep, began, slept ? began : deadline)) {
         if (ring_doze(ring)) {
             ep->leader = SLEEPING;
             leave(ep);
             int64_t left = deadline - monotonic();
-            woken =
-                left > 0 && sleep_on(ep->config.own, ep->poke, left < LONGEST_SLEEP ? left : LONGEST_SLEEP);
+            woken = left > 0 && sleep_on(ep->config.own, ep->poke, left < time ? left : time);
             enter(ep);
+            ep->slept = woken || left < time ? 0 : time;
         }
         hint(&ring->words->asleep, 0);
-        spin_learn(&ep->spinner, monotonic() - began);
+        spin_learn(&ep->spinner, slept + monotonic() - began);
         if (ep->listening) ring_peer_of(ep->config.thread); /* the loop's own request may have been used up */
     }
     step_down(ep);

@@ -46,9 +46,14 @@ static void consume(struct session *s, struct message *message) {
     s->spare = message;
 }
 
+static void note_taker(struct session *s, const nf_request *receive) {
+    if (receive->envelope.order > s->latest_taker) s->latest_taker = receive->envelope.order;
+}
+
 static void report(struct session *s, nf_request *receive, const struct entry *envelope, struct life *life,
                    int64_t size, enum nf_status status, const char *reason) {
     request_finish(s, receive, status, reason);
+    note_taker(s, receive);
     receive->envelope.source = envelope->source;
     receive->envelope.tag = envelope->tag;
     receive->progress = envelope->order;
@@ -158,6 +163,7 @@ static bool pair(struct session *s, nf_request *receive, struct message *message
     }
     receive->message = message;
     message->receive = receive;
+    note_taker(s, receive);
     if (receive->flags & CLAIMED) request_move(s, receive, NF_MOVING, NULL);
     if (message->state == MESSAGE_WITHDRAWN) {
         conclude(s, message, NF_LOST, "it took the message back, or died");
@@ -333,6 +339,13 @@ static void drop_after(struct session *s, struct message *lost) {
     }
 }
 
+/* Whether its receive's buffer is untouched, and no later receive has a message that it cannot give up. */
+static bool can_match_again(const struct session *s, const struct message *message, bool touched_in_place) {
+    const nf_request *receive = message->receive;
+    if (touched_in_place || (message->fetched && !message->data) || receive->flags & CLAIMED) return false;
+    return receive->state != NF_MOVING || receive->envelope.order == s->latest_taker;
+}
+
 void receive_withdrawn(struct session *s, const struct record *record) {
     struct message *message = find_message(s, record->message);
     if (!message) return;
@@ -350,11 +363,12 @@ void receive_withdrawn(struct session *s, const struct record *record) {
                  message->life->ending ? message->life->ending : "it died in mid-message");
     } else if (receive->state == NF_CANCELLING) {
         conclude(s, message, NF_CANCELLED, NULL);
-    } else if (receive->state == NF_MOVING || record->flags & F_TOUCHED) {
-        conclude(s, message, NF_LOST, "it took the message back in mid-transfer");
-    } else {
+    } else if (can_match_again(s, message, record->flags & F_TOUCHED)) {
+        request_move(s, receive, NF_TENTATIVE, NULL);
         consume(s, message);
         match_again(s, receive);
+    } else {
+        conclude(s, message, NF_LOST, "it took the message back in mid-transfer");
     }
 }
 

@@ -84,7 +84,7 @@ struct session {
     struct link held, claimed;
     struct table tickets;
     struct message *spare;
-    int64_t arrivals;
+    int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
     /* session.c */
     struct ring inbound;
     nf_request *starting;

@@ -101,7 +101,7 @@ def leftovers(node):
     with on(node):
         core = get_station().core
     requests = [each for each in core.pending() if each.label != "watch for new Dask comms"]
-    return requests + list(engine.session.receiver.unexpected.entries())
+    return requests + core.unexpected()
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [0, 0, 5, 0], [LARGE - 1, LARGE, 0, 3, 4 * LARGE, 1]])

@@ -1,18 +1,23 @@
 """Runs the simulator: `python -m simulation --help`, in this folder's parent."""
 
 import importlib
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import click
 
+from harness.libnf import stand_in
 from simulation.plants import PLANTS
 from simulation.source import interpret
 
 SCENES = ("story", "crossing_connects", "late_acks", "stray_hellos", "late_proof", "interrupted", "crowd")
 SCENES += ("stopped_senders", "retries")
+
+SCENES += ("taken_back", "new_life", "starved")
 PATIENCE = 300  # seeds, for a planted bug
 
 source_option = click.option(
@@ -81,8 +86,13 @@ def plant(names):
     if len(names) != 1:
         sys.exit(max(elsewhere("plant", name).returncode for name in names or PLANTS))
     bug = PLANTS[names[0]]
+    if not bug.file.endswith(".c"):
+        interpret(bug.file, bug.right, bug.wrong)
+    elif not os.environ.pop("LD_PRELOAD", None):  # once it is loaded, it is not for our children
+        with tempfile.TemporaryDirectory() as folder:
+            library = stand_in(folder, "-w", change=(bug.file, bug.right, bug.wrong))
+            sys.exit(elsewhere("plant", *names, env=os.environ | {"LD_PRELOAD": str(library)}).returncode)
     print(f"{names[0]}: {bug.bug}", flush=True)
-    interpret(bug.file, bug.right, bug.wrong)
     for seed, failure in failures(bug.run, range(PATIENCE)):
         if elsewhere(
             "replay", str(seed), "--scene", bug.run, "--source", stdout=subprocess.DEVNULL

@@ -78,6 +78,33 @@ PLANTS = {
         "self._arena.exchange(self._words + WANTS_ROOM, 1)",
         "pass",
     ),
+    "send-to-old-life": Plant(
+        "a send is bound to a life whose end lies unread in the ring",
+        "endpoint.c",
+        "if (ring_ready(&s->inbound)) session_catch_up(s);",
+        "",
+        "new_life",
+    ),
+    "overtaking": Plant(
+        "a receive finishes though an earlier one may yet need its message",
+        "receive.c",
+        "return earlier && earlier->order < receive->envelope.order;",
+        "return false;",
+        "taken_back",
+    ),
+    "trace-of-a-time-out": Plant(
+        "a send that may time out is written straight to its receiver's buffer",
+        "receive.c",
+        "bool revocable = message->flags & F_TIMED;",
+        "bool revocable = false;",
+        "taken_back",
+    ),
+    "put-back-last": Plant(
+        "the message of an interrupted receive goes to the end of the queue",
+        "receive.c",
+        "message->envelope.order = receive->progress;",
+        "message->envelope.order = ++s->arrivals;",
+    ),
     "silent-discard": Plant(
         "a sender is not told that its returned sends were discarded",
         "node/channel.py",

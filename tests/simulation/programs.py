@@ -4,6 +4,7 @@ A call that blocks in the SDK is a generator here, and yields each request that 
 """
 
 import itertools
+from types import SimpleNamespace
 
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import allocate, borrow, zeroed
@@ -25,6 +26,7 @@ class Program:
         self.address = f"{machine.name}/{name}"
         self.life = 0
         self.core = self.arena = None
+        self.failing = SimpleNamespace()  # a scene may put the share of allocations that fail here
         self._clock = zeroed(8)
         self._alarm = NEVER
         self._callbacks = []  # those that are due
@@ -85,7 +87,10 @@ class Program:
 
     def _wake(self):
         self._scheduled = False
-        if not self.core.listen(True):
+        self.failing.value = 50
+        quiet = self.core.listen(True)
+        self.failing.value = 0
+        if not quiet:
             self.ring()
 
     def _leave(self):

@@ -1,5 +1,7 @@
 """Runs of a fixed shape. Each takes a seed, and returns its world's digest."""
 
+import ctypes
+
 from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
 from nodefabric._core import PROBE
@@ -158,6 +160,77 @@ def retries(seed, trace=None):
         queued = channel.route.lane.frames.count
         require(not grown and queued < 150, "promise 6: {} bytes and {} frames are kept", grown, queued)
     cluster.finish()
+
+
+def _acquainted(world, senders=1):
+    """A receiver on one node, and senders on the other that it has heard from."""
+    cluster = Cluster(world, 2)
+    receiver = cluster.open(cluster.machines[1], "sink")
+    programs = [cluster.open(cluster.machines[0], f"source{number}") for number in range(senders)]
+    for sender in programs:
+        cluster.settle([sender.do(sender.send, receiver.address, 1), receiver.do(receiver.receive)])
+    return cluster, receiver, *programs
+
+
+def taken_back(seed, trace=None):
+    """Large sends are cancelled or time out while a window of receives matches them. No receive may notice."""
+    world = World(seed, Conditions(eager_limit=KIB, sloth=200), trace)
+    cluster, receiver, *senders = _acquainted(world, 2)
+    pick = world.random.choice
+    receives = [receiver.do(receiver.receive, None, 0, 0, pick((None, 200 * KIB))) for _ in range(20)]
+    for _ in range(20):
+        sender, timed = pick(senders), world.chance(0.5)
+        send = sender.do(sender.send, receiver.address, pick((8, 20 * KIB, 150 * KIB)), timed=timed)
+        if world.chance(0.5):
+            world.after(
+                world.up_to(1500), sender.do, sender.run, pick((sender.cancel, sender.time_out))(send)
+            )
+        world.run_for(world.up_to(300))
+    cluster.finish()
+    _all_succeed(call for call in receives if not call.given_up)
+    return world.digest
+
+
+def new_life(seed, trace=None):
+    """A peer, or its whole daemon, is started anew while a program is busy elsewhere and reads no news."""
+    world = World(seed, trace=trace)
+    cluster, first, busy = _acquainted(world)
+    cluster.settle()
+    busy.stop()
+    first.machine.crash(MILLISECOND) if world.chance(0.5) else first.kill()
+    cluster.settle()
+    second = cluster.open(first.machine, first.name)
+    busy.stopped = False
+    if world.chance(0.5):
+        calls = [
+            busy.do(busy.send, second.address, world.random.choice((8, 200 * KIB))),
+            second.do(second.receive),
+        ]
+    else:
+        calls = [busy.do(busy.receive, second.address), second.do(second.send, busy.address, 8)]
+    busy.resume()
+    cluster.settle(calls)
+    _all_succeed(calls)
+    cluster.finish()
+    return world.digest
+
+
+def starved(seed, trace=None):
+    """Half of a receiver's allocations fail while messages arrive. It needs the library's test build."""
+    world = World(seed, Conditions(eager_limit=20 * KIB), trace)
+    cluster, receiver, sender = _acquainted(world)
+    library = ctypes.CDLL(None)
+    ctypes.c_uint64.in_dll(library, "chance_state").value = seed << 32
+    receiver.failing = ctypes.c_int.in_dll(library, "failing_percent")
+    sends = []
+    for _ in range(40):
+        size = world.random.choice((8, 10 * KIB, 100 * KIB))
+        sends.append(sender.do(sender.send, receiver.address, size, timed=False))
+        if world.chance(0.5):
+            receiver.do(receiver.receive, None, 0, 0, 101 * KIB)
+        world.run_for(world.up_to(500))
+    cluster.finish()
+    _all_succeed([*sends, *(send.taker for send in sends)])
     return world.digest
 
 

@@ -67,6 +67,16 @@ def test_sends_that_are_retried_leave_nothing_behind():
         scenes.retries(seed)
 
 
+def test_a_send_that_is_taken_back_leaves_no_bytes_and_reorders_nothing():
+    for seed in range(100):
+        scenes.taken_back(seed)
+
+
+def test_a_call_reaches_the_new_life_though_the_old_one_s_end_lies_unread():
+    for seed in range(30):
+        scenes.new_life(seed)
+
+
 def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():
     scenes.crowd(0)
 

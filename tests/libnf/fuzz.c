@@ -1,0 +1,137 @@
+/* A daemon that writes records which are nearly right, to a program that does anything, with little memory.
+ * The sanitizers judge; and every request must come back, once. Arguments: the first seed, and how many. */
+#include "chance.h"
+#include "nf.h"
+#include "ring.h"
+
+enum { ARENA = 1 << 20, REGION = 1 << 17, SLOTS = 24 };
+
+static const char *const ADDRESSES[] = {"a/x", "b/y", "b/z"};
+static const int64_t SIZES[] = {0, 1, 8, 300, 5000, MAX_INLINE, 100000};
+static char region[REGION], noise[MAX_INLINE];
+static nf_request *slots[SLOTS];
+static int64_t clock_now, reached[NF_DONE + 1];
+
+static int64_t size(void) { return SIZES[below(7)]; }
+static int64_t wild(int64_t usual) {
+    return below(400) ? usual : (int64_t)(hash_mix(chance_state) >> below(64));
+}
+
+static void dispose(nf_endpoint *ep, nf_request *request) {
+    CHECK(nf_inspect(ep, request).state == NF_DONE && slots[(intptr_t)request->user] == request);
+    if (request->kind == NF_RECEIVE && request->status == NF_OK && !below(4)) nf_put_back(ep, request);
+    if (request->buffer != region) free(request->buffer);
+    slots[(intptr_t)request->user] = NULL;
+    if (request->kind == NF_CLAIM && request->message && below(4)) {
+        *request = (nf_request){
+            .kind = NF_RECEIVE, .flags = NF_ALLOCATE, .message = request->message, .user = request->user};
+        slots[(intptr_t)request->user] = request;
+        if (nf_start(ep, request)) dispose(ep, request);
+    } else {
+        free(request);
+    }
+}
+
+static void reap(nf_endpoint *ep) {
+    int64_t count;
+    for (nf_request *request, *next; (request = nf_reap(ep, &count));)
+        for (; request; request = next) {
+            next = request->next;
+            dispose(ep, request);
+        }
+}
+
+static void start(nf_endpoint *ep, intptr_t slot) {
+    nf_contact *peer = nf_contact_at(ep, ADDRESSES[below(3)]);
+    nf_request *request = peer ? calloc(1, sizeof *request) : NULL;
+    if (!request) return;
+    request->kind = below(4) ? below(3) > 0 : below(30) ? below(NF_CLOSE) : NF_CLOSE + below(2);
+    request->user = (void *)slot;
+    request->flags = (unsigned)below(32) & (NF_SYNCHRONOUS | NF_TIMED | NF_ABORT);
+    bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
+    request->envelope = (struct entry){
+        .source = matches && below(2) ? NULL : peer, .tag = below(2), .ignore = matches ? -below(2) : 0};
+    if (request->kind == NF_RECEIVE && !below(3)) {
+        request->flags |= NF_ALLOCATE;
+    } else if (request->kind <= NF_RECEIVE) {
+        request->capacity = size();
+        request->buffer = below(3) ? calloc(1, (size_t)request->capacity) : NULL;
+        if (!request->buffer) request->buffer = region;
+    }
+    slots[slot] = request;
+    if (nf_start(ep, request)) dispose(ep, request);
+}
+
+static void write_record(struct ring *ring, int64_t *tickets) {
+    static const uint8_t KINDS[] = {R_SEND,  R_SEND, R_OFFER,    R_OFFER,  R_OFFER, R_WITHDRAW,
+                                    R_PART,  R_ROOM, R_BOUND,    R_ABSENT, R_ENDED, R_FILL,
+                                    R_DRAIN, R_SENT, R_RECEIVED, R_ECHO};
+    struct record record = {.kind = (uint8_t)wild(KINDS[below(16)]),
+                            .flags = below(2) ? 0 : (uint8_t)below(256),
+                            .handle = wild(1 + below(3)),
+                            .tag = wild(below(2)),
+                            .size = wild(size()),
+                            .offset = wild(0),
+                            .place = wild(ARENA - REGION)};
+    bool of_request = record.kind == R_FILL || record.kind == R_SENT || record.kind == R_ECHO;
+    *tickets += record.kind == R_OFFER;
+    record.message = wild(of_request                               ? 2 * below(20)
+                          : record.kind == R_OFFER || *tickets < 4 ? *tickets
+                                                                   : *tickets - below(4));
+    if (record.kind == R_FILL || record.kind == R_DRAIN) record.size = wild(below(20) ? below(2) : size());
+    const char *payload =
+        record.kind == R_BOUND || record.kind == R_ABSENT ? ADDRESSES[(uint64_t)record.handle % 3] : noise;
+    record.length = payload != noise        ? 3
+                    : record.kind == R_SEND ? (uint32_t)SIZES[below(6)]
+                                            : (uint32_t)below(2);
+    ring_write(ring, &record, payload);
+    if (!below(1000)) ring->data[(ring->position - 1 - below(64)) & (RING_SIZE - 1)] = (char)below(256);
+    if (!below(2000)) ring->words->tail = wild(ring->position + below(100) - 50);
+}
+
+static void attempt(char *arena, int percent) {
+    struct arena_header *header = memset(arena, 0, sizeof *header);
+    header->magic = ARENA_MAGIC;
+    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0, -1, -1, -1, -1, &clock_now};
+    nf_endpoint *ep = nf_open(&config);
+    CHECK(ep && nf_region(ep, 1, region, REGION));
+    struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING};
+    for (int64_t handle = 1; handle <= 3; handle++)
+        ring_write(&ring, &(struct record){.kind = R_BOUND, .length = 3, .handle = handle},
+                   ADDRESSES[handle % 3]);
+    failing_percent = percent;
+    bool reads = below(2);
+    for (int64_t step = 0, tickets = 0; step < 300; step++) {
+        intptr_t slot = below(SLOTS);
+        clock_now += below(20000);
+        if (below(2))
+            write_record(&ring, &tickets);
+        else if (!slots[slot])
+            start(ep, slot);
+        else if (!below(4))
+            nf_cancel(ep, slots[slot], below(2));
+        else
+            reached[nf_inspect(ep, slots[slot]).state]++;
+        if (reads) header->submissions.head = wild(header->submissions.tail);
+        if (!below(20)) header->refunded_bytes = wild(header->refunded_bytes);
+        if (below(2)) nf_poll(ep);
+        reap(ep);
+    }
+    nf_fail(ep);
+    reap(ep);
+    for (int slot = 0; slot < SLOTS; slot++) CHECK(!slots[slot]);
+    nf_destroy(ep);
+    failing_percent = 0;
+}
+
+int main(int count, char **arguments) {
+    CHECK(count == 3);
+    char *arena = aligned_alloc(4096, ARENA);
+    for (int64_t first = atoll(arguments[1]), seed = first; seed < first + atoll(arguments[2]); seed++) {
+        chance_state = (uint64_t)seed << 32;
+        attempt(arena, seed % 2 ? 0 : 15);
+    }
+    free(arena);
+    for (int state = NF_UNBOUND; state < NF_DONE; state++)
+        CHECK(reached[state]); /* or it stays too shallow */
+}

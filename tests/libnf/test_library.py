@@ -1,0 +1,53 @@
+"""The C library on its own: its style, its tests and its fuzzer, and the simulator on a sanitized build."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness.libnf import CHANCY, SANITIZED, SOURCE, STRICT, TESTS, build, stand_in
+
+pytestmark = pytest.mark.slow
+
+
+def need(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {program}")
+    return program
+
+
+def succeeds(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_it_is_formatted():
+    succeeds(need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.glob("*.[ch]"), *TESTS.glob("*.[ch]"))
+
+
+def test_clang_tidy_finds_nothing():
+    succeeds(need("clang-tidy-14"), "--quiet", *SOURCE.glob("*.c"), "--", *STRICT)
+
+
+def test_it_exports_only_its_interface_and_needs_no_python(tmp_path):
+    library = stand_in(tmp_path, "-O2", "-fvisibility=hidden", "-Wl,--no-undefined")
+    names = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
+    assert "nf_start" in names and all(name.startswith("nf_") for name in names)
+
+
+@pytest.mark.parametrize("program", ["match", "ring", "fuzz 0 5000"])
+def test_it_passes_under_the_sanitizers(tmp_path, program):
+    name, *arguments = program.split()
+    succeeds(build(tmp_path / name, TESTS / f"{name}.c", "-O1", *SANITIZED, *CHANCY), *arguments)
+
+
+def test_the_simulator_keeps_every_promise_on_a_sanitized_build_and_without_memory(tmp_path):
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    preload = f"{runtime} {stand_in(tmp_path, *SANITIZED, *CHANCY)}"
+    env = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
+    for scene, seeds in ("story", "100"), ("taken_back", "100"), ("starved", "30"):
+        succeeds(
+            sys.executable, "-m", "simulation", "run", seeds, "--scene", scene, env=env, cwd=TESTS.parent
+        )
