@@ -30,7 +30,9 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
     if (!message) return NULL;
     s->spare = NULL;
     *message =
-        (struct message){.envelope = {&life->contact->public, context, tag}, .life = life, .size = size};
+        (struct message){.envelope = {.source = &life->contact->public, .context = context, .tag = tag},
+                         .life = life,
+                         .size = size};
     list_init(&message->claimed);
     return message;
 }

@@ -24,7 +24,8 @@ struct ring_words {
     _Alignas(64) _Atomic int64_t wants_room; /* set by the writer; the reader clears it and sends ROOM */
 };
 
-struct arena_header {
+/* Words with different writers lie on different cache lines. */
+struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     int64_t magic;
     _Alignas(64) _Atomic int64_t refunded_count; /* of the budget, by the daemon */
     _Atomic int64_t refunded_bytes;
