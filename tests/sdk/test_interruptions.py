@@ -50,12 +50,17 @@ def test_a_signal_in_any_call_loses_nothing_and_kills_no_thread(shared_nodes):
 @pytest.mark.parametrize("size", [50_000, 40 * MIB])
 def test_a_receiver_without_memory_raises_and_later_gets_every_message(shared_nodes, size):
     a, b = shared_nodes
-    count = 40 * MIB // size // 6 or 1
+    count = 1 if size > MIB else 20
     code = f"""
         import resource, psutil
         ep = nodefabric.sync.open("starved{size}")
         hoard, before = [], resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (2 << 20), before[1]))
+        try:
+            while True:
+                hoard.append(bytearray(40_000))
+        except MemoryError:
+            hoard.pop()
         say("ready")
         try:
             ep.recv(tag={count if count > 1 else 0})

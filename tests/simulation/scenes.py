@@ -173,7 +173,7 @@ def _acquainted(world, senders=1):
 
 
 def taken_back(seed, trace=None):
-    """Large sends are cancelled or time out while a window of receives matches them. None may notice."""
+    """Large sends are cancelled or time out while a window of receives matches them. None notices."""
     world = World(seed, Conditions(eager_limit=KIB, sloth=200), trace)
     cluster, receiver, *senders = _acquainted(world, 2)
     pick = world.random.choice

@@ -26,9 +26,6 @@ NAME: Final = "fabric"
 
 Tensors = Sequence[Tensor]
 
-_FINISHED = Request()  # stands for a collective that ran on its caller's thread
-_FINISHED.finished = True
-
 
 def _only(tensors: Tensors | Tensor) -> Tensor:
     if isinstance(tensors, Tensor):
@@ -145,7 +142,7 @@ class FabricGroup(ProcessGroup):
             run.complete(schedule, timeout)
         except (FabricError, SizeMismatch, TimeoutError) as error:
             raise failure(run.label, error) from error
-        return FabricWork(self._runtime, _FINISHED, outputs, timeout)
+        return FabricWork(self._runtime, self._runtime.core.sent, outputs, timeout)
 
     # Collectives.
 
