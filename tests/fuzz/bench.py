@@ -59,7 +59,7 @@ class Bench:
                 node.tick()
             node.flush()
             for client in (self.victim, self.bystander):
-                client.clock.put(0, node.agenda.now)
+                client.clock.put(0, node.progress.time)
                 client.core.poll()
 
     def check_unharmed(self):

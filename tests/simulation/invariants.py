@@ -30,7 +30,8 @@ def busy(world):
         if any(channel.unswept() or not stopped for channel in daemon.node.reaper.watched):
             return f"{machine.name} has channels to clear away"
         for program in machine.programs.values():
-            if program.busy():
+            reading = not program.stopped and not program.gone
+            if program.busy() or (reading and program.mailbox().arena.completions.overflow):
                 return f"{program} has work to do"
         for peer in daemon.node.peers.values():
             if waiting := _unsettled(daemon.node, peer, world.machines[peer.name].daemon.node):

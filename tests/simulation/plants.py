@@ -77,6 +77,7 @@ PLANTS = {
         "ring/ring.py",
         "self._arena.exchange(self._words + WANTS_ROOM, 1)",
         "pass",
+        "retries",
     ),
     "send-to-old-life": Plant(
         "a send is bound to a life whose end lies unread in the ring",
@@ -165,7 +166,7 @@ PLANTS = {
     "forgotten-resend": Plant(
         "a restored daemon does not send its unacknowledged frames again",
         "snapshot/rebuild.py",
-        "again.push(frame)",
+        "peer.trunk.scheduler.retransmits.push(frame)",
         "pass",
     ),
 }

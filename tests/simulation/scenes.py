@@ -103,7 +103,7 @@ def interrupted(seed, trace=None):
     cluster = Cluster(world, 2)
     sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
     for size in (0, 1, 16 * KIB, 16 * KIB + 1, 100 * KIB, 200 * KIB):
-        sender.do(sender.send, receiver.address, size, 0, 0, world.chance(0.5), True)
+        sender.do(sender.send, receiver.address, size, 0, 0, world.chance(0.5), True, False)
         cluster.settle()
         receive = receiver.do(receiver.receive, None, 0, 0, size, True)
         world.run_for(world.random.randrange(3000))

@@ -39,7 +39,7 @@ UNSAVED = {
     "Batch": "number",
     "Route": "_withdrawals",
     "RingReader": "_record",
-    "RingWriter": "_record _head heard _quiet",
+    "RingWriter": "_record _head",
     "Block": "start end",
     "Frame": "start ack context offset count tag credit",
     "Outgoing": "start",

@@ -1,7 +1,4 @@
-# compile: cython
 """Binds names to lives, and tells everyone who has used a life when it ends."""
-
-from __future__ import annotations
 
 from fabric_core.addresses import is_name
 from fabric_core.limits import MAX_GRANT, NEVER
@@ -25,7 +22,7 @@ class Lookup:
         self.mailbox = mailbox
         self.serial = serial
         self.deadline = deadline  # 0: only while the peer is joined
-        self.once: bool = once or not deadline  # the first answer ends it
+        self.once = once or not deadline  # the first answer ends it
 
 
 class Directory:
@@ -45,7 +42,7 @@ class Directory:
         self.farewells: dict[tuple[int, str], Lane] = {}  # lanes that still hold an ENDED
         self.curious: set[tuple[int, str]] = set()  # names that the peer waits to see opened here
         self.lookups: dict[tuple[int, str], dict[int, Lookup]] = {}  # by key, then local life
-        self.due: int = NEVER  # of the look-ups
+        self.due = NEVER  # of the look-ups
         self._node = node
         self._registry = registry
         self._credit = credit
@@ -81,15 +78,13 @@ class Directory:
 
     # Channels.
 
-    def channel(self, source: int, target: int, create: bool) -> Channel | None:
-        """From a remote life to a local one. It is made only if both go on."""
-        channels: dict[int, Channel] | None = self.channels.get(source)
-        if channels is None:
-            return None
-        if not create or target in channels:
-            return channels.get(target)
-        remote: Remote = self.remotes[source]
-        mailbox: Mailbox | None = self._registry.by_life.get(target)
+    def connect(self, source: int, target: int) -> Channel | None:
+        """The channel from a remote life to a local one. It is made only if both go on."""
+        channels = self.channels.get(source)
+        if channels is None or target in channels:
+            return channels[target] if channels else None
+        remote = self.remotes[source]
+        mailbox = self._registry.by_life.get(target)
         if remote.ended or mailbox is None or mailbox.state is not OPEN or mailbox.uid != remote.uid:
             return None
         channels[target] = mailbox.connect(self._introduce(mailbox), remote)
@@ -124,7 +119,7 @@ class Directory:
 
     def _introduce(self, mailbox: Mailbox) -> Route:
         """Make a local life known to the peer, once."""
-        route: Route | None = self.routes.get(mailbox.life)
+        route = self.routes.get(mailbox.life)
         if route is None:
             assert self.trunk is not None
             # In the lane of the name's last life, so that the peer hears of that one's end first.
@@ -142,7 +137,7 @@ class Directory:
         for key, waiting in list(self.lookups.items()) if mailbox.lookups else []:
             if mailbox.life in waiting:
                 self._give_up(key, waiting[mailbox.life])
-        route: Route | None = self.routes.pop(mailbox.life, None)
+        route = self.routes.pop(mailbox.life, None)
         if route is not None:
             route.grant.revoke()
             self._send(route.lane, new_frame(ENDED, mailbox.life, 0), reason)
@@ -164,19 +159,17 @@ class Directory:
         self.add_remote(
             Remote(self._node, key[0], key[1], frame.source, handle, min(frame.credit, MAX_GRANT))
         )
-        lookup: Lookup
         for lookup in self.lookups.pop(key, {}).values():
             lookup.mailbox.lookups -= 1
-            self.channel(frame.source, lookup.mailbox.life, True)
+            self.connect(frame.source, lookup.mailbox.life)
         return True
 
     def _ended(self, remote: Remote, reason: str) -> list[Channel]:
         """What it left behind can still be received. Returns its channels."""
-        channels: list[Channel] = list(self.channels[remote.life].values())
+        channels = list(self.channels[remote.life].values())
         if not remote.ended:
             remote.ended = True
             del self.names[remote.uid, remote.name]
-            channel: Channel
             for channel in channels:
                 channel.remote_ended(reason)
         self._forget_if_unused(remote)
@@ -196,16 +189,14 @@ class Directory:
         channels: list[Channel] = []
         for remote in list(self.remotes.values()):
             channels += self._ended(remote, f'node "{self._node}" was lost: {reason}')
-        channel: Channel
         for channel in channels:
             channel.receiver.fail()
         self._reaper.sweep(channels)
-        route: Route
         for route in self.routes.values():
             route.grant.revoke()
         self.lane = Lane()
         self.remotes = {}
-        self.channels = {}
+        self.channels.clear()
         self.routes = {}
         self.farewells = {}
         self.curious = set()
@@ -215,9 +206,9 @@ class Directory:
     def look_up(self, mailbox: Mailbox, name: str, deadline: int, once: bool) -> None:
         """Answer the client with BOUND, or with ABSENT by `deadline`. A deadline of 0 asks the peer once."""
         key = mailbox.uid, name
-        remote: Remote | None = self.names.get(key)
+        remote = self.names.get(key)
         if remote is not None:
-            self.channel(remote.life, mailbox.life, True)
+            self.connect(remote.life, mailbox.life)
         elif deadline or self.trunk is not None:
             self.add_lookup(name, Lookup(mailbox, self._registry.next_serial(), deadline, once))
             self._query(LOOKUP, key, self._registry.serial, 0)
@@ -236,14 +227,12 @@ class Directory:
         if key not in self.lookups:
             self._query(LOOKUP, key, 0, FORGET)  # the question crossed the news of a life that has ended
             return
-        lookup: Lookup
         for lookup in list(self.lookups[key].values()):
             if lookup.once and lookup.serial <= number:
                 self._give_up(key, lookup)
 
     def expire(self, now: int) -> None:
         self.due = NEVER
-        lookup: Lookup
         for key, waiting in list(self.lookups.items()):
             for lookup in list(waiting.values()):
                 if lookup.deadline > now:

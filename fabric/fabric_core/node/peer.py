@@ -42,6 +42,7 @@ class Peer(Sink):
         self.directory = directory
         self.observer: Observer = headroom.observer
         self.trunk = Trunk(progress, self, settings.peer_timeout, settings.first_seq)
+        self._channels: dict[int, dict[int, Channel]] = directory.channels
         self._settings = settings
         self._progress = progress
         self._headroom = headroom
@@ -72,7 +73,7 @@ class Peer(Sink):
         if self.local:
             return True
         if frame.kind == CHUNK:
-            channel = self.directory.channel(frame.source, frame.target, False)
+            channel = self._channel(frame)
             if channel is None or not channel.receiver.may_spill():
                 return True
         elif frame.kind not in (MESSAGE, OFFER):
@@ -93,7 +94,7 @@ class Peer(Sink):
         else:
             channel = self._recent
             if channel is None or not _joins(channel, frame):
-                channel = self._recent = self.directory.channel(frame.source, frame.target, kind <= OFFER)
+                channel = self._recent = self._channel(frame)
             # Frames that cross the news of a life's end are ordinary.
             if channel is not None and channel.open:
                 self.strays += not _on_channel(channel, frame)
@@ -101,12 +102,20 @@ class Peer(Sink):
                 self.strays += not _on_channel(channel, frame)
                 self._reaper.review(channel)
 
+    def _channel(self, frame: Frame) -> Channel | None:
+        """A first message makes one."""
+        channels: dict[int, Channel] | None = self._channels.get(frame.source)
+        channel: Channel | None = None if channels is None else channels.get(frame.target)
+        if channel is None and frame.kind in (MESSAGE, OFFER):
+            return self.directory.connect(frame.source, frame.target)
+        return channel
+
     def land(self, chunk: Frame) -> bool:
-        channel = self.directory.channel(chunk.source, chunk.target, False)
+        channel = self._channel(chunk)
         return channel is not None and channel.receiver.land(chunk)
 
     def landed(self, chunk: Frame) -> None:
-        channel = self.directory.channel(chunk.source, chunk.target, False)
+        channel = self._channel(chunk)
         if channel is not None:
             channel.receiver.landed(chunk)
             if not channel.open:

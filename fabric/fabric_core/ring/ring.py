@@ -14,7 +14,6 @@ from fabric_core.ring.records import LONG_HEADER, OFFER, PAD, SEND, SHORT_HEADER
 from fabric_core.wire.header import NOTHING
 
 BLOCK: Final = 32 * KIB
-QUIET: Final = 32 * KIB  # the weight of quiet records that is worth a bell
 
 
 class Record:
@@ -89,8 +88,6 @@ class RingWriter:
         self.tail = 0
         self.overflow: list[Block] = []  # the key of each is the last OFFER written up to its end
         self.corrupt = False
-        self.heard = 0  # the tail, when nothing was left to wake the reader for
-        self._quiet = 0
         self._arena = arena
         self._words = words
         self._base = base
@@ -103,18 +100,15 @@ class RingWriter:
         return self._record
 
     def put(self) -> None:
-        if not self.try_put():
-            self._spill()
-
-    def put_quietly(self, weight: int) -> None:
-        """Write a record that the reader looks for by itself now and then. Only many are worth its bell."""
-        unheard = self.tail != self.heard
-        self.put()
-        self._quiet += weight
-        if self._quiet >= QUIET or self.overflow:
-            self._quiet = 0
-        elif not unheard:
-            self.heard = self.tail
+        if not self._arena.size:
+            return
+        size = footprint(self._record.kind | self._record.length << 32)
+        at = -1 if self.overflow else self._reserve(size)
+        if at < 0:
+            self._spill(size)
+        else:
+            self._record.encode(self._arena, at)
+            self._commit(size)
 
     def put_text(self, text: str) -> None:
         data = borrow(text.encode(), False)
@@ -125,18 +119,6 @@ class RingWriter:
         """Write a record that has only these fields."""
         self.start(kind, 0, message).flags = flags
         self.put()
-
-    def try_put(self) -> bool:
-        """Write the record only if it reaches the ring itself."""
-        if not self._arena.size:
-            return True
-        size = footprint(self._record.kind | self._record.length << 32)
-        at = -1 if self.overflow else self._reserve(size)
-        if at < 0:
-            return False
-        self._record.encode(self._arena, at)
-        self._commit(size)
-        return True
 
     def retry(self) -> bool:
         """Move waiting records into the ring. Returns whether any moved."""
@@ -178,7 +160,6 @@ class RingWriter:
 
     def take_sleeper(self) -> bool:
         """Whether the reader sleeps, in which case the caller must ring its bell."""
-        self.heard = self.tail
         fence()
         asleep = self._words + ASLEEP
         return self._arena.acquire(asleep) != 0 and self._arena.exchange(asleep, 0) != 0
@@ -210,8 +191,7 @@ class RingWriter:
         self.tail += size
         self._arena.publish(self._words + TAIL, self.tail)
 
-    def _spill(self) -> None:
-        size = footprint(self._record.kind | self._record.length << 32)
+    def _spill(self, size: int) -> None:
         block: Block | None = self.overflow[-1] if self.overflow else None
         if block is None or block.end + size > block.memory.size:
             block = Block(allocate(size if size > BLOCK // 8 else BLOCK), 0 if block is None else block.key)
