@@ -39,12 +39,6 @@ struct contact *directory_contact(struct session *s, const char *address, size_t
     return text ? text->contact : NULL;
 }
 
-struct life *directory_life(struct session *s, int64_t handle) {
-    if (s->recent && s->recent->handle.key == handle) return s->recent;
-    struct keyed *found = table_find(&s->lives, handle);
-    return s->recent = found ? container_of(found, struct life, handle) : NULL;
-}
-
 static void ask(struct session *s, struct contact *contact, int64_t patience) {
     s->asking++;
     contact->asked = s->serial;
@@ -91,7 +85,7 @@ void directory_absent(struct session *s, struct contact *contact, const char *re
         next = link->next;
         if (request->envelope.order > contact->asked ||
             (!contact->public.has_lived && request->progress > now))
-            earliest = request->progress < earliest ? request->progress : earliest;
+            earliest = min(earliest, request->progress);
         else if (request->kind == NF_WATCH && contact->last)
             request_finish(s, request, NF_OK, NULL);
         else

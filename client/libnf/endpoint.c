@@ -18,21 +18,22 @@ enum {
      * start short. */
     SHORTEST_SLEEP = 2000,
     LONGEST_SLEEP = 512000,
+    SAME_WAIT = 100,   /* a wait that begins this soon after one in vain does not spin again */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
 struct nf_endpoint {
     struct session session;
     struct nf_config config;
-    pthread_mutex_t lock;
+    _Atomic uint32_t lock;       /* 1 while it is held, and 2 if others may wait for it */
     _Atomic int64_t completions; /* the session's, for those who look without the lock */
     _Atomic int64_t reaped;
     /* Of the threads that wait, one leads: it spins, and then sleeps on the doorbell. The rest sleep on
      * `turn`. */
     enum { NO_LEADER, SPINNING, SLEEPING } leader;
-    struct spinner spinner; /* the leader's */
-    int poke;               /* an eventfd that wakes it */
-    int64_t slept;          /* its last sleep, if nothing ended that */
+    struct spinner spinner;         /* the leader's */
+    int poke;                       /* an eventfd that wakes it */
+    int64_t idle_since, idle_until; /* its last spin or sleep, if that was in vain */
     int followers;
     _Atomic uint32_t turn;
     _Atomic bool answering; /* a thread has waited since the last nf_give_way */
@@ -47,8 +48,11 @@ static int64_t tell_time(struct session *s) {
     return clock ? *clock : monotonic();
 }
 
-/* A doorbell that is full has been rung already. */
-static void ring_peer_of(int socket) { (void)send(socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+/* A doorbell that is full has been rung already. Unlike write(), these cancel no thread that has the lock. */
+static void ring_eventfd(int fd) { syscall(SYS_write, fd, &(uint64_t){1}, 8); }
+static void ring_peer_of(int socket) {
+    syscall(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+}
 
 /* Returns whether one of the two was rung, and takes its rings. */
 static bool sleep_on(int one, int other, int64_t time) {
@@ -68,21 +72,30 @@ static void wake_followers(nf_endpoint *ep) {
     syscall(SYS_futex, &ep->turn, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
 
-static struct session *enter(nf_endpoint *ep) {
-    pthread_mutex_lock(&ep->lock);
+/* A futex of our own, since pthread's mutex would be a tenth of a message's cost. */
+static void contend(nf_endpoint *ep) {
+    while (atomic_exchange(&ep->lock, 2)) syscall(SYS_futex, &ep->lock, FUTEX_WAIT_PRIVATE, 2, NULL);
+}
+
+static inline struct session *enter(nf_endpoint *ep) {
+    if (!atomic_compare_exchange_strong(&ep->lock, &(uint32_t){0}, 1)) contend(ep);
     return &ep->session;
 }
 
+static inline void unlock(nf_endpoint *ep) {
+    if (atomic_exchange(&ep->lock, 0) == 2) syscall(SYS_futex, &ep->lock, FUTEX_WAKE_PRIVATE, 1);
+}
+
 /* Tell everyone who is concerned by what the session has done. */
-static void announce(nf_endpoint *ep) {
+static inline void announce(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
-    if (s->urgent && ring_take_sleeper(&s->submissions)) eventfd_write(ep->config.daemon, 1);
+    if (s->urgent && ring_take_sleeper(&s->submissions)) ring_eventfd(ep->config.daemon);
     s->urgent = false;
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
         /* Only a hint to take the lock, which orders the requests themselves. */
         atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
-        if (ep->leader == SLEEPING) eventfd_write(ep->poke, 1);
+        if (ep->leader == SLEEPING) ring_eventfd(ep->poke);
         wake_followers(ep);
     }
     if (s->due < ep->alarm) {
@@ -91,9 +104,9 @@ static void announce(nf_endpoint *ep) {
     }
 }
 
-static void leave(nf_endpoint *ep) {
+static inline void leave(nf_endpoint *ep) {
     announce(ep);
-    pthread_mutex_unlock(&ep->lock);
+    unlock(ep);
 }
 
 /* Waiting. Each of these is entered and left with the lock. */
@@ -125,22 +138,25 @@ static void step_down(nf_endpoint *ep) {
 }
 
 /* These two return false if they were woken for nothing: by a signal, or by the clock. */
-static bool lead(nf_endpoint *ep, int64_t began, int64_t deadline) {
+static bool lead(nf_endpoint *ep, int64_t now, int64_t deadline) {
     struct ring *ring = &ep->session.inbound;
     bool woken = true;
-    int64_t slept = ep->slept, time = !slept ? SHORTEST_SLEEP : slept < LONGEST_SLEEP ? 2 * slept : slept;
-    ep->slept = 0;
-    if (!spin(ep, began, slept ? began : deadline)) {
+    bool goes_on = now - ep->idle_until < SAME_WAIT;
+    if (spin(ep, now, goes_on ? now : deadline)) {
+        ep->idle_until = 0;
+    } else {
+        if (!goes_on) ep->idle_since = now;
+        int64_t time = min(min(SHORTEST_SLEEP + now - ep->idle_since, LONGEST_SLEEP), deadline - monotonic());
         if (ring_doze(ring)) {
             ep->leader = SLEEPING;
             leave(ep);
-            int64_t left = deadline - monotonic();
-            woken = left > 0 && sleep_on(ep->config.own, ep->poke, left < time ? left : time);
+            woken = time > 0 && sleep_on(ep->config.own, ep->poke, time);
             enter(ep);
-            ep->slept = woken || left < time ? 0 : time;
         }
+        now = monotonic();
+        ep->idle_until = woken || now >= deadline ? 0 : now;
         hint(&ring->words->asleep, 0);
-        spin_learn(&ep->spinner, slept + monotonic() - began);
+        spin_learn(&ep->spinner, now - ep->idle_since);
         if (ep->listening) ring_peer_of(ep->config.thread); /* the loop's own request may have been used up */
     }
     step_down(ep);
@@ -149,7 +165,7 @@ static bool lead(nf_endpoint *ep, int64_t began, int64_t deadline) {
 
 static bool follow(nf_endpoint *ep, int64_t time) {
     uint32_t turn = ep->turn;
-    struct timespec span = {0, (time < LONGEST_SLEEP ? time : LONGEST_SLEEP) * 1000};
+    struct timespec span = {0, min(time, LONGEST_SLEEP) * 1000};
     ep->followers++;
     leave(ep);
     syscall(SYS_futex, &ep->turn, FUTEX_WAIT_PRIVATE, turn, &span);
@@ -191,11 +207,13 @@ int nf_poll(nf_endpoint *ep) {
 
 int64_t nf_due(nf_endpoint *ep) { return ep->session.due; }
 
-bool nf_spin(nf_endpoint *ep) {
+bool nf_spin(nf_endpoint *ep, int64_t deadline) {
     bool came = false;
     enter(ep);
     if (!ep->leader) {
-        came = spin(ep, monotonic(), NF_NEVER);
+        ep->idle_since = monotonic();
+        came = spin(ep, ep->idle_since, deadline);
+        ep->idle_until = came ? 0 : monotonic();
         step_down(ep);
     }
     leave(ep);
@@ -233,7 +251,7 @@ static void *attend(void *argument) {
         announce(ep);
         bool news = s->done;
         leave(ep);
-        if (news) eventfd_write(ep->config.notify, 1);
+        if (news) ring_eventfd(ep->config.notify);
         if (found <= 0 && time > 0) sleep_on(ep->config.thread, -1, time);
         enter(ep);
     }
@@ -251,7 +269,7 @@ nf_endpoint *nf_open(const struct nf_config *config) {
     }
     nf_endpoint *ep = malloc(sizeof *ep);
     if (!ep) return NULL;
-    *ep = (nf_endpoint){.config = *config, .lock = PTHREAD_MUTEX_INITIALIZER, .poke = -1, .alarm = NF_NEVER};
+    *ep = (nf_endpoint){.config = *config, .poke = -1, .alarm = NF_NEVER};
     ep->spinner.least = ep->spinner.limit = config->spin;
     int error = session_init(&ep->session, config, tell_time) ? 0 : ENOMEM;
     if (!error && !config->clock && (ep->poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0) error = errno;
@@ -286,7 +304,7 @@ void nf_stop(nf_endpoint *ep) {
     if (running) pthread_join(ep->thread, NULL);
     enter(ep);
     while (ep->leader) {
-        eventfd_write(ep->poke, 1);
+        ring_eventfd(ep->poke);
         follow(ep, LONGEST_SLEEP);
     }
     close(ep->poke);
@@ -302,13 +320,19 @@ void nf_destroy(nf_endpoint *ep) {
 
 /* Requests. */
 
-bool nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data,
-               int64_t size) {
+int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size) {
     struct session *s = enter(ep);
     if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
-    bool sent = send_inject(s, (struct contact *)to, context, tag, data, size);
+    int sent = send_inject(s, (struct contact *)to, context, tag, data, size) ? 1 + (s->done != NULL) : 0;
     leave(ep);
     return sent;
+}
+
+int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, char **buffer, int64_t capacity,
+            bool or_allocate) {
+    int taken = session_take(enter(ep), envelope, buffer, capacity, or_allocate);
+    leave(ep);
+    return taken;
 }
 
 bool nf_start(nf_endpoint *ep, nf_request *request) {
@@ -341,7 +365,7 @@ nf_request *nf_reap(nf_endpoint *ep, int64_t *count) {
     s->done = NULL;
     s->done_end = &s->done;
     atomic_store_explicit(&ep->reaped, *count = s->completions, memory_order_relaxed);
-    pthread_mutex_unlock(&ep->lock);
+    unlock(ep);
     return batch;
 }
 
@@ -383,7 +407,8 @@ int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room) {
 int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room) {
     struct queue *queue = &enter(ep)->unexpected;
     for (struct link *link = queue->entries.next; link != &queue->entries && room-- > 0; link = link->next)
-        *out++ = (struct nf_envelope){entry_of(link)->source, entry_of(link)->context, entry_of(link)->tag};
+        *out++ =
+            (struct nf_envelope){entry_of(link)->source, entry_of(link)->context, entry_of(link)->tag, 0};
     int64_t count = queue->count;
     leave(ep);
     return count;

@@ -28,6 +28,8 @@ static inline void list_remove(struct link *item) {
     list_init(item);
 }
 
+static inline int64_t min(int64_t one, int64_t other) { return one < other ? one : other; }
+
 static inline uint64_t hash_mix(uint64_t key) {
     key *= 0x9E3779B97F4A7C15U;
     return key ^ key >> 32;

@@ -105,7 +105,7 @@ struct nf_info {
 
 struct nf_envelope {
     nf_contact *source;
-    int64_t context, tag;
+    int64_t context, tag, size;
 };
 
 #pragma GCC visibility push(default)
@@ -124,8 +124,13 @@ nf_contact *nf_contact_at(nf_endpoint *ep, const char *address);
  */
 bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);
 
-/* Send with no request, if that can be done at once. Otherwise nothing has happened. */
-bool nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);
+/* Send with no request, if that can be done at once. Returns 0 if not, and 2 if there are also requests to
+ * reap. */
+int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);
+/* Receive with no request, if the next record is the message. `envelope` is the pattern, with -1 for any tag,
+ * and becomes the message's. One that exceeds `capacity` may get a new `buffer`, from malloc. Returns 1 if
+ * so; 0 if there is no record, so that nf_spin and another try may pay; or -1 if it takes a request. */
+int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, char **buffer, int64_t capacity, bool or_allocate);
 /* True if it is over already, and then nf_reap will not return it. */
 bool nf_start(nf_endpoint *ep, nf_request *request);
 /* Cancel it unless it is matched. That is decided once its state is not NF_CANCELLING. With `abandon`, a
@@ -146,8 +151,8 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
 int64_t nf_due(nf_endpoint *ep);
 
 /* For an event loop, which sleeps on the doorbell `own`. */
-bool nf_spin(nf_endpoint *ep);            /* for a short while; true if a record came */
-bool nf_listen(nf_endpoint *ep, bool on); /* ask for the doorbell; false if a record came first */
+bool nf_spin(nf_endpoint *ep, int64_t deadline); /* for a short while; true if a record came */
+bool nf_listen(nf_endpoint *ep, bool on);        /* ask for the doorbell; false if a record came first */
 void nf_slept(nf_endpoint *ep, int64_t time);
 /* After a blocking send: if it answers what we waited for, let a daemon on this core run now. */
 void nf_give_way(nf_endpoint *ep);

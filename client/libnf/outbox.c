@@ -3,11 +3,6 @@
 
 enum { QUIET = 32 << 10 }; /* the budget that receipts must give back to be worth a doorbell */
 
-bool outbox_try(struct session *s, const struct record *record, const void *payload) {
-    if (s->overflow_end || !ring_write(&s->submissions, record, payload)) return false;
-    return s->urgent = true;
-}
-
 /* Make sure that `size` bytes of records can be put. */
 bool outbox_reserve(struct session *s, int64_t size) {
     if (s->overflow_end + size <= s->overflow_size) return true;

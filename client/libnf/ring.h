@@ -108,7 +108,8 @@ static inline bool ring_has_room(struct ring *ring, int64_t size) {
 }
 
 /* False if the ring is full. The reader then sends ROOM once it has made some. */
-static inline bool ring_write(struct ring *ring, const struct record *record, const void *payload) {
+static inline __attribute__((always_inline)) bool ring_write(struct ring *ring, const struct record *record,
+                                                             const void *payload) {
     int64_t size = footprint(record), at = ring->position & (RING_SIZE - 1);
     int64_t gap = at + size > RING_SIZE ? RING_SIZE - at : 0; /* a record never wraps */
     if (!ring_has_room(ring, gap + size)) {

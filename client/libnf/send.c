@@ -4,7 +4,7 @@
 enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20, IN_PLACE = 1 << 18 /* a request's flag */ };
 
 /* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
-static bool has_budget(const struct session *s) {
+static inline bool has_budget(const struct session *s) {
     uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
     uint64_t bytes = (uint64_t)s->buffered_bytes - (uint64_t)atomic_load(&s->header->refunded_bytes);
     return count < MAX_BUFFERED &&
@@ -21,8 +21,8 @@ static bool fits_a_record(const struct session *s, int64_t size) {
 }
 
 /* False if the ring is full. */
-static bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag, const void *data,
-                        int64_t size) {
+static inline bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
+                               const void *data, int64_t size) {
     struct record record = {
         .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
     if (!outbox_try(s, &record, data)) return false;

@@ -207,6 +207,43 @@ static bool take(struct session *s, const struct record *record, const char *pay
     return true;
 }
 
+static inline void release(struct session *s) {
+    if (!ring_release(&s->inbound)) return;
+    s->behind = true;
+    outbox_tell(s, R_ROOM, NULL, 0, 0);
+}
+
+/* The common case of a blocking receive. See nf_take. */
+int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, int64_t capacity,
+                 bool or_allocate) {
+    struct entry entry; /* a search reads only these */
+    entry.source = wanted->source;
+    entry.context = wanted->context;
+    entry.tag = wanted->tag;
+    entry.ignore = wanted->tag < 0 ? -1 : 0;
+    if (s->state != SESSION_OPEN || s->tentative.count) return -1;
+    if (s->unexpected.count && queue_match(&s->unexpected, &entry)) return -1;
+    if (!ring_ready(&s->inbound)) return entry.source && !((struct contact *)entry.source)->life ? -1 : 0;
+    struct record record;
+    const char *payload = ring_peek(&s->inbound, &record);
+    struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
+    if (!life || record.context != entry.context || (record.tag ^ entry.tag) & ~entry.ignore) return -1;
+    /* A sender that the caller has never named takes memory to name, and then it would be too late to fail.
+     */
+    if (entry.source ? entry.source != &life->contact->public : !life->contact->public.user) return -1;
+    entry.source = &life->contact->public;
+    entry.tag = record.tag;
+    if (s->posted.count && queue_match(&s->posted, &entry)) return -1;
+    char *room = record.length <= capacity ? *buffer : or_allocate ? malloc(record.length) : NULL;
+    if (!room) return -1;
+    memcpy(*buffer = room, payload, record.length);
+    *wanted = (struct nf_envelope){entry.source, record.context, record.tag, record.length};
+    outbox_receipt(s, life, record.length);
+    s->inbound.position += footprint(&record);
+    release(s);
+    return 1;
+}
+
 /* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
  * memory that is not to be had. If `lazy`, it leaves a message that no receive waits for in the ring, once
  * there is something to show: the caller's next receive may save it a copy. */
@@ -240,10 +277,7 @@ int session_step(struct session *s, bool lazy) {
         s->inbound.position += footprint(&record);
         work += RECORD_COST + record.length;
     }
-    if (work && ring_release(&s->inbound)) {
-        s->behind = true;
-        outbox_tell(s, R_ROOM, NULL, 0, 0);
-    }
+    if (work) release(s);
     resume(s);
     return work ? 1 : taken ? 0 : -1;
 }

@@ -108,12 +108,17 @@ bool session_init(struct session *s, const struct nf_config *config, int64_t (*n
 void session_free(struct session *s);
 void session_start(struct session *s, nf_request *request);
 void session_cancel(struct session *s, nf_request *request, bool abandon);
+int session_take(struct session *s, struct nf_envelope *envelope, char **buffer, int64_t capacity,
+                 bool or_allocate);
 int session_step(struct session *s, bool lazy);
 void session_catch_up(struct session *s);
 void session_fail(struct session *s, const char *reason);
 
 /* outbox.c */
-bool outbox_try(struct session *s, const struct record *record, const void *payload);
+static inline bool outbox_try(struct session *s, const struct record *record, const void *payload) {
+    if (s->overflow_end || !ring_write(&s->submissions, record, payload)) return false;
+    return s->urgent = true;
+}
 void outbox_put(struct session *s, const struct record *record, const void *payload);
 void outbox_tell(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
                  int flags);
@@ -132,7 +137,11 @@ enum { DETACHED = 1 << 16, CLAIMED = 1 << 17 }; /* flags: the library owns it; i
 /* directory.c */
 struct contact *directory_contact(struct session *s, const char *address, size_t length);
 const char *directory_intern(struct session *s, const char *text, size_t length);
-struct life *directory_life(struct session *s, int64_t handle);
+static inline struct life *directory_life(struct session *s, int64_t handle) {
+    if (s->recent && s->recent->handle.key == handle) return s->recent;
+    struct keyed *found = table_find(&s->lives, handle);
+    return s->recent = found ? container_of(found, struct life, handle) : NULL;
+}
 struct life *directory_bind(struct session *s, struct contact *contact, int64_t handle);
 bool directory_await(struct session *s, nf_request *request);
 void directory_absent(struct session *s, struct contact *contact, const char *reason);

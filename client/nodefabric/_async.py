@@ -1,3 +1,4 @@
+# compile: cython
 """The asyncio endpoint."""
 
 from __future__ import annotations
@@ -184,7 +185,7 @@ class Endpoint(BaseEndpoint):
 
     async def lost(self, address: Address) -> None:
         """Returns when that endpoint's present life ends."""
-        await self._complete(self._core.begin(WATCH, self._contact(address)))
+        await self._complete(self._core.begin(WATCH, self._core.resolve(address)))
 
     async def flush(self) -> None:
         """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""

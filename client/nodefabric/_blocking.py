@@ -1,3 +1,4 @@
+# compile: cython
 """The blocking endpoint."""
 
 from __future__ import annotations
@@ -5,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
+from fabric_core.limits import NEVER
 from nodefabric._attachment import ABORT_TIMEOUT
 from nodefabric._core import FLUSH, REACH, WATCH, deadline_after
 from nodefabric._core import Request as Operation
@@ -47,19 +49,17 @@ class Endpoint(BaseEndpoint):
 
     def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
         """Returns when `data` may be reused."""
-        deadline = deadline_after(timeout)
-        request = self._send(to, data, tag, timeout is not None)
-        if request is not self._core.sent:
-            self._complete(request, deadline)
-        self._core.give_way()
+        deadline: int = NEVER if timeout is None else deadline_after(timeout)
+        if not self._core.send_at_once(to, data, tag):
+            self._complete(self._send(to, data, tag, timeout is not None), deadline)
 
     def recv(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
     ) -> Message:
         """The next message that fits. `None` fits any source or tag."""
-        deadline = deadline_after(timeout)
-        message: Message = self._complete(self._receive(source, tag), deadline)
-        return message
+        deadline: int = NEVER if timeout is None else deadline_after(timeout)
+        message = self._core.receive_at_once(source, tag, None, deadline)
+        return self._complete(self._receive(source, tag), deadline) if message is None else message
 
     def recv_into(
         self,
@@ -69,9 +69,13 @@ class Endpoint(BaseEndpoint):
         timeout: float | None = None,
     ) -> Envelope:
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
-        deadline = deadline_after(timeout)
-        envelope: Envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
-        return envelope
+        deadline: int = NEVER if timeout is None else deadline_after(timeout)
+        envelope = None if buffer is None else self._core.receive_at_once(source, tag, buffer, deadline)
+        return (
+            self._complete(self._receive_into(buffer, source, tag), deadline)
+            if envelope is None
+            else envelope
+        )
 
     def probe(
         self,
@@ -138,7 +142,7 @@ class Endpoint(BaseEndpoint):
     def lost(self, address: Address, timeout: float | None = None) -> None:
         """Returns when that endpoint's present life ends."""
         deadline = deadline_after(timeout)
-        self._complete(self._core.begin(WATCH, self._contact(address)), deadline)
+        self._complete(self._core.begin(WATCH, self._core.resolve(address)), deadline)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""

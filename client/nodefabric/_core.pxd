@@ -40,14 +40,14 @@ cdef extern from "nf.h" nogil:
         bint absent, over_budget
     struct nf_envelope:
         nf_contact* source
-        int64_t context, tag
+        int64_t context, tag, size
     nf_endpoint* nf_open(const nf_config*)
     void nf_fail(nf_endpoint*)
     void nf_stop(nf_endpoint*)
     void nf_destroy(nf_endpoint*)
     nf_contact* nf_contact_at(nf_endpoint*, const char*)
     bint nf_region(nf_endpoint*, int64_t, void*, int64_t)
-    bint nf_inject(nf_endpoint*, nf_contact*, int64_t, int64_t, const void*, int64_t)
+    int nf_inject(nf_endpoint*, nf_contact*, int64_t, int64_t, const void*, int64_t)
     bint nf_start(nf_endpoint*, nf_request*)
     void nf_cancel(nf_endpoint*, nf_request*, bint)
     bint nf_put_back(nf_endpoint*, nf_request*)
@@ -55,7 +55,8 @@ cdef extern from "nf.h" nogil:
     int nf_poll(nf_endpoint*)
     int nf_wait(nf_endpoint*, int64_t, int64_t)
     int64_t nf_due(nf_endpoint*)
-    bint nf_spin(nf_endpoint*)
+    bint nf_spin(nf_endpoint*, int64_t)
+    int nf_take(nf_endpoint*, nf_envelope*, char**, int64_t, bint)
     bint nf_listen(nf_endpoint*, bint)
     void nf_slept(nf_endpoint*, int64_t)
     void nf_give_way(nf_endpoint*)
@@ -80,8 +81,10 @@ cdef class Envelope:
 
 
 cdef class Message(Envelope):
-    cdef Memory _memory
-    cdef object _view
+    cdef char* _base  # from malloc, until `data` takes it over
+    cdef char _short[32]
+    cdef int64_t _length
+    cdef object _memory
 
 
 @cython.final
@@ -114,7 +117,8 @@ cdef class Core:
     cdef readonly int64_t finishes
     cdef readonly bint inherited, starved
     cdef public object failure
-    cdef object _memories, _death, _due
+    cdef object _memories, _death, _due, _spelling
+    cdef Contact _recent
     cdef dict _contacts
     cdef list _failed_sends
     cdef nf_request* _batch
@@ -122,6 +126,9 @@ cdef class Core:
     cdef bint _calling_back
 
     cpdef Contact contact(self, object address)
+    cpdef Contact resolve(self, object address)
+    cpdef bint send_at_once(self, object to, object data, object tag) except -1
+    cpdef object receive_at_once(self, object source, object tag, object buffer, int64_t deadline)
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
     cpdef bint poll(self) except -1
@@ -129,7 +136,8 @@ cdef class Core:
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1
     cpdef bint spin(self) except -1
     cpdef void give_way(self) noexcept
-    cdef nf_endpoint* _own(self) except NULL
+    cdef inline nf_endpoint* _own(self) except NULL
+    cdef inline nf_contact* _resolved(self, object address) except NULL
     cdef Contact _known(self, nf_contact* contact)
     cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context)
     cdef Request _receive_into(self, Request request, object buffer)

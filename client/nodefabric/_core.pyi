@@ -93,6 +93,8 @@ class Core:
     def check(self) -> None:
         """Raise the `failure`."""
     def contact(self, address: str) -> Contact: ...
+    def resolve(self, address: str | int) -> Contact:
+        """An address as a user gives it, which in a job may be a rank."""
     ranks: list[Contact]
     def enrol(self, addresses: list[str]) -> None:
         """Set the `ranks`. All have been open, so one that is absent has left."""
@@ -101,6 +103,12 @@ class Core:
     def take_discard(self, contact: Contact | None) -> PeerLost | None:
         """The loss that the next send there would report, and now will not."""
     def set_region(self, number: int, memory: Memory | None) -> None: ...
+
+    # The common cases of blocking calls in context 0, with a user's arguments. If they fail, nothing has happened.
+    def send_at_once(self, to: str | int, data: object, tag: object) -> bool: ...
+    def receive_at_once(
+        self, source: str | int | None, tag: object, buffer: object, deadline: int
+    ) -> Any: ...
 
     # Starting. These raise only if nothing was started.
     def send(

@@ -5,11 +5,14 @@ signal handler, finalizer or other thread ever sees half a change.
 """
 
 cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_CheckExact, PyByteArray_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_GET_SIZE
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
+from libc.string cimport memcpy
 from posix.unistd cimport read
 
 from fabric_core.native.memory cimport Memory, adopt, allocate, borrow
@@ -41,6 +44,12 @@ cpdef int64_t check_tag(object tag) except -1:
     if value < 0:
         raise ValueError(f"a tag is from 0 to {MAX_TAG}, not {tag}")
     return value
+
+
+cdef inline int64_t _tag(object tag) except -1:
+    cdef int overflow
+    cdef int64_t value = PyLong_AsLongLongAndOverflow(tag, &overflow) if PyLong_CheckExact(tag) else -1
+    return value if value >= 0 else check_tag(tag)
 
 
 cpdef int64_t deadline_after(object timeout) except -1:
@@ -81,12 +90,21 @@ cdef class Envelope:
 cdef class Message(Envelope):
     """An envelope with its payload."""
 
+    def __dealloc__(self):
+        if self._base != NULL:
+            free(self._base)
+
     @property
     def data(self):
         """Writable, 16-byte aligned, and the caller's to keep."""
-        if self._view is None:
-            self._view = memoryview(self._memory)
-        return self._view
+        if self._memory is None and self._base != NULL:
+            self._memory, self._base = adopt(self._base, self._length), NULL
+        elif self._memory is None:
+            self._memory = allocate(self._length)
+            memcpy((<Memory>self._memory).base, self._short, self._length)
+        if type(self._memory) is Memory:
+            self._memory = memoryview(self._memory)
+        return self._memory
 
 
 @cython.final
@@ -219,7 +237,7 @@ cdef class Core:
         config.own, config.daemon, config.thread, config.notify = bells
         config.clock = NULL if clock is None else <int64_t*>clock.base
         self.socket, self.node, self.bell = socket, welcome["node"], config.own
-        self._memories = arena, clock
+        self._memories, self._spelling = (arena, clock), object()
         self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
         self.sent = Request()
         self.sent.finished, self.sent.label = True, ""
@@ -235,7 +253,7 @@ cdef class Core:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)
 
-    cdef nf_endpoint* _own(self) except NULL:
+    cdef inline nf_endpoint* _own(self) except NULL:
         if self.inherited:  # the lock may have been copied while it was held
             self.check()
         return self.ep
@@ -248,6 +266,20 @@ cdef class Core:
             full = "/".join(split_address(address, self.node)).encode()
             contact = self._contacts[address] = self._known(nf_contact_at(self._own(), full))
         return contact
+
+    cpdef Contact resolve(self, object address):
+        if isinstance(address, str):
+            if address is not self._spelling:
+                self._recent, self._spelling = self.contact(address), address
+            return self._recent
+        if not self.ranks or not (PyLong_CheckExact(address) or hasattr(address, "__index__")):
+            raise TypeError(f'an address is a str such as "node/name", not {type(address).__name__}')
+        if not 0 <= address < len(self.ranks):
+            raise ValueError(f"there is no rank {address} in a job of {len(self.ranks)}")
+        return self.ranks[address]
+
+    cdef inline nf_contact* _resolved(self, object address) except NULL:
+        return self._recent.c if address is self._spelling else self.resolve(address).c
 
     cdef Contact _known(self, nf_contact* known):
         cdef Contact contact
@@ -291,6 +323,57 @@ cdef class Core:
     def set_region(self, number, Memory memory):
         if not nf_region(self._own(), number, NULL if memory is None else memory.base, memory.size if memory else 0):
             raise MemoryError("there is no memory for another region")
+
+    # Without a request. Bytes and bytearrays need no lock, as the GIL is held while they are used.
+
+    cpdef bint send_at_once(self, object to, object data, object tag) except -1:
+        cdef nf_contact* peer = self._resolved(to)
+        cdef int64_t number = _tag(tag)
+        cdef Memory lent
+        cdef int sent
+        if PyBytes_CheckExact(data):
+            sent = nf_inject(self._own(), peer, 0, number, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+        elif PyByteArray_CheckExact(data):
+            sent = nf_inject(self._own(), peer, 0, number, PyByteArray_AS_STRING(data), PyByteArray_GET_SIZE(data))
+        else:
+            lent = borrow(data, False)
+            sent = nf_inject(self._own(), peer, 0, number, lent.base, lent.size)
+        if sent:
+            nf_give_way(self.ep)
+        if sent > 1:
+            self._collect()
+        return sent > 0
+
+    cpdef object receive_at_once(self, object source, object tag, object buffer, int64_t deadline):
+        cdef nf_envelope wanted
+        wanted.source = NULL if source is None else self._resolved(source)
+        wanted.context, wanted.tag = 0, -1 if tag is None else _tag(tag)
+        cdef Envelope result = <Envelope>(Message.__new__(Message) if buffer is None else Envelope.__new__(Envelope))
+        cdef Memory lent = None if buffer is None or PyByteArray_CheckExact(buffer) else borrow(buffer, True)
+        cdef nf_endpoint* ep = self._own()
+        cdef char* base
+        cdef int64_t room
+        cdef int attempt, taken
+        for attempt in range(2):
+            if buffer is None:
+                base, room = (<Message>result)._short, sizeof((<Message>result)._short)
+            elif lent is None:
+                base, room = PyByteArray_AS_STRING(buffer), PyByteArray_GET_SIZE(buffer)
+            else:
+                base, room = lent.base, lent.size
+            if (taken := nf_take(ep, &wanted, &base, room, buffer is None)) or attempt:
+                break
+            with nogil:
+                nf_spin(ep, deadline)
+            PyErr_CheckSignals()  # while nothing is taken yet
+        if taken <= 0:
+            return None
+        if buffer is None:
+            (<Message>result)._base, (<Message>result)._length = base if wanted.size > room else NULL, wanted.size
+        result.source, result.rank = (<Contact>wanted.source.user).address, (<Contact>wanted.source.user).rank
+        result.tag, result.size = wanted.tag, wanted.size
+        self.finishes += 1
+        return result
 
     # Starting.
 
@@ -522,7 +605,7 @@ cdef class Core:
         if self.starved:
             raise MemoryError(STARVED)
         with nogil:
-            came = nf_spin(ep)
+            came = nf_spin(ep, NF_NEVER)
         return came
 
     def listen(self, bint on):

@@ -43,8 +43,6 @@ class BaseEndpoint:
         self._attachment = attachment
         self._core: Core = attachment.core
         self._patience = patience  # seconds that a call which cannot be awaited waits for the daemon
-        self._recent: Contact | None = None
-        self._spelling: object = None  # the very string that named it
 
     @property
     def address(self) -> str:
@@ -58,29 +56,14 @@ class BaseEndpoint:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.address}>"
 
-    def _contact(self, address: Address) -> Contact:
-        if address is self._spelling and self._recent is not None:
-            return self._recent
-        if isinstance(address, str):
-            contact = self._core.contact(address)
-            self._recent = contact
-            self._spelling = address
-            return contact
-        ranks = self._core.ranks
-        if not ranks or not hasattr(address, "__index__"):
-            raise TypeError(f'an address is a str such as "node/name", not {type(address).__name__}')
-        if not 0 <= address < len(ranks):
-            raise ValueError(f"there is no rank {address} in a job of {len(ranks)}")
-        return ranks[address]
-
     def _source(self, source: Address | None) -> Contact | None:
-        return None if source is None else self._contact(source)
+        return None if source is None else self._core.resolve(source)
 
     def _filter(self, tag: Tag | None) -> int:
         return -1 if tag is None else check_tag(tag)
 
     def _send(self, to: Address, data: object, tag: Tag, timed: bool) -> Request:
-        return self._core.send(self._contact(to), data, check_tag(tag), 0, False, timed)
+        return self._core.send(self._core.resolve(to), data, check_tag(tag), 0, False, timed)
 
     def _receive(self, source: Address | None, tag: Tag | None) -> Request:
         return self._core.receive(self._source(source), self._filter(tag), 0, None)
