@@ -123,7 +123,7 @@ class Receiver:
         self.owed_size = 0
         self.owed_credit = 0
         self._inbox = inbox
-        self._arena = inbox.arena
+        self._arena: Arena = inbox.arena
         self._route = route
         self.remote = remote
 

@@ -22,11 +22,11 @@ class SnapshotError(Exception):
     """The snapshot cannot be used."""
 
 
-class Record(Struct, array_like=True, gc=False):
+class Saved(Struct, array_like=True, gc=False):
     pass
 
 
-class Mapped(Record):
+class Mapped(Saved):
     """A place in the shared memory of an attached client. Any other payload is stored as its bytes."""
 
     life: int
@@ -37,7 +37,7 @@ class Mapped(Record):
 Payload = Mapped | bytes
 
 
-class Outgoing(Record):
+class Outgoing(Saved):
     message: int
     size: Count
     batch: int
@@ -49,7 +49,7 @@ class Outgoing(Record):
     served: int
 
 
-class Incoming(Record):
+class Incoming(Saved):
     ticket: int
     message: int
     size: Count
@@ -59,7 +59,7 @@ class Incoming(Record):
     strides: dict[int, tuple[int, Payload | None]]  # by offset: the bytes missing, and where the others are
 
 
-class Channel(Record):
+class Channel(Saved):
     pending: bytes  # rows of three words: message, size, place
     outgoing: list[Outgoing]
     handed: int
@@ -71,7 +71,7 @@ class Channel(Record):
     owed: tuple[int, int, int]  # count, size and credit
 
 
-class Arena(Record):
+class Arena(Saved):
     size: Annotated[int, Meta(ge=MIN_ARENA, le=MAX_ARENA)]
     regions: dict[int, int]  # their sizes, by number
     first_piece: int  # its place
@@ -81,7 +81,7 @@ class Arena(Record):
     overflow: list[tuple[int, bytes]]  # blocks of records, each with the last ticket so far
 
 
-class Mailbox(Record):
+class Mailbox(Saved):
     uid: int
     pid: int
     name: str
@@ -99,7 +99,7 @@ class Mailbox(Record):
     draining: list[tuple[int, int]]  # handle, and place or -1
 
 
-class Frame(Record):
+class Frame(Saved):
     header: bytes  # as on the wire
     payload: Payload
     batch: int | None = None  # of a MESSAGE
@@ -107,7 +107,7 @@ class Frame(Record):
     piece: int | None = None  # which is this piece, or else its message's own
 
 
-class Sequence(Record):
+class Sequence(Saved):
     """Both ends of one sequence."""
 
     next: int
@@ -116,7 +116,7 @@ class Sequence(Record):
     early: dict[int, Frame | None]
 
 
-class Remote(Record):
+class Remote(Saved):
     uid: int
     name: str
     life: int
@@ -126,7 +126,7 @@ class Remote(Record):
     lost: bool  # with an earlier epoch
 
 
-class Peer(Record):
+class Peer(Saved):
     epoch: int
     incarnation: int
     generation: int
@@ -143,7 +143,7 @@ class Peer(Record):
     lookups: list[tuple[str, int, int, int, bool]]  # name, local life, serial, deadline, once
 
 
-class Node(Record):
+class Node(Saved):
     name: str
     incarnation: int
     generation: int
