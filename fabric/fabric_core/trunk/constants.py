@@ -9,3 +9,4 @@ ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride 
 SUSPECT_AFTER: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
 SMALL: Final = 1 * KIB
 MAX_WINDOW: Final = 32 * MIB
+WINDOW: Final = 1 << 14  # numbers that a sequence may run ahead of its oldest unacknowledged frame

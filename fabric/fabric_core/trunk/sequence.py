@@ -3,13 +3,10 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
+from fabric_core.trunk.constants import WINDOW
 from fabric_core.wire.frames import Frame
-
-WINDOW: Final = 1 << 14
 
 
 class Numbering:
