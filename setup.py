@@ -11,10 +11,19 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
-# CFLAGS, when given, decides the optimisation: -O0 builds several times faster.
-FLAGS = ["-fwrapv"] if "CFLAGS" in os.environ else ["-fwrapv", "-O2", "-g0", "-fno-plt"]
+# These spend their time in calls to CPython, where more than -Og buys little and takes much longer.
+PYTHONIC = ("nodefabric._collectives.", "nodefabric.MPI.", "fabricd.rails.verbs.", "fabric_core.rc.")
+INTERNAL = ("fabric_core.", "fabricd.")
 SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False, "infer_types": True}
+
+
+def flags(name: str, source: Path) -> list[str]:
+    """CFLAGS, when given, decides the optimisation. Of generated code, -O1 takes two thirds of -O2's time."""
+    if "CFLAGS" in os.environ:
+        return []
+    level = "-O2" if source.suffix == ".pyx" else "-Og" if name.startswith(PYTHONIC) else "-O1"
+    return [level, "-g0", "-w", "-fno-plt"]
 
 
 def extension(name: str, source: Path) -> Extension:
@@ -25,7 +34,7 @@ def extension(name: str, source: Path) -> Extension:
         [str(source), *library],
         include_dirs=[str(LIBRARY)],
         depends=sorted(map(str, LIBRARY.glob("*.h"))) if library else [],
-        extra_compile_args=[*FLAGS, "-D_GNU_SOURCE=1", "-fvisibility=hidden"],
+        extra_compile_args=[*flags(name, source), "-fwrapv", "-D_GNU_SOURCE=1", "-fvisibility=hidden"],
     )
 
 
@@ -34,7 +43,12 @@ def translate(extensions: list[Extension], public: bool) -> list[Extension]:
     return cythonize(
         extensions,
         include_path=[str(STAGE)],
-        compiler_directives={**DIRECTIVES, "binding": public, "nonecheck": public or SANITIZED},
+        compiler_directives={
+            **DIRECTIVES,
+            "binding": public,
+            "always_allow_keywords": public,
+            "nonecheck": public or SANITIZED,
+        },
         cache=os.environ.get("CYTHON_CACHE_DIR"),
         nthreads=JOBS,
         quiet=True,
@@ -44,9 +58,9 @@ def translate(extensions: list[Extension], public: bool) -> list[Extension]:
 if __name__ == "__main__":
     sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)
     extensions = [extension(name, path) for name, path in sources.items()]
-    sdk = [extension for extension in extensions if extension.name.startswith("nodefabric.")]
-    daemon = [extension for extension in extensions if extension not in sdk]
+    internal = [each for each in extensions if each.name.startswith(INTERNAL)]
+    sdk = [each for each in extensions if each not in internal]
     setup(
-        ext_modules=translate(daemon, public=False) + translate(sdk, public=True),
+        ext_modules=translate(internal, public=False) + translate(sdk, public=True),
         options={"build_ext": {"parallel": JOBS}},
     )

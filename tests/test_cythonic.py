@@ -164,15 +164,37 @@ def test_cython_is_given_the_product_as_it_is_written(tmp_path):
         assert copy.read_bytes() == original.read_bytes()
 
 
+def nodes_of(*folders):
+    for folder in folders:
+        for path in [*(ROOT / folder).rglob("*.py"), *(ROOT / folder).rglob("*.pyi")]:
+            yield from ((path, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
 @pytest.mark.slow
 def test_no_test_imports_a_constant_that_compiling_hides():
     project = Project([ROOT / "fabric", ROOT / "daemon", ROOT / "client"])
     hidden = [
         f"{path}: {alias.name}"
-        for path in [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
-        for node in ast.walk(ast.parse(path.read_text()))
+        for path, node in nodes_of("tests", "benchmarks")
         if isinstance(node, ast.ImportFrom) and (module := project.module(node.module)) and module.compiled
         for alias in node.names
         if alias.name in module.finals and not module.is_shared(alias.name)
     ]
     assert hidden == []
+
+
+@pytest.mark.slow
+def test_no_lone_parameter_of_a_compiled_function_is_passed_by_name():
+    lone = set()
+    for path, node in nodes_of("fabric", "daemon"):
+        if isinstance(node, ast.FunctionDef) and not node.args.defaults:
+            names = [arg.arg for arg in node.args.args if arg.arg != "self"]
+            if len(names) == 1 and (path.suffix == ".pyi" or path.read_text().startswith(MARK)):
+                lone.add((node.name, *names))
+    named = [
+        f"{path}:{node.lineno}"
+        for path, node in nodes_of("fabric", "daemon", "client", "tests", "benchmarks")
+        if isinstance(node, ast.Call) and not node.args and len(node.keywords) == 1
+        if (ast.unparse(node.func).rpartition(".")[2], node.keywords[0].arg) in lone
+    ]
+    assert lone and named == []

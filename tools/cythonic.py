@@ -3,17 +3,20 @@
 Cython compiles the module's source unchanged, so it also runs, more slowly, as plain Python. The rules:
 
 - `int` is a signed 64-bit integer that wraps, `float` a double and `bool` a C truth value. An alias of
-  one, or a union, stays a Python object. A local has the type of its annotation, or else Cython infers it.
+  one, or a union, stays a Python object. `list`, `dict` and `set` admit no subclass.
+- In a function that is called in C, a local has the type of its annotation. Cython infers the others.
 - An undecorated class with no base, or a compiled base, becomes an extension type. Its attributes are
   those that `__init__` assigns, and those that its body annotates, with no default. One of the latter is 0
   or None until it is assigned. The class is final, with direct calls, unless a module subclasses it or a
-  package exports it. Cython does not accept `@final`.
+  package exports it; Python can then only read its private attributes. Cython does not accept `@final`.
+- An attribute needs an annotation to be fast, unless it is set to a parameter, a number or a new object.
 - A function is called in C unless it is decorated, special, `async` or a generator, holds a closure or
   a generator expression, or has starred or keyword-only parameters. A private one that is only ever
   called, by its own module, is hidden from Python. Patching any of them does not reach compiled callers.
 - A `Final` that the module imports is a C constant, or a C variable if it is no integer. So is one of its
   own, which Python then cannot see, unless another module imports it or `__all__` lists it: that one
   stays a slow global. So keep shared constants in modules that are not compiled.
+- Outside the SDK, a function of one parameter takes it only by position.
 - Compiled modules may not import each other in a cycle.
 - `self.part.method()` only borrows `part`. If the call could drop its last reference, take a local first.
 
@@ -168,20 +171,20 @@ class Module:
 
     def _class(self, node: ast.ClassDef) -> Iterator[str]:
         inherited, attributes = self._inherited(node), self._attributes(node)
-        # Cython lays out the methods of a final class wrongly if it overrides any.
-        if node.name not in self.project.bases and not inherited & _methods(node):
+        sealed = node.name not in self.project.bases
+        if sealed and not inherited & _methods(node):  # Cython lets no final class override
             yield "@cython.final"
         yield f"cdef class {node.name}({ast.unparse(node.bases[0]) if node.bases else 'object'}):"
         for name in (name for name in attributes if name not in inherited):
-            yield f"    cdef {'public ' * (name != '__weakref__')}{self._c_type(attributes[name])} {name}"
+            private = name.startswith("_") and sealed and ("", name) not in self.project.shared
+            access = "" if name == "__weakref__" else "readonly " if private else "public "
+            yield f"    cdef {access}{self._c_type(attributes[name])} {name}"
         for member in node.body:
             match member:
                 case ast.AnnAssign(value=ast.expr()) | ast.Assign():
                     raise self._refuse(member, "an extension type has no defaults: assign it in `__init__`")
                 case ast.FunctionDef() if _is_direct(member):
-                    yield from self._function(
-                        member, "    ", member.name in inherited or node.name in self.project.bases
-                    )
+                    yield from self._function(member, "    ", member.name in inherited or not sealed)
         known = self.classes[node.name] | {m.name for m in node.body if isinstance(m, ast.FunctionDef)}
         for part in ast.walk(node):
             match part:
@@ -201,6 +204,8 @@ class Module:
             for i, a in enumerate(node.args.args)
         ]
         hidden = node.name.startswith("_") and not virtual and not self.is_shared(node.name)
+        if hidden and indent:
+            yield f"{indent}@cython.final"
         result = self._c_type(node.returns)
         failure = " except? -1" if result in NUMBERS else ""
         keyword = "cdef" if hidden else "cpdef"

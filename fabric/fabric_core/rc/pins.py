@@ -1,4 +1,3 @@
-# compile: cython
 """The registration cache: which parts of clients' memory a NIC may touch, and for how long."""
 
 from __future__ import annotations
