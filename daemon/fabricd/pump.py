@@ -18,6 +18,7 @@ HOLD: Final = 150  # microseconds that the pump keeps the core from clients that
 HOLD_BACKOFF: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
 ROUND: Final = 60  # a yield that comes back this soon ran little but the clients' own turn
 BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
+STREAK: Final = 8  # blind reads that the last link has answered, before it leaves the epoll set
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
 
 
@@ -36,7 +37,7 @@ class Source:
         return False
 
     def try_read(self) -> bool:
-        """For the pump's `last_link`: read without having been told that there is something."""
+        """For the link that was `heard` last: read without having been told that there is something."""
         return False
 
     def only_waits(self) -> bool:
@@ -57,7 +58,6 @@ class Source:
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.clients: dict[int, Source] = {}  # by life
-        self.last_link: Source | None = None  # the link that spoke last
         self._node = node
         self._progress: Progress = node.progress
         self._spinner = Spinner(spin)
@@ -72,8 +72,12 @@ class Pump:
         self._yielded_at = 0
         self._backoff_until = 0
         self._alone = False  # the last yield found nobody with work to do
-        self._holding = False  # it has kept the core, and only waits for the network
+        self.holding = False  # it has kept the core, and only waits for the network
+        self.last_link: Source | None = None  # the link that spoke last
+        self._last_fd = -1
         self._blind_reads = 0
+        self._streak = 0
+        self._unwatched = False  # the last link is out of the epoll set, and read in every pass
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
@@ -85,13 +89,22 @@ class Pump:
         return self._progress.now()
 
     def watch(self, fd: int, source: Source, writable: bool = False, edge: bool = False) -> None:
+        self.heard(-1, None)
         self._poller.watch(fd, fd in self._sources, writable, edge)
         self._sources[fd] = source
 
     def unwatch(self, fd: int) -> None:
-        self.last_link = None
+        self.heard(-1, None)
         if self._sources.pop(fd, None) is not None:
             self._poller.unwatch(fd)
+
+    def heard(self, fd: int, link: Source | None) -> None:
+        """A link, which is not waiting for room to write, has had something to read."""
+        if fd != self._last_fd:
+            self._watch_last_link()
+            self._streak = 0
+            self._last_fd = fd
+            self.last_link = link
 
     def activate(self, source: Source) -> None:
         """Poll it in every pass, until it has been idle for a while."""
@@ -133,6 +146,7 @@ class Pump:
         except Exception as error:  # the node may be half-way through a change
             die(error)
         finally:
+            self._watch_last_link()
             self._progress.idle = True
 
     def _turn(self) -> None:
@@ -142,7 +156,7 @@ class Pump:
             self._progress.time = now
             worked = self._pass()
             now = clock()
-            self._holding = False
+            self.holding = False
             if worked:
                 if self._rested:
                     self._rested = False
@@ -155,7 +169,7 @@ class Pump:
                     self._worked_at += self._spinner.lent
                     now = self._yielded_at
                 else:
-                    self._holding = True
+                    self.holding = True
             elif not worked and self._rest():
                 self._rested = True
                 return
@@ -188,10 +202,13 @@ class Pump:
 
     def _read(self) -> bool:
         # An answer mostly comes by the link that spoke last. Reading that blindly saves it a system call.
-        last_link = self.last_link  # the link may end, and let go of it, during the call
-        if self._holding and last_link is not None and self._blind_reads < BLIND_READS:
+        link = self.last_link  # it may end, and be let go of, during the call
+        if self.holding and link is not None and self._blind_reads < BLIND_READS:
             self._blind_reads += 1
-            return last_link.try_read()
+            if not link.try_read():
+                return False
+            self._extend_streak()
+            return True
         self._blind_reads = 0
         worked = False
         poller = self._poller
@@ -201,7 +218,19 @@ class Pump:
             if source is not None:
                 source.ready(poller.readable(index), poller.writable(index))
                 worked = True
-        return worked
+        return (self._unwatched and link is not None and link.try_read()) or worked
+
+    def _extend_streak(self) -> None:
+        # The kernel tells an epoll set of every packet, which takes as long as a system call.
+        self._streak += 1
+        if self._streak >= STREAK and not self._unwatched and self._last_fd >= 0:
+            self._unwatched = True
+            self._poller.unwatch(self._last_fd)
+
+    def _watch_last_link(self) -> None:
+        if self._unwatched:
+            self._unwatched = False
+            self._poller.watch(self._last_fd, False, False, False)
 
     def flush(self) -> None:
         """Write the links, and wake the clients."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -11,18 +12,23 @@ from fabric_core.node.node import Node
 from fabric_core.wire.header import HEADER
 from fabricd.pump import Pump, Source
 from fabricd.rails.tcp_link import TcpLink
+from harness.daemons import eventually
 
 
 async def test_a_link_may_end_while_the_pump_reads_it_blindly():
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as peer,
+    ):
         node = Node("a", 1, Settings())
         pump = Pump(node, 0)
         link = TcpLink(server.accept()[0], pump)
         node.peer("b").join(link, 2, 0)
         link.start()
-        link.serve(True, False)
-    assert pump.last_link is not None
-    pump._holding = True
+        peer.sendall(bytes(1))
+        while pump.last_link is None:
+            link.serve(True, False)
+    pump.holding = True
     pump._resume()
     pump.stop()
     assert link.failure == "closed by the peer"
@@ -72,3 +78,59 @@ async def test_a_deadline_set_outside_a_pass_is_met(resting):
     while node.progress.due == deadline:
         await asyncio.sleep(0.001)
     assert node.progress.time >= deadline
+
+
+class Talker(Source):
+    """A link that notes, at each read, whether epoll watches it."""
+
+    def __init__(self, pump):
+        super().__init__()
+        self.pump = pump
+        self.ours, self.theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.received = b""
+        self.watched = []
+        self.on_unwatched = lambda: None
+        pump.watch(self.ours.fileno(), self)
+
+    def ready(self, readable, writable):
+        self.try_read()
+
+    def try_read(self):
+        self.watched.append(self.is_watched())
+        if not self.watched[-1]:
+            self.on_unwatched()
+        try:
+            self.received += self.ours.recv(1)
+        except BlockingIOError:
+            return False
+        self.pump.heard(self.ours.fileno(), self)
+        return True
+
+    def is_watched(self):
+        lines = Path(f"/proc/self/fdinfo/{self.pump._poller.fd}").read_text().splitlines()
+        return ["tfd:", str(self.ours.fileno())] in [line.split()[:2] for line in lines]
+
+    async def talk_until_unwatched(self):
+        sent = b""
+        while all(self.watched):
+            sent += b"ab"
+            self.theirs.send(b"ab")
+            self.pump.holding = True
+            self.pump._resume()
+        await eventually(lambda: self.received == sent)
+
+
+async def test_a_link_that_has_left_epoll_is_still_read_and_wakes_the_pump_later(resting):
+    talker = Talker(resting[1])
+    await talker.talk_until_unwatched()
+    assert talker.is_watched()
+    talker.theirs.send(b"!")
+    await eventually(lambda: talker.received.endswith(b"!"))
+
+
+async def test_another_link_is_heard_while_the_last_one_has_left_epoll(resting):
+    talker, other = Talker(resting[1]), Talker(resting[1])
+    talker.on_unwatched = lambda: other.theirs.send(b"!")
+    await talker.talk_until_unwatched()
+    await eventually(lambda: other.received)
+    assert talker.is_watched() and all(other.watched)

@@ -16,7 +16,7 @@ PLANTS = {
         "a datagram's buffer is free once acknowledged, though the NIC has yet to read it",
         "datagram/buffers.py",
         "if not buffer.needed and not buffer.posted:",
-        "if not buffer.needed and buffer not in self._idle:",
+        "if not buffer.needed and buffer not in self._idle[: self._depth]:",
         "crossing_connects",
     ),
     "early-frame-reuse": Plant(

@@ -105,7 +105,6 @@ class TcpLink(Link):
             self._send()
         try:
             if readable:
-                self._pump.last_link = self._events
                 self._read()
         except OSError as error:
             self._break(error)
@@ -129,6 +128,8 @@ class TcpLink(Link):
                 self.fail("closed by the peer")
             if count <= 0:
                 return
+            if not self.blocked:
+                self._pump.heard(self._fd, self._events)
             drained = count < reader.direct + reader.room
             reader.advance(count)
             if drained:

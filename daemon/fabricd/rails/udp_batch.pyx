@@ -27,6 +27,8 @@ cdef extern from "<sys/socket.h>" nogil:
         int cmsg_level
         int cmsg_type
     enum: MSG_DONTWAIT, SOL_SOCKET, SCM_TIMESTAMP
+    ssize_t sendto(int, const void*, size_t, int, const void*, unsigned)
+    ssize_t recvmsg(int, msghdr*, int)
     int sendmmsg(int, mmsghdr*, unsigned, int)
     int recvmmsg(int, mmsghdr*, unsigned, int, void*)
     cmsghdr* CMSG_FIRSTHDR(msghdr*)
@@ -89,6 +91,24 @@ cdef void _ask_for_segments(msghdr* message) noexcept:
     memcpy(CMSG_DATA(control), &segment, sizeof(segment))
 
 
+cdef int _send(int fd, mmsghdr* messages, int count) noexcept:
+    """`sendmmsg`, by a cheaper call for a lone datagram."""
+    cdef msghdr* first = &messages.msg_hdr
+    cdef iovec* data = first.msg_iov
+    if count > 1 or first.msg_iovlen > 1:
+        return sendmmsg(fd, messages, count, MSG_DONTWAIT)
+    return -1 if sendto(fd, data.iov_base, data.iov_len, MSG_DONTWAIT, first.msg_name, first.msg_namelen) < 0 else 1
+
+
+cdef int _receive(int fd, mmsghdr* messages, bint many) noexcept:
+    """`recvmmsg` always tries once more than it succeeds, which delays a lone datagram."""
+    if many:
+        return max(0, recvmmsg(fd, messages, RECEIVE_MESSAGES, MSG_DONTWAIT, NULL))
+    cdef ssize_t length = recvmsg(fd, &messages.msg_hdr, MSG_DONTWAIT)
+    messages.msg_len = length
+    return length >= 0
+
+
 @cython.final
 cdef class SendBatch:
     def __cinit__(self):
@@ -126,9 +146,9 @@ cdef class SendBatch:
     cpdef int send(self, int fd) noexcept:
         cdef mmsghdr* messages = (<Outgoing*>self._storage.base).messages + self._first
         cdef int i, datagrams = 0
-        cdef int sent = sendmmsg(fd, messages, self._messages - self._first, MSG_DONTWAIT)
+        cdef int sent = _send(fd, messages, self._messages - self._first)
         if sent < 0 and errno != EAGAIN:  # the first error may be news of an earlier datagram
-            sent = sendmmsg(fd, messages, self._messages - self._first, MSG_DONTWAIT)
+            sent = _send(fd, messages, self._messages - self._first)
         self.error = errno if sent < 0 and errno != EAGAIN else 0
         if sent < 0:
             sent = 1 if self.error else 0
@@ -162,10 +182,10 @@ cdef class ReceiveBatch:
             message.msg_iovlen = 1
             message.msg_control = room.extras[i].control
             message.msg_controllen = sizeof(room.extras[i].control)
-        i = recvmmsg(fd, room.messages, RECEIVE_MESSAGES, MSG_DONTWAIT, NULL)
-        gettimeofday(&now, NULL)  # the clock of the kernel's stamps
-        self._wall_time = _microseconds(now)
-        self._used = max(i, 0)
+        self._used = _receive(fd, room.messages, self._used > 0)  # after an empty read, expect only one
+        if self._used:
+            gettimeofday(&now, NULL)  # the clock of the kernel's stamps
+            self._wall_time = _microseconds(now)
         return self._used
 
     cpdef int select(self, int index) except -1:

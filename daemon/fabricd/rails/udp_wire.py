@@ -74,17 +74,22 @@ class UdpWire(Wire):
     # Sending.
 
     def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
-        self._waiting.push(buffer)
-        self._waiting_routes.push(route)  # type: ignore[arg-type]
+        ours: UdpRoute = route  # type: ignore[assignment]
+        if self._waiting.count or not self._outgoing.has_room():
+            self._waiting.push(buffer)
+            self._waiting_routes.push(ours)
+        else:
+            self._batch(buffer, ours)
 
     def flush(self) -> None:
         if not self._full:
             self.write()
 
     def write(self) -> None:
-        full = False
+        full: bool = False
         while not full and (self._waiting.count or self._batched.count):
-            self._fill_batch()
+            while self._waiting.count and self._outgoing.has_room():
+                self._batch(self._waiting.pop(), self._waiting_routes.pop())
             count = self._outgoing.send(self._fd)
             if self._outgoing.error:
                 self._refused(self._batched.peek(), self._outgoing.error)
@@ -96,12 +101,9 @@ class UdpWire(Wire):
             self._full = full
             self._pump.watch(self._fd, self._source, full)
 
-    def _fill_batch(self) -> None:
-        while self._waiting.count and self._outgoing.has_room():
-            buffer: Buffer = self._waiting.pop()
-            route: UdpRoute = self._waiting_routes.pop()
-            self._outgoing.add(route.address, self.pool.memory, buffer.start, buffer.length)
-            self._batched.push(buffer)
+    def _batch(self, buffer: Buffer, route: UdpRoute) -> None:
+        self._outgoing.add(route.address, self.pool.memory, buffer.start, buffer.length)
+        self._batched.push(buffer)
 
     def _refused(self, buffer: Buffer, error: int) -> None:
         if error == errno.EIO:  # the NIC cannot compute checksums, which segmentation needs
@@ -111,9 +113,14 @@ class UdpWire(Wire):
 
     # Receiving.
 
-    def read(self) -> None:
+    def read(self) -> bool:
+        """Returns whether there was a datagram."""
         batch = self._incoming
         count = batch.receive(self._fd)
+        if not count:
+            return False
+        if not self._full:
+            self._pump.heard(self._fd, self._source)
         self._read_at = clock()
         for index in range(count):
             batch.select(index)
@@ -122,9 +129,11 @@ class UdpWire(Wire):
             while start < end:
                 self.hub.receive(batch.data, start, min(batch.segment, end - start))
                 start += batch.segment
-        if not count:
-            for data, reason in udp_socket.bounces(self._socket):
-                self.hub.bounced(borrow(data), 0, len(data), reason)
+        return True
+
+    def read_errors(self) -> None:
+        for data, reason in udp_socket.bounces(self._socket):
+            self.hub.bounced(borrow(data), 0, len(data), reason)
 
 
 class _Events(Source):
@@ -135,8 +144,11 @@ class _Events(Source):
     def ready(self, readable: bool, writable: bool) -> None:
         if writable:
             self._wire.write()
-        if readable:
-            self._wire.read()
+        if readable and not self._wire.read():
+            self._wire.read_errors()
+
+    def try_read(self) -> bool:
+        return self._wire.read()
 
     def tick(self, now: int) -> None:
         self._wire.hub.tick()

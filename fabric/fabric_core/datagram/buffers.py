@@ -32,16 +32,19 @@ class Pool:
         self.free: int = self.capacity
         self._buffers: list[Buffer] = []
         self._idle: list[Buffer] = []  # a stack, so that a quiet wire touches few pages
+        self._depth = 0  # of that stack: a list that shrank with it would be reallocated all the time
 
     def take(self) -> Buffer | None:
         if not self.free:
             return None
         buffer: Buffer
-        if self._idle:
-            buffer = self._idle.pop()
+        if self._depth:
+            self._depth -= 1
+            buffer = self._idle[self._depth]
         else:
             buffer = Buffer(len(self._buffers), len(self._buffers) * self.size)
             self._buffers.append(buffer)
+            self._idle.append(buffer)
         self.free -= 1
         buffer.needed = True
         return buffer
@@ -61,5 +64,6 @@ class Pool:
     def _settle(self, buffer: Buffer) -> None:
         # An answer can outrun the NIC: it may be to an earlier copy, or to a hello that crossed ours.
         if not buffer.needed and not buffer.posted:
-            self._idle.append(buffer)
+            self._idle[self._depth] = buffer
+            self._depth += 1
             self.free += 1

@@ -29,7 +29,7 @@ class RoundTrip:
 
     def sample(self, rtt: int) -> None:
         if self.latest:
-            self._spread += (abs(rtt - self.smoothed) - self._spread) // 4
+            self._spread += (max(rtt - self.smoothed, self.smoothed - rtt) - self._spread) // 4
             self.smoothed += (rtt - self.smoothed) // 8
         else:
             self._spread = rtt // 2

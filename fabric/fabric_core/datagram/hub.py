@@ -54,8 +54,8 @@ class Hub:
         if kind >= HELLO:
             self._handshake(kind, token, data.read(start + PREFIX, length - PREFIX))
             return
-        link = self._recent
-        if link is None or reverse(link.token) != token or link.failure:
+        link: DatagramLink | None = self._recent
+        if link is None or reverse(link.token) != token or link.port is None:
             link = self._recent = self.table.links.get(token)
         if link is not None:
             link.receive(kind, data, start, length)

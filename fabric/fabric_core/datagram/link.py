@@ -99,7 +99,7 @@ class DatagramLink(Link):
         self.blocked = self._is_full()
 
     def flush(self) -> None:
-        if self.failure:
+        if self.port is None:
             return
         now = self._wire.time()
         self._starved = False

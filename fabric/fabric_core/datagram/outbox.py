@@ -17,7 +17,7 @@ class Outbox:
         self.offset = 0  # bytes read out so far
         self._frames: Fifo[Frame] = Fifo()
         self._acks: Fifo[int] = Fifo()  # another link may change a frame's `ack` while it waits here
-        self._header: Memory = allocate(HEADER)
+        self._header: Memory = allocate(HEADER)  # of a frame that begins at the end of a datagram
         self._done = 0  # of the first frame
 
     def add(self, frame: Frame) -> None:
@@ -32,11 +32,16 @@ class Outbox:
         self.offset += length
         while length:
             frame: Frame = self._frames.peek()
+            count: int
             if not self._done:
                 frame.ack = self._acks.pop()
-                frame.encode(self._header, 0)
-            count: int
-            if self._done < HEADER:
+                count = min(length, HEADER)
+                if count == HEADER:
+                    frame.encode(out, at)
+                else:
+                    frame.encode(self._header, 0)
+                    out.copy(at, self._header, 0, count)
+            elif self._done < HEADER:
                 count = min(length, HEADER - self._done)
                 out.copy(at, self._header, self._done, count)
             else:

@@ -51,7 +51,7 @@ class FrameReader:
         self._parse()
 
     def feed(self, data: Memory, start: int, length: int) -> None:
-        while length and not self._link.failure:
+        while length and self._link.port is not None:
             self.aim()
             count = min(length, self.direct or self.room)
             if self.direct:

@@ -35,7 +35,8 @@ class Progress:
             self.on_wake()
 
     def now(self) -> int:
-        self.wake()
+        if self.idle:
+            self.wake()
         return self.time
 
     def wake_by(self, deadline: int) -> None:
@@ -177,7 +178,7 @@ class Trunk(Port):
                 link.signal(ACK, now)
             elif link.owed:
                 self._wake_by(link.owed_since + ACK_DELAY)
-            if link.written and not link.failure:
+            if link.written and link.port is not None:
                 link.written = False
                 self._wake_by(now + SUSPECT_AFTER // 2)
                 link.flush()
