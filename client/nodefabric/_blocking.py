@@ -59,7 +59,9 @@ class Endpoint(BaseEndpoint):
         """The next message that fits. `None` fits any source or tag."""
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         message = self._core.receive_at_once(source, tag, None, deadline)
-        return self._complete(self._receive(source, tag), deadline) if message is None else message
+        if message is None:
+            message = self._complete(self._receive(source, tag), deadline)
+        return message  # type: ignore[no-any-return]
 
     def recv_into(
         self,
@@ -71,11 +73,9 @@ class Endpoint(BaseEndpoint):
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         envelope = None if buffer is None else self._core.receive_at_once(source, tag, buffer, deadline)
-        return (
-            self._complete(self._receive_into(buffer, source, tag), deadline)
-            if envelope is None
-            else envelope
-        )
+        if envelope is None:
+            envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
+        return envelope  # type: ignore[no-any-return]
 
     def probe(
         self,
