@@ -23,7 +23,9 @@ def flags(name: str, source: Path) -> list[str]:
     if "CFLAGS" in os.environ:
         return []
     level = "-O2" if source.suffix == ".pyx" else "-Og" if name.startswith(PYTHONIC) else "-O1"
-    return [level, "-g0", "-w", "-fno-plt"]
+    # The daemon's hot code reads no globals, and caching their look-ups makes a tenth of its size.
+    uncached_globals = ["-DCYTHON_USE_DICT_VERSIONS=0"] if name.startswith(INTERNAL) else []
+    return [level, "-g0", "-w", "-fno-plt", *uncached_globals]
 
 
 def extension(name: str, source: Path) -> Extension:

@@ -234,14 +234,14 @@ class Pump:
 
     def flush(self) -> None:
         """Write the links, and wake the clients."""
-        self._node.flush()
         while True:
+            if self._progress.unflushed.count:
+                self._node.flush()
             life: int = self._node.doorbells.next()
             if not life:
                 return
             client: Source = self.clients[life]
             client.written()
-            self._node.flush()
 
     def _poll_active(self) -> bool:
         worked = False

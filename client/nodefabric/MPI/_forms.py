@@ -1,4 +1,3 @@
-# compile: cython
 """The blocking, non-blocking and persistent forms of a collective, all made from one definition.
 
 A definition reads its arguments, raising if they are wrong, and returns what makes its schedule.

@@ -1,4 +1,3 @@
-# compile: cython
 """Each collective, as a choice of patterns by size and by node.
 
 All ranks must reach the same choice, so it rests only on what they all know. A target of None takes

@@ -1,4 +1,3 @@
-# compile: cython
 """Which ranks share a node, and the trees that follow from it."""
 
 from __future__ import annotations

@@ -1,4 +1,3 @@
-# compile: cython
 """The patterns of messages from which collectives are built: trees, recursive doubling and rings."""
 
 from __future__ import annotations
@@ -69,8 +68,7 @@ def fan_in(post: Post, tree: Tree, operand: Memory, reduction: Reduction) -> Sch
 def doubling(post: Post, members: list[int], operand: Memory, reduction: Reduction) -> Schedule[Memory]:
     """Give every member the result in log2(n) rounds. All combine in one order, and get the same bits."""
     index: int = members.index(post.layout.rank)
-    bit: int = 1
-    spare: int = len(members) - (bit << len(members).bit_length() - 1)
+    spare: int = len(members) - (1 << len(members).bit_length() - 1)
     # The first members pair up, so that a power of two remains.
     pair: Tree = ALONE
     if index < 2 * spare:
@@ -80,6 +78,7 @@ def doubling(post: Post, members: list[int], operand: Memory, reduction: Reducti
             return (yield from fan_out(post, pair, reduction.room_for(operand)))
     core = members[: 2 * spare : 2] + members[2 * spare :] if spare else members
     index = core.index(post.layout.rank)
+    bit: int = 1
     while bit < len(core):
         ticket = post.receive(core[index ^ bit], reduction.room_for(operand))
         post.send(core[index ^ bit], operand)

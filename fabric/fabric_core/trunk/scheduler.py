@@ -158,6 +158,11 @@ class Scheduler:
         limit: int = gauge.window if now < self._short_until else gauge.window + gauge.depth
         return not link.blocked and gauge.in_flight - limit < headroom
 
+    def trim(self) -> None:
+        """Forget the oldest acknowledged frames."""
+        self.ordered.trim()
+        self.chunks.trim()
+
     def pending(self) -> list[Frame]:
         """Every frame that may yet be written."""
         frames: list[Frame] = self.ordered.open.items() + self.chunks.open.items()

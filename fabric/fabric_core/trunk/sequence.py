@@ -17,7 +17,8 @@ class Numbering:
         self.open: Fifo[Frame] = Fifo()
 
     def has_room(self) -> bool:
-        self.trim()
+        if self.open.count >= WINDOW:
+            self.trim()
         return self.open.count < WINDOW
 
     def trim(self) -> None:

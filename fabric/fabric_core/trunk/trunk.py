@@ -182,6 +182,7 @@ class Trunk(Port):
                 link.written = False
                 self._wake_by(now + SUSPECT_AFTER // 2)
                 link.flush()
+                self.scheduler.trim()  # while the frames travel
             index = min(index, len(self.links))
         self._ack_requested = False
 
@@ -249,8 +250,7 @@ class Trunk(Port):
                 self.request_flush()
             else:
                 self._wake_by(probe_at)
-        self.scheduler.ordered.trim()
-        self.scheduler.chunks.trim()
+        self.scheduler.trim()
 
     def _wake_by(self, deadline: int) -> None:
         self.due = min(self.due, deadline)
