@@ -139,10 +139,16 @@ class DatagramLink(Link):
         if self.port is None:
             return
         if kind == STREAM:
+            now = self._wire.time()
             try:
-                self._receive_stream(data, start, length)
+                self._receive_stream(data, start, length, now)
             except ProtocolError as error:
                 self.fail(f"the peer broke the protocol: {error}")
+                return
+            if self.port is not None and not self.blocked and not self._has_to_send(now):
+                self._wire.push()
+                self._table.arm(self, min(self.flight.deadline(), self._inbox.ack_at))
+                return
         elif kind == PROBE:
             self._wire.send_plain(self.route, ECHO, self.token, length.to_bytes(8, "little"))
         elif length == PREFIX + 8:
@@ -163,8 +169,7 @@ class DatagramLink(Link):
         self.flight.expire(now)
         self.flush()
 
-    def _receive_stream(self, data: Memory, start: int, length: int) -> None:
-        now = self._wire.time()
+    def _receive_stream(self, data: Memory, start: int, length: int, now: int) -> None:
         header = self._incoming
         header.decode(data, start, length)
         if header.largest > self.flight.newest or header.delivered > self._outbox.offset:
@@ -178,6 +183,9 @@ class DatagramLink(Link):
             self._inbox.accept(header, data, start + STREAM_HEADER, length - STREAM_HEADER, arrival)
 
     # Sending.
+
+    def _has_to_send(self, now: int) -> bool:
+        return self._outbox.backlog > 0 or self.flight.lost.count > 0 or now >= self._inbox.ack_at
 
     def _is_full(self) -> bool:
         return self._outbox.backlog >= self.flight.window.size + SPARE_BACKLOG
