@@ -5,6 +5,7 @@ Cython compiles the module's source unchanged, so it also runs, more slowly, as 
 - `int` is a signed 64-bit integer that wraps, `float` a double and `bool` a C truth value. An alias of
   one, or a union, stays a Python object. `list`, `dict` and `set` admit no subclass.
 - In a function that is called in C, a local has the type of its annotation. Cython infers the others.
+  In any other function, `__init__` too, parameters stay Python objects: move hot work out of it.
 - An undecorated class with no base, or a compiled base, becomes an extension type. Its attributes are
   those that `__init__` assigns, and those that its body annotates, with no default. One of the latter is 0
   or None until it is assigned. The class is final, with direct calls, unless a module subclasses it or a
