@@ -50,7 +50,7 @@ class Endpoint(BaseEndpoint):
     def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
         """Returns when `data` may be reused."""
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
-        if not self._core.send_at_once(to, data, tag):
+        if not self._core.send_at_once(to, data, tag, 0):
             self._complete(self._send(to, data, tag, timeout is not None), deadline)
 
     def recv(
@@ -58,7 +58,7 @@ class Endpoint(BaseEndpoint):
     ) -> Message:
         """The next message that fits. `None` fits any source or tag."""
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
-        message = self._core.receive_at_once(source, tag, None, deadline)
+        message = self._core.receive_at_once(source, tag, 0, None, deadline)
         if message is None:
             message = self._complete(self._receive(source, tag), deadline)
         return message  # type: ignore[no-any-return]
@@ -72,7 +72,7 @@ class Endpoint(BaseEndpoint):
     ) -> Envelope:
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
-        envelope = None if buffer is None else self._core.receive_at_once(source, tag, buffer, deadline)
+        envelope = None if buffer is None else self._core.receive_at_once(source, tag, 0, buffer, deadline)
         if envelope is None:
             envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
         return envelope  # type: ignore[no-any-return]

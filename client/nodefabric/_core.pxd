@@ -127,8 +127,8 @@ cdef class Core:
 
     cpdef Contact contact(self, object address)
     cpdef Contact resolve(self, object address)
-    cpdef bint send_at_once(self, object to, object data, object tag) except -1
-    cpdef object receive_at_once(self, object source, object tag, object buffer, int64_t deadline)
+    cpdef bint send_at_once(self, object to, object data, object tag, int64_t context) except -1
+    cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline)
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
     cpdef bint poll(self) except -1

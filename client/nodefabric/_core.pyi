@@ -104,10 +104,10 @@ class Core:
         """The loss that the next send there would report, and now will not."""
     def set_region(self, number: int, memory: Memory | None) -> None: ...
 
-    # The common cases of blocking calls in context 0, with a user's arguments. Failing, they do nothing.
-    def send_at_once(self, to: str | int, data: object, tag: object) -> bool: ...
+    # The common cases of blocking calls, with a user's arguments. If they fail, nothing has happened.
+    def send_at_once(self, to: str | int | Contact, data: object, tag: object, context: int) -> bool: ...
     def receive_at_once(
-        self, source: str | int | None, tag: object, buffer: object, deadline: int
+        self, source: str | int | Contact | None, tag: object, context: int, buffer: object, deadline: int
     ) -> Any: ...
 
     # Starting. These raise only if nothing was started.

@@ -279,7 +279,9 @@ cdef class Core:
         return self.ranks[address]
 
     cdef inline nf_contact* _resolved(self, object address) except NULL:
-        return self._recent.c if address is self._spelling else self.resolve(address).c
+        if address is self._spelling:
+            return self._recent.c
+        return (<Contact>address).c if type(address) is Contact else self.resolve(address).c
 
     cdef Contact _known(self, nf_contact* known):
         cdef Contact contact
@@ -326,28 +328,28 @@ cdef class Core:
 
     # Without a request. Bytes and bytearrays need no lock, as the GIL is held while they are used.
 
-    cpdef bint send_at_once(self, object to, object data, object tag) except -1:
+    cpdef bint send_at_once(self, object to, object data, object tag, int64_t context) except -1:
         cdef nf_contact* peer = self._resolved(to)
         cdef int64_t number = _tag(tag)
         cdef Memory lent
         cdef int sent
         if PyBytes_CheckExact(data):
-            sent = nf_inject(self._own(), peer, 0, number, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+            sent = nf_inject(self._own(), peer, context, number, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
         elif PyByteArray_CheckExact(data):
-            sent = nf_inject(self._own(), peer, 0, number, PyByteArray_AS_STRING(data), PyByteArray_GET_SIZE(data))
+            sent = nf_inject(self._own(), peer, context, number, PyByteArray_AS_STRING(data), PyByteArray_GET_SIZE(data))
         else:
             lent = borrow(data, False)
-            sent = nf_inject(self._own(), peer, 0, number, lent.base, lent.size)
+            sent = nf_inject(self._own(), peer, context, number, lent.base, lent.size)
         if sent:
             nf_give_way(self.ep)
         if sent > 1:
             self._collect()
         return sent > 0
 
-    cpdef object receive_at_once(self, object source, object tag, object buffer, int64_t deadline):
+    cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline):
         cdef nf_envelope wanted
         wanted.source = NULL if source is None else self._resolved(source)
-        wanted.context, wanted.tag = 0, -1 if tag is None else _tag(tag)
+        wanted.context, wanted.tag = context, -1 if tag is None else _tag(tag)
         cdef Envelope result = <Envelope>(Message.__new__(Message) if buffer is None else Envelope.__new__(Envelope))
         cdef Memory lent = None if buffer is None or PyByteArray_CheckExact(buffer) else borrow(buffer, True)
         cdef nf_endpoint* ep = self._own()

@@ -180,7 +180,9 @@ def taken_back(seed, trace=None):
     receives = [receiver.do(receiver.receive, None, 0, 0, pick((None, 200 * KIB))) for _ in range(20)]
     for _ in range(20):
         sender, timed = pick(senders), world.chance(0.5)
-        send = sender.do(sender.send, receiver.address, pick((8, 20 * KIB, 150 * KIB)), timed=timed)
+        send = sender.do(
+            sender.send, receiver.address, pick((8, 20 * KIB, 150 * KIB)), 0, 0, False, False, timed
+        )
         if world.chance(0.5):
             world.after(
                 world.up_to(1500), sender.do, sender.run, pick((sender.cancel, sender.time_out))(send)
@@ -225,7 +227,7 @@ def starved(seed, trace=None):
     sends = []
     for _ in range(40):
         size = world.random.choice((8, 10 * KIB, 100 * KIB))
-        sends.append(sender.do(sender.send, receiver.address, size, timed=False))
+        sends.append(sender.do(sender.send, receiver.address, size, 0, 0, False, False, False))
         if world.chance(0.5):
             receiver.do(receiver.receive, None, 0, 0, 101 * KIB)
         world.run_for(world.up_to(500))

@@ -18,18 +18,27 @@ class Data:
     """Contiguous data travels from where it is; any other is packed by its type's plan."""
 
     def __init__(self, region: Region, offset: int, count: int, typemap: Typemap) -> None:
-        if count < 0:
-            raise ValueError(f"a message cannot have {count} items")
-        items: float = count  # in floats, which cannot overflow
-        start: float = offset
-        if items * max(typemap.extent, -typemap.extent, typemap.size) + max(start, -start) > MAX_SPAN:
-            raise Error(ERR_COUNT, f"{count} items at byte {offset} are more than any memory holds")
         self.region = region
-        self.address: int = region.address + offset
-        self.count = count
         self.typemap = typemap
-        self.size: int = self.count * typemap.size
-        self.contiguous: bool = typemap.is_contiguous(self.count)
+        self.count = 0
+        self.address = 0
+        self.size = 0
+        self.contiguous = False
+        self._check_span(offset, count)
+        self._measure(offset, count)
+
+    def _check_span(self, offset: float, count: float) -> None:
+        """In floats, which cannot overflow."""
+        if count < 0:
+            raise ValueError(f"a message cannot have {count:.0f} items")
+        if count * max(self.typemap.extent, -self.typemap.extent, self.typemap.size) + abs(offset) > MAX_SPAN:
+            raise Error(ERR_COUNT, f"{count:.0f} items at byte {offset:.0f} are more than any memory holds")
+
+    def _measure(self, offset: int, count: int) -> None:
+        self.count = count
+        self.address = self.region.address + offset
+        self.size = count * self.typemap.size
+        self.contiguous = self.typemap.is_contiguous(count)
 
     def check_bounds(self) -> Data:
         """Refuse items that lie outside the buffer, and outside the array that it is a view of."""

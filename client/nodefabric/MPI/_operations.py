@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final
 
+from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
 from nodefabric._core import Contact, Request
 from nodefabric._errors import PeerLost
@@ -19,7 +20,7 @@ from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_REQUEST
 from nodefabric.MPI._pickle import dumped, loaded
 from nodefabric.MPI._session import session
-from nodefabric.MPI._specs import receivable, sendable
+from nodefabric.MPI._specs import bare, receivable, sendable
 from nodefabric.MPI._status import Status
 
 STANDARD: Final = 0
@@ -204,6 +205,19 @@ def send(channel: Channel, spec: object, dest: int, tag: int, mode: int) -> Oper
     return transmit(channel.check(), None if dest == PROC_NULL else sendable(spec), dest, tag, mode)
 
 
+def send_and_wait(channel: Channel, spec: object, dest: int, tag: int) -> None:
+    channel.check()
+    payload = None if dest == PROC_NULL else sendable(spec)
+    if (
+        payload is None
+        or dest == channel.rank
+        or not channel.core.send_at_once(
+            channel.contact(dest), payload, channel.checked_tag(tag, 0), channel.context
+        )
+    ):
+        transmit(channel, payload, dest, tag, STANDARD).finish(None, False)
+
+
 def send_object(channel: Channel, obj: object, dest: int, tag: int, mode: int) -> Operation:
     return transmit(channel.check(), None if dest == PROC_NULL else dumped(obj), dest, tag, mode)
 
@@ -227,9 +241,31 @@ def receive(channel: Channel, spec: object, source: int, tag: int) -> Operation:
     if source == PROC_NULL:
         return Arrival(channel, None)
     contact = source_contact(channel, source, tag)
-    operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
+    room = bare(spec, True)
+    if room is None:
+        operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
+    else:
+        operation = Delivery(channel, None)
+        operation.room = room
+        operation.data = None
     operation.request = channel.core.receive(contact, tag, channel.context, operation.room)
     return operation
+
+
+def receive_and_wait(channel: Channel, spec: object, source: int, tag: int, status: Status | None) -> None:
+    room = None if source == PROC_NULL else bare(spec, True)
+    found = None
+    if room is not None:
+        contact = source_contact(channel, source, tag)
+        found = channel.core.receive_at_once(
+            contact, None if tag == ANY_TAG else tag, channel.context, room, NEVER
+        )
+    if found is None:
+        receive(channel, spec, source, tag).finish(status, False)
+    elif status is not None:
+        status._fill(
+            channel.ranks.get(channel.core.contact(found.source), ANY_SOURCE), found.tag, found.size, False
+        )
 
 
 def receive_object(channel: Channel, source: int, tag: int) -> Operation:

@@ -21,8 +21,10 @@ from nodefabric.MPI._operations import (
     check_destination,
     probe,
     receive,
+    receive_and_wait,
     receive_object,
     send,
+    send_and_wait,
     send_object,
     source_contact,
     transmit,
@@ -45,7 +47,7 @@ class PointToPoint(Attributed[Channel]):
         return self._live.check()
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send(self._live, buf, dest, tag, STANDARD).finish(None, False)
+        send_and_wait(self._state or self._live, buf, dest, tag)
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
         send(self._live, buf, dest, tag, SYNCHRONOUS).finish(None, False)
@@ -56,7 +58,7 @@ class PointToPoint(Attributed[Channel]):
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        receive(self._live, buf, source, tag).finish(status, False)
+        receive_and_wait(self._state or self._live, buf, source, tag, status)
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         return Request._of(send(self._live, buf, dest, tag, STANDARD))

@@ -115,14 +115,20 @@ def message(spec: Any, writable: bool, blocks: int = 1) -> Data:
     return Spec(spec, writable).data(blocks).check_bounds()
 
 
+def bare(spec: Any, writable: bool) -> Memory | None:
+    """The bytes of an array of plain items. That is the commonest message, and needs no `Data`."""
+    if not exports_buffer(spec):
+        return None
+    region = region_of(spec, writable, True)
+    typemap = _infer(region.code)
+    plain = typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size
+    return region.span(region.address, region.nbytes) if plain else None
+
+
 def sendable(spec: Any) -> Memory:
-    """The packed bytes of one message. A bare array of plain items, the commonest, needs no `Data`."""
-    if exports_buffer(spec):
-        region = region_of(spec, False, True)
-        typemap = _infer(region.code)
-        if typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size:
-            return region.span(region.address, region.nbytes)
-    return message(spec, False).packed()
+    """The packed bytes of one message."""
+    memory = bare(spec, False)
+    return message(spec, False).packed() if memory is None else memory
 
 
 def receivable(spec: Any) -> Data:
