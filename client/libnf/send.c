@@ -107,12 +107,18 @@ static bool submit(struct session *s, nf_request *send) {
     return true;
 }
 
+/* Returned sends to a contact were lost. The next send there, or the next flush, says so once. */
+void report_discard(struct session *s, nf_request *request, struct contact *contact) {
+    list_remove(&contact->discard);
+    request_finish(s, request, NF_DISCARDED, contact->last->ending);
+    request->envelope.source = &contact->public;
+}
+
 void send_start(struct session *s, nf_request *send) {
     struct contact *to = peer_of(send);
     send->size = send->capacity;
     if (!list_empty(&to->discard)) {
-        list_remove(&to->discard);
-        request_finish(s, send, NF_DISCARDED, to->last->ending);
+        report_discard(s, send, to);
     } else if (!(send->life = to->life)) {
         directory_await(s, send);
     } else if (!list_empty(&s->backlog) || !submit(s, send)) {

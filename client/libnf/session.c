@@ -179,6 +179,8 @@ static void echoed(struct session *s, nf_request *request) {
         request_move(s, request, NF_MOVING, NULL);
     else if (request->kind == NF_CLOSE)
         request_move(s, request, NF_SETTLING, &s->closers);
+    else if (request->kind == NF_FLUSH && !list_empty(&s->discards))
+        report_discard(s, request, container_of(s->discards.next, struct contact, discard));
     else
         request_finish(s, request, NF_OK, NULL);
 }

@@ -152,6 +152,7 @@ void directory_free(struct session *s);
 /* send.c */
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size);
+void report_discard(struct session *s, nf_request *request, struct contact *contact);
 void send_start(struct session *s, nf_request *send);
 void send_resume(struct session *s);
 void send_fill(struct session *s, const struct record *record);

@@ -188,8 +188,9 @@ cdef class Request:
 
     cdef object _explain(self):
         reason = _text(self.c.reason)
+        unseen = self.core._unseen_failure(self) if self.c.kind == NF_FLUSH else None
         if self.c.status == NF_OK:
-            return self.core._unseen_failure()
+            return unseen
         if self.c.status == NF_LOST or self.c.status == NF_DISCARDED:
             return self.contact.lost(reason if self.c.status == NF_LOST else _discarded(reason))
         if self.c.status == NF_LIMIT:
@@ -308,19 +309,15 @@ cdef class Core:
         cdef const char* reason = nf_take_discard(self._own(), &known)
         return None if reason == NULL else self._known(known).lost(_discarded(_text(reason)))
 
-    def _unseen_failure(self):
-        """The oldest send error that the program has not seen. It stands for all to the same address."""
+    def _unseen_failure(self, Request flush):
+        """The oldest error of an earlier send that the program has not seen. It stands for all to that address."""
         cdef Request send
         self._failed_sends = [send for send in self._failed_sends if not send.seen]
-        error = self._failed_sends[0].error if self._failed_sends else self.take_discard(None)
-        if isinstance(error, PeerLost):
-            contact = self.contact(error.address)
-            self.take_discard(contact)
-        else:
-            contact = error and self._failed_sends[0].contact
-        for send in self._failed_sends:
+        earlier = [send for send in self._failed_sends if send.c.envelope.order < flush.c.envelope.order]
+        contact = flush.contact or (earlier[0].contact if earlier else None)
+        for send in earlier:
             send.seen = send.contact is contact
-        return error
+        return earlier[0].error if earlier else None
 
     def set_region(self, number, Memory memory):
         if not nf_region(self._own(), number, NULL if memory is None else memory.base, memory.size if memory else 0):

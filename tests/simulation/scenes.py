@@ -200,6 +200,7 @@ def new_life(seed, trace=None):
     cluster.settle()
     busy.stop()
     first.machine.crash(MILLISECOND) if world.chance(0.5) else first.kill()
+    world.run_for(MILLISECOND)
     cluster.settle()
     second = cluster.open(first.machine, first.name)
     busy.stopped = False

@@ -4,7 +4,7 @@ import pytest
 
 from fabric_core.limits import KIB, MILLISECOND, SECOND
 from fabric_core.ring.layout import COMPLETION_WORDS, HEAD, TAIL
-from nodefabric._core import CLAIM, PROBE, SYNC
+from nodefabric._core import CLAIM, FLUSH, PROBE, SYNC
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 
@@ -122,6 +122,18 @@ def test_endpoint_that_has_closed_but_not_left_survives_a_restart(cluster):
     cluster.settle()
     machine.restart(MILLISECOND)
     cluster.finish()
+
+
+def test_flush_leaves_the_news_of_a_later_loss_for_a_later_flush(cluster, pair):
+    sender, receiver = pair
+    earlier = sender.do(sender.begin, FLUSH)
+    sender.do(sender.send, receiver.address, 1)
+    sender.stop()
+    cluster.settle()
+    receiver.kill()
+    cluster.world.run_for(MILLISECOND)
+    cluster.finish()
+    assert earlier.succeeded()
 
 
 def test_look_up_that_crosses_a_short_life_is_forgotten(cluster, pair):
