@@ -62,7 +62,7 @@ bool directory_await(struct session *s, nf_request *request) {
     }
     int64_t patience = contact->last ? 0 : s->connect_timeout; /* nothing waits for the dead */
     bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
-    request->progress = s->now(s) + patience;
+    request->progress = s->driver->now(s) + patience;
     request_move(s, request, matches ? NF_POSTED : NF_UNBOUND, &contact->unbound);
     if (!contact->asked) ask(s, contact, patience);
     return true;
@@ -79,7 +79,7 @@ struct life *directory_bind(struct session *s, struct contact *contact, int64_t 
 
 /* Fail the requests whose time is up, and ask again for the others. */
 void directory_absent(struct session *s, struct contact *contact, const char *reason) {
-    int64_t now = s->now(s), earliest = NF_NEVER;
+    int64_t now = s->driver->now(s), earliest = NF_NEVER;
     for (struct link *link = contact->unbound.next, *next; link != &contact->unbound; link = next) {
         nf_request *request = container_of(link, nf_request, waiting);
         next = link->next;
@@ -127,6 +127,8 @@ void directory_free(struct session *s) {
     }
     for (struct keyed *item = table_clear(&s->lives), *next; item; item = next) {
         next = item->next;
+        free(container_of(item, struct life, handle)->in);
+        free(container_of(item, struct life, handle)->out);
         free(item);
     }
     free(s->regions);

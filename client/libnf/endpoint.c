@@ -11,6 +11,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum {
@@ -18,7 +19,10 @@ enum {
      * start short. */
     SHORTEST_SLEEP = 2000,
     LONGEST_SLEEP = 512000,
-    SAME_WAIT = 100,   /* a wait that begins this soon after one in vain does not spin again */
+    SAME_WAIT = 100, /* a wait that begins this soon after one in vain does not spin again */
+    LOOK = 10000,    /* between the background thread's looks at direct rings that are in use */
+    MOST_WATCHED = 128,
+    EAGER_SPINS = 200, /* before a yield, while nobody else has wanted the core */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -34,6 +38,7 @@ struct nf_endpoint {
     struct spinner spinner;         /* the leader's */
     int poke;                       /* an eventfd that wakes it */
     int64_t idle_since, idle_until; /* its last spin or sleep, if that was in vain */
+    bool alone;                     /* its last yield found nobody else with work */
     int followers;
     _Atomic uint32_t turn;
     _Atomic bool answering; /* a thread has waited since the last nf_give_way */
@@ -47,6 +52,14 @@ static int64_t tell_time(struct session *s) {
     const int64_t *clock = container_of(s, nf_endpoint, session)->config.clock;
     return clock ? *clock : monotonic();
 }
+
+static bool read_process(int64_t pid, void *to, int64_t address, int64_t size) {
+    struct iovec here = {to, (size_t)size},
+                 there = {(void *)address, (size_t)size}; // NOLINT(performance-no-int-to-ptr)
+    return process_vm_readv((pid_t)pid, &here, 1, &there, 1, 0) == size;
+}
+
+static const struct driver DRIVER = {tell_time, read_process};
 
 /* A doorbell that is full has been rung already. Unlike write(), these cancel no thread that has the lock. */
 static void ring_eventfd(int fd) { syscall(SYS_write, fd, &(uint64_t){1}, 8); }
@@ -86,6 +99,16 @@ static inline void unlock(nf_endpoint *ep) {
     if (atomic_exchange(&ep->lock, 0) == 2) syscall(SYS_futex, &ep->lock, FUTEX_WAKE_PRIVATE, 1);
 }
 
+/* The daemon does not see what lies unread in a direct ring, so the background thread must look. */
+static inline bool needs_a_look(const struct session *s) {
+    return !list_empty(&s->routes) && s->pending_count && !s->dozing;
+}
+
+static bool doze(struct session *s) {
+    bool quiet = ring_doze(&s->inbound);
+    return direct_doze(s) && quiet;
+}
+
 /* Tell everyone who is concerned by what the session has done. */
 static inline void announce(nf_endpoint *ep) {
     struct session *s = &ep->session;
@@ -98,8 +121,8 @@ static inline void announce(nf_endpoint *ep) {
         if (ep->leader == SLEEPING) ring_eventfd(ep->poke);
         wake_followers(ep);
     }
-    if (s->due < ep->alarm) {
-        ep->alarm = s->due;
+    if (s->due < ep->alarm || (ep->alarm == NF_NEVER && needs_a_look(s))) {
+        ep->alarm = min(s->due, NF_NEVER - 1);
         ring_peer_of(ep->config.own);
     }
 }
@@ -111,24 +134,46 @@ static inline void leave(nf_endpoint *ep) {
 
 /* Waiting. Each of these is entered and left with the lock. */
 
+struct watch {
+    _Atomic int64_t *word;
+    int64_t seen;
+};
+
+static inline bool changed(const struct watch *watches, int count) {
+    for (int i = 0; i < count; i++)
+        if (atomic_load_explicit(watches[i].word, memory_order_relaxed) != watches[i].seen) return true;
+    return false;
+}
+
 /* Returns whether a record came, or another thread finished a request. */
 static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     struct session *s = &ep->session;
-    int64_t head = s->inbound.position, count = s->completions;
-    int64_t end = now + ep->spinner.limit, latest = end + SPIN_SLICE;
+    struct watch watches[MOST_WATCHED] /* only the first `count` are set */;
+    int64_t done = s->completions, end = now + ep->spinner.limit, latest = end + SPIN_SLICE;
+    int count = 0;
+    watches[count++] = (struct watch){&s->inbound.words->tail, s->inbound.position};
+    watches[count++] = (struct watch){&ep->completions, done};
+    for (struct link *link = s->routes.next; link != &s->routes && count < MOST_WATCHED; link = link->next)
+        watches[count++] = (struct watch){container_of(link, struct route, watched)->word,
+                                          container_of(link, struct route, watched)->seen};
     bool came = false;
     ep->leader = SPINNING;
     hint(&s->header->attending, 1);
     leave(ep);
     while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
+        for (int spins = count > 2 && ep->alone ? EAGER_SPINS * 3 / count : 0; spins && !came; spins--)
+            came = changed(watches, count);
+        if (came) break;
+        int64_t before = now;
         now = spin_pause(&ep->spinner, now);
         end += ep->spinner.lent;
-        came = atomic_load_explicit(&s->inbound.words->tail, memory_order_relaxed) != head ||
-               atomic_load_explicit(&ep->completions, memory_order_relaxed) != count;
+        came = changed(watches, count);
+        ep->alone = now - before <= SPIN_SWITCH;
     }
-    atomic_store_explicit(&ep->answering, spin_willing(&ep->spinner, now), memory_order_relaxed);
+    bool answering = spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
+    atomic_store_explicit(&ep->answering, answering, memory_order_relaxed);
     enter(ep);
-    return came || s->completions != count;
+    return came || s->completions != done;
 }
 
 static void step_down(nf_endpoint *ep) {
@@ -147,7 +192,7 @@ static bool lead(nf_endpoint *ep, int64_t now, int64_t deadline) {
     } else {
         if (!goes_on) ep->idle_since = now;
         int64_t time = min(min(SHORTEST_SLEEP + now - ep->idle_since, LONGEST_SLEEP), deadline - monotonic());
-        if (ring_doze(ring)) {
+        if (doze(&ep->session)) {
             ep->leader = SLEEPING;
             leave(ep);
             woken = time > 0 && sleep_on(ep->config.own, ep->poke, time);
@@ -199,7 +244,7 @@ int nf_poll(nf_endpoint *ep) {
     for (int round = 0; round < LONGEST_WORK && last > 0; round++) {
         struct session *s = enter(ep);
         found |= last = session_step(s, false);
-        if (last > 0 && !ring_ready(&s->inbound)) last = 0;
+        if (last > 0 && !ring_ready(&s->inbound) && list_empty(&s->routes)) last = 0;
         leave(ep);
     }
     return found;
@@ -223,7 +268,7 @@ bool nf_spin(nf_endpoint *ep, int64_t deadline) {
 bool nf_listen(nf_endpoint *ep, bool on) {
     struct session *s = enter(ep);
     ep->listening = on;
-    bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || ring_doze(&s->inbound);
+    bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || doze(s);
     leave(ep);
     return quiet;
 }
@@ -244,10 +289,14 @@ void nf_give_way(nf_endpoint *ep) {
 static void *attend(void *argument) {
     nf_endpoint *ep = argument;
     struct session *s = enter(ep);
-    while (ep->running) {
+    for (int64_t stirred = -1; ep->running;) {
         int found = session_step(s, false);
-        ep->alarm = s->due;
-        int64_t time = s->due - monotonic();
+        /* Rings that are in use are left alone, since each wake-up that we ask for costs the daemon one. */
+        if (!found && s->stirred == stirred && needs_a_look(s)) direct_doze(s);
+        stirred = s->stirred;
+        int64_t now = monotonic();
+        ep->alarm = needs_a_look(s) ? min(s->due, now + LOOK) : s->due;
+        int64_t time = ep->alarm - now;
         announce(ep);
         bool news = s->done;
         leave(ep);
@@ -271,7 +320,7 @@ nf_endpoint *nf_open(const struct nf_config *config) {
     if (!ep) return NULL;
     *ep = (nf_endpoint){.config = *config, .poke = -1, .alarm = NF_NEVER};
     ep->spinner.least = ep->spinner.limit = config->spin;
-    int error = session_init(&ep->session, config, tell_time) ? 0 : ENOMEM;
+    int error = session_init(&ep->session, config, &DRIVER, getpid()) ? 0 : ENOMEM;
     if (!error && !config->clock && (ep->poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0) error = errno;
     if (!error && !config->clock) {
         /* The thread must take no signal, or Ctrl-C would not interrupt the program's own wait. */
@@ -406,10 +455,14 @@ int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room) {
 
 int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room) {
     struct queue *queue = &enter(ep)->unexpected;
-    for (struct link *link = queue->entries.next; link != &queue->entries && room-- > 0; link = link->next)
-        *out++ =
-            (struct nf_envelope){entry_of(link)->source, entry_of(link)->context, entry_of(link)->tag, 0};
-    int64_t count = queue->count;
+    int64_t count = 0;
+    for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next) {
+        const struct message *message = container_of(entry_of(link), struct message, envelope);
+        if (message->state == MESSAGE_EXPOSED && !direct_stands(message, false)) continue;
+        if (count++ < room)
+            *out++ = (struct nf_envelope){message->envelope.source, message->envelope.context,
+                                          message->envelope.tag, 0};
+    }
     leave(ep);
     return count;
 }

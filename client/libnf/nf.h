@@ -36,6 +36,7 @@ enum nf_state {
     NF_UNBOUND,   /* waits for its peer to have a life */
     NF_QUEUED,    /* waits for room in the ring, or for the sends before it to get there */
     NF_ANNOUNCED, /* its record is out, and nothing has answered */
+    NF_EXPOSED,   /* a send that its receiver will read from our memory */
     NF_POSTED,    /* waits for a message */
     NF_TENTATIVE, /* matched, but its sender can still take the message back unnoticed */
     NF_HELD,      /* its message is whole, and would go to an earlier receive if that one's were taken back */
@@ -94,6 +95,8 @@ struct nf_config {
     int own, daemon, thread;
     int notify;           /* an eventfd, written when the background thread has left requests to reap */
     const int64_t *clock; /* a simulator's, which also stands in for the background thread; or NULL */
+    void *pool;           /* for direct rings; or NULL */
+    int64_t pool_size;
 };
 
 struct nf_info {

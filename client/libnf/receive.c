@@ -5,8 +5,6 @@
  * kept from finishing. If one of those cannot wait, the tentative receive commits, and fails instead. */
 #include "session.h"
 
-enum { LONGEST_HOLD = 100000 }; /* so that a stopped sender delays others' messages only once */
-
 static nf_request *request_of(struct entry *entry) {
     return entry ? container_of(entry, nf_request, envelope) : NULL;
 }
@@ -39,13 +37,19 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
 
 /* It is in no queue, and we have finished with it. */
 static void consume(struct session *s, struct message *message) {
-    if (message->eager) outbox_receipt(s, message->life, message->size);
+    if (message->receipt) receipt(s, message->life, message->receipt == OWED_TO_RING, message->size);
+    if (message->state == MESSAGE_EXPOSED) direct_forget(message);
     if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
     if (message->receive) message->receive->message = NULL;
     list_remove(&message->claimed);
     free(message->data);
     free(s->spare);
     s->spare = message;
+}
+
+void receive_drop(struct session *s, struct message *queued) {
+    queue_remove(&s->unexpected, &queued->envelope);
+    consume(s, queued);
 }
 
 static void note_taker(struct session *s, const nf_request *receive) {
@@ -103,7 +107,7 @@ static void deliver_in_order(struct session *s, struct message *message) {
     while (next->prev != &s->held &&
            container_of(next->prev, nf_request, waiting)->envelope.order > receive->envelope.order)
         next = next->prev;
-    receive->progress = s->now(s) + LONGEST_HOLD;
+    receive->progress = s->driver->now(s) + LONGEST_HOLD;
     request_move(s, receive, NF_HELD, next);
 }
 
@@ -120,11 +124,10 @@ static void commit_before(struct session *s, const nf_request *later) {
 
 /* Finish the held receives that need wait no longer. */
 void receive_release(struct session *s) {
-    s->due = NF_NEVER;
     for (nf_request *receive; (receive = first_waiting(&s->held));) {
         if (overtakes(s, receive, &receive->message->envelope)) {
-            if (s->now(s) < receive->progress) {
-                s->due = receive->progress;
+            if (s->driver->now(s) < receive->progress) {
+                s->due = min(s->due, receive->progress);
                 return;
             }
             commit_before(s, receive);
@@ -149,8 +152,36 @@ static void accept(struct session *s, nf_request *receive, struct message *messa
                NULL);
 }
 
+static bool pair(struct session *s, nf_request *receive, struct message *message);
+
+/* Read an exposed message at once: into the buffer of its receive, or aside if that must yet wait. */
+static bool pair_exposed(struct session *s, nf_request *receive, struct message *message) {
+    bool claims = receive->kind == NF_CLAIM,
+         fits = claims || allocates(receive) || message->size <= receive->capacity;
+    bool aside = claims || allocates(receive) || overtakes(s, receive, &message->envelope);
+    char *data = aside ? allocate(message->size) : NULL;
+    if (aside && !data) {
+        report(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
+        return false;
+    }
+    if (!direct_stands(message, true)) { /* it was taken back a moment ago */
+        free(data);
+        consume(s, message);
+        if (receive->state != NF_POSTED) receive_start(s, receive);
+        return true;
+    }
+    message->data = data;
+    if (direct_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
+        return pair(s, receive, message);
+    message->receive = receive;
+    conclude(s, message, NF_LOST, "its message could not be read: it died, or took it back in mid-transfer");
+    return true;
+}
+
 /* The message is in no queue. False if it is still to be had: the receive was a probe, or has no memory. */
 static bool pair(struct session *s, nf_request *receive, struct message *message) {
+    if (message->state == MESSAGE_EXPOSED && receive->kind != NF_PROBE)
+        return pair_exposed(s, receive, message);
     bool ready = message->state == MESSAGE_WHOLE || message->state == MESSAGE_WITHDRAWN;
     bool starved =
         allocates(receive) && !ready && !message->data && !(message->data = allocate(message->size));
@@ -178,7 +209,15 @@ static bool pair(struct session *s, nf_request *receive, struct message *message
     return true;
 }
 
+static bool is_stale(const struct message *message) {
+    return message->state == MESSAGE_EXPOSED && !direct_stands(message, false);
+}
+
 static void place(struct session *s, struct message *message) {
+    if (is_stale(message)) {
+        consume(s, message);
+        return;
+    }
     for (nf_request *receive; (receive = request_of(queue_match(&s->posted, &message->envelope)));)
         if (pair(s, receive, message)) return;
     queue_add(&s->unexpected, &message->envelope);
@@ -186,7 +225,10 @@ static void place(struct session *s, struct message *message) {
 
 void receive_start(struct session *s, nf_request *receive) {
     struct message *claimed = receive->message;
-    struct entry *found = claimed ? NULL : queue_match(&s->unexpected, &receive->envelope);
+    struct entry *found = NULL;
+    while (!claimed && (found = queue_match(&s->unexpected, &receive->envelope)) &&
+           is_stale(message_of(found)))
+        receive_drop(s, message_of(found));
     if (claimed) {
         receive->flags |= CLAIMED;
         list_remove(&claimed->claimed);
@@ -206,7 +248,7 @@ void receive_start(struct session *s, nf_request *receive) {
 
 /* Take a SEND or an OFFER. `first` is the earliest posted receive that it fits. */
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    nf_request *first) {
+                    struct route *via, nf_request *first) {
     bool eager = record->kind == R_SEND;
     if (eager && first && first->kind == NF_RECEIVE &&
         (allocates(first) || record->length <= first->capacity)) {
@@ -218,7 +260,7 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
         if (!overtakes(s, first, &envelope)) { /* straight from the ring */
             if (allocates(first) && !(first->buffer = allocate(record->length))) return false;
             copy(first->buffer, payload, record->length);
-            outbox_receipt(s, life, record->length);
+            receipt(s, life, via, record->length);
             report(s, first, &envelope, life, record->length, NF_OK, NULL);
             return true;
         }
@@ -233,7 +275,9 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
     if (eager) {
         copy(message->data, payload, message->size);
         message->state = MESSAGE_WHOLE;
-        message->eager = true;
+        message->receipt = via ? OWED_TO_RING : OWED_TO_DAEMON;
+    } else if (via) {
+        direct_offered(s, message, record);
     } else {
         table_add(&s->tickets, &message->ticket, record->message);
         message->flags = record->flags;
@@ -335,9 +379,7 @@ static void match_again(struct session *s, nf_request *first) {
 static void drop_after(struct session *s, struct message *lost) {
     for (struct link *link = lost->envelope.links->next, *next; link != &s->unexpected.entries; link = next) {
         next = link->next;
-        if (message_of(entry_of(link))->life != lost->life) continue;
-        queue_remove(&s->unexpected, entry_of(link));
-        consume(s, message_of(entry_of(link)));
+        if (message_of(entry_of(link))->life == lost->life) receive_drop(s, message_of(entry_of(link)));
     }
 }
 
@@ -358,8 +400,7 @@ void receive_withdrawn(struct session *s, const struct record *record) {
     } else if (!receive) {
         bool may_have_returned = message->flags & F_BUFFERABLE || message->state != MESSAGE_ANNOUNCED;
         if (may_have_returned && !(record->flags & F_REFUSED)) drop_after(s, message);
-        queue_remove(&s->unexpected, &message->envelope);
-        consume(s, message);
+        receive_drop(s, message);
     } else if (record->flags & F_FAILED) {
         conclude(s, message, NF_LOST,
                  message->life->ending ? message->life->ending : "it died in mid-message");

@@ -13,12 +13,15 @@ static bool is_unsent(const nf_request *request, enum nf_state state) {
     return request->kind == NF_SEND && (state == NF_UNBOUND || state == NF_QUEUED);
 }
 
-static void count_unsent(struct session *s, const nf_request *send, int change) {
-    s->unsent += change;
+/* A flush waits for exposed sends too, as the daemon does not know of them. A close must not: it refuses
+ * them. */
+static void count_ahead(struct session *s, const nf_request *send, int unsent, int exposed) {
+    s->unsent += unsent;
+    s->exposed += exposed;
     for (struct link *link = s->gated.prev; link != &s->gated; link = link->prev) {
         nf_request *gated = container_of(link, nf_request, waiting);
         if (gated->envelope.order < send->envelope.order) break;
-        gated->progress += change;
+        gated->progress += unsent + (gated->kind == NF_FLUSH ? exposed : 0);
     }
 }
 
@@ -36,8 +39,9 @@ void request_move(struct session *s, nf_request *request, enum nf_state state, s
         if (peer_of(request)) peer_of(request)->posted += (to == &s->posted) - (from == &s->posted);
         hint(&s->header->posted, s->posted.count);
     }
-    int change = is_unsent(request, state) - is_unsent(request, request->state);
-    if (change) count_unsent(s, request, change);
+    int unsent = is_unsent(request, state) - is_unsent(request, request->state);
+    int exposed = (state == NF_EXPOSED) - (request->state == NF_EXPOSED);
+    if (unsent || exposed) count_ahead(s, request, unsent, exposed);
     list_remove(&request->waiting);
     if (list) list_insert(list, &request->waiting);
     request->state = state;

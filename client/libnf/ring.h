@@ -61,6 +61,10 @@ enum record_kind {
     R_SENT,
     R_RECEIVED,
     R_ECHO, /* in; an ECHO goes out too */
+    R_CONNECT,
+    R_MARK,
+    R_NUDGE,
+    R_GONE, /* about direct rings */
 };
 
 enum {
@@ -85,7 +89,7 @@ struct record {
 struct ring {
     struct ring_words *words;
     char *data;
-    int64_t position, known;
+    int64_t size, position, known;
 };
 
 static inline int64_t header_size(int kind) { return kind == R_SEND ? 32 : 64; }
@@ -100,18 +104,18 @@ static inline void record_encode(char *out, const struct record *record, const v
 }
 
 static inline bool ring_has_room(struct ring *ring, int64_t size) {
-    if (ring->position + size - ring->known <= RING_SIZE) return true;
+    if (ring->position + size - ring->known <= ring->size) return true;
     /* Pairs with the exchange in ring_release: the reader has finished with all below the head. */
     int64_t head = atomic_load(&ring->words->head);
     if (ring->known <= head && head <= ring->position) ring->known = head;
-    return ring->position + size - ring->known <= RING_SIZE;
+    return ring->position + size - ring->known <= ring->size;
 }
 
 /* False if the ring is full. The reader then sends ROOM once it has made some. */
 static inline __attribute__((always_inline)) bool ring_write(struct ring *ring, const struct record *record,
                                                              const void *payload) {
-    int64_t size = footprint(record), at = ring->position & (RING_SIZE - 1);
-    int64_t gap = at + size > RING_SIZE ? RING_SIZE - at : 0; /* a record never wraps */
+    int64_t size = footprint(record), at = ring->position & (ring->size - 1);
+    int64_t gap = at + size > ring->size ? ring->size - at : 0; /* a record never wraps */
     if (!ring_has_room(ring, gap + size)) {
         /* Ask, then look again: ring_release moves the head before it looks for the request. */
         atomic_store(&ring->words->wants_room, 1);
@@ -140,18 +144,18 @@ static inline bool ring_ready(struct ring *ring) {
 /* After ring_ready: copy the next header out, so that its writer cannot change it between check and use.
  * Returns the payload, or NULL if the ring is corrupt. Add footprint() to the position to consume it. */
 static inline const char *ring_peek(struct ring *ring, struct record *record) {
-    int64_t at = ring->position & (RING_SIZE - 1);
+    int64_t at = ring->position & (ring->size - 1);
     if (ring->data[at] == R_PAD) {
-        ring->position += RING_SIZE - at;
+        ring->position += ring->size - at;
         at = 0;
     }
-    if (at + 32 > RING_SIZE) return NULL;
+    if (at + 32 > ring->size) return NULL;
     *record = (struct record){0};
     memcpy(record, ring->data + at, 32);
     int64_t size = footprint(record);
     uint64_t available = (uint64_t)ring->known - (uint64_t)ring->position;
-    if (record->length > MAX_INLINE || at + size > RING_SIZE) return NULL;
-    if ((uint64_t)size > available || available > RING_SIZE) return NULL;
+    if (record->length > MAX_INLINE || at + size > ring->size) return NULL;
+    if ((uint64_t)size > available || available > (uint64_t)ring->size) return NULL;
     if (record->kind != R_SEND) memcpy((char *)record + 32, ring->data + at + 32, 32);
     int64_t fields = record->context | record->tag | record->message | record->size | record->offset;
     return (fields | record->place) < 0 ? NULL : ring->data + at + header_size(record->kind);

@@ -20,6 +20,12 @@ static bool fits_a_record(const struct session *s, int64_t size) {
     return size <= s->eager_limit && size <= MAX_INLINE;
 }
 
+/* An envelope has gone through the daemon. */
+static inline void passed(struct session *s, struct life *life) {
+    if (life->out) life->out->state = ROUTE_PASSED;
+    if (++life->sends == DIRECT_AFTER && s->pool) outbox_tell(s, R_CONNECT, life, 0, 0);
+}
+
 /* False if the ring is full. */
 static inline bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
                                const void *data, int64_t size) {
@@ -28,13 +34,18 @@ static inline bool write_eager(struct session *s, struct life *life, int64_t con
     if (!outbox_try(s, &record, data)) return false;
     charge(s, size);
     life->handed++;
+    passed(s, life);
     return true;
 }
 
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size) {
-    return s->state == SESSION_OPEN && to->life && list_empty(&to->discard) && list_empty(&s->backlog) &&
-           fits_a_record(s, size) && has_budget(s) && write_eager(s, to->life, context, tag, data, size);
+    struct life *life = to->life;
+    if (s->state != SESSION_OPEN || !life || !list_empty(&to->discard) || !list_empty(&s->backlog) ||
+        !fits_a_record(s, size))
+        return false;
+    if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
+    return has_budget(s) && write_eager(s, life, context, tag, data, size);
 }
 
 /* Its last byte is in a record. It may return once that would outlive this process. */
@@ -81,6 +92,11 @@ static bool submit(struct session *s, nf_request *send) {
         return true;
     }
     bool standard = !(send->flags & NF_SYNCHRONOUS), small = standard && fits_a_record(s, send->size);
+    if (small && life->out &&
+        direct_send(s, life->out, envelope->context, envelope->tag, send->buffer, send->size)) {
+        request_finish(s, send, NF_OK, NULL);
+        return true;
+    }
     if (small && has_budget(s)) {
         if (!write_eager(s, life, envelope->context, envelope->tag, send->buffer, send->size)) return false;
         request_finish(s, send, NF_OK, NULL);
@@ -89,6 +105,8 @@ static bool submit(struct session *s, nf_request *send) {
     /* For a small one, a copy costs less than the round trips of sending in place. */
     int64_t place = small ? -1 : directory_place(s, send->buffer, send->size);
     bool bufferable = standard && send->size <= s->eager_limit && place < 0;
+    send->progress = 0;
+    if (life->out && !bufferable && place < 0 && direct_offer(s, life->out, send)) return true;
     struct record offer = {.kind = R_OFFER,
                            .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
                                     (send->flags & NF_TIMED ? F_TIMED : 0),
@@ -100,7 +118,7 @@ static bool submit(struct session *s, nf_request *send) {
                            .place = place < 0 ? 0 : place};
     if (!outbox_try(s, &offer, NULL)) return false;
     request_id(s, send);
-    send->progress = 0;
+    passed(s, life);
     send->flags |= place >= 0 ? IN_PLACE : 0;
     request_move(s, send, NF_ANNOUNCED, bufferable ? &s->over_budget : NULL);
     buffer_late(s);
@@ -184,6 +202,10 @@ static bool detach(struct session *s, nf_request *send) {
 
 /* For a send that has been announced. */
 void send_cancel(struct session *s, nf_request *send, bool abandon) {
+    if (send->state == NF_EXPOSED) {
+        direct_cancel(s, send, abandon);
+        return;
+    }
     if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
     if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
         outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);

@@ -3,19 +3,27 @@
 
 enum { STEP = 256 << 10, RECORD_COST = 256 }; /* bytes that one step may copy, and what a record counts for */
 
-bool session_init(struct session *s, const struct nf_config *config, int64_t (*now)(struct session *)) {
+enum { RINGFUL = 16 }; /* steps that are sure to empty a full ring */
+
+bool session_init(struct session *s, const struct nf_config *config, const struct driver *driver,
+                  int64_t pid) {
     struct arena_header *header = config->arena;
     *s = (struct session){.header = header,
                           .arena_size = config->arena_size,
                           .eager_limit = config->eager_limit,
                           .connect_timeout = config->connect_timeout,
-                          .now = now,
+                          .driver = driver,
+                          .pid = pid,
+                          .pool = config->pool,
+                          .pool_size = config->pool_size,
                           .due = NF_NEVER,
                           .done_end = &s->done};
-    s->submissions = (struct ring){.words = &header->submissions, .data = (char *)header + SUBMISSION_RING};
-    s->inbound = (struct ring){.words = &header->completions, .data = (char *)header + COMPLETION_RING};
-    struct link *lists[] = {&s->pending,     &s->gated,    &s->closers, &s->discards, &s->backlog,
-                            &s->over_budget, &s->settling, &s->held,    &s->claimed,  NULL};
+    s->submissions = (struct ring){
+        .words = &header->submissions, .data = (char *)header + SUBMISSION_RING, .size = RING_SIZE};
+    s->inbound = (struct ring){
+        .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
+    struct link *lists[] = {&s->pending,  &s->gated, &s->closers, &s->discards, &s->backlog, &s->over_budget,
+                            &s->settling, &s->held,  &s->claimed, &s->routes,   NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);
@@ -30,10 +38,20 @@ void session_free(struct session *s) {
     free(s->overflow);
 }
 
+static void review_deadlines(struct session *s) {
+    s->due = NF_NEVER;
+    receive_release(s);
+    for (struct link *link = s->routes.next, *next; s->exposed && link != &s->routes; link = next) {
+        struct route *route = container_of(link, struct route, watched);
+        next = link->next;
+        if (route == route->life->out) direct_answered(s, route);
+    }
+}
+
 /* Go on with whatever waited for something that the last change may have brought. */
 static void resume(struct session *s) {
     if (s->overflow_end || s->unsent || !list_empty(&s->over_budget)) send_resume(s);
-    if (!list_empty(&s->held) || s->due != NF_NEVER) receive_release(s);
+    if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
     nf_request *request;
     while ((request = first_waiting(&s->gated)) && !request->progress) {
         if (request->kind == NF_CLOSE && s->state == SESSION_CLOSING) {
@@ -91,7 +109,7 @@ static void route(struct session *s, nf_request *request) {
         break;
     case NF_CLOSE: begin_close(s, request->flags & NF_ABORT); /* fall through */
     case NF_FLUSH:
-        request->progress = s->unsent;
+        request->progress = s->unsent + (request->kind == NF_FLUSH ? s->exposed : 0);
         request_move(s, request, NF_QUEUED, &s->gated);
         break;
     case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
@@ -101,9 +119,7 @@ static void route(struct session *s, nf_request *request) {
 
 /* Take what is in the ring now, and no more than a ring's worth of what follows. */
 void session_catch_up(struct session *s) {
-    for (int64_t end = s->inbound.position + RING_SIZE;
-         s->inbound.position < end && session_step(s, false) > 0;)
-        continue;
+    for (int step = 0; step < RINGFUL && session_step(s, false) > 0; step++) continue;
 }
 
 /* The news of a life's end may lie unread, and a new request must not be bound to that life. A receive is
@@ -111,7 +127,7 @@ void session_catch_up(struct session *s) {
 void session_start(struct session *s, nf_request *request) {
     bool internal = request->kind == NF_SYNC || request->kind == NF_CLOSE,
          receives = request->kind == NF_RECEIVE;
-    if (!receives) session_catch_up(s);
+    if (request->kind == NF_SEND ? ring_ready(&s->inbound) : !receives) session_catch_up(s);
     bool refused = s->state == SESSION_FAILED || (s->state != SESSION_OPEN && !internal);
     if (refused || (s->pending_count >= MAX_REQUESTS && !internal)) {
         request->state = NF_DONE;
@@ -123,12 +139,11 @@ void session_start(struct session *s, nf_request *request) {
     s->starting = request;
     request_enter(s, request);
     route(s, request);
-    for (int64_t end = s->inbound.position + RING_SIZE;
-         receives && request->state != NF_DONE && s->inbound.position < end;)
+    for (int step = 0; step < RINGFUL && receives && request->state != NF_DONE; step++)
         if (session_step(s, true) <= 0) break;
     resume(s);
     s->starting = NULL;
-    if (request->state != NF_DONE) request->since = s->now(s);
+    if (request->state != NF_DONE) request->since = s->driver->now(s);
 }
 
 static bool bound(struct session *s, const struct record *record, const char *address) {
@@ -156,7 +171,9 @@ static void ended(struct session *s, struct life *life, const struct record *rec
     life->ending = directory_intern(s, reason, record->length);
     contact->life = NULL;
     contact->last = life;
-    if ((record->flags & F_FAILED || life->handed > record->size) && list_empty(&contact->discard))
+    if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
+    if ((record->flags & F_FAILED || life->discarded || life->handed > record->size) &&
+        list_empty(&contact->discard))
         list_insert(&s->discards, &contact->discard);
     nf_request *fresh = NULL, *request;
     for (struct link *link = s->posted.entries.next, *next; contact->posted; link = next) {
@@ -186,8 +203,7 @@ static void echoed(struct session *s, nf_request *request) {
 }
 
 /* Any record but a message. False without memory, and then nothing has changed. */
-static bool take(struct session *s, const struct record *record, const char *payload) {
-    struct life *life = record->kind == R_ENDED ? directory_life(s, record->handle) : NULL;
+static bool take(struct session *s, const struct record *record, const char *payload, struct life *life) {
     nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
     if ((record->kind == R_FILL || record->kind == R_DRAIN) && record->place > s->arena_size - record->size) {
         s->broken = "its daemon named a place outside the shared memory";
@@ -204,7 +220,13 @@ static bool take(struct session *s, const struct record *record, const char *pay
     case R_SENT: send_sent(s, record); break;
     default: break;
     }
-    if (life) ended(s, life, record, payload);
+    if (life && record->kind == R_CONNECT) return direct_connect(s, life, record);
+    if (life && record->kind == R_ENDED) ended(s, life, record, payload);
+    if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);
+    if (life && record->kind == R_GONE && !(record->flags & F_SHARED) && life->in)
+        direct_orphaned(s, life->in);
+    if (life && record->kind == R_GONE && record->flags & F_SHARED && life->out)
+        direct_disconnect(s, life, NF_LOST, "it was closed, or its process ended");
     if (request) echoed(s, request);
     return true;
 }
@@ -213,6 +235,13 @@ static inline void release(struct session *s) {
     if (!ring_release(&s->inbound)) return;
     s->behind = true;
     outbox_tell(s, R_ROOM, NULL, 0, 0);
+}
+
+static struct route *ready_route(struct session *s) {
+    for (struct link *link = s->routes.next; link != &s->routes; link = link->next)
+        if (route_ready(container_of(link, struct route, watched)))
+            return container_of(link, struct route, watched);
+    return NULL;
 }
 
 /* The common case of a blocking receive. See nf_take. */
@@ -225,11 +254,23 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
     entry.ignore = wanted->tag < 0 ? -1 : 0;
     if (s->state != SESSION_OPEN || s->tentative.count) return -1;
     if (s->unexpected.count && queue_match(&s->unexpected, &entry)) return -1;
-    if (!ring_ready(&s->inbound)) return entry.source && !((struct contact *)entry.source)->life ? -1 : 0;
     struct record record;
-    const char *payload = ring_peek(&s->inbound, &record);
-    struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
-    if (!life || record.context != entry.context || (record.tag ^ entry.tag) & ~entry.ignore) return -1;
+    struct life *life = NULL;
+    const char *payload;
+    struct route *via = NULL;
+    if (ring_ready(&s->inbound)) {
+        payload = ring_peek(&s->inbound, &record);
+        life = payload ? directory_life(s, record.handle) : NULL;
+        if (life && life->in) return -1; /* its ring may hold earlier ones */
+    } else if ((via = ready_route(s))) {
+        life = via->life;
+        payload = via == life->in ? direct_peek(s, via, &record) : NULL;
+        if (payload) direct_watch(s, via, true); /* to the back of the line */
+    } else {
+        return entry.source && !((struct contact *)entry.source)->life ? -1 : 0;
+    }
+    if (!life || !payload || record.kind != R_SEND) return -1;
+    if (record.context != entry.context || (record.tag ^ entry.tag) & ~entry.ignore) return -1;
     /* A sender that the caller has never named takes memory to name, and then it would be too late to fail.
      */
     if (entry.source ? entry.source != &life->contact->public : !life->contact->public.user) return -1;
@@ -240,48 +281,92 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
     if (!room) return -1;
     memcpy(*buffer = room, payload, record.length);
     *wanted = (struct nf_envelope){entry.source, record.context, record.tag, record.length};
-    outbox_receipt(s, life, record.length);
-    s->inbound.position += footprint(&record);
-    release(s);
+    if (via) {
+        direct_advance(via, &record);
+    } else {
+        s->inbound.position += footprint(&record);
+        release(s);
+    }
+    receipt(s, life, via, record.length);
     return 1;
 }
 
-/* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
- * memory that is not to be had. If `lazy`, it leaves a message that no receive waits for in the ring, once
- * there is something to show: the caller's next receive may save it a copy. */
-int session_step(struct session *s, bool lazy) {
-    if (s->state == SESSION_FAILED || (!ring_ready(&s->inbound) && s->due == NF_NEVER)) return 0;
-    int64_t work = 0, pending = s->pending_count;
-    bool taken = true;
-    while (work < STEP && !s->broken && s->inbound.position != s->inbound.known) {
+/* One step. If it is `lazy`, it leaves a message that no receive waits for in its ring, once there is
+ * something to show: the caller's next receive may save it a copy. */
+struct step {
+    bool lazy, starved;
+    int64_t pending, work;
+};
+
+/* These two return false if the step must end. */
+static bool arrive(struct session *s, struct step *step, const struct record *record, const char *payload,
+                   struct life *life, struct route *via) {
+    struct entry envelope; /* a search reads only these */
+    envelope.source = &life->contact->public;
+    envelope.context = record->context;
+    envelope.tag = record->tag;
+    struct entry *first = queue_match(&s->posted, &envelope);
+    if (!first && step->lazy && s->pending_count < step->pending) return false;
+    step->starved = !receive_arrive(s, record, payload, life, via,
+                                    first ? container_of(first, nf_request, envelope) : NULL);
+    if (!step->starved) step->work += RECORD_COST + record->length + (via && first ? record->size : 0);
+    return !step->starved;
+}
+
+static bool read_direct(struct session *s, struct step *step, struct route *route) {
+    struct record record;
+    for (const char *payload; (payload = direct_peek(s, route, &record));) {
+        if (step->work >= STEP || !arrive(s, step, &record, payload, route->life, route)) return false;
+        direct_advance(route, &record);
+    }
+    return true;
+}
+
+static void read_daemon(struct session *s, struct step *step) {
+    int64_t start = s->inbound.position;
+    while (step->work < STEP && !s->broken && s->inbound.position != s->inbound.known) {
         struct record record;
         const char *payload = ring_peek(&s->inbound, &record);
         bool arrival = payload && (record.kind == R_SEND || record.kind == R_OFFER);
-        struct life *life = arrival ? directory_life(s, record.handle) : NULL;
+        struct life *life = payload && record.handle ? directory_life(s, record.handle) : NULL;
         if (!payload || (arrival && (!life || (record.kind == R_OFFER && !record.message)))) {
             s->broken = "its daemon wrote a corrupt record";
             break;
         }
-        if (arrival) {
-            struct entry envelope; /* a search reads only these */
-            envelope.source = &life->contact->public;
-            envelope.context = record.context;
-            envelope.tag = record.tag;
-            struct entry *first = queue_match(&s->posted, &envelope);
-            if (!first && lazy && s->pending_count < pending) break;
-            taken = receive_arrive(s, &record, payload, life,
-                                   first ? container_of(first, nf_request, envelope) : NULL);
-        } else {
-            taken = take(s, &record, payload);
-            if ((record.kind == R_FILL || record.kind == R_DRAIN) && !s->broken) work += record.size;
+        /* What a life has in its direct ring, it wrote before this. */
+        if (life && life->in && !read_direct(s, step, life->in)) break;
+        if (!arrival) {
+            if ((step->starved = !take(s, &record, payload, life))) break;
+            bool copies = (record.kind == R_FILL || record.kind == R_DRAIN) && !s->broken;
+            step->work += RECORD_COST + record.length + (copies ? record.size : 0);
+        } else if (life->garbled) {
+            step->work += RECORD_COST;
+        } else if (!arrive(s, step, &record, payload, life, NULL)) {
+            break;
         }
-        if (!taken) break;
         s->inbound.position += footprint(&record);
-        work += RECORD_COST + record.length;
     }
-    if (work) release(s);
-    resume(s);
-    return work ? 1 : taken ? 0 : -1;
+    if (s->inbound.position != start) release(s);
+}
+
+/* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
+ * memory that is not to be had. */
+int session_step(struct session *s, bool lazy) {
+    if (s->state == SESSION_FAILED) return 0;
+    struct step step = {.lazy = lazy, .pending = s->pending_count};
+    if (ring_ready(&s->inbound)) read_daemon(s, &step);
+    for (struct route *route; step.work < STEP && !step.starved && (route = ready_route(s));) {
+        direct_watch(s, route, true); /* to the back of the line */
+        if (route == route->life->out) {
+            direct_answered(s, route);
+            step.work += RECORD_COST;
+        } else if (!read_direct(s, &step, route)) {
+            break;
+        }
+    }
+    if (step.work) s->dozing = false;
+    if (step.work || s->due != NF_NEVER) resume(s);
+    return step.work ? 1 : -step.starved;
 }
 
 void session_fail(struct session *s, const char *reason) {
@@ -291,6 +376,10 @@ void session_fail(struct session *s, const char *reason) {
     s->due = NF_NEVER;
     while (!list_empty(&s->pending)) {
         nf_request *request = container_of(s->pending.next, nf_request, pending);
+        if (request->state == NF_EXPOSED) {
+            direct_disconnect(s, request->life, NF_FAILED, reason);
+            continue;
+        }
         if (request->message) list_insert(&s->claimed, &request->message->claimed); /* to be freed with us */
         request->message = NULL;
         request_finish(s, request, NF_FAILED, reason);

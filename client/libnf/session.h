@@ -1,10 +1,11 @@
 /* The core: one endpoint's state and rules. It makes no system call, takes no lock and is told the time. */
 #pragma once
 
-#include "nf.h"
-#include "ring.h"
+#include "direct.h"
 
 enum { MAX_REQUESTS = 1 << 20, MAX_LOOKUPS = 1 << 16, MAX_REGIONS = 1024, MESSAGE_COST = 256 };
+
+enum { LONGEST_HOLD = 100000 }; /* so that a stopped process delays others only once */
 
 struct contact {
     nf_contact public;
@@ -19,13 +20,18 @@ struct life {
     struct keyed handle;
     struct contact *contact;
     int64_t handed; /* sends that returned on our own word */
+    int64_t sends;  /* through the daemon */
     const char *ending;
+    struct route *in, *out; /* direct rings */
+    bool discarded;         /* it left messages in ours */
+    bool garbled;           /* its own was corrupt, so nothing that it sends later may be seen */
 };
 
 enum message_state {
     MESSAGE_ANNOUNCED, /* the payload waits at its sender */
     MESSAGE_MOVING,    /* it comes through the arena */
     MESSAGE_IN_PLACE,  /* the daemon writes it to the receive's buffer */
+    MESSAGE_EXPOSED,   /* it can be read from its sender's memory */
     MESSAGE_WHOLE,
     MESSAGE_WITHDRAWN, /* after it was claimed */
 };
@@ -34,8 +40,10 @@ enum message_state {
 struct message {
     struct entry envelope;
     enum message_state state;
-    unsigned flags; /* of its OFFER */
-    bool eager;     /* its sender's budget pays for it, until our receipt */
+    unsigned flags;                                      /* of its OFFER */
+    enum { PAID, OWED_TO_DAEMON, OWED_TO_RING } receipt; /* for one that came with its payload */
+    int slot;                                            /* these three are of an exposed one */
+    int64_t number, address;
     struct life *life;
     struct keyed ticket; /* the daemon's name for it, until it is whole */
     struct link claimed;
@@ -50,10 +58,18 @@ struct region {
     uintptr_t start, end;
 };
 
+struct session;
+
+/* All that the core needs of the system. */
+struct driver {
+    int64_t (*now)(struct session *);
+    bool (*read)(int64_t pid, void *to, int64_t address, int64_t size);
+};
+
 struct session {
     struct arena_header *header;
     int64_t arena_size, eager_limit, connect_timeout;
-    int64_t (*now)(struct session *);
+    const struct driver *driver;
     int64_t due; /* when session_step must be called, records or none */
     enum { SESSION_OPEN, SESSION_CLOSING, SESSION_CLOSED, SESSION_FAILED } state;
     const char *failure;
@@ -85,6 +101,11 @@ struct session {
     struct table tickets;
     struct message *spare;
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
+    /* direct.c */
+    char *pool;
+    int64_t pool_size, pid, exposed, stirred;
+    struct link routes;
+    bool dozing; /* nothing has stirred since we asked to be woken */
     /* session.c */
     struct ring inbound;
     nf_request *starting;
@@ -104,7 +125,8 @@ static inline void hint(_Atomic int64_t *word, int64_t value) {
 
 /* session.c: what a driver calls. After each call it rings the daemon if `urgent`, and fails us if `broken`.
  */
-bool session_init(struct session *s, const struct nf_config *config, int64_t (*now)(struct session *));
+bool session_init(struct session *s, const struct nf_config *config, const struct driver *driver,
+                  int64_t pid);
 void session_free(struct session *s);
 void session_start(struct session *s, nf_request *request);
 void session_cancel(struct session *s, nf_request *request, bool abandon);
@@ -162,11 +184,42 @@ void send_cancel(struct session *s, nf_request *send, bool abandon);
 /* receive.c. Those that return false lack memory, and have changed nothing. */
 void receive_start(struct session *s, nf_request *receive);
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    nf_request *first);
+                    struct route *via, nf_request *first);
 bool receive_fetch(struct session *s, const struct record *record, const char *payload);
 bool receive_whole(struct session *s, int64_t ticket);
 void receive_withdrawn(struct session *s, const struct record *record);
 void receive_release(struct session *s);
 void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);
+void receive_drop(struct session *s, struct message *queued);
 void receive_free(struct session *s);
+
+/* direct.c, direct_send.c and direct_receive.c */
+void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags);
+void direct_watch(struct session *s, struct route *route, bool on);
+bool direct_connect(struct session *s, struct life *life, const struct record *record);
+bool direct_doze(struct session *s);
+
+bool direct_send(struct session *s, struct route *route, int64_t context, int64_t tag, const void *data,
+                 int64_t size);
+bool direct_offer(struct session *s, struct route *route, nf_request *send);
+void direct_answered(struct session *s, struct route *route);
+void direct_cancel(struct session *s, nf_request *send, bool abandon);
+void direct_disconnect(struct session *s, struct life *life, enum nf_status status, const char *reason);
+
+void direct_marked(struct session *s, struct route *route, int64_t epoch);
+const char *direct_peek(struct session *s, struct route *route, struct record *record);
+void direct_advance(struct route *route, const struct record *record);
+void direct_receipt(struct session *s, struct route *route, int64_t size);
+void direct_orphaned(struct session *s, struct route *route);
+void direct_offered(struct session *s, struct message *message, const struct record *record);
+void direct_forget(struct message *message);
+bool direct_stands(const struct message *message, bool take);
+bool direct_fetch(struct session *s, struct message *message, char *to);
+
+static inline void receipt(struct session *s, struct life *life, bool direct, int64_t size) {
+    if (direct)
+        direct_receipt(s, life->in, size);
+    else
+        outbox_receipt(s, life, size);
+}

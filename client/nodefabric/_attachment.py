@@ -55,13 +55,19 @@ class Attachment:
             undo.callback(self._connection.close)
             self._notify = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, self._notify)
-            welcome = self._connection.ask({"op": "open", "name": name, "ring_version": RING_VERSION})
+            welcome = self._connection.ask(
+                {"op": "open", "name": name, "ring_version": RING_VERSION, "direct": True}
+            )
             arena, *bells = self._connection.take_fds(4)
             for fd in bells:
                 undo.callback(os.close, fd)
             self._connection.socket.settimeout(None)
             self.address = f"{welcome['node']}/{welcome['name']}"
-            self.core = Core(_map(arena), welcome, patience, self._connection.path, (*bells, self._notify))
+            memory = _map(arena)
+            pool = _map(*self._connection.take_fds(1)) if welcome.get("direct") else None
+            self.core = Core(
+                memory, welcome, patience, self._connection.path, (*bells, self._notify), pool=pool
+            )
             undo.callback(self.core.stop)
             self._heap = Heap(self.core, self._notify)
             undo.callback(self._hang_up, self._start_thread())

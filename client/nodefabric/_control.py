@@ -21,7 +21,7 @@ from nodefabric._errors import DaemonUnavailable, FabricError, LimitExceeded, Na
 SocketPath = str | os.PathLike[str] | None
 
 _ERRORS = {error.__name__: error for error in (NameInUse, LimitExceeded, DaemonUnavailable)}
-_MOST_FDS = 4
+_MOST_FDS = 5
 _NO_FDS = "this process has no file descriptors left; raise `ulimit -n`"
 
 # A forked child's copy of a connection would keep its endpoint alive after the parent.

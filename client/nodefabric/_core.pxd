@@ -33,6 +33,8 @@ cdef extern from "nf.h" nogil:
         int64_t arena_size, eager_limit, connect_timeout, spin
         int own, daemon, thread, notify
         const int64_t* clock
+        void* pool
+        int64_t pool_size
     struct nf_info:
         int state
         nf_contact* peer

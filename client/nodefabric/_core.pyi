@@ -83,6 +83,7 @@ class Core:
         socket: str = "",
         bells: tuple[int, ...] = ...,
         clock: Memory | None = None,
+        pool: Memory | None = None,
     ) -> None: ...
     socket: str
     due: int  # when a simulator must `poll`

@@ -231,14 +231,15 @@ cdef class Request:
 @cython.final
 @cython.no_gc_clear
 cdef class Core:
-    def __init__(self, Memory arena, welcome, connect_timeout, socket="", bells=(-1, -1, -1, -1), Memory clock=None):
+    def __init__(self, Memory arena, welcome, connect_timeout, socket="", bells=(-1, -1, -1, -1), Memory clock=None, Memory pool=None):
         cdef nf_config config
         config.arena, config.arena_size, config.connect_timeout = arena.base, arena.size, connect_timeout
         config.eager_limit, config.spin = welcome["eager_limit"], welcome["spin_us"]
         config.own, config.daemon, config.thread, config.notify = bells
         config.clock = NULL if clock is None else <int64_t*>clock.base
+        config.pool, config.pool_size = NULL if pool is None else pool.base, 0 if pool is None else pool.size
         self.socket, self.node, self.bell = socket, welcome["node"], config.own
-        self._memories, self._spelling = (arena, clock), object()
+        self._memories, self._spelling = (arena, clock, pool), object()
         self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
         self.sent = Request()
         self.sent.finished, self.sent.label = True, ""

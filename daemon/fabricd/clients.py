@@ -22,6 +22,7 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
 from fabric_core.node.pieces import least_charge
 from fabric_core.node.states import OPEN
+from fabric_core.ring.layout import POOL_REGION, POOL_SIZE
 from fabricd.errors import Refusal, die
 from fabricd.pump import Pump
 from fabricd.quota import DescriptorQuota
@@ -84,7 +85,7 @@ class Client:
         self._held[self.caller.uid] += REGION_FDS
 
     def close_freed(self) -> None:
-        self._close_regions(self.memfds.keys() - self.mailbox.arena.regions.keys() - {0})
+        self._close_regions(self.memfds.keys() - self.mailbox.arena.regions.keys() - {0, POOL_REGION})
 
     def close(self) -> None:
         self.rings.close()
@@ -124,7 +125,7 @@ class Clients:
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, least_charge(self.config.arena_size))
-        self.descriptors.check(caller.uid, BELLS + REGION_FDS)
+        self.descriptors.check(caller.uid, BELLS + 2 * REGION_FDS)
         with _resources() as undo:
             memfd = shared_memory("nodefabric-arena", self.config.arena_size)
             undo.callback(os.close, memfd)
@@ -133,12 +134,34 @@ class Clients:
             ends = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             own, thread = map(undo.enter_context, ends)
             arena = map_shared(memfd)
+            pool = (
+                self._pool(caller.uid, undo) if request.get("direct") and self.config.direct_rings else None
+            )
             undo.pop_all()
         bells = (own.detach(), bell, thread.detach())
         mailbox = self.node.open(caller.uid, caller.pid, name, arena)
-        self.attach(caller, mailbox, bells, {0: memfd})
+        memfds, fds = {0: memfd}, [memfd, *bells]
+        if pool is not None:
+            self.node.join_pool(mailbox, pool[1])
+            memfds[POOL_REGION] = pool[0]
+            fds.append(pool[0])
+        self.attach(caller, mailbox, bells, memfds)
         welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
-        caller.tell({"ok": welcome | {"spin_us": self.config.spin_us}}, [memfd, *bells])
+        caller.tell(
+            {"ok": welcome | {"spin_us": self.config.spin_us} | ({"direct": True} if pool else {})}, fds
+        )
+
+    def _pool(self, uid: int, undo: contextlib.ExitStack) -> tuple[int, Memory]:
+        """Each member has a descriptor of its user's pool, so that the last to leave takes it along."""
+        pool = self.node.direct.pools.get(uid)
+        if pool is None:
+            fd = shared_memory("nodefabric-pool", POOL_SIZE)
+        else:
+            fd = os.dup(
+                next(c.memfds[POOL_REGION] for c in self.by_caller.values() if c.mailbox.life in pool.members)
+            )
+        undo.callback(os.close, fd)
+        return fd, map_shared(fd) if pool is None else pool.memory
 
     def attach(
         self, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int], memfds: dict[int, int]
@@ -234,7 +257,7 @@ class Clients:
                 "pid": mailbox.pid,
                 "uid": mailbox.uid,
                 "posted": mailbox.posted(),
-                "unexpected": mailbox.unexpected(),
+                "unexpected": self.node.unexpected(mailbox),
             }
             for caller, client in self.by_caller.items()
             if (mailbox := client.mailbox).state is OPEN and viewer.uid in (0, caller.uid)

@@ -49,7 +49,13 @@ class Daemon(Observer):
         key = load_key(config)
         first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
         memory_per_user = config.memory_per_user or psutil.virtual_memory().total // 2
-        settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq, memory_per_user)
+        settings = Settings(
+            config.eager_limit,
+            int(config.peer_timeout * SECOND),
+            first_seq,
+            memory_per_user,
+            direct_rings=config.direct_rings,
+        )
         node = handover.restore_node(settings) if handover else Node(name, secrets.randbits(63) | 1, settings)
         node.observe(self)
         self.node = node

@@ -84,6 +84,9 @@ class ClientRings(Source):
         if ring.corrupt:
             self._evict("it sent a corrupt position for its completion ring")
             return
+        if self._mailbox.offence:
+            self._evict(f"it sent {self._mailbox.offence}")
+            return
         if ring.take_sleeper():
             ring_client(self._to_client)
         elif not self.polled_until:

@@ -95,7 +95,7 @@ static void attempt(char *arena, int percent) {
     struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0, -1, -1, -1, -1, &clock_now};
     nf_endpoint *ep = nf_open(&config);
     CHECK(ep && nf_region(ep, 1, region, REGION));
-    struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING};
+    struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING, .size = RING_SIZE};
     for (int64_t handle = 1; handle <= 3; handle++)
         ring_write(&ring, &(struct record){.kind = R_BOUND, .length = 3, .handle = handle},
                    ADDRESSES[handle % 3]);

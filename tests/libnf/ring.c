@@ -21,7 +21,7 @@ static struct record numbered(int64_t number) {
 }
 
 static void *write_all(void *unused) {
-    struct ring ring = {.words = &words, .data = data};
+    struct ring ring = {.words = &words, .data = data, .size = RING_SIZE};
     for (int64_t number = 0; number < RECORDS; number++) {
         struct record record = numbered(number);
         while (!ring_write(&ring, &record, noise + number % 256)) sem_wait(&room);
@@ -36,7 +36,7 @@ int main(void) {
     sem_init(&room, 0, 0);
     pthread_t writer;
     pthread_create(&writer, NULL, write_all, NULL);
-    struct ring ring = {.words = &words, .data = data};
+    struct ring ring = {.words = &words, .data = data, .size = RING_SIZE};
     for (int64_t number = 0; number < RECORDS; number++) {
         while (!ring_ready(&ring))
             if (ring_doze(&ring)) sem_wait(&doorbell);

@@ -4,6 +4,7 @@ from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
 from fabric_core.node.states import DETACHED
+from fabric_core.ring.layout import POOL_REGION
 from fabric_core.snapshot import restore, snapshot
 from fabric_core.wire.handshake import Greeting
 from simulation import invariants
@@ -33,7 +34,13 @@ class Machine:
     def settings(self):
         conditions = self.world.conditions
         limits = conditions.memory_per_user, conditions.sweep_slice
-        return Settings(conditions.eager_limit, conditions.peer_timeout, conditions.first_seq, *limits)
+        return Settings(
+            conditions.eager_limit,
+            conditions.peer_timeout,
+            conditions.first_seq,
+            *limits,
+            conditions.direct_rings,
+        )
 
     def run_short_of_memory(self, time):
         self.world.log("{} is short of memory", self.name)
@@ -101,6 +108,9 @@ class Machine:
     def _resume(self, old, data):
         arenas = [mailbox.arena for mailbox in old.mailboxes.by_life.values()]
         memories = {arena.life: {0: arena.memory, **arena.regions} for arena in arenas}
+        for pool in old.direct.pools.values():
+            for life in pool.members:
+                memories[life][POOL_REGION] = pool.memory
         node = restore(data, self.settings(), memories, self.world.now)
         self.world.on_restore(old, node, data)
         self._run(node)

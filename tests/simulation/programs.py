@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import allocate, borrow, zeroed
-from fabric_core.ring.layout import ASLEEP, COMPLETION_WORDS, HEAD, RECEIPTS, SUBMIT_WORDS, TAIL
+from fabric_core.ring.layout import ASLEEP, COMPLETION_WORDS, DIRECT_SLOT, HEAD, RECEIPTS, SUBMIT_WORDS, TAIL
 from nodefabric import DaemonUnavailable
 from nodefabric._core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
@@ -56,7 +56,11 @@ class Program:
         arena = self.arena = zeroed(conditions.arena_size)
         self.life = node.open(UID, 1, self.name, arena).life
         welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
-        self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock)
+        pool = None
+        if conditions.direct_rings:
+            node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
+            pool = node.direct.pools[UID].memory
+        self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock, pool=pool)
         self.open = True
         self.machine.programs[self.life] = self
         self.machine.daemon.ring(self.life)

@@ -21,6 +21,7 @@ def random_conditions(chance):
         listed=pick((True, False)),
         eager_limit=pick((0, 56, 2000, 16 * KIB, 64 * KIB, 64 * KIB, 200 * KIB)),
         arena_size=pick((1 * MIB, 1 * MIB, 1 * MIB, 4 * MIB)),
+        direct_rings=pick((0, 1, 32, 32)),
         first_seq=pick((0, 2**16 - 5, 2**32 - 5)),
         delay=pick((5, 50, 500)),
         jitter=pick((0, 100, 3000)),

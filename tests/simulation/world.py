@@ -29,6 +29,7 @@ class Conditions:
     eager_limit: int = 64 * KIB
     arena_size: int = 1 * MIB
     first_seq: int = 0
+    direct_rings: int = 0  # that one endpoint reads
     peer_timeout: int = 2 * SECOND
     connect_timeout: int = 8 * SECOND
     delay: int = 50  # of the fastest rail

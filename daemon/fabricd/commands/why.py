@@ -94,7 +94,9 @@ class Why:
 
     async def _examine(self, caller: Caller, mailbox: Mailbox) -> EndpointReport:
         address = f"{self._node.name}/{mailbox.name}"
-        report = EndpointReport(address, mailbox.uid, mailbox.pid, mailbox.posted(), mailbox.unreceived())
+        report = EndpointReport(
+            address, mailbox.uid, mailbox.pid, mailbox.posted(), self._node.unreceived(mailbox)
+        )
         with contextlib.suppress(psutil.Error, ValueError):  # it may have ended, or be hidden from the daemon
             status = psutil.Process(mailbox.pid).status()
             report.stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -29,11 +29,19 @@ CLIENTS: Final[Table] = {
     ),
 }
 MAILBOXES: Final[Table] = {
-    "posted_receives": ("Receives that wait for a message.", lambda all_: sum(m.posted() for m in all_)),
+    "posted_receives": (
+        "Receives that wait for a message.",
+        lambda node: sum(m.posted() for m in node.endpoints()),
+    ),
     "unexpected_messages": (
         "Messages that wait for a receive.",
-        lambda all_: sum(m.unexpected() for m in all_),
+        lambda node: sum(map(node.unexpected, node.endpoints())),
     ),
+}
+DIRECT: Final[Table] = {
+    "direct_rings": ("Rings between two endpoints of this node.", itemgetter("rings")),
+    "direct_messages_total": ("Short messages that they have carried.", itemgetter("messages")),
+    "direct_bytes_total": ("The bytes of those messages.", itemgetter("bytes")),
 }
 RAIL: Final[Table] = {
     "rail_up": ("Whether the rail is open.", lambda rail: rail["state"] == "up"),
@@ -79,7 +87,8 @@ class _Reading(Collector):
         yield from _families(INFO, ["node", "version", "compiled"], [(about, None)])
         yield from _families(NODE, [], [([], status)])
         yield from _families(CLIENTS, [], [([], clients)])
-        yield from _families(MAILBOXES, [], [([], clients.node.endpoints())])
+        yield from _families(MAILBOXES, [], [([], clients.node)])
+        yield from _families(DIRECT, [], [([], status["direct"])])
         yield from _families(RAIL, ["rail", "kind"], (([r["name"], r["kind"]], r) for r in status["rails"]))
         yield from _families(PEER, ["peer"], (([peer["node"]], peer) for peer in status["peers"]))
         links = (

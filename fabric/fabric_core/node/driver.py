@@ -16,6 +16,7 @@ class Settings:
     first_seq: int = 0  # the same on every node; tests start near a power of two
     memory_per_user: int = NEVER
     sweep_slice: int = 1024  # pending sends that one pass clears away after a death
+    direct_rings: int = 32  # that one endpoint reads
 
 
 class Observer:

@@ -60,6 +60,7 @@ class Mailbox:
         self.lookups = 0  # names that it waits for
         self.unread_answers = 0  # since the client last kept up with its completion ring
         self.stalled = False  # its next record waits for the daemon to have memory
+        self.offence = ""  # for which another endpoint has asked for its eviction
         self._recent: Channel | None = None  # the last one sent on
         self._reaper = reaper
 

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Final
 
 from fabric_core.addresses import split_address
@@ -12,6 +13,7 @@ from fabric_core.native.memory import Memory, borrow
 from fabric_core.node.arena import Arena, Doorbells
 from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.credits import CreditPool
+from fabric_core.node.direct import DirectRings, End, Pool
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
@@ -24,9 +26,13 @@ from fabric_core.ring.layout import IDENTITY, MAGIC, RING_SIZE
 from fabric_core.ring.records import (
     BIND,
     CLOSE,
+    CONNECT,
     ECHO,
     FLUSH,
     FREE,
+    GONE,
+    MARK,
+    NUDGE,
     OFFER,
     OFFSET_BITS,
     ONCE,
@@ -42,7 +48,7 @@ from fabric_core.trunk.loopback import Loopback
 from fabric_core.trunk.trunk import Progress, Trunk
 from fabric_core.wire.frames import new_frame
 from fabric_core.wire.handshake import Agreement, Standing, agreed_epoch
-from fabric_core.wire.header import GOODBYE, NOTE
+from fabric_core.wire.header import GOODBYE, MARKS, NOTE, RELEASE
 
 TURN: Final = 256  # records that one client may have served before the next gets its turn
 
@@ -63,6 +69,7 @@ class Node:
         self.peers: dict[str, Peer] = {}
         self.mailboxes = Registry()
         self.accounts: dict[int, Account] = {}  # by uid
+        self.direct = DirectRings(settings.direct_rings)
         self.credit = CreditPool()
         self.doorbells = Doorbells(self.progress)
         self.releases = Releases(self.progress)
@@ -95,6 +102,14 @@ class Node:
         for mailbox in self.mailboxes.by_life.values():
             held[mailbox.uid] += mailbox.burden()
         return held
+
+    def unexpected(self, mailbox: Mailbox) -> int:
+        """Messages that have reached this node, and that no receive has taken."""
+        return mailbox.unexpected() + sum(self.direct.unreceived(mailbox).values())
+
+    def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
+        """Those, and the ones in mid-transfer, by their senders' addresses."""
+        return dict(Counter(mailbox.unreceived()) + Counter(self.direct.unreceived(mailbox)))
 
     def short_of_memory(self) -> bool:
         """Whether new messages are left with their senders."""
@@ -189,6 +204,11 @@ class Node:
             peer.directory.opened(mailbox)
         return mailbox
 
+    def join_pool(self, mailbox: Mailbox, memory: Memory) -> None:
+        """Its client can use direct rings. `memory` is its user's pool, if there is one, or else blank."""
+        pool = self.direct.pools.setdefault(mailbox.uid, Pool(memory, self.accounts[mailbox.uid]))
+        pool.members.add(mailbox.life)
+
     def new_arena(self, uid: int, life: int, memory: Memory, size: int) -> Arena:
         account = self.accounts.setdefault(uid, Account(self.settings.memory_per_user))
         return Arena(life, memory, size, account, self.doorbells)
@@ -209,6 +229,8 @@ class Node:
         mailbox.detach()
         if was_open:
             self._end_life(mailbox, reason)
+        if (pool := self.direct.detached(mailbox, sound)) is not None:
+            memories.append(pool)
         for memory in memories:
             self._observer.freed(memory)
         self._forget_if_unused(mailbox)
@@ -219,6 +241,8 @@ class Node:
         for peer in list(self.peers.values()):
             peer.directory.closed(mailbox, reason)
             self._forget_if_stranger(peer)
+        self._local.trunk.flush()  # so that a writer learns of the end itself before it hears of the ring's
+        self.direct.closed(mailbox)
 
     def _forget_if_unused(self, mailbox: Mailbox) -> None:
         if mailbox.state is DETACHED and not mailbox.channels:
@@ -285,8 +309,30 @@ class Node:
             region = mailbox.arena.drop_region(record.place >> OFFSET_BITS)
             if region is not None:
                 self._observer.freed(region)
+        elif kind in (CONNECT, MARK):
+            self._about_route(mailbox, record)
+        elif kind in (NUDGE, GONE):
+            self.direct.obey(mailbox, record)
         elif kind != ROOM:
             mailbox.obey(record)
+
+    def _about_route(self, mailbox: Mailbox, record: Record) -> None:
+        channel: Channel | None = mailbox.channels.get(record.handle)
+        if channel is None or not channel.open or channel.remote.node != self.name:
+            return
+        if record.kind == MARK:
+            frame = channel.route.frame(RELEASE, channel.remote.life, record.message)
+            frame.flags = MARKS
+            channel.route.send(frame)
+        self._local.trunk.flush()
+        back = (
+            self._local.directory.connect(mailbox.life, channel.remote.life)
+            if record.kind == CONNECT
+            else None
+        )
+        if back is not None and back.open:
+            reader = End(self.mailboxes.by_life[channel.remote.life], back.remote.handle)
+            self.direct.connect(f"{self.name}/{mailbox.name}", End(mailbox, record.handle), reader)
 
     def _bind(self, mailbox: Mailbox, record: Record) -> None:
         try:

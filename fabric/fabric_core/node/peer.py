@@ -10,10 +10,11 @@ from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
+from fabric_core.ring.records import MARK
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import Frame
-from fabric_core.wire.header import BUNDLE, CHUNK, DONE, MESSAGE, NOTE, OFFER, PULL, RELEASE, WITHDRAW
+from fabric_core.wire.header import BUNDLE, CHUNK, DONE, MARKS, MESSAGE, NOTE, OFFER, PULL, RELEASE, WITHDRAW
 
 # For a link that returns at the last moment. Linux may announce its carrier, or repeat ARP, a second later.
 REDIAL_GRACE: Final = 1250 * MILLISECOND
@@ -198,4 +199,9 @@ def _on_channel(channel: Channel, frame: Frame) -> bool:
         return channel.sender.take_done(frame)
     if kind == WITHDRAW:
         return channel.receiver.take_withdraw(frame)
+    if frame.flags & MARKS:
+        writer = channel.sender.outbox.arena.writer()
+        writer.start(MARK, channel.remote.handle, frame.message)
+        writer.put()
+        return True
     return channel.sender.take_release(frame)

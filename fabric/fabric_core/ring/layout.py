@@ -33,3 +33,14 @@ PIECES: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
 
 PROMISED_BYTES: Final = 1 * MIB
 MESSAGE_COST: Final = 256  # about what the daemons keep for a buffered message, beside its payload
+
+# A slot of a pool is a header and a direct ring. These are the words of the header that the daemon reads.
+DIRECT_HEADER: Final = 4 * KIB
+DIRECT_SLOT: Final = DIRECT_HEADER + 32 * KIB
+DIRECT_SENT: Final = 256
+DIRECT_SENT_BYTES: Final = 264
+DIRECT_RECEIVED: Final = 320
+DIRECT_OFFERS: Final = range(512, 1024, 8)
+OFFER_OPEN: Final = 1
+POOL_SIZE: Final = 4096 * DIRECT_SLOT
+POOL_REGION: Final = -1  # its number among an endpoint's memories, in a restart

@@ -30,6 +30,11 @@ SENT: Final = 21  # the daemon has finished with `message`'s buffer
 RECEIVED: Final = 22  # `message` is whole
 # From the client, and back.
 ECHO: Final = 23  # every earlier record has been obeyed
+# About direct rings, which `place` names. SHARED marks what the daemon tells the writer.
+CONNECT: Final = 24  # from a client: lend me one to `handle`. From the daemon: here it is
+MARK: Final = 25  # both ways, in order with the envelopes: the epoch `message` begins
+NUDGE: Final = 26  # from a client: wake the other end
+GONE: Final = 27  # from the daemon: the other end is. From a client: I let go; FAILED if the ring is corrupt
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received

@@ -2,6 +2,7 @@
 
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.channel import Channel
+from fabric_core.node.direct import End, Pool
 from fabric_core.node.flush import Batch
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
@@ -20,6 +21,14 @@ def header_of(frame: Frame) -> bytes:
     header = allocate(HEADER)
     frame.encode(header, 0)
     return header.read(0, HEADER)
+
+
+def _pool(pool: Pool) -> schema.Pool:
+    def saved(end: End) -> tuple[int, int]:
+        return end.mailbox.life if end.mailbox else 0, end.handle
+
+    rings = [(at, r.source, *saved(r.writer), *saved(r.reader), r.reusable) for at, r in pool.rings.items()]
+    return schema.Pool(sorted(pool.members), rings, pool.free, pool.unused)
 
 
 class Capture:
@@ -43,8 +52,16 @@ class Capture:
         node = self._node
         mailboxes = {life: self._mailbox(mailbox) for life, mailbox in self._mailboxes.items()}
         peers = {name: self._peer(peer) for name, peer in node.peers.items()}
+        pools = {uid: _pool(pool) for uid, pool in node.direct.pools.items()}
         return schema.Node(
-            node.name, node.incarnation, node.generation, node.mailboxes.serial, mailboxes, peers
+            node.name,
+            node.incarnation,
+            node.generation,
+            node.mailboxes.serial,
+            mailboxes,
+            peers,
+            pools,
+            node.direct.past,
         )
 
     def _payload(self, memory: Memory, start: int, length: int) -> schema.Payload:

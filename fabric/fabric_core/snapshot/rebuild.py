@@ -7,6 +7,7 @@ from fabric_core.limits import MAX_EAGER_LIMIT
 from fabric_core.native.memory import Memory, allocate, borrow
 from fabric_core.node.channel import Channel
 from fabric_core.node.credits import Grant
+from fabric_core.node.direct import DirectRing, End, Pool
 from fabric_core.node.directory import Lookup
 from fabric_core.node.driver import Settings
 from fabric_core.node.mailbox import Mailbox
@@ -18,7 +19,7 @@ from fabric_core.node.route import Remote, Route
 from fabric_core.node.sending import Outgoing, Segment, Sender
 from fabric_core.node.states import BUFFERING, DELIVERED, DETACHED, OPEN, UNDELIVERED
 from fabric_core.ring.blocks import Block
-from fabric_core.ring.layout import PIECES, REFUNDED_COUNT
+from fabric_core.ring.layout import PIECES, POOL_REGION, REFUNDED_COUNT
 from fabric_core.snapshot import schema
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.sequence import Numbering, Sequencer
@@ -57,7 +58,18 @@ class Rebuild:
             self._trunk(node.peers[name], peer, lanes[name])
         for life in saved.mailboxes:
             self._resume(self._mailboxes[life])
+        node.direct.past = saved.direct_past
+        node.direct.pools = {uid: self._pool(uid, pool) for uid, pool in saved.pools.items()}
         node.progress.wake_by(now)
+
+    def _pool(self, uid: int, saved: schema.Pool) -> Pool:
+        memory = self._memories[saved.members[0]][POOL_REGION]
+        pool = Pool(memory, self.node.accounts[uid], set(saved.members), {}, saved.free, saved.unused)
+        pool.account.used += pool.unused
+        for place, source, writer, to, reader, back, reusable in saved.rings:
+            ends = End(self._mailboxes.get(writer), to), End(self._mailboxes.get(reader), back)
+            pool.rings[place] = DirectRing(place, source, *ends, reusable)
+        return pool
 
     def _payload(self, payload: schema.Payload) -> tuple[Memory, int]:
         if isinstance(payload, bytes):

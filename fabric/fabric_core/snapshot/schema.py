@@ -143,6 +143,14 @@ class Peer(Saved):
     lookups: list[tuple[str, int, int, int, bool]]  # name, local life, serial, deadline, once
 
 
+class Pool(Saved):
+    members: list[int]
+    # Of each: its place and source, each end's life (or 0) and handle, and whether it is reusable.
+    rings: list[tuple[int, str, int, int, int, int, bool]]
+    free: list[int]
+    unused: Count
+
+
 class Node(Saved):
     name: str
     incarnation: int
@@ -150,3 +158,5 @@ class Node(Saved):
     serial: int
     mailboxes: dict[int, Mailbox]  # by life
     peers: dict[str, Peer]
+    pools: dict[int, Pool] = {}  # by uid
+    direct_past: tuple[int, int] = (0, 0)

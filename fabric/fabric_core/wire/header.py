@@ -32,5 +32,6 @@ LOST: Final = 2  # WITHDRAW: the sender died
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
 BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eager.py` packs them
 TIMED: Final = 16  # OFFER: the send has a time limit
+MARKS: Final = 32  # RELEASE, within a node: stands for a MARK record, and releases nothing
 
 NOTHING: Final[Memory] = allocate(0)

@@ -1,0 +1,53 @@
+/* What both ends of a direct ring do: begin, and ask to be woken. The daemon is their doorbell. */
+#include "session.h"
+
+void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags) {
+    outbox_put(s, &(struct record){.kind = kind, .flags = flags, .place = route->place}, NULL);
+}
+
+void direct_watch(struct session *s, struct route *route, bool on) {
+    list_remove(&route->watched);
+    if (on) list_insert(&s->routes, &route->watched);
+    s->dozing = false;
+    s->stirred++;
+}
+
+/* Take the daemon's CONNECT. False without memory. */
+bool direct_connect(struct session *s, struct life *life, const struct record *record) {
+    bool writes = record->flags & F_SHARED;
+    struct route **end = writes ? &life->out : &life->in;
+    if (*end || record->place % DIRECT_HEADER || record->place > s->pool_size - DIRECT_HEADER - DIRECT_RING) {
+        s->broken = "its daemon named a direct ring that cannot be";
+        return true;
+    }
+    struct route *route = *end = calloc(1, sizeof *route);
+    if (!route) return false;
+    struct direct_header *header = route->header = (struct direct_header *)(s->pool + record->place);
+    route->ring = (struct ring){&header->words, (char *)header + DIRECT_HEADER, DIRECT_RING, 0, 0};
+    route->life = life;
+    route->place = record->place;
+    route->word = writes ? &header->answers : &header->words.tail;
+    route->state = writes ? ROUTE_PASSED : ROUTE_CURRENT;
+    list_init(&route->watched);
+    direct_watch(s, route, !writes);
+    if (writes) {
+        route->secret = (int64_t)hash_mix((uint64_t)s->driver->now(s) + (uintptr_t)route) | 1;
+        atomic_store(&header->secret, route->secret);
+        atomic_store(&header->address, (intptr_t)&route->secret);
+        atomic_store(&header->pid, s->pid);
+    }
+    return true;
+}
+
+/* Ask the other end of every ring for a NUDGE. False if work came first. */
+bool direct_doze(struct session *s) {
+    bool quiet = true;
+    for (struct link *link = s->routes.next; link != &s->routes; link = link->next) {
+        struct route *route = container_of(link, struct route, watched);
+        struct ring_words *words = &route->header->words;
+        /* Pairs with the fence in ring_take_sleeper, or the count in direct_fetch. */
+        atomic_store(route == route->life->in ? &words->asleep : &words->wants_room, 1);
+        quiet &= atomic_load(route->word) == route->seen;
+    }
+    return s->dozing = quiet;
+}

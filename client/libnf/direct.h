@@ -1,0 +1,67 @@
+/* Direct rings: one endpoint writes to another on its node, with no daemon on the path.
+ *
+ * The daemon lends each a slot of the pool that one user's endpoints share. Short messages are copied through
+ * the ring. For a long one only the envelope is, and the reader fetches the payload from the writer's own
+ * memory. Whatever does not suit a ring goes through the daemon, so records carry an epoch, which the writer
+ * raises after each such message, and announces behind it with a MARK. */
+#pragma once
+
+#include "nf.h"
+#include "ring.h"
+
+enum {
+    DIRECT_HEADER = 4 << 10,
+    DIRECT_RING = 32 << 10,
+    DIRECT_EAGER = 8 << 10,   /* the longest payload in a record */
+    DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
+    DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
+    DIRECT_OFFERS = 64,
+    DIRECT_AFTER = 16, /* sends to one life, before a ring is asked for */
+};
+
+/* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a
+ * send that is cancelled has never been matched. */
+enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_BITS = 3 };
+
+struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
+    struct ring_words words;
+    _Alignas(64) _Atomic int64_t sent, sent_bytes; /* by the writer */
+    _Alignas(64) _Atomic int64_t received, received_bytes;
+    _Alignas(64) _Atomic int64_t pid, address, secret; /* the writer has `secret` at `address` */
+    _Atomic int64_t readable;                          /* the reader has found it there */
+    _Alignas(64) _Atomic int64_t answers;              /* counts the reader's changes to `offers` */
+    _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
+};
+
+/* One end of a direct ring. */
+struct route {
+    struct ring ring;
+    struct direct_header *header;
+    struct life *life;
+    int64_t place, epoch;
+    /* There is work for us once `word` differs from `seen`. It is in the session's list while there can be.
+     */
+    struct link watched;
+    _Atomic int64_t *word;
+    int64_t seen;
+    int64_t count, bytes; /* that we have sent, or received */
+    int64_t allowance;    /* the writer's: what is left of the window, as last read */
+    int64_t arrived, pid; /* the reader's */
+    int64_t secret;
+    int open; /* offers */
+    enum {
+        ROUTE_CURRENT,
+        ROUTE_PASSED /* by a message through the daemon */,
+        ROUTE_ORPHANED,
+        ROUTE_CORRUPT
+    } state;
+    union {
+        nf_request *sends[DIRECT_OFFERS];
+        struct message *messages[DIRECT_OFFERS];
+    };
+};
+
+static inline bool route_ready(const struct route *route) {
+    /* Pairs with the other side's release of the tail, or of an answer. */
+    return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;
+}

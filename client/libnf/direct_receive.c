@@ -1,0 +1,116 @@
+/* The reader's end of a direct ring. It trusts the writer no more than the daemon trusts a client. */
+#include "session.h"
+
+static void release_if_done(struct session *s, struct route *route) {
+    if (route->state != ROUTE_ORPHANED || route->count != route->arrived || route->open || route_ready(route))
+        return;
+    direct_watch(s, route, false);
+    direct_tell(s, route, R_GONE, 0);
+    route->state = ROUTE_CORRUPT; /* the slot may be another pair's by now, and is never looked at again */
+}
+
+/* The writer has begun an epoch. The first time, see whether the system lets us read its memory. */
+void direct_marked(struct session *s, struct route *route, int64_t epoch) {
+    if (route->state != ROUTE_CURRENT) return;
+    if (!route->epoch) {
+        int64_t found = 0;
+        route->pid = atomic_load(&route->header->pid);
+        bool read = s->driver->read(route->pid, &found, atomic_load(&route->header->address), sizeof found);
+        atomic_store(&route->header->readable, read && found == atomic_load(&route->header->secret));
+    }
+    route->epoch = epoch;
+    route->seen = route->ring.position;
+}
+
+/* The next record, or NULL if there is none of this epoch. After one that makes no sense there never is, and
+ * the daemon evicts the writer. */
+const char *direct_peek(struct session *s, struct route *route, struct record *record) {
+    if (route->state == ROUTE_CORRUPT || !ring_ready(&route->ring)) return NULL;
+    const char *payload = ring_peek(&route->ring, record);
+    bool sound = payload && route->arrived - route->count <= DIRECT_WINDOW / MESSAGE_COST &&
+                 (record->kind == R_SEND
+                      ? record->length <= DIRECT_EAGER
+                      : record->kind == R_OFFER && record->offset < DIRECT_OFFERS &&
+                            record->size <= DIRECT_LONGEST && record->message < NF_NEVER >> OFFER_BITS);
+    if (!sound) {
+        direct_watch(s, route, false);
+        direct_tell(s, route, R_GONE, F_FAILED);
+        route->state = ROUTE_CORRUPT;
+        route->life->garbled = true;
+    }
+    route->seen = sound && record->handle <= route->epoch ? route->ring.position : route->ring.known;
+    return sound && record->handle <= route->epoch ? payload : NULL;
+}
+
+void direct_advance(struct route *route, const struct record *record) {
+    route->arrived += record->kind == R_SEND;
+    route->seen = route->ring.position += footprint(record);
+    /* Pairs with the writer's load in ring_has_room. It never waits for room, so needs no answer. */
+    atomic_store_explicit(&route->header->words.head, route->ring.position, memory_order_release);
+}
+
+void direct_receipt(struct session *s, struct route *route, int64_t size) {
+    if (route->state == ROUTE_CORRUPT) return;
+    hint(&route->header->received_bytes, route->bytes += size);
+    hint(&route->header->received, ++route->count);
+    if (route->state == ROUTE_ORPHANED) release_if_done(s, route);
+}
+
+/* The writer's process is gone, and all that it wrote has been taken from the ring. */
+void direct_orphaned(struct session *s, struct route *route) {
+    for (int slot = 0; slot < DIRECT_OFFERS; slot++)
+        if (route->messages[slot]) receive_drop(s, route->messages[slot]);
+    if (route->state == ROUTE_CURRENT) route->state = ROUTE_ORPHANED;
+    route->seen = atomic_load(route->word);
+    release_if_done(s, route);
+}
+
+/* Offers. */
+
+static int64_t offer_word(const struct message *message, int state) {
+    return message->number << OFFER_BITS | state;
+}
+
+static bool change(const struct message *message, int from, int to) {
+    int64_t expected = offer_word(message, from);
+    struct route *route = message->life->in;
+    return route->state != ROUTE_CORRUPT &&
+           atomic_compare_exchange_strong(&route->header->offers[message->slot], &expected,
+                                          offer_word(message, to));
+}
+
+void direct_offered(struct session *s, struct message *message, const struct record *record) {
+    struct route *route = message->life->in;
+    if (route->messages[record->offset])
+        receive_drop(s, route->messages[record->offset]); /* it was taken back */
+    route->messages[record->offset] = message;
+    route->open++;
+    message->state = MESSAGE_EXPOSED;
+    message->slot = (int)record->offset;
+    message->number = record->message;
+    message->address = record->place;
+}
+
+void direct_forget(struct message *message) {
+    message->life->in->messages[message->slot] = NULL;
+    message->life->in->open--;
+}
+
+/* Whether the offer still stands. If we `take` it, its sender can no longer cancel it. */
+bool direct_stands(const struct message *message, bool take) {
+    return change(message, OFFER_OPEN, take ? OFFER_TAKEN : OFFER_OPEN);
+}
+
+/* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. */
+bool direct_fetch(struct session *s, struct message *message, char *to) {
+    struct route *route = message->life->in;
+    bool read = !to || !message->size || s->driver->read(route->pid, to, message->address, message->size);
+    read &= change(message, OFFER_TAKEN, read ? OFFER_READ : OFFER_FAILED);
+    /* Ordered before the look at the flag, as direct_doze sets that before it looks at the count. */
+    atomic_fetch_add(&route->header->answers, 1);
+    _Atomic int64_t *waits = &route->header->words.wants_room;
+    if (atomic_load(waits) && atomic_exchange(waits, 0)) direct_tell(s, route, R_NUDGE, 0);
+    direct_forget(message);
+    message->state = MESSAGE_WHOLE;
+    return read;
+}
