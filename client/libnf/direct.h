@@ -16,7 +16,6 @@ enum {
     DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
     DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
     DIRECT_OFFERS = 64,
-    DIRECT_AFTER = 16, /* sends to one life, before a ring is asked for */
 };
 
 /* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a

@@ -97,6 +97,7 @@ struct nf_config {
     const int64_t *clock; /* a simulator's, which also stands in for the background thread; or NULL */
     void *pool;           /* for direct rings; or NULL */
     int64_t pool_size;
+    int64_t direct_after; /* sends to one life before a ring is asked for, as the daemon says; or 0 */
 };
 
 struct nf_info {

@@ -23,7 +23,7 @@ static bool fits_a_record(const struct session *s, int64_t size) {
 /* An envelope has gone through the daemon. */
 static inline void passed(struct session *s, struct life *life) {
     if (life->out) life->out->state = ROUTE_PASSED;
-    if (++life->sends == DIRECT_AFTER && s->pool) outbox_tell(s, R_CONNECT, life, 0, 0);
+    if (++life->sends == s->direct_after) outbox_tell(s, R_CONNECT, life, 0, 0);
 }
 
 /* False if the ring is full. */

@@ -14,6 +14,7 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
                           .connect_timeout = config->connect_timeout,
                           .driver = driver,
                           .pid = pid,
+                          .direct_after = config->direct_after,
                           .pool = config->pool,
                           .pool_size = config->pool_size,
                           .due = NF_NEVER,

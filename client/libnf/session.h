@@ -103,7 +103,7 @@ struct session {
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
     /* direct.c */
     char *pool;
-    int64_t pool_size, pid, exposed, stirred;
+    int64_t pool_size, direct_after, pid, exposed, stirred;
     struct link routes;
     bool dozing; /* nothing has stirred since we asked to be woken */
     /* session.c */

@@ -64,7 +64,7 @@ class Attachment:
             self._connection.socket.settimeout(None)
             self.address = f"{welcome['node']}/{welcome['name']}"
             memory = _map(arena)
-            pool = _map(*self._connection.take_fds(1)) if welcome.get("direct") else None
+            pool = _map(*self._connection.take_fds(1)) if "direct_after" in welcome else None
             self.core = Core(
                 memory, welcome, patience, self._connection.path, (*bells, self._notify), pool=pool
             )

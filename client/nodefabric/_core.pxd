@@ -34,7 +34,7 @@ cdef extern from "nf.h" nogil:
         int own, daemon, thread, notify
         const int64_t* clock
         void* pool
-        int64_t pool_size
+        int64_t pool_size, direct_after
     struct nf_info:
         int state
         nf_contact* peer

@@ -238,6 +238,7 @@ cdef class Core:
         config.own, config.daemon, config.thread, config.notify = bells
         config.clock = NULL if clock is None else <int64_t*>clock.base
         config.pool, config.pool_size = NULL if pool is None else pool.base, 0 if pool is None else pool.size
+        config.direct_after = welcome.get("direct_after", 0)
         self.socket, self.node, self.bell = socket, welcome["node"], config.own
         self._memories, self._spelling = (arena, clock, pool), object()
         self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+DIRECT_AFTER: Final = 16  # sends to one endpoint, so that rings go to the pairs that talk often
 BELLS: Final = 3
 REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
@@ -148,7 +149,12 @@ class Clients:
         self.attach(caller, mailbox, bells, memfds)
         welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
         caller.tell(
-            {"ok": welcome | {"spin_us": self.config.spin_us} | ({"direct": True} if pool else {})}, fds
+            {
+                "ok": welcome
+                | {"spin_us": self.config.spin_us}
+                | ({"direct_after": DIRECT_AFTER} if pool else {})
+            },
+            fds,
         )
 
     def _pool(self, uid: int, undo: contextlib.ExitStack) -> tuple[int, Memory]:

@@ -92,7 +92,7 @@ static void write_record(struct ring *ring, int64_t *tickets) {
 static void attempt(char *arena, int percent) {
     struct arena_header *header = memset(arena, 0, sizeof *header);
     header->magic = ARENA_MAGIC;
-    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0, -1, -1, -1, -1, &clock_now};
+    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0, -1, -1, -1, -1, &clock_now, NULL, 0, 0};
     nf_endpoint *ep = nf_open(&config);
     CHECK(ep && nf_region(ep, 1, region, REGION));
     struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING, .size = RING_SIZE};

@@ -60,6 +60,7 @@ class Program:
         if conditions.direct_rings:
             node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
             pool = node.direct.pools[UID].memory
+            welcome["direct_after"] = self.world.random.choice((1, 1, 3))
         self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock, pool=pool)
         self.open = True
         self.machine.programs[self.life] = self

@@ -45,7 +45,7 @@ class Story:
         self.pick = world.random.choice
         world.conditions = random_conditions(world.random)
         world.log("{}", world.conditions)
-        self.cluster = Cluster(world, self.pick((1, 2, 2, 2, 2, 3)))
+        self.cluster = Cluster(world, self.pick((1, 1, 2, 2, 2, 2, 3)))
         self.slots = {}  # the latest program of each address
         self.addresses = []
         self._ends_at = world.now + SHORT_FAULTS_END
