@@ -18,10 +18,15 @@ def run(report: Report) -> None:
                 PEERS[1]: (lambda: pairs.mpi("ucx-sm"), works),
             }
         )
-    for what, work, face in (
-        ("8 B latency", LATENCY, "blocking"),
-        ("8 B message rate", RATE, "blocking"),
-        ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking"),
-        ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc"),
+    for what, work, face, goal in (
+        ("8 B latency, mpi4py", LATENCY, "mpi", {"at_most": 1.25}),
+        ("8 B message rate, mpi4py", RATE, "mpi", {"at_least": 1}),
+        ("1 MiB bandwidth, mpi4py", BANDWIDTH, "mpi", {"at_least": 0.9}),
+        ("8 B latency, SDK", LATENCY, "blocking", {}),
+        ("8 B message rate, SDK", RATE, "blocking", {}),
+        ("1 MiB bandwidth, SDK", BANDWIDTH, "blocking", {}),
+        ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.5}),
     ):
-        report.compare(what, work.unit, times[work][face], {name: times[work][name] for name in PEERS})
+        report.compare(
+            what, work.unit, times[work][face], {name: times[work][name] for name in PEERS}, **goal
+        )

@@ -1,14 +1,16 @@
 /* A daemon that writes records which are nearly right, to a program that does anything, with little memory.
  * The sanitizers judge; and every request must come back, once. Arguments: the first seed, and how many. */
 #include "chance.h"
-#include "nf.h"
-#include "ring.h"
+#include "direct.h"
 
-enum { ARENA = 1 << 20, REGION = 1 << 17, SLOTS = 24 };
+#include <unistd.h>
+
+enum { SLOT = DIRECT_HEADER + DIRECT_RING, ARENA = 1 << 20, REGION = 1 << 17, SLOTS = 24 };
 
 static const char *const ADDRESSES[] = {"a/x", "b/y", "b/z"};
 static const int64_t SIZES[] = {0, 1, 8, 300, 5000, MAX_INLINE, 100000};
 static char region[REGION], noise[MAX_INLINE];
+static _Alignas(64) char pool[2 * SLOT];
 static nf_request *slots[SLOTS];
 static int64_t clock_now, reached[NF_DONE + 1];
 
@@ -65,8 +67,8 @@ static void start(nf_endpoint *ep, intptr_t slot) {
 static void write_record(struct ring *ring, int64_t *tickets) {
     static const uint8_t KINDS[] = {R_SEND,  R_SEND, R_OFFER,    R_OFFER,  R_OFFER, R_WITHDRAW,
                                     R_PART,  R_ROOM, R_BOUND,    R_ABSENT, R_ENDED, R_FILL,
-                                    R_DRAIN, R_SENT, R_RECEIVED, R_ECHO};
-    struct record record = {.kind = (uint8_t)wild(KINDS[below(16)]),
+                                    R_DRAIN, R_SENT, R_RECEIVED, R_MARK,   R_GONE,  R_ECHO};
+    struct record record = {.kind = (uint8_t)wild(KINDS[below(18)]),
                             .flags = below(2) ? 0 : (uint8_t)below(256),
                             .handle = wild(1 + below(3)),
                             .tag = wild(below(2)),
@@ -89,16 +91,48 @@ static void write_record(struct ring *ring, int64_t *tickets) {
     if (!below(2000)) ring->words->tail = wild(ring->position + below(100) - 50);
 }
 
+/* As the other end of a direct ring in each direction. Its offers name bytes of this process. */
+static void write_direct(struct ring *ring, struct direct_header *out) {
+    struct direct_header *in = (struct direct_header *)ring->words;
+    struct record record = {.kind = (uint8_t)wild(1 + below(2)),
+                            .handle = wild(below(2)),
+                            .tag = below(2),
+                            .message = wild(1 + below(50)),
+                            .size = wild(SIZES[below(6)]),
+                            .offset = wild(below(4)),
+                            .place = wild((intptr_t)noise)};
+    record.length = record.kind == R_SEND ? (uint32_t)SIZES[below(200) ? below(5) : 5] / 4 : 0;
+    in->offers[record.offset & 3] =
+        (int64_t)((uint64_t)record.message << OFFER_BITS) | (below(5) ? OFFER_OPEN : below(8));
+    in->pid = getpid();
+    ring_write(ring, &record, noise);
+    if (!below(300)) ring->data[(ring->position - 1 - below(64)) & (DIRECT_RING - 1)] = (char)below(256);
+    if (!below(300)) ring->words->tail = wild(ring->position + below(100) - 50);
+    out->readable = 1;
+    out->offers[below(4)] ^= below(8);
+    out->answers++;
+    out->words.head = wild(out->words.tail);
+    out->received = wild(out->sent);
+}
+
 static void attempt(char *arena, int percent) {
     struct arena_header *header = memset(arena, 0, sizeof *header);
     header->magic = ARENA_MAGIC;
-    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0, -1, -1, -1, -1, &clock_now, NULL, 0, 0};
+    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0,           -1, -1,
+                               -1,    -1,    &clock_now,      pool, sizeof pool, 1};
     nf_endpoint *ep = nf_open(&config);
     CHECK(ep && nf_region(ep, 1, region, REGION));
     struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING, .size = RING_SIZE};
     for (int64_t handle = 1; handle <= 3; handle++)
         ring_write(&ring, &(struct record){.kind = R_BOUND, .length = 3, .handle = handle},
                    ADDRESSES[handle % 3]);
+    struct ring direct = {
+        .words = memset(pool, 0, DIRECT_HEADER), .data = pool + DIRECT_HEADER, .size = DIRECT_RING};
+    struct direct_header *out = memset(pool + SLOT, 0, DIRECT_HEADER);
+    ring_write(&ring, &(struct record){.kind = R_CONNECT, .handle = 1}, NULL);
+    ring_write(&ring, &(struct record){.kind = R_CONNECT, .flags = F_SHARED, .handle = 1, .place = SLOT},
+               NULL);
+    ring_write(&ring, &(struct record){.kind = R_MARK, .handle = 1, .message = 1}, NULL);
     failing_percent = percent;
     bool reads = below(2);
     for (int64_t step = 0, tickets = 0; step < 300; step++) {
@@ -112,6 +146,7 @@ static void attempt(char *arena, int percent) {
             nf_cancel(ep, slots[slot], below(2));
         else
             reached[nf_inspect(ep, slots[slot]).state]++;
+        if (!below(4)) write_direct(&direct, out);
         if (reads) header->submissions.head = wild(header->submissions.tail);
         if (!below(20)) header->refunded_bytes = wild(header->refunded_bytes);
         if (below(2)) nf_poll(ep);

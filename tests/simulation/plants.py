@@ -100,6 +100,20 @@ PLANTS = {
         "bool revocable = false;",
         "taken_back",
     ),
+    "ring-overtakes-daemon": Plant(
+        "a direct ring is used again with no mark behind the daemon's last message",
+        "send.c",
+        "if (life->out) life->out->state = ROUTE_PASSED;",
+        "",
+        "routes",
+    ),
+    "daemon-overtakes-ring": Plant(
+        "a message through the daemon is taken before those in its sender's direct ring",
+        "session.c",
+        "if (life && life->in && !read_direct(s, step, life->in)) break;",
+        "",
+        "routes",
+    ),
     "put-back-last": Plant(
         "the message of an interrupted receive goes to the end of the queue",
         "receive.c",

@@ -72,6 +72,11 @@ def test_a_send_that_is_taken_back_leaves_no_bytes_and_reorders_nothing():
         scenes.taken_back(seed)
 
 
+def test_order_holds_as_pairs_change_between_direct_rings_and_the_daemon():
+    for seed in range(60):
+        scenes.routes(seed)
+
+
 def test_a_call_reaches_the_new_life_though_the_old_one_s_end_lies_unread():
     for seed in range(30):
         scenes.new_life(seed)

@@ -1,0 +1,206 @@
+"""Two endpoints on one node talk with no daemon on the path, and every promise still holds."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+import nodefabric
+from harness.ctl import fabricctl
+from harness.daemons import until
+from harness.programs import Program
+
+KIB = 1 << 10
+ECHO = """
+    ep = nodefabric.sync.open("echo")
+    for _ in range(40):
+        ep.send("main", ep.recv().data)
+"""
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.start("a")[0]
+
+
+@pytest.fixture
+def opened(node):
+    with contextlib.ExitStack() as stack:
+        yield lambda name=None: stack.enter_context(nodefabric.sync.open(name, socket=node.socket))
+
+
+def acquaint(one, other):
+    for _ in range(40):
+        one.send(other.address, b"")
+        other.recv()
+        other.send(one.address, b"")
+        one.recv()
+
+
+def acquaint_with_echo(ep):
+    for _ in range(40):
+        ep.send("echo", b"")
+        ep.recv()
+
+
+@contextlib.contextmanager
+def stopped(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        until(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text())
+        yield
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+
+
+def pools_of(pid):
+    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "nodefabric-pool" in line]
+
+
+def test_messages_flow_while_the_daemon_is_stopped(node, opened):
+    one, other = opened(), opened()
+    acquaint(one, other)
+    large = random.randbytes(900 * KIB)
+    with stopped(node):
+        for tag in range(2000):
+            one.send(other.address, b"x" * (tag % 100), tag)
+            assert other.recv(timeout=30).tag == tag
+        sending = one.isend(other.address, large)
+        assert other.recv(timeout=30).data == large
+        sending.wait(30)
+    assert node.status()["direct"]["rings"] == 2 and node.status()["direct"]["messages"] > 2000
+
+
+def test_order_holds_across_changes_of_route_and_a_restart(node, opened):
+    one, other = opened(), opened()
+    sizes = random.Random(0).choices([0, 8, 8, 8, 8 * KIB, 8 * KIB + 1, 70 * KIB], k=3000)
+
+    def send_all():
+        for tag, size in enumerate(sizes):
+            one.send(other.address, bytes([tag % 256]) * size, tag)
+
+    sender = threading.Thread(target=send_all)
+    sender.start()
+    for tag, size in enumerate(sizes):
+        if tag == 1000:
+            assert fabricctl("restart", "--socket", node.socket).returncode == 0
+        if tag % 3 == 0:
+            assert other.probe().tag == tag
+        message = other.recv(one.address if tag % 2 else None)
+        assert (message.tag, message.data) == (tag, bytes([tag % 256]) * size)
+    sender.join()
+    assert node.status()["direct"]["messages"] > 100
+
+
+def test_a_cancelled_send_is_never_seen_and_a_matched_one_cannot_be_cancelled(opened):
+    one, other = opened(), opened()
+    acquaint(one, other)
+    for _ in range(200):
+        sending = one.isend(other.address, bytes(100 * KIB))
+        assert other.probe().size == 100 * KIB and sending.cancel()
+        assert other.probe(wait=False) is None
+    sending = one.isend(other.address, bytes(100 * KIB))
+    other.recv()
+    assert not sending.cancel() and sending.wait() is None
+
+
+def test_status_and_why_see_what_lies_in_a_ring(node, opened):
+    one, other = opened("one"), opened("other")
+    acquaint(one, other)
+    for _ in range(5):
+        one.send("other", b"", 7)
+    sending = one.isend("other", bytes(100 * KIB), 7)
+    assert node.endpoint("other")["unexpected"] == 6
+    waiting = threading.Thread(target=other.recv, args=["one", 8])
+    waiting.start()
+    until(
+        lambda: (
+            "only the tag differs" in fabricctl("why", "--socket", node.socket, "--interval", "0.1").stdout
+        )
+    )
+    assert sending.cancel()
+    one.send("other", b"", 8)
+    waiting.join()
+
+
+def test_returned_sends_of_a_killed_sender_arrive_and_its_others_do_not(node, opened):
+    ep = opened("main")
+    code = """
+    for tag in range(10):
+        ep.send("main", b"kept", tag)
+    unfinished = ep.isend("main", bytes(1 << 20))
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with Program(node, ECHO + code):
+        acquaint_with_echo(ep)
+        ep.lost("echo")
+    ep.flush()
+    assert [ep.recv().tag for _ in range(10)] == list(range(10))
+    with pytest.raises(nodefabric.PeerLost):
+        ep.recv("echo")
+    assert ep.probe(wait=False) is None
+    until(lambda: ep.flush() or node.status()["direct"]["rings"] == 0)
+
+
+def test_a_sender_learns_of_a_killed_receiver_and_of_what_it_left_in_the_ring(node, opened):
+    ep = opened("main")
+    with Program(node, ECHO + "    hang()") as echo:
+        acquaint_with_echo(ep)
+        ep.send("echo", b"unread")
+        sending = ep.isend("echo", bytes(100 * KIB))
+        echo.kill()
+        with pytest.raises(nodefabric.PeerLost):
+            sending.wait()
+    with pytest.raises(nodefabric.PeerLost, match="were discarded"):
+        ep.flush()
+
+
+def test_a_posted_receive_takes_a_large_message_while_its_program_computes(node, opened):
+    ep = opened("main")
+    with Program(node, ECHO + "    posted = ep.irecv()\n    say('posted')\n    hang()") as echo:
+        acquaint_with_echo(ep)
+        assert echo.says() == "posted"
+        ep.send("echo", bytes(500 * KIB), timeout=60)
+
+
+async def test_a_sleeping_task_is_woken(node):
+    async with nodefabric.open(socket=node.socket) as one, nodefabric.open(socket=node.socket) as other:
+        for tag in range(100):
+            waiting = asyncio.create_task(other.recv())
+            await asyncio.sleep(0)
+            await one.send(other.address, bytes(100 * KIB * (tag % 2)), tag)
+            assert (await waiting).tag == tag
+    assert node.status()["direct"]["messages"] > 30
+
+
+def test_a_corrupt_ring_ends_its_writer_and_nobody_else(node, opened):
+    ep, bystander = opened("main"), opened()
+    with Program(node, ECHO + "    say('ready')\n    hang()") as echo:
+        acquaint_with_echo(ep)
+        assert echo.says() == "ready"
+        acquaint(ep, bystander)
+        start = int(pools_of(os.getpid())[0].partition("-")[0], 16)
+        ctypes.c_int64.from_address(start + 36 * KIB).value += (
+            1 << 30
+        )  # the tail of the second ring: the echo's
+        with pytest.raises(nodefabric.PeerLost, match='a corrupt record to "main"'):
+            ep.recv("echo", timeout=60)
+        acquaint(ep, bystander)
+
+
+def test_past_the_cap_pairs_use_the_daemon_and_nothing_is_left_behind(cluster):
+    (node,) = cluster.start("a", direct_rings=2)
+    with contextlib.ExitStack() as stack:
+        hub, *others = (stack.enter_context(nodefabric.sync.open(socket=node.socket)) for _ in range(6))
+        for other in others:
+            acquaint(hub, other)
+        assert node.status()["direct"]["rings"] == 2 + len(others)
+        assert len(pools_of(node.pid)) == 1
+    until(lambda: not pools_of(node.pid))
+    assert node.status()["direct"]["rings"] == 0
