@@ -3,6 +3,7 @@
 from benchmarks.kit import pairs
 from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
+from benchmarks.mpi_pair import on_fabric
 
 PEERS = ("Open MPI", "Open MPI on UCX")
 
@@ -14,6 +15,7 @@ def run(report: Report) -> None:
             {
                 "blocking": (lambda: pairs.fabric(a, a), works),
                 PEERS[0]: (lambda: pairs.mpi("default"), works),
+                "mpi": (lambda: on_fabric([a, a]), works),
                 "alloc": (lambda: pairs.fabric(a, a, "alloc"), [BANDWIDTH]),
                 PEERS[1]: (lambda: pairs.mpi("ucx-sm"), works),
             }

@@ -24,13 +24,17 @@ enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_BITS
 
 struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     struct ring_words words;
-    _Alignas(64) _Atomic int64_t sent, sent_bytes; /* by the writer */
-    _Alignas(64) _Atomic int64_t received, received_bytes;
-    _Alignas(64) _Atomic int64_t pid, address, secret; /* the writer has `secret` at `address` */
-    _Atomic int64_t readable;                          /* the reader has found it there */
-    _Alignas(64) _Atomic int64_t answers;              /* counts the reader's changes to `offers` */
+    _Alignas(64) _Atomic int64_t sent; /* by the writer */
+    _Atomic int64_t sent_bytes;
+    _Alignas(64) _Atomic int64_t received; /* by the reader */
+    _Atomic int64_t received_bytes;
+    _Alignas(64) _Atomic int64_t readable; /* the reader has found `secret` at `address` in the writer */
+    _Atomic int64_t pid, address, secret;
+    _Alignas(64) _Atomic int64_t answers; /* counts the reader's changes to `offers` */
     _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
 };
+
+_Static_assert(offsetof(struct direct_header, offers) == 512, "the daemon reads these words too");
 
 /* One end of a direct ring. */
 struct route {

@@ -186,9 +186,7 @@ def test_a_corrupt_ring_ends_its_writer_and_nobody_else(node, opened):
         assert echo.says() == "ready"
         acquaint(ep, bystander)
         start = int(pools_of(os.getpid())[0].partition("-")[0], 16)
-        ctypes.c_int64.from_address(start + 36 * KIB).value += (
-            1 << 30
-        )  # the tail of the second ring: the echo's
+        ctypes.c_int64.from_address(start + 36 * KIB).value += 1 << 30  # the tail of the echo's ring
         with pytest.raises(nodefabric.PeerLost, match='a corrupt record to "main"'):
             ep.recv("echo", timeout=60)
         acquaint(ep, bystander)

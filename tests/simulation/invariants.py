@@ -90,6 +90,7 @@ def check_empty(daemon):
         credit=CREDIT_POOL - node.credit.left,
         memory=sum(node.footprints().values()),
     )
+    _none_left(daemon.name, pools=daemon.node.direct.pools)
     for peer in node.peers.values():
         directory = peer.directory
         _none_left(

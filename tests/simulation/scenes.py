@@ -194,16 +194,16 @@ def taken_back(seed, trace=None):
 
 
 def routes(seed, trace=None):
-    """Local senders change between direct rings and the daemon, beside a remote one, and one of them is killed."""
+    """Local senders change between direct rings and the daemon, beside a remote one. One is killed."""
     world = World(seed, Conditions(eager_limit=20 * KIB, direct_rings=32, sloth=300), trace)
     cluster, receiver, remote = _acquainted(world)
     senders = [remote, *(cluster.open(receiver.machine, name) for name in ("near", "doomed"))]
     pick = world.random.choice
     for _ in range(120):
         sender = pick(senders)
-        if send := sender.do(sender.send, receiver.address, pick((8, 8, 8, 7 * KIB, 10 * KIB, 50 * KIB))):
-            if world.chance(0.1):
-                world.after(world.up_to(500), sender.do, sender.run, sender.time_out(send))
+        send = sender.do(sender.send, receiver.address, pick((8, 8, 8, 7 * KIB, 10 * KIB, 50 * KIB)))
+        if send and world.chance(0.1):
+            world.after(world.up_to(500), sender.do, sender.run, sender.time_out(send))
         if world.chance(0.8):
             receiver.do(receiver.receive, None, 0, 0, pick((None, 60 * KIB)))
         if world.chance(0.02):
