@@ -399,9 +399,13 @@ void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon) {
     leave(ep);
 }
 
-bool nf_put_back(nf_endpoint *ep, nf_request *receive) {
+bool nf_put_back(nf_endpoint *ep, nf_request *request) {
     struct session *s = enter(ep);
-    bool kept = s->state != SESSION_OPEN || receive_put_back(s, receive);
+    bool kept = true;
+    if (request->kind == NF_RECEIVE)
+        kept = s->state != SESSION_OPEN || receive_put_back(s, request);
+    else if (list_empty(&peer_of(request)->discard))
+        list_insert(&s->discards, &peer_of(request)->discard);
     receive_release(s);
     leave(ep);
     return kept;

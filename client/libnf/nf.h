@@ -141,8 +141,9 @@ bool nf_start(nf_endpoint *ep, nf_request *request);
  * matched one lets go of its buffer too, and is done soon: its message is queued again, or arrives whole or
  * not at all. */
 void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon);
-/* Queue the message of a reaped receive again, since nobody will see it. False without memory. */
-bool nf_put_back(nf_endpoint *ep, nf_request *receive);
+/* Nobody will see this reaped request: queue a receive's message again, or the news of an NF_DISCARDED. False
+ * without memory. */
+bool nf_put_back(nf_endpoint *ep, nf_request *request);
 /* The requests that are done, oldest first. `count` is set to how many there have ever been. */
 nf_request *nf_reap(nf_endpoint *ep, int64_t *count);
 

@@ -107,7 +107,7 @@ static void deliver_in_order(struct session *s, struct message *message) {
     while (next->prev != &s->held &&
            container_of(next->prev, nf_request, waiting)->envelope.order > receive->envelope.order)
         next = next->prev;
-    receive->progress = s->driver->now(s) + LONGEST_HOLD;
+    if (!message->held_until) message->held_until = s->driver->now(s) + LONGEST_HOLD;
     request_move(s, receive, NF_HELD, next);
 }
 
@@ -126,8 +126,8 @@ static void commit_before(struct session *s, const nf_request *later) {
 void receive_release(struct session *s) {
     for (nf_request *receive; (receive = first_waiting(&s->held));) {
         if (overtakes(s, receive, &receive->message->envelope)) {
-            if (s->driver->now(s) < receive->progress) {
-                s->due = min(s->due, receive->progress);
+            if (s->driver->now(s) < receive->message->held_until) {
+                s->due = min(s->due, receive->message->held_until);
                 return;
             }
             commit_before(s, receive);
@@ -350,8 +350,11 @@ static struct message *unpair(nf_request *receive) {
     return message;
 }
 
-/* A tentative receive has lost its message. Match it, and those after it, as if that had never come. */
-static void match_again(struct session *s, nf_request *first) {
+/* Tentative receives have lost their messages. Match them, and those after them, as if these had never come.
+ */
+void receive_match_again(struct session *s) {
+    nf_request *first = s->orphan;
+    s->orphan = NULL;
     struct link again;
     list_init(&again);
     int64_t latest = 0;
@@ -409,7 +412,7 @@ void receive_withdrawn(struct session *s, const struct record *record) {
     } else if (can_match_again(s, message, record->flags & F_TOUCHED)) {
         request_move(s, receive, NF_TENTATIVE, NULL);
         consume(s, message);
-        match_again(s, receive);
+        if (!s->orphan || receive->envelope.order < s->orphan->envelope.order) s->orphan = receive;
     } else {
         conclude(s, message, NF_LOST, "it took the message back in mid-transfer");
     }

@@ -213,7 +213,8 @@ void send_cancel(struct session *s, nf_request *send, bool abandon) {
         request_move(s, send, NF_CANCELLING, NULL);
         return;
     }
-    bool goes_on = send->state == NF_MOVING && !(send->flags & (NF_TIMED | NF_ABORT)) && detach(s, send);
+    bool goes_on =
+        send->state == NF_MOVING && !(send->flags & (NF_TIMED | NF_ABORT | DETACHED)) && detach(s, send);
     if (!goes_on) outbox_tell(s, R_WITHDRAW, send->life, send->id.key, 0);
     request_finish(s, send, NF_CANCELLED, NULL);
 }

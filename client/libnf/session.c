@@ -55,6 +55,7 @@ static void resume(struct session *s) {
     if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
     nf_request *request;
     while ((request = first_waiting(&s->gated)) && !request->progress) {
+        if (request->kind == NF_FLUSH && s->stray_flush) break; /* retries must not pile up in the daemon */
         if (request->kind == NF_CLOSE && s->state == SESSION_CLOSING) {
             outbox_tell(s, R_CLOSE, NULL, 0, 0);
             s->state = SESSION_CLOSED;
@@ -67,6 +68,7 @@ static void resume(struct session *s) {
 }
 
 static void cancel(struct session *s, nf_request *request, bool abandon) {
+    if (request->kind == NF_FLUSH && request->id.key > s->stray_flush) s->stray_flush = request->id.key;
     if (request->kind == NF_SEND && request->state >= NF_ANNOUNCED)
         send_cancel(s, request, abandon);
     else if (!request->message)
@@ -88,7 +90,8 @@ static void begin_close(struct session *s, bool abort) {
         nf_request *request = container_of(link, nf_request, pending);
         next = link->next;
         request->flags |= abort ? NF_ABORT : 0;
-        if (request->kind < NF_SYNC && (abort || request->kind != NF_SEND)) cancel(s, request, true);
+        bool awaited = request->kind == NF_SEND && !abort && !(request->flags & DETACHED);
+        if (request->kind < NF_SYNC && !awaited) cancel(s, request, true);
     }
 }
 
@@ -228,6 +231,7 @@ static bool take(struct session *s, const struct record *record, const char *pay
         direct_orphaned(s, life->in);
     if (life && record->kind == R_GONE && record->flags & F_SHARED && life->out)
         direct_disconnect(s, life, NF_LOST, "it was closed, or its process ended");
+    if (record->kind == R_ECHO && record->message == s->stray_flush) s->stray_flush = 0;
     if (request) echoed(s, request);
     return true;
 }
@@ -289,6 +293,7 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
         release(s);
     }
     receipt(s, life, via, record.length);
+    s->latest_taker = ++s->serial;
     return 1;
 }
 
@@ -334,6 +339,10 @@ static void read_daemon(struct session *s, struct step *step) {
             s->broken = "its daemon wrote a corrupt record";
             break;
         }
+        if (record.kind == R_WITHDRAW) /* a run of these is dealt with at once */
+            life = NULL;
+        else if (s->orphan)
+            receive_match_again(s);
         /* What a life has in its direct ring, it wrote before this. */
         if (life && life->in && !read_direct(s, step, life->in)) break;
         if (!arrival) {
@@ -347,6 +356,7 @@ static void read_daemon(struct session *s, struct step *step) {
         }
         s->inbound.position += footprint(&record);
     }
+    if (s->orphan) receive_match_again(s);
     if (s->inbound.position != start) release(s);
 }
 

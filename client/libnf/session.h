@@ -44,6 +44,7 @@ struct message {
     enum { PAID, OWED_TO_DAEMON, OWED_TO_RING } receipt; /* for one that came with its payload */
     int slot;                                            /* these three are of an exposed one */
     int64_t number, address;
+    int64_t held_until; /* its own, so that receives which time out sooner do not start it anew */
     struct life *life;
     struct keyed ticket; /* the daemon's name for it, until it is whole */
     struct link claimed;
@@ -100,6 +101,7 @@ struct session {
     struct link held, claimed;
     struct table tickets;
     struct message *spare;
+    nf_request *orphan; /* the earliest receive that has lost its message in this run of WITHDRAWs */
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
     /* direct.c */
     char *pool;
@@ -109,6 +111,7 @@ struct session {
     /* session.c */
     struct ring inbound;
     nf_request *starting;
+    int64_t stray_flush; /* one that was given up, and that the daemon has yet to answer */
     bool behind;
 };
 
@@ -188,6 +191,7 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
 bool receive_fetch(struct session *s, const struct record *record, const char *payload);
 bool receive_whole(struct session *s, int64_t ticket);
 void receive_withdrawn(struct session *s, const struct record *record);
+void receive_match_again(struct session *s);
 void receive_release(struct session *s);
 void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);

@@ -650,7 +650,9 @@ cdef class Core:
 
     cdef int _put_back(self, Request request) except -1:
         cdef Memory lent
-        if request.c.kind == NF_RECEIVE and request.c.status == NF_OK and not request.cancelled:
+        if request.c.kind == NF_FLUSH and request.c.status == NF_DISCARDED and not request.cancelled:
+            request.cancelled = nf_put_back(self._own(), &request.c)
+        elif request.c.kind == NF_RECEIVE and request.c.status == NF_OK and not request.cancelled:
             if request.buffer is not None:
                 lent = request._memory or borrow(request.buffer, False)
                 request.c.buffer = lent.base

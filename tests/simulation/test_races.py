@@ -136,6 +136,62 @@ def test_flush_leaves_the_news_of_a_later_loss_for_a_later_flush(cluster, pair):
     assert earlier.succeeded()
 
 
+def test_receives_with_short_time_outs_get_a_message_that_is_held_behind_a_stopped_sender(cluster, pair):
+    sender, receiver = pair
+    stalled = cluster.open(sender.machine, "stalled")
+    stalled.do(stalled.send, receiver.address, 300 * KIB)
+    cluster.settle()
+    stalled.stop()
+    receiver.do(receiver.receive)
+    send = sender.do(sender.send, receiver.address, 7)
+    for _ in range(5):
+        receive = receiver.do(receiver.receive, sender.address)
+        cluster.world.run_for(30 * MILLISECOND)
+        receiver.do(receiver.run, receiver.time_out(receive))
+    assert send.taker is not None
+    cluster.finish()
+
+
+def test_close_does_not_wait_for_a_send_that_was_interrupted_in_mid_transfer(cluster, pair):
+    sender, receiver = pair
+    send = sender.do(sender.send, receiver.address, 2000 * KIB, 0, 0, False, False, False)
+    cluster.settle()
+    receiver.do(receiver.receive)
+    receiver.stop()
+    cluster.settle()
+    assert send.request.inspect()["matched"]
+    sender.do(sender.run, sender.time_out(send))
+    sender.do(sender.run, sender.close())
+    cluster.world.run_for(10 * MILLISECOND)
+    assert sender.gone
+    cluster.finish()
+
+
+def test_flushes_that_time_out_leave_one_in_the_daemon(cluster, pair):
+    sender, receiver = pair
+    sender.do(sender.send, receiver.address, 300 * KIB)
+    for _ in range(10):
+        sender.do(sender.run, sender.time_out(sender.do(sender.begin, FLUSH)))
+        cluster.settle()
+    assert len(sender.mailbox().outbox.flushes.closed) == 1
+    last = sender.do(sender.begin, FLUSH)
+    cluster.finish()
+    assert last.succeeded()
+
+
+def test_flush_whose_result_is_never_seen_leaves_its_news_for_the_next(cluster, pair):
+    sender, receiver = pair
+    sender.do(sender.send, receiver.address, 1)
+    cluster.settle()
+    receiver.kill()
+    cluster.world.run_for(MILLISECOND)
+    unseen = sender.do(sender.core.begin, FLUSH)
+    cluster.settle()
+    assert unseen.finished
+    sender.core.retract(unseen)
+    cluster.finish()
+
+
 def test_look_up_that_crosses_a_short_life_is_forgotten(cluster, pair):
     sender, receiver = pair
     brief = cluster.open(receiver.machine, "brief")
