@@ -148,15 +148,18 @@ class Endpoint(BaseEndpoint):
 
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
         """Start a `send`."""
-        return Request(self, self._send(to, data, tag, False))
+        request: Request = self._started(Request.__new__(Request), self._send(to, data, tag, False))
+        return request
 
     def irecv(self, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv`."""
-        return Request(self, self._receive(source, tag))
+        request: Request = self._started(Request.__new__(Request), self._receive(source, tag))
+        return request
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        return Request(self, self._receive_into(buffer, source, tag))
+        request: Request = self._started(Request.__new__(Request), self._receive_into(buffer, source, tag))
+        return request
 
     def _results(self, operations: list[Operation]) -> list[Any]:
         return [operation.result(TaskCancelled) for operation in operations]

@@ -94,15 +94,18 @@ class Endpoint(BaseEndpoint):
 
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
         """Start a `send`."""
-        return Request(self, self._send(to, data, tag, False))
+        request: Request = self._started(Request.__new__(Request), self._send(to, data, tag, False))
+        return request
 
     def irecv(self, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv`."""
-        return Request(self, self._receive(source, tag))
+        request: Request = self._started(Request.__new__(Request), self._receive(source, tag))
+        return request
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        return Request(self, self._receive_into(buffer, source, tag))
+        request: Request = self._started(Request.__new__(Request), self._receive_into(buffer, source, tag))
+        return request
 
     def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
         """Every result in order, or the first error once all have settled. A time-out leaves them posted."""

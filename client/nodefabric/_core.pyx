@@ -379,14 +379,26 @@ cdef class Core:
     # Starting.
 
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=0, bint synchronous=False, bint timed=False):
-        cdef Memory memory = None if PyBytes_CheckExact(data) else borrow(data, False)
-        cdef char* base = PyBytes_AS_STRING(data) if memory is None else memory.base
-        cdef int64_t size = PyBytes_GET_SIZE(data) if memory is None else memory.size
+        cdef Memory memory = None
+        cdef char* base
+        cdef int64_t size
+        if PyBytes_CheckExact(data):
+            base, size = PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data)
+        elif PyByteArray_CheckExact(data):
+            base, size = PyByteArray_AS_STRING(data), PyByteArray_GET_SIZE(data)
+        else:
+            memory = borrow(data, False)
+            base, size = memory.base, memory.size
         if to is None or tag | context < 0 or (size >> 32 and size > MAX_MESSAGE):
             raise ValueError(f"cannot send {size} bytes with tag {tag} in context {context}")
-        if not synchronous and nf_inject(self._own(), to.c, context, tag, base, size):
+        cdef int sent = 0 if synchronous else nf_inject(self._own(), to.c, context, tag, base, size)
+        if sent > 1:
             self._collect()
+        if sent:
             return self.sent
+        if PyByteArray_CheckExact(data):  # it must now be locked
+            memory = borrow(data, False)
+            base, size = memory.base, memory.size
         cdef Request request = self._new(NF_SEND, to, tag, context)
         request.buffer, request._memory = data, memory
         request.c.buffer, request.c.capacity = base, size

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from operator import index
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from nodefabric._attachment import Attachment
 from nodefabric._core import Contact, Core, Request, check_tag
@@ -17,9 +17,8 @@ Address = str | int  # in a job, also a rank
 class BaseRequest:
     """A started operation. It holds its buffer, and completes even if it is dropped."""
 
-    def __init__(self, endpoint: BaseEndpoint, request: Request) -> None:
-        self._endpoint = endpoint
-        self._request = request
+    _endpoint: BaseEndpoint
+    _request: Request
 
     def done(self) -> bool:
         """Whether it has completed, failed or been cancelled."""
@@ -72,6 +71,11 @@ class BaseEndpoint:
         if buffer is None:
             raise TypeError("a writable buffer is required, not None")
         return self._core.receive(self._source(source), self._filter(tag), 0, buffer)
+
+    def _started(self, handle: BaseRequest, request: Request) -> Any:
+        handle._endpoint = self
+        handle._request = request
+        return handle
 
     def _requests(self, handles: Iterable[BaseRequest]) -> list[Request]:
         requests: list[Request] = []

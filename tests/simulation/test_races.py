@@ -173,7 +173,7 @@ def test_flushes_that_time_out_leave_one_in_the_daemon(cluster, pair):
     for _ in range(10):
         sender.do(sender.run, sender.time_out(sender.do(sender.begin, FLUSH)))
         cluster.settle()
-    assert len(sender.mailbox().outbox.flushes.closed) == 1
+    assert len(sender.mailbox().outbox.flushes.batches) == 2
     last = sender.do(sender.begin, FLUSH)
     cluster.finish()
     assert last.succeeded()

@@ -94,11 +94,11 @@ def test_snapshot_holds_every_attribute_of_a_node():
         compare(old, new, seen)
         kinds.update(type(thing).__name__ for thing, _ in seen.values())
 
-    for seed in range(60):
+    for seed in range(120):
         story = Story(seed)
         story.world.on_restore = check
         story.play(faults=[story.restart, story.restart, story.kill])
-    assert kinds >= {"Batch", "Frame", "Incoming", "Lookup", "Outgoing", "Segment", "Stride"}
+    assert kinds >= {"Batch", "Frame", "Incoming", "Lookup", "Outgoing", "Segment", "Stride", "DirectRing"}
 
 
 def test_records_that_found_the_ring_full_survive_a_restart():
