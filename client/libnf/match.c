@@ -4,17 +4,19 @@ enum { SHORT = 8 }; /* a queue this short is quicker to walk than to index */
 
 static bool fits(const struct queue *queue, const struct entry *member, const struct entry *other) {
     const struct entry *pattern = queue->of_patterns ? member : other;
-    return member->context == other->context && !((member->tag ^ other->tag) & ~pattern->ignore) &&
+    return !((member->context ^ other->context) & ~pattern->context_ignore) &&
+           !((member->tag ^ other->tag) & ~pattern->ignore) &&
            (!pattern->source || member->source == other->source);
 }
 
 static bool has_shape(const struct index *index, const struct entry *pattern) {
-    return index->any_source == !pattern->source && index->ignore == pattern->ignore;
+    return index->any_source == !pattern->source && index->ignore == pattern->ignore &&
+           index->context_ignore == pattern->context_ignore;
 }
 
 static struct link *bucket(const struct index *index, const struct entry *entry) {
-    uint64_t key =
-        hash_mix((uint64_t)entry->context + (index->any_source ? 0 : hash_mix((uintptr_t)entry->source)));
+    uint64_t key = hash_mix((uint64_t)(entry->context & ~index->context_ignore) +
+                            (index->any_source ? 0 : hash_mix((uintptr_t)entry->source)));
     return &index->buckets[hash_mix(key + (uint64_t)(entry->tag & ~index->ignore)) & index->mask];
 }
 
@@ -47,7 +49,8 @@ static int index_for(struct queue *queue, const struct entry *pattern) {
     struct link *buckets = queue->indexed < MAX_INDEXES ? malloc(size * sizeof *buckets) : NULL;
     if (!buckets) return -1;
     for (uint64_t i = 0; i < size; i++) list_init(&buckets[i]);
-    queue->indexes[queue->indexed] = (struct index){!pattern->source, pattern->ignore, buckets, size - 1};
+    queue->indexes[queue->indexed] =
+        (struct index){!pattern->source, pattern->ignore, pattern->context_ignore, buckets, size - 1};
     for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next)
         file(queue, entry_of(link), queue->indexed);
     return queue->indexed++;

@@ -6,10 +6,11 @@
 enum { MAX_INDEXES = 4 };
 
 /* A receive's pattern, or a message's envelope. A pattern's source may be NULL, for any, and the bits of
- * the tag that are set in `ignore` are not compared. Which of these it leaves open is its *shape*. */
+ * the tag that are set in `ignore` are not compared, nor those of the context in `context_ignore`. Which of
+ * these it leaves open is its *shape*. */
 struct entry {
     struct nf_contact *source;
-    int64_t context, tag, ignore;
+    int64_t context, tag, ignore, context_ignore;
     int64_t order;                      /* lower is earlier */
     struct link links[1 + MAX_INDEXES]; /* in the queue, and in each of its indexes */
 };
@@ -23,7 +24,7 @@ struct queue {
     int indexed;
     struct index {
         bool any_source;
-        int64_t ignore;
+        int64_t ignore, context_ignore;
         struct link *buckets;
         uint64_t mask;
     } indexes[MAX_INDEXES];

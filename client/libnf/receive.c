@@ -57,6 +57,7 @@ static void report(struct session *s, nf_request *receive, const struct entry *e
     request_finish(s, receive, status, reason);
     note_taker(s, receive);
     receive->envelope.source = envelope->source;
+    receive->envelope.context = envelope->context;
     receive->envelope.tag = envelope->tag;
     receive->progress = envelope->order;
     receive->life = life;

@@ -9,13 +9,14 @@ static const int64_t IGNORED[] = {0, -1, 0xF, 0xF0, 1, 0x11};
 
 static void invent(struct entry *entry, bool pattern, int64_t shapes) {
     entry->source = pattern && !below(3) ? NULL : (struct nf_contact *)&contacts[below(3)];
-    entry->context = below(2) * INT64_MAX;
+    entry->context = below(2) * INT64_MAX ^ below(2);
     entry->tag = below(40);
     entry->ignore = pattern && !below(3) ? IGNORED[below(shapes)] : 0;
+    entry->context_ignore = pattern && shapes % 2 ? below(2) : 0;
 }
 
 static bool fits(const struct entry *pattern, const struct entry *envelope) {
-    return pattern->context == envelope->context &&
+    return (pattern->context | pattern->context_ignore) == (envelope->context | pattern->context_ignore) &&
            (pattern->tag | pattern->ignore) == (envelope->tag | pattern->ignore) &&
            (!pattern->source || pattern->source == envelope->source);
 }
