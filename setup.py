@@ -1,14 +1,22 @@
-"""Compiles the modules on the per-message path. All other packaging is in pyproject.toml."""
+"""Compiles the per-message modules and the libfabric provider. All other packaging is in pyproject.toml."""
 
+import copy
 import os
 import runpy
+import shlex
+import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
+PROVIDER = Path("client/provider")
+PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # Every small message runs through these, and takes 5% fewer instructions for -O2 than for -O1.
@@ -49,6 +57,49 @@ def extension(name: str, source: Path) -> Extension:
     )
 
 
+def provider() -> list[Extension]:
+    """It needs libfabric's headers, and not the library. Without them, all else is built."""
+    prefixes = filter(None, [os.environ.get("CONDA_PREFIX"), sys.base_prefix])
+    flags = ["-D_GNU_SOURCE=1", *(f"-idirafter{prefix}/include" for prefix in prefixes)]
+    tuning = [] if "CFLAGS" in os.environ else ["-O2", "-g0", "-fno-plt"]
+    compiler = [
+        os.environ.get("CC") or sysconfig.get_config_var("CC"),
+        *map(os.getenv, ("CFLAGS", "CPPFLAGS")),
+    ]
+    trial = [*shlex.split(" ".join(filter(None, compiler))), *flags, "-E", "-xc", "-"]
+    if subprocess.run(trial, input=b"#include <rdma/fi_tagged.h>", capture_output=True).returncode:
+        print("libfabric's headers are missing, so MPI programs will have no provider", file=sys.stderr)
+        return []
+    return [
+        Extension(
+            f"nodefabric.{PROVIDER_NAME}",
+            sorted(map(str, [*PROVIDER.glob("*.c"), *LIBRARY.glob("*.c")])),
+            include_dirs=[str(LIBRARY)],
+            depends=sorted(map(str, [*PROVIDER.glob("*.h"), *LIBRARY.glob("*.h")])),
+            libraries=["dl", "pthread"],
+            extra_compile_args=[*flags, *tuning, "-fvisibility=hidden", "-fno-semantic-interposition"],
+            # libfabric unloads its providers as the process exits, when our threads may still run.
+            extra_link_args=[f"-Wl,--version-script={PROVIDER}/exports.map", "-Wl,-z,nodelete"],
+        )
+    ]
+
+
+class Build(build_ext):
+    """The provider is no Python module, and must not share the binding's object files."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.endswith(PROVIDER_NAME):
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def build_extension(self, ext: Extension) -> None:
+        builder = self
+        if ext.name.endswith(PROVIDER_NAME):
+            builder = copy.copy(self)
+            builder.build_temp = os.path.join(self.build_temp, "provider")
+        build_ext.build_extension(builder, ext)
+
+
 def translate(extensions: list[Extension], public: bool) -> list[Extension]:
     """Only what users call needs signatures and checks for None: mypy has checked the other callers."""
     return cythonize(
@@ -72,6 +123,7 @@ if __name__ == "__main__":
     internal = [each for each in extensions if each.name.startswith(INTERNAL)]
     sdk = [each for each in extensions if each not in internal]
     setup(
-        ext_modules=translate(internal, public=False) + translate(sdk, public=True),
+        ext_modules=translate(internal, public=False) + translate(sdk, public=True) + provider(),
+        cmdclass={"build_ext": Build},
         options={"build_ext": {"parallel": JOBS}},
     )

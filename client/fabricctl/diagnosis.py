@@ -10,6 +10,7 @@ from fabric_core.config import VERBS_KINDS
 from fabric_core.limits import MIB
 from fabric_core.release import VERSION
 from fabric_core.ring import ring
+from fabricctl import provider
 from fabricctl.common import bytes_text
 
 Facts = dict[str, Any]  # the answer to `examine`
@@ -35,11 +36,13 @@ class Install(NamedTuple):
     version: str
     compiled: bool
     nofile: int
+    mpi_trouble: str = ""  # what keeps MPI programs from the provider, and after a full stop, the fix
 
 
 def this_install() -> Install:
     nofile = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Install(VERSION, not ring.__file__.endswith(".py"), nofile)
+    mpi_trouble = provider.trouble() or provider.trouble_with_command(["mpiexec"])
+    return Install(VERSION, not ring.__file__.endswith(".py"), nofile, mpi_trouble)
 
 
 def diagnose(facts: Facts, install: Install) -> list[Finding]:
@@ -61,6 +64,9 @@ def this_user(install: Install) -> Iterator[Finding]:
     if install.nofile < NOFILE_OF_A_USER:
         text = f"your programs may open only {install.nofile} files, and each endpoint takes six"
         yield Finding("advice", "nofile", text, f"ulimit -n {NOFILE_OF_A_USER}")
+    if install.mpi_trouble:
+        text, _, fix = install.mpi_trouble.rpartition(". ")
+        yield Finding("advice", "mpi", text, fix)
 
 
 def _releases(facts: Facts, install: Install) -> Iterator[Finding]:

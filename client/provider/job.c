@@ -101,10 +101,11 @@ static const char *check_launcher(const struct job *job, struct environment env,
     return NULL;
 }
 
-const char *job_find(struct job *job, const void *caller) {
+const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     *job = (struct job){.library = symbol_near(caller, "ompi_mpi_comm_world") ? OPEN_MPI
                                    : symbol_near(caller, "MPIR_Dup_fn")       ? MPICH
                                                                               : OTHER_LIBRARY};
+    while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
     struct environment env = first_environment();
     find_place(job, env);
     find_name(job, env);
@@ -126,10 +127,11 @@ struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore
     uint64_t communicator = 0;
     if (job->library == OTHER_LIBRARY) return meaning;
     if (job->library == MPICH) {
-        meaning.tag = (int64_t)(tag & 0xFFFFF);
-        meaning.collective = tag >> 20 & 1;
-        communicator = (tag >> 20 & 0xFFFF) >> 4;
-        meaning.acknowledgement = tag >> 36 & 1;
+        uint64_t above = tag >> job->tag_bits;
+        meaning.tag = (int64_t)(tag - (above << job->tag_bits));
+        meaning.collective = above & 1;
+        communicator = (above & 0xFFFF) >> 4;
+        meaning.acknowledgement = above >> (job->tag_bits == 31 ? 20 : 16) & 1;
     } else {
         meaning.tag = (int64_t)(tag & INT32_MAX);
         meaning.collective = tag >> 31 & 1;

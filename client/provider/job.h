@@ -11,6 +11,7 @@ struct job {
     enum library library;
     char name[101]; /* leaves room in an endpoint's name for the rank */
     long rank, size;
+    int tag_bits; /* MPICH's */
 };
 
 /* What a libfabric tag means to the library. */
@@ -24,7 +25,7 @@ struct meaning {
 /* The symbol as the shared object that holds the code at `caller` sees it, or NULL. */
 void *symbol_near(const void *caller, const char *name);
 /* `caller` lies in the library. Returns NULL, or why this process must not go on. */
-const char *job_find(struct job *job, const void *caller);
+const char *job_find(struct job *job, const void *caller, uint64_t tag_format);
 void job_digest_name(struct job *job, uint64_t salt); /* replaces the name with a short one */
 size_t name_length(const char *text);                 /* how much of it could name a node or an endpoint */
 struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore);

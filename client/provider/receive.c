@@ -65,7 +65,7 @@ static void note_miss(struct endpoint *ep, const struct entry *wanted) {
     struct peek *last = &ep->missed;
     if (last->finished != ep->finished)
         *last = (struct peek){
-            {wanted->source, wanted->context, wanted->tag}, wanted->ignore, monotonic(), ep->finished};
+            {wanted->source, wanted->context, .tag = wanted->tag}, wanted->ignore, monotonic(), ep->finished};
 }
 
 /* The rest of a multi-receive buffer is posted anew after each message, until too little is left. */

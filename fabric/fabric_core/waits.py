@@ -26,6 +26,7 @@ class Wait(msgspec.Struct, omit_defaults=True):
     absent: bool = False  # the peer has no life yet
     matched: bool = False  # its payload is on the way
     held_back: bool = False  # a send that would have returned, but for its sender's unreceived messages
+    communicator: str = ""  # what the context stands for, to an MPI library
 
 
 class Queued(msgspec.Struct, omit_defaults=True):
@@ -35,6 +36,7 @@ class Queued(msgspec.Struct, omit_defaults=True):
     tag: int
     context: int
     count: int = 1
+    communicator: str = ""
 
 
 class WaitReport(msgspec.Struct, omit_defaults=True):

@@ -3,25 +3,22 @@
 import asyncio
 import itertools
 import os
-import secrets
 import shlex
 import shutil
 import sys
-import tempfile
 
 import click
 
-from fabric_core.config import parse_config
-from fabric_core.limits import MAX_CONFIG, MIB
-from fabricctl.common import NoDaemon, ask, console, plain, read_text, socket_option
+from fabric_core.limits import MIB
+from fabricctl.common import console, plain, read_text, socket_option
+from fabricctl.launch.choice import daemon_answers, plan_private
 from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
 from fabricctl.launch.launcher import Launcher
-from fabricctl.launch.messages import Prepare, Private
+from fabricctl.launch.messages import Prepare
 from fabricctl.launch.site import Site, agent_command, is_here
 
 MAX_PRIVATE_NODES = 64
 MAX_HOSTFILE = 4 * MIB
-_MAX_FOLDER = 60  # a socket's path has 107 bytes
 
 Count = click.IntRange(min=1)
 
@@ -98,8 +95,8 @@ def command(
     ranks = {host: [own] for host, own in placed.items()} if listed else {"localhost": list(placed.values())}
     only_here = len(ranks) == 1 and is_here(next(iter(ranks)))
     private = None
-    if nodes or config or (only_here and not _daemon_answers(socket)):
-        private = _plan_private(nodes or 1, config)
+    if nodes or config or (only_here and not daemon_answers(socket)):
+        private = plan_private(nodes or 1, config)
     variables = _variables(exports) | (
         {b"FABRIC_SOCKET": os.fsencode(os.path.abspath(socket))} if socket else {}
     )
@@ -150,32 +147,3 @@ def _variables(exports: tuple[str, ...]) -> dict[bytes, bytes]:
             raise click.UsageError(plain(f"-x {export}: no such variable is set here. Use -x NAME=VALUE."))
         variables[name] = value if equals else os.environb[name]
     return variables
-
-
-def _daemon_answers(socket: str | None) -> bool:
-    try:
-        ask("status", socket)
-    except NoDaemon:
-        if socket is not None:
-            raise
-        if named := os.environ.get("FABRIC_SOCKET"):
-            click.echo(
-                f"fabricctl: no daemon answers at {plain(named)}, so the job gets a private one", err=True
-            )
-        return False
-    return True
-
-
-def _plan_private(count: int, config: str | None) -> Private:
-    parent = tempfile.gettempdir()
-    folder = os.path.join(parent if len(parent) <= _MAX_FOLDER else "/tmp", f"fabric-{secrets.token_hex(6)}")
-    if config is None:
-        return Private(folder, count, "")
-    from fabricctl.launch.private import configs
-
-    try:
-        plan = Private(folder, count, read_text(config, MAX_CONFIG))
-        parse_config(configs(plan, itertools.count(1).__next__)["node0"])
-    except ValueError as error:
-        raise click.UsageError(plain(f"{config}: {error}")) from None
-    return plan

@@ -78,8 +78,10 @@ def command(job: str | None, local: bool, interval: float, socket: str | None, a
         second = _look(socket, [report.node for report in first], silent)
     graphs = compare(first, second, silent, interval).values()
 
+    members = {each.address for graph in graphs for each in graph.endpoints.values() if each.job == job}
+
     def wanted(address: str) -> bool:
-        in_job = job is None or address.partition("/")[2].rpartition(".")[0] == job
+        in_job = job is None or address in members or address.partition("/")[2].rpartition(".")[0] == job
         return in_job and (not local or node_of(address) == status["node"])
 
     endpoints = [

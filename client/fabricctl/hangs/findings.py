@@ -8,7 +8,7 @@ from typing import Final
 
 from fabric_core.waits import Queued, Wait
 from fabricctl.hangs.graph import Endpoint, WaitGraph, node_of
-from fabricctl.hangs.phrases import addresses, duration, operation
+from fabricctl.hangs.phrases import addresses, context_of, duration, operation
 
 LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer taken for load imbalance
 STEPS_SHOWN: Final = 4
@@ -73,7 +73,8 @@ def _mismatches(graph: WaitGraph) -> Iterator[Finding]:
             continue
         for queued in endpoint.queued:
             if queued.context not in collective and (field := _difference(wait, queued)):
-                context = f", context {queued.context}" if field == "context" else ""
+                context = f", {context_of(queued)}" if field == "context" else ""
+                field = "communicator" if context and queued.communicator else field
                 text = (
                     f"{endpoint.address} has waited {duration(wait.age)} to {operation([wait])}, beside a "
                     f"message from {queued.source} with tag {queued.tag}{context}: only the {field} differs"

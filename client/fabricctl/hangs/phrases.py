@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Final
 
-from fabric_core.waits import Wait
+from fabric_core.waits import Queued, Wait
 
 SPELLED_OUT: Final = 4
 
@@ -48,6 +48,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def context_of(envelope: Wait | Queued) -> str:
+    return envelope.communicator or f"context {envelope.context}"
+
+
 def operation(waits: list[Wait]) -> str:
     """What alike waits wait for."""
     first = waits[0]
@@ -59,6 +63,6 @@ def operation(waits: list[Wait]) -> str:
     if first.kind == "lost":
         return f"the end of {peers}"
     tags = "any tag" if first.tag is None else f"tag {ranges(wait.tag or 0 for wait in waits)}"
-    context = f", context {first.context}" if first.context else ""
+    context = f", {context_of(first)}" if first.context else ""
     detail = " (not open)" if first.absent else " (matched, in transfer)" if first.matched else ""
     return f"{first.kind} {'to' if first.kind == 'send' else 'from'} {peers}{detail}, {tags}{context}"

@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import nodefabric
+from fabricctl import provider
 from fabricctl.common import NO_DAEMON, PROBLEM
 from fabricctl.launch import messages
-from fabricctl.launch.children import Child, Children, allow_many_files
+from fabricctl.launch.children import Child, Children, allow_many_files, start_failure
+from fabricctl.launch.pmi import State
+from fabricctl.launch.pmi_sockets import PmiSockets
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
 from nodefabric._control import find_socket, request
 
-NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
+OUTER_LAUNCHERS = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_", "MPI_LOCAL")
 
 
 class Agent:
@@ -29,6 +32,7 @@ class Agent:
         self._events = events
         self._children = Children()
         self._private: PrivateDaemons | None = None
+        self._pmi: PmiSockets | None = None
         self._sockets: list[str] = []
         self._ranks: list[Child] = []
         self._input: asyncio.Queue[bytes] = asyncio.Queue()
@@ -41,6 +45,8 @@ class Agent:
                     self._spawn(self._prepare(order))
                 case messages.Start():
                     self._spawn(self._start(order))
+                case messages.Release(values) if self._pmi:
+                    self._pmi.server.release(values)
                 case messages.Inspect():
                     self._spawn(self._inspect())
                 case messages.Input(data):
@@ -103,31 +109,33 @@ class Agent:
         self._tell(messages.Inspected([request("status", socket=socket) for socket in self._sockets]))
 
     async def _start(self, order: messages.Start) -> None:
-        job = {"FABRIC_JOB": order.job, "FABRIC_SIZE": str(order.size), "FABRIC_ROOT": order.root}
+        if trouble := provider.trouble_with_command([os.fsdecode(order.command[0])]):
+            self._tell(messages.Failed(trouble, PROBLEM))
+            return
+        pmi = self._pmi = PmiSockets(order, self._tell)
+        job = {"FABRIC_JOB": order.job, "FABRIC_ROOT": order.root}
+        job |= dict.fromkeys(("FABRIC_SIZE", "PMI_SIZE"), str(order.size))
         for socket, ranks in zip(self._sockets, order.ranks, strict=False):
             for local_rank, rank in enumerate(ranks):
-                own = {
-                    "FABRIC_SOCKET": socket,
-                    "FABRIC_RANK": str(rank),
-                    "FABRIC_LOCAL_RANK": str(local_rank),
-                }
+                own = {"FABRIC_SOCKET": socket, "FABRIC_LOCAL_RANK": str(local_rank)}
+                own |= dict.fromkeys(("FABRIC_RANK", "PMI_RANK"), str(rank))
                 try:
-                    child = self._children.start(
-                        order.command,
-                        env=os.environ | job | own,
-                        stdin=subprocess.DEVNULL if rank else subprocess.PIPE,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.PIPE,
-                    )
+                    with pmi.open(rank) as its_end:
+                        child = self._children.start(
+                            order.command,
+                            env=os.environ | job | own | {"PMI_FD": str(its_end.fileno())},
+                            pass_fds=[its_end.fileno()],
+                            stdin=subprocess.DEVNULL if rank else subprocess.PIPE,
+                            stdout=subprocess.PIPE,
+                            stderr=subprocess.PIPE,
+                        )
                 except OSError as error:
-                    text = f"cannot start {os.fsdecode(order.command[0])}: {error.strerror}"
-                    status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
-                    self._tell(messages.Failed(text, status))
+                    self._tell(messages.Failed(*start_failure(order.command[0], error)))
                     return
                 self._ranks.append(child)
-                self._spawn(self._attend(rank, child))
+                self._spawn(self._attend(rank, child, pmi))
 
-    async def _attend(self, rank: int, child: Child) -> None:
+    async def _attend(self, rank: int, child: Child, pmi: PmiSockets) -> None:
         """Relay a rank's output, and after all of it, its exit."""
         process = child.process
         assert process.stdout and process.stderr
@@ -139,7 +147,9 @@ class Agent:
         status = await asyncio.shield(child.exited)
         for event in caught_up:
             await event.wait()
-        self._tell(messages.Exited(rank, status))
+        pmi.read(rank)  # its last words may be an abort
+        unfinalized = pmi.server.states[rank] in (State.RUNNING, State.IN_BARRIER)
+        self._tell(messages.Exited(rank, status, unfinalized))
 
     async def _relay(
         self, rank: int, stream: int, pipe: IO[bytes], child: Child, caught_up: asyncio.Event
@@ -184,6 +194,10 @@ def _set_environment(order: messages.Prepare) -> None:
     paths = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
     os.environ["PATH"] = os.pathsep.join(paths if order.remote else paths[::-1])
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ.update(provider.VARIABLES)
+    # An outer launcher's would lead an MPI library away from our PMI server.
+    for name in [name for name in os.environ if name.startswith(OUTER_LAUNCHERS)]:
+        del os.environ[name]
     os.environb.update(order.exports)
     if order.mpi4py:
         shim = str(Path(nodefabric.__file__).with_name("_mpi4py_shim"))

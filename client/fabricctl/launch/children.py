@@ -10,6 +10,8 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -35,7 +37,7 @@ class Children:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, command: Sequence[str | bytes], **options: Any) -> Child:
-        process = subprocess.Popen(command, process_group=0, preexec_fn=_die_with_parent, **options)
+        process = subprocess.Popen(command, preexec_fn=_die_with_parent, **{"process_group": 0} | options)
         child = self._running[process.pid] = Child(process, asyncio.get_running_loop().create_future())
         return child
 
@@ -57,6 +59,12 @@ class Children:
         except ChildProcessError:
             return False
         return True
+
+
+def start_failure(program: str | bytes, error: OSError) -> tuple[str, int]:
+    """What to say, and the exit status."""
+    status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+    return f"cannot start {os.fsdecode(program)}: {error.strerror}", status
 
 
 def allow_many_files() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import secrets
 import signal
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 from fabricctl.common import PROBLEM
 from fabricctl.launch import messages
 from fabricctl.launch.children import allow_many_files
+from fabricctl.launch.pmi import process_mapping
 from fabricctl.launch.site import Site
 from fabricctl.launch.terminal import Terminal
 
@@ -18,6 +20,7 @@ PASSING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
 CAUSE_TIME = 2.0  # for the rank that was lost to exit, after one that died of losing it
 OUTPUT_TIME = 2.0  # for the last output of killed ranks
 CLEAN_UP_TIME = 15.0
+LOST_A_PEER = re.compile(rb'PeerLost|nodefabric: \S+: lost "')  # as the SDK says it, and the provider
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Launcher:
         self._nodes: dict[Site, list[str]] = {}
         self._running: dict[int, tuple[Site, str]] = {}
         self._last_errors: dict[int, bytes] = {}
+        self._barrier: dict[Site, messages.InBarrier] = {}
+        self._first_to_leave = ""
         self._unreported = set(sites)
         self._outcome = Outcome()
         self._blamed = False
@@ -83,11 +88,18 @@ class Launcher:
                     self._start()
             case messages.Output(rank, stream, data):
                 if stream == 2:
-                    self._last_errors[rank] = (self._last_errors.get(rank, b"") + data)[-1024:]
+                    self._last_errors[rank] = (self._last_errors.get(rank, b"") + data)[-4096:]
                 await self._terminal.write(rank, stream, data)
-            case messages.Exited(rank, status):
+            case messages.Exited(rank, status, unfinalized):
                 await self._terminal.finish(rank)
-                self._exited(rank, status)
+                self._exited(rank, status, unfinalized)
+            case messages.InBarrier():
+                self._barrier[site] = event
+                self._check_barrier()
+            case messages.Aborted(rank, status) if rank in self._running:
+                self._blame(rank, status or PROBLEM, f"{self._name(rank)} aborted the job with code {status}")
+            case messages.Refused(rank, text) if rank in self._running:
+                self._fail(PROBLEM, f"{self._name(rank)}: {text}")
             case messages.WantInput():
                 self._tasks = [task for task in self._tasks if not task.done()]
                 self._tasks.append(asyncio.create_task(self._feed(site)))
@@ -103,27 +115,50 @@ class Launcher:
     def _start(self) -> None:
         job, root = f"job-{secrets.token_hex(4)}", self._nodes[self._sites[0]][0]
         command = [os.fsencode(word) for word in self._command]
+        mapping = process_mapping([ranks for site in self._sites for ranks in site.ranks])
         for site in self._sites:
-            site.tell(messages.Start(command, job, self._size, root, site.ranks))
+            site.tell(messages.Start(command, job, self._size, root, site.ranks, mapping))
             for node, ranks in zip(self._nodes[site], site.ranks, strict=False):
                 self._running |= dict.fromkeys(ranks, (site, node))
 
     async def _feed(self, site: Site) -> None:
         site.tell(messages.Input(await self._terminal.read()))
 
-    def _exited(self, rank: int, status: int) -> None:
+    def _check_barrier(self) -> None:
+        if self._barrier and self._first_to_leave:
+            self._fail(PROBLEM, f"{self._first_to_leave} has exited, and other ranks wait for it in MPI")
+        elif sum(entered.everyone for entered in self._barrier.values()) == len(self._sites):
+            values = {
+                key: value for entered in self._barrier.values() for key, value in entered.values.items()
+            }
+            self._barrier.clear()
+            self._tell_all(messages.Release(values))
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._running[rank][1]}"
+
+    def _blame(self, rank: int, status: int, reason: str) -> None:
+        # A rank that closes its endpoint on its way out is often outrun by one that dies of that.
+        if not LOST_A_PEER.search(self._last_errors.get(rank, b"")) or self._ending:
+            self._fail(status, reason)
+        elif not self._outcome.status:
+            self._outcome = Outcome(status, reason)
+            asyncio.get_running_loop().call_later(CAUSE_TIME, self._fail, status, reason)
+
+    def _exited(self, rank: int, status: int, unfinalized: bool) -> None:
         if rank not in self._running:
             return
-        _, node = self._running.pop(rank)
-        if status:
-            how = f"exited with status {status}" if status > 0 else f"was killed by {_signal_name(-status)}"
-            code, reason = status if status > 0 else 128 - status, f"rank {rank} on {node} {how}"
-            # A rank that closes its endpoint on its way out is often outrun by one that dies of that.
-            if b"PeerLost" not in self._last_errors.get(rank, b"") or self._ending:
-                self._fail(code, reason)
-            elif not self._outcome.status:
-                self._outcome = Outcome(code, reason)
-                asyncio.get_running_loop().call_later(CAUSE_TIME, self._fail, code, reason)
+        name = self._name(rank)
+        del self._running[rank]
+        if status > 0:
+            self._blame(rank, status, f"{name} exited with status {status}")
+        elif status < 0:
+            self._blame(rank, 128 - status, f"{name} was killed by {_signal_name(-status)}")
+        elif unfinalized and self._running and not self._ending:
+            self._blame(rank, PROBLEM, f"{name} exited without calling MPI_Finalize")
+        elif not self._ending:
+            self._first_to_leave = self._first_to_leave or name
+            self._check_barrier()
         if not self._running and self._inspect and not self._ending:
             self._tell_all(messages.Inspect())
         self._check_over()

@@ -39,6 +39,13 @@ class Start(Message):
     size: int
     root: str
     ranks: list[list[int]]  # for each of the agent's nodes
+    mapping: str = ""  # PMI's, of the whole job's ranks to its nodes
+
+
+class Release(Message):
+    """Every rank is in the PMI barrier, and they have put these."""
+
+    values: dict[str, str]
 
 
 class Input(Message):
@@ -72,6 +79,26 @@ class Output(Message):
 class Exited(Message):
     rank: int
     status: int  # negative: killed by that signal
+    unfinalized: bool = False  # it called MPI_Init, and not MPI_Finalize
+
+
+class InBarrier(Message):
+    """The agent's first rank has entered the PMI barrier, or its last."""
+
+    values: dict[str, str]
+    everyone: bool
+
+
+class Aborted(Message):
+    rank: int
+    status: int
+
+
+class Refused(Message):
+    """A rank needs what it cannot have."""
+
+    rank: int
+    text: str
 
 
 class Inspected(Message):
@@ -87,8 +114,8 @@ class Failed(Message):
     status: int
 
 
-Order = Prepare | Start | Input | Signal | Inspect
-Event = Ready | WantInput | Output | Exited | Inspected | Notice | Failed
+Order = Prepare | Start | Release | Input | Signal | Inspect
+Event = Ready | WantInput | Output | Exited | InBarrier | Aborted | Refused | Inspected | Notice | Failed
 
 
 def pack(message: Message) -> bytes:

@@ -1,0 +1,81 @@
+"""`fabricctl exec`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+
+from fabricctl import provider
+from fabricctl.common import Failure, NoDaemon, plain, socket_option
+from fabricctl.launch.children import Children, start_failure
+from fabricctl.launch.choice import daemon_answers, plan_private
+from fabricctl.launch.launcher import ENDING_SIGNALS
+from fabricctl.launch.private import DaemonFailed, PrivateDaemons
+
+FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@socket_option
+@click.argument("program", nargs=-1, required=True, metavar="COMMAND [ARGUMENT]...")
+def command(socket: str | None, program: tuple[str, ...]) -> None:
+    """Run a command, such as mpiexec, with a daemon and the variables of `env`.
+
+    If no daemon answers, it gets a private one. The exit status is the command's.
+    """
+    if trouble := provider.trouble_with_command(program):
+        raise Failure(trouble)
+    if trouble := provider.trouble():  # the command may have no use for it
+        click.echo(f"fabricctl: {plain(trouble)}", err=True)
+    env = os.environ | provider.VARIABLES
+    if not daemon_answers(socket):
+        sys.exit(asyncio.run(_beside_private_daemon(program, env)))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    with _starting(program):
+        os.execvpe(program[0], program, env | ({"FABRIC_SOCKET": os.path.abspath(socket)} if socket else {}))
+
+
+@contextlib.contextmanager
+def _starting(program: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        text, status = start_failure(program[0], error)
+        click.echo(f"fabricctl: {plain(text)}", err=True)
+        sys.exit(status)
+
+
+async def _beside_private_daemon(program: Sequence[str], env: dict[str, str]) -> int:
+    children, signals = Children(), asyncio.Queue[int]()
+    for number in (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    daemons = PrivateDaemons(plan_private(1, None), children)
+    try:
+        await daemons.start()
+        if not signals.empty():
+            return 128 + signals.get_nowait()
+        env |= {"FABRIC_SOCKET": daemons.sockets["node0"]}
+        with _starting(program):  # in our process group, so that it can read the terminal
+            child = children.start(program, env=env, process_group=None, close_fds=False)
+        child.exited.add_done_callback(lambda _: signals.put_nowait(0))
+        while (received := await signals.get()) and not child.exited.done():
+            if not (received in FROM_KEYBOARD and _in_foreground()):  # or else it has had its own
+                os.kill(child.process.pid, received)
+        status = child.exited.result()
+        return status if status >= 0 else 128 - status
+    except DaemonFailed as error:
+        raise NoDaemon(str(error)) from None
+    finally:
+        await daemons.stop()
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -1,0 +1,107 @@
+"""PMI-1, by which MPICH's ranks learn their places and trade addresses: one host's server, without I/O.
+
+A request and its reply are each a line of `key=value` words. What ranks put is passed to the other hosts at
+the next barrier, which is when PMI first promises it.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from itertools import groupby
+from typing import Final
+
+from fabricctl.launch import messages
+
+MAX_KEY: Final = 64
+MAX_VALUE: Final = 1024
+MAX_LINE: Final = 4 * MAX_VALUE
+NO_SPAWNING: Final = "`fabricctl run` cannot spawn processes. Start the job with `fabricctl exec mpiexec`"
+
+
+class State(Enum):
+    UNUSED = auto()
+    RUNNING = auto()
+    IN_BARRIER = auto()
+    FINALIZED = auto()
+
+
+def process_mapping(nodes: Sequence[Sequence[int]]) -> str:
+    """From each node's ranks, blocks of (first node, how many nodes, ranks on each), in the order of rank."""
+    node_of = {rank: node for node, ranks in enumerate(nodes) for rank in ranks}
+    blocks: list[list[int]] = []
+    for node, run in groupby(node_of[rank] for rank in sorted(node_of)):
+        count = len(list(run))
+        if blocks and (blocks[-1][0] + blocks[-1][1], blocks[-1][2]) == (node, count):
+            blocks[-1][1] += 1
+        else:
+            blocks.append([node, 1, count])
+    mapping = "(vector," + ",".join("({},{},{})".format(*block) for block in blocks) + ")"
+    return mapping if len(mapping) < MAX_VALUE else ""  # MPICH then goes by host names
+
+
+class PmiServer:
+    def __init__(
+        self, order: messages.Start, reply: Callable[[int, str], None], tell: Callable[[messages.Event], None]
+    ) -> None:
+        self.states = {rank: State.UNUSED for ranks in order.ranks for rank in ranks}
+        self._job, self._size = order.job, order.size
+        self._reply = reply
+        self._tell = tell
+        self._values = {"PMI_process_mapping": order.mapping} if order.mapping else {}
+        self._fresh: dict[str, str] = {}
+        self._waiting = 0
+
+    def handle(self, rank: int, line: str) -> None:
+        line, _, value = line.partition(" value=")  # it comes last, and may have spaces
+        words = dict(word.partition("=")[::2] for word in line.split())
+        match words.get("cmd") or words.get("mcmd"):
+            case "init":
+                self.states[rank] = State.RUNNING
+                refused = words.get("pmi_version") != "1"
+                self._reply(rank, f"cmd=response_to_init pmi_version=1 pmi_subversion=1 rc={-refused}")
+            case "get_maxes":
+                self._reply(
+                    rank, f"cmd=maxes kvsname_max=256 keylen_max={MAX_KEY} vallen_max={MAX_VALUE} rc=0"
+                )
+            case "get_appnum":
+                self._reply(rank, "cmd=appnum appnum=0 rc=0")
+            case "get_universe_size":
+                self._reply(rank, f"cmd=universe_size size={self._size} rc=0")
+            case "get_my_kvsname":
+                self._reply(rank, f"cmd=my_kvsname kvsname={self._job} rc=0")
+            case "put" if "key" in words:
+                self._values[words["key"]] = self._fresh[words["key"]] = value
+                self._reply(rank, "cmd=put_result rc=0")
+            case "get" if words.get("key") in self._values:
+                self._reply(rank, f"cmd=get_result rc=0 value={self._values[words['key']]}")
+            case "get":
+                self._reply(rank, "cmd=get_result rc=-1 msg=key_not_found")
+            case "barrier_in":
+                self._enter_barrier(rank)
+            case "publish_name" | "unpublish_name" | "lookup_name" as name:
+                self._reply(rank, f"cmd={name.removesuffix('_name')}_result rc=1 msg=no_name_service")
+            case "finalize":
+                self.states[rank] = State.FINALIZED
+                self._reply(rank, "cmd=finalize_ack rc=0")
+            case "abort":
+                code = words.get("exitcode", "")
+                self._tell(
+                    messages.Aborted(rank, int(code) % 256 if code.removeprefix("-").isdecimal() else 1)
+                )
+            case "spawn":
+                self._tell(messages.Refused(rank, NO_SPAWNING))
+            case _:
+                self._tell(messages.Refused(rank, f"it sent {line[:60]!r}, which is not PMI-1"))
+
+    def _enter_barrier(self, rank: int) -> None:
+        self._waiting += self.states[rank] is not State.IN_BARRIER
+        self.states[rank] = State.IN_BARRIER
+        everyone = self._waiting == len(self.states)
+        if everyone or self._waiting == 1:
+            self._tell(messages.InBarrier(self._fresh if everyone else {}, everyone))
+
+    def release(self, values: dict[str, str]) -> None:
+        self._values |= values
+        self._fresh, self._waiting = {}, 0
+        for rank in self.states:
+            self.states[rank] = State.RUNNING
+            self._reply(rank, "cmd=barrier_out rc=0")

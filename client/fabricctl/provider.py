@@ -1,0 +1,98 @@
+"""The variables that put MPICH and Open MPI on the libfabric provider, and what would keep them off it."""
+
+import ctypes
+import mmap
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Final
+
+PROVIDER: Final = Path(str(files("nodefabric")), "libnodefabric-fi.so")
+BUILD_IT: Final = (
+    "Install libfabric's headers (Debian's libfabric-dev, or libfabric from conda-forge), and then "
+    "install nodefabric again"
+)
+LAUNCHERS: Final = ("mpiexec", "mpirun")
+
+# Each leaves its library no other choice, so that a job which cannot use the provider fails.
+VARIABLES: Final = {
+    "FI_PROVIDER_PATH": str(PROVIDER.parent),
+    "FI_PROVIDER": "nodefabric",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "OMPI_MCA_pml": "cm",
+    "OMPI_MCA_mtl": "ofi",
+    "OMPI_MCA_mtl_ofi_provider_include": "nodefabric",
+    "OMPI_MCA_osc": "^ucx",
+    # To other hosts, Open MPI passes on only what this lists.
+    "PMIX_MCA_pmdl_ompi_include_envars": "OMPI_*,FI_PROVIDER*",
+}
+
+_MPI_LIBRARY: Final = re.compile(r"/[^\s]*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
+
+
+def trouble() -> str:
+    """Why the provider would not load, and the fix; or nothing."""
+    if not PROVIDER.exists():
+        return (
+            f"this nodefabric was built without its libfabric provider, which MPI programs need. {BUILD_IT}"
+        )
+    try:
+        ctypes.CDLL(str(PROVIDER))
+    except OSError as error:
+        return f"the libfabric provider does not load: {error}. Install nodefabric again, on this machine"
+    return ""
+
+
+def trouble_with_command(command: Sequence[str]) -> str:
+    """The same for the MPI programs that a command names, or failing those, for its launcher's library."""
+    libraries = [library for word in command for library in _linked(word)]
+    launcher = shutil.which(command[0])
+    if not libraries and launcher and os.path.basename(launcher).startswith(LAUNCHERS):
+        libraries = list(Path(launcher).resolve().parents[1].glob("lib/libmpi.so.*"))
+    return _trouble_with(libraries)
+
+
+def trouble_with_process(pid: int) -> str:
+    try:
+        return _trouble_with(_named_in(Path(f"/proc/{pid}/maps").read_bytes()))
+    except OSError:  # it has ended, or may not be looked into
+        return ""
+
+
+def _named_in(listing: bytes) -> list[Path]:
+    return [Path(name) for name in _MPI_LIBRARY.findall(os.fsdecode(listing))]
+
+
+def _trouble_with(libraries: Iterable[Path]) -> str:
+    distinct = {library.resolve() for library in libraries}
+    for library in distinct:
+        if not _has_libfabric(library):
+            return (
+                f"{library} was built without libfabric, so it cannot use the fabric. Use MPICH built with "
+                "--with-device=ch4:ofi or Open MPI built with --with-ofi, such as conda-forge's"
+            )
+    return trouble() if distinct else ""
+
+
+def _linked(word: str) -> Iterator[Path]:
+    program = shutil.which(word)
+    if program and os.access(program, os.R_OK) and shutil.which("ldd"):
+        listing = subprocess.run(["ldd", "--", program], stdin=subprocess.DEVNULL, capture_output=True).stdout
+        yield from _named_in(listing)
+
+
+def _has_libfabric(library: Path) -> bool:
+    """Linked, built in, or in one of Open MPI's components. A library that cannot be read is trusted."""
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+            if image.find(b"fi_getinfo") >= 0 or image.find(b"FI_PROVIDER_PATH") >= 0:
+                return True
+            return image.find(b"ompi_mpi_comm_world") >= 0 and any(
+                library.parent.glob("openmpi*/**/mca_mtl_ofi.so")
+            )
+    except (OSError, ValueError):
+        return True
