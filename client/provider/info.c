@@ -77,10 +77,11 @@ static struct fi_info *allocate_info(bool with_destination) {
     return info;
 }
 
+/* Where anything will do, it says what was wished. MPICH insists on its own threading model. */
 static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wish) {
     *domain = (struct fi_domain_attr){
         .name = domain->name,
-        .threading = FI_THREAD_SAFE,
+        .threading = wish && wish->threading ? wish->threading : FI_THREAD_SAFE,
         .control_progress = FI_PROGRESS_AUTO,
         .data_progress = wish && wish->data_progress ? wish->data_progress : FI_PROGRESS_AUTO,
         .resource_mgmt = FI_RM_ENABLED,

@@ -1,0 +1,119 @@
+"""MPICH and Open MPI from conda-forge, and jobs of theirs on given daemons. PROVIDER_SUITE=all runs long tests."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+
+from fabricctl.provider import VARIABLES
+from harness.ctl import ROOT, environment
+
+CACHE = ROOT / ".cache/mpi"
+PROGRAMS = ROOT / "tests/provider/programs"
+EVERYTHING = os.environ.get("PROVIDER_SUITE") == "all"
+# Open MPI keeps its own transports on loopback, and may start more ranks than there are cores.
+MODEST = {
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class Missing(Exception):
+    pass
+
+
+class Library:
+    """`name` is mpich or openmpi. With `python`, it has mpi4py, h5py and petsc4py too."""
+
+    def __init__(self, name, python=False):
+        self.name = name
+        self.prefix = CACHE / (name + "-python" * python)
+        self.python = self.prefix / "bin/python"
+        packages = [name, *["python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{name}*"] * python]
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with open(f"{self.prefix}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (self.prefix / "bin/mpiexec").exists():
+                if not shutil.which("micromamba"):
+                    raise Missing("micromamba, to install MPICH and Open MPI")
+                create = ["micromamba", "create", "-qy", "-p", self.prefix, "-c", "conda-forge"]
+                subprocess.run([*create, *packages], check=True)
+
+    def build(self, source):
+        """With the system's compilers, in place of conda's."""
+        source = PROGRAMS / source
+        program = CACHE / f"{source.name}-{self.name}"
+        newest = max(path.stat().st_mtime for path in (source, *PROGRAMS.glob("*.h")))
+        if not program.exists() or program.stat().st_mtime < newest:
+            compiler, libraries = ["gcc", "-Wall", "-Wextra", "-pthread"], ["-lmpi"]
+            if source.suffix == ".f90":
+                compiler = ["gfortran"]
+                libraries.insert(0, "-lmpifort" if self.name == "mpich" else "-lmpi_mpifh")
+            lib, fresh = self.prefix / "lib", f"{program}.{os.getpid()}"
+            places = [f"-I{self.prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib},--allow-shlib-undefined"]
+            subprocess.run([*compiler, "-O2", source, *places, *libraries, "-o", fresh], check=True)
+            os.replace(fresh, program)
+        return program
+
+    def mpiexec(self, *counts):
+        """For that many ranks on each node. MPICH takes the nodes for hosts, and shares no memory between them."""
+        if self.name == "openmpi":
+            return [self.prefix / "bin/mpiexec", "--bind-to", "none"]
+        hosts = ",".join(f"127.0.0.{node}:{count}" for node, count in enumerate(counts, 1))
+        return [self.prefix / "bin/mpiexec", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", hosts]
+
+    def command(self, daemons, ranks, *program, cores=None):
+        """The ranks fill node after node. `cores` has one for each node."""
+        counts = [len(range(node, ranks, len(daemons))) for node in range(len(daemons))]
+        words = self.mpiexec(*counts)
+        for node, (daemon, count) in enumerate(zip(daemons, counts, strict=True)):
+            pin = ["taskset", "--cpu-list", cores[node]] if cores else []
+            words += ["-n", count, *pin, "env", f"FABRIC_SOCKET={daemon.socket}", *program, ":"]
+        return [str(word) for word in words[:-1]]
+
+    @contextlib.contextmanager
+    def started(self, daemons, ranks, *program, env=VARIABLES, cwd=None):
+        with tempfile.TemporaryFile() as output:
+            pipes = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+            command = self.command(daemons, ranks, *program)
+            with subprocess.Popen(command, env=environment(**MODEST | env), cwd=cwd, **pipes) as process:
+                try:
+                    yield Job(process, output)
+                finally:
+                    process.terminate()
+
+    def run(self, daemons, ranks, *program, timeout=150, **options):
+        """The output of a job that succeeds."""
+        with self.started(daemons, ranks, *program, **options) as job:
+            assert job.wait(timeout) == 0, job.output()[-5000:]
+            return job.output()
+
+
+class Job:
+    def __init__(self, process, output):
+        self.process = process
+        self._output = output
+
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def has_said(self, text):
+        ended = self.process.poll() is not None
+        assert text in self.output() or not ended, self.output()
+        return text in self.output()
+
+    def wait(self, timeout=150):
+        """Ends rank 0's input. The status is None if the job outlasts the time-out."""
+        self.process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(timeout)
+
+
+def carried(daemon):
+    """The bytes that it has sent on all of its links."""
+    return sum(link["tx_bytes"] for peer in daemon.status()["peers"] for link in peer["links"])

@@ -1,0 +1,87 @@
+"""C and Fortran programs on both libraries, over two nodes, with the links' counters as proof."""
+
+import pytest
+
+from harness.ctl import fabricctl
+from harness.daemons import until
+from harness.mpi import EVERYTHING, carried
+from harness.namespaces import links_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+MESSAGES = (
+    "sizes=5000000 strided=3 strided=50000 synchronous=5 cancelled=6 claimed=100 claimed=300000 "
+    "truncated=100 truncated=300000 unexpected=15000 threads=3 one_sided=3000000"
+)
+SHAPES = [(1, 1), (2, 1), (3, 1), (4, 1), (1, 5), (1, 8)]  # rails, and links on each
+LIMITS = [56, 2000, 4096, 8192, 16384, 65536]
+
+
+def passes(mpi, daemons, ranks, program, cases, at_least):
+    """`at_least` is the bytes that each node must send."""
+    before = [carried(daemon) for daemon in daemons]
+    output = mpi.run(daemons, ranks, mpi.build(program), *cases.split(), timeout=800)
+    assert output.count(f" passed on {ranks} ranks") == len(cases.split()), output
+    assert "nodefabric:" not in output
+    assert all(carried(daemon) - sent >= at_least for daemon, sent in zip(daemons, before, strict=True))
+
+
+def ranks(stated):
+    return stated if EVERYTHING else 6
+
+
+def test_messages_of_every_kind(mpi, shared_nodes):
+    passes(mpi, shared_nodes, 2, "messages.c", MESSAGES, 10_000_000)
+
+
+def test_fortran(mpi, shared_nodes):
+    before = carried(shared_nodes[1])
+    assert "pi is 3.14159265 on 4 ranks" in mpi.run(shared_nodes, 4, mpi.build("pi.f90"))
+    assert carried(shared_nodes[1]) - before > 800_000
+
+
+def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes):
+    passes(mpi, shared_nodes, ranks(128), "failures.c", "crossing", (ranks(128) // 2) ** 2 * 7000)
+
+
+def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed):
+    testbed.add_rail("a", "b").lose(5)
+    passes(mpi, testbed.start("a", "b", kind="udp"), ranks(168), "failures.c", "probing=8", 50_000)
+
+
+def test_ucx_6525_all_of_a_nodes_ranks_start_at_once(mpi, shared_nodes):
+    passes(mpi, shared_nodes, ranks(2 * 96), "failures.c", "starting", 1)
+
+
+def test_mpich_6341_one_more_datatype_beside_many(mpi, shared_nodes):
+    passes(mpi, shared_nodes, ranks(48), "failures.c", "datatypes=1024 datatypes=100000", 50_000)
+
+
+@pytest.mark.parametrize("number", range(6) if EVERYTHING else [3])
+def test_open_mpi_4795_gather_and_bcast_at_the_eager_limit(mpi, cluster, number):
+    (rails, links), limit = SHAPES[number], LIMITS[number]
+    start = {"FABRICD_FIRST_SEQ": str((1 << (16, 32)[number % 2]) - 100)}
+    daemons = cluster.start("a", "b", rails=rails, links=links, eager_limit=limit, env=start)
+    passes(mpi, daemons, ranks(32), "failures.c", f"switching={limit}", 36 * limit)
+
+
+def test_job_goes_on_while_a_rail_is_cut_and_the_daemons_restart(mpi, testbed):
+    daemons = testbed.start(
+        "a", "b", rails=3, kind=["tcp", "tcp", "udp"], mbit=400, priority=1, peer_timeout=60
+    )
+
+    def advances(rail):
+        goal = rail.sent_bytes("a") + 2_000_000
+        until(
+            lambda: job.has_said("streaming") and job.process.poll() is None and rail.sent_bytes("a") > goal
+        )
+
+    with mpi.started(daemons, 2, mpi.build("messages.c"), "stream=1000000") as job:
+        advances(testbed.rails[1])
+        testbed.rails[1].black_hole()
+        advances(testbed.rails[0])
+        for daemon in daemons:
+            assert fabricctl("restart", "--force", "--socket", daemon.socket).returncode == 0
+            advances(testbed.rails[2])
+        assert not links_of(daemons[0], rail="r1", state="up")
+        assert job.wait() == 0 and "stream passed" in job.output(), job.output()

@@ -1,0 +1,152 @@
+"""A job that hangs is explained, and one that cannot go on ends with a line that says why."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from fabricctl import provider
+from harness.ctl import ROOT, environment, fabricctl
+from harness.daemons import until
+from harness.mpi import MODEST
+
+pytestmark = pytest.mark.slow
+
+RING = ROOT / "examples/ring.c"
+NO_SHARED_MEMORY = provider.VARIABLES | {"MPIR_CVAR_NOLOCAL": "1"}
+
+
+def why(daemon, *options):
+    done = fabricctl("why", "--json", "--interval", 0.5, "--socket", daemon.socket, *options)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_why_names_job_rank_communicator_and_tag(mpi, two_nodes):
+    env = NO_SHARED_MEMORY | {"FABRIC_JOB": "solver"}
+    with mpi.started(two_nodes, 6, mpi.build("mistakes.c"), "deadlock=70", env=env) as job:
+        until(lambda: job.has_said("waiting"))
+        status, report = why(two_nodes[0], "--job", "solver")
+    said = "\n".join(f"{found['kind']}: {found['text']}" for found in report["findings"] if found["problem"])
+    assert status == 1 and said.count("deadlock: a cycle of 2") >= 2, said
+    assert "a/solver.0 waits in receive from a/solver.1, tag 70, MPI_COMM_WORLD" in said
+    assert "b/solver.3 waits in send to a/solver.2, tag 71, communicator " in said
+    assert (
+        "probe from b/solver.5, tag 72, MPI_COMM_WORLD, beside a message from b/solver.5 with tag 73" in said
+    )
+    assert "not entered a collective on MPI_COMM_WORLD, where b/solver.5" in said
+
+
+def test_why_takes_no_polling_for_work_and_no_work_for_a_hang(mpi, two_nodes):
+    with mpi.started(two_nodes, 2, mpi.build("mistakes.c"), "imbalance=100") as job:
+        until(lambda: job.has_said("waiting"))
+        status, report = why(two_nodes[0])
+    assert (status, [each["state"] for each in report["endpoints"]]) == (
+        0,
+        ["is itself waiting", "is computing"],
+    )
+    assert len({each["job"] for each in report["endpoints"]}) == 1
+
+
+def test_killed_daemon_ends_the_job_and_is_named(mpi, two_nodes):
+    with mpi.started(two_nodes, 2, mpi.build("messages.c"), "stream=100000") as job:
+        until(lambda: job.has_said("streaming"))
+        two_nodes[1].kill()
+        assert job.process.wait(60)
+        assert f"the daemon at {two_nodes[1].socket} is unavailable: it has stopped" in job.output()
+
+
+def test_killed_rank_is_named_by_its_peers_though_the_launcher_does_nothing(mpi, two_nodes):
+    hiding_its_death = ("sh", "-c", '"$@"; echo "ended with $?"; exec sleep 100', "-")
+    with mpi.started(two_nodes, 2, *hiding_its_death, mpi.build("mistakes.c"), "imbalance=100") as job:
+        until(lambda: job.has_said("waiting"))
+        (victim,) = two_nodes[1].status()["endpoints"]
+        with contextlib.ExitStack() as stack:
+            job.process.send_signal(signal.SIGSTOP)
+            stack.callback(job.process.send_signal, signal.SIGCONT)
+            os.kill(victim["pid"], signal.SIGKILL)
+            until(lambda: not two_nodes[0].status()["endpoints"] or mpi.name == "openmpi")
+        until(lambda: job.has_said(f'lost "b/{victim["name"]}": its process ended'))
+
+
+def test_without_a_daemon_the_job_fails_and_says_what_to_start(mpi, folder):
+    env = environment(**MODEST | provider.VARIABLES, FABRIC_SOCKET=f"{folder}/none.sock")
+    done = subprocess.run(
+        [*mpi.mpiexec(1), "-n", "1", mpi.build(RING)], env=env, capture_output=True, text=True
+    )
+    assert done.returncode and "heard" not in done.stdout
+    assert (
+        f"no daemon answers at {folder}/none.sock: No such file or directory. Start `fabricd`" in done.stderr
+    )
+
+
+def test_wrong_launcher_never_gives_copies_of_rank_0(mpich, open_mpi, shared_nodes):
+    socket = ("--socket", shared_nodes[0].socket)
+    for fix, command in (
+        ("`fabricctl exec mpirun`", ("run", *socket, "-n", 2, open_mpi.build(RING))),
+        ("`fabricctl exec mpirun`", ("exec", *socket, *mpich.mpiexec(2), "-n", 2, open_mpi.build(RING))),
+        ("`fabricctl run`", ("exec", *socket, *open_mpi.mpiexec(2), "-n", 2, mpich.build(RING))),
+    ):
+        done = fabricctl(*command, env=MODEST)
+        assert done.returncode and "heard" not in done.stdout
+        assert f"alone as rank 0. Start it with {fix}" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def deaf(tmp_path_factory):
+    """A folder with an MPI library that knows only PMI, a program, and a Python extension that link it."""
+    folder = tmp_path_factory.mktemp("deaf")
+    library = r"""#include <stdlib.h>
+        #include <unistd.h>
+        int MPI_Init(void) { int fd = atoi(getenv("PMI_FD")); char reply;
+            return write(fd, "cmd=init pmi_version=1\n", 23) + read(fd, &reply, 1); }"""
+    extension = """#include <Python.h>
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "solver"};
+        int MPI_Init(void), (*used)(void) = MPI_Init;
+        PyObject *PyInit_solver(void) { return PyModuleDef_Init(&module); }"""
+    linking = f"-L. -lmpi -Wl,-rpath,{folder} -I{sysconfig.get_path('include')}"
+    for source, options in (
+        (library, "-shared -o libmpi.so"),
+        (
+            'int MPI_Init(), puts(const char *); int main() { MPI_Init(); puts("ran"); }',
+            f"-o solver {linking}",
+        ),
+        (extension, f"-shared -o solver.so {linking}"),
+    ):
+        subprocess.run(
+            ["gcc", "-fPIC", "-xc", "-", *options.split()], input=source, text=True, cwd=folder, check=True
+        )
+    return folder
+
+
+@pytest.mark.parametrize("way", ["run -n 2 {}", "run -n 2 env {}", "exec env {}"])
+def test_library_without_libfabric_is_refused_in_one_line(deaf, shared_nodes, way):
+    done = fabricctl(*way.format(deaf / "solver").split(), env={"FABRIC_SOCKET": shared_nodes[0].socket})
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"{deaf}/libmpi.so was built without libfabric" in line and "--with-device=ch4:ofi" in line
+
+
+def test_under_mpi4py_a_package_that_links_a_real_mpi_is_an_error(deaf, shared_nodes):
+    (deaf / "sitecustomize.py").write_text("print('customized')")
+    env = {"FABRIC_SOCKET": shared_nodes[0].socket, "PYTHONPATH": str(deaf)}
+    done = fabricctl("run", "-n", 1, "--mpi4py", sys.executable, "-c", "import solver", env=env)
+    assert done.returncode == 1 and "solver links a real MPI library" in done.stderr
+    assert "`fabricctl exec mpiexec`" in done.stderr and done.stdout.count("customized") == 2
+
+
+@pytest.mark.parametrize(("content", "words"), [(None, "libfabric-dev"), (b"junk", "does not load")])
+def test_env_exec_and_doctor_say_what_is_wrong_with_the_provider(mpich, folder, content, words):
+    if content:
+        (folder / "other-fi.so").write_bytes(content)
+    change = f"from fabricctl import provider; provider.PROVIDER = provider.Path('{folder}/other-fi.so')"
+    command = [sys.executable, "-c", f"{change}; from fabricctl.main import main; main()"]
+    options = {"capture_output": True, "text": True, "env": environment(FABRIC_SOCKET=f"{folder}/none.sock")}
+    for arguments in ["env"], ["exec", mpich.build(RING)], ["doctor"]:
+        done = subprocess.run([*command, *arguments], **options)
+        assert done.returncode and words in done.stdout + done.stderr
+        assert ("export FI_PROVIDER=nodefabric" in done.stdout) == (arguments == ["env"])
