@@ -177,7 +177,8 @@ int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
     };
     list_init(&ep->pending);
     /* fi_endpoint is inline, so we return straight to the MPI library. */
-    const char *problem = job_find(&ep->job, __builtin_return_address(0), info->ep_attr ? info->ep_attr->mem_tag_format : 0);
+    const char *problem =
+        job_find(&ep->job, __builtin_return_address(0), info->ep_attr ? info->ep_attr->mem_tag_format : 0);
     if (problem) complain("", "", problem);
     int error = problem ? -FI_EINVAL : attach_as_rank(ep);
     if (error) {

@@ -27,8 +27,8 @@ static bool is_ours(const char *name) { return !name || !strcmp(name, PROVIDER_N
 
 static bool can_transmit(const struct fi_tx_attr *wish) {
     return !(wish->caps & ~CAPS) && !(wish->msg_order & ~FI_ORDER_SAS) && !wish->comp_order &&
-           wish->inject_size <= MAX_INJECT &&
-           wish->size <= QUEUE_SIZE && wish->iov_limit <= MAX_GATHER && !wish->rma_iov_limit;
+           wish->inject_size <= MAX_INJECT && wish->size <= QUEUE_SIZE && wish->iov_limit <= MAX_GATHER &&
+           !wish->rma_iov_limit;
 }
 
 static bool can_receive(const struct fi_rx_attr *wish) {
@@ -111,7 +111,8 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
     /* Unless it is asked for, a receive's source address means nothing, and may be anything. */
     info->caps = hints->caps && !(hints->caps & FI_DIRECTED_RECV) ? CAPS & ~FI_DIRECTED_RECV : CAPS;
     if (hints->dest_addr) memcpy(info->dest_addr, hints->dest_addr, info->dest_addrlen = ADDRESS_SIZE);
-    /* MPICH asks for it only for the sake of RMA, which it will not use. The answer shows that it is not had. */
+    /* MPICH asks for it only for the sake of RMA, which it will not use. The answer shows that it is not had.
+     */
     uint64_t op_flags = hints->tx_attr ? hints->tx_attr->op_flags & ~FI_DELIVERY_COMPLETE : 0;
     *info->tx_attr = (struct fi_tx_attr){.caps = TRANSMIT_CAPS,
                                          .op_flags = op_flags,

@@ -1,4 +1,4 @@
-"""MPICH and Open MPI from conda-forge, and jobs of theirs on given daemons. PROVIDER_SUITE=all runs long tests."""
+"""MPICH and Open MPI from conda-forge, and their jobs on given daemons."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from harness.ctl import ROOT, environment
 
 CACHE = ROOT / ".cache/mpi"
 PROGRAMS = ROOT / "tests/provider/programs"
-EVERYTHING = os.environ.get("PROVIDER_SUITE") == "all"
+EVERYTHING = os.environ.get("PROVIDER_SUITE") == "all"  # adds the long tests, and the failures at full size
 # Open MPI keeps its own transports on loopback, and may start more ranks than there are cores.
 MODEST = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -61,7 +61,7 @@ class Library:
         return program
 
     def mpiexec(self, *counts):
-        """For that many ranks on each node. MPICH takes the nodes for hosts, and shares no memory between them."""
+        """For that many ranks on each node. MPICH takes the nodes for hosts, which share no memory."""
         if self.name == "openmpi":
             return [self.prefix / "bin/mpiexec", "--bind-to", "none"]
         hosts = ",".join(f"127.0.0.{node}:{count}" for node, count in enumerate(counts, 1))

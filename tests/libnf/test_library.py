@@ -1,26 +1,15 @@
 """The C library on its own: its style, its tests and its fuzzer, and the simulator on a sanitized build."""
 
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from harness.libnf import CHANCY, SANITIZED, SOURCE, STRICT, TESTS, build, stand_in
+from harness.tools import need, succeeds
 
 pytestmark = pytest.mark.slow
-
-
-def need(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {program}")
-    return program
-
-
-def succeeds(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_it_is_formatted():

@@ -1,23 +1,16 @@
-"""mpi4py's own tests, unchanged. They are downloaded into .cache/, and are no part of this project.
+"""mpi4py's own tests, unchanged.
 
 One pass runs by default, and others with MPI4PY_SUITE=all, which takes about twenty minutes.
 """
 
-import hashlib
 import os
 import re
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from harness.jobs import endings
+from harness.mpi4py_suite import fetch_suite
 
-RELEASE = "mpi4py-4.1.2"
-SHA256 = "56860286dc45f20e8821e93cb06669e30462348bf866f685553fa4b712d58d02"
-CACHE = Path(__file__).parents[2] / ".cache"
 CORE = "p2p_buf p2p_buf_matched p2p_obj p2p_obj_matched request status cco_buf cco_vec cco_obj msgzero"
 FURTHER = (
     "cco_nb_buf cco_nb_vec cco_pr_buf cco_pr_vec cco_ngh_buf cco_ngh_obj cco_pr_ngh_buf address attributes "
@@ -46,16 +39,7 @@ EVERY_PASS = os.environ.get("MPI4PY_SUITE") == "all"
 
 @pytest.fixture(scope="module")
 def suite():
-    if not (CACHE / RELEASE).exists():
-        CACHE.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary", "mpi4py"]
-            subprocess.run([*download, "-d", folder, RELEASE.replace("-", "==")], check=True)
-            archive = Path(folder, f"{RELEASE}.tar.gz")
-            assert hashlib.sha256(archive.read_bytes()).hexdigest() == SHA256
-            subprocess.run(["tar", "-xzf", archive, "-C", folder, f"{RELEASE}/test"], check=True)
-            Path(folder, RELEASE).rename(CACHE / RELEASE)
-    return CACHE / RELEASE / "test"
+    return fetch_suite()
 
 
 def failures(suite, daemons, ranks, files, most_skipped):

@@ -1,4 +1,5 @@
-/* What the MPI programs share. Each runs the cases that its arguments name, and rank 0 says which have passed. */
+/* What the MPI programs share. Each runs the cases that its arguments name, and rank 0 says which have
+ * passed. */
 #pragma once
 
 #include <mpi.h>

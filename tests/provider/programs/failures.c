@@ -1,8 +1,8 @@
 /* Five public failures of other transports, each as the program that met it. */
 #include "common.h"
 
-/* UCX 10423: Ialltoallw is the first traffic, so every pair connects at once. Sizes lie on both sides of a NIC's
- * inline limit and of the provider's, and each buffer is overwritten as soon as MPI allows. */
+/* UCX 10423: Ialltoallw is the first traffic, so every pair connects at once. Sizes lie on both sides of a
+ * NIC's inline limit and of the provider's, and each buffer is overwritten as soon as MPI allows. */
 static void crossing(int unused) {
     static const int LENGTHS[] = {66, 63, 64, 65, 1, 1023, 1024, 1025, 4097};
     char *out = malloc(size * 4097L), *in = malloc(size * 4097L);
@@ -18,7 +18,8 @@ static void crossing(int unused) {
         MPI_Ialltoallw(out, counts, places, types, in, counts, places, types, WORLD, &request);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         memset(out, 0, size * 4097L);
-        for (int peer = 0; peer < size; peer++) CHECK(holds(in + places[peer], length, (peer * size + rank) * 9 + round));
+        for (int peer = 0; peer < size; peer++)
+            CHECK(holds(in + places[peer], length, (peer * size + rank) * 9 + round));
     }
     free(out), free(in);
 }
@@ -33,7 +34,8 @@ static void probing(int each) {
         char *message = fill(out + tag * LONGEST, LONGEST, rank * each + tag);
         for (int peer = 0; peer < size; peer++) {
             next[peer] = 0;
-            MPI_Isend(message, (tag * 977 + rank) % LONGEST, MPI_BYTE, peer, tag, WORLD, &sends[tag * size + peer]);
+            MPI_Isend(message, (tag * 977 + rank) % LONGEST, MPI_BYTE, peer, tag, WORLD,
+                      &sends[tag * size + peer]);
         }
     }
     MPI_Barrier(WORLD);
@@ -73,7 +75,8 @@ static void exchange_in_type(MPI_Datatype type) {
         CHECK(holds(in, LENGTH, peers[i] * size + rank));
     }
     MPI_Datatype types[size];
-    for (int peer = 0; peer < size; peer++) counts[peer] = COUNT, places[peer] = peer * LENGTH, types[peer] = type;
+    for (int peer = 0; peer < size; peer++)
+        counts[peer] = COUNT, places[peer] = peer * LENGTH, types[peer] = type;
     MPI_Alltoallw(out, counts, places, types, in, counts, places, types, WORLD);
     for (int peer = 0; peer < size; peer++) CHECK(holds(in + peer * LENGTH, LENGTH, peer * size + rank));
     free(out), free(in);
@@ -97,7 +100,8 @@ static void switching(int limit) {
     for (int round = 0; round < 12; round++) {
         int length = limit + 1 - round % 3, root = round % 2 * (size - 1), other = size - 1 - rank;
         MPI_Gather(fill(own, length, rank + round), length, MPI_BYTE, all, length, MPI_BYTE, root, WORLD);
-        for (long peer = 0; rank == root && peer < size; peer++) CHECK(holds(all + peer * length, length, peer + round));
+        for (long peer = 0; rank == root && peer < size; peer++)
+            CHECK(holds(all + peer * length, length, peer + round));
         MPI_Bcast(own, length, MPI_BYTE, root, WORLD);
         CHECK(holds(own, length, root + round));
         for (int turn = 0; turn < 2 && other != rank; turn++)
@@ -112,7 +116,8 @@ static void switching(int limit) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {{"crossing", crossing},   {"probing", probing},     {"starting", starting},
-                                             {"datatypes", datatypes}, {"switching", switching}, {0}};
+    static const struct test_case CASES[] = {{"crossing", crossing},   {"probing", probing},
+                                             {"starting", starting},   {"datatypes", datatypes},
+                                             {"switching", switching}, {0}};
     return run_cases(argc, argv, CASES);
 }

@@ -1,4 +1,4 @@
-"""Every rank writes a column of one table, and reads all of it. Collective I/O sends columns between ranks."""
+"""Every rank writes a column of one table, and reads it all. Collective I/O moves columns between ranks."""
 
 import sys
 

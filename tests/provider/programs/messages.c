@@ -11,7 +11,8 @@ static void sizes(int longest) {
     char *out = malloc(longest), *in = malloc(longest);
     for (long length = 0; length <= longest; length = length * 3 + 1) {
         MPI_Status status;
-        MPI_Sendrecv(fill(out, length, rank), length, MPI_BYTE, PARTNER, 1, in, longest, MPI_BYTE, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &status);
+        MPI_Sendrecv(fill(out, length, rank), length, MPI_BYTE, PARTNER, 1, in, longest, MPI_BYTE,
+                     MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &status);
         CHECK(status.MPI_SOURCE == PARTNER && status.MPI_TAG == 1 && bytes_in(&status) == length);
         CHECK(holds(in, length, PARTNER));
     }
@@ -100,7 +101,8 @@ static void unexpected(int count) {
 
 static void *converse(void *tag) {
     for (long i = 0, in; i < 200; i++) {
-        MPI_Sendrecv(&i, 1, MPI_LONG, PARTNER, *(int *)tag, &in, 1, MPI_LONG, PARTNER, *(int *)tag, WORLD, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(&i, 1, MPI_LONG, PARTNER, *(int *)tag, &in, 1, MPI_LONG, PARTNER, *(int *)tag, WORLD,
+                     MPI_STATUS_IGNORE);
         CHECK(in == i);
     }
     return NULL;
@@ -142,6 +144,16 @@ static void stream(int longest) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {{"sizes", sizes}, {"strided", strided}, {"synchronous", synchronous}, {"cancelled", cancelled}, {"claimed", claimed}, {"truncated", truncated}, {"unexpected", unexpected}, {"threads", threads}, {"one_sided", one_sided}, {"stream", stream}, {0}};
+    static const struct test_case CASES[] = {{"sizes", sizes},
+                                             {"strided", strided},
+                                             {"synchronous", synchronous},
+                                             {"cancelled", cancelled},
+                                             {"claimed", claimed},
+                                             {"truncated", truncated},
+                                             {"unexpected", unexpected},
+                                             {"threads", threads},
+                                             {"one_sided", one_sided},
+                                             {"stream", stream},
+                                             {0}};
     return run_cases(argc, argv, CASES);
 }

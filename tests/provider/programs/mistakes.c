@@ -6,8 +6,8 @@ static void announce(void) {
     if (!rank) puts("waiting"), fflush(stdout);
 }
 
-/* Ranks 0 and 1 receive first, and 2 and 3 send first, synchronously, on another communicator. Rank 4 probes for
- * the wrong tag, and rank 5 waits for them all. */
+/* Ranks 0 and 1 receive first, and 2 and 3 send first, synchronously, on another communicator. Rank 4 probes
+ * for the wrong tag, and rank 5 waits for them all. */
 static void deadlock(int tag) {
     MPI_Comm other;
     MPI_Comm_dup(WORLD, &other);
@@ -42,6 +42,8 @@ static void spawning(int count) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {{"deadlock", deadlock}, {"imbalance", imbalance}, {"aborting", aborting}, {"leaving", leaving}, {"spawning", spawning}, {0}};
+    static const struct test_case CASES[] = {{"deadlock", deadlock}, {"imbalance", imbalance},
+                                             {"aborting", aborting}, {"leaving", leaving},
+                                             {"spawning", spawning}, {0}};
     return run_cases(argc, argv, CASES);
 }

@@ -1,0 +1,102 @@
+"""The provider's C: its style, libfabric's own tools, and its behaviour under the sanitizers."""
+
+import os
+import re
+import subprocess
+
+import msgspec
+import pytest
+
+from fabricctl.provider import PROVIDER, VARIABLES
+from harness.ctl import ROOT, environment, fabricctl
+from harness.daemons import until
+from harness.libnf import SANITIZED, STRICT, build
+from harness.mpi import PROGRAMS, carried
+from harness.tools import need, succeeds
+
+pytestmark = pytest.mark.slow
+
+SOURCE = ROOT / "client/provider"
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """The variables that load such a build."""
+    folder = tmp_path_factory.mktemp("sanitized")
+    build(folder / PROVIDER.name, *SOURCE.glob("*.c"), "-shared", "-fPIC", "-Wl,-z,nodelete", *SANITIZED)
+    return VARIABLES | {"FI_PROVIDER_PATH": str(folder)}
+
+
+def test_it_is_formatted():
+    succeeds(
+        need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.glob("*.[ch]"), *PROGRAMS.glob("*.[ch]")
+    )
+
+
+def test_clang_tidy_finds_nothing():
+    succeeds(need("clang-tidy-14"), "--quiet", *SOURCE.glob("*.c"), "--", *STRICT)
+
+
+def test_it_exports_only_its_entry_point_and_needs_neither_python_nor_libfabric():
+    assert subprocess.check_output(["nm", "-Dj", "--defined-only", PROVIDER], text=True) == "fi_prov_ini\n"
+    assert not re.search("libfabric|python|undefined", subprocess.getoutput(f"ldd -r {PROVIDER}"))
+
+
+def test_the_reader_skips_what_it_does_not_know_and_stays_in_bounds(tmp_path):
+    sources = PROGRAMS / "unpack.c", SOURCE / "msgpack.c"
+    succeeds("gcc", *STRICT, *SANITIZED, f"-I{SOURCE}", *sources, "-o", tmp_path / "unpack")
+    new = [None, True, -1, -300, 1.5, b"bytes", "x" * 40, {"ok": [*range(20)]}]
+    reply = msgspec.msgpack.encode({"new": new, "ok": {"text": "too long to fit", "number": 1 << 40}})
+    assert subprocess.check_output([tmp_path / "unpack"], input=reply) == b"too lon %d" % (1 << 40)
+
+
+def test_libfabrics_calls_under_the_sanitizers_with_names_that_clash_or_are_long(
+    sanitized, cluster, tmp_path
+):
+    succeeds("gcc", *STRICT, *SANITIZED, PROGRAMS / "calls.c", "-lfabric", "-o", tmp_path / "calls")
+    a, long = cluster.start("a", "n" * 48)
+    env = environment(**sanitized, FABRIC_JOB="a job of mine, by name")
+    for other in (long, a):
+        names = succeeds(tmp_path / "calls", a.socket, other.socket, env=env)
+        assert re.fullmatch(rf"a/a-job-of-mine--by-name\.0 and {other.name}/[0-9a-f]{{8}}\.0\n", names)
+
+
+def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    program = "env", f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", mpich.build("messages.c")
+    cases = "claimed=300000", "truncated=100", "threads=3", "one_sided=3000000", "stream=100000"
+    with mpich.started(shared_nodes, 2, *program, *cases, env=sanitized) as job:
+        until(lambda: job.has_said("streaming"))
+        assert (
+            "Endpoints: 2" in fabricctl("why", "--interval", 0.1, "--socket", shared_nodes[0].socket).stdout
+        )
+        assert job.wait() == 0, job.output()
+
+
+def test_fi_pingpong(testbed):
+    a, b = testbed.start("a", "b")
+    command = [
+        need("fi_pingpong"),
+        "-p",
+        "nodefabric",
+        "-e",
+        "rdm",
+        "-m",
+        "tagged",
+        "-c",
+        "-I",
+        "20",
+        "-S",
+        "100000",
+    ]
+    env = os.environ | VARIABLES
+    with subprocess.Popen([*a.prefix, *command], env=env | {"FABRIC_SOCKET": a.socket}) as server:
+        try:
+            until(lambda: ":47592 " in testbed.host("a").run("ss", "-ltn"))
+            succeeds(
+                *b.prefix, *command, testbed.rails[0].addresses["a"], env=env | {"FABRIC_SOCKET": b.socket}
+            )
+            assert server.wait(30) == 0
+        finally:
+            server.kill()
+    assert min(carried(a), carried(b)) > 2_000_000

@@ -1,0 +1,51 @@
+"""The real mpi4py, h5py and petsc4py, which take minutes to install and to run."""
+
+import re
+
+import pytest
+
+from harness.mpi import EVERYTHING, PROGRAMS, carried
+from harness.mpi4py_suite import fetch_suite
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(not EVERYTHING, reason="it needs PROVIDER_SUITE=all"),
+]
+
+OWN_TRANSPORT = {
+    "OMPI_MCA_pml": "ob1",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
+
+
+@pytest.fixture(scope="module", params=["mpich", "openmpi"])
+def mpi(install, request):
+    return install(request.param, python=True)
+
+
+def test_parallel_h5py_writes_and_reads_one_file(mpi, two_nodes, tmp_path):
+    assert "read back on 4 ranks" in mpi.run(
+        two_nodes, 4, mpi.python, PROGRAMS / "hdf5.py", tmp_path / "f.h5"
+    )
+    assert sum(map(carried, two_nodes)) > 1_000_000
+
+
+def test_petsc4py_gets_the_serial_answer(mpi, two_nodes):
+    assert "the serial answer on 4 ranks" in mpi.run(two_nodes, 4, mpi.python, PROGRAMS / "poisson.py")
+    assert min(map(carried, two_nodes)) > 10_000
+
+
+def test_mpi4pys_whole_suite_fails_nothing_that_passes_on_the_librarys_own_transport(mpi, two_nodes):
+    def failures(*arguments, **options):
+        with mpi.started(two_nodes, 2, mpi.python, *arguments, cwd=fetch_suite(), **options) as job:
+            job.wait(3000)
+            assert len(re.findall(r"^Ran \d+ tests?", job.output(), re.M)) == 2, job.output()[-5000:]
+            print(job.output()[-1000:])
+            return set(re.findall(r"^(?:ERROR|FAIL): \w+ \(([\w.]+)\)", job.output(), re.M))
+
+    ours = failures("main.py")
+    assert min(map(carried, two_nodes)) > 10_000_000
+    assert not ours or ours == failures("-m", "unittest", *ours, env=OWN_TRANSPORT)
