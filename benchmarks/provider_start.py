@@ -1,4 +1,4 @@
-"""32 ranks of MPICH on two nodes: the time to the first barrier, and the sockets once every pair has talked."""
+"""32 ranks of MPICH on two nodes: the time to the first barrier, and the sockets once all have talked."""
 
 import subprocess
 import time

@@ -59,9 +59,8 @@ __attribute__((format(printf, 3, 4))) static int fail(struct attachment *attachm
 }
 
 static const char *explain(int error) {
-    return error == EAGAIN ? "it does not answer"
-           : error         ? strerror(error)
-                           : "it has stopped"; // NOLINT(*-mt-unsafe)
+    if (error == EAGAIN) return "it does not answer";
+    return error ? strerror(error) : "it has stopped"; // NOLINT(*-mt-unsafe)
 }
 
 /* False with errno set, and then the socket may be dialled again. */

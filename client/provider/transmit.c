@@ -23,18 +23,19 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
     if (flags & FI_REMOTE_CQ_DATA) to.context |= CONTEXT_HAS_DATA | (uint32_t)message->data;
     int error = av_contact(ep, message->addr, &to.source);
     if (error) return error;
-    char small[MAX_INJECT], *payload = message->iov_count == 1 ? message->msg_iov->iov_base : NULL;
-    if (!payload && size <= sizeof small) gather(payload = small, message);
+    bool whole = message->iov_count == 1;
+    char small[MAX_INJECT], *payload = whole ? message->msg_iov->iov_base : small;
+    if (!whole && size <= sizeof small) gather(small, message);
 
     struct operation *op = operation_new(ep->domain, message->context, flags);
     if (!op) return -FI_ENOMEM;
-    if (payload && !(flags & FI_MATCH_COMPLETE) &&
+    if ((whole || size <= sizeof small) && !(flags & FI_MATCH_COMPLETE) &&
         nf_inject(ep->attachment.library, to.source, to.context, to.tag, payload, (int64_t)size)) {
         ep->barren = 0;
         operation_report(ep, op);
         return 0;
     }
-    bool copies = size && (flags & FI_INJECT || message->iov_count > 1);
+    bool copies = size && (flags & FI_INJECT || !whole);
     error = flags & FI_INJECT && must_wait(ep)     ? -FI_EAGAIN
             : copies && !(op->copy = malloc(size)) ? -FI_ENOMEM
                                                    : 0;
@@ -47,7 +48,7 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
     op->entry.tag = message->tag;
     op->request = (nf_request){.kind = NF_SEND,
                                .flags = flags & FI_MATCH_COMPLETE ? NF_SYNCHRONOUS : 0,
-                               .buffer = copies || !size ? op->copy : message->msg_iov->iov_base,
+                               .buffer = copies || !size ? op->copy : payload,
                                .capacity = (int64_t)size,
                                .envelope = {.source = to.source, .context = to.context, .tag = to.tag}};
     operation_start(ep, op);
