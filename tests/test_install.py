@@ -13,6 +13,8 @@ import sys
 import pytest
 
 from harness.ctl import ROOT, environment
+from harness.mpi import Library
+from harness.tools import need
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.xdist_group("late")]
 
@@ -50,6 +52,10 @@ def check_install(wheel, folder):
     assert "result checked" in run("fabricctl", "run", "-n", 4, "--nodes", 2, *demo, **outside)
     status = run("fabricctl", "run", "--nodes", 1, "fabricctl", "status", "--json", **outside)
     assert json.loads(status)["compiled"]
+    assert f"FI_PROVIDER_PATH={folder}/venv/" in run("fabricctl", "env", **outside)
+    need("micromamba")
+    ring = Library("mpich").build(ROOT / "examples/ring.c")
+    assert "rank 0 of 2 heard from 1" in run("fabricctl", "run", "-n", 2, "--nodes", 2, ring, **outside)
 
 
 def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):

@@ -3,12 +3,19 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10 };
+enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10, RELAY_TIME = 500 /* milliseconds */ };
 
 void complain(const char *who, const char *what, const char *cause) {
     (void)fprintf(stderr, PROVIDER_NAME ": %s%s%s%s\n", who, *who ? ": " : "", what, cause);
+    /* The MPI library is about to abort, and its launcher may then drop what it has not yet read. */
+    struct stat file;
+    int unread = !fstat(STDERR_FILENO, &file) && S_ISFIFO(file.st_mode);
+    for (int waited = 0; unread && waited < RELAY_TIME && !ioctl(STDERR_FILENO, FIONREAD, &unread); waited++)
+        usleep(1000);
 }
 
 /* The name is `job.rank`. If that is taken, by another endpoint of this rank or by a job of the same name, or

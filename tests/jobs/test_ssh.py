@@ -8,6 +8,8 @@ import pytest
 
 from harness.ctl import FABRICCTL, ROOT, environment, fabricctl, is_gone, python
 from harness.daemons import until
+from harness.mpi import Library, carried
+from harness.tools import need
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
 
@@ -105,3 +107,10 @@ def test_no_rank_starts_unless_every_host_is_ready(login):
     done = login.run("--hosts", "alpha,beta", "echo", "started")
     assert (done.returncode, done.stdout) == (3, "")
     assert done.stderr.startswith("fabricctl: beta: ")
+
+
+def test_mpich_ranks_on_several_hosts_trade_addresses_through_the_launcher(login):
+    need("micromamba")
+    done = login.run("--hosts", "alpha:2,beta:2", Library("mpich").build("messages.c"), "sizes=1000000")
+    assert done.returncode == 0 and "sizes passed on 4 ranks" in done.stdout, done.stderr
+    assert min(map(carried, login.daemons)) > 2_000_000

@@ -1,6 +1,5 @@
 """A job that hangs is explained, and one that cannot go on ends with a line that says why."""
 
-import contextlib
 import json
 import os
 import signal
@@ -11,13 +10,14 @@ import sysconfig
 import pytest
 
 from fabricctl import provider
-from harness.ctl import ROOT, environment, fabricctl
+from harness.ctl import FABRICCTL, ROOT, environment, fabricctl
 from harness.daemons import until
 from harness.mpi import MODEST
 
 pytestmark = pytest.mark.slow
 
 RING = ROOT / "examples/ring.c"
+SRUN_WITHOUT_PMI = "SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=2"
 NO_SHARED_MEMORY = provider.VARIABLES | {"MPIR_CVAR_NOLOCAL": "1"}
 
 
@@ -60,17 +60,23 @@ def test_killed_daemon_ends_the_job_and_is_named(mpi, two_nodes):
         assert f"the daemon at {two_nodes[1].socket} is unavailable: it has stopped" in job.output()
 
 
-def test_killed_rank_is_named_by_its_peers_though_the_launcher_does_nothing(mpi, two_nodes):
-    hiding_its_death = ("sh", "-c", '"$@"; echo "ended with $?"; exec sleep 100', "-")
+def test_killed_rank_is_named_by_the_peer_that_waits_for_it(mpi, two_nodes):
+    # The shell holds its PMI socket open, so that the launcher is not the first to end the job.
+    hiding_its_death = ("sh", "-c", '"$@"; exec sleep 100', "-")
     with mpi.started(two_nodes, 2, *hiding_its_death, mpi.build("mistakes.c"), "imbalance=100") as job:
         until(lambda: job.has_said("waiting"))
         (victim,) = two_nodes[1].status()["endpoints"]
-        with contextlib.ExitStack() as stack:
-            job.process.send_signal(signal.SIGSTOP)
-            stack.callback(job.process.send_signal, signal.SIGCONT)
-            os.kill(victim["pid"], signal.SIGKILL)
-            until(lambda: not two_nodes[0].status()["endpoints"] or mpi.name == "openmpi")
+        os.kill(victim["pid"], signal.SIGKILL)
         until(lambda: job.has_said(f'lost "b/{victim["name"]}": its process ended'))
+
+
+def test_run_blames_the_killed_rank_and_not_those_that_lost_it(mpich, two_nodes):
+    command = [*FABRICCTL, "run", "--socket", two_nodes[0].socket, "-n", "2", "-x", "MPIR_CVAR_NOLOCAL=1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment()}
+    with subprocess.Popen([*command, mpich.build("mistakes.c"), "imbalance=100"], **pipes) as job:
+        assert job.stdout.readline() == "waiting\n"
+        os.kill(max(two_nodes[0].status()["endpoints"], key=lambda each: each["name"])["pid"], signal.SIGKILL)
+        assert job.communicate(timeout=60)[1].endswith("fabricctl: rank 1 on a was killed by SIGKILL\n")
 
 
 def test_without_a_daemon_the_job_fails_and_says_what_to_start(mpi, folder):
@@ -89,7 +95,7 @@ def test_wrong_launcher_never_gives_copies_of_rank_0(mpich, open_mpi, shared_nod
     for fix, command in (
         ("`fabricctl exec mpirun`", ("run", *socket, "-n", 2, open_mpi.build(RING))),
         ("`fabricctl exec mpirun`", ("exec", *socket, *mpich.mpiexec(2), "-n", 2, open_mpi.build(RING))),
-        ("`fabricctl run`", ("exec", *socket, *open_mpi.mpiexec(2), "-n", 2, mpich.build(RING))),
+        ("`fabricctl run`", ("exec", *socket, "env", *SRUN_WITHOUT_PMI, mpich.build(RING))),
     ):
         done = fabricctl(*command, env=MODEST)
         assert done.returncode and "heard" not in done.stdout

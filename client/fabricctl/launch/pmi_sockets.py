@@ -19,7 +19,7 @@ class PmiSockets:
         self._tell = tell
         self._sockets: dict[int, socket.socket] = {}
         self._unread: dict[int, bytes] = {}
-        self._checked = False
+        self._trouble: str | None = None  # with the library of the first rank to speak
 
     def open(self, rank: int) -> socket.socket:
         """Returns the rank's end."""
@@ -44,11 +44,11 @@ class PmiSockets:
             self._sockets.pop(rank).close()
             return
         # A script may hide its MPI library until now. Some ignore our variables, and use their own sockets.
-        if not self._checked and extras:
-            self._checked = True
-            if trouble := provider.trouble_with_process(_CREDENTIALS.unpack(extras[0][2])[0]):
-                self._tell(messages.Refused(rank, trouble))
-                return
+        if self._trouble is None and extras:
+            self._trouble = provider.trouble_with_process(_CREDENTIALS.unpack(extras[0][2])[0])
+        if self._trouble:
+            self._tell(messages.Refused(rank, self._trouble))
+            return
         *lines, self._unread[rank] = (self._unread[rank] + data).split(b"\n")
         for line in lines:
             self.server.handle(rank, line.decode("latin-1"))
