@@ -5,9 +5,10 @@
 #include "provider.h"
 
 enum {
-    GLANCES = 32, /* polls to a yield, while nothing is expected from the fabric */
-    PATIENT = 4,  /* polls in a row that show a program to be waiting */
-    NAP = 500,    /* microseconds */
+    GLANCES = 32,       /* polls to a yield, while nothing is expected from the fabric */
+    PATIENT = 4,        /* polls in a row that show a program to be waiting */
+    NAP = 500,          /* microseconds */
+    REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
 };
 
 bool progress(struct endpoint *ep) {
@@ -33,7 +34,8 @@ void progress_idle(struct endpoint *ep) {
     ep->polls++;
     if (++ep->barren % GLANCES && !expecting && ep->barren > GLANCES) return;
     int64_t now = monotonic();
-    if (spin_willing(&ep->spinner, now) || !ep->awaited) {
+    if (ep->barren == 1) ep->idle_since = now;
+    if (spin_willing(&ep->spinner, now) || !(ep->awaited || now - ep->idle_since < REPLY_TIME)) {
         struct spinner spinner = ep->spinner;
         leave(ep->domain);
         spin_pause(&spinner, now);

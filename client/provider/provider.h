@@ -106,10 +106,12 @@ struct endpoint {
     struct operation *youngest; /* of those */
     struct peek {
         struct nf_envelope envelope;
-        int64_t ignore, since, finished;
-    } missed; /* what the program peeks for in vain, if nothing has finished since */
+        int64_t ignore, since;
+        int64_t finished, polls; /* the endpoint's counts at the latest miss */
+    } missed;                    /* what the program peeks for in vain, if nothing has finished since */
     /* progress.c */
     struct spinner spinner;
+    int64_t idle_since;
     int64_t polls, barren; /* that found nothing: ever, and in a row */
     /* why.c */
     struct {

@@ -63,9 +63,13 @@ ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64
 
 static void note_miss(struct endpoint *ep, const struct entry *wanted) {
     struct peek *last = &ep->missed;
-    if (last->finished != ep->finished)
-        *last = (struct peek){
-            {wanted->source, wanted->context, .tag = wanted->tag}, wanted->ignore, monotonic(), ep->finished};
+    bool again = last->finished == ep->finished && last->envelope.source == wanted->source &&
+                 last->envelope.tag == wanted->tag;
+    *last = (struct peek){{wanted->source, wanted->context, .tag = wanted->tag},
+                          wanted->ignore,
+                          again ? last->since : monotonic(),
+                          ep->finished,
+                          ep->polls};
 }
 
 /* The rest of a multi-receive buffer is posted anew after each message, until too little is left. */

@@ -38,7 +38,7 @@ static void add(struct groups *groups, struct group one) {
     group->count++;
 }
 
-static void find_waits(struct endpoint *ep, struct groups *waits, bool polling) {
+static void find_waits(struct endpoint *ep, struct groups *waits, bool peeking) {
     for (struct link *link = ep->pending.next; link != &ep->pending; link = link->next) {
         const nf_request *request = &operation_of(link)->request;
         const struct entry *envelope = &request->envelope;
@@ -53,7 +53,7 @@ static void find_waits(struct endpoint *ep, struct groups *waits, bool polling) 
         add(waits, wait);
     }
     const struct peek *peek = &ep->missed;
-    if (polling && peek->finished == ep->finished)
+    if (peeking)
         add(waits,
             (struct group){"probe",
                            {.peer = peek->envelope.source},
@@ -147,9 +147,10 @@ void testify(struct attachment *attachment, struct packer *out) {
     struct endpoint *ep = container_of(attachment, struct endpoint, attachment);
     struct groups waits = {0}, queued = {0};
     enter(ep->domain);
-    bool polling = is_polling(ep);
+    int64_t before = ep->polls;
+    bool polling = is_polling(ep), peeking = ep->missed.finished == ep->finished && ep->missed.polls > before;
     nf_poll(attachment->library);
-    find_waits(ep, &waits, polling);
+    find_waits(ep, &waits, peeking);
     find_queued(ep, &queued);
     pack_map(out, 7);
     pack_array(key(out, "waits"), waits.count);
