@@ -15,5 +15,6 @@ int main(int argc, char **argv) {
                      MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     MPI_Barrier(MPI_COMM_WORLD);
     if (!rank) puts("connected"), getchar();
+    MPI_Barrier(MPI_COMM_WORLD);
     return MPI_Finalize();
 }

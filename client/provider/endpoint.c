@@ -180,7 +180,6 @@ int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
         .directed = info->caps & FI_DIRECTED_RECV,
         .min_multi_recv = MIN_MULTI_RECV,
         .missed.finished = -1,
-        .spinner.limit = 1,
     };
     list_init(&ep->pending);
     /* fi_endpoint is inline, so we return straight to the MPI library. */

@@ -97,6 +97,6 @@ static void conclude_all(struct endpoint *ep, nf_request *last) {
 void operation_collect(struct endpoint *ep) { conclude_all(ep, NULL); }
 
 void operation_start(struct endpoint *ep, struct operation *op) {
-    ep->barren = 0;
+    if (!(op->flags & FI_PEEK)) ep->idler.phase = ACTIVE;
     if (launch(ep, op)) conclude_all(ep, &op->request);
 }

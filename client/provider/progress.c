@@ -1,22 +1,36 @@
 /* Progress, and what to do with the core when there is none.
  *
- * MPI libraries wait by polling, and the daemon that they wait for may share their core. But a poll may also
- * be an MPI_Test amid work, or a glance from MPICH while it waits on its own shared memory. */
+ * MPI libraries wait by polling. A poll may also be an MPI_Test amid work, or a glance from a library that is
+ * busy with its own shared memory, so a rank that has its core to itself never sleeps. One that shares it,
+ * with its daemon perhaps, must. Yielding is cheaper, but gives nothing to a process of another session or
+ * cgroup, so it goes on only for as long as it brings answers. */
 #include "provider.h"
 
+#include <poll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
 enum {
-    GLANCES = 32,       /* polls to a yield, while nothing is expected from the fabric */
-    PATIENT = 4,        /* polls in a row that show a program to be waiting */
-    NAP = 500,          /* microseconds */
+    GLANCES = 32, /* polls to a yield, while nothing is expected from the fabric */
+    RETRIAL = 64, /* waits after which yielding gets another chance */
+    MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
+    /* Microseconds: */
+    TIGHT = 10,         /* between the polls of a program that only waits */
+    SPIN = 100,         /* of yielding, before a sleep */
+    NAP = 500,          /* the longest sleep */
     REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
+    WINDOW = 10000,     /* in which two preemptions show that the core is shared */
+    CROWDED = 200000,   /* for which that is then believed */
 };
 
 bool progress(struct endpoint *ep) {
+    struct idler *idler = &ep->idler;
     int64_t finished = ep->finished;
     bool worked = nf_poll(ep->attachment.library) > 0;
     operation_collect(ep);
     worked |= ep->finished != finished;
-    if (worked) ep->barren = 0;
+    if (worked && idler->phase == YIELDING) idler->misses = 0;
+    if (worked) idler->phase = ACTIVE;
     return worked;
 }
 
@@ -29,21 +43,57 @@ void progress_wait(struct endpoint *ep, int64_t deadline) {
     operation_collect(ep);
 }
 
-void progress_idle(struct endpoint *ep) {
-    bool expecting = ep->awaited || ep->missed.finished == ep->finished;
-    ep->polls++;
-    if (++ep->barren % GLANCES && !expecting && ep->barren > GLANCES) return;
-    int64_t now = monotonic();
-    if (ep->barren == 1) ep->idle_since = now;
-    if (spin_willing(&ep->spinner, now) || !(ep->awaited || now - ep->idle_since < REPLY_TIME)) {
-        struct spinner spinner = ep->spinner;
-        leave(ep->domain);
-        spin_pause(&spinner, now);
-        enter(ep->domain);
-        ep->spinner = spinner;
-        progress(ep);
-    } else if (ep->barren > PATIENT) {
-        /* A yield has given a whole time slice to a busy process. The doorbell would take it back at once. */
-        progress_wait(ep, now + NAP);
+static bool is_crowded(struct idler *idler, int64_t now) {
+    struct rusage usage;
+    if (now - idler->sampled > WINDOW && !getrusage(RUSAGE_THREAD, &usage)) {
+        int64_t windows = (now - idler->sampled) / WINDOW;
+        if (usage.ru_nivcsw - idler->preemptions >= 2 + windows / 4) idler->crowded_until = now + CROWDED;
+        idler->preemptions = usage.ru_nivcsw;
+        idler->sampled = now;
     }
+    return now < idler->crowded_until;
+}
+
+static void nap(struct attachment *attachment) {
+    struct pollfd bell = {.fd = attachment->bells[0], .events = POLLIN};
+    char rings[512];
+    if (nf_listen(attachment->library, true) && ppoll(&bell, 1, &(struct timespec){0, NAP * 1000L}, NULL) > 0)
+        (void)!read(bell.fd, rings, sizeof rings);
+    nf_listen(attachment->library, false);
+}
+
+static enum phase next_phase(struct idler *idler, int64_t now) {
+    if (idler->phase == ACTIVE) idler->active = now;
+    if (idler->phase == ACTIVE || now - idler->polled > TIGHT) {
+        idler->began = now;
+        return TESTING;
+    }
+    if (!is_crowded(idler, now)) return YIELDING;
+    if (idler->phase == TESTING && idler->misses >= MISSES && ++idler->misses % RETRIAL) return NAPPING;
+    if (idler->phase == NAPPING || now - idler->began < SPIN)
+        return idler->phase == NAPPING ? NAPPING : YIELDING;
+    idler->misses++;
+    return NAPPING;
+}
+
+void progress_idle(struct endpoint *ep) {
+    struct idler *idler = &ep->idler;
+    bool expecting = ep->awaited || ep->missed.finished == ep->finished;
+    if (++ep->polls % GLANCES && !expecting && idler->phase == GLANCING) return;
+    int64_t now = monotonic();
+    enum phase phase = idler->phase = next_phase(idler, now);
+    if (!expecting && now - idler->active > REPLY_TIME) phase = idler->phase = GLANCING;
+    if (phase != TESTING) {
+        leave(ep->domain);
+        if (phase == NAPPING)
+            nap(&ep->attachment);
+        else if (phase == GLANCING)
+            sched_yield();
+        else
+            nf_spin(ep->attachment.library, now + TIGHT);
+        now = monotonic();
+        enter(ep->domain);
+        progress(ep);
+    }
+    idler->polled = now;
 }

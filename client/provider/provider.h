@@ -86,6 +86,13 @@ struct direction {
     bool selective;
 };
 
+struct idler {
+    enum phase { ACTIVE, TESTING, YIELDING, NAPPING, GLANCING } phase; /* of the latest poll */
+    int64_t active, began, polled; /* the last traffic; the first and the latest poll of this wait */
+    int64_t misses;                /* waits since one ended while yielding */
+    int64_t sampled, preemptions, crowded_until;
+};
+
 struct endpoint {
     struct fid_ep public;
     struct domain *domain;
@@ -110,9 +117,8 @@ struct endpoint {
         int64_t finished, polls; /* the endpoint's counts at the latest miss */
     } missed;                    /* what the program peeks for in vain, if nothing has finished since */
     /* progress.c */
-    struct spinner spinner;
-    int64_t idle_since;
-    int64_t polls, barren; /* that found nothing: ever, and in a row */
+    struct idler idler;
+    int64_t polls; /* that found nothing */
     /* why.c */
     struct {
         int64_t polls;

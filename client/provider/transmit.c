@@ -31,7 +31,7 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
     if (!op) return -FI_ENOMEM;
     if ((whole || size <= sizeof small) && !(flags & FI_MATCH_COMPLETE) &&
         nf_inject(ep->attachment.library, to.source, to.context, to.tag, payload, (int64_t)size)) {
-        ep->barren = 0;
+        ep->idler.phase = ACTIVE;
         operation_report(ep, op);
         return 0;
     }
