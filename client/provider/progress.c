@@ -14,6 +14,7 @@ enum {
     GLANCES = 32, /* polls to a yield, while nothing is expected from the fabric */
     RETRIAL = 64, /* waits after which yielding gets another chance */
     MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
+    NAP_COST = 8, /* in polls, which is how `why` counts the processor time that is no work */
     /* Microseconds: */
     TIGHT = 10,         /* between the polls of a program that only waits */
     SPIN = 100,         /* of yielding, before a sleep */
@@ -83,6 +84,7 @@ void progress_idle(struct endpoint *ep) {
     int64_t now = monotonic();
     enum phase phase = idler->phase = next_phase(idler, now);
     if (!expecting && now - idler->active > REPLY_TIME) phase = idler->phase = GLANCING;
+    if (phase == NAPPING) ep->polls += NAP_COST;
     if (phase != TESTING) {
         leave(ep->domain);
         if (phase == NAPPING)

@@ -37,7 +37,8 @@ class Children:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, command: Sequence[str | bytes], **options: Any) -> Child:
-        process = subprocess.Popen(command, preexec_fn=_die_with_parent, **{"process_group": 0} | options)
+        options.setdefault("process_group", 0)
+        process = subprocess.Popen(command, preexec_fn=_die_with_parent, **options)
         child = self._running[process.pid] = Child(process, asyncio.get_running_loop().create_future())
         return child
 
