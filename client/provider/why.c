@@ -7,7 +7,8 @@
 enum {
     MAX_GROUPS = 128,
     MOST_QUEUED = 4096,
-    WATCH = 200 /* milliseconds in which a waiting program polls */
+    WATCH = 200, /* milliseconds in which a waiting program polls */
+    RECENT = 64, /* polls in which a probing program peeks */
 };
 static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
 
@@ -147,8 +148,8 @@ void testify(struct attachment *attachment, struct packer *out) {
     struct endpoint *ep = container_of(attachment, struct endpoint, attachment);
     struct groups waits = {0}, queued = {0};
     enter(ep->domain);
-    int64_t before = ep->polls;
-    bool polling = is_polling(ep), peeking = ep->missed.finished == ep->finished && ep->missed.polls > before;
+    bool polling = is_polling(ep);
+    bool peeking = polling && ep->missed.finished == ep->finished && ep->polls - ep->missed.polls < RECENT;
     nf_poll(attachment->library);
     find_waits(ep, &waits, peeking);
     find_queued(ep, &queued);
