@@ -191,6 +191,7 @@ int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
         free(ep);
         return error;
     }
+    ep->self = nf_contact_at(ep->attachment.library, ep->attachment.address);
     enter(domain)->endpoint = ep;
     leave(domain);
     *result = &ep->public;

@@ -20,6 +20,7 @@ enum {
     SPIN = 100,         /* of yielding, before a sleep */
     NAP = 500,          /* the longest sleep */
     REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
+    ECHO_TIME = 100000, /* for a daemon that is slow to answer */
     WINDOW = 10000,     /* in which two preemptions show that the core is shared */
     CROWDED = 200000,   /* for which that is then believed */
 };
@@ -77,7 +78,23 @@ static enum phase next_phase(struct idler *idler, int64_t now) {
     return NAPPING;
 }
 
+/* Programs count on finding what they have sent to themselves within a few polls, but it goes by the daemon.
+ */
+static void await_echo(struct endpoint *ep) {
+    struct operation *echo = operation_new(ep->domain, NULL, FI_INJECT);
+    int64_t finished = ep->finished, deadline = monotonic() + ECHO_TIME;
+    ep->looped = false;
+    if (!echo) return;
+    echo->request = (nf_request){.kind = NF_SYNC};
+    operation_start(ep, echo);
+    while (ep->finished == finished && monotonic() < deadline) progress_wait(ep, deadline);
+}
+
 void progress_idle(struct endpoint *ep) {
+    if (ep->looped) {
+        await_echo(ep);
+        return;
+    }
     struct idler *idler = &ep->idler;
     bool expecting = ep->awaited || ep->missed.finished == ep->finished;
     if (++ep->polls % GLANCES && !expecting && idler->phase == GLANCING) return;

@@ -102,6 +102,7 @@ struct endpoint {
     size_t min_multi_recv;
     struct attachment attachment;
     struct job job;
+    nf_contact *self;
 
     /* operation.c */
     struct link pending;
@@ -118,6 +119,7 @@ struct endpoint {
     } missed;                    /* what the program peeks for in vain, if nothing has finished since */
     /* progress.c */
     struct idler idler;
+    bool looped;   /* it has sent to itself since it last had nothing to do */
     int64_t polls; /* that found nothing */
     /* why.c */
     struct {

@@ -23,6 +23,7 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
     if (flags & FI_REMOTE_CQ_DATA) to.context |= CONTEXT_HAS_DATA | (uint32_t)message->data;
     int error = av_contact(ep, message->addr, &to.source);
     if (error) return error;
+    ep->looped |= to.source == ep->self;
     bool whole = message->iov_count == 1;
     char small[MAX_INJECT], *payload = whole ? message->msg_iov->iov_base : small;
     if (!whole && size <= sizeof small) gather(small, message);

@@ -81,7 +81,8 @@ class Library:
         with tempfile.TemporaryFile() as output:
             pipes = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
             command = self.command(daemons, ranks, *program)
-            with subprocess.Popen(command, env=environment(**MODEST | env), cwd=cwd, **pipes) as process:
+            env = environment(**MODEST | env, FABRIC_SOCKET=daemons[0].socket)  # for ranks that are spawned
+            with subprocess.Popen(command, env=env, cwd=cwd, **pipes) as process:
                 try:
                     yield Job(process, output)
                 finally:

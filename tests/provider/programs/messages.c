@@ -44,6 +44,15 @@ static void synchronous(int tag) {
     CHECK(in == PARTNER);
 }
 
+static void to_self(int tag) {
+    int in, done = 0;
+    MPI_Request send;
+    MPI_Issend(&rank, 1, MPI_INT, rank, tag, WORLD, &send);
+    MPI_Recv(&in, 1, MPI_INT, rank, tag, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; i < 10 && !done; i++) MPI_Test(&send, &done, MPI_STATUS_IGNORE);
+    CHECK(done && in == rank);
+}
+
 static void cancelled(int tag) {
     int in, was;
     MPI_Request receive;
@@ -144,16 +153,10 @@ static void stream(int longest) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {{"sizes", sizes},
-                                             {"strided", strided},
-                                             {"synchronous", synchronous},
-                                             {"cancelled", cancelled},
-                                             {"claimed", claimed},
-                                             {"truncated", truncated},
-                                             {"unexpected", unexpected},
-                                             {"threads", threads},
-                                             {"one_sided", one_sided},
-                                             {"stream", stream},
-                                             {0}};
+    static const struct test_case CASES[] = {
+        {"sizes", sizes},         {"strided", strided},       {"synchronous", synchronous},
+        {"to_self", to_self},     {"cancelled", cancelled},   {"claimed", claimed},
+        {"truncated", truncated}, {"unexpected", unexpected}, {"threads", threads},
+        {"one_sided", one_sided}, {"stream", stream},         {0}};
     return run_cases(argc, argv, CASES);
 }
