@@ -27,6 +27,14 @@ static void aim(nf_request *request, const struct fi_msg_tagged *message, uint64
 /* A claim's message is kept in the caller's context, as libfabric intends. */
 static void **claim_in(void *context) { return &((struct fi_context *)context)->internal[0]; }
 
+/* MPICH's MPI_Dist_graph_create probes for any source, receives from any source, and takes the two for one
+ * message. They differ if the probe finds ours while one to itself is still in MPICH's shared memory. A first
+ * miss makes it look there again. Programs' own probes are not concerned. */
+static bool must_miss(struct endpoint *ep, const struct fi_msg_tagged *peek) {
+    return ep->job.library == MPICH && peek->addr == FI_ADDR_UNSPEC && ep->missed.finished != ep->finished &&
+           job_read_tag(&ep->job, peek->tag, 0).collective;
+}
+
 static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
     bool redeems = flags & FI_CLAIM && !(flags & FI_PEEK);
     if (flags & FI_CLAIM && (!message->context || (redeems && !*claim_in(message->context))))
@@ -44,6 +52,8 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
         op->request.message = *claim_in(message->context);
         *claim_in(message->context) = NULL;
     }
+    if (flags & FI_PEEK && must_miss(ep, message))
+        op->request.envelope.context = CONTEXT_TAGGED | CONTEXT_UNTAGGED;
     /* MPI_Probe is a loop of peeks, in which the completion queue is never empty. */
     if (flags & FI_PEEK && ep->missed.finished == ep->finished && !progress(ep)) progress_idle(ep);
     operation_start(ep, op);

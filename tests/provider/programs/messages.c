@@ -53,6 +53,17 @@ static void to_self(int tag) {
     CHECK(done && in == rank);
 }
 
+static void graph(int rounds) {
+    for (int in, out, weighted; rounds--;) {
+        MPI_Comm made;
+        int to[] = {PARTNER, rank, PARTNER}, weights[] = {1, 2, 3};
+        MPI_Dist_graph_create(WORLD, 1, &rank, &(int){3}, to, weights, MPI_INFO_NULL, 0, &made);
+        MPI_Dist_graph_neighbors_count(made, &in, &out, &weighted);
+        CHECK(in == 3 && out == 3);
+        MPI_Comm_free(&made);
+    }
+}
+
 static void cancelled(int tag) {
     int in, was;
     MPI_Request receive;
@@ -153,10 +164,18 @@ static void stream(int longest) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {
-        {"sizes", sizes},         {"strided", strided},       {"synchronous", synchronous},
-        {"to_self", to_self},     {"cancelled", cancelled},   {"claimed", claimed},
-        {"truncated", truncated}, {"unexpected", unexpected}, {"threads", threads},
-        {"one_sided", one_sided}, {"stream", stream},         {0}};
+    static const struct test_case CASES[] = {{"sizes", sizes},
+                                             {"strided", strided},
+                                             {"synchronous", synchronous},
+                                             {"to_self", to_self},
+                                             {"graph", graph},
+                                             {"cancelled", cancelled},
+                                             {"claimed", claimed},
+                                             {"truncated", truncated},
+                                             {"unexpected", unexpected},
+                                             {"threads", threads},
+                                             {"one_sided", one_sided},
+                                             {"stream", stream},
+                                             {0}};
     return run_cases(argc, argv, CASES);
 }
