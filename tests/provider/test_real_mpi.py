@@ -10,9 +10,8 @@ from harness.namespaces import links_of
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MESSAGES = (
-    "sizes=5000000 strided=3 strided=50000 synchronous=5 to_self=7 graph=20 cancelled=6 "
-    "claimed=100 claimed=300000 "
-    "truncated=100 truncated=300000 unexpected=12000 threads=3 one_sided=3000000"
+    "sizes=5000000 strided=3 strided=50000 synchronous=5 to_self=7 graph=20 cancelled=6 claimed=100 "
+    "claimed=300000 truncated=100 truncated=300000 unexpected=12000 threads=3 one_sided=3000000"
 )
 SHAPES = [(1, 1), (2, 1), (3, 1), (4, 1), (1, 5), (1, 8)]  # rails, and links on each
 LIMITS = [56, 2000, 4096, 8192, 16384, 65536]
