@@ -48,6 +48,11 @@ groups:
         labels: {severity: info}
         annotations:
           summary: rail {{ $labels.rail }} of {{ $labels.instance }} keeps turning callers away
+      - alert: FabricAuthenticationFailures
+        expr: increase(fabricd_rail_auth_failures_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: rail {{ $labels.rail }} of {{ $labels.instance }} gets traffic that fails authentication
       - alert: FabricUserMemory
         expr: fabricd_user_memory_max_bytes / fabricd_user_memory_limit_bytes > 0.9
         for: 5m

@@ -1,5 +1,6 @@
 """Judges what a daemon reports of its machine. Nothing here asks the daemon or prints."""
 
+import ipaddress
 import resource
 import stat
 from collections import defaultdict
@@ -45,7 +46,7 @@ def this_install() -> Install:
 def diagnose(facts: Facts, install: Install) -> list[Finding]:
     """Problems first."""
     findings = [*this_user(install), *_releases(facts, install)]
-    for check in (_limits, _key, _rails, _rdma, _reachability, _mtus, _timeouts):
+    for check in (_limits, _keys, _encryption, _rails, _rdma, _reachability, _mtus, _timeouts):
         findings += check(facts)
     return sorted(findings, key=lambda finding: finding.level != "problem")
 
@@ -95,8 +96,12 @@ def _limits(facts: Facts) -> Iterator[Finding]:
         yield Finding("advice", "buffers", text, f"sysctl -w {settings}; then `fabricctl restart`")
 
 
-def _key(facts: Facts) -> Iterator[Finding]:
-    key = facts["key"]
+def _keys(facts: Facts) -> Iterator[Finding]:
+    for key in (facts["key"], *facts.get("other_keys", ())):
+        yield from _key(key)
+
+
+def _key(key: Facts | None) -> Iterator[Finding]:
     if key is None:
         fix = "for a cluster, run `fabricctl keygen FILE`, copy it to every node, and set key_file"
         yield Finding("advice", "key", "there is no key_file, so the daemon stays on loopback", fix)
@@ -109,6 +114,31 @@ def _key(facts: Facts) -> Iterator[Finding]:
     elif key["mode"] & stat.S_IWGRP:
         text = f"{key['path']} has mode {key['mode']:o}, so its group can replace it"
         yield Finding("problem", "key", text, f"chmod g-w {key['path']}")
+
+
+def _is_exposed(link: Facts) -> bool:
+    """Whether it is plain, on a network that is neither loopback nor RDMA."""
+    if link["state"] != "up" or link.get("encrypted") or link["kind"] in VERBS_KINDS:
+        return False
+    return not ipaddress.ip_address(link["address"].rpartition(":")[0].strip("[]")).is_loopback
+
+
+def _encryption(facts: Facts) -> Iterator[Finding]:
+    status = facts["status"]
+    for rail in status["rails"]:
+        name = rail["name"]
+        links = [(peer["node"], link) for peer in status["peers"] for link in peer["links"]]
+        if exposed := [peer for peer, link in links if link["rail"] == name and _is_exposed(link)]:
+            text = f"rail {name} is not encrypted to {_some(exposed)}: anyone on the path can read and forge"
+            where = "here" if rail.get("encryption", "off") == "off" else "there"
+            fix = f'run this release {where}, with encryption = "preferred" or "required"'
+            yield Finding("advice", "encryption", text, fix)
+        if failures := rail.get("auth_failures"):
+            text = (
+                f"rail {name} has dropped what failed authentication, {failures} time{'s' * (failures > 1)}"
+            )
+            fix = "look in the log for a node with another key; else something on the path alters packets"
+            yield Finding("advice", "encryption", text, fix)
 
 
 def _rails(facts: Facts) -> Iterator[Finding]:

@@ -100,7 +100,7 @@ def _rails(status: Status) -> Table:
 
 def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
     traffic = (">SENT", ">RECEIVED") if rates is None else (">SENDING", ">RECEIVING")
-    peers = table("PEER", "STATE", "RAIL", "LINK", ">RTT", *traffic, "")
+    peers = table("PEER", "STATE", "RAIL", "LINK", "ENCRYPTED", ">RTT", *traffic, "")
 
     def urgency(peer: Status) -> tuple[bool, float]:
         return peer["state"] == "up", -sum(sum((rates or {}).get(key, ())) for key, _ in keyed_links(peer))
@@ -113,7 +113,7 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
             break
         lead: list[RenderableType] = [peer["node"], _state(peer)]
         if not peer["links"]:
-            peers.add_row(*lead, *[""] * 5, plain(peer.get("reason") or ""))
+            peers.add_row(*lead, *[""] * 6, plain(peer.get("reason") or ""))
         for key, link in keyed_links(peer):
             if rates is None:
                 amounts = [bytes_text(link["tx_bytes"]), bytes_text(link["rx_bytes"])]
@@ -121,7 +121,8 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
                 amounts = [f"{bytes_text(rate)}/s" for rate in rates.get(key, (0, 0))]
             rtt = micros_text(link["rtt_us"]) if link["state"] == "up" and link["rtt_us"] else ""
             reason = plain(link.get("reason") or "")
-            peers.add_row(*lead, plain(link["rail"]), _state(link), rtt, *amounts, reason)
+            encrypted = "" if link["state"] != "up" else "yes" if link.get("encrypted") else "no"
+            peers.add_row(*lead, plain(link["rail"]), _state(link), encrypted, rtt, *amounts, reason)
             lead = ["", ""]
     return peers
 

@@ -27,7 +27,7 @@ from fabricd.commands.rail import drain
 from fabricd.commands.status import Status
 from fabricd.commands.why import Why
 from fabricd.errors import StartupError
-from fabricd.keys import load_key
+from fabricd.keys import load_keys
 from fabricd.listener import SocketFile
 from fabricd.metrics import Exporter
 from fabricd.network import Network
@@ -46,7 +46,7 @@ class Daemon(Observer):
     """Builds its state, then receives from peers, and only then answers clients."""
 
     def __init__(self, config: Config, name: str, socket_file: SocketFile, handover: Handover | None) -> None:
-        key = load_key(config)
+        keys = load_keys(config)
         first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
         memory_per_user = config.memory_per_user or psutil.virtual_memory().total // 2
         settings = Settings(config.eager_limit, int(config.peer_timeout * SECOND), first_seq, memory_per_user)
@@ -59,7 +59,7 @@ class Daemon(Observer):
         self.notes = Notes(node)
         self.server = Server(socket_file)
         self.clients = Clients(config, node, self.pump, self.server.descriptors)
-        self.network = Network(config, key, node, self.pump, self.notes)
+        self.network = Network(config, keys, node, self.pump, self.notes)
         self._loop = asyncio.get_running_loop()
         status = Status(self.network, self.clients, self.restarts)
         self._add_commands(config, status)

@@ -1,4 +1,4 @@
-"""The key that authenticates every link: the cluster's, or else one private to the user."""
+"""The keys that authenticate every link: the cluster's, or else one private to the user."""
 
 import contextlib
 import logging
@@ -19,9 +19,9 @@ PRIVATE_KEYS: Final = Path("/tmp")
 log = logging.getLogger(__name__)
 
 
-def load_key(config: Config) -> bytes:
-    """Raises `StartupError`."""
-    return _private_key() if config.key_file is None else _read_key(Path(config.key_file).expanduser())
+def load_keys(config: Config) -> list[bytes]:
+    """The preferred one first. Raises `StartupError`."""
+    return [_read_key(Path(path).expanduser()) for path in config.key_file or ()] or [_private_key()]
 
 
 def _read_key(path: Path) -> bytes:

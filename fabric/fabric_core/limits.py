@@ -11,7 +11,7 @@ SECOND: Final = 1000 * MILLISECOND
 NEVER: Final = 1 << 62
 
 OLDEST_WIRE_VERSION: Final = 1
-WIRE_VERSION: Final = 1
+WIRE_VERSION: Final = 2
 RING_VERSION: Final = 1
 OLDEST_STATE_VERSION: Final = 1
 STATE_VERSION: Final = 2  # of a snapshot
@@ -30,6 +30,7 @@ MAX_LINKS: Final = 64  # to one peer on one rail
 MAX_CONFIG: Final = 4 * MIB
 MIN_KEY: Final = 16
 MAX_KEY: Final = 4 * KIB
+MAX_KEYS: Final = 8  # that a node accepts at once
 
 MAX_ENDPOINTS: Final = 4096  # on one node
 MAX_ENDPOINTS_PER_USER: Final = 1024

@@ -44,15 +44,16 @@ def test_failure_1_every_pair_connects_at_once_on_a_nic_that_reads_late(inline_l
 
 @pytest.mark.parametrize("seed", range(10))
 def test_hello_of_many_datagrams_makes_one_link_under_loss_and_repeats(seed):
-    net = Net(seed, loss=0.2, repeats=0.3, jitter=30 * MILLISECOND, mtu=548)
+    net = Net(seed, seed % 2, loss=0.2, repeats=0.3, jitter=30 * MILLISECOND, mtu=548)
     a, b = net.joined_pair(rails=200)
     assert_they_talk(net, a, b)
     assert (len(a.admitted), len(b.admitted), a.outcomes, b.refusals) == (1, 1, [""], [])
 
 
 @pytest.mark.parametrize("wait", [0, TIMEOUT + SECOND], ids=["at once", "past the time-out"])
-def test_failure_2_replayed_handshake_changes_nothing(wait):
-    net = Net()
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_failure_2_replayed_handshake_changes_nothing(wait, encrypted):
+    net = Net(encrypted=encrypted)
     seen = record(net)
     a, b = net.joined_pair()
     net.run_for(wait)
@@ -67,8 +68,9 @@ def test_failure_2_replayed_handshake_changes_nothing(wait):
 
 @pytest.mark.parametrize("restarted", "ab")
 @pytest.mark.parametrize("held", [HELLO, WELCOME, PROOF, STREAM])
-def test_failure_2_datagrams_from_before_a_restart_do_not_harm_the_new_link(restarted, held):
-    net = Net()
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_failure_2_datagrams_from_before_a_restart_do_not_harm_the_new_link(restarted, held, encrypted):
+    net = Net(encrypted=encrypted)
     seen = record(net, swallow=[held])
     net.start("b")
     net.start("a").dial("b")

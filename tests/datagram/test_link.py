@@ -50,11 +50,13 @@ def test_buffer_is_free_only_after_both_its_ack_and_its_completion(first):
     assert pool.take() is buffer
 
 
+@pytest.mark.parametrize("encrypted", [False, True])
 @pytest.mark.parametrize("seed", range(24))
-def test_lossy_pair_delivers_everything_once_and_in_order(seed):
+def test_lossy_pair_delivers_everything_once_and_in_order(seed, encrypted):
     chance = random.Random(seed)
     net = Net(
         seed,
+        encrypted,
         loss=chance.choice([0, 0.01, 0.2, 0.3]),
         repeats=chance.choice([0, 0.2]),
         jitter=chance.choice([0, 200, 5000]),

@@ -4,8 +4,10 @@ import contextlib
 from pathlib import Path
 
 from fabric_core.control import LENGTH, Unpacker, pack
+from fabric_core.crypto.keyring import Keyring
+from fabric_core.crypto.policy import encrypts
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB, MIB
+from fabric_core.limits import KIB, MIB, WIRE_VERSION
 from fabric_core.native.memory import zeroed
 from fabric_core.node.driver import Settings
 from fabric_core.snapshot import SnapshotError, restore, seal, unseal
@@ -13,16 +15,28 @@ from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listen
 from fuzz.mangling import in_pieces, mangle
 
 KEY = b"k" * 32
+POLICIES = ("off", "preferred", "preferred", "required")
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("simulation/*.snapshot"))]
 MEMORIES = {1: {0: zeroed(MIB)}, 2: {0: zeroed(MIB), 1: zeroed(348)}}
 
 
 def handshake(chance):
-    """Whatever is done to one of the three messages, a side that agrees has the other's true greeting."""
+    """Whatever is done to one of the three messages, a side that agrees has the truth, and no less."""
 
     def greeting(node, to):
         rails = (Advert("r0", "ud", detail={"qp": 17}),)
-        return Greeting(Standing(node, 5, 1, 0), to, "r0", 0, chance.randbytes(16), rails)
+        return Greeting(
+            Standing(node, 5, 1, 0),
+            to,
+            "r0",
+            0,
+            chance.randbytes(16),
+            rails,
+            "",
+            chance.choice(POLICIES),
+            WIRE_VERSION,
+            tuple(keyring.keys),
+        )
 
     def carry(step, message):
         if step != spoilt:
@@ -32,14 +46,17 @@ def handshake(chance):
         body = mangle(chance, message[PREFIX.size :])
         return PREFIX.pack(*PREFIX.unpack_from(message)[:3], len(body)) + body
 
+    keyring = Keyring([KEY, KEY.upper()], chance.randbytes)
     spoilt = chance.randrange(3)
     dialling, listening = greeting("a", "b"), greeting("b", "a")
-    dialler = Dialler(KEY, dialling)
+    dialler = Dialler(keyring, dialling)
     with contextlib.suppress(Refused):
-        listener = Listener(KEY, carry(0, dialler.hello), lambda _: listening)
+        listener = Listener(keyring, carry(0, dialler.hello), lambda _: listening)
         agreement, proof = dialler.finish(carry(1, listener.welcome))
-        assert agreement.theirs == listening
-        assert listener.finish(carry(2, proof)).theirs == dialling
+        wanted = WIRE_VERSION, encrypts(dialling.encryption, listening.encryption)
+        assert (agreement.theirs, agreement.version, bool(agreement.session)) == (listening, *wanted)
+        agreement = listener.finish(carry(2, proof))
+        assert (agreement.theirs, agreement.version, bool(agreement.session)) == (dialling, *wanted)
 
 
 def control(chance):

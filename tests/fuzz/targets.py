@@ -1,10 +1,12 @@
 """Every target, with the number of seeds that the tests give it."""
 
-from fuzz import clients, messages, peers
+from fuzz import clients, forgers, messages, peers
 
 TARGETS = {
     "frames": (peers.frames, 300),
     "datagrams": (peers.datagrams, 300),
+    "records": (forgers.records, 500),
+    "sealed-datagrams": (forgers.datagrams, 100),
     "ring": (clients.ring, 300),
     "handshake": (messages.handshake, 3000),
     "control": (messages.control, 3000),

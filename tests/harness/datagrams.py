@@ -5,6 +5,8 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from fabric_core.crypto.keyring import Keyring
+from fabric_core.crypto.policy import OFF, REQUIRED
 from fabric_core.datagram.buffers import Pool
 from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.wire import Route, Wire
@@ -36,8 +38,9 @@ class Weather:
 
 
 class Net:
-    def __init__(self, seed=0, **weather):
+    def __init__(self, seed=0, encrypted=False, **weather):
         self.random = random.Random(seed)
+        self.encrypted = encrypted
         self.weather = Weather(**weather)
         self.now = SECOND
         self.stations = {}
@@ -169,11 +172,12 @@ class Contact(Sink):
 class Station:
     """As little of a node as a hub needs. Its trunks outlive their links."""
 
-    def __init__(self, net, name, key=KEY, size=1472, buffers=1024, inline_limit=0, rails=0):
+    def __init__(self, net, name, key=KEY, size=1472, buffers=1024, inline_limit=0, rails=0, lifetime=1000):
         self.net = net
         self.name = name
         self.nic = Nic(self, size, buffers, inline_limit)
-        self.hub = Hub(self.nic, key, self, 0)
+        self.keyring = Keyring([key], net.random.randbytes, lifetime)
+        self.hub = Hub(self.nic, self.keyring, self, 0)
         self.progress = Progress()
         self.owner = Owner()
         self.contacts = {}
@@ -232,7 +236,8 @@ class Station:
 
     def _greeting(self, peer):
         standing = Standing(self.name, self._incarnation, 0, 0)
-        return Greeting(standing, peer, "r0", 0, self.net.random.randbytes(16), self._rails)
+        policy = REQUIRED if self.net.encrypted else OFF
+        return Greeting(standing, peer, "r0", 0, self.net.random.randbytes(16), self._rails, "", policy)
 
     # The hub's host.
 

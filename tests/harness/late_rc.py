@@ -17,6 +17,7 @@ from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import Owner, new_frame
 from fabric_core.wire.header import CHUNK, MESSAGE
+from harness.records import sessions
 
 SCRIBBLE = 0xEE
 
@@ -159,7 +160,8 @@ class End(Sink):
 
 
 class Bench:
-    def __init__(self, seed=0, links=1, inline_limit=220, memlocks=(1 << 40, 1 << 40)):
+    def __init__(self, seed=0, links=1, inline_limit=220, memlocks=(1 << 40, 1 << 40), encrypted=False):
+        self.encrypted = encrypted
         self.random = random.Random(seed)
         self.progress = Progress()
         self.a, self.b = self.ends = [End(self.progress, memlock) for memlock in memlocks]
@@ -204,7 +206,8 @@ class Bench:
     def _connect(self, index):
         one, other = cable = [LatePair(end.domain, self.inline_limit) for end in self.ends]
         one.other, other.other = other, one
-        for end, pair in zip(self.ends, cable, strict=True):
-            pair.link = RcLink(pair, end.pins, "r", index, 0)
+        keys = sessions(self.random) if self.encrypted else (None, None)
+        for end, pair, session in zip(self.ends, cable, keys, strict=True):
+            pair.link = RcLink(pair, end.pins, "r", index, 0, session)
             end.trunk.attach(pair.link)
         return cable

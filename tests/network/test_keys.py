@@ -15,7 +15,7 @@ def load(path, content=None, mode=0o600):
     if content is not None:
         path.write_bytes(content)
         path.chmod(mode)
-    return keys.load_key(Config(key_file=str(path)))
+    return keys.load_keys(Config(key_file=(str(path),)))[0]
 
 
 @pytest.mark.parametrize("content", [KEY, KEY + b"\n", b" " + KEY + b"\r\n\r\n"])
@@ -52,13 +52,13 @@ def test_a_key_that_everyone_can_read_draws_a_warning(tmp_path, caplog):
 
 def test_a_users_daemons_share_a_private_key(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "PRIVATE_KEYS", tmp_path)
-    assert keys.load_key(Config()) == keys.load_key(Config())
+    assert keys.load_keys(Config()) == keys.load_keys(Config())
     assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0, 0]
 
 
 def test_a_private_key_is_not_taken_from_a_folder_that_others_can_write(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(keys, "PRIVATE_KEYS", tmp_path)
-    exposed = keys.load_key(Config())
+    exposed = keys.load_keys(Config())
     next(tmp_path.iterdir()).chmod(0o777)
-    assert keys.load_key(Config()) != exposed
+    assert keys.load_keys(Config()) != exposed
     assert "not private" in caplog.text

@@ -9,7 +9,14 @@ from harness.daemons import until
 from harness.namespaces import links_of
 
 INSTALL = Install("1.0", True, 1024)
-LINK = {"rail": "r0", "peer_rail": "r0", "state": "up"}
+LINK = {
+    "rail": "r0",
+    "peer_rail": "r0",
+    "kind": "udp",
+    "address": "198.18.0.2:7470",
+    "state": "up",
+    "encrypted": True,
+}
 HEALTHY = {
     "status": {
         "version": "1.0",

@@ -1,5 +1,6 @@
 """What fabricd does around a node: passes, bells, dialling, and stopping and starting."""
 
+from fabric_core.crypto.policy import OFF, REQUIRED
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
@@ -210,7 +211,8 @@ class Daemon(Observer):
 
     def greeting(self, peer, rail):
         standing = self.node.standing(peer)
-        return Greeting(standing, peer, f"r{rail}", 0, self.world.random.randbytes(16))
+        policy = REQUIRED if self.world.conditions.encrypted else OFF
+        return Greeting(standing, peer, f"r{rail}", 0, self.world.random.randbytes(16), encryption=policy)
 
     # As the host of a handshake.
 

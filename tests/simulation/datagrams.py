@@ -1,11 +1,13 @@
 """The real datagram layer, on a NIC that reads late and a network that loses, repeats and reorders."""
 
 from fabric_core.datagram.buffers import Pool
+from fabric_core.datagram.constants import HELLO
 from fabric_core.datagram.hub import Hub
+from fabric_core.datagram.packet import kind_of
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
-from simulation.world import KEY, require
+from simulation.world import require
 
 BUFFERS = 64  # and as many again for each peer
 
@@ -18,7 +20,7 @@ class DatagramRail(Wire):
         mtu = world.conditions.mtu
         pool = Pool(allocate(mtu * BUFFERS * len(world.machines)), mtu)
         super().__init__("ud", pool, world.conditions.inline_limit, 1 * MIB)
-        self.hub = Hub(self, KEY, daemon, 0)
+        self.hub = Hub(self, world.keyring, daemon, 0)
         self._source = None
         self._due = NEVER
         self._read_at = 0
@@ -74,6 +76,8 @@ class DatagramRail(Wire):
         if world.cut_until(source, target, self.number) > world.now:
             return
         delay = world.delay(self.number)
+        if kind_of(borrow(data), 0, len(data)) < HELLO:
+            data = world.tamper(data)
         if not world.calm:
             if world.chance(conditions.loss):
                 return

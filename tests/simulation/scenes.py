@@ -2,6 +2,7 @@
 
 import ctypes
 
+from fabric_core.crypto.constants import DATAGRAM_TRAILER
 from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
 from nodefabric._core import PROBE
@@ -30,7 +31,9 @@ def _all_succeed(calls):
 
 def crossing_connects(seed, trace=None):
     """Every pair of nodes dials at once, on NICs that read late whatever is too long to go inline."""
-    limit = (64, 56 + HEADER + 64)[seed % 2]  # the second lies among the datagrams of the messages below
+    limit = (64, 56 + HEADER + 64 + DATAGRAM_TRAILER)[
+        seed % 2
+    ]  # the second lies among the datagrams of the messages below
     conditions = Conditions(rails=("ud",), mtu=4 * KIB, inline_limit=limit, lateness=3000, jitter=100)
     cluster = Cluster(World(seed, conditions, trace), 6)
     programs = [cluster.open(machine, "rank") for machine in cluster.machines]
@@ -99,7 +102,7 @@ def late_proof(seed, trace=None):
 
 def interrupted(seed, trace=None):
     """Receives into shared memory time out while a NIC writes to them, at sizes from nothing up."""
-    world = World(seed, Conditions(rails=("rc", "rc"), lateness=2000), trace)
+    world = World(seed, Conditions(rails=("rc", "rc"), encrypted=False, lateness=2000), trace)
     cluster = Cluster(world, 2)
     sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
     for size in (0, 1, 16 * KIB, 16 * KIB + 1, 100 * KIB, 200 * KIB):

@@ -16,8 +16,11 @@ SHORT_FAULTS_END = 1700 * MILLISECOND  # within `peer_timeout` of the start, so 
 
 def random_conditions(chance):
     pick = chance.choice
+    encrypted, forgeries = pick(((False, 0), (False, 0), (True, 0), (True, 0), (True, 0.01)))
     return Conditions(
         rails=tuple(pick(("tcp", "tcp", "rc", "ud")) for _ in range(pick((1, 1, 2, 2, 3)))),
+        encrypted=encrypted,
+        forgeries=forgeries,
         listed=pick((True, False)),
         eager_limit=pick((0, 56, 2000, 16 * KIB, 64 * KIB, 64 * KIB, 200 * KIB)),
         arena_size=pick((1 * MIB, 1 * MIB, 1 * MIB, 4 * MIB)),

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from fabric_core.crypto.records import RecordReader, RecordWriter
+from fabric_core.errors import NotAuthentic
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.node.sending import Outgoing
@@ -11,7 +13,7 @@ from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.handshake import Dialler, Listener
 from fabric_core.wire.header import CHUNK, HEADER
-from simulation.world import KEY, require
+from simulation.world import require
 
 DIAL_TIMEOUT = 100 * MILLISECOND
 SEND_QUEUE = 96 * KIB
@@ -128,7 +130,9 @@ class Tcp(Connection):
         self._read()
 
     def _transmit(self, frames):
-        data = b"".join(frames)
+        self._send(b"".join(frames))
+
+    def _send(self, data):
         while len(data) > HEADER and self.world.chance(0.3):
             cut = self.world.random.randrange(1, len(data))
             self.socket.send(data[:cut])
@@ -137,6 +141,41 @@ class Tcp(Connection):
 
     def _receive(self, data):
         self._reader.feed(data, 0, data.size)
+
+
+class Sealed(Tcp):
+    """An encrypted link of either kind. It seals each frame as it is written, and holds none."""
+
+    def __init__(self, socket, kind, session):
+        super().__init__(socket)
+        self.kind = kind
+        self.encrypted = True
+        self._reader = RecordReader(session, self)
+        self._writer = RecordWriter(session)
+        self._sealed = []
+
+    def write(self, frame):
+        self._writer.add(frame)
+        self._collect()
+        self.blocked = self._reading and self.gauge.in_flight > SEND_QUEUE
+
+    def _collect(self):
+        self._sealed.append(self._writer.buffer.read(0, self._writer.end))
+        self._writer.end = 0
+
+    def _read(self):
+        self._writer.finish()
+        self._collect()
+        data, self._sealed = b"".join(self._sealed), []
+        if data:
+            self._send(self.world.tamper(data))
+
+    def _receive(self, data):
+        try:
+            super()._receive(data)
+        except NotAuthentic as error:
+            require(self.world.conditions.forgeries, "an honest record was refused: {}", error)
+            self.fail(str(error))
 
 
 class Rc(Connection):
@@ -184,7 +223,14 @@ class StreamRail:
     def __init__(self, daemon, number, kind):
         self.daemon = daemon
         self.number = number
-        self._link = {"tcp": Tcp, "rc": Rc}[kind]
+        self.kind = kind
+
+    def _admit(self, agreement, socket, generation):
+        if agreement.session is None:
+            link = {"tcp": Tcp, "rc": Rc}[self.kind](socket)
+        else:
+            link = Sealed(socket, self.kind, agreement.session)
+        return self.daemon.admit(agreement, link, generation)
 
     def dial(self, peer, done):
         daemon = self.daemon
@@ -193,7 +239,7 @@ class StreamRail:
         ours.far, theirs.far = theirs, ours
         theirs.on_data = lambda hello: remote.rails[self.number]._answer(theirs, hello)
         generation = daemon.generation()
-        dialler = Dialler(KEY, daemon.greeting(peer, self.number))
+        dialler = Dialler(daemon.world.keyring, daemon.greeting(peer, self.number))
 
         def welcomed(welcome):
             if welcome is None:
@@ -202,7 +248,7 @@ class StreamRail:
                 return
             agreement, proof = dialler.finish(welcome)
             ours.send(proof)
-            done(daemon.admit(agreement, self._link(ours), generation))
+            done(self._admit(agreement, ours, generation))
 
         def expire():
             if ours.on_data is welcomed and not ours.closed and daemon.enter():
@@ -216,13 +262,13 @@ class StreamRail:
     def _answer(self, socket, hello):
         daemon = self.daemon
         generation = daemon.generation()
-        listener = Listener(KEY, hello, daemon.greet)
+        listener = Listener(daemon.world.keyring, hello, daemon.greet)
 
         def proved(proof):
             if proof is None:
                 socket.close()
             else:
-                daemon.admit(listener.finish(proof), self._link(socket), generation)
+                self._admit(listener.finish(proof), socket, generation)
 
         socket.on_data = proved
         socket.send(listener.welcome)

@@ -6,9 +6,11 @@ import random
 import zlib
 from dataclasses import dataclass
 
+from fabric_core.crypto.keyring import Keyring
 from fabric_core.limits import KIB, MIB, MILLISECOND, NEVER, SECOND
 
 KEY = b"the key of a simulated cluster.."
+KEY_LIFETIME = 200  # records: so short that most runs change keys
 
 
 class Violation(AssertionError):
@@ -25,6 +27,7 @@ class Conditions:
     """How a cluster is set up, and what its network does. Times are microseconds."""
 
     rails: tuple = ("tcp",)  # kinds: tcp, rc or ud
+    encrypted: bool = True
     listed: bool = True  # peers are dialled at start, and not only once they are named
     eager_limit: int = 64 * KIB
     arena_size: int = 1 * MIB
@@ -34,6 +37,7 @@ class Conditions:
     delay: int = 50  # of the fastest rail
     jitter: int = 0
     rate: int = 1000  # bytes per microsecond, of a stream
+    forgeries: float = 0  # of what an encrypted link sends, this share has a bit flipped
     loss: float = 0  # this and the next three happen to datagrams
     repeats: float = 0
     stragglers: float = 0  # arrive seconds late
@@ -49,6 +53,7 @@ class Conditions:
 class World:
     def __init__(self, seed, conditions=None, trace=None):
         self.random = random.Random(seed)
+        self.keyring = Keyring([KEY], random.Random(f"keys {seed}").randbytes, KEY_LIFETIME)
         self.conditions = conditions or Conditions()
         self.now = SECOND
         self.calm = False  # datagrams are no longer lost
@@ -106,6 +111,13 @@ class World:
 
     def cut_until(self, source, target, rail):
         return self._outages.get((source, target, rail), 0)
+
+    def tamper(self, data):
+        """Sealed bytes as they arrive."""
+        if self.calm or not self.conditions.forgeries or not self.chance(self.conditions.forgeries):
+            return data
+        at = self.random.randrange(len(data))
+        return data[:at] + bytes([data[at] ^ 1 << self.random.randrange(8)]) + data[at + 1 :]
 
     def delay(self, rail):
         return self.conditions.delay * (1 + rail) + self.up_to(self.conditions.jitter)

@@ -28,8 +28,8 @@ def check(file: str, as_json: bool) -> None:
         print_json({"file": file, "valid": False, "error": str(error)})
         sys.exit(PROBLEM)
     # One file serves a whole cluster, so what this machine lacks is no mistake in it.
-    missing_key = config.key_file is not None and not os.path.exists(config.key_file)
-    notes = [f"the key_file {config.key_file} is not on this machine"] if missing_key else []
+    missing = [path for path in config.key_file or () if not os.path.exists(path)]
+    notes = [f"the key_file {path} is not on this machine" for path in missing]
     rails = [rail.name for rail in config.rails]
     if as_json:
         print_json({"file": file, "valid": True, "rails": rails, "peers": list(config.peers), "notes": notes})

@@ -11,7 +11,12 @@ from fabricctl.common import Failure, plain
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, readable=False))
 def command(file: str) -> None:
-    """Write a new cluster key to FILE."""
+    """Write a new cluster key to FILE, making its folder if need be."""
+    try:
+        # The daemon's user must pass through the folder, so it is the file's mode that guards the key.
+        os.makedirs(os.path.dirname(file) or ".", exist_ok=True)
+    except OSError as error:
+        raise Failure(f"cannot make the folder of {file}: {error.strerror}") from None
     try:
         with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as key:
             key.write(secrets.token_hex(32) + "\n")

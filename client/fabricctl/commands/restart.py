@@ -8,7 +8,7 @@ TIMEOUT = 150.0  # the daemon gives its check a minute, and then loads the same 
 
 
 @click.command()
-@click.option("--force", is_flag=True, help="Restart even if the pause is likely to outlast peer_timeout.")
+@click.option("--force", is_flag=True, help="Restart even if a peer would be cut off, or tire of the pause.")
 @json_option
 @socket_option
 def command(force: bool, as_json: bool, socket: str | None) -> None:

@@ -55,9 +55,7 @@ def _sysctls() -> dict[str, int]:
     return values
 
 
-def _key(key_file: str | None) -> Body | None:
-    if key_file is None:
-        return None
+def _key(key_file: str) -> Body:
     path = os.path.expanduser(key_file)
     try:
         return {"path": path, "mode": stat.S_IMODE(os.stat(path).st_mode)}
@@ -113,6 +111,7 @@ class Examination:
         # Callers share one survey, so that no user can multiply its traffic.
         if self._survey is None or self._survey.done():
             self._survey = asyncio.create_task(self._survey_peers())
+        keys = [_key(path) for path in self._config.key_file or ()]
         return {
             **await asyncio.shield(self._survey),
             "uid": os.geteuid(),
@@ -120,7 +119,8 @@ class Examination:
             "descriptors": self._descriptors.held.total(),
             "memlock": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
             "sysctls": _sysctls(),
-            "key": _key(self._config.key_file),
+            "key": keys[0] if keys else None,
+            "other_keys": keys[1:],
             "peer_timeout": self._config.peer_timeout,
             "rdma_devices": sorted(path.name for path in Path("/sys/class/infiniband").glob("*")),
         }

@@ -39,6 +39,10 @@ RAIL: Final[Table] = {
     "rail_up": ("Whether the rail is open.", lambda rail: rail["state"] == "up"),
     "rail_drained": ("Whether the rail is drained.", lambda rail: rail["drained"]),
     "rail_strays_total": ("Callers that were turned away.", lambda rail: rail["strays"]),
+    "rail_auth_failures_total": (
+        "Handshakes, records and datagrams that failed authentication.",
+        itemgetter("auth_failures"),
+    ),
 }
 PEER: Final[Table] = {
     "peer_up": ("Whether any link to the peer is up.", lambda peer: peer["state"] != "down"),
@@ -50,6 +54,7 @@ PEER: Final[Table] = {
 LINK: Final[Table] = {
     "link_up": ("Whether the link is up or idle.", lambda link: link["state"] != "down"),
     "link_drained": ("Whether either end has drained its rail.", lambda link: link["drained"]),
+    "link_encrypted": ("Whether the link is up and encrypted.", lambda link: link["encrypted"]),
     "link_sent_bytes_total": ("Bytes sent, with headers.", lambda link: link["tx_bytes"]),
     "link_received_bytes_total": ("Bytes received, with headers.", lambda link: link["rx_bytes"]),
     "link_losses_total": ("Times that the link has failed.", lambda link: link["losses"]),

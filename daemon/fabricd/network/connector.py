@@ -66,8 +66,12 @@ class Connector:
         self.remote.learn(adverts)
         self.plan(CROSSING_DELAY)
 
-    def attach(self, rail: Rail, theirs: Advert, link: Link) -> None:
-        self._link(rail, theirs, link.index).attach(link)
+    def attach(self, rail: Rail, agreement: Agreement, link: Link) -> None:
+        theirs = agreement.theirs
+        self.release = ascii(theirs.release[:40])[1:-1]
+        self.remote.version = agreement.version
+        self.remote.keys = theirs.keys or (agreement.key,)
+        self._link(rail, theirs.rails[0], link.index).attach(link)
         for seed in self._seeds.values():
             seed.reset()
         if not self._up:
@@ -187,6 +191,7 @@ class Connector:
             "state": "down" if not self.remote.linked else "degraded" if degraded else "up",
             "listed": self.remote.listed,
             "release": self.release,
+            "keys": list(self.remote.keys),
             "links": links,
             "resent": peer.trunk.scheduler.resent if peer else 0,
             "repeats": peer.trunk.repeats if peer else 0,

@@ -8,19 +8,19 @@ import socket
 from collections.abc import Callable
 from typing import Final
 
-from fabric_core.config import VERBS_KINDS, RailConfig
+from fabric_core.config import RailConfig
 from fabric_core.limits import MAX_RAILS
 from fabric_core.release import VERSION
 from fabric_core.wire.handshake import NONCE_SIZE, Advert, Greeting
 from fabricd.errors import StartupError
 from fabricd.rails.base import (
-    FOUND_KINDS,
     INTRODUCTION,
     ConnectionManager,
     PortTaken,
     Rail,
     RailDown,
     rail_class,
+    sought_kinds,
     where,
 )
 
@@ -48,10 +48,7 @@ class LocalRails:
         self._open: tuple[str, ...] = ()
         self._timer: asyncio.TimerHandle | None = None
         self._netlink: socket.socket | None = None
-        configured = manager.config.rails
-        # Verbs addresses are exchanged over an IP link, so verbs rails alone get the found TCP rails too.
-        verbs_only = all(config.kind in VERBS_KINDS for config in configured)
-        self._sought = FOUND_KINDS if not configured else ("tcp",) if verbs_only else ()
+        self._sought = sought_kinds(manager.config)
 
     def start(self, cold: bool) -> None:
         """A `cold` start has no jobs to keep, so it raises `StartupError` if a port is taken."""
@@ -82,8 +79,11 @@ class LocalRails:
 
     def greeting(self, rail: Rail, peer: str, index: int) -> Greeting:
         standing, nonce = self._manager.node.standing(peer), os.urandom(NONCE_SIZE)
-        adverts = self.adverts if index == INTRODUCTION else (rail.advert,)
-        return Greeting(standing, peer, rail.name, index, nonce, adverts, VERSION)
+        if index == INTRODUCTION:  # it carries no message, and one rail's policy must not hide the others
+            return Greeting(standing, peer, rail.name, index, nonce, self.adverts, VERSION)
+        return Greeting(
+            standing, peer, rail.name, index, nonce, (rail.advert,), VERSION, rail.advert.encryption
+        )
 
     def review_in(self, delay: float) -> None:
         loop = asyncio.get_running_loop()

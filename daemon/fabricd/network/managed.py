@@ -139,6 +139,7 @@ class ManagedLink:
             "address": where(self.theirs),
             "priority": self.rail.config.priority,
             "drained": self.drained,
+            "encrypted": bool(link and link.encrypted and self.live),
             "suspect": bool(link and link.suspect),
             "tx_bytes": self._tx_bytes + (link.tx_bytes if link else 0),
             "rx_bytes": self._rx_bytes + (link.rx_bytes if link else 0),

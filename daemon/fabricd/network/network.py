@@ -9,6 +9,7 @@ import msgspec
 from fabric_core.addresses import is_name
 from fabric_core.config import Config
 from fabric_core.control import Body
+from fabric_core.crypto.keyring import fingerprint
 from fabric_core.limits import MAX_LINKS, MAX_RAILS
 from fabric_core.native.memory import Memory
 from fabric_core.node.node import Node
@@ -50,9 +51,9 @@ def _are_sound(adverts: tuple[Advert, ...]) -> bool:
 class Network:
     """Opens the rails, joins the peers, and reports on both. It is the rails' `ConnectionManager`."""
 
-    def __init__(self, config: Config, key: bytes, node: Node, pump: Pump, notes: Notes) -> None:
+    def __init__(self, config: Config, keys: list[bytes], node: Node, pump: Pump, notes: Notes) -> None:
         self.config = config
-        self.key = key
+        self.keys = keys
         self.node = node
         self.pump = pump
         self.notes = notes
@@ -102,11 +103,15 @@ class Network:
             self.local.drained ^= {rail}
             self._rails_changed()
 
+    def joined(self) -> list[RemoteNode]:
+        return [connector.remote for connector in self._connectors.values() if connector.remote.joined]
+
     def report(self) -> Body:
         rails = self.local.rails.values()
         peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]
         notices = self.local.notices + [rail.notice for rail in rails if rail.notice]
         return {
+            "keys": [fingerprint(key) for key in self.keys],
             "rails": [self._report_rail(rail) for rail in rails],
             "peers": [connector.report() for connector in peers],
             "notices": list(dict.fromkeys(notices)),
@@ -123,12 +128,14 @@ class Network:
             "found": rail.config.found,
             "drained": rail.name in self.local.drained,
             "strays": self._strays[rail.name],
+            "encryption": rail.advert.encryption,
+            "auth_failures": rail.keyring.failures,
             **rail.report(),
         }
 
     def snapshot(self) -> Body:
         """What a restart should keep: an unlisted peer may have no other way to be found again."""
-        adverts = {name: each.remote.adverts for name, each in self._connectors.items() if each.remote.joined}
+        adverts = {remote.name: remote.adverts for remote in self.joined()}
         return {"drained": sorted(self.local.drained), "adverts": msgspec.to_builtins(adverts)}
 
     def restore(self, state: Body) -> None:
@@ -160,8 +167,7 @@ class Network:
         link.index, link.priority = ours.index, rail.config.priority
         if objection := self.node.admit(agreement, link, generation):
             return objection
-        connector.release = ascii(theirs.release[:40])[1:-1]
-        connector.attach(rail, theirs.rails[0], link)
+        connector.attach(rail, agreement, link)
         if not rail.on_demand:
             self._tell(connector)
         return ""

@@ -23,6 +23,8 @@ class RemoteNode:
         self.listed = name in config.peers
         self.we_are_lower = node.name < name
         self.adverts: tuple[Advert, ...] = ()
+        self.version = 0  # of the wire, as of its last handshake
+        self.keys: tuple[str, ...] = ()  # the fingerprints of those that it then accepted
         self.drained: frozenset[str] = frozenset()  # its rails that its administrator has drained
         self.routes: dict[str, HostPort] = {}  # where a rail answered, which NAT can make differ
         self.asking: dict[bytes, HostPort] = {}  # by nonce, where introductions are under way

@@ -12,12 +12,14 @@ any other, and `admit` then fails the link; or it may look at `is_introduction` 
 from __future__ import annotations
 
 import importlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final, Protocol
 
-from fabric_core.config import Config, HostPort, RailConfig
+from fabric_core.config import VERBS_KINDS, Config, HostPort, RailConfig
+from fabric_core.crypto.keyring import Keyring
 from fabric_core.native.memory import Memory
 from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
@@ -68,7 +70,7 @@ class ConnectionManager(Protocol):
     """The network, as its rails see it."""
 
     config: Config
-    key: bytes
+    keys: list[bytes]
     node: Node
     pump: Pump
     notes: Notes
@@ -108,6 +110,7 @@ class Rail(ABC):
         self.config = config
         self.manager = manager
         self.name = config.name
+        self.keyring = Keyring(manager.keys, os.urandom)
         self.failure = "not yet opened"  # kept by the network; empty while the rail is up
         self.notice = ""  # one line for `status`, on what keeps a working rail from doing its best
         self.advert = self.describe()  # with no address, it tells peers not to dial
@@ -119,8 +122,8 @@ class Rail(ABC):
         (a GID or a LID, with no prefix) by name and then by trial. Two NICs, as told by the detail `nic`,
         are joined once for each kind.
         """
-        config = self.config
-        return Advert(config.name, config.kind, address, port, config.links, config.found, prefix, detail)
+        rail, policy = self.config, self.manager.config.policy(self.config, address)
+        return Advert(rail.name, rail.kind, address, port, rail.links, rail.found, prefix, detail, policy)
 
     @classmethod
     def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
@@ -161,6 +164,12 @@ class Rail(ABC):
     def report(self) -> dict[str, Any]:
         """What `status` shows of this rail besides its name, kind, state and address."""
         return {}
+
+
+def sought_kinds(config: Config) -> tuple[str, ...]:
+    """Verbs addresses are exchanged over an IP link, so verbs rails alone get the found TCP rails too."""
+    verbs_only = all(rail.kind in VERBS_KINDS for rail in config.rails)
+    return FOUND_KINDS if not config.rails else ("tcp",) if verbs_only else ()
 
 
 def rail_class(kind: str) -> type[Rail]:

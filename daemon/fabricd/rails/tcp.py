@@ -119,7 +119,7 @@ class TcpRail(Rail):
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 hello = await _receive(sock)
                 generation = self.manager.node.generation
-                listener = Listener(self.manager.key, hello, partial(self.manager.greet, self))
+                listener = Listener(self.keyring, hello, partial(self.manager.greet, self))
                 self._pending.has_spoken()
                 await asyncio.get_running_loop().sock_sendall(sock, listener.welcome)
                 agreement = listener.finish(await _receive(sock))
@@ -149,7 +149,7 @@ class TcpRail(Rail):
             await loop.sock_connect(sock, (call.target.address, call.target.port))
             if sock.getsockname() == sock.getpeername():  # TCP does that if nothing listens on a local port
                 raise ConnectionRefusedError
-            dialler = Dialler(self.manager.key, call.greeting)
+            dialler = Dialler(self.keyring, call.greeting)
             await loop.sock_sendall(sock, dialler.hello)
             try:
                 agreement, proof = dialler.finish(await _receive(sock))
@@ -167,7 +167,7 @@ class TcpRail(Rail):
             return
         owned = socket.socket(fileno=sock.detach())  # the handshake closes `sock`, however it ends
         owned.setblocking(False)
-        link = TcpLink(owned, self.manager.pump)
+        link = TcpLink(owned, self.manager.pump, agreement.session)
         if not self.manager.admit(self, agreement, link, generation):
             link.start()
 

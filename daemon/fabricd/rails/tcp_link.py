@@ -6,6 +6,8 @@ from __future__ import annotations
 import socket
 from typing import Final
 
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.fifo import Fifo
@@ -20,23 +22,27 @@ from fabricd.syscalls import Gather, scatter
 STAGING: Final = 64 * KIB
 COPY_LIMIT: Final = 2 * KIB  # a smaller payload is copied behind its header, which beats a span of its own
 BATCH: Final = 512 * KIB  # written as soon as this much is queued
+SEALED_BATCH: Final = 128 * KIB  # sooner, while the ciphertext is still in the cache
 READ_TURN: Final = 1 * MIB
 
 
 class TcpLink(Link):
     """Takes a connected socket whose handshake is done. Admitting it names it; then call `start`."""
 
-    def __init__(self, sock: socket.socket, pump: Pump) -> None:
+    def __init__(self, sock: socket.socket, pump: Pump, session: Session | None = None) -> None:
         super().__init__("", "tcp", 0, 0)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
         self._fd: int = sock.fileno()
         self._pump = pump
         self._events: Source | None = _Events(self)
-        self._reader: FrameReader | None = FrameReader(self)
+        self.encrypted = session is not None
+        self._reader: FrameReader | None = FrameReader(self) if session is None else None
+        self._opener: RecordReader | None = None if session is None else RecordReader(session, self)
+        self._sealer: RecordWriter | None = None if session is None else RecordWriter(session)
         self._gather = Gather()
         self._staging: Memory = allocate(STAGING)
-        self._staged = 0
+        self._staged = 0  # of `_staging`, or else of the sealer's buffer
         self._unsent: Memory | None = None  # a private copy of what the socket would not take
         self._held: Fifo[Frame] = Fifo()  # frames whose payloads the gather list points at
 
@@ -49,6 +55,9 @@ class TcpLink(Link):
             self._pump.watch(self._fd, self._events, blocked, False)
 
     def write(self, frame: Frame) -> None:
+        if self._sealer is not None:
+            self._write_sealed(self._sealer, frame)
+            return
         if self._gather.full() or self._staged + HEADER + COPY_LIMIT > STAGING:
             self.flush()
             self.recall()
@@ -69,11 +78,28 @@ class TcpLink(Link):
         if self._gather.size >= BATCH:
             self.flush()
 
+    def _write_sealed(self, sealer: RecordWriter, frame: Frame) -> None:
+        if not sealer.has_room(frame):
+            self.flush()
+            self.recall()
+        if self._events is not None:
+            sealer.add(frame)
+            if sealer.end >= SEALED_BATCH:
+                self.flush()
+
+    def _gather_records(self, sealer: RecordWriter) -> None:
+        sealer.finish()
+        if sealer.end > self._staged:
+            self._gather.add(sealer.buffer, self._staged, sealer.end - self._staged)
+            self._staged = sealer.end
+
     def flush(self) -> None:
         if not self.blocked:
             self._send()
 
     def _send(self) -> None:
+        if self._sealer is not None:
+            self._gather_records(self._sealer)
         try:
             if self._gather.size:
                 self._gather.send(self._fd)
@@ -88,6 +114,8 @@ class TcpLink(Link):
             self._let_go()
 
     def recall(self) -> None:
+        if self._sealer is not None:
+            self._gather_records(self._sealer)
         if self._gather.size:
             unsent = self._gather.take()
             self._unsent = unsent
@@ -96,6 +124,8 @@ class TcpLink(Link):
 
     def _let_go(self) -> None:
         self._staged = 0
+        if self._sealer is not None:
+            self._sealer.end = 0
         while self._held.count:
             frame: Frame = self._held.pop()
             frame.let_go()
@@ -105,7 +135,10 @@ class TcpLink(Link):
             self._send()
         try:
             if readable:
-                self._read()
+                if self._opener is None:
+                    self._read()
+                else:
+                    self._read_sealed()
         except OSError as error:
             self._break(error)
         except ProtocolError as error:
@@ -136,11 +169,27 @@ class TcpLink(Link):
                 return
             total += count
 
+    def _read_sealed(self) -> None:
+        total: int = 0
+        while total < READ_TURN and (opener := self._opener) is not None:
+            room: int = opener.buffer.size - opener.end
+            count = scatter(self._fd, opener.buffer, 0, 0, opener.buffer, opener.end, room)
+            if count == 0:
+                self.fail("closed by the peer")
+            if count <= 0:
+                return
+            if not self.blocked:
+                self._pump.heard(self._fd, self._events)
+            opener.advance(count)
+            if count < room:
+                return
+            total += count
+
     def _break(self, error: OSError) -> None:
         self.fail(str(error.strerror).lower())
 
     def close(self) -> None:
-        self._events = self._reader = None
+        self._events = self._reader = self._opener = None
         self._pump.unwatch(self._fd)
         self._socket.close()
         self._gather = Gather()

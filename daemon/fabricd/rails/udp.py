@@ -22,7 +22,7 @@ class UdpRail(Rail):
         except OSError as error:
             raise nics.bind_failure(error, self.config, nic) from None
         host = datagrams.HubHost(self)
-        self._wire = UdpWire(sock, self.manager.pump, self.manager.key, host, self.config.priority)
+        self._wire = UdpWire(sock, self.manager.pump, self.keyring, host, self.config.priority)
         self._follow(nic)
         self.advert = self.describe(nic.address, sock.getsockname()[1], nic.prefix, nic=nic.name)
         if self._wire.intake < AMPLE_INTAKE:

@@ -7,6 +7,7 @@ import errno
 import socket
 from typing import Final
 
+from fabric_core.crypto.keyring import Keyring
 from fabric_core.datagram.buffers import Buffer, Pool
 from fabric_core.datagram.handshake import Host
 from fabric_core.datagram.hub import Hub
@@ -31,12 +32,12 @@ class UdpRoute(Route):
 class UdpWire(Wire):
     """Gathers datagrams until `flush`. A buffer is complete once the kernel has copied or refused it."""
 
-    def __init__(self, sock: socket.socket, pump: Pump, key: bytes, host: Host, priority: int) -> None:
+    def __init__(self, sock: socket.socket, pump: Pump, keyring: Keyring, host: Host, priority: int) -> None:
         pool = Pool(allocate(BUFFERS * MAX_DATAGRAM), MAX_DATAGRAM)
         super().__init__("udp", pool, 0, udp_socket.intake(sock))
         self.floor = 0  # of new routes
         self.ceiling = 0
-        self.hub = Hub(self, key, host, priority)
+        self.hub = Hub(self, keyring, host, priority)
         self._socket = sock
         self._fd: int = sock.fileno()
         self._pump = pump

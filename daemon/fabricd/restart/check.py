@@ -8,12 +8,15 @@ import contextlib
 import importlib
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
 import msgspec
 
 from fabric_core.config import VERBS_KINDS, Config
+from fabric_core.crypto.keyring import fingerprint
+from fabric_core.crypto.policy import OFF
 from fabric_core.limits import (
     OLDEST_STATE_VERSION,
     OLDEST_WIRE_VERSION,
@@ -21,13 +24,15 @@ from fabric_core.limits import (
     STATE_VERSION,
     WIRE_VERSION,
 )
+from fabric_core.wire.handshake import Advert
 from fabricd import metrics
 from fabricd.environment import load_setup
 from fabricd.errors import StartupError
-from fabricd.keys import load_key
+from fabricd.keys import load_keys
 from fabricd.rails import nics
-from fabricd.rails.base import FOUND_KINDS, PortTaken, RailDown, rail_class
+from fabricd.rails.base import FOUND_KINDS, PortTaken, RailDown, rail_class, sought_kinds
 from fabricd.rails.discovery import find_rails
+from fabricd.restart.peers import LivePeer, check_peers
 
 OPTION: Final = "--check-takeover"
 COLD_START: Final = "Stop the daemon and start it anew, once its jobs have ended"
@@ -44,6 +49,7 @@ class RunningDaemon(msgspec.Struct):
     wire_version: int | None  # None if no peer is joined
     rails: list[tuple[str, str, int]]  # the kind, address and port of each that is open
     metrics_port: int | None
+    peers: list[LivePeer] = []  # that must stay within reach
 
 
 def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
@@ -55,7 +61,11 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
     if os.path.realpath(setup.socket) != os.path.realpath(running.socket):
         raise StartupError(f"`socket` would change from {running.socket} to {setup.socket}. {COLD_START}")
     config = setup.config
-    load_key(config)
+    keys = [fingerprint(key) for key in load_keys(config)]
+    adverts = list(_adverts(config))
+    check_peers(running.peers, keys, adverts)
+    if any(advert.encryption != OFF for advert in adverts):
+        importlib.import_module("fabric_core.crypto.noise")
     for kind in {*FOUND_KINDS, *(rail.kind for rail in config.rails)}:
         rail_class(kind)
     with contextlib.ExitStack() as taken:  # so that a rail which wants the metrics' port finds it in use
@@ -84,6 +94,20 @@ def _check_formats(running: RunningDaemon) -> None:
             f"the installed release does not speak version {running.wire_version} of the protocol, "
             f"which the peers use. {COLD_START}"
         )
+
+
+def _adverts(config: Config) -> Iterator[Advert]:
+    """The rails that the new daemon would open, as far as it takes to know whom they join."""
+    rails = list(config.rails)
+    for kind in sought_kinds(config):
+        with contextlib.suppress(RailDown):
+            rails += rail_class(kind).find(config, ())
+    for rail in rails:
+        with contextlib.suppress(RailDown):
+            address = "" if rail.kind in VERBS_KINDS else nics.locate(rail).address
+            yield Advert(
+                rail.name, rail.kind, address, found=rail.found, encryption=config.policy(rail, address)
+            )
 
 
 def _check_ports(config: Config, running: RunningDaemon) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from fabric_core.config import Config
 from fabric_core.control import Body
-from fabric_core.limits import RING_VERSION, STATE_VERSION, WIRE_VERSION
+from fabric_core.limits import RING_VERSION, STATE_VERSION
 from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.clients import Clients
@@ -21,6 +21,7 @@ from fabricd.errors import Refusal
 from fabricd.network import Network
 from fabricd.restart.check import OPTION, RunningDaemon
 from fabricd.restart.handover import capture, execute
+from fabricd.restart.peers import LivePeer
 from fabricd.server import Caller, Server
 from fabricd.signals import STOP_SIGNALS
 
@@ -70,8 +71,9 @@ class Restart:
         async with self._alone:
             try:
                 began = time.monotonic()
-                config = await self._check()
-                if not request.get("force"):
+                force = bool(request.get("force"))
+                config = await self._check(force)
+                if not force:
                     self._check_pause(time.monotonic() - began)
                 await self._leave(caller, config)
             except (Refusal, OSError) as cause:
@@ -99,23 +101,25 @@ class Restart:
     def _has_peers(self) -> bool:
         return any(peer.joined for peer in self._node.peers.values() if peer.name != self._node.name)
 
-    def _describe(self) -> RunningDaemon:
+    def _describe(self, force: bool) -> RunningDaemon:
         adverts = [rail.advert for rail in self._network.local.rails.values() if not rail.failure]
+        met = [remote for remote in self._network.joined() if remote.keys]
         return RunningDaemon(
             self._node.name,
             self._server.socket_file.path,
             self._server.socket_file.lock is None,
             STATE_VERSION,
             RING_VERSION if self._clients.by_caller else None,
-            WIRE_VERSION if self._has_peers() else None,
+            min((remote.version for remote in met), default=None),
             [(advert.kind, advert.address, advert.port) for advert in adverts],
             self._config.metrics.port if self._config.metrics else None,
+            [] if force else [LivePeer(remote.name, remote.keys, remote.adverts) for remote in met],
         )
 
-    async def _check(self) -> str:
+    async def _check(self, force: bool) -> str:
         """Returns the new config's text. Messages flow meanwhile."""
         with _scratch() as question, _scratch() as answer, _scratch() as errors:
-            question.write(msgspec.json.encode(self._describe()))
+            question.write(msgspec.json.encode(self._describe(force)))
             question.seek(0)
             # Unlike the loop's own way, this does not copy the daemon's page tables.
             child = subprocess.Popen([*self._command, OPTION], stdin=question, stdout=answer, stderr=errors)

@@ -4,13 +4,15 @@ A key's annotation holds any function that reads it as people type it, and any c
 then checks. A field with no such annotation is no key of the file.
 """
 
-from typing import Annotated, Final
+import ipaddress
+from typing import Annotated, Final, cast
 
 import msgspec
 
 from fabric_core import limits
 from fabric_core.config import values
 from fabric_core.config.values import HostPort, count_bytes, seconds, size, whole
+from fabric_core.crypto.policy import OFF, PREFERRED, REQUIRED, Policy
 from fabric_core.limits import KIB, MIB
 
 DEFAULT_PORT: Final = 7470
@@ -21,6 +23,7 @@ VERBS_KINDS: Final = ("ud", "rc")
 Text = Annotated[str, values.text]
 Name = Annotated[str, values.name]
 Kind = Annotated[str, lambda value: values.text(value).lower(), values.one_of(*IP_KINDS, *VERBS_KINDS)]
+Encryption = Annotated[str, lambda value: values.text(value).lower(), values.one_of(PREFERRED, REQUIRED, OFF)]
 Port = Annotated[int, whole(1, 65535)]
 Timeout = Annotated[float, seconds(0.1, 86400)]
 
@@ -36,6 +39,7 @@ class CommonRailConfig(msgspec.Struct, frozen=True, kw_only=True):
     port: Port = DEFAULT_PORT
     links: Annotated[int, whole(1, limits.MAX_LINKS)] = 1
     priority: Annotated[int, whole(0, 1000)] = 1
+    encryption: Encryption | None = None
     found: bool = False
 
 
@@ -57,7 +61,8 @@ class RailConfig(CommonRailConfig, frozen=True, kw_only=True):
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     node: Name | None = None
     socket: Text | None = None
-    key_file: Text | None = None
+    key_file: Annotated[tuple[str, ...], values.key_files] | None = None
+    encryption: Encryption | None = None
     port: Port | None = None
     eager_limit: Annotated[int, count_bytes, size(0, limits.MAX_EAGER_LIMIT)] = 64 * KIB
     arena_size: Annotated[int, count_bytes, size(limits.MIN_ARENA, limits.MAX_ARENA)] = 64 * MIB
@@ -67,3 +72,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     metrics: Annotated[HostPort, lambda value: values.host_port(value, METRICS_PORT)] | None = None
     rails: tuple[RailConfig, ...] = ()
     peers: dict[str, tuple[HostPort, ...]] = {}
+
+    def policy(self, rail: RailConfig, address: str) -> Policy:
+        """What a rail asks of its links, once its address is known."""
+        if chosen := rail.encryption or self.encryption:
+            return cast(Policy, chosen)
+        exposed = rail.kind in IP_KINDS and not (address and ipaddress.ip_address(address).is_loopback)
+        return PREFERRED if exposed else OFF

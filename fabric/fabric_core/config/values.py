@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from msgspec import Meta
 
 from fabric_core.addresses import is_name
-from fabric_core.limits import MAX_NAME
+from fabric_core.limits import MAX_KEYS, MAX_NAME
 
 _SIZE: Final = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)")
 _UNITS: Final = {"": 1, "b": 1} | {
@@ -50,6 +50,13 @@ def name(value: object) -> str:
     if not is_name(word := text(value)):
         raise ConfigError(f"a name is 1 to {MAX_NAME} of A-Z, a-z, 0-9, '.', '_' and '-'")
     return word
+
+
+def key_files(value: object) -> tuple[str, ...]:
+    paths = value if isinstance(value, list) else [value]
+    if not 1 <= len(paths) <= MAX_KEYS:
+        raise ConfigError(f"expected a path, or a list of 1 to {MAX_KEYS} with the one to use first")
+    return tuple(map(text, paths))
 
 
 def one_of(*choices: str) -> Meta:

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from fabric_core.native.memory import Memory
+from fabric_core.native.memory import Memory, allocate
 
 
 class Buffer:
@@ -27,12 +27,19 @@ class Pool:
 
     def __init__(self, memory: Memory, size: int) -> None:
         self.memory = memory
+        self._shadow: Memory | None = None
         self.size = size
         self.capacity: int = memory.size // size
         self.free: int = self.capacity
         self._buffers: list[Buffer] = []
         self._idle: list[Buffer] = []  # a stack, so that a quiet wire touches few pages
         self._depth = 0  # of that stack: a list that shrank with it would be reallocated all the time
+
+    def shadow(self) -> Memory:
+        """Memory of the same layout that no NIC sees, where encrypted links keep what they may resend."""
+        if self._shadow is None:
+            self._shadow = allocate(self.memory.size)
+        return self._shadow
 
     def take(self) -> Buffer | None:
         if not self.free:

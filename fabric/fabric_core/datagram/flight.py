@@ -7,7 +7,7 @@ from typing import Final
 
 from fabric_core.datagram.buffers import Buffer, Pool
 from fabric_core.datagram.congestion import RoundTrip, Window
-from fabric_core.datagram.constants import ACK_DELAY, GRANULARITY, STREAM_HEADER
+from fabric_core.datagram.constants import ACK_DELAY, GRANULARITY
 from fabric_core.datagram.packet import Header
 from fabric_core.datagram.path import Path
 from fabric_core.limits import MILLISECOND, NEVER
@@ -22,7 +22,7 @@ TIMEOUT_DATAGRAMS: Final = 2
 class Flight:
     """Turns acks and silence into freed buffers, `lost` ones, and news for the window and the path."""
 
-    def __init__(self, pool: Pool, path: Path) -> None:
+    def __init__(self, pool: Pool, path: Path, overhead: int) -> None:
         self.rtt = RoundTrip()
         self.window = Window()
         self.newest = 0  # the last number used
@@ -32,6 +32,7 @@ class Flight:
         self.forced = 0  # datagrams that a time-out lets past a full window
         self._pool = pool
         self._path = path
+        self._overhead = overhead  # what a datagram holds besides its payload
         self._sent: Fifo[Buffer] = Fifo()
         self._overtaken: Fifo[Buffer] = Fifo()  # missing, though a later one has arrived
         self._largest = 0
@@ -115,7 +116,7 @@ class Flight:
         self.bytes = 0
 
     def _judge(self, buffer: Buffer, ack: Header) -> None:
-        if ack.reports(buffer.number) or buffer.offset + buffer.length - STREAM_HEADER <= self.delivered:
+        if ack.reports(buffer.number) or buffer.offset + buffer.length - self._overhead <= self.delivered:
             self.bytes -= buffer.length
             self.window.arrived()
             self._path.arrived(buffer.number, buffer.length)

@@ -7,6 +7,7 @@ to a proof is the first datagram of the new link, so the dialler never uses a li
 from collections.abc import Callable
 from typing import Final, Protocol
 
+from fabric_core.crypto.keyring import Keyring
 from fabric_core.datagram.constants import FORGOTTEN, HELLO, PROOF, WELCOME
 from fabric_core.datagram.fragments import Fragment, Reassembler, cut
 from fabric_core.datagram.link import DatagramLink, LinkTable
@@ -59,16 +60,18 @@ def _send(wire: Wire, route: Route, kind: int, call: int, answer: int, message: 
 class HandshakeContext:
     """What the handshakes of one wire share."""
 
-    def __init__(self, table: LinkTable, key: bytes, host: Host, priority: int) -> None:
+    def __init__(self, table: LinkTable, keyring: Keyring, host: Host, priority: int) -> None:
         self.wire = table.wire
-        self.key = key
+        self.keyring = keyring
         self.host = host
         self._table = table
         self._priority = priority
 
     def open(self, agreement: Agreement, route: Route) -> DatagramLink:
-        ours = agreement.ours
-        return DatagramLink(self._table, route, _token(agreement), ours.rail, ours.index, self._priority)
+        ours, token = agreement.ours, _token(agreement)
+        return DatagramLink(
+            self._table, route, token, ours.rail, ours.index, self._priority, agreement.session
+        )
 
 
 class Call:
@@ -85,7 +88,7 @@ class Call:
         self._done = done
         self._needed = needed
         self._generation = context.host.generation()
-        self._dialler = Dialler(context.key, greeting)
+        self._dialler = Dialler(context.keyring, greeting)
         self._welcome = Reassembler()
         self._agreement: Agreement | None = None
         self._deadline = context.wire.time() + TIMEOUT
@@ -255,7 +258,7 @@ class Answers:
                 return
             answer.generation = context.host.generation()
             try:
-                answer.listener = Listener(context.key, hello, greet)
+                answer.listener = Listener(context.keyring, hello, greet)
             except Refused as refusal:
                 del self.pending[call]
                 if refusal.reply:

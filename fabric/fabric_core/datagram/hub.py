@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from fabric_core.crypto.keyring import Keyring
 from fabric_core.datagram import fragments
 from fabric_core.datagram.constants import CLOSE, HELLO, PREFIX, PROOF, STREAM
 from fabric_core.datagram.handshake import Answers, Call, Calls, Done, HandshakeContext, Host, Needed
@@ -23,11 +24,11 @@ RESET_BURST: Final = 64
 class Hub:
     """All the links and handshakes of one wire. Any datagram is legal in any state."""
 
-    def __init__(self, wire: Wire, key: bytes, host: Host, priority: int) -> None:
+    def __init__(self, wire: Wire, keyring: Keyring, host: Host, priority: int) -> None:
         self.strays = 0  # datagrams that belonged to nothing
         self.table = LinkTable(wire)
         self._wire = wire
-        context = HandshakeContext(self.table, key, host, priority)
+        context = HandshakeContext(self.table, keyring, host, priority)
         self.calls = Calls(context)
         self.answers = Answers(context)
         self._bounces: dict[int, str] = {}
@@ -81,7 +82,7 @@ class Hub:
             if token in self.calls.named:
                 self.calls.named[token].finish(reason)
             elif reverse(token) in self.table.links:
-                self.table.links[reverse(token)].abandon(reason)
+                self.table.links[reverse(token)].reported_gone(reason)
         self.calls.tick(now)
         self.answers.tick(now)
         self.table.tick(now)

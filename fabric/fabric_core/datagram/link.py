@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.constants import DATAGRAM_TRAILER
 from fabric_core.datagram.buffers import Buffer
 from fabric_core.datagram.constants import (
     CLOSE,
@@ -21,19 +23,24 @@ from fabric_core.datagram.constants import (
 from fabric_core.datagram.flight import Flight
 from fabric_core.datagram.inbox import Inbox
 from fabric_core.datagram.outbox import Outbox
-from fabric_core.datagram.packet import Header, printable, reverse
+from fabric_core.datagram.packet import Header, printable, put_prefix, reverse
 from fabric_core.datagram.path import Path
+from fabric_core.datagram.sealing import Sealing
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB, NEVER
+from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
-from fabric_core.native.memory import Memory
+from fabric_core.native.memory import Memory, allocate, borrow
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import PING
 
 SPARE_BACKLOG: Final = 64 * KIB  # beyond a whole window, before the link takes no more frames
+MAX_DATAGRAM: Final = 64 * KIB
 RESERVE: Final = 16  # buffers that new data leaves to resends; these leave half of them to acks
+RESET: Final = "the peer has closed it, or restarted"
+DOUBT: Final = 250 * MILLISECOND  # beyond its round trips, for a peer that is said to be gone to speak
 
 
 class LinkTable:
@@ -42,6 +49,7 @@ class LinkTable:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.links: dict[int, DatagramLink] = {}
+        self.opened: Memory = allocate(MAX_DATAGRAM)  # where an encrypted datagram is authenticated
         self._armed: Fifo[DatagramLink] = Fifo()
         self._due = NEVER
 
@@ -70,7 +78,14 @@ class DatagramLink(Link):
     """
 
     def __init__(
-        self, table: LinkTable, route: Route, token: int, rail: str, index: int, priority: int
+        self,
+        table: LinkTable,
+        route: Route,
+        token: int,
+        rail: str,
+        index: int,
+        priority: int,
+        session: Session | None,
     ) -> None:
         super().__init__(rail, table.wire.kind, index, priority)
         self.route = route
@@ -79,7 +94,12 @@ class DatagramLink(Link):
         self.resent = 0  # datagrams
         size = table.wire.pool.size
         self.path = Path(min(route.floor, size), min(route.ceiling, size))
-        self.flight = Flight(table.wire.pool, self.path)
+        self.encrypted = session is not None
+        self._sealing: Sealing | None = None if session is None else Sealing(session)
+        self._plain: Memory = table.wire.pool.shadow() if self.encrypted else table.wire.pool.memory
+        self._trailer: int = DATAGRAM_TRAILER if self.encrypted else 0
+        self._overhead: int = STREAM_HEADER + self._trailer
+        self.flight = Flight(table.wire.pool, self.path, self._overhead)
         self._table = table
         self._wire: Wire = table.wire
         self._inbox = Inbox(FrameReader(self))
@@ -90,6 +110,8 @@ class DatagramLink(Link):
         self._intake = FIRST_WINDOW  # the peer's
         self._starved = False  # of buffers, by other links
         self._peer_knows = False  # that the link is closed
+        self._rumour = ""  # why the peer is said to be gone, by what anyone could have forged
+        self._believe_at = NEVER
         table.links[reverse(token)] = self
 
     # The trunk's side.
@@ -130,11 +152,17 @@ class DatagramLink(Link):
 
     def receive(self, kind: int, data: Memory, start: int, length: int) -> None:
         """Take a datagram that bears this link's token."""
+        if self._sealing is not None:
+            if kind == CLOSE and length == PREFIX:  # a peer that has lost the link has lost its keys too
+                self.reported_gone(RESET)
+                return
+            if not self._sealing.open(self._table.opened, data, start, length):
+                return
+            self._believe_at = NEVER
+            data, start, length = self._table.opened, 0, length - DATAGRAM_TRAILER
         if kind == CLOSE:
             reason = printable(data.read(start + PREFIX, length - PREFIX))
-            self.abandon(
-                f"closed by the peer: {reason}" if reason else "the peer has closed it, or restarted"
-            )
+            self._abandon(f"closed by the peer: {reason}" if reason else RESET)
             return
         if self.port is None:
             return
@@ -150,24 +178,39 @@ class DatagramLink(Link):
                 self._table.arm(self, min(self.flight.deadline(), self._inbox.ack_at))
                 return
         elif kind == PROBE:
-            self._wire.send_plain(self.route, ECHO, self.token, length.to_bytes(8, "little"))
+            self._send_control(ECHO, (length + self._trailer).to_bytes(8, "little"))
         elif length == PREFIX + 8:
             self.path.echoed(data.get(start + PREFIX))
         # The trunk flushes once, after the whole batch, so one ack answers it all and may ride on a frame.
         self.written = True
         self.request_flush()
 
-    def abandon(self, reason: str) -> None:
+    def reported_gone(self, reason: str) -> None:
+        """Take a report that nothing proves. An encrypted link probes, and believes only silence."""
+        if self._sealing is None:
+            self._abandon(reason)
+        elif self._believe_at == NEVER and self.port is not None:
+            self._rumour = reason
+            self._believe_at = self._wire.time() + DOUBT + 4 * self.gauge.rtt
+            self._table.arm(self, self._believe_at)
+            self.signal(PING, self.port.time())
+            self.request_flush()
+
+    def send_close(self) -> None:
+        self._send_control(CLOSE, self.failure.encode()[:MAX_REASON])
+
+    def tick(self, now: int) -> None:
+        if now >= self._believe_at:
+            self.fail(self._rumour)
+        self.flight.expire(now)
+        self.flush()
+        if not self.failure:
+            self._table.arm(self, self._believe_at)
+
+    def _abandon(self, reason: str) -> None:
         """Fail, with no word to a peer that is known to be gone."""
         self._peer_knows = True
         self.fail(reason)
-
-    def send_close(self) -> None:
-        self._wire.send_plain(self.route, CLOSE, self.token, self.failure.encode()[:MAX_REASON])
-
-    def tick(self, now: int) -> None:
-        self.flight.expire(now)
-        self.flush()
 
     def _receive_stream(self, data: Memory, start: int, length: int, now: int) -> None:
         header = self._incoming
@@ -209,16 +252,16 @@ class DatagramLink(Link):
         while self.flight.lost.count:
             old: Buffer = self.flight.lost.peek()
             done = max(old.resent, self.flight.delivered - old.offset)
-            rest = old.length - STREAM_HEADER - done
+            rest = old.length - self._overhead - done
             if rest <= 0:
                 pool.acknowledge(self.flight.lost.pop())
                 continue
-            count = min(rest, self.path.mtu - STREAM_HEADER)
+            count = min(rest, self.path.mtu - self._overhead)
             buffer = self._take(0 if count == rest else RESERVE // 2) if self._has_room() else None
             if buffer is None:
                 return False
-            pool.memory.copy(
-                buffer.start + STREAM_HEADER, pool.memory, old.start + STREAM_HEADER + done, count
+            self._plain.copy(
+                buffer.start + STREAM_HEADER, self._plain, old.start + STREAM_HEADER + done, count
             )
             old.resent = done + count
             self.resent += 1
@@ -227,24 +270,24 @@ class DatagramLink(Link):
 
     def _send_backlog(self, now: int) -> None:
         outbox = self._outbox
-        if outbox.backlog > self.path.mtu - STREAM_HEADER:
+        if outbox.backlog > self.path.mtu - self._overhead:
             self._probe(now)
         while outbox.backlog and self._has_room():
             offset = outbox.offset
-            count = min(outbox.backlog, self.path.mtu - STREAM_HEADER)
+            count = min(outbox.backlog, self.path.mtu - self._overhead)
             if offset + count > self.flight.delivered + SPAN:
                 return
             # No link takes more than it leaves, so those to dead peers cannot use the pool up.
             buffer = self._take(RESERVE + self.flight.buffers())
             if buffer is None:
                 return
-            outbox.read(self._wire.pool.memory, buffer.start + STREAM_HEADER, count)
+            outbox.read(self._plain, buffer.start + STREAM_HEADER, count)
             self._launch(buffer, offset, count, now)
 
     def _launch(self, buffer: Buffer, offset: int, count: int, now: int) -> None:
         buffer.offset = offset
         buffer.resent = 0
-        buffer.length = STREAM_HEADER + count
+        buffer.length = self._overhead + count
         self.flight.add(buffer, now)
         self._stamp(buffer, buffer.number, offset, now)
         self._wire.send(self.route, buffer)
@@ -252,7 +295,7 @@ class DatagramLink(Link):
     def _send_ack(self, now: int) -> None:
         buffer = self._take(0)
         if buffer is not None:
-            buffer.length = STREAM_HEADER
+            buffer.length = self._overhead
             self._stamp(buffer, 0, 0, now)
             self._wire.send_once(self.route, buffer)
 
@@ -261,9 +304,23 @@ class DatagramLink(Link):
         header.number = number
         header.offset = offset
         self._inbox.report(header, now)
-        header.encode(self._wire.pool.memory, buffer.start, self.token)
+        header.encode(self._plain, buffer.start, self.token)
+        if self._sealing is not None:
+            self._sealing.seal(self._wire.pool.memory, self._plain, buffer.start, buffer.length)
 
     def _probe(self, now: int) -> None:
         size = self.path.next_probe(self.flight.newest, now)
         if size:
-            self._wire.send_plain(self.route, PROBE, self.token, bytes(size - PREFIX))
+            self._send_control(PROBE, bytes(size - PREFIX - self._trailer))
+
+    def _send_control(self, kind: int, body: bytes) -> None:
+        """Send a datagram that is not part of the stream. With no buffer free, it is lost like any other."""
+        buffer = self._wire.pool.take()
+        if buffer is None:
+            return
+        buffer.length = PREFIX + len(body) + self._trailer
+        put_prefix(self._plain, buffer.start, kind, self.token)
+        self._plain.copy(buffer.start + PREFIX, borrow(body), 0, len(body))
+        if self._sealing is not None:
+            self._sealing.seal(self._wire.pool.memory, self._plain, buffer.start, buffer.length)
+        self._wire.send_once(self.route, buffer)

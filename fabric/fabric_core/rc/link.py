@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
@@ -51,9 +53,13 @@ class RcLink(Link):
 
     It holds no frame. A lent payload may be reused once the peer has it from another link; by then the
     peer has stopped any READ of it, and it drops that chunk unread when this link's copy turns up.
+
+    An encrypted link neither lends nor READs, since only the daemon's own memory can be authenticated.
     """
 
-    def __init__(self, pair: Pair, pins: Pins, rail: str, index: int, priority: int) -> None:
+    def __init__(
+        self, pair: Pair, pins: Pins, rail: str, index: int, priority: int, session: Session | None
+    ) -> None:
         super().__init__(rail, "rc", index, priority)
         self.pair = pair
         self.load = 0  # the weight of the frames carried, both ways
@@ -61,6 +67,9 @@ class RcLink(Link):
         self._outbox: Outbox = pair.outbox
         self._pins = pins
         self._reader = FrameReader(self)
+        self.encrypted = session is not None
+        self._sealer: RecordWriter | None = None if session is None else RecordWriter(session)
+        self._opener: RecordReader | None = None if session is None else RecordReader(session, self)
         self._numbered = 0
         self._loans: Fifo[Loan] = Fifo()
         self._fetches: Fifo[Fetch] = Fifo()  # not yet delivered
@@ -74,13 +83,19 @@ class RcLink(Link):
         if frame.kind != ACK:
             self._numbered += 1
             self.load += weight(frame)
-        if not (frame.kind == CHUNK and self._lend(frame)):
+        if self._sealer is not None:
+            self._sealer.add(frame)
+            self._send_records(self._sealer)
+        elif not (frame.kind == CHUNK and self._lend(frame)):
             at = self._outbox.place(STREAM, HEADER)
             frame.encode(self._outbox.memory, at)
             self._outbox.append(STREAM, frame.memory, frame.start, frame.length)
         self.blocked = self._is_full()
 
     def flush(self) -> None:
+        if self._sealer is not None:
+            self._sealer.finish()
+            self._send_records(self._sealer)
         self._outbox.seal()
         self.blocked = self._is_full()
         self.pair.push()
@@ -91,6 +106,10 @@ class RcLink(Link):
             self.blocked = False
             self.request_flush()
         self.pair.push()
+
+    def _send_records(self, sealer: RecordWriter) -> None:
+        self._outbox.append(STREAM, sealer.buffer, 0, sealer.end)
+        sealer.end = 0
 
     def _is_full(self) -> bool:
         return self._outbox.spilt.count > 0 or self._loans.count == MAX_LOANS
@@ -130,7 +149,11 @@ class RcLink(Link):
         kind: int = data.get(start) if length > WORD else 0
         start += WORD
         length -= WORD
-        if kind == LOANS and not length % LOAN:
+        if self._opener is not None:
+            self._opener.feed(
+                data, start, max(length, 0)
+            )  # whatever kind it claims: nothing proves that word
+        elif kind == LOANS and not length % LOAN:
             at: int
             for at in range(start, start + length, LOAN):
                 self._fetch(Fetch(data, at))

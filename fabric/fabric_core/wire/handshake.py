@@ -5,11 +5,13 @@
                             <-    welcome (greeting, proof)
       proof                 ->
 
-Each proof is an HMAC, under the cluster key, of both greetings and the prover's role. A greeting holds
-a fresh nonce, so a recorded proof is worthless. A refusal takes the place of a welcome or a proof.
+Each proof covers both greetings. A greeting holds a fresh nonce, so a recorded proof is worthless. It also
+holds all that is negotiated (version, keys, encryption), so nobody on the path can sway the choice. For an
+encrypted link the hello and the welcome carry a Noise handshake. A refusal may replace a welcome or a proof.
 Messages are self-delimiting, so streams and datagrams carry them alike.
 """
 
+import contextlib
 import hmac
 import struct
 from collections.abc import Callable
@@ -17,16 +19,23 @@ from typing import Annotated, Final, TypeVar
 
 import msgspec
 
-from fabric_core.errors import ProtocolError
-from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, MAX_NAME, OLDEST_WIRE_VERSION, WIRE_VERSION
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.keyring import Keyring
+from fabric_core.crypto.policy import OFF, REQUIRED, Policy, compatible, encrypts
+from fabric_core.errors import NotAuthentic, ProtocolError
+from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, MAX_KEYS, MAX_NAME, OLDEST_WIRE_VERSION, WIRE_VERSION
+from fabric_core.wire.proofs import NoiseProofs, PlainProofs, start_noise
 
 MAGIC: Final = b"NFAB"
 PREFIX: Final = struct.Struct("<4sHHI")  # magic, oldest version, newest version, length of the body
 NONCE_SIZE: Final = 16
+KEYS_DIFFER: Final = "the cluster keys differ. Give every node the same key_file"
+ALTERED: Final = "the handshake fails authentication: something on the path has altered it"
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"\A[A-Za-z0-9._-]{{1,{MAX_NAME}}}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Epoch = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+Fingerprint = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 T = TypeVar("T")
 
 
@@ -41,6 +50,7 @@ class Advert(msgspec.Struct, frozen=True, omit_defaults=True):
     found: bool = False  # not configured, so joined by reachability rather than by name
     prefix: int = 0  # length of the address's network prefix
     detail: dict[str, int | str] = {}  # what only this kind of rail understands
+    encryption: Policy = OFF
 
 
 class Standing(msgspec.Struct, frozen=True):
@@ -60,6 +70,10 @@ class Greeting(msgspec.Struct, frozen=True):
     nonce: bytes
     rails: tuple[Advert, ...] = ()
     release: str = ""  # the speaker's software version, for diagnosis only
+    # Version 1 has none of these, but its proofs cover them all the same.
+    encryption: Policy = OFF
+    version: Count = 1  # the speaker's newest. The handshake fills this in, and the keys
+    keys: Annotated[tuple[Fingerprint, ...], msgspec.Meta(max_length=MAX_KEYS)] = ()  # the preferred first
 
 
 class Agreement(msgspec.Struct, frozen=True):
@@ -69,13 +83,17 @@ class Agreement(msgspec.Struct, frozen=True):
     theirs: Greeting
     dialled: bool
     version: int
-    secret: bytes  # known to these two ends alone, for the tokens of datagrams
+    key: str  # the fingerprint of the cluster key that proved it
+    secret: bytes  # for the tokens of datagrams, and for nothing else
+    session: Session | None  # if the link is encrypted
 
 
 class _Body(msgspec.Struct, omit_defaults=True):
     greeting: bytes = b""
     proof: bytes = b""
     refusal: str = ""
+    noise: bytes = b""
+    key: str = ""  # the fingerprint of the one that the listener has chosen for Noise
 
 
 class Refused(ProtocolError):
@@ -126,40 +144,67 @@ def _unpack(message: bytes) -> tuple[int, _Body]:
     return version, body
 
 
-class _Transcript:
-    """Both greetings, and all that the key derives from them."""
+def _sign_on(greeting: Greeting, keyring: Keyring) -> Greeting:
+    return msgspec.structs.replace(greeting, version=WIRE_VERSION, keys=tuple(keyring.keys))
 
-    def __init__(self, key: bytes, version: int, hello: bytes, welcome: bytes) -> None:
-        self._key = key
-        self._text = struct.pack("<HI", version, len(hello)) + hello + welcome
 
-    def sign(self, role: bytes) -> bytes:
-        return hmac.digest(self._key, role + b":" + self._text, "sha256")
+def _unproved(keyring: Keyring, reason: str) -> Refused:
+    keyring.failures += 1
+    return Refused(reason)
 
-    def verify(self, role: bytes, proof: bytes) -> None:
-        if not hmac.compare_digest(proof, self.sign(role)):
-            raise Refused("the cluster keys differ. Give every node the same key_file")
+
+def _negotiate(keyring: Keyring, version: int, ours: Greeting, theirs: Greeting) -> bool:
+    """Whether the link is encrypted. It rests on the greetings alone, since the proofs cover those."""
+    if version != min(ours.version, theirs.version):
+        raise _unproved(keyring, ALTERED)
+    if not compatible(ours.encryption, theirs.encryption):
+        strict, plain = (ours, theirs) if ours.encryption == REQUIRED else (theirs, ours)
+        lack = (
+            'has encryption = "off", the default on loopback and RDMA. Turn it on there'
+            if plain.version > 1
+            else "runs a release without it. Upgrade that node"
+        )
+        raise Refused(
+            f'node "{strict.standing.node}" requires encryption, and node "{plain.standing.node}" {lack}'
+        )
+    return encrypts(ours.encryption, theirs.encryption)
 
 
 class Dialler:
     """The side that speaks first: send `hello`, then pass the answer to `finish`."""
 
-    def __init__(self, key: bytes, greeting: Greeting) -> None:
-        self._key = key
-        self._greeting = greeting
-        self._encoded = msgspec.msgpack.encode(greeting)
-        self.hello = _pack(_Body(greeting=self._encoded))
+    def __init__(self, keyring: Keyring, greeting: Greeting) -> None:
+        self._keyring = keyring
+        self._ours = _sign_on(greeting, keyring)
+        self._encoded = msgspec.msgpack.encode(self._ours)
+        self._noise = None if greeting.encryption == OFF else start_noise(keyring, True, self._encoded)
+        self.hello = _pack(_Body(self._encoded, noise=self._noise.write_first() if self._noise else b""))
 
     def finish(self, welcome: bytes) -> tuple[Agreement, bytes]:
         """The agreement, and the proof to send. Raises `Refused`."""
         version, body = _unpack(welcome)
-        transcript = _Transcript(self._key, version, self._encoded, body.greeting)
-        transcript.verify(b"listener", body.proof)
-        theirs = _decode(body.greeting, Greeting)
-        if theirs.standing.node != self._greeting.to:
-            raise Refused(f'node "{theirs.standing.node}" answered in place of "{self._greeting.to}"')
-        agreement = Agreement(self._greeting, theirs, True, version, transcript.sign(b"secret"))
-        return agreement, _pack(_Body(proof=transcript.sign(b"dialler")))
+        key, greeting, proofs = self._verify_noise(body) if body.noise else self._verify_plain(version, body)
+        ours, theirs = self._ours, _decode(greeting, Greeting)
+        if theirs.standing.node != ours.to:
+            raise Refused(f'node "{theirs.standing.node}" answered in place of "{ours.to}"')
+        if _negotiate(self._keyring, version, ours, theirs) != (proofs.session is not None):
+            raise _unproved(self._keyring, ALTERED)
+        agreement = Agreement(ours, theirs, True, version, key, proofs.secret, proofs.session)
+        return agreement, _pack(_Body(proof=proofs.prove_dialler()))
+
+    def _verify_plain(self, version: int, body: _Body) -> tuple[str, bytes, PlainProofs]:
+        for name, key in self._keyring.keys.items():  # version 1 does not say which it has
+            proofs = PlainProofs(key, version, self._encoded, body.greeting)
+            if hmac.compare_digest(body.proof, proofs.of_listener):
+                return name, body.greeting, proofs
+        raise _unproved(self._keyring, KEYS_DIFFER)
+
+    def _verify_noise(self, body: _Body) -> tuple[str, bytes, NoiseProofs]:
+        if self._noise is not None and body.key in self._keyring.keys:
+            with contextlib.suppress(NotAuthentic):
+                greeting = self._noise.read_second(self._keyring.psk(body.key), body.noise)
+                return body.key, greeting, NoiseProofs(self._keyring, self._noise)
+        raise _unproved(self._keyring, ALTERED)
 
 
 class Listener:
@@ -168,23 +213,48 @@ class Listener:
     `greet` makes our greeting from theirs. Theirs is not yet proved, so it must change no state.
     """
 
-    def __init__(self, key: bytes, hello: bytes, greet: Callable[[Greeting], Greeting]) -> None:
+    def __init__(self, keyring: Keyring, hello: bytes, greet: Callable[[Greeting], Greeting]) -> None:
+        self._keyring = keyring
         self._version, body = _unpack(hello)
-        self._theirs = _decode(body.greeting, Greeting)
-        self._ours = greet(self._theirs)
-        name = self._ours.standing.node
-        if self._theirs.to != name:
+        theirs = self._theirs = _decode(body.greeting, Greeting)
+        ours = self._ours = _sign_on(greet(theirs), keyring)
+        name = ours.standing.node
+        if theirs.to != name:
             raise Refused(f'this address belongs to node "{name}"')
-        if self._theirs.standing.node == name:
+        if theirs.standing.node == name:
             raise Refused(f'both nodes are named "{name}". Give each its own name')
-        encoded = msgspec.msgpack.encode(self._ours)
-        self._transcript = _Transcript(key, self._version, body.greeting, encoded)
-        self.welcome = _pack(_Body(greeting=encoded, proof=self._transcript.sign(b"listener")))
+        shared = [key for key in theirs.keys or ours.keys if key in keyring.keys]
+        if not shared:
+            raise _unproved(keyring, KEYS_DIFFER)
+        self._key = shared[0]
+        self._proofs: NoiseProofs | PlainProofs
+        if _negotiate(keyring, self._version, ours, theirs):
+            self._proofs, welcome = self._answer_noise(body, msgspec.msgpack.encode(ours))
+        else:
+            self._proofs, welcome = self._answer_plain(body, msgspec.msgpack.encode(ours))
+        self.welcome = _pack(welcome)
 
     def finish(self, proof: bytes) -> Agreement:
         """Raises `Refused`."""
-        self._transcript.verify(b"dialler", _unpack(proof)[1].proof)
-        return Agreement(self._ours, self._theirs, False, self._version, self._transcript.sign(b"secret"))
+        proofs = self._proofs
+        if not proofs.verify_dialler(_unpack(proof)[1].proof):
+            raise _unproved(self._keyring, KEYS_DIFFER)
+        return Agreement(
+            self._ours, self._theirs, False, self._version, self._key, proofs.secret, proofs.session
+        )
+
+    def _answer_plain(self, hello: _Body, greeting: bytes) -> tuple[PlainProofs, _Body]:
+        proofs = PlainProofs(self._keyring.keys[self._key], self._version, hello.greeting, greeting)
+        return proofs, _Body(greeting, proofs.of_listener)
+
+    def _answer_noise(self, hello: _Body, greeting: bytes) -> tuple[NoiseProofs, _Body]:
+        noise = start_noise(self._keyring, False, hello.greeting)
+        try:
+            noise.read_first(hello.noise)
+            message = noise.write_second(self._keyring.psk(self._key), greeting)
+        except NotAuthentic:
+            raise _unproved(self._keyring, ALTERED) from None
+        return NoiseProofs(self._keyring, noise), _Body(noise=message, key=self._key)
 
 
 def agreed_epoch(one: Standing, other: Standing) -> int:

@@ -144,7 +144,7 @@ class Connection(PairOwner):
         accepted = await answer
         await device.neighbours.find(hop)  # again, since the answer may have taken seconds
         pair.connect(hop, theirs, accepted.pair, accepted.first_psn)
-        dialler = Dialler(self._manager.key, call.greeting)
+        dialler = Dialler(self._rail.keyring, call.greeting)
 
         def welcomed(welcome: bytes) -> None:
             agreement, proof = dialler.finish(welcome)
@@ -166,7 +166,7 @@ class Connection(PairOwner):
 
     def _hello(self, hello: bytes) -> None:
         self._generation = self._manager.node.generation
-        listener = Listener(self._manager.key, hello, partial(self._manager.greet, self._rail))
+        listener = Listener(self._rail.keyring, hello, partial(self._manager.greet, self._rail))
         self._expecting = lambda proof: self._admit(listener.finish(proof))
         self._say(listener.welcome)
 
@@ -182,7 +182,7 @@ class Connection(PairOwner):
         self._timer.cancel()
         rail = self._rail
         link = self.link = self._pair.link = RcLink(
-            self._pair, self._pairs.pins, rail.name, 0, rail.config.priority
+            self._pair, self._pairs.pins, rail.name, 0, rail.config.priority, agreement.session
         )
         if not self._manager.admit(rail, agreement, link, self._generation):
             self.used_at = self.busy_at = time.monotonic()

@@ -31,7 +31,7 @@ class UdRail(VerbsRail):
         self._wire = UdWire(
             self.device, self.manager.pump, shared_poster(), depth_scale(), self._neighbour_at
         )
-        self._hub = self._wire.serve(self.manager.key, datagrams.HubHost(self), self.config.priority)
+        self._hub = self._wire.serve(self.keyring, datagrams.HubHost(self), self.config.priority)
         self.device.cleanup.callback(self._hub.close, f"rail {self.name} is down")
         return {"qpn": self._wire.number}
 

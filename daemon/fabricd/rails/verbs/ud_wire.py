@@ -16,6 +16,7 @@ from fabricd.rails.verbs.queues import RECEIVE, SEND, Completions, Handler, Post
 from fabricd.rails.verbs.rail import describe_failure
 
 if TYPE_CHECKING:
+    from fabric_core.crypto.keyring import Keyring
     from fabric_core.datagram.handshake import Host
     from fabricd.rails.verbs.device import Device
     from fabricd.rails.verbs.ports import Hop
@@ -83,8 +84,8 @@ class UdWire(Wire):
         pair.to_rts(attributes)
         self._receives.fill(pair)
 
-    def serve(self, key: bytes, host: Host, priority: int) -> Hub:
-        self.hub = Hub(self, key, host, priority)
+    def serve(self, keyring: Keyring, host: Host, priority: int) -> Hub:
+        self.hub = Hub(self, keyring, host, priority)
         return self.hub
 
     def time(self) -> int:

@@ -1,4 +1,5 @@
 fabricd_config: fabricd.toml.j2
+fabricd_key_step: add
 fabricd_group: fabric
 fabricd_python: python3
 fabricd_pip_args: ""

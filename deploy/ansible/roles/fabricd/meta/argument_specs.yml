@@ -8,10 +8,12 @@ argument_specs:
         required: true
       fabricd_key:
         description: The cluster key from `fabricctl keygen`, on the controller. It may be in a vault.
+          If a node has another, the role adds this one, and site.yml then prefers it and removes the other.
         type: path
         required: true
       fabricd_config:
         description: The config of every node, as a template. The default lists a group as peers.
+          To change keys, it must say `key_file =` and the variable fabricd_key_files, as JSON.
         type: str
       fabricd_group:
         description: The inventory group that the default config lists.

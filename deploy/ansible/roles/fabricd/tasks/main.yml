@@ -21,23 +21,19 @@
     state: directory
     mode: "0755"
 
-- name: Install the key
-  ansible.builtin.copy:
-    src: "{{ fabricd_key }}"
-    dest: /etc/fabricd/key
-    owner: root
-    group: fabricd
-    mode: "0640"
-  diff: false
+- name: Install the keys and the config
+  ansible.builtin.import_tasks: configure.yml
+
+- name: Have the daemon load them
+  ansible.builtin.debug:
+    msg: "key_file = {{ fabricd_key_files | to_json }}"
+  changed_when: fabricd_key_copy is changed or fabricd_config_copy is changed or fabricd_key_adding | bool
   notify: Restart fabricd in place
 
-- name: Install the config
-  ansible.builtin.template:
-    src: "{{ fabricd_config }}"
-    dest: /etc/fabricd/fabricd.toml
-    mode: "0644"
-    validate: "{{ fabricd_release }}/bin/fabricctl config check %s"
-  notify: Restart fabricd in place
+- name: Note whether a change of key is under way
+  ansible.builtin.group_by:
+    key: fabricd_{{ 'changing' if fabricd_key_files | length > 1 else 'keeping' }}_key
+  changed_when: false
 
 - name: Switch to the release
   ansible.builtin.file:

@@ -1,0 +1,40 @@
+"""Whether a new config would still join this node to the peers that it is linked to now."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from fabric_core.crypto.policy import compatible
+from fabric_core.wire.handshake import Advert
+from fabricd.errors import StartupError
+from fabricd.network.pairing import may_join
+
+
+class LivePeer(msgspec.Struct):
+    node: str
+    keys: tuple[str, ...]  # the fingerprints of those that it accepts
+    rails: tuple[Advert, ...]
+
+
+def check_peers(peers: Sequence[LivePeer], keys: Sequence[str], rails: Sequence[Advert]) -> None:
+    """`keys` and `rails` are what this node would have. Raises `StartupError`."""
+    cut_off = {peer.node: reason for peer in peers if (reason := _obstacle(peer, keys, rails))}
+    if cut_off:
+        (node, reason), *others = sorted(cut_off.items())
+        more = f" (and from {len(others)} more)" * bool(others)
+        raise StartupError(f'it would be cut off from node "{node}"{more}, which {reason}, or use --force')
+
+
+def _obstacle(peer: LivePeer, keys: Sequence[str], rails: Sequence[Advert]) -> str:
+    if not set(keys) & set(peer.keys):
+        return "accepts none of the keys in key_file. Add the new key on every node before you remove the old"
+    pairs = [(ours, theirs) for ours in rails for theirs in peer.rails if may_join(ours, theirs)]
+    if peer.rails and not pairs:  # a peer that has only just joined has yet to list them
+        return "has no rail of the same name and kind as any here. Keep one until both have the new ones"
+    if not pairs or any(compatible(ours.encryption, theirs.encryption) for ours, theirs in pairs):
+        return ""
+    ours, theirs = pairs[0]
+    return (
+        f'has encryption "{theirs.encryption}" on rail {theirs.name}, where this node would have '
+        f'"{ours.encryption}". Take every node to this release and to "preferred" first'
+    )
