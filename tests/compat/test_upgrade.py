@@ -7,8 +7,10 @@ import signal
 import pytest
 
 from harness.ctl import fabricctl
+from harness.daemons import until
 from harness.jobs import environment
 from harness.releases import FOLDER, NEW, OLD, release_of
+from harness.streams import CheckedStream
 
 RANKS = 3
 
@@ -60,3 +62,36 @@ def test_nodes_are_upgraded_one_by_one_and_their_old_clients_lose_nothing(
     ranks[0].stdin.close()
     assert [each.wait() for each in (sender, receiver, *ranks)] == [0] * (2 + RANKS)
     assert "is lost" not in a.log() + b.log()
+
+
+def test_required_refuses_the_release_and_says_why(cluster):
+    a, b = cluster.make("a", "b")
+    a.configure('encryption = "required"\n' + a.config_text)
+    b.env = OLD.env
+    a.start(wait=False)
+    b.start()
+    why = 'node "a" requires encryption, and node "b" runs a release without it'
+    until(lambda: why in b.peer("a")["reason"] and why in a.wait_ready().peer("b")["reason"])
+
+
+def test_default_config_beyond_loopback_ends_up_encrypted_with_no_further_step(testbed, folder):
+    rails = [testbed.add_rail("a", "b") for _ in range(2)]
+    tables = [
+        {"name": rail.name, "interface": rail.name, "kind": kind}
+        for rail, kind in zip(rails, ("tcp", "udp"), strict=True)
+    ]
+    peers = {name: [address] for name, address in rails[0].addresses.items()}
+    a, b = daemons = [testbed.daemon(name, tables, peers, peer_timeout=60) for name in "ab"]
+    for daemon in daemons:
+        (folder / daemon.name).symlink_to(FOLDER)
+        daemon.env = {"PYTHONPATH": str(folder / daemon.name)}
+        daemon.start()
+    with CheckedStream(a, b, window=4) as stream:
+        for daemon in daemons:
+            stream.advance(10)
+            assert release_of(daemon.pid) == OLD
+            (folder / daemon.name).unlink()
+            assert fabricctl("restart", "--socket", daemon.socket).returncode == 0
+            until(lambda: a.peer("b")["state"] == "up")
+            assert [link["encrypted"] for link in a.peer("b")["links"]] == [daemon is b] * 2
+        stream.advance(10)

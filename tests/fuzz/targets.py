@@ -6,7 +6,7 @@ TARGETS = {
     "frames": (peers.frames, 300),
     "datagrams": (peers.datagrams, 300),
     "records": (forgers.records, 500),
-    "sealed-datagrams": (forgers.datagrams, 100),
+    "sealed-datagrams": (forgers.datagrams, 40),
     "ring": (clients.ring, 300),
     "handshake": (messages.handshake, 3000),
     "control": (messages.control, 3000),

@@ -97,7 +97,7 @@ def test_ansible_role_installs_a_node(tool, folder, scratch_host, cluster):
 
     config = parse_config(scratch_host.run("cat", "/etc/fabricd/fabricd.toml"))
     assert {name: place.host for name, (place,) in config.peers.items()} == {"n1": "n1", "n2": "198.18.0.2"}
-    assert scratch_host.run("stat", "-c", "%U:%G %a", config.key_file) == "root:fabricd 640\n"
+    assert scratch_host.run("stat", "-c", "%U:%G %a", *config.key_file) == "root:fabricd 640\n"
     assert "0.1.0" in scratch_host.run("/opt/nodefabric/bin/fabricd", "--version")
     assert "0.1.0" in scratch_host.run("/usr/local/bin/fabricctl", "--version")
     assert "Type=notify" in scratch_host.run("cat", "/etc/systemd/system/fabricd.service")

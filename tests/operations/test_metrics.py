@@ -60,6 +60,7 @@ def test_metrics_follow_the_node_and_name_no_endpoint(watched):
         assert (
             metrics["fabricd_link_received_bytes_total"] > 50_000 > metrics["fabricd_link_sent_bytes_total"]
         )
+        assert (metrics["fabricd_link_encrypted"], metrics["fabricd_rail_auth_failures_total"]) == (0, 0)
         assert "secret" not in get(place)[1]
     request("restart", socket=a.socket, force=True, timeout=120)
     assert scrape(place)["fabricd_restarts_total"] == 1
