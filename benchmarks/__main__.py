@@ -61,6 +61,7 @@ def main(names: tuple[str, ...], only_list: bool, json_file: Path | None, plots:
         return
     machine = describe_machine()
     print(machine)
+    print("Links are plain, except in the figures that say encrypted.")
     reports = {name: Report() for name in names or MEASUREMENTS}
     failed = [name for name, report in reports.items() if not take(name, report)]
     if json_file:

@@ -44,7 +44,7 @@ def percentiles(pool: Executor, here: str, there: str, name: str) -> list[float]
 
 def run(report: Report) -> None:
     with testbed() as bed, ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED)
+        a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, encryption="off")
         alone = percentiles(pool, str(a.socket), str(b.socket), "alone")
         with CheckedStream(a, b, sizes=[1 << 20]) as stream:
             stream.advance()

@@ -23,6 +23,7 @@ CUTS = {
     "black-holed": lambda rail: rail.black_hole(),
     "black-holed one way": lambda rail: rail.black_hole("a"),
 }
+WAYS = {"udp": ["downed", "black-holed"], "tcp": list(CUTS)}
 
 
 def longest_stall(bed: Testbed, a: Daemon, b: Daemon, how: str) -> float:
@@ -76,9 +77,9 @@ def mbit(arrivals: list[float], start: float, end: float) -> float:
 
 
 def run(report: Report) -> None:
-    for kind, hows in (("udp", ["downed", "black-holed"]), ("tcp", list(CUTS))):
+    for kind, hows in WAYS.items():
         with testbed() as bed:
-            a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind)
+            a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind, encryption="off")
             for how in hows:
                 stall = longest_stall(bed, a, b, how)
                 report.figure(f"longest stall, each {kind} rail {how}", stall, "s", at_most=0.5)

@@ -36,7 +36,9 @@ def run(report: Report) -> None:
         rail = bed.add_rail(*names)
         rail.down()  # so that starting 64 interpreters is no part of the time to connect
         peers = {name: [address] for name, address in rail.addresses.items()}
-        daemons = [bed.daemon(name, [{"name": "r0", "interface": "r0"}], peers) for name in names]
+        daemons = [
+            bed.daemon(name, [{"name": "r0", "interface": "r0"}], peers, encryption="off") for name in names
+        ]
         for daemon in daemons:
             daemon.start()
             os.kill(daemon.pid, signal.SIGSTOP)

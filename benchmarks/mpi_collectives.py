@@ -98,6 +98,6 @@ def run(report: Report) -> None:
         for ranks in (2, 16):
             measure(report, daemons, ranks, open_mpi.mpirun)
     with testbed(pinned=True) as bed:
-        daemons = bed.start("a", "b")
+        daemons = bed.start("a", "b", encryption="off")
         for ranks in (2, 16):
             measure(report, daemons, ranks, partial(open_mpi.across, bed, control=bed.rails[0]))

@@ -21,7 +21,7 @@ def run(report: Report) -> None:
     with testbed() as bed:
         rail = bed.add_rail("a", "b", mbit=SPEED)
         rail.single_packets()
-        a, b = bed.start("a", "b", kind="udp")
+        a, b = bed.start("a", "b", kind="udp", encryption="off")
         with CheckedStream(a, b, sizes=[256 << 10]) as stream:
             clean = _rate(stream)
             report.figure("UDP, no loss", clean, "Mbit/s", peer=("the rail", SPEED), at_least=0.8)

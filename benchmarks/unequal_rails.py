@@ -11,9 +11,9 @@ SETTLE = 1.0
 SECONDS = 2.0
 
 
-def run(report: Report) -> None:
+def shares(report: Report, label: str, encryption: str) -> None:
     with testbed() as bed:
-        a, b = bed.start("a", "b", rails=len(SPEEDS), mbit=SPEEDS)
+        a, b = bed.start("a", "b", rails=len(SPEEDS), mbit=SPEEDS, encryption=encryption)
         with CheckedStream(a, b, sizes=[1 << 20]) as stream:
             for what, speeds in (("unequal rails", SPEEDS), ("1 s after their speeds change", SPEEDS[::-1])):
                 for rail, mbit in zip(bed.rails, speeds, strict=True):
@@ -21,10 +21,13 @@ def run(report: Report) -> None:
                 start = time.monotonic() + SETTLE
                 time.sleep(SETTLE + SECONDS)
                 rate = stream.rate(start, start + SECONDS) / MBIT
-                report.figure(what, rate, "Mbit/s", peer=("their sum", sum(SPEEDS)), at_least=0.85)
+                report.figure(label + what, rate, "Mbit/s", peer=("their sum", sum(SPEEDS)), at_least=0.85)
 
+
+def run(report: Report) -> None:
+    shares(report, "", "off")
     with testbed() as bed:
-        a, b = bed.start("a", "b", rails=2, mbit=[1000, 10])
+        a, b = bed.start("a", "b", rails=2, mbit=[1000, 10], encryption="off")
         with CheckedStream(a, b) as stream:
             start = time.monotonic() + SETTLE
             time.sleep(SETTLE + SECONDS)

@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 def start_nodes(bed: Testbed, **options: Any) -> list[Daemon]:
     """Nodes "a" and "b", whose names resolve to their addresses on the first rail."""
-    daemons: list[Daemon] = bed.start("a", "b", **options)
+    daemons: list[Daemon] = bed.start("a", "b", encryption="off", **options)
     hosts = bed.folder / "hosts"
     names = "".join(f"{address} {name}\n" for name, address in bed.rails[0].addresses.items())
     hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n{names}")

@@ -120,7 +120,7 @@ def forwarder() -> Pair:
 
 
 def zmq(transport: str) -> Pair:
-    """`transport` is zmq or zmq-asyncio."""
+    """`transport` is zmq, zmq-curve or zmq-asyncio."""
     with socket.create_server(("127.0.0.1", 0)) as trial:
         address = f"tcp://127.0.0.1:{trial.getsockname()[1]}"
     return Pair(*(_program(sys.executable, transport, rank, address) for rank in (0, 1)))

@@ -15,6 +15,7 @@ from typing import Any
 
 ORDER = struct.Struct("3q")  # size, window, rounds; no rounds means the end
 BATCH_TIME = 0.02
+CURVE_SECRET = b"0123456789" * 4  # in Z85
 
 
 class Channel:
@@ -123,10 +124,12 @@ class FabricAlloc(Fabric):
 
 
 class Zmq(Channel):
+    curve = False
+
     def __init__(self, rank: int, address: str) -> None:
         import zmq
 
-        self.socket = _zmq_socket(zmq.Context(), rank, address)
+        self.socket = _zmq_socket(zmq.Context(), rank, address, self.curve)
         self.tell, self.hear = self.socket.send, self.socket.recv
 
     def ping(self, rounds: int, data: Any) -> None:
@@ -156,10 +159,19 @@ class Zmq(Channel):
             self.tell(b"")
 
 
-def _zmq_socket(context: Any, rank: int, address: str) -> Any:
+class ZmqCurve(Zmq):
+    curve = True
+
+
+def _zmq_socket(context: Any, rank: int, address: str, curve: bool = False) -> Any:
     import zmq
 
     socket = context.socket(zmq.PAIR)
+    if curve and rank:
+        socket.curve_server, socket.curve_secretkey = True, CURVE_SECRET
+    elif curve:
+        socket.curve_serverkey = zmq.curve_public(CURVE_SECRET)
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     (socket.bind if rank else socket.connect)(address)
     return socket
 
@@ -240,6 +252,7 @@ CHANNELS: dict[str, Any] = {
     "alloc": FabricAlloc,
     "asyncio": FabricAsyncio,
     "zmq": Zmq,
+    "zmq-curve": ZmqCurve,
     "zmq-asyncio": ZmqAsyncio,
 }
 

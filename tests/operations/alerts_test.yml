@@ -25,6 +25,7 @@ tests:
       - {series: 'fabricd_link_drained{instance="ill", peer="c", rail="r1"}', values: 0x1500}
       - {series: 'fabricd_link_losses_total{instance="ill", rail="r1"}', values: 0+1x1500}
       - {series: 'fabricd_rail_strays_total{instance="ill", rail="r1"}', values: 0+60x1500}
+      - {series: 'fabricd_rail_auth_failures_total{instance="ill", rail="r1"}', values: 0+1x1500}
       - {series: 'fabricd_user_memory_max_bytes{instance="ill"}', values: 95x1500}
       - {series: 'fabricd_user_memory_limit_bytes{instance="ill"}', values: 100x1500}
       - {series: 'process_open_fds{job="fabricd", instance="ill"}', values: 500x1500}
@@ -32,7 +33,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 25h
-        exp_samples: [{labels: "{}", value: 10}]
+        exp_samples: [{labels: "{}", value: 11}]
       - expr: count_over_time(ALERTS{alertstate="firing", instance="well"}[25h])
         eval_time: 25h
         exp_samples: []

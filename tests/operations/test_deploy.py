@@ -1,7 +1,9 @@
 """The files under deploy/, each through the tool that reads it."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -11,6 +13,9 @@ import pytest
 import yaml
 
 from fabric_core.config import parse_config
+from fabric_core.crypto.keyring import fingerprint
+from harness.ctl import fabricctl
+from harness.daemons import Daemon, until
 from harness.namespaces import Host
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -75,11 +80,9 @@ def scratch_host(folder):
     host.close()
 
 
-@pytest.mark.slow
-@pytest.mark.netns
-@pytest.mark.timeout(600)
-@pytest.mark.xdist_group("late")
-def test_ansible_role_installs_a_node(tool, folder, scratch_host, cluster):
+@pytest.fixture
+def playbook(tool, folder, scratch_host, cluster):
+    """Runs site.yml on the scratch host, as the node n1."""
     wheel = borrowing_wheel(folder)
     inventory = folder / "inventory"
     inventory.write_text("[fabric]\nn1 ansible_connection=local\nn2.example ansible_host=198.18.0.2\n")
@@ -91,13 +94,73 @@ def test_ansible_role_installs_a_node(tool, folder, scratch_host, cluster):
         "ansible_python_interpreter": sys.executable,
         "ansible_pipelining": True,
     }
-    playbook = [tool("ansible-playbook"), "-i", inventory, "--limit=n1", DEPLOY / "ansible/site.yml"]
+    command = [tool("ansible-playbook"), "-i", inventory, "--limit=n1", DEPLOY / "ansible/site.yml"]
     home = ["env", f"HOME={folder}", "LC_ALL=C.UTF-8"]
-    scratch_host.run(*home, *playbook, "-e", json.dumps(variables), input="")
+    return lambda **more: scratch_host.run(*home, *command, "-e", json.dumps(variables | more), input="")
 
+
+@pytest.mark.slow
+@pytest.mark.netns
+@pytest.mark.timeout(600)
+@pytest.mark.xdist_group("late")
+def test_ansible_role_installs_a_node(scratch_host, playbook):
+    playbook()
     config = parse_config(scratch_host.run("cat", "/etc/fabricd/fabricd.toml"))
     assert {name: place.host for name, (place,) in config.peers.items()} == {"n1": "n1", "n2": "198.18.0.2"}
     assert scratch_host.run("stat", "-c", "%U:%G %a", *config.key_file) == "root:fabricd 640\n"
     assert "0.1.0" in scratch_host.run("/opt/nodefabric/bin/fabricd", "--version")
     assert "0.1.0" in scratch_host.run("/usr/local/bin/fabricctl", "--version")
     assert "Type=notify" in scratch_host.run("cat", "/etc/systemd/system/fabricd.service")
+
+
+SYSTEMCTL = """#!/bin/sh
+case "$1" in
+    show) printf 'LoadState=loaded\\nActiveState=active\\n' ;;
+    is-enabled) echo enabled ;;
+    reload) exec /opt/nodefabric/bin/fabricctl restart --socket /run/fabricd/fabricd.sock ;;
+esac
+"""
+TEMPLATE = """node = "n1"
+socket = "/run/fabricd/fabricd.sock"
+key_file = {{ fabricd_key_files | to_json }}
+rail = [{name = "r0", address = "127.0.0.1"}]
+"""
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ANSIBLE_KEY_CHANGE"), reason="takes minutes; set ANSIBLE_KEY_CHANGE=1"
+)
+@pytest.mark.netns
+@pytest.mark.timeout(1200)
+def test_playbook_changes_the_key_stops_at_a_refusal_and_takes_up_again(
+    folder, scratch_host, cluster, playbook
+):
+    old, new, template = cluster.key_file, folder / "new", folder / "template"
+    fabricctl("keygen", new)
+    template.write_text(TEMPLATE)
+    scratch_host.run("mount", "-t", "tmpfs", "tmpfs", "/run")
+    scratch_host.run("mkdir", "/run/fabricd")
+    scratch_host.run("sh", "-c", "install -m 755 /dev/stdin /usr/local/bin/systemctl", input=SYSTEMCTL)
+    playbook(fabricd_config=str(template))
+    change = {"fabricd_config": str(template), "fabricd_key": str(new), "fabricd_manage_service": True}
+
+    rest = 'rail = [{name = "r0", address = "127.0.0.2"}]\npeers = {n1 = "127.0.0.1"}\n'
+    peer = Daemon(folder, "b", f'key_file = "{old}"\n{rest}', prefix=scratch_host.prefix)
+    cluster.daemons.append(peer)
+    command = [*scratch_host.prefix, "/opt/nodefabric/bin/fabricd", "--config", "/etc/fabricd/fabricd.toml"]
+    with subprocess.Popen(command) as node:
+        try:
+            peer.start()
+            until(lambda: peer.peer("n1")["state"] == "up")
+            names = [fingerprint(path.read_bytes().strip()) for path in (new, old)]
+            with pytest.raises(AssertionError, match=r"(?s)Remove the old key.*cut off from node"):
+                playbook(**change)  # the peer is not in the inventory, so it lacks the new key
+            assert peer.peer("n1")["keys"] == names
+
+            peer.configure(f'key_file = ["{old}", "{new}"]\n{rest}')
+            assert fabricctl("restart", "--socket", peer.socket).returncode == 0
+            playbook(**change)
+            assert peer.peer("n1")["keys"] == names[:1] and "is lost" not in peer.log()
+            assert scratch_host.run("ls", "/etc/fabricd").split() == ["fabricd.toml", "key"]
+        finally:
+            node.terminate()

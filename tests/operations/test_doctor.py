@@ -117,3 +117,12 @@ def test_doctor_finds_what_is_wrong_with_each_rail(testbed, fabricctl):
         "rail r1 has MTU 1500 here, and 1400 on b",
         "rail r2 carries small packets to b, and loses those of its MTU, 1500",
     ]
+
+
+@pytest.mark.parametrize(
+    ("link", "warned"),
+    [({}, True), ({"address": "[::1]:7470"}, False), ({"kind": "rc", "address": "198.18.0.2"}, False)],
+)
+def test_plain_link_draws_a_warning_unless_it_is_on_loopback_or_rdma(link, warned):
+    facts = changed(peer={"links": [LINK | {"encrypted": False} | link]})
+    assert [finding.check for finding in diagnose(facts, INSTALL)] == ["encryption"] * warned
