@@ -9,8 +9,7 @@ from cryptography.hazmat.primitives.ciphers import aead
 
 from fabric_core.crypto.constants import WORD
 from fabric_core.crypto.keyring import Keyring
-from fabric_core.datagram.constants import CLOSE, PREFIX, STREAM
-from fabric_core.datagram.link import RESET
+from fabric_core.datagram.constants import CLOSE, PREFIX, RESET, STREAM
 from fabric_core.errors import NotAuthentic
 from fabric_core.limits import KIB, MAX_CHUNK, MAX_INLINE, MIB, MILLISECOND, SECOND
 from fabric_core.native.memory import borrow

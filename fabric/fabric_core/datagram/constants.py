@@ -23,6 +23,7 @@ SPAN: Final = 4 * MIB  # how far a stream may run ahead of its first missing byt
 MAP_BITS: Final = 63
 MAX_DELAY: Final = (1 << 20) - 1
 MAX_REASON: Final = 200
+RESET: Final = "the peer has closed it, or restarted"  # what a CLOSE with no reason means
 ACK_DELAY: Final = 1 * MILLISECOND  # how long the ack of a lone datagram waits for one to ride on
 GRANULARITY: Final = 1 * MILLISECOND  # of timers
 FIRST_WINDOW: Final = 32 * KIB

@@ -16,6 +16,7 @@ from fabric_core.datagram.constants import (
     MAX_REASON,
     PREFIX,
     PROBE,
+    RESET,
     SPAN,
     STREAM,
     STREAM_HEADER,
@@ -39,7 +40,6 @@ from fabric_core.wire.header import PING
 SPARE_BACKLOG: Final = 64 * KIB  # beyond a whole window, before the link takes no more frames
 MAX_DATAGRAM: Final = 64 * KIB
 RESERVE: Final = 16  # buffers that new data leaves to resends; these leave half of them to acks
-RESET: Final = "the peer has closed it, or restarted"
 DOUBT: Final = 250 * MILLISECOND  # beyond its round trips, for a peer that is said to be gone to speak
 
 
