@@ -16,6 +16,7 @@ HOTTEST = (
     "fabric_core.wire.",
     "fabric_core.trunk.",
     "fabric_core.ring.",
+    "fabric_core.crypto.",
     "fabricd.pump",
     "fabricd.rails.tcp",
 )
