@@ -45,7 +45,7 @@ def crossing_connects(seed, trace=None):
 
 def late_acks(seed, trace=None):
     """Acks are held up until the frames go out again on another link, whose NIC is slow to read them."""
-    world = World(seed, Conditions(rails=("tcp", "tcp"), lateness=60 * MILLISECOND), trace)
+    world = World(seed, Conditions(rails=("tcp", "tcp"), encrypted=False, lateness=60 * MILLISECOND), trace)
     cluster = Cluster(world, 2)
     sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
     for turn in range(8):
