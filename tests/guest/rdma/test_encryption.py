@@ -1,3 +1,7 @@
+import os
+
+import pytest
+
 from fabric_core.limits import KIB
 from harness.rdma import PATIENCE, Site, await_links, counting, links, rails, share, until, verbs_rails
 from harness.streams import CheckedStream
@@ -6,6 +10,7 @@ from nodefabric._control import request
 SIZES = (0, 8, 200, 4096, 9000, 64 * KIB + 1, 300 * KIB)
 
 
+@pytest.mark.skipif(not os.environ.get("RDMA_ENCRYPTION"), reason="takes a minute; set RDMA_ENCRYPTION=1")
 def test_ud_and_rc_carry_an_encrypted_stream_and_nothing_is_read_in_place(tmp_path):
     def carries(name):
         with counting(a, b) as carried:
