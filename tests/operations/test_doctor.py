@@ -9,7 +9,14 @@ from harness.daemons import until
 from harness.namespaces import links_of
 
 INSTALL = Install("1.0", True, 1024)
-LINK = {"rail": "r0", "peer_rail": "r0", "state": "up"}
+LINK = {
+    "rail": "r0",
+    "peer_rail": "r0",
+    "kind": "udp",
+    "address": "198.18.0.2:7470",
+    "state": "up",
+    "encrypted": True,
+}
 HEALTHY = {
     "status": {
         "version": "1.0",
@@ -110,3 +117,12 @@ def test_doctor_finds_what_is_wrong_with_each_rail(testbed, fabricctl):
         "rail r1 has MTU 1500 here, and 1400 on b",
         "rail r2 carries small packets to b, and loses those of its MTU, 1500",
     ]
+
+
+@pytest.mark.parametrize(
+    ("link", "warned"),
+    [({}, True), ({"address": "[::1]:7470"}, False), ({"kind": "rc", "address": "198.18.0.2"}, False)],
+)
+def test_plain_link_draws_a_warning_unless_it_is_on_loopback_or_rdma(link, warned):
+    facts = changed(peer={"links": [LINK | {"encrypted": False} | link]})
+    assert [finding.check for finding in diagnose(facts, INSTALL)] == ["encryption"] * warned
