@@ -257,6 +257,7 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
     entry.context = wanted->context;
     entry.tag = wanted->tag;
     entry.ignore = wanted->tag < 0 ? -1 : 0;
+    entry.context_ignore = 0;
     if (s->state != SESSION_OPEN || s->tentative.count) return -1;
     if (s->unexpected.count && queue_match(&s->unexpected, &entry)) return -1;
     struct record record;

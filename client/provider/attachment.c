@@ -17,7 +17,7 @@ enum {
     PATIENCE = 60,           /* seconds for the daemon's answer, when a node's ranks all start at once */
     MAX_REPLY = 4 << 10,     /* of those that an endpoint gets */
     MAX_REQUEST = 256 << 10, /* the daemon's limit */
-    DESCRIPTORS = 4,         /* the arena and the doorbells */
+    DESCRIPTORS = 5,         /* the arena, the doorbells and perhaps the pool of direct rings */
 };
 
 static const char START_ONE[] = "Start `fabricd`, name its socket in $FABRIC_SOCKET, or use `fabricctl exec`";
@@ -205,7 +205,16 @@ static int take_refusal(struct attachment *attachment, struct packed reply) {
                 attachment->path, text);
 }
 
-static int take_welcome(struct attachment *attachment, struct packed reply, const char *name, int arena) {
+/* NULL with errno set. */
+static void *map_whole(int fd, size_t *size) {
+    struct stat file;
+    if (fstat(fd, &file)) return NULL;
+    void *memory = mmap(NULL, *size = (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static int take_welcome(struct attachment *attachment, struct packed reply, const char *name, int arena,
+                        int pool) {
     struct packed welcome = unpack_field(reply, "ok");
     struct nf_config config = {.own = attachment->bells[0],
                                .daemon = attachment->bells[1],
@@ -218,15 +227,14 @@ static int take_welcome(struct attachment *attachment, struct packed reply, cons
         !unpack_integer(unpack_field(welcome, "spin_us"), &config.spin))
         return take_refusal(attachment, reply);
     (void)snprintf(attachment->address, sizeof attachment->address, "%s/%s", node, name);
-    struct stat file;
-    if (config.thread < 0 || fstat(arena, &file))
+    bool direct = unpack_integer(unpack_field(welcome, "direct_after"), &config.direct_after);
+    if (config.thread < 0 || (direct && pool < 0))
         return fail(attachment, EMFILE, "this process has no file descriptors left. Raise `ulimit -n`");
-    config.arena = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, arena, 0);
-    if (config.arena != MAP_FAILED) {
-        attachment->arena = config.arena;
-        attachment->arena_size = (size_t)(config.arena_size = file.st_size);
-        attachment->library = nf_open(&config);
-    }
+    config.arena = attachment->arena = map_whole(arena, &attachment->arena_size);
+    if (config.arena && direct) config.pool = attachment->pool = map_whole(pool, &attachment->pool_size);
+    config.arena_size = (int64_t)attachment->arena_size;
+    config.pool_size = (int64_t)attachment->pool_size;
+    if (config.arena && (config.pool || !direct)) attachment->library = nf_open(&config);
     if (attachment->library) return start_watching(attachment);
     return fail(attachment, ENOMEM, "cannot use the daemon's shared memory: %s. See `ulimit -a`",
                 explain(errno));
@@ -238,7 +246,9 @@ static int open_as(struct attachment *attachment, const char *name) {
                     explain(errno), START_ONE);
     uint8_t bytes[MAX_REPLY];
     struct packer request = begin_message(bytes, sizeof bytes);
-    pack_map(&request, 3);
+    pack_map(&request, 4);
+    pack_text(&request, "direct");
+    pack_bool(&request, true);
     pack_text(&request, "op");
     pack_text(&request, "open");
     pack_text(&request, "name");
@@ -246,11 +256,12 @@ static int open_as(struct attachment *attachment, const char *name) {
     pack_text(&request, "ring_version");
     pack_integer(&request, RING_VERSION);
     send_message(attachment, &request);
-    int fds[DESCRIPTORS] = {-1, -1, -1, -1};
+    int fds[DESCRIPTORS] = {-1, -1, -1, -1, -1};
     struct packed reply = read_message(attachment, bytes, fds);
     memcpy(attachment->bells, fds + 1, sizeof attachment->bells);
-    int error = reply.at ? take_welcome(attachment, reply, name, fds[0]) : EIO;
+    int error = reply.at ? take_welcome(attachment, reply, name, fds[0], fds[4]) : EIO;
     close(fds[0]);
+    close(fds[4]);
     return error;
 }
 
@@ -269,6 +280,7 @@ void detach(struct attachment *attachment) {
     if (attachment->library) nf_destroy(attachment->library);
     attachment->library = NULL;
     if (attachment->arena) munmap(attachment->arena, attachment->arena_size);
+    if (attachment->pool) munmap(attachment->pool, attachment->pool_size);
     for (int i = 0; i < 3; i++) close(attachment->bells[i]);
     hold_forks();
     forget(attachment);

@@ -17,8 +17,8 @@ struct attachment {
 
     char path[108];
     int socket, bells[3];
-    void *arena;
-    size_t arena_size;
+    void *arena, *pool;
+    size_t arena_size, pool_size;
     pthread_t watcher;
     bool watching;
     struct link open; /* among those of this process */
