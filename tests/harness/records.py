@@ -3,9 +3,9 @@
 from fabric_core.crypto.cipher import Session
 from fabric_core.crypto.constants import WORD
 from fabric_core.crypto.keyring import Keyring
-from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.native.memory import borrow, zeroed
 from fabric_core.trunk.link import Link, Port
+from fabric_core.trunk.records import RecordReader, RecordWriter
 from fabric_core.wire.frames import new_frame
 from fabric_core.wire.header import CHUNK, NOTE
 

@@ -2,13 +2,13 @@
 
 from collections import deque
 
-from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.errors import NotAuthentic
 from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.node.sending import Outgoing
 from fabric_core.node.states import FINISHED, SUPPLIED, WITHDRAWN
 from fabric_core.trunk.link import Link
+from fabric_core.trunk.records import RecordReader, RecordWriter
 from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.handshake import Dialler, Listener

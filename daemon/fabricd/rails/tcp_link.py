@@ -7,12 +7,12 @@ import socket
 from typing import Final
 
 from fabric_core.crypto.cipher import Session
-from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.trunk.link import Link
+from fabric_core.trunk.records import RecordReader, RecordWriter
 from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import HEADER

@@ -1,4 +1,4 @@
-"""Encryption of links: the cluster keys, the Noise handshake, and the records that follow it.
+"""Encryption of links: the cluster keys, the Noise handshake, and the ciphers that follow it.
 
 The `cryptography` package is slow to import, so nothing imports it until a link is to be encrypted.
 """

@@ -6,7 +6,6 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.crypto.cipher import Session
-from fabric_core.crypto.records import RecordReader, RecordWriter
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
@@ -16,6 +15,7 @@ from fabric_core.rc.pair import Outbox, Pair
 from fabric_core.rc.pins import Pin, Pins
 from fabric_core.trunk.constants import MAX_WINDOW
 from fabric_core.trunk.link import Link
+from fabric_core.trunk.records import RecordReader, RecordWriter
 from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import ACK, CHUNK, HEADER, NOTHING
