@@ -33,6 +33,7 @@ class Library:
     def __init__(self, name, python=False):
         self.name = name
         self.prefix = CACHE / (name + "-python" * python)
+        self.one_host = python  # mpi4py's suite spawns, which MPICH cannot do on make-believe hosts
         self.python = self.prefix / "bin/python"
         packages = [name, *["python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{name}*"] * python]
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -64,6 +65,8 @@ class Library:
         """For that many ranks on each node. MPICH takes the nodes for hosts, which share no memory."""
         if self.name == "openmpi":
             return [self.prefix / "bin/mpiexec", "--bind-to", "none"]
+        if self.one_host:
+            return [self.prefix / "bin/mpiexec", "-hosts", "127.0.0.1", "-genv", "MPIR_CVAR_NOLOCAL", "1"]
         hosts = ",".join(f"127.0.0.{node}:{count}" for node, count in enumerate(counts, 1))
         return [self.prefix / "bin/mpiexec", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", hosts]
 
