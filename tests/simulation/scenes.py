@@ -163,6 +163,7 @@ def retries(seed, trace=None):
         queued = channel.route.lane.frames.count
         require(not grown and queued < 150, "promise 6: {} bytes and {} frames are kept", grown, queued)
     cluster.finish()
+    return world.digest
 
 
 def _acquainted(world, senders=1):
