@@ -25,7 +25,9 @@ void direct_marked(struct session *s, struct route *route, int64_t epoch) {
 /* The next record, or NULL if there is none of this epoch. After one that makes no sense there never is, and
  * the daemon evicts the writer. */
 const char *direct_peek(struct session *s, struct route *route, struct record *record) {
-    if (route->state == ROUTE_CORRUPT || !ring_ready(&route->ring)) return NULL;
+    if (route->state == ROUTE_CORRUPT) return NULL;
+    route->seen = route->ring.position;
+    if (!ring_ready(&route->ring)) return NULL;
     const char *payload = ring_peek(&route->ring, record);
     bool sound = payload && route->arrived - route->count <= DIRECT_WINDOW / MESSAGE_COST &&
                  (record->kind == R_SEND
@@ -42,7 +44,9 @@ const char *direct_peek(struct session *s, struct route *route, struct record *r
     return sound && record->handle <= route->epoch ? payload : NULL;
 }
 
-void direct_advance(struct route *route, const struct record *record) {
+void direct_advance(struct session *s, struct route *route, const struct record *record) {
+    direct_watch(s, route, true); /* to the back of the line */
+    s->direct_first = false;
     route->arrived += record->kind == R_SEND;
     route->seen = route->ring.position += footprint(record);
     /* Pairs with the writer's load in ring_has_room. It never waits for room, so needs no answer. */
@@ -105,6 +109,7 @@ bool direct_stands(const struct message *message, bool take) {
 bool direct_fetch(struct session *s, struct message *message, char *to) {
     struct route *route = message->life->in;
     bool read = !to || !message->size || s->driver->read(route->pid, to, message->address, message->size);
+    if (!read) atomic_store(&route->header->readable, 0); /* the next ones go through the daemon */
     read &= change(message, OFFER_TAKEN, read ? OFFER_READ : OFFER_FAILED);
     /* Ordered before the look at the flag, as direct_doze sets that before it looks at the count. */
     atomic_fetch_add(&route->header->answers, 1);

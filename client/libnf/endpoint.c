@@ -113,7 +113,8 @@ static bool doze(struct session *s) {
 static inline void announce(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
-    if (ep->listening && needs_a_look(s) && !direct_doze(s)) ring_peer_of(ep->config.thread);
+    if ((ep->listening || ep->leader == SLEEPING) && needs_a_look(s) && !direct_doze(s))
+        ring_peer_of(ep->config.thread); /* a sleeper's request for wake-ups must cover every ring */
     if (s->urgent && ring_take_sleeper(&s->submissions)) ring_eventfd(ep->config.daemon);
     s->urgent = false;
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {

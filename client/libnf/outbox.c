@@ -23,6 +23,7 @@ void outbox_put(struct session *s, const struct record *record, const void *payl
     if (outbox_reserve(s, footprint(record))) {
         record_encode(s->overflow + s->overflow_end, record, payload);
         s->overflow_end += footprint(record);
+        hint_pending(s);
     } else {
         s->broken = "the process ran out of memory while its daemon was not reading";
     }
@@ -42,6 +43,7 @@ void outbox_retry(struct session *s) {
         s->urgent = true;
     }
     s->overflow_start = s->overflow_end = 0;
+    hint_pending(s);
 }
 
 /* A run is a number of received messages of one sender and size: handle, size and count, from the top. */

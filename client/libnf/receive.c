@@ -175,7 +175,8 @@ static bool pair_exposed(struct session *s, nf_request *receive, struct message 
     if (direct_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
         return pair(s, receive, message);
     message->receive = receive;
-    conclude(s, message, NF_LOST, "its message could not be read: it died, or took it back in mid-transfer");
+    conclude(s, message, NF_LOST,
+             "it died, took its message back in mid-transfer, or has it in memory that cannot be read");
     return true;
 }
 

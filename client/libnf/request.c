@@ -6,7 +6,8 @@ void request_enter(struct session *s, nf_request *request) {
     list_init(&request->waiting);
     list_insert(&s->pending, &request->pending);
     s->closer_count += request->kind == NF_CLOSE;
-    hint(&s->header->pending, ++s->pending_count);
+    s->pending_count++;
+    hint_pending(s);
 }
 
 static bool is_unsent(const nf_request *request, enum nf_state state) {
@@ -63,7 +64,8 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
     if (request->id.key) table_remove(&s->ids, &request->id);
     list_remove(&request->pending);
     s->closer_count -= request->kind == NF_CLOSE;
-    hint(&s->header->pending, --s->pending_count);
+    s->pending_count--;
+    hint_pending(s);
     request->status = status;
     request->reason = reason;
     if (request->flags & DETACHED) {

@@ -237,6 +237,7 @@ static bool take(struct session *s, const struct record *record, const char *pay
 }
 
 static inline void release(struct session *s) {
+    s->direct_first = true;
     if (!ring_release(&s->inbound)) return;
     s->behind = true;
     outbox_tell(s, R_ROOM, NULL, 0, 0);
@@ -263,15 +264,15 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
     struct record record;
     struct life *life = NULL;
     const char *payload;
-    struct route *via = NULL;
-    if (ring_ready(&s->inbound)) {
+    struct route *via = ready_route(s);
+    if (!(via && s->direct_first) && ring_ready(&s->inbound)) {
+        via = NULL;
         payload = ring_peek(&s->inbound, &record);
         life = payload ? directory_life(s, record.handle) : NULL;
         if (life && life->in) return -1; /* its ring may hold earlier ones */
-    } else if ((via = ready_route(s))) {
+    } else if (via) {
         life = via->life;
         payload = via == life->in ? direct_peek(s, via, &record) : NULL;
-        if (payload) direct_watch(s, via, true); /* to the back of the line */
     } else {
         return entry.source && !((struct contact *)entry.source)->life ? -1 : 0;
     }
@@ -288,7 +289,7 @@ int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, i
     memcpy(*buffer = room, payload, record.length);
     *wanted = (struct nf_envelope){entry.source, record.context, record.tag, record.length};
     if (via) {
-        direct_advance(via, &record);
+        direct_advance(s, via, &record);
     } else {
         s->inbound.position += footprint(&record);
         release(s);
@@ -324,7 +325,7 @@ static bool read_direct(struct session *s, struct step *step, struct route *rout
     struct record record;
     for (const char *payload; (payload = direct_peek(s, route, &record));) {
         if (step->work >= STEP || !arrive(s, step, &record, payload, route->life, route)) return false;
-        direct_advance(route, &record);
+        direct_advance(s, route, &record);
     }
     return true;
 }
@@ -361,21 +362,26 @@ static void read_daemon(struct session *s, struct step *step) {
     if (s->inbound.position != start) release(s);
 }
 
+static void read_routes(struct session *s, struct step *step) {
+    for (struct route *route; step->work < STEP && (route = ready_route(s));) {
+        if (route == route->life->out) {
+            direct_answered(s, route);
+            step->work += RECORD_COST;
+        } else if (!read_direct(s, step, route)) {
+            break;
+        }
+    }
+}
+
 /* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
  * memory that is not to be had. */
 int session_step(struct session *s, bool lazy) {
     if (s->state == SESSION_FAILED) return 0;
     struct step step = {.lazy = lazy, .pending = s->pending_count};
+    bool direct_first = s->direct_first;
+    if (direct_first) read_routes(s, &step);
     if (ring_ready(&s->inbound)) read_daemon(s, &step);
-    for (struct route *route; step.work < STEP && !step.starved && (route = ready_route(s));) {
-        direct_watch(s, route, true); /* to the back of the line */
-        if (route == route->life->out) {
-            direct_answered(s, route);
-            step.work += RECORD_COST;
-        } else if (!read_direct(s, &step, route)) {
-            break;
-        }
-    }
+    if (!direct_first) read_routes(s, &step);
     if (step.work) s->dozing = false;
     if (step.work || s->due != NF_NEVER) resume(s);
     return step.work ? 1 : -step.starved;

@@ -111,8 +111,8 @@ struct session {
     /* session.c */
     struct ring inbound;
     nf_request *starting;
-    int64_t stray_flush; /* one that was given up, and that the daemon has yet to answer */
-    bool behind;
+    int64_t stray_flush;       /* one that was given up, and that the daemon has yet to answer */
+    bool behind, direct_first; /* the daemon's ring and the direct ones take turns */
 };
 
 static inline struct contact *peer_of(const nf_request *request) {
@@ -124,6 +124,11 @@ static inline nf_request *first_waiting(struct link *list) {
 /* The daemon reads these only to decide whom to wake, and for `status`. */
 static inline void hint(_Atomic int64_t *word, int64_t value) {
     atomic_store_explicit(word, value, memory_order_relaxed);
+}
+
+/* While this is not 0, the daemon has the background thread read what the program leaves lying. */
+static inline void hint_pending(struct session *s) {
+    hint(&s->header->pending, s->pending_count + (s->overflow_end != 0));
 }
 
 /* session.c: what a driver calls. After each call it rings the daemon if `urgent`, and fails us if `broken`.
@@ -213,7 +218,7 @@ void direct_disconnect(struct session *s, struct life *life, enum nf_status stat
 
 void direct_marked(struct session *s, struct route *route, int64_t epoch);
 const char *direct_peek(struct session *s, struct route *route, struct record *record);
-void direct_advance(struct route *route, const struct record *record);
+void direct_advance(struct session *s, struct route *route, const struct record *record);
 void direct_receipt(struct session *s, struct route *route, int64_t size);
 void direct_orphaned(struct session *s, struct route *route);
 void direct_offered(struct session *s, struct message *message, const struct record *record);

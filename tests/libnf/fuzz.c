@@ -108,6 +108,7 @@ static void write_direct(struct ring *ring, struct direct_header *out) {
     ring_write(ring, &record, noise);
     if (!below(300)) ring->data[(ring->position - 1 - below(64)) & (DIRECT_RING - 1)] = (char)below(256);
     if (!below(300)) ring->words->tail = wild(ring->position + below(100) - 50);
+    if (!below(100)) ring->words->tail = ring->words->head;
     out->readable = 1;
     out->offers[below(4)] ^= below(8);
     out->answers++;

@@ -110,6 +110,22 @@ def test_a_cancelled_send_is_never_seen_and_a_matched_one_cannot_be_cancelled(op
     assert not sending.cancel() and sending.wait() is None
 
 
+@pytest.mark.parametrize(("busy_size", "other_size"), [(8, 100 * KIB), (10 * KIB, 8)])
+def test_a_busy_sender_does_not_keep_another_from_a_wildcard_receive(opened, busy_size, other_size):
+    ep, busy, other = opened(), opened(), opened()
+    acquaint(ep, busy)
+    acquaint(ep, other)
+    for _ in range(4):
+        busy.send(ep.address, bytes(busy_size))
+    other.isend(ep.address, bytes(other_size))
+    sources = []
+    for _ in range(10):
+        busy.send(ep.address, bytes(busy_size))
+        busy.flush()
+        sources.append(ep.recv().source)
+    assert other.address in sources
+
+
 def test_status_and_why_see_what_lies_in_a_ring(node, opened):
     one, other = opened("one"), opened("other")
     acquaint(one, other)
