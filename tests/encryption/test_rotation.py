@@ -1,12 +1,17 @@
 """The cluster key is changed under a running stream, and a step that would cut a node off is refused."""
 
 import json
+import os
 import re
+import signal
 import stat
 
 import pytest
 
 from fabric_core.crypto.keyring import fingerprint
+from fabric_core.wire.handshake import Advert
+from fabricd.errors import StartupError
+from fabricd.restart.peers import LivePeer, check_peers
 from harness.ctl import fabricctl
 from harness.daemons import KEY, until
 from harness.streams import CheckedStream
@@ -67,7 +72,7 @@ def test_restart_that_would_cut_a_peer_off_is_refused_unless_forced(cluster, new
         for change, words in (
             ({"key_file": new_key}, "accepts none of the keys"),
             ({"encryption": "off"}, 'has encryption "required" on rail r0'),
-            ({"name": "renamed"}, "has no rail of the same name"),
+            ({"name": "renamed"}, "has no working rail of the same name"),
         ):
             done = restart_with(a, **change)
             assert done.returncode == 1
@@ -81,3 +86,23 @@ def test_restart_that_would_cut_a_peer_off_is_refused_unless_forced(cluster, new
     until(lambda: "keys differ" in b.peer("a").get("reason", ""))
     assert not [link for link in b.peer("a")["links"] if link["state"] == "up"]
     assert a.status()["rails"][0]["auth_failures"]
+
+
+def test_rail_that_the_peer_never_had_up_is_no_way_to_reach_it():
+    theirs = (Advert("r0", "tcp", "127.0.0.1"), Advert("r1", "tcp", encryption="preferred"))
+    ours = [Advert(name, "tcp", "127.0.0.1", encryption="required") for name in ("r0", "r1")]
+    with pytest.raises(StartupError, match='has encryption "off" on rail r0'):
+        check_peers([LivePeer("b", ("key",), theirs)], ["key"], ours)
+
+
+def test_peer_that_has_not_linked_since_the_last_restart_still_counts(cluster, new_key):
+    a, b = cluster.start("a", "b", peer_timeout=60)
+    os.kill(b.pid, signal.SIGSTOP)
+    try:
+        restart_with(a)
+        assert a.status()["restarts"] == 1
+        done = restart_with(a, key_file=new_key)
+    finally:
+        os.kill(b.pid, signal.SIGCONT)
+    assert done.returncode == 1
+    assert "accepts none of the keys" in " ".join(done.stderr.split())

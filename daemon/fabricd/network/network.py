@@ -136,13 +136,21 @@ class Network:
     def snapshot(self) -> Body:
         """What a restart should keep: an unlisted peer may have no other way to be found again."""
         adverts = {remote.name: remote.adverts for remote in self.joined()}
-        return {"drained": sorted(self.local.drained), "adverts": msgspec.to_builtins(adverts)}
+        return {
+            "drained": sorted(self.local.drained),
+            "adverts": msgspec.to_builtins(adverts),
+            # So that the next restart is checked against a peer that has not linked again by then.
+            "met": {remote.name: [remote.version, list(remote.keys)] for remote in self.joined()},
+        }
 
     def restore(self, state: Body) -> None:
         """Call before `start`."""
         self.local.drained = set(state["drained"])
         for name, adverts in state["adverts"].items():
             self._connector(name).remote.adverts = msgspec.convert(adverts, tuple[Advert, ...])
+        for name, (version, fingerprints) in state.get("met", {}).items():  # state 1 has none
+            remote = self._connector(name).remote
+            remote.version, remote.keys = version, tuple(fingerprints)
 
     # For the rails.
 

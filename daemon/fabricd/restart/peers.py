@@ -28,9 +28,10 @@ def check_peers(peers: Sequence[LivePeer], keys: Sequence[str], rails: Sequence[
 def _obstacle(peer: LivePeer, keys: Sequence[str], rails: Sequence[Advert]) -> str:
     if not set(keys) & set(peer.keys):
         return "accepts none of the keys in key_file. Add the new key on every node before you remove the old"
-    pairs = [(ours, theirs) for ours in rails for theirs in peer.rails if may_join(ours, theirs)]
+    working = [theirs for theirs in peer.rails if theirs.address]
+    pairs = [(ours, theirs) for ours in rails for theirs in working if may_join(ours, theirs)]
     if peer.rails and not pairs:  # a peer that has only just joined has yet to list them
-        return "has no rail of the same name and kind as any here. Keep one until both have the new ones"
+        return "has no working rail of the same name and kind as any here. Keep one until both have new ones"
     if not pairs or any(compatible(ours.encryption, theirs.encryption) for ours, theirs in pairs):
         return ""
     ours, theirs = pairs[0]
