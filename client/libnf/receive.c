@@ -153,37 +153,8 @@ static void accept(struct session *s, nf_request *receive, struct message *messa
                NULL);
 }
 
-static bool pair(struct session *s, nf_request *receive, struct message *message);
-
-/* Read an exposed message at once: into the buffer of its receive, or aside if that must yet wait. */
-static bool pair_exposed(struct session *s, nf_request *receive, struct message *message) {
-    bool claims = receive->kind == NF_CLAIM,
-         fits = claims || allocates(receive) || message->size <= receive->capacity;
-    bool aside = claims || allocates(receive) || overtakes(s, receive, &message->envelope);
-    char *data = aside ? allocate(message->size) : NULL;
-    if (aside && !data) {
-        report(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
-        return false;
-    }
-    if (!direct_stands(message, true)) { /* it was taken back a moment ago */
-        free(data);
-        consume(s, message);
-        if (receive->state != NF_POSTED) receive_start(s, receive);
-        return true;
-    }
-    message->data = data;
-    if (direct_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
-        return pair(s, receive, message);
-    message->receive = receive;
-    conclude(s, message, NF_LOST,
-             "it died, took its message back in mid-transfer, or has it in memory that cannot be read");
-    return true;
-}
-
 /* The message is in no queue. False if it is still to be had: the receive was a probe, or has no memory. */
-static bool pair(struct session *s, nf_request *receive, struct message *message) {
-    if (message->state == MESSAGE_EXPOSED && receive->kind != NF_PROBE)
-        return pair_exposed(s, receive, message);
+static bool give(struct session *s, nf_request *receive, struct message *message) {
     bool ready = message->state == MESSAGE_WHOLE || message->state == MESSAGE_WITHDRAWN;
     bool starved =
         allocates(receive) && !ready && !message->data && !(message->data = allocate(message->size));
@@ -211,6 +182,39 @@ static bool pair(struct session *s, nf_request *receive, struct message *message
     return true;
 }
 
+/* What became of a message that was matched. If it is GONE, its receive is as it was. */
+enum pairing { TAKEN, LEFT, GONE };
+
+/* Read an exposed message at once: into the buffer of its receive, or aside if that must yet wait. */
+static enum pairing pair_exposed(struct session *s, nf_request *receive, struct message *message) {
+    bool claims = receive->kind == NF_CLAIM,
+         fits = claims || allocates(receive) || message->size <= receive->capacity;
+    bool aside = claims || allocates(receive) || overtakes(s, receive, &message->envelope);
+    char *data = aside ? allocate(message->size) : NULL;
+    if (aside && !data) {
+        report(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
+        return LEFT;
+    }
+    if (!direct_stands(message, true)) { /* it was taken back a moment ago */
+        free(data);
+        consume(s, message);
+        return GONE;
+    }
+    message->data = data;
+    if (direct_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
+        return give(s, receive, message) ? TAKEN : LEFT;
+    message->receive = receive;
+    conclude(s, message, NF_LOST,
+             "it died, took its message back in mid-transfer, or has it in memory that cannot be read");
+    return TAKEN;
+}
+
+static enum pairing pair(struct session *s, nf_request *receive, struct message *message) {
+    if (message->state == MESSAGE_EXPOSED && receive->kind != NF_PROBE)
+        return pair_exposed(s, receive, message);
+    return give(s, receive, message) ? TAKEN : LEFT;
+}
+
 static bool is_stale(const struct message *message) {
     return message->state == MESSAGE_EXPOSED && !direct_stands(message, false);
 }
@@ -221,24 +225,32 @@ static void place(struct session *s, struct message *message) {
         return;
     }
     for (nf_request *receive; (receive = request_of(queue_match(&s->posted, &message->envelope)));)
-        if (pair(s, receive, message)) return;
+        if (pair(s, receive, message) != LEFT) return;
     queue_add(&s->unexpected, &message->envelope);
+}
+
+/* False if no unexpected message matches. */
+static bool pair_unexpected(struct session *s, nf_request *receive) {
+    for (struct entry *found; (found = queue_match(&s->unexpected, &receive->envelope));) {
+        if (is_stale(message_of(found))) {
+            receive_drop(s, message_of(found));
+            continue;
+        }
+        if (receive->kind != NF_PROBE) queue_remove(&s->unexpected, found);
+        enum pairing result = pair(s, receive, message_of(found));
+        if (result == LEFT && receive->kind != NF_PROBE) queue_add(&s->unexpected, found);
+        if (result != GONE) return true;
+    }
+    return false;
 }
 
 void receive_start(struct session *s, nf_request *receive) {
     struct message *claimed = receive->message;
-    struct entry *found = NULL;
-    while (!claimed && (found = queue_match(&s->unexpected, &receive->envelope)) &&
-           is_stale(message_of(found)))
-        receive_drop(s, message_of(found));
+    if (!claimed && pair_unexpected(s, receive)) return;
     if (claimed) {
         receive->flags |= CLAIMED;
         list_remove(&claimed->claimed);
-        if (!pair(s, receive, claimed)) place(s, claimed);
-    } else if (found) {
-        if (receive->kind != NF_PROBE) queue_remove(&s->unexpected, found);
-        if (!pair(s, receive, message_of(found)) && receive->kind != NF_PROBE)
-            queue_add(&s->unexpected, found);
+        if (!give(s, receive, claimed)) place(s, claimed);
     } else if (receive->flags & NF_IMMEDIATE) {
         request_finish(s, receive, NF_CANCELLED, NULL);
     } else if (peer_of(receive) && !peer_of(receive)->life) {

@@ -28,9 +28,10 @@ struct environment {
     size_t size;
 };
 
-static struct environment first_environment(void) {
+/* A file of /proc that holds strings, each with its NUL. */
+static struct environment read_strings(const char *path) {
     struct environment found = {0};
-    FILE *in = fopen("/proc/self/environ", "re"), *out = in ? open_memstream(&found.text, &found.size) : NULL;
+    FILE *in = fopen(path, "re"), *out = in ? open_memstream(&found.text, &found.size) : NULL;
     for (int byte; out && (byte = getc(in)) != EOF;) (void)putc(byte, out);
     if (out) (void)fclose(out);
     if (in) (void)fclose(in);
@@ -66,7 +67,23 @@ static void find_place(struct job *job, struct environment env) {
         }
 }
 
-/* Hydra names no job, but a host's ranks share the proxy at the other end of their PMI socket. */
+static uint32_t digest(const char *text, uint64_t salt) {
+    for (; *text; text++) salt = hash_mix(salt + (unsigned char)*text);
+    return (uint32_t)salt;
+}
+
+/* Hydra names no job, but the proxy on each host is told the address of the one mpiexec. */
+static uint32_t hydra_job(pid_t proxy) {
+    static const char OPTION[] = "--control-port";
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/%d/cmdline", proxy);
+    struct environment words = read_strings(path);
+    const char *option = words.text ? memmem(words.text, words.size, OPTION, sizeof OPTION) : NULL;
+    uint32_t job = option ? digest(option + sizeof OPTION, 0) : (uint32_t)proxy;
+    free(words.text);
+    return job;
+}
+
 static void find_name(struct job *job, struct environment env) {
     const char *given = variable(env, "FABRIC_JOB"), *pmix = variable(env, "PMIX_NAMESPACE");
     struct ucred proxy;
@@ -78,9 +95,10 @@ static void find_name(struct job *job, struct environment env) {
     else if (!hydra && variable(env, "SLURM_STEP_ID"))
         (void)snprintf(job->name, sizeof job->name, "slurm-%ld-%ld", number(env, "SLURM_JOB_ID", 0),
                        number(env, "SLURM_STEP_ID", 0));
+    else if (hydra)
+        (void)snprintf(job->name, sizeof job->name, "hydra-%06" PRIx32, hydra_job(proxy.pid) & 0xffffffU);
     else
-        (void)snprintf(job->name, sizeof job->name, hydra ? "hydra-%d" : "pid%d",
-                       hydra ? proxy.pid : getpid());
+        (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
     for (char *at = job->name; *(at += name_length(at));) *at = '-';
     /* Hydra gives each spawned world the ranks of the first again, and its parents remember the dead. */
     if (number(env, "PMI_SPAWNED", 0)) job_digest_name(job, (uint64_t)getpid());
@@ -106,7 +124,7 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
                                    : symbol_near(caller, "MPIR_Dup_fn")       ? MPICH
                                                                               : OTHER_LIBRARY};
     while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
-    struct environment env = first_environment();
+    struct environment env = read_strings("/proc/self/environ");
     find_place(job, env);
     find_name(job, env);
     const char *problem = check_launcher(job, env, caller);
@@ -115,8 +133,7 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
 }
 
 void job_digest_name(struct job *job, uint64_t salt) {
-    for (const char *at = job->name; *at; at++) salt = hash_mix(salt + (unsigned char)*at);
-    (void)snprintf(job->name, sizeof job->name, "%08" PRIx32, (uint32_t)salt);
+    (void)snprintf(job->name, sizeof job->name, "%08" PRIx32, digest(job->name, salt));
 }
 
 /* MPICH has, from the bottom, the tag, a context id, and a bit for the answer to a synchronous send. The id's

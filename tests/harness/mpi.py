@@ -35,7 +35,10 @@ class Library:
         self.prefix = CACHE / (name + "-python" * python)
         self.one_host = python  # mpi4py's suite spawns, which MPICH cannot do on make-believe hosts
         self.python = self.prefix / "bin/python"
-        packages = [name, *["python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{name}*"] * python]
+        packages = [
+            name if python else f"{name}=5.0",
+            *["python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{name}*"] * python,
+        ]
         CACHE.mkdir(parents=True, exist_ok=True)
         with open(f"{self.prefix}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -92,7 +92,7 @@ class Program:
 
     def _wake(self):
         self._scheduled = False
-        self.failing.value = 50
+        self.failing.value = 0 if self.world.calm else 50
         quiet = self.core.listen(True)
         self.failing.value = 0
         if not quiet:

@@ -257,6 +257,7 @@ def starved(seed, trace=None):
         if world.chance(0.5):
             receiver.do(receiver.receive, None, 0, 0, 101 * KIB)
         world.run_for(world.up_to(500))
+    cluster.settle()
     cluster.finish()
     _all_succeed([*sends, *(send.taker for send in sends)])
     return world.digest

@@ -148,8 +148,10 @@ class Agent:
         for event in caught_up:
             await event.wait()
         pmi.read(rank)  # its last words may be an abort
-        unfinalized = pmi.server.states[rank] in (State.RUNNING, State.IN_BARRIER)
-        self._tell(messages.Exited(rank, status, unfinalized))
+        state = pmi.server.states[rank]
+        self._tell(
+            messages.Exited(rank, status, state in (State.RUNNING, State.IN_BARRIER), state is State.UNUSED)
+        )
 
     async def _relay(
         self, rank: int, stream: int, pipe: IO[bytes], child: Child, caught_up: asyncio.Event

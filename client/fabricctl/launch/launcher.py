@@ -44,7 +44,9 @@ class Launcher:
         self._running: dict[int, tuple[Site, str]] = {}
         self._last_errors: dict[int, bytes] = {}
         self._barrier: dict[Site, messages.InBarrier] = {}
+        self._in_mpi = False
         self._first_to_leave = ""
+        self._first_without_mpi = ""
         self._unreported = set(sites)
         self._outcome = Outcome()
         self._blamed = False
@@ -90,9 +92,12 @@ class Launcher:
                 if stream == 2:
                     self._last_errors[rank] = (self._last_errors.get(rank, b"") + data)[-4096:]
                 await self._terminal.write(rank, stream, data)
-            case messages.Exited(rank, status, unfinalized):
+            case messages.Exited(rank, status, unfinalized, uninitialized):
                 await self._terminal.finish(rank)
-                self._exited(rank, status, unfinalized)
+                self._exited(rank, status, unfinalized, uninitialized)
+            case messages.InMpi():
+                self._in_mpi = True
+                self._check_barrier()
             case messages.InBarrier():
                 self._barrier[site] = event
                 self._check_barrier()
@@ -125,8 +130,10 @@ class Launcher:
         site.tell(messages.Input(await self._terminal.read()))
 
     def _check_barrier(self) -> None:
-        if self._barrier and self._first_to_leave:
-            self._fail(PROBLEM, f"{self._first_to_leave} has exited, and other ranks wait for it in MPI")
+        # MPI_Init is one too, though MPICH 5 waits there in shared memory and not in PMI.
+        missing = (self._barrier and self._first_to_leave) or (self._in_mpi and self._first_without_mpi)
+        if missing:
+            self._fail(PROBLEM, f"{missing} has exited, and other ranks wait for it in MPI")
         elif sum(entered.everyone for entered in self._barrier.values()) == len(self._sites):
             values = {
                 key: value for entered in self._barrier.values() for key, value in entered.values.items()
@@ -145,7 +152,7 @@ class Launcher:
             self._outcome = Outcome(status, reason)
             asyncio.get_running_loop().call_later(CAUSE_TIME, self._fail, status, reason)
 
-    def _exited(self, rank: int, status: int, unfinalized: bool) -> None:
+    def _exited(self, rank: int, status: int, unfinalized: bool, uninitialized: bool) -> None:
         if rank not in self._running:
             return
         name = self._name(rank)
@@ -158,6 +165,8 @@ class Launcher:
             self._blame(rank, PROBLEM, f"{name} exited without calling MPI_Finalize")
         elif not self._ending:
             self._first_to_leave = self._first_to_leave or name
+            if uninitialized:
+                self._first_without_mpi = self._first_without_mpi or name
             self._check_barrier()
         if not self._running and self._inspect and not self._ending:
             self._tell_all(messages.Inspect())

@@ -80,6 +80,11 @@ class Exited(Message):
     rank: int
     status: int  # negative: killed by that signal
     unfinalized: bool = False  # it called MPI_Init, and not MPI_Finalize
+    uninitialized: bool = False  # it never called MPI_Init
+
+
+class InMpi(Message):
+    """One of the agent's ranks has called MPI_Init, which needs every rank of the job."""
 
 
 class InBarrier(Message):
@@ -115,7 +120,9 @@ class Failed(Message):
 
 
 Order = Prepare | Start | Release | Input | Signal | Inspect
-Event = Ready | WantInput | Output | Exited | InBarrier | Aborted | Refused | Inspected | Notice | Failed
+Event = (
+    Ready | WantInput | Output | Exited | InMpi | InBarrier | Aborted | Refused | Inspected | Notice | Failed
+)
 
 
 def pack(message: Message) -> bytes:

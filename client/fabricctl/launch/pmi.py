@@ -55,6 +55,7 @@ class PmiServer:
         words = dict(word.partition("=")[::2] for word in line.split())
         match words.get("cmd") or words.get("mcmd"):
             case "init":
+                self._tell(messages.InMpi())
                 self.states[rank] = State.RUNNING
                 refused = words.get("pmi_version") != "1"
                 self._reply(rank, f"cmd=response_to_init pmi_version=1 pmi_subversion=1 rc={-refused}")
