@@ -27,6 +27,7 @@ HOTTEST = (
     "fabric_core.crypto.",
     "fabricd.pump",
     "fabricd.rails.tcp",
+    "nodefabric._blocking",
 )
 # These spend their time in calls to CPython, where more than -Og buys little and takes much longer.
 PYTHONIC = ("nodefabric._collectives.", "nodefabric.MPI.", "fabricd.rails.verbs.", "fabric_core.rc.")
