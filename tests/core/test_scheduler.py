@@ -87,6 +87,12 @@ def test_bulk_waits_for_a_full_link_rather_than_take_a_far_slower_one():
     assert (fast.carried(), crawling.carried()) == (128 * KIB, 0)
 
 
+def test_bulk_never_waits_while_every_link_is_empty():
+    near, far = links = [Recording(rate=1), Recording(rtt=200 * MILLISECOND)]
+    send(Scheduler(links, FIRST), frame_of(128 * KIB))
+    assert near.carried() + far.carried() == 128 * KIB
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_small_frames_pass_a_window_that_bulk_has_filled_but_not_without_end(count):
     links = [Recording(window=64 * KIB) for _ in range(count)]

@@ -45,7 +45,7 @@ class CheckedStream:
     def __init__(self, source, target, sizes=MIXED, *, window=16, count=None, seed=0, timeout=60):
         self.received = 0
         self.arrivals = []  # (time.monotonic(), size) of each message
-        self._sockets = str(source.socket), str(target.socket)
+        self._daemons = source, target
         self._sizes, self._window, self._count, self._seed, self._timeout = (
             sizes,
             window,
@@ -60,7 +60,7 @@ class CheckedStream:
         self._goal = 0
 
     def __enter__(self):
-        self.sender, self.receiver = (nodefabric.sync.open(socket=socket) for socket in self._sockets)
+        self.sender, self.receiver = (nodefabric.sync.open(socket=str(each.socket)) for each in self._daemons)
         jobs = self._send, self._receive
         self._threads = [threading.Thread(target=self._guard, args=(job,), daemon=True) for job in jobs]
         for thread in self._threads:
@@ -104,7 +104,10 @@ class CheckedStream:
             )
         if self._errors:
             raise self._errors[0]
-        assert arrived, f"the stream is stuck after {len(self.arrivals)} messages"
+        assert arrived, (
+            f"the stream is stuck after {len(self.arrivals)} messages, the last at {self.arrivals[-3:]}, "
+            f"and it is now {time.monotonic()}: {[daemon.status()['peers'] for daemon in self._daemons]}"
+        )
 
     def _guard(self, job):
         try:

@@ -125,7 +125,7 @@ class Scheduler:
         best: Link | None = None
         best_rank: int = NEVER
         best_time: float = 0
-        soonest: float = NEVER
+        soonest: float = NEVER  # of the full links: nothing would end a wait for any other
         link: Link
         for link in self._links:
             rank: int = 2 * link.priority + link.standby + (DRAINED if link.drained else 0)
@@ -136,8 +136,8 @@ class Scheduler:
                 best_rank = rank
                 soonest = NEVER
             gauge = link.gauge
-            soonest = min(soonest, _draining(link, size))
             if not self._has_room(link, HEADROOM if small else 0, now):
+                soonest = min(soonest, _draining(link, size))
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
             if small and link is self._small_link:
