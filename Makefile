@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ROOTS := fabric daemon client
 COMPILED := $(shell grep -rlx --include='*.py' '\# compile: cython' $(ROOTS); find $(ROOTS) -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 
-.PHONY: help build demo test quick lint bench clean
+.PHONY: help build demo test quick long lint bench clean
 
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -34,6 +34,9 @@ test: lint ## run every check and test; ARGS go to pytest
 
 quick: $(VENV)/.tools ## run the tests that take under a second each
 	pytest -n auto --dist worksteal -m 'not slow and not guest' $(ARGS)
+
+long: $(VENV)/.tools ## run the tests that are too long for CI
+	pytest -m long $(ARGS)
 
 lint: $(VENV)/.tools ## check style, types and the direction of imports
 	ruff check

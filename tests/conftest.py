@@ -21,6 +21,13 @@ def _namespaces_lack():
     return "the right to make network namespaces" * bool(subprocess.call(["unshare", "--net", "true"]))
 
 
+def pytest_collection_modifyitems(config, items):
+    """The long tests run only when `-m` names them."""
+    if "long" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 def pytest_runtest_setup(item):
     if (item.get_closest_marker("netns") or "testbed" in item.fixturenames) and (lack := _namespaces_lack()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {lack}")

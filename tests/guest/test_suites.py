@@ -28,8 +28,15 @@ def missing(suite):
     return absent
 
 
-@pytest.mark.parametrize("suite", ["rdma", pytest.param("systemd", marks=pytest.mark.xdist_group("late"))])
-def test_suite_passes_in_the_guest(suite):
+@pytest.mark.parametrize(
+    ("suite", "chosen"),
+    [
+        ("rdma", ""),
+        pytest.param("rdma", "long", marks=pytest.mark.long),
+        pytest.param("systemd", "", marks=pytest.mark.xdist_group("late")),
+    ],
+)
+def test_suite_passes_in_the_guest(suite, chosen):
     if absent := missing(suite):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"the guest needs {', '.join(absent)}; see the head of tools/guest-run")
@@ -43,8 +50,9 @@ def test_suite_passes_in_the_guest(suite):
         "pytest",
         *plugins,
         "-v",
+        *("-m", chosen),
         "--timeout=600",
-        "--durations=10",
+        "--durations=15",
         str(HERE / suite),
     ]
     result = subprocess.run(

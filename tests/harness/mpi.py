@@ -12,7 +12,6 @@ from harness.ctl import ROOT, environment
 
 CACHE = ROOT / ".cache/mpi"
 PROGRAMS = ROOT / "tests/provider/programs"
-EVERYTHING = os.environ.get("PROVIDER_SUITE") == "all"  # adds the long tests, and the failures at full size
 # Open MPI keeps its own transports on loopback, and may start more ranks than there are cores.
 MODEST = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",

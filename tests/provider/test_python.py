@@ -4,14 +4,10 @@ import re
 
 import pytest
 
-from harness.mpi import EVERYTHING, PROGRAMS, carried
+from harness.mpi import PROGRAMS, carried
 from harness.mpi4py_suite import fetch_suite
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.timeout(3600),
-    pytest.mark.skipif(not EVERYTHING, reason="it needs PROVIDER_SUITE=all"),
-]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 OWN_TRANSPORT = {
     "OMPI_MCA_pml": "ob1",

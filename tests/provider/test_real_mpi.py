@@ -4,7 +4,7 @@ import pytest
 
 from harness.ctl import fabricctl
 from harness.daemons import until
-from harness.mpi import EVERYTHING, carried
+from harness.mpi import carried
 from harness.namespaces import links_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -26,8 +26,9 @@ def passes(mpi, daemons, ranks, program, cases, at_least):
     assert all(carried(daemon) - sent >= at_least for daemon, sent in zip(daemons, before, strict=True))
 
 
-def ranks(stated):
-    return stated if EVERYTHING else 6
+def on_ranks(stated):
+    """A few in CI, and as many as the failure's report had, or one machine bears, in the long tests."""
+    return pytest.mark.parametrize("ranks", [6, pytest.param(stated, marks=pytest.mark.long)])
 
 
 def test_messages_of_every_kind(mpi, shared_nodes):
@@ -40,29 +41,35 @@ def test_fortran(mpi, shared_nodes):
     assert carried(shared_nodes[1]) - before > 800_000
 
 
-def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes):
-    passes(mpi, shared_nodes, ranks(128), "failures.c", "crossing", (ranks(128) // 2) ** 2 * 7000)
+@on_ranks(128)
+def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes, ranks):
+    passes(mpi, shared_nodes, ranks, "failures.c", "crossing", (ranks // 2) ** 2 * 7000)
 
 
-def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed):
+@on_ranks(168)
+def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed, ranks):
     testbed.add_rail("a", "b").lose(5)
-    passes(mpi, testbed.start("a", "b", kind="udp"), ranks(168), "failures.c", "probing=8", 50_000)
+    passes(mpi, testbed.start("a", "b", kind="udp"), ranks, "failures.c", "probing=8", 50_000)
 
 
-def test_ucx_6525_all_of_a_nodes_ranks_start_at_once(mpi, shared_nodes):
-    passes(mpi, shared_nodes, ranks(2 * 96), "failures.c", "starting", 1)
+@on_ranks(2 * 96)
+def test_ucx_6525_all_of_a_nodes_ranks_start_at_once(mpi, shared_nodes, ranks):
+    passes(mpi, shared_nodes, ranks, "failures.c", "starting", 1)
 
 
-def test_mpich_6341_one_more_datatype_beside_many(mpi, shared_nodes):
-    passes(mpi, shared_nodes, ranks(48), "failures.c", "datatypes=1024 datatypes=100000", 50_000)
+@on_ranks(48)
+def test_mpich_6341_one_more_datatype_beside_many(mpi, shared_nodes, ranks):
+    passes(mpi, shared_nodes, ranks, "failures.c", "datatypes=1024 datatypes=100000", 50_000)
 
 
-@pytest.mark.parametrize("number", range(6) if EVERYTHING else [3])
-def test_open_mpi_4795_gather_and_bcast_at_the_eager_limit(mpi, cluster, number):
+@pytest.mark.parametrize(
+    ("number", "ranks"), [(3, 6), *(pytest.param(number, 32, marks=pytest.mark.long) for number in range(6))]
+)
+def test_open_mpi_4795_gather_and_bcast_at_the_eager_limit(mpi, cluster, number, ranks):
     (rails, links), limit = SHAPES[number], LIMITS[number]
     start = {"FABRICD_FIRST_SEQ": str((1 << (16, 32)[number % 2]) - 100)}
     daemons = cluster.start("a", "b", rails=rails, links=links, eager_limit=limit, env=start)
-    passes(mpi, daemons, ranks(32), "failures.c", f"switching={limit}", 36 * limit)
+    passes(mpi, daemons, ranks, "failures.c", f"switching={limit}", 36 * limit)
 
 
 def test_job_goes_on_while_a_rail_is_cut_and_the_daemons_restart(mpi, testbed):

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from fabric_core.limits import KIB
@@ -10,7 +8,7 @@ from nodefabric._control import request
 SIZES = (0, 8, 200, 4096, 9000, 64 * KIB + 1, 300 * KIB)
 
 
-@pytest.mark.skipif(not os.environ.get("RDMA_ENCRYPTION"), reason="takes a minute; set RDMA_ENCRYPTION=1")
+@pytest.mark.long
 def test_ud_and_rc_carry_an_encrypted_stream_and_nothing_is_read_in_place(tmp_path):
     def carries(name):
         with counting(a, b) as carried:

@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness.mpi import EVERYTHING, Library
+from harness.mpi import Library
 from harness.rdma import await_links, counting, share
 
-pytestmark = pytest.mark.skipif(not EVERYTHING, reason="it needs PROVIDER_SUITE=all")
+pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("name", ["mpich", "openmpi"])
