@@ -218,6 +218,8 @@ class Pump:
             if source is not None:
                 source.ready(poller.readable(index), poller.writable(index))
                 worked = True
+            else:  # the alarm, perhaps since this pass read the clock: it rings only once
+                self._alarm = 0
         return (self._unwatched and link is not None and link.try_read()) or worked
 
     def _extend_streak(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from fabric_core.node.node import Node
 from fabric_core.wire.header import HEADER
 from fabricd.pump import Pump, Source
 from fabricd.rails.tcp_link import TcpLink
-from harness.daemons import eventually
+from harness.daemons import PATIENCE, eventually
 
 
 async def test_a_link_may_end_while_the_pump_reads_it_blindly():
@@ -78,6 +79,25 @@ async def test_a_deadline_set_outside_a_pass_is_met(resting):
     while node.progress.due == deadline:
         await asyncio.sleep(0.001)
     assert node.progress.time >= deadline
+
+
+async def test_an_alarm_that_rings_in_the_middle_of_an_idle_pass_is_not_lost(resting):
+    _, pump = resting
+    deadline, ticked = clock() + 50_000, asyncio.Event()
+
+    class Preempted(Source):
+        def poll(self):
+            time.sleep(max(deadline + 1000 - clock(), 0) / 1e6)
+            return False
+
+        def tick(self, now):
+            ticked.set()
+
+    pump.call_at(source := Preempted(), deadline)
+    while pump._scheduled:
+        await asyncio.sleep(0)
+    pump.activate(source)
+    await asyncio.wait_for(ticked.wait(), PATIENCE)
 
 
 class Talker(Source):
