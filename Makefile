@@ -25,11 +25,12 @@ build: $(VENV)/.compiled ## install into .venv and compile
 demo: build ## sort numbers on two local nodes, and show their status
 	fabricctl run -n 4 --nodes 2 --config examples/two_rails.toml --status python examples/sample_sort.py
 
+# Tests spend a third of their time waiting, so there is one more worker than cores.
 # The virtual machines run last, as a job of 48 ranks beside them would starve their watchdogs. The one
 # for RDMA needs a core for minutes, and the tests of the group "late" keep another busy meanwhile.
 # Status 5 means that ARGS chose no test of that half.
 test: lint ## run every check and test; ARGS go to pytest
-	pytest -n auto --dist worksteal -m 'not guest and not xdist_group' $(ARGS) || [ $$? = 5 ]
+	pytest -n $$(($$(nproc) + 1)) --dist worksteal -m 'not guest and not xdist_group' $(ARGS) || [ $$? = 5 ]
 	pytest -n 2 --dist loadgroup -m 'guest or xdist_group' $(ARGS) || [ $$? = 5 ]
 
 quick: $(VENV)/.tools ## run the tests that take under a second each

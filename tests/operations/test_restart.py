@@ -49,7 +49,9 @@ def upgradable(cluster, folder):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("who", ["sender", "receiver", "both"])
+@pytest.mark.parametrize(
+    "who", ["both", *(pytest.param(one, marks=pytest.mark.long) for one in ("sender", "receiver"))]
+)
 def test_stream_survives_twenty_restarts(cluster, who):
     a, b = cluster.start("a", "b", rails=2, peer_timeout=60)
     restarted = {"sender": [a], "receiver": [b], "both": [a, b]}[who]
