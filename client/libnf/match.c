@@ -28,12 +28,14 @@ static void insert(struct link *list, struct entry *entry, int slot) {
     list_insert(next, &entry->links[slot]);
 }
 
-/* An envelope is filed under every shape, and a pattern under its own. */
-static bool file(struct queue *queue, struct entry *entry, int i) {
-    bool belongs = !queue->of_patterns || has_shape(&queue->indexes[i], entry);
+/* An envelope is filed under every shape, and a pattern under its own. An entry known to be the `last` need
+ * not be compared with its neighbour, which in a long queue is a cache miss. */
+static bool file(struct queue *queue, struct entry *entry, int i, bool last) {
     list_init(&entry->links[1 + i]);
-    if (belongs) insert(bucket(&queue->indexes[i], entry), entry, 1 + i);
-    return belongs;
+    if (queue->of_patterns && !has_shape(&queue->indexes[i], entry)) return false;
+    struct link *list = bucket(&queue->indexes[i], entry);
+    last ? list_insert(list, &entry->links[1 + i]) : insert(list, entry, 1 + i);
+    return true;
 }
 
 static void drop_indexes(struct queue *queue) {
@@ -52,7 +54,7 @@ static int index_for(struct queue *queue, const struct entry *pattern) {
     queue->indexes[queue->indexed] =
         (struct index){!pattern->source, pattern->ignore, pattern->context_ignore, buckets, size - 1};
     for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next)
-        file(queue, entry_of(link), queue->indexed);
+        file(queue, entry_of(link), queue->indexed, true);
     return queue->indexed++;
 }
 
@@ -66,7 +68,7 @@ void queue_add(struct queue *queue, struct entry *entry) {
     queue->count++;
     if (!queue->indexed) return;
     bool filed = false;
-    for (int i = 0; i < queue->indexed; i++) filed |= file(queue, entry, i);
+    for (int i = 0; i < queue->indexed; i++) filed |= file(queue, entry, i, false);
     bool outgrown = (uint64_t)queue->count > 2 * queue->indexes[0].mask;
     if (outgrown || (!filed && index_for(queue, entry) < 0)) drop_indexes(queue);
 }
