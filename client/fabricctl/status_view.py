@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from fabric_core.reasons import cause_of
 from fabricctl.common import bytes_text, micros_text, plain, table
 
 Status = dict[str, Any]
@@ -15,6 +16,7 @@ LinkKey = tuple[str, str, int]
 Rates = dict[LinkKey, tuple[float, float]]
 
 ROWS = 24  # of healthy links, and of endpoints; the rest are counted
+NAMED = 4  # of the links that are down for one cause
 STYLES = {"up": "green", "idle": "dim", "down": "bold red"}
 
 
@@ -64,6 +66,8 @@ def render(status: Status, rates: Rates | None = None, everything: bool = False)
         if section.caption:
             parts.append(Text(str(section.caption), "dim"))
             section.caption = None
+    if causes := list(_causes(status)):
+        parts += ["", *causes]
     notices = status.get("notices", []) + ([] if status["compiled"] else ["this install is not compiled"])
     if notices:
         parts += ["", *(Text(plain(f"note: {notice}"), "dim") for notice in notices)]
@@ -84,6 +88,26 @@ def _headline(status: Status) -> Text:
     )
 
 
+def _causes(status: Status) -> Iterator[Text]:
+    """Each cause once, however many rails, links and peers it has brought down."""
+    down: dict[str, dict[str, None]] = {}
+    rails = {rail["name"]: rail["reason"] for rail in status["rails"] if rail.get("reason")}
+    for name, reason in rails.items():
+        down.setdefault(reason, {})[f"rail {name}"] = None
+    for peer in status["peers"]:
+        if not peer["links"] and peer.get("reason"):
+            down.setdefault(peer["reason"], {})[f"peer {peer['node']}"] = None
+        for link in peer["links"]:
+            if link.get("reason") and link["rail"] not in rails:
+                where = f" ({link['address']})" if link.get("address") else ""
+                down.setdefault(cause_of(link["reason"]), {})[f"{peer['node']} on {link['rail']}{where}"] = (
+                    None
+                )
+    for cause, victims in down.items():
+        more = f" and {len(victims) - NAMED} more" * (len(victims) > NAMED)
+        yield Text.assemble((plain(", ".join(list(victims)[:NAMED]) + more), "red"), ": ", plain(cause))
+
+
 def _state(entry: Status) -> Text:
     marks = [mark for mark in ("drained", "suspect") if entry.get(mark) and entry["state"] == "up"]
     state = marks[0] if marks else entry["state"]
@@ -91,16 +115,15 @@ def _state(entry: Status) -> Text:
 
 
 def _rails(status: Status) -> Table:
-    rails = table("RAIL", "KIND", "STATE", "WHERE", "")
+    rails = table("RAIL", "KIND", "STATE", "WHERE")
     for rail in status["rails"]:
-        where, reason = plain(rail.get("address") or ""), plain(rail.get("reason") or "")
-        rails.add_row(plain(rail["name"]), rail["kind"], _state(rail), where, reason)
+        rails.add_row(plain(rail["name"]), rail["kind"], _state(rail), plain(rail.get("address") or ""))
     return rails
 
 
 def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
     traffic = (">SENT", ">RECEIVED") if rates is None else (">SENDING", ">RECEIVING")
-    peers = table("PEER", "STATE", "RAIL", "LINK", "ENCRYPTED", ">RTT", *traffic, "")
+    peers = table("PEER", "STATE", "RAIL", "LINK", "ENCRYPTED", ">RTT", *traffic)
 
     def urgency(peer: Status) -> tuple[bool, float]:
         return peer["state"] == "up", -sum(sum((rates or {}).get(key, ())) for key, _ in keyed_links(peer))
@@ -113,16 +136,17 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
             break
         lead: list[RenderableType] = [peer["node"], _state(peer)]
         if not peer["links"]:
-            peers.add_row(*lead, *[""] * 6, plain(peer.get("reason") or ""))
+            peers.add_row(*lead)
         for key, link in keyed_links(peer):
             if rates is None:
                 amounts = [bytes_text(link["tx_bytes"]), bytes_text(link["rx_bytes"])]
             else:
-                amounts = [f"{bytes_text(rate)}/s" for rate in rates.get(key, (0, 0))]
+                amounts = [
+                    f"{bytes_text(rate)}/s" for rate in rates.get(key, ())
+                ]  # none before a second look
             rtt = micros_text(link["rtt_us"]) if link["state"] == "up" and link["rtt_us"] else ""
-            reason = plain(link.get("reason") or "")
             encrypted = "" if link["state"] != "up" else "yes" if link.get("encrypted") else "no"
-            peers.add_row(*lead, plain(link["rail"]), _state(link), encrypted, rtt, *amounts, reason)
+            peers.add_row(*lead, plain(link["rail"]), _state(link), encrypted, rtt, *amounts)
             lead = ["", ""]
     return peers
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from datetime import datetime
 from typing import Final
 
 PRIORITIES: Final = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}  # syslog's
@@ -11,21 +12,29 @@ PRIORITIES: Final = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logg
 class _Lines(logging.Formatter):
     """One line for each event, whatever a client or a peer has put in its text."""
 
-    def __init__(self, journal: bool) -> None:
+    def __init__(self, journal: bool, dated: bool) -> None:
         super().__init__()
         self._journal = journal
+        self._dated = dated
+
+    def _prefix(self, record: logging.LogRecord) -> str:
+        if self._journal:  # it keeps the time itself
+            return f"<{PRIORITIES.get(record.levelno, 2)}>"
+        when = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
+        return f"{when} fabricd: " if self._dated else "fabricd: "
 
     def format(self, record: logging.LogRecord) -> str:
         lines = ["".join(char if char.isprintable() else ascii(char)[1:-1] for char in record.getMessage())]
         if record.exc_info:
             lines += self.formatException(record.exc_info).splitlines()
-        prefix = f"<{PRIORITIES.get(record.levelno, 2)}>" if self._journal else "fabricd: "
+        prefix = self._prefix(record)
         return "\n".join(prefix + line for line in lines)
 
 
-def start_logging() -> None:
+def start_logging(dated: bool = True) -> None:
     # The variable is inherited, also by programs whose stderr has since been sent elsewhere.
     stream = os.fstat(sys.stderr.fileno())
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"))
+    journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    handler.setFormatter(_Lines(journal, dated))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument(check.OPTION, dest="check", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     path = arguments.config or default_config()
-    start_logging()
+    start_logging(dated=not arguments.check)  # the running daemon, of any release, parses a check's last line
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:

@@ -2,6 +2,7 @@ import pytest
 
 from fabricctl.common import console
 from fabricctl.status_view import link_rates, problems, render
+from harness.daemons import until
 
 
 def link(state="up", tx_bytes=0, **more):
@@ -59,3 +60,35 @@ def test_one_bad_peer_among_a_thousand_is_on_the_first_screen():
     assert len(shown.splitlines()) < 35
     assert r"[red]cut\x1b[0m" in shown
     assert "more peers, all up" in shown
+
+
+def test_a_cause_is_given_once_however_many_links_it_brings_down():
+    def refused(node, rail):
+        return link(
+            "down",
+            rail=rail,
+            reason=f'cannot reach node "{node}" on rail {rail} ([::1]:7): refused. Is it up?',
+        )
+
+    unplugged = link("down", reason="rail r0 is down: no carrier")
+    report = status(
+        *(
+            peer(node, "down", unplugged, *(refused(node, rail) for rail in ("r1", "r1", "r2")))
+            for node in "bc"
+        )
+    )
+    report["rails"][0] |= {"state": "down", "reason": "no carrier"}
+    assert text(report).splitlines()[-2:] == [
+        "rail r0: no carrier",
+        "b on r1, b on r2, c on r1, c on r2: refused. Is it up?",
+    ]
+    assert text(report).count("refused") == text(report).count("no carrier") == 1
+
+
+@pytest.mark.slow
+def test_a_peer_that_has_gone_has_one_reason_in_text_and_in_json(cluster):
+    a, b = cluster.start("a", "b", rails=2, links=2, peer_timeout=0.5)
+    b.kill()
+    until(lambda: "is lost" in a.log() and all("refused" in each["reason"] for each in a.peer("b")["links"]))
+    assert a.peer("b")["reason"].count("connection refused") == 1
+    assert text(a.status()).count("connection refused") == 1

@@ -84,7 +84,7 @@ def test_taken_metrics_port_is_one_line(cluster):
     (daemon,) = cluster.make("a", metrics="{}:{}".format(*place))
     with socket.create_server(place):
         assert daemon.start(wait=False).process.wait(PATIENCE) == 1
-    assert re.fullmatch(r"fabricd: cannot serve metrics on .*: Address already in use.*\n", daemon.log())
+    assert re.fullmatch(r"\S+ fabricd: cannot serve metrics on .*: Address already in use.*\n", daemon.log())
 
 
 def test_alert_rules_fire_on_metrics_that_exist(watched, tool):

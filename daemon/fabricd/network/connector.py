@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from fabric_core.config import DEFAULT_PORT, HostPort
 from fabric_core.limits import MAX_LINKS
+from fabric_core.reasons import condensed
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement
 from fabricd.network.limited_log import LimitedLog
@@ -173,7 +174,7 @@ class Connector:
             return f'no rail joins this node, which has {ours}, to node "{self.name}", which has {theirs}'
         dialled = [managed.obstacle() or managed.dial_failure for managed in self.links.values()]
         reasons = asked if all(asked) and (self.remote.listed or not self.links) else dialled or asked
-        return "; ".join([reason for reason in dict.fromkeys(reasons) if reason][:3])
+        return "; ".join(condensed(reasons)[:3])
 
     @property
     def forgettable(self) -> bool:
@@ -199,5 +200,7 @@ class Connector:
             "unreachable": [each.dial_failure for each in planned if each.dial_failure and not each.expected],
         }
         if not self.remote.linked:
-            report["reason"] = "; ".join(filter(None, (self._loss, self._trouble()))) or "dialling"
+            trouble = self._trouble()  # it is newer than the one that a loss gives in brackets
+            loss = self._loss.partition(" (")[0] if trouble else self._loss
+            report["reason"] = "; ".join(filter(None, (loss, trouble))) or "dialling"
         return report
