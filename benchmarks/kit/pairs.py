@@ -98,7 +98,7 @@ def _program(python: str, transport: str, *arguments: object) -> list[str]:
 
 
 def fabric(first: Daemon, second: Daemon, face: str = "blocking") -> Pair:
-    """`face` is blocking, alloc or asyncio."""
+    """`face` is blocking, alloc, asyncio, array-bytes or array-object."""
     number = next(_numbers)
     lead, follow = f"lead-{number}", f"follow-{number}"
     return Pair(

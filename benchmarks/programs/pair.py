@@ -123,6 +123,37 @@ class FabricAlloc(Fabric):
         return self.endpoint.alloc(size)
 
 
+class FabricArrayBytes(Fabric):
+    """A NumPy array, one at a time, into memory that the receive provides."""
+
+    def buffer(self, size: int) -> Any:
+        import numpy
+
+        return memoryview(numpy.empty(size, numpy.uint8))
+
+    def calls(self) -> tuple[Any, Any]:
+        return self.endpoint.send, self.endpoint.recv
+
+    def push(self, rounds: int, buffers: list[Any]) -> None:
+        send, _ = self.calls()
+        for _ in range(rounds):
+            for data in buffers:
+                send(self.peer, data.obj.view("f8"))
+            self.hear()
+
+    def pull(self, rounds: int, buffers: list[Any]) -> None:
+        _, receive = self.calls()
+        for _ in range(rounds):
+            for _ in buffers:
+                receive(self.peer)
+            self.tell(b"")
+
+
+class FabricArrayObject(FabricArrayBytes):
+    def calls(self) -> tuple[Any, Any]:
+        return self.endpoint.send_object, self.endpoint.recv_object
+
+
 class Zmq(Channel):
     curve = False
 
@@ -252,6 +283,8 @@ CHANNELS: dict[str, Any] = {
     "alloc": FabricAlloc,
     "asyncio": FabricAsyncio,
     "zmq": Zmq,
+    "array-bytes": FabricArrayBytes,
+    "array-object": FabricArrayObject,
     "zmq-curve": ZmqCurve,
     "zmq-asyncio": ZmqAsyncio,
 }

@@ -63,6 +63,15 @@ enum nf_flags {
     NF_IMMEDIATE = 4,   /* probe or claim: cancelled at once if no message fits */
     NF_ALLOCATE = 8,    /* receive: sets `buffer` to memory from malloc, which is the caller's to free */
     NF_ABORT = 16,      /* close: take back the sends that have not returned */
+    NF_GATHER = 32,     /* send of over `eager_limit`: `buffer` is an nf_parts of `capacity` bytes in all */
+};
+
+struct nf_parts {
+    int64_t count;
+    struct nf_part {
+        const char *base;
+        int64_t start, end; /* its place in the message */
+    } part[];
 };
 
 /* The caller zeroes it, fills in the first group, and keeps it and its buffer until nf_reap returns it. */

@@ -48,6 +48,19 @@ bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t
     return has_budget(s) && write_eager(s, life, context, tag, data, size);
 }
 
+static void copy_payload(char *to, const nf_request *send, int64_t offset, int64_t size) {
+    if (!(send->flags & NF_GATHER)) {
+        memcpy(to, send->buffer + offset, (size_t)size);
+        return;
+    }
+    const struct nf_parts *parts = (const void *)send->buffer;
+    const struct nf_part *part = parts->part;
+    for (int64_t left = parts->count; left > 1; left -= left / 2)
+        if (part[left / 2].start <= offset) part += left / 2;
+    for (int64_t at = offset, end = offset + size; at < end; at = part++->end)
+        memcpy(to + (at - offset), part->base + (at - part->start), (size_t)(min(part->end, end) - at));
+}
+
 /* Its last byte is in a record. It may return once that would outlive this process. */
 static void hand_over(struct session *s, nf_request *send) {
     send->life->handed++;
@@ -103,10 +116,11 @@ static bool submit(struct session *s, nf_request *send) {
         return true;
     }
     /* For a small one, a copy costs less than the round trips of sending in place. */
-    int64_t place = small ? -1 : directory_place(s, send->buffer, send->size);
+    bool gathered = send->flags & NF_GATHER;
+    int64_t place = small || gathered ? -1 : directory_place(s, send->buffer, send->size);
     bool bufferable = standard && send->size <= s->eager_limit && place < 0;
     send->progress = 0;
-    if (life->out && !bufferable && place < 0 && direct_offer(s, life->out, send)) return true;
+    if (life->out && !bufferable && !gathered && place < 0 && direct_offer(s, life->out, send)) return true;
     struct record offer = {.kind = R_OFFER,
                            .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
                                     (send->flags & NF_TIMED ? F_TIMED : 0),
@@ -165,7 +179,7 @@ void send_fill(struct session *s, const struct record *record) {
         return;
     }
     if (send && record->size)
-        memcpy((char *)s->header + record->place, send->buffer + record->offset, (size_t)record->size);
+        copy_payload((char *)s->header + record->place, send, record->offset, record->size);
     outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
     if (!send) return;
     request_move(s, send, NF_MOVING, NULL);
@@ -192,8 +206,7 @@ static bool detach(struct session *s, nf_request *send) {
                          .size = send->size,
                          .life = send->life,
                          .progress = send->progress};
-    memcpy(copy->buffer + send->progress, send->buffer + send->progress,
-           (size_t)(send->size - send->progress));
+    copy_payload(copy->buffer + send->progress, send, send->progress, send->size - send->progress);
     request_enter(s, copy);
     request_move(s, copy, NF_MOVING, NULL);
     table_add(&s->ids, &copy->id, send->id.key);

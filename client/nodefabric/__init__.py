@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from nodefabric import sync
 from nodefabric._core import Envelope, Message
 from nodefabric._errors import (
+    BadObject,
     Cancelled,
     DaemonUnavailable,
     FabricError,
@@ -23,6 +24,7 @@ from nodefabric._errors import (
 )
 
 __all__ = [
+    "BadObject",
     "Cancelled",
     "DaemonUnavailable",
     "Endpoint",

@@ -5,6 +5,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from contextvars import Context
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from nodefabric._attachment import ABORT_TIMEOUT, Attachment
@@ -55,15 +57,17 @@ class Request(BaseRequest):
                 raise
         return self._request.error
 
-    def add_done_callback(self, callback: Callable[[Request], object]) -> None:
-        def call(_: object) -> None:
-            if self.remove_done_callback(callback):
-                callback(self)
-
+    def add_done_callback(
+        self, callback: Callable[[Request], object], *, context: Context | None = None
+    ) -> None:
         owner = self._owner()
         self.remove_done_callback(callback)
         waker = owner._callbacks[self, callback] = owner._waiter.enlist([self._request])
-        waker.future.add_done_callback(call)
+        waker.future.add_done_callback(partial(self._call_back, callback), context=context)
+
+    def _call_back(self, callback: Callable[[Request], object], _: object) -> None:
+        if self.remove_done_callback(callback):
+            callback(self)
 
     def remove_done_callback(self, callback: Callable[[Request], object]) -> int:
         waker = self._owner()._callbacks.pop((self, callback), None)
@@ -82,6 +86,7 @@ class Endpoint(BaseEndpoint):
         super().__init__(attachment, PATIENCE)
         self._waiter = LoopWaiter(self._core)
         self._callbacks: dict[tuple[Request, object], Waker] = {}
+        attachment.loop = asyncio.get_running_loop()
 
     def _ready(self, request: Operation) -> bool:
         try:
@@ -127,6 +132,16 @@ class Endpoint(BaseEndpoint):
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
         envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag))
         return envelope
+
+    async def send_object(self, to: Address, obj: object, tag: Tag = 0) -> None:
+        """Pickle `obj` into one message. Returns when it may be changed."""
+        await self._complete(self._send_object(to, obj, tag, False))
+        self._core.give_way()
+
+    async def recv_object(self, source: Address | None = None, tag: Tag | None = None) -> Any:
+        """The object in the next message that fits. Unpickling it runs whatever code its sender chose."""
+        request = self._receive(source, tag)
+        return self._object_in(await self._complete(request), request)
 
     async def probe(
         self, source: Address | None = None, tag: Tag | None = None, wait: bool = True

@@ -77,6 +77,20 @@ class Endpoint(BaseEndpoint):
             envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
         return envelope  # type: ignore[no-any-return]
 
+    def send_object(self, to: Address, obj: object, tag: Tag = 0, timeout: float | None = None) -> None:
+        """Pickle `obj` into one message. Returns when it may be changed."""
+        deadline = deadline_after(timeout)
+        self._complete(self._send_object(to, obj, tag, timeout is not None), deadline)
+        self._core.give_way()
+
+    def recv_object(
+        self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
+    ) -> Any:
+        """The object in the next message that fits. Unpickling it runs whatever code its sender chose."""
+        deadline = deadline_after(timeout)
+        request = self._receive(source, tag)
+        return self._object_in(self._complete(request, deadline), request)
+
     def probe(
         self,
         source: Address | None = None,

@@ -13,7 +13,13 @@ cdef extern from "nf.h" nogil:
     enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM
     enum: NF_TENTATIVE, NF_HELD, NF_MOVING, NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
-    enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT
+    enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER
+    struct nf_part:
+        const char* base
+        int64_t start, end
+    struct nf_parts:
+        int64_t count
+        nf_part* part
     struct entry:
         nf_contact* source
         int64_t context, tag, ignore, order
@@ -100,7 +106,8 @@ cdef class Request:
     cdef readonly object buffer
     cdef Memory _memory
     cdef object _error
-    cdef list _callbacks
+    cdef readonly list _callbacks
+    cdef readonly unsigned long thread
     cdef bint _retracted, _resolved
 
     cpdef object result(self, object cancelled)
@@ -124,7 +131,7 @@ cdef class Core:
     cdef dict _contacts
     cdef list _failed_sends
     cdef nf_request* _batch
-    cdef int64_t _reaped
+    cdef int64_t _reaped, _eager_limit
     cdef bint _calling_back
 
     cpdef Contact contact(self, object address)

@@ -64,8 +64,10 @@ class Request:
     buffer: object  # the caller's
     memory: Memory | None  # the payload of a finished receive that was given no buffer
     data: memoryview  # the same
-    label: str  # these three are for `fabricctl why`
+    label: str  # these five are for `fabricctl why`
     waiters: int
+    thread: int  # the last that blocked on it, or 0
+    _callbacks: list[object] | None
     def inspect(self) -> dict[str, Any]: ...
     def describe(self) -> str: ...
     def result(self, cancelled: type[BaseException]) -> Any:
@@ -122,6 +124,8 @@ class Core:
         timed: bool = False,
     ) -> Request:
         """A `timed` one that is abandoned is never delivered. Another arrives whole or not at all."""
+    def send_parts(self, to: Contact, parts: list[Any], tag: int, timed: bool) -> Request:
+        """Several buffers as one message of the SDK. They are joined only up to `eager_limit`."""
     def receive(
         self, source: Contact | None, tag: int, context: int = 0, buffer: object = None
     ) -> Request: ...

@@ -9,6 +9,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_CheckExact, Py
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_GET_SIZE
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
@@ -235,6 +236,7 @@ cdef class Core:
         cdef nf_config config
         config.arena, config.arena_size, config.connect_timeout = arena.base, arena.size, connect_timeout
         config.eager_limit, config.spin = welcome["eager_limit"], welcome["spin_us"]
+        self._eager_limit = config.eager_limit
         config.own, config.daemon, config.thread, config.notify = bells
         config.clock = NULL if clock is None else <int64_t*>clock.base
         config.pool, config.pool_size = NULL if pool is None else pool.base, 0 if pool is None else pool.size
@@ -405,6 +407,25 @@ cdef class Core:
         request.c.flags = (NF_SYNCHRONOUS if synchronous else 0) | (NF_TIMED if timed else 0)
         return self._start(request)
 
+    def send_parts(self, Contact to not None, list parts, int64_t tag, bint timed):
+        cdef list lent = [borrow(part, False) for part in parts]
+        cdef Memory memory, table = allocate(sizeof(nf_parts) + len(lent) * sizeof(nf_part))
+        cdef nf_parts* gather = <nf_parts*>table.base
+        cdef int64_t size = 0
+        gather.count = len(lent)
+        for i, memory in enumerate(lent):
+            gather.part[i] = nf_part(memory.base, size, size + memory.size)
+            size += memory.size
+        if size <= self._eager_limit:
+            return self.send(to, b"".join(lent), tag, 0, False, timed)
+        if size > MAX_MESSAGE:
+            raise ValueError(f"cannot send {size} bytes")
+        cdef Request request = self._new(NF_SEND, to, tag, 0)
+        request.buffer, request._memory = lent, table
+        request.c.buffer, request.c.capacity = table.base, size
+        request.c.flags = NF_GATHER | (NF_TIMED if timed else 0)
+        return self._start(request)
+
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=0, object buffer=None):
         return self._start(self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer))
 
@@ -567,6 +588,7 @@ cdef class Core:
 
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1:
         request.waiters += 1
+        request.thread = PyThread_get_thread_ident()
         try:
             while not request.finished and self._advance(deadline):
                 pass
@@ -580,6 +602,7 @@ cdef class Core:
         cdef bint in_time = True
         for request in requests:
             request.waiters += 1
+            request.thread = PyThread_get_thread_ident()
         try:
             while True:
                 for request in requests:

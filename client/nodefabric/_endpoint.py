@@ -9,6 +9,8 @@ from typing import Any, SupportsIndex
 
 from nodefabric._attachment import Attachment
 from nodefabric._core import Contact, Core, Request, check_tag
+from nodefabric._errors import BadObject
+from nodefabric._objects import dump, load
 
 Tag = int  # stays a Python object when compiled, so that one out of range gets our error
 Address = str | int  # in a job, also a rank
@@ -63,6 +65,18 @@ class BaseEndpoint:
 
     def _send(self, to: Address, data: object, tag: Tag, timed: bool) -> Request:
         return self._core.send(self._core.resolve(to), data, check_tag(tag), 0, False, timed)
+
+    def _send_object(self, to: Address, obj: object, tag: Tag, timed: bool) -> Request:
+        return self._core.send_parts(self._core.resolve(to), dump(obj), check_tag(tag), timed)
+
+    def _object_in(self, message: Any, request: Request) -> Any:
+        try:
+            return load(message)
+        except BadObject:
+            raise
+        except BaseException:  # interrupted, or short of memory: the message waits for the next receive
+            self._core.retract(request)
+            raise
 
     def _receive(self, source: Address | None, tag: Tag | None) -> Request:
         return self._core.receive(self._source(source), self._filter(tag), 0, None)

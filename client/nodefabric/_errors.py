@@ -1,5 +1,7 @@
 """The SDK's exceptions."""
 
+from typing import Any
+
 
 class FabricError(Exception):
     """The base of every error of the fabric."""
@@ -31,6 +33,17 @@ class Truncated(FabricError):
     def __init__(self, message: str, size: int = 0) -> None:
         super().__init__(message)
         self.size = size
+
+
+class BadObject(FabricError):
+    """`recv_object` took a message that holds no object, or one that cannot be unpickled. It is `message`."""
+
+    __module__ = "nodefabric"
+
+    message: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # the message stays in the process that received it
 
 
 class NameInUse(FabricError):

@@ -235,3 +235,23 @@ def test_a_fork_during_open_does_not_keep_the_endpoint_alive(cluster):
         until(lambda: node.endpoint("forked"))
         parent.kill()
         until(lambda: not node.endpoint("forked"))
+
+
+async def test_failed_cancelled_and_closed_requests_end_a_wait_and_a_gather_as_futures_do(pair):
+    sender, receiver = pair
+    good, short, dropped = (
+        receiver.irecv(tag=1),
+        receiver.irecv_into(bytearray(1), tag=2),
+        receiver.irecv(tag=3),
+    )
+    sends = [sender.isend(receiver.address, b"long", tag) for tag in (1, 2)]
+    asyncio.get_running_loop().call_soon(dropped.cancel)
+    task = asyncio.create_task(asyncio.sleep(0))
+    assert not (await asyncio.wait([good, short, dropped, task, *sends]))[1]
+    results = await asyncio.gather(good, good, short, dropped, return_exceptions=True)
+    assert [type(each) for each in results[:3]] == [nodefabric.Message] * 2 + [nodefabric.Truncated]
+    assert isinstance(results[3], asyncio.CancelledError) and dropped.cancelled()
+    assert [await each for each in asyncio.as_completed(sends)] == [None, None]
+    last = receiver.irecv()
+    await asyncio.gather(asyncio.wait([last]), receiver.close())
+    assert await asyncio.wait([last, good]) == ({last, good}, set()) and last.cancelled()
