@@ -10,6 +10,7 @@ import signal
 import socket as sockets
 import threading
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from fabric_core.addresses import check_name
 from fabric_core.control import Body
@@ -19,6 +20,9 @@ from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
 from nodefabric._core import Core, Request
 from nodefabric._errors import DaemonUnavailable, FabricError
 from nodefabric._heap import Heap
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
 ABORT_TIMEOUT = 5.0  # seconds that an aborting close waits for the daemon
@@ -46,6 +50,7 @@ class Attachment:
             )
         patience = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
         self.closed = False
+        self.loop: AbstractEventLoop | None = None  # whose tasks `fabricctl why` shows
         self._replies: SimpleQueue[Body] = SimpleQueue()
         self._overdue = False  # a request for a region has outlasted its caller's patience
         self._sending = threading.Lock()
@@ -113,7 +118,7 @@ class Attachment:
             elif message["question"] == "why":
                 from nodefabric._waits import describe
 
-                self._send({"op": "testify", "testimony": describe(self.core)})
+                self._send({"op": "testify", "testimony": describe(self.core, self.loop)})
 
     def _send(self, body: Body) -> None:
         with self._sending:

@@ -5,9 +5,27 @@ from typing import Final, Literal
 import msgspec
 
 MAX_GROUPS: Final = 128  # of waits, and of queued messages, in one endpoint's report
-MAX_LABEL: Final = 200
+MAX_TEXT: Final = 200  # bytes of a label, a name, a path or a line of source
+MAX_STACKS: Final = 32 * 1024  # bytes that one endpoint's stacks take together
 
 Kind = Literal["send", "receive", "probe", "lost", "flush"]
+
+
+class Frame(msgspec.Struct, frozen=True, array_like=True):
+    """A line of a Python program."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""  # given only in stacks, for the program's own lines
+
+
+class Stack(msgspec.Struct, omit_defaults=True):
+    """Threads, or asyncio tasks, that are at the same lines. The name is the first one's."""
+
+    name: str
+    frames: tuple[Frame, ...]  # outermost first
+    count: int = 1
 
 
 class Wait(msgspec.Struct, omit_defaults=True):
@@ -26,7 +44,9 @@ class Wait(msgspec.Struct, omit_defaults=True):
     absent: bool = False  # the peer has no life yet
     matched: bool = False  # its payload is on the way
     held_back: bool = False  # a send that would have returned, but for its sender's unreceived messages
-    communicator: str = ""  # what the context stands for, to an MPI library
+    communicator: str = ""  # or torch group: what the context stands for
+    peer_rank: int | None = None  # in that communicator
+    frame: Frame | None = None  # where the program waits for it
 
 
 class Queued(msgspec.Struct, omit_defaults=True):
@@ -37,6 +57,7 @@ class Queued(msgspec.Struct, omit_defaults=True):
     context: int
     count: int = 1
     communicator: str = ""
+    collective: bool = False  # so no receive of the program's own could take it
 
 
 class WaitReport(msgspec.Struct, omit_defaults=True):
@@ -47,6 +68,10 @@ class WaitReport(msgspec.Struct, omit_defaults=True):
     cpu: float = 0.0  # seconds that the program has used
     job: str = ""
     job_size: int = 0
+    rank: int | None = None  # if not given, a job's ranks have it at the end of their names
+    frame: Frame | None = None  # where the program is, whether it waits or not
+    stacks: list[Stack] = []
+    origins: dict[str, Frame] = {}  # where it made the communicators that are named above
 
 
 class EndpointReport(msgspec.Struct, omit_defaults=True):

@@ -88,6 +88,7 @@ def test_either_fabricctl_explains_a_hang_on_either_daemon(cluster, client, mix)
             }
             assert waits == {old: [(new, 8)], new: [(old, 8)]}
             assert "mismatch" in {finding["kind"] for finding in report["findings"]}
+            assert release is OLD or len(report["findings"]) == 1
             assert not report["silent_nodes"]
 
 

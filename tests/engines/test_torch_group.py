@@ -334,3 +334,22 @@ def test_sharded_and_replicated_training_reach_the_same_weights(job):
             lambda model: nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         )
         torch.testing.assert_close(sharded, replicated)
+
+
+def test_why_names_the_collective_the_missing_rank_and_the_lines(job):
+    @job(3)
+    def _(rank):
+        def reduce():
+            dist.all_reduce(torch.ones(4), async_op=True).wait()
+
+        def problems():
+            said = fabricctl("why", "--json", "--interval", 0.2, "--socket", os.environ["FABRIC_SOCKET"])
+            report = json.loads(said.stdout)
+            waiting = sum(bool(each["waits"]) for each in report["endpoints"])
+            return waiting == 2 and [each["text"] for each in report["findings"] if each["problem"]]
+
+        if rank == 2:
+            (text,) = until(problems)
+            assert text.startswith("rank 2 (") and "not entered all_reduce #1 on torch group 0" in text
+            assert f":{reduce.__code__.co_firstlineno + 1}. Meanwhile rank 2 is idle" in text
+        reduce()

@@ -33,12 +33,11 @@ def test_why_names_job_rank_communicator_and_tag(mpi, two_nodes):
         status, report = why(two_nodes[0], "--job", "solver")
     said = "\n".join(f"{found['kind']}: {found['text']}" for found in report["findings"] if found["problem"])
     assert status == 1 and said.count("deadlock: a cycle of 2") >= 2, said
-    assert "a/solver.0 waits in receive from a/solver.1, tag 70, MPI_COMM_WORLD" in said
-    assert "b/solver.3 waits in send to a/solver.2, tag 71, communicator " in said
-    assert (
-        "probe from b/solver.5, tag 72, MPI_COMM_WORLD, beside a message from b/solver.5 with tag 73" in said
-    )
-    assert "not entered a collective on MPI_COMM_WORLD, where b/solver.5" in said
+    assert "rank 0 (a/solver.0) waits in receive from rank 1, tag 70, MPI_COMM_WORLD" in said
+    assert "rank 3 waits in send to rank 2, tag 71, communicator " in said
+    assert "probe from rank 5, tag 72, MPI_COMM_WORLD, beside a message from rank 5 with tag 73" in said
+    assert "rank 5 waits in a collective on MPI_COMM_WORLD" in said
+    assert len(said.splitlines()) == 3, said
 
 
 def test_why_takes_no_polling_for_work_and_no_work_for_a_hang(mpi, two_nodes):

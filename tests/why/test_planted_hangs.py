@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -61,8 +62,8 @@ def test_a_cycle_is_named(plant, shared_nodes):
     plant("ep.recv('b/p1', 5)", "ep.send('a/p2', bytes(1 << 20), 6)", "ep.recv('a/p0', 7)")
     text = diagnosis(shared_nodes[1], "deadlock")
     assert "a cycle of 3" in text
-    assert "a/p0 waits in receive from b/p1, tag 5" in text
-    assert "b/p1 waits in send to a/p2, tag 6" in text
+    assert "a/p0 waits at <string>:7 in receive from b/p1, tag 5" in text
+    assert "b/p1 waits at <string>:7 in send to a/p2, tag 6" in text
     status, screen = why(shared_nodes[0])
     assert status == 1 and "DEADLOCK" in screen and "receive from a/p0, tag 7" in screen
 
@@ -72,18 +73,55 @@ def test_a_cycle_is_named(plant, shared_nodes):
     [
         ("tag", ["ep.recv('b/p1', 8)", "ep.send('a/p0', b'', 7)"], None),
         ("source", ["ep.recv('a/p2', 7)", "ep.send('a/p0', b'', 7)", "pass"], None),
-        ("context", ["world.Dup().recv(source=1, tag=7)", "world.Dup(); world.send(1, 0, 7)"], MPI),
+        ("communicator", ["world.Dup().recv(source=1, tag=7)", "world.Dup(); world.send(1, 0, 7)"], MPI),
     ],
 )
 def test_a_receive_beside_a_message_that_nearly_fits_is_named(plant, shared_nodes, field, programs, opening):
     plant(*programs, opening=opening)
     text = diagnosis(shared_nodes[0], "mismatch")
-    assert f"only the {field} differs" in text and "with tag 7" in text
+    assert f"only the {field} differs" in text and "with tag 7" in text and "context" not in text
+
+
+SOLVER = """\
+from nodefabric import MPI
+world = MPI.COMM_WORLD
+def exchange(pair):
+    if pair.rank:
+        pair.recv(source=0, tag=8)
+    else:
+        pair.ssend(1, 1, tag=7)
+pair = world.Split(world.rank // 2)
+if world.rank >= 2:
+    exchange(pair)
+world.Barrier()
+"""
+
+
+def test_one_wrong_tag_is_one_problem_with_its_ranks_lines_and_stacks(plant, shared_nodes, tmp_path):
+    (solver := tmp_path / "solver.py").write_text(SOLVER)
+    plant(*[f"import runpy; runpy.run_path('{solver}')"] * 4, opening=MPI)
+    until(lambda: diagnosis(shared_nodes[0], "mismatch").endswith("This deadlocks ranks 0-3"))
+    status, screen = why(shared_nodes[0], "--stacks")
+    assert status == 1 and "Problems: 1 found" in screen and "context" not in screen
+    assert re.match(
+        r"MISMATCH: rank 3 \(b/job.3\) has waited \d+ s at solver.py:5 to receive from rank 2, tag 8, "
+        r"(Split \w+) \(its rank 0\), beside a message from rank 2 with tag 7: only the tag differs. "
+        r"Meanwhile rank 2 waits at solver.py:7 in send to rank 3, tag 7, \1 \(its rank 1\)",
+        screen,
+    )
+    assert re.search(r"ranks 0-1 \(job on a, b\) +Barrier #\d on MPI_COMM_WORLD, for .* solver.py:11", screen)
+    assert re.search(r"Split \w+ was made at solver.py:8", screen)
+    assert f"    exchange(pair)\n  {solver}:5 in exchange\n    pair.recv(source=0, tag=8)\n" in screen
+    assert "ranks 0-1 (job on a, b), thread MainThread" in screen and screen.count("world.Barrier()") == 1
 
 
 def test_a_rank_that_has_not_entered_a_collective_is_named(plant, shared_nodes):
     plant("world.Barrier()", "world.Barrier()", "world.Barrier()", "pass", opening=MPI)
-    until(lambda: diagnosis(shared_nodes[0], "collective").startswith("b/job.3 has not entered Barrier"))
+    until(
+        lambda: diagnosis(shared_nodes[0], "collective").startswith(
+            "rank 3 (b/job.3) has not entered Barrier"
+        )
+    )
     assert why(shared_nodes[0], "--job", "job")[0] == 1
 
 
@@ -130,4 +168,4 @@ while True:
 def test_ranks_that_wait_for_one_that_computes_are_no_problem(plant, shared_nodes):
     plant("world.Barrier()", "while True: pass", opening=MPI)
     status, screen = until(lambda: (result := why(shared_nodes[0]))[1].count("not entered") and result)
-    assert status == 0 and "b/job.1 is computing" in screen
+    assert status == 0 and "rank 1 is computing at <string>:" in screen

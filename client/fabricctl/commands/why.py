@@ -3,14 +3,14 @@
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any, Final
 
 import click
 import msgspec
 
-from fabric_core.waits import NodeReport
+from fabric_core.waits import Frame, NodeReport
 from fabricctl.common import PROBLEM, Failure, NoDaemon, ask, json_option, print_json, socket_option
+from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.findings import examine
 from fabricctl.hangs.graph import Endpoint, compare, node_of
 from fabricctl.hangs.view import show
@@ -35,21 +35,38 @@ def _look(socket: str | None, nodes: list[str], silent: dict[str, str]) -> list[
         return [report for report in pool.map(fetch, nodes) if report is not None]
 
 
-def _as_json(endpoint: Endpoint) -> dict[str, Any]:
-    answer = endpoint.report.answer
-    return {
+def _line_as_json(frame: Frame | None) -> dict[str, Any]:
+    return {name: getattr(frame, name, None) for name in ("file", "line", "function")}
+
+
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
+    return {name: getattr(finding, name) for name in ("kind", "problem", "text", "endpoints", "held_up")}
+
+
+def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
+    asdict = msgspec.structs.asdict
+    described = {
         "address": endpoint.address,
         "uid": endpoint.report.uid,
         "pid": endpoint.report.pid,
         "job": endpoint.job or None,
+        "rank": endpoint.rank,
         "state": endpoint.state,
+        **_line_as_json(endpoint.frame),
         "waits": [
-            {name: value for name, value in msgspec.structs.asdict(wait).items() if name != "order"}
+            {name: value for name, value in asdict(wait).items() if name not in ("order", "frame")}
+            | _line_as_json(wait.frame)
             for wait in endpoint.waits
         ],
-        "omitted_waits": answer.omitted if answer else 0,
-        "queued": [msgspec.structs.asdict(queued) for queued in endpoint.queued],
+        "omitted_waits": endpoint.said.omitted,
+        "queued": [asdict(queued) for queued in endpoint.queued],
     }
+    if stacks:
+        described["stacks"] = [
+            asdict(stack) | {"frames": list(map(_line_as_json, stack.frames))}
+            for stack in endpoint.said.stacks
+        ]
+    return described
 
 
 @click.command()
@@ -62,9 +79,12 @@ def _as_json(endpoint: Endpoint) -> dict[str, Any]:
     show_default=True,
     help="Seconds between the two looks. A shorter wait is not reported.",
 )
+@click.option("--stacks", is_flag=True, help="Also show the Python stacks, with like ranks merged.")
 @socket_option
 @json_option
-def command(job: str | None, local: bool, interval: float, socket: str | None, as_json: bool) -> None:
+def command(
+    job: str | None, local: bool, interval: float, socket: str | None, as_json: bool, stacks: bool = False
+) -> None:
     """Say what your endpoints wait for, across nodes, and why.
 
     Exits with 1 for a deadlock, a likely mismatch or a dead link that holds a job up.
@@ -78,7 +98,10 @@ def command(job: str | None, local: bool, interval: float, socket: str | None, a
         second = _look(socket, [report.node for report in first], silent)
     graphs = compare(first, second, silent, interval).values()
 
-    members = {each.address for graph in graphs for each in graph.endpoints.values() if each.job == job}
+    ranks = [each for graph in graphs for each in graph.endpoints.values() if each.job == job]
+    # A stopped rank of torch cannot say which job it is in, but those that wait for it can.
+    awaited = {wait.peer for each in ranks for wait in each.waits if wait.context}
+    members = {each.address for each in ranks} | awaited
 
     def wanted(address: str) -> bool:
         in_job = job is None or address in members or address.partition("/")[2].rpartition(".")[0] == job
@@ -92,18 +115,23 @@ def command(job: str | None, local: bool, interval: float, socket: str | None, a
             {endpoint.job for graph in graphs for endpoint in graph.endpoints.values() if endpoint.job}
         )
         raise Failure(f'no rank of a job "{job}" is open. Running: {", ".join(jobs) or "none"}')
-    findings = [found for graph in graphs for found in examine(graph) if any(map(wanted, found.endpoints))]
+    findings = [
+        found
+        for graph in graphs
+        for found in examine(graph)
+        if any(map(wanted, found.endpoints + found.held_up))
+    ]
     findings.sort(key=lambda finding: not finding.problem)
     if as_json:
         print_json(
             {
                 "schema": 1,
-                "findings": [asdict(finding) for finding in findings],
-                "endpoints": [_as_json(endpoint) for endpoint in endpoints],
+                "findings": [_finding_as_json(finding) for finding in findings],
+                "endpoints": [_as_json(endpoint, stacks) for endpoint in endpoints],
                 "silent_nodes": silent,
             }
         )
     else:
-        show(findings, endpoints, silent, len(second))
+        show(findings, endpoints, silent, len(second), stacks)
     if any(finding.problem for finding in findings):
         raise SystemExit(PROBLEM)

@@ -2,29 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Final
 
+from fabric_core.reasons import cause_of
 from fabric_core.waits import Queued, Wait
-from fabricctl.hangs.graph import Endpoint, WaitGraph, node_of
-from fabricctl.hangs.phrases import addresses, context_of, duration, operation
+from fabricctl.hangs.causes import Certainty, Finding, root_causes
+from fabricctl.hangs.graph import Endpoint, WaitGraph, behind, node_of
+from fabricctl.hangs.phrases import at, collective_of, duration, have, is_programs_own
 
 LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer taken for load imbalance
 STEPS_SHOWN: Final = 4
 
 
-@dataclass
-class Finding:
-    kind: str
-    problem: bool  # false for what a healthy job may show too
-    text: str
-    endpoints: list[str]
-
-
 def examine(graph: WaitGraph) -> list[Finding]:
     finders = (_dead_links, _mismatches, _backlogs, _collectives, _cycles, _absences, _stopped)
-    return [finding for finder in finders for finding in finder(graph)]
+    return root_causes(graph, [finding for finder in finders for finding in finder(graph)])
 
 
 def _blocked(graph: WaitGraph) -> Iterator[tuple[Endpoint, Wait]]:
@@ -33,7 +26,7 @@ def _blocked(graph: WaitGraph) -> Iterator[tuple[Endpoint, Wait]]:
 
 def _hopeless(graph: WaitGraph, wait: Wait, peer: Endpoint | None) -> bool:
     """Whether the peer shows no sign of ever ending the wait."""
-    return peer is None or wait.age > LONG or not _waits_for_activity(graph, peer)
+    return peer is None or wait.age > LONG or peer.address not in graph.hopeful
 
 
 def _dead_links(graph: WaitGraph) -> Iterator[Finding]:
@@ -44,14 +37,24 @@ def _dead_links(graph: WaitGraph) -> Iterator[Finding]:
             waiting.setdefault((endpoint.node, other), []).append(endpoint.address)
     for (node, other), waiters in waiting.items():
         report = graph.nodes[node]
-        links = "; ".join(report.dead_links.get(other, []))
+        links = _reasons(report.dead_links.get(other, []))
         if other in report.cut_off or other in graph.silent:
             cause = links or graph.silent.get(other, "no link is up")
-            text = f'node "{node}" cannot reach node "{other}" ({cause}). Waiting on it: {addresses(waiters)}'
-            yield Finding("dead link", True, text, waiters)
+            who = graph.names.full(waiters)
+            text = f'node "{node}" cannot reach node "{other}" ({cause}). Waiting on it: {who}'
+            alike = [frozenset((node, other))]  # each end may tell of it
+            yield Finding("dead link", True, text, waiters, waiters, Certainty.SEEN, alike)
         elif links:
             text = f'a link from "{node}" to "{other}" is down ({links}), and the others carry its traffic'
-            yield Finding("dead link", False, text, waiters)
+            yield Finding("dead link", False, text, waiters, waiters, Certainty.SEEN)
+
+
+def _reasons(dead_links: list[str]) -> str:
+    """`r0, r1: connection refused`, of lines that each start with their rail."""
+    rails: dict[str, dict[str, None]] = {}
+    for rail, _, reason in (link.partition(": ") for link in dead_links):
+        rails.setdefault(cause_of(reason), {})[rail] = None
+    return "; ".join(f"{', '.join(names)}: {cause}" for cause, names in rails.items())
 
 
 def _difference(wait: Wait, queued: Queued) -> str:
@@ -59,7 +62,7 @@ def _difference(wait: Wait, queued: Queued) -> str:
     differing = {
         "tag": wait.tag not in (None, queued.tag),
         "source": wait.peer not in (None, queued.source),
-        "context": wait.context != queued.context,
+        "communicator": wait.context != queued.context,
     }
     fields = [name for name, differs in differing.items() if differs]
     return fields[0] if len(fields) == 1 else ""
@@ -67,36 +70,52 @@ def _difference(wait: Wait, queued: Queued) -> str:
 
 def _mismatches(graph: WaitGraph) -> Iterator[Finding]:
     # What a collective has sent ahead is no candidate for a program's own receive.
-    collective = {wait.context for each in graph.endpoints.values() for wait in each.waits if wait.label}
-    for endpoint, wait in _blocked(graph):
-        if not endpoint.stuck or wait.kind not in ("receive", "probe") or wait.matched or wait.label:
-            continue
-        for queued in endpoint.queued:
-            if queued.context not in collective and (field := _difference(wait, queued)):
-                context = f", {context_of(queued)}" if field == "context" else ""
-                field = "communicator" if context and queued.communicator else field
-                text = (
-                    f"{endpoint.address} has waited {duration(wait.age)} to {operation([wait])}, beside a "
-                    f"message from {queued.source} with tag {queued.tag}{context}: only the {field} differs"
-                )
-                awaited = graph.endpoints.get(wait.peer or queued.source)
-                # Messages often overtake the one that is wanted first, while its own sender is held up.
-                problem = _hopeless(graph, wait, awaited)
-                yield Finding("mismatch", problem, text, [endpoint.address, queued.source])
-                break
+    internal = {w.context for each in graph.endpoints.values() for w in each.waits if not is_programs_own(w)}
+    offered = {(each.address, w.peer, w.tag, w.context) for each, w in _blocked(graph) if w.kind == "send"}
+    for endpoint in (each for each in graph.endpoints.values() if each.stuck):
+        candidates = [q for q in endpoint.queued if not q.collective and q.context not in internal]
+        # `Waitall` may be blocked on a send, and never get to the receive that is wrong.
+        blocking = [q for q in candidates if (q.source, endpoint.address, q.tag, q.context) in offered]
+        for wait in filter(_wants_a_message, endpoint.waits):
+            near = [
+                (field, queued)
+                for queued in (candidates if wait.blocked else blocking)
+                if (field := _difference(wait, queued)) and (wait.blocked or field != "source")
+            ]
+            if near:  # a message of the awaited sender says more than another's
+                yield _mismatch(graph, endpoint, wait, *min(near, key=lambda pair: pair[0] == "source"))
 
 
-def _waits_for_activity(graph: WaitGraph, endpoint: Endpoint) -> bool:
-    """Whether a chain of waits leads from `endpoint` to an endpoint that is at work."""
-    seen, edge = {endpoint}, [endpoint]
-    while edge:
-        current = edge.pop()
-        if current.active:
-            return True
-        peers = {peer for wait in current.blocked if (peer := graph.peer_of(wait))} - seen
-        seen |= peers
-        edge += peers
-    return False
+def _wants_a_message(wait: Wait) -> bool:
+    return wait.kind in ("receive", "probe") and not wait.matched and is_programs_own(wait)
+
+
+def _mismatch(graph: WaitGraph, endpoint: Endpoint, wait: Wait, field: str, queued: Queued) -> Finding:
+    names, job = graph.names, endpoint.job
+    awaited = graph.endpoints.get(wait.peer or queued.source)
+    within = f" on {queued.communicator}" if queued.communicator else " outside any communicator"
+    text = (
+        f"{endpoint.name} has waited {duration(wait.age)}{at(wait.frame)} to {names.operation([wait], job)}, "
+        f"beside a message from {names.brief([queued.source], job)} with tag {queued.tag}"
+        f"{within * (field == 'communicator')}: only the {field} differs"
+    )
+    if awaited is not None and awaited is not endpoint:
+        text += f". Meanwhile {names.brief([awaited.address], job)} {awaited.doing}"
+    # Messages often overtake the one that is wanted first, while its own sender is held up by a third party.
+    if field == "source":
+        certainty = Certainty.GUESSED
+    elif awaited is None or awaited.report.answer is None:
+        certainty = Certainty.LIKELY
+    elif all(collective_of(its) or its.peer == endpoint.address for its in awaited.blocked):
+        certainty = Certainty.SEEN
+    else:
+        certainty = Certainty.LIKELY
+    alike: list[object] = [(job, field, wait.tag, queued.tag, wait.context, queued.context)]
+    alike += [(job, field, wait.frame)] * bool(wait.frame)
+    involved = [endpoint.address, queued.source]
+    return Finding(
+        "mismatch", _hopeless(graph, wait, awaited), text, involved, involved[:1], certainty, alike
+    )
 
 
 def _backlogs(graph: WaitGraph) -> Iterator[Finding]:
@@ -108,38 +127,49 @@ def _backlogs(graph: WaitGraph) -> Iterator[Finding]:
         receiver = max(held, key=held.__getitem__)
         if held[receiver] > 1:
             text = (
-                f"{endpoint.address} has waited {duration(wait.age)} to {operation([wait])}, because "
-                f"{receiver.address} has a backlog of {held[receiver]} unreceived messages from it, "
-                f"and {receiver.state}"
+                f"{endpoint.name} has waited {duration(wait.age)}{at(wait.frame)} to "
+                f"{graph.names.operation([wait], endpoint.job)}, because "
+                f"{graph.names.brief([receiver.address], endpoint.job)} has a backlog of {held[receiver]} "
+                f"unreceived messages from it, and {receiver.doing}"
             )
-            yield Finding("backlog", not receiver.progressing, text, [endpoint.address, receiver.address])
+            involved = [endpoint.address, receiver.address]
+            yield Finding(
+                "backlog",
+                not receiver.progressing,
+                text,
+                involved,
+                involved[1:],
+                Certainty.COUNTED,
+                [receiver],
+            )
 
 
 def _collectives(graph: WaitGraph) -> Iterator[Finding]:
-    inside: dict[tuple[str, str], set[str]] = {}
-    missing: dict[tuple[str, str], dict[Endpoint, Wait]] = {}
+    inside: dict[tuple[str, int, str], set[str]] = {}
+    missing: dict[tuple[str, int, str], dict[Endpoint, Wait]] = {}
     for endpoint, wait in _blocked(graph):
-        if not wait.label:
+        if not collective_of(wait):
             continue
-        inside.setdefault((endpoint.job, wait.label), set()).add(endpoint.address)
+        key = endpoint.job, wait.context, collective_of(wait)
+        inside.setdefault(key, set()).add(endpoint.address)
         peer = graph.peer_of(wait)
-        if peer is not None and not any(_same_collective(wait, other) for other in peer.waits):
-            missing.setdefault((endpoint.job, wait.label), {})[peer] = wait
-    for key, absentees in missing.items():
+        if peer is not None and not any((its.context, collective_of(its)) == key[1:] for its in peer.waits):
+            missing.setdefault(key, {})[peer] = wait
+    # A rank that waits elsewhere may only be held up. If all do, the larger party is taken to be right.
+    for key in sorted(missing, key=lambda key: (any(each.stuck for each in missing[key]), -len(inside[key]))):
+        absentees = missing[key]
         first, wait = next(iter(absentees.items()))
-        doing = f"waits in {operation(first.blocked[:1])}" if first.stuck else first.state
         names = [endpoint.address for endpoint in absentees]
         text = (
-            f"{addresses(names)} {'has' if len(names) == 1 else 'have'} not entered {key[1]}, where "
-            f"{addresses(inside[key])} waited for {duration(wait.age)} so far. {first.address} {doing}"
+            f"{graph.names.full(names)} {have(names)} not entered {wait.label}, where "
+            f"{graph.names.brief(inside[key], key[0])} {have(inside[key])} waited "
+            f"{duration(wait.age)}{at(wait.frame)}. "
+            f"Meanwhile {graph.names.brief([first.address], key[0])} {first.doing}"
         )
+        if any(its.label and (its.context, its.tag) == (wait.context, wait.tag) for its in first.blocked):
+            text += ". All ranks must call the same collectives in the same order"
         problem = any(_hopeless(graph, its_wait, absentee) for absentee, its_wait in absentees.items())
-        yield Finding("collective", problem, text, names)
-
-
-def _same_collective(one: Wait, other: Wait) -> bool:
-    """By its operation and number: each rank may have its own name for the communicator."""
-    return one.context == other.context and one.label.partition(" on ")[0] == other.label.partition(" on ")[0]
+        yield Finding("collective", problem, text, names, names, Certainty.ABSENT)
 
 
 def _deadlocked(graph: WaitGraph) -> dict[Endpoint, list[Wait]]:
@@ -150,16 +180,19 @@ def _deadlocked(graph: WaitGraph) -> dict[Endpoint, list[Wait]]:
         if endpoint.stuck and not any(wait.matched or wait.absent for wait in endpoint.blocked)
     }
     while True:
-        ranks = Counter(endpoint.job for endpoint in doomed)
+        places = {(each.job, each.rank) for each in doomed if each.said.job_size}
+        ranks = Counter(job for job, _ in places)
         freed = [
-            each
+            each.address
             for each, waits in doomed.items()
-            if not all(_held_by(graph, doomed, wait, each.job_size == ranks[each.job]) for wait in waits)
+            if not all(
+                _held_by(graph, doomed, wait, 0 < each.said.job_size == ranks[each.job]) for wait in waits
+            )
         ]
         if not freed:
             return doomed
-        for endpoint in freed:
-            del doomed[endpoint]
+        for address in behind(freed, graph.waiters):
+            doomed.pop(graph.endpoints[address], None)
 
 
 def _held_by(graph: WaitGraph, doomed: dict[Endpoint, list[Wait]], wait: Wait, whole_job: bool) -> bool:
@@ -183,17 +216,38 @@ def _cycles(graph: WaitGraph) -> Iterator[Finding]:
             path[endpoint] = next((wait for wait in waits if wait.peer), waits[0])
             endpoint = graph.peer_of(path[endpoint])
         if endpoint in path:
-            cycle = list(path)[list(path).index(endpoint) :]
-            steps = [
-                f"{member.address} waits in {operation([path[member]])}" for member in cycle[:STEPS_SHOWN]
-            ]
-            rest = f"; and so on through {addresses(m.address for m in cycle)}" if cycle[STEPS_SHOWN:] else ""
-            text = f"a cycle of {len(cycle)}: {'; '.join(steps)}{rest}"
-            yield Finding("deadlock", True, text, [member.address for member in cycle])
-    wildcards = {each.job for each, waits in doomed.items() for w in waits if w.peer is None and w.context}
-    for job in wildcards:
+            members = list(path)[list(path).index(endpoint) :]
+            yield _cycle(graph, {member: path[member] for member in members})
+    wildcards = {
+        each.job: each for each, waits in doomed.items() for w in waits if w.peer is None and w.context
+    }
+    for job, one in wildcards.items():
         names = [endpoint.address for endpoint in doomed if endpoint.job == job]
-        yield Finding("deadlock", True, f"every rank waits, so none will send: {addresses(names)}", names)
+        text = (
+            f"every rank waits, so none will send: {graph.names.full(names)}. "
+            f"For one, {graph.names.brief([one.address], job)} {one.doing}"
+        )
+        yield Finding("deadlock", True, text, names, names, Certainty.IMPLIED)
+
+
+def _cycle(graph: WaitGraph, cycle: dict[Endpoint, Wait]) -> Finding:
+    first, *others = cycle
+    names = [member.address for member in cycle]
+    steps = [f"{first.name} {first.waiting(cycle[first])}"] + [
+        f"{graph.names.brief([member.address], first.job)} {member.waiting(cycle[member])}"
+        for member in others[: STEPS_SHOWN - 1]
+    ]
+    rest = f"; and so on through {graph.names.brief(names, first.job)}" if names[STEPS_SHOWN:] else ""
+    text = f"a cycle of {len(cycle)}: {'; '.join(steps)}{rest}"
+    collectives = {(wait.context, collective_of(wait)) for wait in cycle.values()}
+    in_collective = any(name for _, name in collectives)
+    if in_collective and len(collectives) == 1:
+        text += ". Do all ranks give it the same root and sizes?"
+    elif all(wait.kind == "send" for wait in cycle.values()) and not in_collective:
+        text += ". A send may wait for its receive, so post the receives first"
+    shape = frozenset((wait.kind, wait.context, wait.frame or wait.tag) for wait in cycle.values())
+    certainty = Certainty.IMPLIED if in_collective else Certainty.CYCLE
+    return Finding("deadlock", True, text, names, names, certainty, [(first.job, shape)])
 
 
 def _absences(graph: WaitGraph) -> Iterator[Finding]:
@@ -208,14 +262,16 @@ def _absences(graph: WaitGraph) -> Iterator[Finding]:
         namesakes = [a for a in graph.endpoints if a.endswith(f"/{name}")]
         meant = namesakes or get_close_matches(peer, unlike, 1, 0.85)
         hint = f". Is {meant[0]} meant?" if meant else ""
-        text = f"{peer} is not open. Waiting: {addresses(waiters)}{hint}"
-        yield Finding("not open", bool(meant), text, waiters)
+        text = f"{graph.names.full([peer])} is not open. Waiting: {graph.names.full(waiters)}{hint}"
+        yield Finding("not open", bool(meant), text, waiters, waiters, Certainty.SEEN)
 
 
 def _stopped(graph: WaitGraph) -> Iterator[Finding]:
     awaited = {graph.peer_of(wait) for _, wait in _blocked(graph)}
     for endpoint in graph.endpoints.values():
         if endpoint.report.answer is None:
-            text = f"{endpoint.address} {endpoint.state}, with {endpoint.report.posted} receives posted"
+            text = f"{endpoint.name} {endpoint.state}, with {endpoint.report.posted} receives posted"
             problem = endpoint.report.stopped and endpoint in awaited
-            yield Finding("no answer", problem, text, [endpoint.address])
+            yield Finding(
+                "no answer", problem, text, [endpoint.address], [endpoint.address], Certainty.STOPPED
+            )

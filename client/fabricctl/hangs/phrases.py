@@ -1,11 +1,12 @@
-"""Words for waits, and for many addresses at once."""
+"""The user's words for ranks, communicators, waits and lines, however many there are."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from itertools import groupby
-from typing import Final
+from pathlib import PurePath
+from typing import Final, NamedTuple
 
-from fabric_core.waits import Queued, Wait
+from fabric_core.waits import Frame, Wait
 
 SPELLED_OUT: Final = 4
 
@@ -37,9 +38,16 @@ def addresses(many: Iterable[str]) -> str:
         f"{stem}[{ranges(members.values())}]" if len(members) > 1 else next(iter(members))
         for stem, members in numbered.items()
     ]
-    nodes = sorted({address.partition("/")[0] for address in distinct})
-    where = ", ".join(nodes) if len(nodes) <= SPELLED_OUT else f"{len(nodes)} nodes"
-    return f"{_few(stems + others, '')} on {where}"
+    return f"{_few(stems + others, '')} on {_nodes(distinct)}"
+
+
+def _nodes(many: Iterable[str]) -> str:
+    nodes = sorted({address.partition("/")[0] for address in many})
+    return ", ".join(nodes) if len(nodes) <= SPELLED_OUT else f"{len(nodes)} nodes"
+
+
+def have(subjects: Sized) -> str:
+    return "has" if len(subjects) == 1 else "have"
 
 
 def duration(seconds: float) -> str:
@@ -48,21 +56,99 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def context_of(envelope: Wait | Queued) -> str:
-    return envelope.communicator or f"context {envelope.context}"
+def line(frame: Frame) -> str:
+    """`solver.py:3`, or `package/__init__.py:3`."""
+    path = PurePath(frame.file)
+    return f"{'/'.join(path.parts[-2:]) if path.name.startswith('__') else path.name}:{frame.line}"
 
 
-def operation(waits: list[Wait]) -> str:
-    """What alike waits wait for."""
-    first = waits[0]
-    peers = addresses(wait.peer for wait in waits if wait.peer) or "any source"
-    if first.label:
-        return f"{first.label}, for {peers}"
-    if first.kind == "flush":
-        return "flush"
-    if first.kind == "lost":
-        return f"the end of {peers}"
-    tags = "any tag" if first.tag is None else f"tag {ranges(wait.tag or 0 for wait in waits)}"
-    context = f", {context_of(first)}" if first.context else ""
-    detail = " (not open)" if first.absent else " (matched, in transfer)" if first.matched else ""
-    return f"{first.kind} {'to' if first.kind == 'send' else 'from'} {peers}{detail}, {tags}{context}"
+def at(frame: Frame | None) -> str:
+    return f" at {line(frame)}" if frame else ""
+
+
+def communicator_of(context: int) -> str:
+    """For a client that does not name it: one of the first release, or one that has freed it."""
+    if context >> 62:
+        return "" if context % 4 else f"communicator {context >> 2 & 0xFFFFFF:06x}"
+    if context >> 61:
+        return f"torch group {context >> 2 & 0xFFFFFF:06x}" if context % 4 == 3 else ""
+    return {8: "MPI_COMM_WORLD", 12: "MPI_COMM_SELF", 66: "Dask", 67: "Dask"}.get(context, "")
+
+
+def collective_of(wait: Wait) -> str:
+    """`Allreduce #4`, or "" if it is part of none. Each rank may have its own name for the communicator."""
+    match = re.match(r"(.+? #\d+|a collective) on ", wait.label)
+    return match[1] if match else ""
+
+
+def is_programs_own(wait: Wait) -> bool:
+    """Whether the program chose its peer and tag."""
+    return not wait.label or (bool(wait.communicator) and not collective_of(wait))
+
+
+class Place(NamedTuple):
+    job: str
+    rank: int
+
+
+class Names:
+    """Calls the endpoints of a job by their ranks, and others by their addresses."""
+
+    def __init__(self) -> None:
+        self.jobs: set[str] = set()
+        self.places: dict[str, Place] = {}
+
+    def learn(self, address: str, job: str, size: int, rank: int | None) -> None:
+        self.jobs.add(job)
+        if rank is None and size and (number := address.rpartition(".")[2]).isdecimal():
+            rank = int(number)
+        if rank is not None:
+            self.places[address] = Place(job, rank)
+
+    def place(self, address: str) -> Place | None:
+        """Also of a rank that is stopped, not open yet, or out of reach."""
+        job, _, number = address.partition("/")[2].rpartition(".")
+        implied = Place(job, int(number)) if job in self.jobs and number.isdecimal() else None
+        return self.places.get(address, implied)
+
+    def _ranks(self, many: set[str]) -> tuple[str, str]:
+        """Their job and `ranks 0-3`, or else nothing."""
+        places = [place for address in many if (place := self.place(address))]
+        if len(places) < len(many) or len({place.job for place in places}) != 1:
+            return "", ""
+        numbers = {place.rank for place in places}
+        return places[0].job, f"rank{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+
+    def full(self, many: Iterable[str]) -> str:
+        """`rank 3 (b/job.3)`, or `ranks 0-3 (job on a, b)`."""
+        distinct = set(many)
+        job, ranks = self._ranks(distinct)
+        if not ranks:
+            return addresses(distinct)
+        return f"{ranks} ({min(distinct) if len(distinct) == 1 else f'{job} on {_nodes(distinct)}'})"
+
+    def brief(self, many: Iterable[str], job: str) -> str:
+        """`rank 3`, where it is known that `job` is spoken of."""
+        distinct = set(many)
+        theirs, ranks = self._ranks(distinct)
+        return ranks if ranks and theirs == job else self.full(distinct)
+
+    def operation(self, waits: list[Wait], job: str, waiters: Iterable[str] = ()) -> str:
+        """What alike waits of one job wait for. In a collective, `waiters` also wait for each other."""
+        first = waits[0]
+        awaited = {wait.peer for wait in waits if wait.peer}
+        if not is_programs_own(first):
+            others = self.brief(awaited.difference(waiters) or awaited, job)
+            return first.label if others in first.label else f"{first.label}, for {others}"
+        peers = self.brief(awaited, job) or "any source"
+        if first.kind == "flush":
+            return "flush"
+        if first.kind == "lost":
+            return f"the end of {peers}"
+        tags = "any tag" if first.tag is None else f"tag {ranges(wait.tag or 0 for wait in waits)}"
+        within = f", {first.communicator}" if first.communicator else ""
+        place = self.place(first.peer or "")
+        if place and len(awaited) == 1 and first.peer_rank not in (None, place.rank):
+            within += f" (its rank {first.peer_rank})"
+        detail = " (not open)" if first.absent else " (matched, in transfer)" if first.matched else ""
+        return f"{first.kind} {'to' if first.kind == 'send' else 'from'} {peers}{detail}, {tags}{within}"

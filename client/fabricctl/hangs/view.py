@@ -1,22 +1,50 @@
 """Findings and waits on one screen, however many ranks there are."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Final
 
+from rich.console import Console
 from rich.text import Text
 
-from fabric_core.waits import Wait
+from fabric_core.waits import Frame, Stack, Wait
 from fabricctl.common import console, plain, table
-from fabricctl.hangs.findings import Finding
+from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.graph import Endpoint
-from fabricctl.hangs.phrases import addresses, duration, operation
+from fabricctl.hangs.phrases import collective_of, duration, line
 
 FINDINGS_OF_A_KIND: Final = 3
 ROWS: Final = 12
 
+Row = tuple[str, str, str, str]
 
-def show(findings: list[Finding], endpoints: list[Endpoint], silent: dict[str, str], nodes: int) -> None:
+
+def show(
+    findings: list[Finding],
+    endpoints: list[Endpoint],
+    silent: dict[str, str],
+    nodes: int,
+    stacks: bool = False,
+) -> None:
     out = console()
+    _show_findings(out, findings)
+    for node, reason in list(silent.items())[:FINDINGS_OF_A_KIND]:
+        out.print(plain(f'node "{node}" was not examined: {reason}'), style="yellow")
+    if any(endpoint.waits for endpoint in endpoints):
+        if findings or silent:
+            out.print()
+        _show_waits(out, endpoints)
+    if stacks:
+        _show_stacks(out, endpoints)
+    problems = sum(finding.problem for finding in findings)
+    verdict = f"{problems} found" if problems else "none found"
+    waiting = sum(bool(endpoint.blocked) for endpoint in endpoints)
+    out.print(
+        f"Endpoints: {len(endpoints)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}."
+    )
+
+
+def _show_findings(out: Console, findings: list[Finding]) -> None:
     shown: Counter[str] = Counter()
     for finding in findings:
         shown[finding.kind] += 1
@@ -26,41 +54,100 @@ def show(findings: list[Finding], endpoints: list[Endpoint], silent: dict[str, s
     for kind, count in shown.items():
         if count > FINDINGS_OF_A_KIND:
             out.print(f"{kind}: {count - FINDINGS_OF_A_KIND} more; --json has them all", style="dim")
-    for node, reason in list(silent.items())[:FINDINGS_OF_A_KIND]:
-        out.print(plain(f'node "{node}" was not examined: {reason}'), style="yellow")
-    groups = _groups(endpoints)
-    if groups:
-        rows = table("ENDPOINTS", "WAITING IN", ">FOR")
-        for members in groups[:ROWS]:
-            waits = [wait for _, wait in members]
-            count = sum(wait.count for wait in waits)
-            notes = ([f"{count} operations"] if count > 1 else []) + ["not waited for"] * (
-                not waits[0].blocked
-            )
-            what = operation(waits) + (f" ({', '.join(notes)})" if notes else "")
-            age = duration(max(wait.age for wait in waits))
-            rows.add_row(plain(addresses(address for address, _ in members)), plain(what), age)
-        out.print(*[""] * bool(findings or silent), rows)
-        if groups[ROWS:]:
-            out.print(f"{len(groups) - ROWS} more kinds of wait; --json has them all", style="dim")
-    problems = sum(finding.problem for finding in findings)
-    verdict = f"{problems} found" if problems else "none found"
-    waiting = sum(bool(endpoint.blocked) for endpoint in endpoints)
-    out.print(
-        f"Endpoints: {len(endpoints)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}."
-    )
 
 
-def _groups(endpoints: list[Endpoint]) -> list[list[tuple[str, Wait]]]:
+def _show_waits(out: Console, endpoints: list[Endpoint]) -> None:
+    every = [*_bystanders(endpoints)][: ROWS // 3] + [_row(members) for members in _groups(endpoints)]
+    columns = [0, 1, 2, 3] if any(row[2] for row in every) else [0, 1, 3]
+    rows = table(*(("WHO", "WAITING IN", "AT", ">FOR")[column] for column in columns))
+    for row in every[:ROWS]:
+        rows.add_row(*(plain(row[column]) for column in columns))
+    out.print(rows)
+    if every[ROWS:]:
+        out.print(f"{len(every) - ROWS} more kinds of wait; --json has them all", style="dim")
+    origins = {name: frame for each in endpoints for name, frame in each.said.origins.items()}
+    for name, frame in list(origins.items())[:FINDINGS_OF_A_KIND]:
+        out.print(plain(f"{name} was made at {line(frame)}"), style="dim")
+
+
+def _who(endpoints: list[Endpoint]) -> str:
+    return endpoints[0].names.full(endpoint.address for endpoint in endpoints)
+
+
+def _lines(frames: Iterable[Frame | None]) -> str:
+    """The commonest."""
+    counts = Counter(line(frame) for frame in frames if frame)
+    more = f" and {len(counts) - 1} more" if len(counts) > 1 else ""
+    return counts.most_common(1)[0][0] + more if counts else ""
+
+
+def _bystanders(endpoints: list[Endpoint]) -> Iterator[Row]:
+    """Those that do not wait, while others wait for them or their job."""
+    awaited = {wait.peer for endpoint in endpoints for wait in endpoint.blocked}
+    jobs = {endpoint.job for endpoint in endpoints if endpoint.blocked and endpoint.job}
+    waiting = {
+        (endpoint.node, endpoint.report.pid, endpoint.rank) for endpoint in endpoints if endpoint.blocked
+    }
+    groups: dict[object, list[Endpoint]] = {}
+    for each in endpoints:
+        concerned = each.job in jobs and (each.node, each.report.pid, each.rank) not in waiting
+        if not each.blocked and (each.address in awaited or (concerned and each.rank is not None)):
+            place = None if each.active else each.frame  # one at work is at another line each time
+            groups.setdefault((each.report.uid, each.job, each.state, place), []).append(each)
+    for members in sorted(groups.values(), key=len):
+        state = members[0].state.removeprefix("is ")
+        yield _who(members), f"nothing: {state}", _lines(each.frame for each in members), ""
+
+
+def _groups(endpoints: list[Endpoint]) -> list[list[tuple[Endpoint, Wait]]]:
     """Equal waits share a row. Where that would fill the screen, waits of the same form do."""
-    groups: dict[object, list[tuple[str, Wait]]] = {}
+    groups: dict[object, list[tuple[Endpoint, Wait]]] = {}
     crowded = sum(len(endpoint.waits) for endpoint in endpoints) > ROWS
     for endpoint in endpoints:
         for wait in endpoint.waits:
-            form = wait.kind, wait.label, wait.context, wait.blocked, wait.absent, wait.matched
-            detail = (wait.peer is None, wait.tag is None) if crowded or wait.label else (wait.peer, wait.tag)
-            groups.setdefault((endpoint.report.uid, endpoint.job, form, detail), []).append(
-                (endpoint.address, wait)
+            form = wait.kind, wait.label, wait.context, wait.blocked, wait.absent, wait.matched, wait.frame
+            detail = (wait.peer is None, wait.tag is None) if crowded else (wait.peer, wait.tag)
+            key = (
+                (wait.label, wait.context, wait.blocked, wait.frame)
+                if collective_of(wait)
+                else (form, detail)
             )
+            groups.setdefault((endpoint.report.uid, endpoint.job, key), []).append((endpoint, wait))
     # The odd one out is the likeliest culprit, so small groups come first.
     return sorted(groups.values(), key=lambda members: (not members[0][1].blocked, len(members)))
+
+
+def _row(members: list[tuple[Endpoint, Wait]]) -> Row:
+    endpoints, waits = [endpoint for endpoint, _ in members], [wait for _, wait in members]
+    what = endpoints[0].names.operation(waits, endpoints[0].job, (each.address for each in endpoints))
+    count = sum(wait.count for wait in waits)
+    notes = [f"{count} operations"] * (count > len(set(endpoints)) and not collective_of(waits[0]))
+    notes += ["not waited for"] * (not waits[0].blocked)
+    what += f" ({', '.join(notes)})" if notes else ""
+    return _who(endpoints), what, _lines([waits[0].frame]), duration(max(wait.age for wait in waits))
+
+
+def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
+    groups: dict[object, list[tuple[Endpoint, Stack]]] = {}
+    processes: dict[object, Endpoint] = {}
+    # Each endpoint of a process tells the same story, and one that is a rank has the best name for it.
+    for endpoint in sorted(endpoints, key=lambda each: (each.rank is None, not each.blocked)):
+        processes.setdefault((endpoint.node, endpoint.report.pid or endpoint.address), endpoint)
+    for endpoint in processes.values():
+        for stack in endpoint.said.stacks:
+            key = endpoint.report.uid, endpoint.job, tuple((frame.file, frame.line) for frame in stack.frames)
+            groups.setdefault(key, []).append((endpoint, stack))
+    for members in sorted(groups.values(), key=len):
+        stack = members[0][1]
+        others = max(each.count for _, each in members) - 1
+        heading = f"{_who([endpoint for endpoint, _ in members])}, {stack.name}"
+        out.print()
+        out.print(plain(heading + f" and {others} like it" * bool(others)), style="bold")
+        for frame in stack.frames:
+            out.print(plain(f"  {frame.file}:{frame.line} in {frame.function}"), soft_wrap=True)
+            if frame.source:
+                out.print(plain(f"    {frame.source}"), style="cyan", soft_wrap=True)
+    if mute := [endpoint for endpoint in processes.values() if not endpoint.said.stacks]:
+        out.print()
+        out.print(plain(f"No Python stack from {_who(mute)}."), style="dim")
+    out.print()

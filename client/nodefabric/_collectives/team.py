@@ -12,6 +12,7 @@ from nodefabric._collectives.schedule import Post, Schedule, Ticket
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._core import CUSTOM, Contact, Core, Request
 from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
+from nodefabric._teams import register
 
 
 class Team:
@@ -20,6 +21,8 @@ class Team:
     In a guarded team, sizes must agree exactly, and a rank whose collective fails tells the others, who
     might else wait for it for ever. MPI does without, as a failed rank ends its whole job.
     """
+
+    __weakref__: object
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class Team:
         self.name = name
         self.guarded = guarded
         self.sequence = 0
+        register(self, rank)
 
     def begin(self, name: str) -> Run:
         """Take the next number. It tags the collective's messages, so that several can run at once."""

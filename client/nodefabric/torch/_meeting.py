@@ -16,6 +16,7 @@ from torch.distributed import DistBackendError, Store
 from nodefabric._core import ANY, Core, Request
 
 KEY: Final = "nodefabric"
+LABEL: Final = "the forming of a torch group"
 FIRST_LOOK: Final = 0.01  # seconds between looks at the store, doubling
 LAST_LOOK: Final = 1.0
 MOST_NAMED: Final = 8
@@ -48,7 +49,7 @@ def _hear_from_all(core: Core, context: int, size: int, timeout: float) -> list[
     heard: dict[int, str] = {}
     while len(heard) < size - 1:
         report = core.receive(None, ANY, context)
-        report.label = "the ranks of a new torch group"
+        report.label = LABEL
         if not core.wait(report, max(deadline - monotonic(), 0.0)) and core.cancel(report):
             missing = [str(rank) for rank in range(1, size) if rank not in heard]
             named = ", ".join(missing[:MOST_NAMED]) + ", ..." * (len(missing) > MOST_NAMED)
@@ -75,6 +76,7 @@ def _report(core: Core, store: Store, rank: int, timeout: float) -> Roster:
                 notice, pause = latest, FIRST_LOOK
                 root, context = core.contact(notice.split()[0].decode()), int(notice.split()[1])
                 pending = [core.send(root, b"", rank, context), core.receive(root, 0, context)]
+                pending[-1].label = LABEL
             if not pending:
                 sleep(pause)
             elif core.wait(answer := pending[-1], pause):

@@ -1,0 +1,200 @@
+"""Where a program's threads and asyncio tasks are. Nothing is recorded as it runs: all is read when asked.
+
+Sequences of frames go from the innermost outwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+
+from fabric_core.waits import MAX_STACKS, MAX_TEXT, Frame, Stack
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future, Task
+
+HIDDEN: Final = {
+    "nodefabric",
+    "fabric_core",
+    "importlib",
+    "runpy",
+}  # packages whose frames tell a user nothing
+NOT_THE_PROGRAM: Final = HIDDEN | {"mpi4py", "torch", "uvloop"}
+STANDARD_LIBRARY: Final = (os.path.dirname(threading.__file__), "<frozen ")
+INSTALLED: Final = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$")
+MAX_DEPTH: Final = 64
+MAX_TASKS: Final = 1000
+
+
+def clipped(text: str, keep_end: bool = False) -> str:
+    """Short enough for a report, and valid UTF-8, which a file's name need not be."""
+    data = text.encode(errors="backslashreplace")
+    return (data[-MAX_TEXT:] if keep_end else data[:MAX_TEXT]).decode(errors="ignore")
+
+
+def _package(frame: FrameType) -> str:
+    module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__")
+    return str(module).partition(".")[0]
+
+
+def _described(frame: FrameType, source: str = "") -> Frame:
+    code = frame.f_code
+    return Frame(clipped(code.co_filename, True), frame.f_lineno or 0, clipped(code.co_name), clipped(source))
+
+
+def _is_own(frame: FrameType) -> bool:
+    if (package := _package(frame)) in sys.stdlib_module_names:  # a solver may well be called `wave`
+        return not frame.f_code.co_filename.startswith(STANDARD_LIBRARY)
+    return package not in NOT_THE_PROGRAM
+
+
+def _own(frames: Iterable[FrameType]) -> FrameType | None:
+    """A line of an installed package only if the whole program is installed."""
+    own = list(filter(_is_own, frames))
+    return next(
+        (frame for frame in own if not INSTALLED.search(frame.f_code.co_filename)), own[0] if own else None
+    )
+
+
+def own_frame(frames: Iterable[FrameType]) -> Frame | None:
+    """The innermost line that is the program's, and not the fabric's, Python's, mpi4py's or torch's."""
+    own = _own(frames)
+    return own and _described(own)
+
+
+def thread_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _task_frames(task: Task[Any]) -> list[FrameType]:
+    frames: list[FrameType] = []
+    awaited: object = task.get_coro()
+    while awaited is not None:
+        if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
+            awaited = gc.get_referents(awaited)[0]  # they have no attribute for what they drive
+        frame, awaited = next(
+            (
+                (getattr(awaited, own), getattr(awaited, inner, None))
+                for own, inner in (
+                    ("cr_frame", "cr_await"),
+                    ("gi_frame", "gi_yieldfrom"),
+                    ("ag_frame", "ag_await"),
+                )
+                if hasattr(awaited, own)
+            ),
+            (None, None),
+        )
+        if isinstance(frame, FrameType) and frame.f_globals:
+            frames.append(frame)
+    return frames[::-1]
+
+
+def _bound_to(callback: object) -> Iterator[object]:
+    """What a method, a closure or a `partial` holds."""
+    yield getattr(callback, "__self__", None)
+    for cell in getattr(callback, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+    for argument in callback.args if isinstance(callback, partial) else ():
+        yield argument
+        yield from _bound_to(argument) if callable(argument) else ()
+
+
+def _woken_by(future: Future[Any]) -> Iterator[Future[Any]]:
+    """The task that awaits it, or the future of the `gather`, `wait`, `wait_for` or `TaskGroup` that does."""
+    from asyncio import Future, Queue, TaskGroup
+
+    for callback, _ in future._callbacks or ():
+        for each in _bound_to(callback):
+            if isinstance(each, TaskGroup):
+                each = getattr(each, "_parent_task", None)
+            elif isinstance(each, Queue):  # of `as_completed`
+                each = next(iter(list(getattr(each, "_getters", ()))), None)
+            if isinstance(each, Future):
+                yield each
+
+
+class Snapshot:
+    """The threads of this process, and the tasks of one loop."""
+
+    def __init__(self, loop: AbstractEventLoop | None) -> None:
+        # Our own frames would make a cycle, which would keep the others, and all their variables, alive.
+        self._threads = {
+            ident: list(thread_frames(frame))
+            for ident, frame in sys._current_frames().items()
+            if ident != threading.get_ident()
+        }
+        self._main = threading.main_thread().ident or 0
+        self._tasks: list[Task[Any]] = []
+        if loop is not None:
+            from asyncio import all_tasks
+
+            self._tasks = sorted(all_tasks(loop), key=lambda task: (len(task.get_name()), task.get_name()))
+
+    def program(self) -> Frame | None:
+        """Where the main thread is. If it only runs the loop, where the oldest task is."""
+        frames = self._threads.get(self._main, [])
+        own = _own(frames)
+        if own is not None and "asyncio" in map(_package, frames[: frames.index(own)]):
+            own = next(filter(None, (_own(_task_frames(task)) for task in self._tasks)), own)
+        return own and _described(own)
+
+    def thread(self, ident: int) -> Frame | None:
+        """A thread with no line of the program's works for the main one, as torch's does in `backward`."""
+        return own_frame(self._threads.get(ident, ())) or self.program()
+
+    def awaiting(self, future: Future[Any]) -> Frame | None:
+        """The nearest line of the program that waits for `future`."""
+        from asyncio import Task
+
+        chain = [future]
+        for link in islice(chain, MAX_DEPTH):
+            if isinstance(link, Task) and (frame := own_frame(_task_frames(link))):
+                return frame
+            chain += [woken for woken in _woken_by(link) if woken not in chain]
+        return None
+
+    def stacks(self) -> list[Stack]:
+        """Those that hold a line of the program's, the main thread's first, for as many as there is room."""
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        threads = sorted(self._threads.items(), key=lambda item: item[0] != self._main)
+        walks = [(f"thread {names.get(ident, ident)}", frames) for ident, frames in threads]
+        walks += [(f"task {task.get_name()}", _task_frames(task)) for task in self._tasks[:MAX_TASKS]]
+        stacks: dict[tuple[Frame, ...], Stack] = {}
+        room = MAX_STACKS
+        for name, frames in walks:
+            if not any(map(_is_own, frames)):
+                continue
+            shown = islice((frame for frame in frames if _package(frame) not in HIDDEN), MAX_DEPTH)
+            lines = tuple(_described(frame, _source(frame) if _is_own(frame) else "") for frame in shown)[
+                ::-1
+            ]
+            if lines in stacks:
+                stacks[lines].count += 1
+            elif (room := room - len(msgspec.msgpack.encode(stack := Stack(clipped(name), lines)))) >= 0:
+                stacks[lines] = stack
+        return list(stacks.values())
+
+
+def _source(frame: FrameType) -> str:
+    import linecache
+
+    file = frame.f_code.co_filename
+    if file not in linecache.cache and not os.path.isfile(
+        file
+    ):  # to read a pipe would take the program's input
+        return ""
+    return linecache.getline(file, frame.f_lineno or 0).strip()
