@@ -36,6 +36,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: a link of {{ $labels.instance }} on rail {{ $labels.rail }} keeps failing
+      - alert: FabricNetworkProblem
+        expr: fabricd_network_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a fault in its routes, MTUs or names"
       - alert: FabricRailLeftDrained
         expr: fabricd_rail_drained == 1
         for: 12h

@@ -156,6 +156,9 @@ def _rails(facts: Facts) -> Iterator[Finding]:
             yield Finding("problem", "rail", f"rail {name} is down: {rail['reason']}", fix)
         elif rail["drained"]:
             yield Finding("advice", "rail", f"rail {name} is drained", f"fabricctl rail resume {name}")
+    for problem in facts["status"].get("problems", ()):
+        text, _, fix = problem.partition(". ")
+        yield Finding("problem", "rail", text, fix)
     for notice in facts["status"]["notices"]:
         if not notice.startswith(("RDMA is off", "UDP sockets")):  # those have checks of their own
             text, _, fix = notice.partition(". ") if ". " in notice else notice.partition(": ")

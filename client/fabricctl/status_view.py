@@ -21,7 +21,8 @@ STYLES = {"up": "green", "idle": "dim", "down": "bold red"}
 
 
 def problems(status: Status) -> list[str]:
-    found = [f"rail {rail['name']} is down" for rail in status["rails"] if rail["state"] == "down"]
+    found: list[str] = list(status.get("problems", ()))
+    found += [f"rail {rail['name']} is down" for rail in status["rails"] if rail["state"] == "down"]
     if status.get("short_of_memory"):
         found.append("the daemon is short of memory and takes no new messages: raise its limit")
     for peer in status["peers"]:

@@ -82,7 +82,7 @@ class Daemon(Observer):
         server.command("region", clients.region)
         server.command("status", status.status)
         server.command("ping", partial(ping, self.node))
-        server.command("locate", Locator(config, notes).locate)
+        server.command("locate", Locator(config, notes, network.book).locate)
         server.command("why", why.why)
         server.command("testify", why.take_answer)
         server.command("bench", Bench(server, notes).bench)

@@ -1,5 +1,6 @@
 """What a daemon takes from its environment: its config, its name and the path of its socket."""
 
+import contextlib
 import os
 import socket
 from pathlib import Path
@@ -10,6 +11,8 @@ from fabric_core.config import Config, ConfigError, parse_config
 from fabric_core.control import SYSTEM_SOCKET, user_socket
 from fabric_core.limits import MAX_CONFIG
 from fabricd.errors import StartupError
+from fabricd.rails.base import RailDown
+from fabricd.rails.nics import list_nics
 
 SYSTEM_CONFIG: Final = Path("/etc/fabricd/fabricd.toml")
 
@@ -48,11 +51,34 @@ def _read(path: Path | None) -> str:
         return file.read(MAX_CONFIG + 1)  # the parser refuses what is over the limit
 
 
+def short_host_name() -> str:
+    return socket.gethostname().partition(".")[0]
+
+
 def _node_name(config: Config) -> str:
     try:
-        return config.node or check_name(socket.gethostname().partition(".")[0], "host name")
+        return config.node or _listed_name(config) or check_name(short_host_name(), "host name")
     except ValueError as error:
         raise StartupError(f"{error}. Set `node` in the config") from None
+
+
+def _listed_name(config: Config) -> str | None:
+    """This machine's full name, if `[peers]` goes by that: as the host name has it, or at our address."""
+    short, whole = short_host_name(), socket.gethostname().lower()
+    if short in config.peers:
+        return None
+    names = [name for name in config.peers if name.lower().startswith(f"{short.lower()}.")]
+    exact = next((name for name in names if name.lower() == whole), None)
+    return exact or next((name for name in names if config.key_file and _is_at_home(config, name)), None)
+
+
+def _is_at_home(config: Config, name: str) -> bool:
+    for host in [place.host for place in config.peers[name]] or [name]:
+        with contextlib.suppress(OSError, UnicodeError, RailDown):
+            own = {nic.address for nic in list_nics() if not nic.ip.is_loopback and not nic.inner}
+            if any(answer[4][0] in own for answer in socket.getaddrinfo(host, None)):
+                return True
+    return False
 
 
 def _default_socket(config_path: Path | None) -> str:

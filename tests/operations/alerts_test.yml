@@ -14,6 +14,7 @@ tests:
 
       - {series: 'up{job="fabricd", instance="ill"}', values: 0x1500}
       - {series: 'fabricd_info{instance="ill", version="2"}', values: 1x1500}
+      - {series: 'fabricd_network_problems{instance="ill"}', values: 1x1500}
       - {series: 'fabricd_peer_up{instance="ill", peer="b"}', values: 0x1500}
       - {series: 'fabricd_peer_listed{instance="ill", peer="b"}', values: 1x1500}
       - {series: 'fabricd_peer_up{instance="ill", peer="c"}', values: 1x1500}
@@ -33,7 +34,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 25h
-        exp_samples: [{labels: "{}", value: 11}]
+        exp_samples: [{labels: "{}", value: 12}]
       - expr: count_over_time(ALERTS{alertstate="firing", instance="well"}[25h])
         eval_time: 25h
         exp_samples: []

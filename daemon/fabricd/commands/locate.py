@@ -13,6 +13,7 @@ from fabric_core.config import Config
 from fabric_core.control import Body
 from fabricd.commands.rpc import Rpc
 from fabricd.errors import Refusal
+from fabricd.network.book import AddressBook
 from fabricd.network.lookup import look_up
 from fabricd.notes import Notes
 from fabricd.rails.base import RailDown
@@ -27,7 +28,8 @@ class _Machine(msgspec.Struct):
 
 
 class Locator:
-    def __init__(self, config: Config, notes: Notes) -> None:
+    def __init__(self, config: Config, notes: Notes, book: AddressBook) -> None:
+        self._book = book
         self._config = config
         self._node = notes.node
         self._rpc = Rpc(notes, "locate", (_Machine, bool), lambda _, machine: _is_here(machine))
@@ -43,7 +45,7 @@ class Locator:
     async def _search(self, host: str) -> str:
         node, config = self._node, self._config
         joined = [name for name, peer in node.peers.items() if peer.joined and name != node.name]
-        known = {name.lower(): name for name in (*config.peers, *joined, node.name)}
+        known = {name.lower(): name for name in (*self._book.entries, *config.peers, *joined, node.name)}
         if name := known.get(host.lower()) or known.get(_short(host).lower()):
             return name
         machine, confined = _Machine(host), config.key_file is None
@@ -54,6 +56,8 @@ class Locator:
         for name, places in config.peers.items():
             if any(place.host.lower() in (host.lower(), *machine.addresses) for place in places):
                 return name
+        if len(owners := self._book.owners(machine.addresses)) == 1:
+            return owners[0]
         # It may be an address on a management network, which only its owner knows.
         answers = await asyncio.gather(*(self._rpc.ask(name, machine, TIMEOUT) for name in joined))
         if answers.count(True) == 1:
@@ -74,7 +78,9 @@ def _is_here(machine: _Machine) -> bool:
     # Debian resolves a machine's own name to 127.0.1.1.
     if any(address in own or address.startswith("127.") for address in machine.addresses):
         return True
-    return _short(machine.host).lower() == _short(socket.gethostname()).lower()
+    asked, ours = machine.host.lower(), socket.gethostname().lower()
+    # Two full names with one first part may be two machines.
+    return asked == ours if "." in asked and "." in ours else _short(asked) == _short(ours)
 
 
 def _is_address(host: str) -> bool:

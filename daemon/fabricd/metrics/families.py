@@ -17,7 +17,8 @@ Table = dict[str, tuple[str, Callable[[Any], float]]]  # a name that ends in _to
 
 INFO: Final[Table] = {"info": ("The node and its release.", lambda _: 1)}
 NODE: Final[Table] = {
-    "restarts_total": ("Restarts in place since the process began.", itemgetter("restarts"))
+    "restarts_total": ("Restarts in place since the process began.", itemgetter("restarts")),
+    "network_problems": ("Faults in routes, MTUs or names.", lambda status: len(status["problems"])),
 }
 CLIENTS: Final[Table] = {
     "endpoints": ("Open endpoints.", lambda clients: len(clients.by_caller)),

@@ -4,17 +4,18 @@ import asyncio
 import logging
 from typing import Any, Final
 
-from fabric_core.config import DEFAULT_PORT, HostPort
 from fabric_core.limits import MAX_LINKS
 from fabric_core.reasons import condensed
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement
+from fabricd.network.book import AddressBook, Place, places_of
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
+from fabricd.network.namesakes import Claims
 from fabricd.network.pairing import pair_rails
 from fabricd.network.remote import RemoteNode
-from fabricd.network.seed import Seed
-from fabricd.rails.base import IDLE, Rail
+from fabricd.network.seed import Seeds
+from fabricd.rails.base import IDLE, Finding, Rail
 
 CROSSING_DELAY: Final = 0.25  # how long a peer that is dialling us gets to finish, before we dial too
 
@@ -24,14 +25,15 @@ log = logging.getLogger(__name__)
 class Connector:
     """Keeps a link to one peer on each pair of rails that may have one."""
 
-    def __init__(self, remote: RemoteNode, limited_log: LimitedLog) -> None:
+    def __init__(self, remote: RemoteNode, book: AddressBook, limited_log: LimitedLog) -> None:
         self.remote = remote
         self.name = remote.name
         self.release = ""
         self.links: dict[tuple[str, str, int], ManagedLink] = {}  # by our rail, its rail and the index
+        self.claims = Claims(remote)
         self._local = remote.local
-        self._warn = log.warning if remote.listed else limited_log.add  # any client can name any node
-        self._seeds: dict[tuple[HostPort, str], Seed] = {}
+        warn = log.warning if remote.listed else limited_log.add  # any client can name any node
+        self.seeds = Seeds(remote, book, warn, self._dial_failed)
         self._try_every_pair = False
         self._up = False  # as last logged
         self._loss = ""
@@ -72,9 +74,9 @@ class Connector:
         self.release = ascii(theirs.release[:40])[1:-1]
         self.remote.version = agreement.version
         self.remote.keys = theirs.keys or (agreement.key,)
-        self._link(rail, theirs.rails[0], link.index).attach(link)
-        for seed in self._seeds.values():
-            seed.reset()
+        self.claims.granted(theirs)
+        self._link(rail, self.remote.route(theirs.rails[0]), link.index).attach(link)
+        self.seeds.reset()
         if not self._up:
             self._up, self._loss = True, ""
             log.info("peer %s is up", self.name)
@@ -102,12 +104,13 @@ class Connector:
                 # Both ends dial, since a firewall may stop one. The one that would win a crossing leads.
                 pause = managed.retry.pause() * (1 if self.remote.we_are_lower else 3)
                 managed.retry.start(min(pause, managed.longest_pause()))
-            self._start_seeds(self.remote.longest_pause() / 2 if self.links else 0)
+            self.seeds.start(self.remote.longest_pause() / 2 if self.links else 0)
 
     def plan(self, delay: float) -> None:
         """Bring the links in line with both nodes' rails, and dial whatever is missing within `delay`."""
         local, remote = self._local, self.remote
-        pairs = pair_rails(local.adverts, remote.adverts, remote.we_are_lower, self._try_every_pair)
+        reachable = [remote.route(advert) for advert in remote.adverts]
+        pairs = pair_rails(local.adverts, reachable, remote.we_are_lower, self._try_every_pair)
         planned = {
             self._link(local.rails[ours.name], theirs, index)
             for ours, theirs in pairs
@@ -121,7 +124,7 @@ class Connector:
                 self.links.pop(key).retry.stop()
             if managed.link is not None:
                 managed.link.drained = managed.drained
-        self._start_seeds(CROSSING_DELAY if self.links and not remote.joined else delay)
+        self.seeds.start(CROSSING_DELAY if self.links and not remote.joined else delay)
         self._explain()
         for rail in local.rails.values():
             if rail.on_demand and not rail.failure and remote.joined:
@@ -135,26 +138,13 @@ class Connector:
         managed.rail, managed.theirs = rail, theirs
         return managed
 
-    def _start_seeds(self, delay: float) -> None:
-        config = self.remote.config
-        places = config.peers.get(self.name) or (HostPort(self.name, config.port or DEFAULT_PORT),)
-        for kind in sorted({rail.config.kind for rail in self._local.rails.values() if rail.introduces}):
-            for place in places:
-                if (place, kind) not in self._seeds:
-                    self._seeds[place, kind] = Seed(self.remote, place, kind, self._warn, self._dial_failed)
-                self._seeds[place, kind].retry.start(delay)
-
     def close_rail(self, rail: Rail) -> None:
         for managed in list(self.links.values()):
             if managed.rail is rail:
                 managed.retry.stop()
                 if managed.link is not None:
                     managed.link.fail(f"rail {rail.name} is down: {rail.failure}")
-        self.stop_asking()
-
-    def stop_asking(self) -> None:
-        for seed in self._seeds.values():
-            seed.retry.stop()
+        self.seeds.stop()
 
     # What it tells others.
 
@@ -165,7 +155,7 @@ class Connector:
             peer.failure = trouble
 
     def _trouble(self) -> str:
-        asked = [seed.reason for seed in self._seeds.values()]
+        asked = self.seeds.reasons
         if self.remote.adverts and not self.links and not all(asked):
             ours, theirs = (
                 ", ".join(f"{advert.name} ({advert.kind} {advert.address or 'down'})" for advert in adverts)
@@ -175,6 +165,24 @@ class Connector:
         dialled = [managed.obstacle() or managed.dial_failure for managed in self.links.values()]
         reasons = asked if all(asked) and (self.remote.listed or not self.links) else dialled or asked
         return "; ".join(condensed(reasons)[:3])
+
+    def sightings(self) -> tuple[Place, ...]:
+        """Where the peer has been met that it does not list itself, as behind a forwarded port."""
+        adverts, routes = self.remote.adverts, self.remote.routes
+        places = list(places_of([self.remote.route(advert) for advert in adverts if advert.name in routes]))
+        own = {advert.address for advert in adverts}
+        for managed in self.links.values():
+            if managed.live and managed.course.remote not in ("", *own):
+                places.append((managed.theirs.kind, managed.course.remote, managed.theirs.port))
+        return tuple(dict.fromkeys(places))
+
+    def findings(self) -> set[Finding]:
+        """Those about a NIC's way to the peer count only if it has no sound link there at all."""
+        links = list(self.links.values()) if self.remote.sought else []
+        sound = {each.nic for each in links if each.live and not each.course.detour}
+        found = {each.narrowness() for each in links}
+        found |= {each.misrouting() for each in links if each.nic not in sound}
+        return {finding for finding in (*found, self.claims.finding()) if finding}
 
     @property
     def forgettable(self) -> bool:

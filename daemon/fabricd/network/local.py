@@ -1,7 +1,6 @@
 """This node's rails: finds them, opens them, and follows their NICs."""
 
 import asyncio
-import errno
 import logging
 import os
 import socket
@@ -13,6 +12,7 @@ from fabric_core.limits import MAX_RAILS
 from fabric_core.release import VERSION
 from fabric_core.wire.handshake import NONCE_SIZE, Advert, Greeting
 from fabricd.errors import StartupError
+from fabricd.rails import netlink, routing
 from fabricd.rails.base import (
     INTRODUCTION,
     ConnectionManager,
@@ -26,16 +26,18 @@ from fabricd.rails.base import (
 
 CALM_INTERVAL: Final = 5.0  # between looks when all is well; the kernel announces changes to NICs at once
 RETRY_INTERVAL: Final = 1.0
-NETLINK_GROUPS: Final = 0x1 | 0x10 | 0x100  # RTMGRP_LINK, RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR
 
 log = logging.getLogger(__name__)
 
 
 class LocalRails:
-    """Keeps every rail open that can be. Calls `closing` before one closes, and `changed` afterwards."""
+    """Keeps every rail open that can be.
+
+    It calls `closing` before one closes, and `reviewed` after each look, with whether any has changed.
+    """
 
     def __init__(
-        self, manager: ConnectionManager, closing: Callable[[Rail], None], changed: Callable[[], None]
+        self, manager: ConnectionManager, closing: Callable[[Rail], None], reviewed: Callable[[bool], None]
     ) -> None:
         self.rails: dict[str, Rail] = {}
         self.adverts: tuple[Advert, ...] = ()
@@ -44,7 +46,7 @@ class LocalRails:
         self.running = False
         self._manager = manager
         self._closing = closing
-        self._changed = changed
+        self._reviewed = reviewed
         self._open: tuple[str, ...] = ()
         self._timer: asyncio.TimerHandle | None = None
         self._netlink: socket.socket | None = None
@@ -52,8 +54,8 @@ class LocalRails:
 
     def start(self, cold: bool) -> None:
         """A `cold` start has no jobs to keep, so it raises `StartupError` if a port is taken."""
-        self._netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        self._netlink.bind((0, NETLINK_GROUPS))
+        self._netlink = netlink.watch()
+        routing.forget()
         asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
         for config in self._manager.config.rails:
             self._add(config)
@@ -93,13 +95,9 @@ class LocalRails:
             self._timer.cancel()
         self._timer = loop.call_later(delay, self._review)
 
-    def _hear_kernel(self, netlink: socket.socket) -> None:
-        try:
-            netlink.recv(1)  # that something changed is all we take from it
-        except OSError as error:
-            if error.errno not in (errno.ENOBUFS, errno.EAGAIN):
-                raise
-        self.review_in(0.01)
+    def _hear_kernel(self, watcher: socket.socket) -> None:
+        routing.forget()
+        self.review_in(RETRY_INTERVAL if netlink.concerns_only_routes(watcher) else 0.01)
 
     def _review(self, cold: bool = False) -> None:
         self._timer = None
@@ -110,9 +108,9 @@ class LocalRails:
         now_open = tuple(name for name, rail in self.rails.items() if not rail.failure)
         if len(now_open) < len(self.rails):
             self.review_in(RETRY_INTERVAL)
-        if any(opened) or (adverts, now_open) != (self.adverts, self._open):
-            self.adverts, self._open = adverts, now_open
-            self._changed()
+        changed = any(opened) or (adverts, now_open) != (self.adverts, self._open)
+        self.adverts, self._open = adverts, now_open
+        self._reviewed(changed)
 
     def _add(self, config: RailConfig) -> None:
         self.rails[config.name] = rail_class(config.kind)(config, self._manager)
@@ -120,23 +118,25 @@ class LocalRails:
     def _find(self) -> None:
         self.notices = []
         for kind in self._sought:
+            known = {name: rail.config for name, rail in self.rails.items()}
             try:
-                found = {each.name: each for each in rail_class(kind).find(self._manager.config, self.rails)}
+                every = rail_class(kind).find(self._manager.config, known)
             except RailDown as why:
                 self.notices.append(str(why))
                 continue
-            for name, rail in list(self.rails.items()):
-                if rail.config.found and rail.config.kind == kind and found.get(name) != rail.config:
+            earlier = [name for name, config in known.items() if config.found and config.kind == kind]
+            room = MAX_RAILS - len(known) + len(earlier)
+            if len(every) > room:
+                self.notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
+            found = {config.name: config for config in every[:room]}
+            for name in earlier:
+                if found.get(name) != known[name]:
                     log.info("rail %s is gone: its address was removed or changed", name)
-                    self._close(rail, "its address is gone")
+                    self._close(self.rails[name], "its address is gone")
                     del self.rails[name]
             for name, config in found.items():
-                if name in self.rails:
-                    continue
-                if len(self.rails) < MAX_RAILS:
+                if name not in self.rails:
                     self._add(config)
-                else:
-                    self.notices.append(f"only {MAX_RAILS} rails are used. Choose them with [[rail]]")
 
     def _tend(self, rail: Rail, cold: bool) -> bool:
         """Returns whether the rail has just been opened."""

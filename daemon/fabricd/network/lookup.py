@@ -5,6 +5,11 @@ import contextlib
 import ipaddress
 import socket
 from pathlib import Path
+from typing import Final
+
+from fabric_core.config import Config
+
+MAX_DOMAINS: Final = 4
 
 
 async def look_up(host: str, *, loopback_only: bool) -> list[str]:
@@ -20,6 +25,30 @@ async def look_up(host: str, *, loopback_only: bool) -> list[str]:
     except (socket.gaierror, UnicodeError) as error:
         raise OSError(f"the name does not resolve ({error}). Give its address under [peers]") from None
     return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
+
+
+async def look_up_node(host: str, config: Config, own: list[str]) -> list[str]:
+    """`look_up`, for a DNS that may have only full names. `own` are this node's addresses beyond loopback."""
+    try:
+        return await look_up(host, loopback_only=not own)
+    except OSError:
+        for domain in await _domains(config, own[0]) if own and "." not in host else ():
+            with contextlib.suppress(OSError):
+                return await look_up(f"{host}.{domain}", loopback_only=False)
+        raise
+
+
+async def _domains(config: Config, address: str) -> list[str]:
+    """This host's, and those of the hosts under `[peers]`."""
+    loop, names = asyncio.get_running_loop(), [socket.gethostname()]
+    if "." not in names[0]:
+        with contextlib.suppress(OSError, UnicodeError):
+            names.append((await loop.getaddrinfo(names[0], None, flags=socket.AI_CANONNAME))[0][3])
+        with contextlib.suppress(OSError):
+            names.append((await loop.getnameinfo((address, 0), socket.NI_NAMEREQD))[0])
+    names += [*config.peers, *(place.host for places in config.peers.values() for place in places)]
+    domains = (name.partition(".")[2] for name in names if ":" not in name and not name[-1:].isdigit())
+    return list(dict.fromkeys(filter(None, domains)))[:MAX_DOMAINS]
 
 
 def _hosts_file(host: str) -> list[str]:

@@ -11,10 +11,17 @@ from fabric_core.wire.handshake import Advert
 from fabricd.network.pairing import by_name
 from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry
-from fabricd.rails.base import IDLE, Call, Rail, where
+from fabricd.rails.base import IDLE, Call, Course, Finding, Rail, where
 
 STEADY: Final = 1.0  # a link that lasted this long is redialled as if it had never failed
 GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never reached each other
+SMALL_PACKET: Final = 512
+TRICKLE: Final = 4096  # bytes that a link may deliver and not have sent one large packet
+CHOKED: Final = Finding(
+    "links come up, and stall at their first large packet: the path's MTU is too small",
+    "Raise the MTU of its switches and tunnels, and see `fabricctl doctor`",
+    True,
+)
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +38,12 @@ class ManagedLink:
         self.link: Link | None = None
         self.reason = IDLE if rail.on_demand else "dialling"
         self.expected = by_name(rail.advert, theirs)  # else only a guess, whose failure is no fault
+        self.course = Course()
         self.retry = Retry(self, self._dial)
         self._remote = remote
         self._on_failure = on_failure
         self._up_since = 0.0
+        self._chokes = 0  # links in a row that fell silent at their first large packet
         self._told = False  # why dialling fails, since the link was last up
         self._tx_bytes = self._rx_bytes = self._losses = 0
 
@@ -45,6 +54,10 @@ class ManagedLink:
     @property
     def live(self) -> bool:
         return self.link is not None and not self.link.failure
+
+    @property
+    def nic(self) -> int | str:
+        return self.rail.advert.detail.get("nic", self.rail.name)
 
     @property
     def drained(self) -> bool:
@@ -73,8 +86,38 @@ class ManagedLink:
         self._count(self.link)
         self.link = link
         link.drained = self.drained
+        self.course = self.rail.course(link)
         self.expected = True
         self._up_since = time.monotonic()
+
+    def review(self) -> None:
+        """Follow the routes: a link that is dialled anew takes the best that they now allow."""
+        if self.link is not None and self.live and self.rail.course(self.link).detour != self.course.detour:
+            self.link.fail("its route has changed")
+
+    def misrouting(self) -> Finding | None:
+        """Why the rail's own NIC does not carry this link."""
+        if self.live:
+            return self.course.detour
+        finding = None if self.obstacle() else self.rail.hindrance(self.theirs.address)
+        return finding if finding and (finding.is_problem or self.retry.failures) else None
+
+    def narrowness(self) -> Finding | None:
+        """What is known of a path that loses large packets."""
+        if self._chokes >= 2 and self._remote.joined and not self._has_recovered():
+            return CHOKED
+        if self.live and self.course.mtu:
+            cause = (
+                f"the path loses large packets, so links on {self.rail.name} keep to MTU {self.course.mtu}"
+            )
+            return Finding(cause, "Raise the MTU of its switches and tunnels, or lower the NIC's", False)
+        return None
+
+    def _has_recovered(self) -> bool:
+        link = self.link
+        if link is None or link.failure:
+            return False
+        return link.tx_bytes - link.gauge.in_flight > TRICKLE or time.monotonic() - self._up_since > 5
 
     def note_failure(self) -> bool:
         """Take note if the link has failed. Returns whether it had."""
@@ -85,6 +128,9 @@ class ManagedLink:
         self.link = None
         self.reason = link.failure
         self._told = False
+        stuck = link.gauge.in_flight
+        choked = "no answer" in self.reason and stuck > SMALL_PACKET and link.tx_bytes - stuck <= TRICKLE
+        self._chokes = self._chokes + 1 if choked else 0
         if self.reason != IDLE:
             self._losses += 1
             if self._remote.joined:  # else the loss of the peer is the news
@@ -99,8 +145,8 @@ class ManagedLink:
             self._rx_bytes += link.rx_bytes
 
     def call(self) -> Call:
-        target = self._remote.route(self.theirs)
-        return self._remote.call(self.rail, target, self.index, self.retry.failures, lambda: not self.live)
+        failures = self.retry.failures
+        return self._remote.call(self.rail, self.theirs, self.index, failures, lambda: not self.live)
 
     async def _dial(self) -> None:
         await self.rail.dial(self.call())
@@ -117,7 +163,7 @@ class ManagedLink:
         return GUESS_PAUSE if self._remote.linked and not self.expected else self._remote.longest_pause()
 
     def failed(self, reason: str) -> None:
-        peer, target = self._remote.name, where(self._remote.route(self.theirs))
+        peer, target = self._remote.name, where(self.theirs)
         self.reason = f'cannot reach node "{peer}" on rail {self.rail.name} ({target}): {reason}'
         if not self._told and not self.index and self.expected and self._remote.joined:
             log.warning("%s", self.reason)
@@ -145,4 +191,5 @@ class ManagedLink:
             "rx_bytes": self._rx_bytes + (link.rx_bytes if link else 0),
             "rtt_us": link.gauge.rtt if link else 0,
             "losses": self._losses,
+            **({"path_mtu": self.course.mtu} if self.course.mtu and self.live else {}),
         }

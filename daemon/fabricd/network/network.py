@@ -1,7 +1,7 @@
 """Joins this node's rails to those of its peers."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, Final
 
 import msgspec
@@ -16,14 +16,17 @@ from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Greeting, Name, Refused
 from fabricd.errors import Refusal
+from fabricd.network.book import AddressBook, places_of
 from fabricd.network.connector import Connector
+from fabricd.network.gossip import Gossip
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.local import LocalRails
+from fabricd.network.namesakes import OwnEntry
 from fabricd.network.pairing import link_name, may_join
 from fabricd.network.remote import RemoteNode
 from fabricd.notes import Notes
 from fabricd.pump import Pump
-from fabricd.rails.base import IDLE, Call, Rail, is_introduction, where
+from fabricd.rails.base import IDLE, Call, Finding, Rail, is_introduction, where
 
 TOPIC: Final = "rails"
 
@@ -57,7 +60,10 @@ class Network:
         self.node = node
         self.pump = pump
         self.notes = notes
-        self.local = LocalRails(self, self._rail_closing, self._rails_changed)
+        self.local = LocalRails(self, self._rail_closing, self._rails_reviewed)
+        self.book = AddressBook(node.name)
+        self._gossip = Gossip(config, node, notes, self.book, self._heard_of)
+        self._own_entry = OwnEntry(RemoteNode(node.name, config, node, self.local))
         self._limited_log = LimitedLog()
         self._connectors: dict[str, Connector] = {}
         self._strays: Counter[str] = Counter()
@@ -68,12 +74,15 @@ class Network:
     def start(self, cold: bool) -> None:
         """See `LocalRails.start`."""
         self.notes.on(TOPIC, self._hear)
+        self._gossip.start()
         self.local.start(cold)
+        self._own_entry.start()
         for name in {*self.config.peers, *self.node.peers} - {self.node.name}:
             self._connector(name).plan(0)
 
     def stop(self) -> None:
         self.pump.flush()
+        self._own_entry.retry.stop()
         self.local.stop()
 
     def wanted(self, name: str) -> None:
@@ -87,6 +96,7 @@ class Network:
     def peer_lost(self, name: str, reason: str) -> None:
         if self.local.running:
             self._connector(name).lost(reason)
+            self._gossip.lost(name)
         for rail in self.local.rails.values():
             rail.peer_lost(name)
 
@@ -110,10 +120,20 @@ class Network:
         rails = self.local.rails.values()
         peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]
         notices = self.local.notices + [rail.notice for rail in rails if rail.notice]
+        problems = [self._own_entry.problem] if self._own_entry.problem else []
+        concerned: dict[Finding, list[str]] = defaultdict(list)
+        for connector in peers:
+            for finding in sorted(connector.findings()):
+                concerned[finding].append(connector.name)
+        for finding, names in concerned.items():
+            some = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+            (problems if finding.is_problem else notices).append(f"to {some}: {finding.cause}. {finding.fix}")
         return {
             "keys": [fingerprint(key) for key in self.keys],
             "rails": [self._report_rail(rail) for rail in rails],
             "peers": [connector.report() for connector in peers],
+            "known_nodes": len(self.book.entries),
+            "problems": problems,
             "notices": list(dict.fromkeys(notices)),
         }
 
@@ -139,6 +159,7 @@ class Network:
         return {
             "drained": sorted(self.local.drained),
             "adverts": msgspec.to_builtins(adverts),
+            "book": msgspec.to_builtins(list(self.book.entries.values())),
             # So that the next restart is checked against a peer that has not linked again by then.
             "met": {remote.name: [remote.version, list(remote.keys)] for remote in self.joined()},
         }
@@ -146,6 +167,7 @@ class Network:
     def restore(self, state: Body) -> None:
         """Call before `start`."""
         self.local.drained = set(state["drained"])
+        self.book.restore(state.get("book", ()))
         for name, adverts in state["adverts"].items():
             self._connector(name).remote.adverts = msgspec.convert(adverts, tuple[Advert, ...])
         for name, (version, fingerprints) in state.get("met", {}).items():  # state 1 has none
@@ -157,11 +179,16 @@ class Network:
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
         if not is_introduction(theirs):
             self._check_pair(rail, theirs)
+            connector = self._connectors.get(theirs.standing.node)
+            if connector and connector.claims.is_rival(theirs):
+                raise Refused(connector.claims.refusal())
         return self.local.greeting(rail, theirs.standing.node, theirs.index)
 
     def admit(self, rail: Rail, agreement: Agreement, link: Link | None, generation: int) -> str:
         ours, theirs = agreement.ours, agreement.theirs
         objection = self._objection(rail, agreement)
+        if not objection and (connector := self._connectors.get(theirs.standing.node)):
+            objection = connector.claims.judge(theirs)
         if not objection and is_introduction(ours):
             objection = "it was only an introduction"
             if agreement.dialled:
@@ -178,6 +205,7 @@ class Network:
         connector.attach(rail, agreement, link)
         if not rail.on_demand:
             self._tell(connector)
+            self._gossip.linked(connector.name)
         return ""
 
     def reject(self, rail: Rail, source: str, reason: str) -> None:
@@ -227,7 +255,7 @@ class Network:
             if len(self._connectors) >= self._sweep_at and self.local.running:
                 self._sweep()
             remote = RemoteNode(name, self.config, self.node, self.local)
-            self._connectors[name] = Connector(remote, self._limited_log)
+            self._connectors[name] = Connector(remote, self.book, self._limited_log)
         return self._connectors[name]
 
     def _sweep(self) -> None:
@@ -235,7 +263,7 @@ class Network:
         for connector in list(self._connectors.values()):
             if connector.forgettable:
                 # Else it would dial beside its successor, and never hear that a link is up.
-                self._connectors.pop(connector.name).stop_asking()
+                self._connectors.pop(connector.name).seeds.stop()
         self._sweep_at = 2 * len(self._connectors) + 64
 
     def _tell(self, connector: Connector) -> None:
@@ -250,11 +278,25 @@ class Network:
         if note is None or not _are_sound(note.adverts):
             self._limited_log.add(f"peer {peer} sent a malformed list of its rails")
         elif self.local.running:
-            self._connector(peer).told(note.adverts, note.drained)
+            connector = self._connector(peer)
+            connector.told(note.adverts, note.drained)
+            if connector.remote.joined:
+                self._gossip.met(peer, places_of(note.adverts), connector.sightings())
+
+    def _heard_of(self, name: str) -> None:
+        if name in self._connectors:
+            self._connectors[name].seeds.start(0, only_new=True)
 
     def _rail_closing(self, rail: Rail) -> None:
         for connector in list(self._connectors.values()):
             connector.close_rail(rail)
+
+    def _rails_reviewed(self, changed: bool) -> None:
+        if changed:
+            self._rails_changed()
+        for connector in list(self._connectors.values()):
+            for managed in list(connector.links.values()):
+                managed.review()
 
     def _rails_changed(self) -> None:
         if not self.local.running:

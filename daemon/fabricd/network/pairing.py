@@ -3,8 +3,12 @@
 import ipaddress
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Final
 
 from fabric_core.wire.handshake import Advert
+from fabricd.rails.base import INNER
+
+MAX_GUESSED: Final = 8  # rails of each node that are tried all with all
 
 Pair = tuple[Advert, Advert]
 Ip = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -51,7 +55,7 @@ def pair_rails(
         if _alike(ips[id(one)], ips[id(other)])
         if ips[id(one)] is None or not {_place(one), _place(other)} & everywhere
     ]
-    return named + (possible if every else _likely(possible, ips))
+    return named + (possible if every else _likely(possible, ips) or possible)
 
 
 def _place(advert: Advert) -> tuple[str, str, int]:
@@ -71,13 +75,27 @@ def _nic(advert: Advert) -> tuple[str, int | str]:
 def _likely(possible: list[Pair], ips: dict[int, Ip | None]) -> list[Pair]:
     """Neighbours in a subnet; then, for the NICs left over, namesakes; then whatever a router may join."""
     chosen: dict[object, Pair] = {}
-    for tier in (_neighbours(possible, ips), [p for p in possible if p[0].name == p[1].name], possible):
+    namesakes = [(one, other) for one, other in possible if one.name == other.name]
+    outer = [(one, other) for one, other in possible if INNER not in one.detail | other.detail]
+    for tier in (_neighbours(possible, ips), namesakes, outer):
         busy_here = {_nic(one) for one, _ in chosen.values()}
         busy_there = {_nic(other) for _, other in chosen.values()}
-        for one, other in tier:
-            if _nic(one) not in busy_here and _nic(other) not in busy_there:
-                chosen.setdefault((_nic(one), _nic(other)), (one, other))
+        free = [(one, other) for one, other in tier if _nic(one) not in busy_here]
+        free = [(one, other) for one, other in free if _nic(other) not in busy_there]
+        for one, other in _few(free) if tier is outer else free:
+            chosen.setdefault((_nic(one), _nic(other)), (one, other))
     return list(chosen.values())
+
+
+def _few(pairs: list[Pair]) -> list[Pair]:
+    """Those among each node's first NICs of a kind, which are its likeliest."""
+
+    def first(side: int) -> set[tuple[str, int | str]]:
+        nics = list(dict.fromkeys(_nic(pair[side]) for pair in pairs))
+        return {nic for kind, _ in nics for nic in [each for each in nics if each[0] == kind][:MAX_GUESSED]}
+
+    here, there = first(0), first(1)
+    return [(one, other) for one, other in pairs if _nic(one) in here and _nic(other) in there]
 
 
 def _neighbours(possible: list[Pair], ips: dict[int, Ip | None]) -> Iterator[Pair]:

@@ -60,8 +60,11 @@ class RemoteNode:
         self.adverts = adverts
 
     def route(self, theirs: Advert) -> Advert:
-        place = self.routes.get(theirs.name)
-        return msgspec.structs.replace(theirs, address=place.host, port=place.port) if place else theirs
+        """The rail as this node can dial it."""
+        if (place := self.routes.get(theirs.name)) is None:
+            return theirs
+        prefix = theirs.prefix if (":" in place.host) == (":" in theirs.address) else 32
+        return msgspec.structs.replace(theirs, address=place.host, port=place.port, prefix=prefix)
 
     def call(self, rail: Rail, target: Advert, index: int, failures: int, needed: Callable[[], bool]) -> Call:
         greeting = self.local.greeting(rail, self.name, index)

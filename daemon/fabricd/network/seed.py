@@ -3,15 +3,21 @@
 import asyncio
 import ipaddress
 from collections.abc import Callable
+from typing import Final
 
-from fabric_core.config import HostPort
+from fabric_core.config import DEFAULT_PORT, HostPort
 from fabric_core.errors import ProtocolError
 from fabric_core.wire.handshake import Advert
-from fabricd.network.lookup import look_up
+from fabricd.network.book import AddressBook, places_of
+from fabricd.network.lookup import look_up_node
 from fabricd.network.pairing import ip_of
 from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry, cause
 from fabricd.rails.base import INTRODUCTION, Rail
+
+STAGGER: Final = 0.25  # between first tries of the addresses that peers have told of
+
+Key = tuple[HostPort, str]  # a place, and a kind of rail
 
 
 class Seed:
@@ -46,12 +52,14 @@ class Seed:
             raise OSError("; ".join(f"rail {rail.name} is down: {rail.failure}" for rail in mine))
         loopback_only = all(ip.ip.is_loopback for ip in rails.values())
         asks = []
-        for address in await look_up(self._place.host, loopback_only=loopback_only):
+        own = [str(ip.ip) for ip in rails.values() if not ip.is_loopback]
+        for address in await look_up_node(self._place.host, self._remote.config, own):
             target = ipaddress.ip_address(address)
             able = [rail for rail, ip in rails.items() if ip.version == target.version]
             near = [rail for rail in able if target in rails[rail].network]
             if target.is_loopback or not loopback_only:
-                asks += [(rail, address) for rail in near[:1] or able]
+                routed = [rail for rail in able if rail.leads_to(address)]
+                asks += [(rail, address) for rail in near[:1] or routed or able]
         if not asks and loopback_only:
             keyless = self._remote.config.key_file is None
             raise OSError("this node has only loopback rails" + keyless * ", since it has no key_file")
@@ -95,3 +103,69 @@ class Seed:
             self._told.add(reason)
             self._warn(self.reason)
         self._on_failure()
+
+
+class Seeds:
+    """Every place where a peer may be: under `[peers]`, where other peers have met it, and in DNS.
+
+    Each of these three is tried only once all of the one before have failed.
+    """
+
+    def __init__(
+        self,
+        remote: RemoteNode,
+        book: AddressBook,
+        warn: Callable[[str], None],
+        on_failure: Callable[[], None],
+    ) -> None:
+        self._remote = remote
+        self._book = book
+        self._warn = warn
+        self._on_failure = on_failure
+        self._seeds: dict[Key, Seed] = {}
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why each has failed, or "" while it has not."""
+        return [seed.reason for seed in self._seeds.values()]
+
+    def start(self, delay: float, only_new: bool = False) -> None:
+        if not self._remote.sought or self._remote.linked:
+            return
+        former, self._seeds = self._seeds, {}
+        for keys, stagger in self._tiers():
+            for turn, key in enumerate(key for key in keys if key not in self._seeds):
+                if key in former:
+                    seed = self._seeds[key] = former.pop(key)
+                    if only_new:
+                        continue
+                else:
+                    seed = self._seeds[key] = Seed(self._remote, *key, self._warn, self._failed)
+                seed.retry.start(delay + turn * stagger)
+            if not all(self.reasons):
+                break
+        for seed in former.values():
+            seed.retry.stop()
+
+    def stop(self) -> None:
+        for seed in self._seeds.values():
+            seed.retry.stop()
+
+    def reset(self) -> None:
+        for seed in self._seeds.values():
+            seed.reset()
+
+    def _failed(self) -> None:
+        self.start(0, only_new=True)
+        self._on_failure()
+
+    def _tiers(self) -> list[tuple[list[Key], float]]:
+        remote, config = self._remote, self._remote.config
+        kinds = sorted({rail.config.kind for rail in remote.local.rails.values() if rail.introduces})
+        # Behind NAT, a peer may see itself at our own address. A listed one's rails are dialled as links.
+        spared = places_of(remote.local.adverts) + (places_of(remote.adverts) if remote.listed else ())
+        told = [place for place in self._book.places(remote.name) if place not in spared]
+        learned = [(HostPort(host, port), kind) for kind, host, port in told if kind in kinds], STAGGER
+        places = config.peers.get(remote.name) or (HostPort(remote.name, config.port or DEFAULT_PORT),)
+        given = [(place, kind) for kind in kinds for place in places], 0.0
+        return [given, learned] if remote.listed else [learned, given]

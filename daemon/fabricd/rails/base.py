@@ -14,9 +14,9 @@ from __future__ import annotations
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Final, Protocol
+from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
 from fabric_core.config import VERBS_KINDS, Config, HostPort, RailConfig
 from fabric_core.crypto.keyring import Keyring
@@ -37,6 +37,7 @@ FOUND_KINDS: Final = ("tcp", "ud", "rc")  # looked for when the config gives no 
 HANDSHAKE_TIMEOUT: Final = 5.0
 INTRODUCTION: Final = 1 << 16  # in place of the index of a link
 IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use
+INNER: Final = "inner"  # in an advert's detail: the rail leads to its machine's containers or guests
 
 
 class RailDown(Exception):
@@ -45,6 +46,22 @@ class RailDown(Exception):
 
 class PortTaken(RailDown):
     """Another program has the rail's port. At start, this ends the daemon."""
+
+
+class Finding(NamedTuple):
+    """Something for `status` to say about a link."""
+
+    cause: str
+    fix: str
+    is_problem: bool  # else a notice
+
+
+class Course(NamedTuple):
+    """Where a live link's packets really go."""
+
+    remote: str = ""  # the IP address at the other end, as this end sees it
+    detour: Finding | None = None  # why they use a NIC other than the rail's
+    mtu: int = 0  # to which the link keeps, because the path loses larger packets
 
 
 def where(advert: Advert) -> str:
@@ -113,6 +130,7 @@ class Rail(ABC):
         self.keyring = Keyring(manager.keys, os.urandom)
         self.failure = "not yet opened"  # kept by the network; empty while the rail is up
         self.notice = ""  # one line for `status`, on what keeps a working rail from doing its best
+        self.aliases: set[str] = set()  # where it answers besides the address in its advert
         self.advert = self.describe()  # with no address, it tells peers not to dial
 
     def describe(self, address: str = "", port: int = 0, prefix: int = 0, **detail: int | str) -> Advert:
@@ -126,10 +144,10 @@ class Rail(ABC):
         return Advert(rail.name, rail.kind, address, port, rail.links, rail.found, prefix, detail, policy)
 
     @classmethod
-    def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
+    def find(cls, config: Config, known: Mapping[str, RailConfig]) -> list[RailConfig]:
         """The rails of this kind that the machine has now, marked `found`. Asked again every few seconds.
 
-        `known` names the present rails. `RailDown` says why there can be none, as a notice in `status`.
+        `known` has the present rails. `RailDown` says why there can be none, as a notice in `status`.
         """
         return []
 
@@ -151,6 +169,18 @@ class Rail(ABC):
         The network cancels it after a time-out. Several calls to the same target may overlap.
         """
         raise NotImplementedError
+
+    def leads_to(self, address: str) -> bool:
+        """Whether its own NIC has a route there."""
+        return False
+
+    def course(self, link: Link) -> Course:
+        """Asked when one of its links comes up, and again every few seconds."""
+        return Course()
+
+    def hindrance(self, address: str) -> Finding | None:
+        """What on this machine may explain that a call to that address has failed."""
+        return None
 
     def peer_ready(self, peer: str) -> None:  # noqa: B027
         """For a rail that is `on_demand`: the peer has joined, or its rails or ours have changed."""

@@ -1,48 +1,71 @@
 """The IP rails of a node whose config gives none."""
 
+import contextlib
 import ipaddress
 import re
-from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from itertools import count
 
 from fabric_core.config import DEFAULT_PORT, Config, RailConfig
-from fabricd.rails.nics import Nic
+from fabric_core.limits import MAX_INNER_RAILS
+from fabricd.rails.nics import NIC_NAMES, Nic
+
+Listed = set[ipaddress.IPv4Address | ipaddress.IPv6Address]
 
 
-def find_rails(config: Config, nics: list[Nic], known: Container[str]) -> list[RailConfig]:
-    """One TCP rail for each network of each working NIC. A `known` rail is kept while its NIC is down."""
-    distinct = list({(nic.name, nic.ip.network): nic for nic in reversed(nics)}.values())[::-1]
-    inner = [nic for nic in distinct if nic.ip.ip.is_loopback]
-    outer = [nic for nic in distinct if not nic.ip.ip.is_loopback] if config.key_file else []
-    rails = [rail for nic, rail in _named(config, outer) if not nic.trouble or rail.name in known]
-    versions = _loopback_versions(config) or (set() if rails else {nic.ip.version for nic in inner[:1]})
-    taken = {rail.name for rail in rails}
-    return rails + [rail for nic, rail in _named(config, inner, taken) if nic.ip.version in versions]
+def find_rails(config: Config, nics: tuple[Nic, ...], known: Mapping[str, RailConfig]) -> list[RailConfig]:
+    """One TCP rail for each network of each working NIC, the likeliest to lead to peers first.
+
+    A `known` rail keeps its name and its address while that lasts. It is kept while its NIC is down, unless
+    that only led to containers.
+    """
+    names = {rail.address: name for name, rail in known.items() if rail.kind == "tcp"}
+    networks: dict[object, Nic] = {}
+    for nic in sorted(nics, key=lambda nic: nic.address not in names):
+        if not nic.passing and (not nic.trouble or (nic.address in names and not nic.inner)):
+            networks.setdefault((nic.name, nic.ip.network), nic)
+    listed = _listed_addresses(config)
+    loopback = [nic for nic in nics if nic.ip.is_loopback and nic in networks.values()]
+    ranked = _ranked([nic for nic in networks.values() if config.key_file and nic not in loopback], listed)
+    unlikely = [nic for nic in ranked if nic.inner or nic.kind == "dummy"]
+    chosen = [nic for nic in ranked if nic not in unlikely] + unlikely[:MAX_INNER_RAILS]
+    versions = {address.version for address in listed if address.is_loopback}
+    if not versions and not chosen:
+        versions = {nic.ip.version for nic in loopback[:1]}
+    chosen += [nic for nic in loopback if nic.ip.version in versions]
+    taken = {names[nic.address] for nic in chosen if nic.address in names}
+    rails: dict[str, RailConfig] = {}
+    for nic in chosen:
+        if nic.address not in rails:  # several interfaces may have one address
+            taken.add(name := names.get(nic.address) or _free_name(nic, taken))
+            port = config.port or DEFAULT_PORT
+            rails[nic.address] = RailConfig(name=name, address=nic.address, port=port, found=True)
+    return list(rails.values())
 
 
-def _named(config: Config, nics: list[Nic], taken: Container[str] = ()) -> list[tuple[Nic, RailConfig]]:
-    """eth0, eth0-v6, eth0-2: a name must not change when an address of the other family comes or goes."""
-    counts: Counter[str] = Counter()
-    named = []
-    for nic in nics:
-        stem = re.sub(r"[^A-Za-z0-9._-]", "_", nic.name) + ("-v6" if nic.ip.version == 6 else "")
-        counts[stem] += 1 + (stem in taken and not counts[stem])
-        name = stem if counts[stem] == 1 else f"{stem}-{counts[stem]}"
-        named.append(
-            (nic, RailConfig(name=name, address=nic.address, port=config.port or DEFAULT_PORT, found=True))
-        )
-    return named
+def _ranked(nics: list[Nic], listed: Listed) -> list[Nic]:
+    """For when there are too many. Every NIC's first network goes ahead of any NIC's second."""
+    first = {(nic.name, nic.ip.version): nic for nic in reversed(nics)}
+
+    def rank(nic: Nic) -> tuple[bool, bool, bool, int]:
+        near = any(address in nic.ip.network for address in listed)
+        second = first[nic.name, nic.ip.version] is not nic
+        virtual = bool(nic.kind) and not nic.name.startswith(NIC_NAMES)
+        return second and not near, virtual and not near and not nic.has_default_route, second, nic.ip.version
+
+    return sorted(nics, key=rank)
 
 
-def _loopback_versions(config: Config) -> set[int]:
-    """The IP versions in which `[peers]` names daemons on this machine."""
-    versions: set[int] = set()
+def _free_name(nic: Nic, taken: Container[str]) -> str:
+    """eth0, eth0-v6, eth0-2."""
+    stem = re.sub(r"[^A-Za-z0-9._-]", "_", nic.name) + ("-v6" if nic.ip.version == 6 else "")
+    return next(name for n in count(1) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)
+
+
+def _listed_addresses(config: Config) -> Listed:
+    addresses: Listed = set()
     for places in config.peers.values():
         for place in places:
-            try:
-                address = ipaddress.ip_address("127.0.0.1" if place.host == "localhost" else place.host)
-            except ValueError:
-                continue
-            if address.is_loopback:
-                versions.add(address.version)
-    return versions
+            with contextlib.suppress(ValueError):
+                addresses.add(ipaddress.ip_address("127.0.0.1" if place.host == "localhost" else place.host))
+    return addresses

@@ -1,23 +1,38 @@
 """The machine's IP addresses, and which of them a rail means."""
 
 import errno
+import functools
 import ipaddress
+import re
 import socket
-from typing import NamedTuple
-
-import psutil
+from collections.abc import Iterable
+from typing import Final, NamedTuple
 
 from fabric_core.config import HostPort, RailConfig
+from fabric_core.limits import MAX_ALIASES
+from fabricd.rails import netlink
 from fabricd.rails.base import PortTaken, RailDown
+
+# Documentation addresses, which only a default route leads to. They are looked up, and never dialled.
+ANYWHERE: Final = {4: "203.0.113.1", 6: "2001:db8::1"}
+NIC_NAMES: Final = ("en", "eth", "em", "ib", "bond")  # as the kernel, udev and container runtimes give them
+MANY_VETHS: Final = 8  # with other names: a container has a few, and its host has many
+CONTAINER_NAMES: Final = re.compile(
+    r"docker|cali|cilium|cni|flannel|kube-|lxc|nodelocaldns|tunl0|vboxnet|vmnet|vxlan\.calico|weave"
+)
 
 
 class Nic(NamedTuple):
     """One address of one interface."""
 
     name: str
-    ip: ipaddress.IPv4Interface | ipaddress.IPv6Interface
+    ip: netlink.Ip
     mtu: int
     trouble: str  # why it carries nothing now
+    number: int = 0  # the kernel's index
+    kind: str = ""  # of a virtual interface
+    inner: bool = False  # it leads to this machine's containers or guests, and no further
+    passing: bool = False  # the address is temporary or deprecated, and the interface has a better one
 
     @property
     def address(self) -> str:
@@ -31,37 +46,56 @@ class Nic(NamedTuple):
     def family(self) -> socket.AddressFamily:
         return family_of(self.address)
 
+    @property
+    def has_default_route(self) -> bool:
+        return netlink.route(ANYWHERE[self.ip.version], interface=self.number) is not None
+
 
 def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def list_nics() -> list[Nic]:
-    """Every address that could carry a rail, IPv4 first. Raises `RailDown`."""
+@functools.cache
+def list_nics() -> tuple[Nic, ...]:
+    """Every address that could carry a rail, IPv4 first. Kept until `routing.forget`. Raises `RailDown`."""
     try:
-        addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
+        addresses, interfaces = netlink.addresses(), netlink.interfaces()
     except OSError as error:
         raise RailDown(f"cannot list the network interfaces: {error.strerror}") from error
+    inward = _inward(interfaces, {address.interface for address in addresses})
+    settled = {(index, ip.version) for index, ip, passing in addresses if not passing}
     nics = []
-    for label, entries in addresses.items():
-        name = label.partition(":")[0]  # eth0:1 is a second address of eth0
-        if (state := states.get(name)) is None:
+    for index, ip, passing in addresses:
+        if (interface := interfaces.get(index)) is None:
             continue
-        trouble = "" if state.isup else "has no carrier" if "up" in state.flags.split(",") else "is down"
-        for entry in entries:
-            if (
-                entry.family in (socket.AF_INET, socket.AF_INET6)
-                and entry.netmask
-                and "%" not in entry.address
-            ):
-                prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
-                ip = ipaddress.ip_interface(f"{entry.address}/{prefix}")
-                nics.append(Nic(name, ip, state.mtu, trouble and f"interface {name} {trouble}"))
-    return sorted(nics, key=lambda nic: nic.ip.version)
+        name, kind = interface.name, interface.kind
+        state = "has no carrier" if interface.up else "is down"
+        trouble = "" if interface.running else f"interface {name} {state}"
+        nic = Nic(name, ip, interface.mtu, trouble, index, kind)
+        inner = index in inward and not nic.has_default_route
+        nics.append(nic._replace(inner=inner, passing=passing and (index, ip.version) in settled))
+    return tuple(sorted(nics, key=lambda nic: (nic.ip.version, nic.passing)))
 
 
-def locate(config: RailConfig) -> Nic:
-    """The working address that a rail's `address`, `interface` or `subnet` names. Raises `RailDown`."""
+def _inward(interfaces: dict[int, netlink.Interface], addressed: set[int]) -> set[int]:
+    """Those that seem to lead only to containers or guests."""
+    uplinked = {port.master for port in interfaces.values() if port.kind not in ("veth", "tun")}
+    candidates = {index: interfaces[index] for index in addressed & interfaces.keys()}
+    veths = {
+        i for i, each in candidates.items() if each.kind == "veth" and not each.name.startswith(NIC_NAMES)
+    }
+    return {
+        index
+        for index, each in candidates.items()
+        if CONTAINER_NAMES.match(each.name)
+        or (each.kind == "bridge" and index not in uplinked)
+        or (each.kind == "veth" and not each.crosses)
+        or (index in veths and len(veths) > MANY_VETHS)
+    }
+
+
+def _fitting(config: RailConfig) -> list[Nic]:
+    """The addresses that a rail's `address`, `interface` or `subnet` names. Raises `RailDown` for none."""
     nics = list_nics()
     if config.address:
         address = ipaddress.ip_address(config.address)
@@ -80,7 +114,17 @@ def locate(config: RailConfig) -> Nic:
         fitting = [nic for nic in nics if nic.name == config.interface]
     if not fitting:
         raise RailDown(missing)
-    nic = min(fitting, key=lambda nic: bool(nic.trouble))
+    return fitting
+
+
+def locate(config: RailConfig, held: Nic | None = None) -> Nic:
+    """The working address for a rail, which keeps the one `held` while that is as good. Raises `RailDown`."""
+
+    def rank(nic: Nic) -> tuple[bool, int, bool, bool]:
+        other = held is None or (nic.name, nic.ip) != (held.name, held.ip)
+        return bool(nic.trouble), nic.ip.version, nic.passing, other
+
+    nic = min(_fitting(config), key=rank)
     if nic.trouble:
         raise RailDown(nic.trouble)
     return nic
@@ -88,10 +132,27 @@ def locate(config: RailConfig) -> Nic:
 
 def confirm(config: RailConfig, nic: Nic) -> Nic:
     """`nic` as it is now, for `Rail.check`. Raises `RailDown` if the rail must be opened anew."""
-    now = locate(config)
+    now = locate(config, nic)
     if (now.name, now.ip) != (nic.name, nic.ip):
         raise RailDown(f"its address changed from {nic.ip} on {nic.name} to {now.ip} on {now.name}")
     return now
+
+
+def aliases(config: RailConfig, nic: Nic, rails: Iterable[RailConfig]) -> list[str]:
+    """The other addresses of `nic` at which a rail answers, unless one of the configured `rails` has them."""
+    if config.found:  # the NIC's other networks have rails of their own
+        fitting = [each for each in list_nics() if each.passing or each.ip.network == nic.ip.network]
+    else:
+        fitting = _fitting(config)
+    kin = nic.name, nic.ip.version, nic.ip.is_loopback
+    others = [each for each in fitting if (each.name, each.ip.version, each.ip.is_loopback) == kin]
+    for rail in rails:
+        if rail is not config and (rail.kind, rail.port) == (config.kind, config.port):
+            if network := rail.address or rail.subnet:
+                others = [each for each in others if each.ip.ip not in ipaddress.ip_network(network)]
+            elif rail.interface == nic.name:
+                return []
+    return [each.address for each in others if each.ip.ip != nic.ip.ip][:MAX_ALIASES]
 
 
 def shares_subnet(nic: Nic) -> bool:

@@ -4,96 +4,94 @@ import asyncio
 import contextlib
 import errno
 import socket
-from collections.abc import Container
+import struct
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 from fabric_core.config import Config, RailConfig
-from fabric_core.wire.handshake import PREFIX, Agreement, Dialler, Listener, Refused, body_length
-from fabricd.rails import nics
-from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, ConnectionManager, PortTaken, Rail, is_introduction
+from fabric_core.trunk.link import Link
+from fabric_core.wire.handshake import Agreement, Dialler, Listener, Refused
+from fabricd.rails import nics, routing, tcp_probe
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, INNER, Call, ConnectionManager, Course, is_introduction
 from fabricd.rails.discovery import find_rails
+from fabricd.rails.ip import IpRail
 from fabricd.rails.pending import PendingHandshakes
 from fabricd.rails.tcp_link import TcpLink
 
 BACKLOG: Final = 4096
 IP_BIND_ADDRESS_NO_PORT: Final = 24  # the port is chosen at `connect`, so peers can share it
+IP_PKTINFO: Final = 8
+IP_PKTOPTIONS: Final = 9
 ACCEPT_PAUSE: Final = 0.1  # after `accept` found no descriptor free
 
 
-class TcpRail(Rail):
-    introduces = True
-
+class TcpRail(IpRail):
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
-        self._listeners: list[socket.socket] = []
+        self._listeners: dict[str, list[socket.socket]] = {}  # by address: a free one, and a pinned one
         self._pending = PendingHandshakes(max(len(manager.config.rails), 1))
-        self._nic: nics.Nic
-        self._pinned = False  # its sockets name their NIC, because routing would choose another
 
     @classmethod
-    def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
+    def find(cls, config: Config, known: Mapping[str, RailConfig]) -> list[RailConfig]:
         return find_rails(config, nics.list_nics(), known)
 
-    def open(self) -> None:
-        nic = self._nic = nics.locate(self.config)
-        self._pinned = nics.shares_subnet(nic)
-        try:
-            port = self._listen(self.config.port)
-        except PortTaken:
-            config = self.manager.config
-            if config.port or config.key_file or config.rails:
-                raise
-            port = self._listen(0)  # nobody asked for this port, and another user's daemon may have it
-        self.advert = self.describe(nic.address, port, nic.prefix, nic=nic.name)
-        self.notice = _arp_notice(nic) if self._pinned else ""
-
-    def check(self) -> None:
-        self._nic = nics.confirm(self.config, self._nic)
-        self.notice = _arp_notice(self._nic) if self._pinned else ""
+    def may_take_any_port(self) -> bool:
+        """If nobody asked for the default one, which another user's daemon may have."""
+        config = self.manager.config
+        return not (config.port or config.key_file or config.rails)
 
     def close(self) -> None:
         self._pending.clear()
-        while self._listeners:
-            with self._listeners.pop() as listener:
-                asyncio.get_running_loop().remove_reader(listener.fileno())
+        super().close()
 
-    def report(self) -> dict[str, Any]:
-        return {} if self.failure else {"interface": self._nic.name, "mtu": self._nic.mtu}
+    def course(self, link: Link) -> Course:
+        assert isinstance(link, TcpLink)
+        if link.pinned:
+            return Course(link.remote, None, link.mtu)
+        self.steer(link.remote)
+        return Course(link.remote, routing.detour(self.nic, link.remote), link.mtu)
 
     # Answering.
 
-    def _listen(self, port: int) -> int:
-        try:
-            port = self._add_listener(port, pinned=False)
-            if self._pinned:
-                # The kernel prefers this one for what arrives on our NIC, and so answers by the same cable.
-                # The first takes what ARP has sent to the other NIC, and it has shown the port to be free.
-                self._listeners[0].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-                self._add_listener(port, pinned=True)
-        except OSError as error:
-            self.close()
-            raise nics.bind_failure(error, self.config, self._nic) from None
-        return port
-
-    def _add_listener(self, port: int, pinned: bool) -> int:
-        listener = socket.socket(self._nic.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._listeners.append(listener)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if pinned:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-            self._pin(listener)
-        listener.bind((self._nic.address, port))
-        listener.listen(BACKLOG)
-        self._watch(listener)
+    def listen(self, address: str, port: int) -> int:
+        listener = self._make_listener(address, port, pinned=False)
+        self._listeners[address] = [listener]
         return int(listener.getsockname()[1])
 
-    def _pin(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self._nic.name.encode())
+    def pin(self, address: str) -> None:
+        # The kernel prefers the second listener for what arrives on our NIC, and answers by the same cable.
+        # The first takes what arrives on another, and it has shown the port to be free.
+        free, *pinned = listeners = self._listeners[address]
+        if not pinned:
+            free.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            listeners.append(self._make_listener(address, free.getsockname()[1], pinned=True))
+
+    def unlisten(self, address: str) -> None:
+        for listener in self._listeners.pop(address):
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+            listener.close()
+
+    def _make_listener(self, address: str, port: int, pinned: bool) -> socket.socket:
+        with contextlib.ExitStack() as undo:
+            listener = undo.enter_context(self._make_socket())
+            if pinned:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                self.bind_to_nic(listener)
+            listener.bind((address, port))
+            listener.listen(BACKLOG)
+            undo.pop_all()
+        self._watch(listener)
+        return listener
+
+    def _make_socket(self) -> socket.socket:
+        sock = socket.socket(self.nic.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        # On a dialler, it lets a daemon that starts later listen on the port that it happens to get.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return sock
 
     def _watch(self, listener: socket.socket) -> None:
-        if listener in self._listeners:
+        if listener.fileno() >= 0:
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -117,86 +115,89 @@ class TcpRail(Rail):
     async def _answer(self, sock: socket.socket, source: str) -> None:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                hello = await _receive(sock)
+                if (
+                    self.steer(source).needs_pin
+                    and not _is_pinned(sock)
+                    and _arrival(sock) == self.nic.number
+                ):
+                    self.bind_to_nic(sock)  # it came before the pinned listener
+                hello = await tcp_probe.receive(sock)
                 generation = self.manager.node.generation
                 listener = Listener(self.keyring, hello, partial(self.manager.greet, self))
                 self._pending.has_spoken()
-                await asyncio.get_running_loop().sock_sendall(sock, listener.welcome)
-                agreement = listener.finish(await _receive(sock))
+                await tcp_probe.send(sock, listener.welcome)
+                agreement = listener.finish(await tcp_probe.receive(sock))
         except Refused as refusal:
             _refuse(sock, refusal)
             self.manager.reject(self, source, str(refusal))
         except TimeoutError:
             self.manager.reject(self, source, f"no handshake within {HANDSHAKE_TIMEOUT:g} s")
         except OSError:
-            pass  # a health check, or a peer that no longer needs this link
+            pass  # a health check, a probe of the MTU, or a peer that no longer needs this link
         else:
-            self._admit(sock, agreement, generation)
+            self._admit(sock, source, agreement, generation, 0)
 
     # Dialling.
 
     async def dial(self, call: Call) -> None:
-        loop = asyncio.get_running_loop()
-        with socket.socket(self._nic.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-            # Lets a daemon that starts later listen on the port that this connection happens to get.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if not is_introduction(call.greeting):
-                sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
-                sock.bind((self._nic.address, 0))
-                # Where ARP sends the answers to the other NIC, only an unpinned socket hears them.
-                if self._pinned and call.failures % 2 == 0:
-                    self._pin(sock)
-            await loop.sock_connect(sock, (call.target.address, call.target.port))
-            if sock.getsockname() == sock.getpeername():  # TCP does that if nothing listens on a local port
-                raise ConnectionRefusedError
-            dialler = Dialler(self.keyring, call.greeting)
-            await loop.sock_sendall(sock, dialler.hello)
-            try:
-                agreement, proof = dialler.finish(await _receive(sock))
-            except Refused as refusal:
-                _refuse(sock, refusal)
-                raise
+        probe = await tcp_probe.widest(partial(self._probe, call), self.nic.mtu)
+        try:
+            agreement, proof = probe.dialler.finish(probe.welcome.result())
             if call.needed():
                 # A few bytes into an empty buffer: nothing may come between them and `admit`.
-                sock.sendall(proof)
-                self._admit(sock, agreement, call.generation)
+                probe.sock.sendall(proof)
+                self._admit(probe.sock, call.target.address, agreement, call.generation, probe.mtu)
+        except Refused as refusal:
+            _refuse(probe.sock, refusal)
+            raise
+        finally:
+            probe.close()
 
-    def _admit(self, sock: socket.socket, agreement: Agreement, generation: int) -> None:
+    def _probe(self, call: Call, mtu: int) -> tcp_probe.Probe:
+        way, introduction = self.steer(call.target.address), is_introduction(call.greeting)
+        if INNER in self.advert.detail and way.exit is not None and not way.own and not introduction:
+            raise OSError(f"{self.nic.name} leads only to this machine's containers")
+        # Where ARP sends the answers to the other NIC, only a free socket hears them.
+        pin = way.needs_pin and not (call.failures % 2 and routing.arp_may_mislead(self.nic))
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(self._make_socket())
+            if pin or not introduction:
+                sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
+                sock.bind((self.nic.address, 0))
+            if pin:
+                self.bind_to_nic(sock)
+            undo.pop_all()
+        place = call.target.address, call.target.port
+        return tcp_probe.Probe(sock, place, Dialler(self.keyring, call.greeting), mtu)
+
+    def _admit(
+        self, sock: socket.socket, remote: str, agreement: Agreement, generation: int, mtu: int
+    ) -> None:
         if is_introduction(agreement.ours):
             self.manager.admit(self, agreement, None, generation)
             return
         owned = socket.socket(fileno=sock.detach())  # the handshake closes `sock`, however it ends
         owned.setblocking(False)
         link = TcpLink(owned, self.manager.pump, agreement.session)
+        link.remote, link.mtu = remote, mtu
+        link.pinned = _is_pinned(owned)
         if not self.manager.admit(self, agreement, link, generation):
             link.start()
 
 
-async def _receive(sock: socket.socket) -> bytes:
-    """One handshake message and not a byte more, since frames follow it."""
-    message = b""
-    size = PREFIX.size
-    while len(message) < size:
-        part = await asyncio.get_running_loop().sock_recv(sock, size - len(message))
-        if not part:
-            raise ConnectionError("the other side hung up during the handshake")
-        message += part
-        if len(message) == PREFIX.size:
-            size += body_length(message)
-    return message
+def _is_pinned(sock: socket.socket) -> bool:
+    return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
+
+
+def _arrival(sock: socket.socket) -> int:
+    """The index of the interface by which an accepted connection came."""
+    if sock.family == socket.AF_INET6:  # where Linux keeps it, since a TCP socket has no other use for that
+        return sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF)
+    sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+    message = sock.getsockopt(socket.IPPROTO_IP, IP_PKTOPTIONS, 64)
+    return int(struct.unpack_from("=i", message, socket.CMSG_LEN(0))[0])
 
 
 def _refuse(sock: socket.socket, refusal: Refused) -> None:
     with contextlib.suppress(OSError):
         sock.send(refusal.reply)
-
-
-def _arp_notice(nic: nics.Nic) -> str:
-    settings = (Path(f"/proc/sys/net/ipv4/conf/{name}/arp_ignore") for name in ("all", nic.name))
-    with contextlib.suppress(OSError):
-        if nic.ip.version == 4 and not any(int(path.read_text()) for path in settings):
-            return (
-                f"several NICs share {nic.ip.network}, and ARP may send all their traffic to one. "
-                "Set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2"
-            )
-    return ""

@@ -32,6 +32,9 @@ class TcpLink(Link):
     def __init__(self, sock: socket.socket, pump: Pump, session: Session | None = None) -> None:
         super().__init__("", "tcp", 0, 0)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.remote = ""  # the rail notes these: the peer's address,
+        self.pinned = False  # whether the socket is bound to a NIC,
+        self.mtu = 0  # and any limit that the path has put on its packets
         self._socket = sock
         self._fd: int = sock.fileno()
         self._pump = pump

@@ -2,63 +2,70 @@
 
 from typing import Any, Final
 
+from fabric_core.config import RailConfig
+from fabric_core.datagram.link import DatagramLink
 from fabric_core.limits import KIB, MIB
-from fabricd.rails import datagrams, nics, udp_socket
-from fabricd.rails.base import Call, Rail
+from fabric_core.trunk.link import Link
+from fabricd.rails import datagrams, routing, udp_socket
+from fabricd.rails.base import Call, ConnectionManager, Course
+from fabricd.rails.ip import IpRail
 from fabricd.rails.udp_wire import UdpWire
 
 AMPLE_INTAKE: Final = 1 * MIB
 
 
-class UdpRail(Rail):
-    introduces = True
-    _nic: nics.Nic  # these two while it is open
-    _wire: UdpWire
+class UdpRail(IpRail):
+    def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
+        super().__init__(config, manager)
+        self._wires: dict[str, UdpWire] = {}  # by address, since an answer must come from the one dialled
 
-    def open(self) -> None:
-        nic = nics.locate(self.config)
-        try:
-            sock = udp_socket.open_socket(nic, self.config.port)
-        except OSError as error:
-            raise nics.bind_failure(error, self.config, nic) from None
+    def listen(self, address: str, port: int) -> int:
+        sock = udp_socket.open_socket(address, port)
         host = datagrams.HubHost(self)
-        self._wire = UdpWire(sock, self.manager.pump, self.keyring, host, self.config.priority)
-        self._follow(nic)
-        self.advert = self.describe(nic.address, sock.getsockname()[1], nic.prefix, nic=nic.name)
-        if self._wire.intake < AMPLE_INTAKE:
+        self._wires[address] = UdpWire(sock, self.manager.pump, self.keyring, host, self.config.priority)
+        return int(sock.getsockname()[1])
+
+    def unlisten(self, address: str) -> None:
+        self._wires.pop(address).close(f"rail {self.name} no longer has the address {address}")
+
+    def pin(self, address: str) -> None:
+        if self.nic.ip.version == 6:  # which has no ARP to mislead, and obeys nothing less
+            self.bind_to_nic(self._wires[address].socket)
+        else:
+            udp_socket.send_by(self._wires[address].socket, self.nic.number)
+
+    def check(self) -> None:
+        super().check()
+        for wire in self._wires.values():
+            wire.floor, wire.ceiling = udp_socket.sizes(self.nic)
+            for link in wire.hub.table.links.values():
+                link.path.ceiling = min(wire.ceiling, wire.pool.size)
+        intake = self._wires[self.nic.address].intake
+        if intake < AMPLE_INTAKE and not self.notice:
             self.notice = (
-                f"UDP sockets may buffer only {self._wire.intake // KIB} KiB, which slows a fast network. "
+                f"UDP sockets may buffer only {intake // KIB} KiB, which slows a fast network. "
                 f"Set net.core.rmem_max and net.core.wmem_max to {udp_socket.BUFFER}"
             )
 
-    def check(self) -> None:
-        self._follow(nics.confirm(self.config, self._nic))
-
-    def _follow(self, nic: nics.Nic) -> None:
-        self._nic = nic
-        wire = self._wire
-        wire.floor, wire.ceiling = udp_socket.sizes(nic)
-        for link in wire.hub.table.links.values():
-            link.path.ceiling = min(wire.ceiling, wire.pool.size)
-
-    def close(self) -> None:
-        self._wire.close(f"rail {self.name} is down")
-
     async def dial(self, call: Call) -> None:
-        route = self._wire.route(udp_socket.pack_address(call.target.address, call.target.port))
-        await datagrams.dial(self._wire.hub, route, call)
+        self.steer(call.target.address)
+        wire = self._wires[self.nic.address]
+        route = wire.route(udp_socket.pack_address(call.target.address, call.target.port))
+        await datagrams.dial(wire.hub, route, call)
+
+    def course(self, link: Link) -> Course:
+        assert isinstance(link, DatagramLink)
+        remote = link.route.label.rpartition(":")[0].strip("[]")
+        self.steer(remote)
+        return Course(remote, None if self.pinned else routing.detour(self.nic, remote))
 
     def report(self) -> dict[str, Any]:
         if self.failure:
             return {}
-        hub = self._wire.hub
+        hubs = [wire.hub for wire in self._wires.values()]
         paths = [
             {"address": link.route.label, "datagram_size": link.path.mtu, "resent": link.resent}
+            for hub in hubs
             for link in hub.table.links.values()
         ]
-        return {
-            "interface": self._nic.name,
-            "mtu": self._nic.mtu,
-            "stray_datagrams": hub.strays,
-            "paths": paths,
-        }
+        return super().report() | {"stray_datagrams": sum(hub.strays for hub in hubs), "paths": paths}

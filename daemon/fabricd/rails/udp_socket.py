@@ -17,9 +17,9 @@ MAX_REPORTS: Final = 64  # read in one go
 # Linux's numbers, which the socket module lacks. The pairs are for IPv4 and IPv6.
 UDP_GRO: Final = 104
 SO_TIMESTAMP: Final = 29
+IP_UNICAST_IF: Final = 50
 MTU_DISCOVER: Final = (10, 23)
 RECEIVE_ERRORS: Final = (11, 25)
-UNICAST_INTERFACE: Final = (50, 76)
 PMTUDISC_PROBE: Final = 3  # never fragment, and leave the path's MTU to us
 
 # The errors that end a link or a dial. To any other, a datagram is just lost.
@@ -30,10 +30,10 @@ FATAL: Final = {
 }
 
 
-def open_socket(nic: nics.Nic, port: int) -> socket.socket:
-    six = nic.ip.version == 6
+def open_socket(address: str, port: int) -> socket.socket:
+    six = ":" in address
     level = socket.IPPROTO_IPV6 if six else socket.IPPROTO_IP
-    sock = socket.socket(nic.family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    sock = socket.socket(nics.family_of(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER)
@@ -41,13 +41,16 @@ def open_socket(nic: nics.Nic, port: int) -> socket.socket:
         sock.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
         sock.setsockopt(level, MTU_DISCOVER[six], PMTUDISC_PROBE)
         sock.setsockopt(level, RECEIVE_ERRORS[six], 1)
-        if nics.shares_subnet(nic):  # routing alone would send both rails' datagrams by one NIC
-            sock.setsockopt(level, UNICAST_INTERFACE[six], struct.pack("!I", socket.if_nametoindex(nic.name)))
-        sock.bind((nic.address, port))
+        sock.bind((address, port))
     except BaseException:
         sock.close()
         raise
     return sock
+
+
+def send_by(sock: socket.socket, interface: int) -> None:
+    """For IPv4. Unlike binding it to the interface, this lets the socket receive on any."""
+    sock.setsockopt(socket.IPPROTO_IP, IP_UNICAST_IF, struct.pack("!I", interface))
 
 
 def intake(sock: socket.socket) -> int:

@@ -38,7 +38,7 @@ class UdpWire(Wire):
         self.floor = 0  # of new routes
         self.ceiling = 0
         self.hub = Hub(self, keyring, host, priority)
-        self._socket = sock
+        self.socket = sock
         self._fd: int = sock.fileno()
         self._pump = pump
         self._source: Source = _Events(self)
@@ -54,7 +54,7 @@ class UdpWire(Wire):
     def close(self, reason: str) -> None:
         self.hub.close(reason)
         self._pump.unwatch(self._fd)
-        self._socket.close()
+        self.socket.close()
         self._fd = -1
 
     def route(self, address: bytes) -> Route:
@@ -133,7 +133,7 @@ class UdpWire(Wire):
         return True
 
     def read_errors(self) -> None:
-        for data, reason in udp_socket.bounces(self._socket):
+        for data, reason in udp_socket.bounces(self.socket):
             self.hub.bounced(borrow(data), 0, len(data), reason)
 
 

@@ -26,7 +26,7 @@ from fabric_core.limits import (
 )
 from fabric_core.wire.handshake import Advert
 from fabricd import metrics
-from fabricd.environment import load_setup
+from fabricd.environment import load_setup, short_host_name
 from fabricd.errors import StartupError
 from fabricd.keys import load_keys
 from fabricd.rails import nics
@@ -56,7 +56,8 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
     """Returns the text of the config. Raises `StartupError`."""
     _check_formats(running)
     setup = load_setup(config_path, None, running.socket if running.activated else None)
-    if setup.node != running.node:
+    # A running node keeps its short name, although a new one would take the full name under [peers].
+    if running.node not in (setup.node, setup.config.node or short_host_name()):
         raise StartupError(f'`node` would change from "{running.node}" to "{setup.node}". {COLD_START}')
     if os.path.realpath(setup.socket) != os.path.realpath(running.socket):
         raise StartupError(f"`socket` would change from {running.socket} to {setup.socket}. {COLD_START}")
@@ -101,7 +102,7 @@ def _adverts(config: Config) -> Iterator[Advert]:
     rails = list(config.rails)
     for kind in sought_kinds(config):
         with contextlib.suppress(RailDown):
-            rails += rail_class(kind).find(config, ())
+            rails += rail_class(kind).find(config, {})
     for rail in rails:
         with contextlib.suppress(RailDown):
             address = "" if rail.kind in VERBS_KINDS else nics.locate(rail).address
@@ -113,7 +114,7 @@ def _adverts(config: Config) -> Iterator[Advert]:
 def _check_ports(config: Config, running: RunningDaemon) -> None:
     rails = [rail for rail in config.rails if rail.kind not in VERBS_KINDS]
     if all(rail.kind in VERBS_KINDS for rail in config.rails) and (config.port or config.key_file):
-        rails = find_rails(config, nics.list_nics(), ())
+        rails = find_rails(config, nics.list_nics(), {})
     owners: dict[tuple[str, str, int], str] = {}
     for rail in rails:
         try:

@@ -102,7 +102,8 @@ class Restart:
         return any(peer.joined for peer in self._node.peers.values() if peer.name != self._node.name)
 
     def _describe(self, force: bool) -> RunningDaemon:
-        adverts = [rail.advert for rail in self._network.local.rails.values() if not rail.failure]
+        rails = [rail for rail in self._network.local.rails.values() if not rail.failure]
+        bound = [(rail.advert, each) for rail in rails for each in (rail.advert.address, *rail.aliases)]
         met = [remote for remote in self._network.joined() if remote.keys]
         return RunningDaemon(
             self._node.name,
@@ -111,7 +112,7 @@ class Restart:
             STATE_VERSION,
             RING_VERSION if self._clients.by_caller else None,
             min((remote.version for remote in met), default=None),
-            [(advert.kind, advert.address, advert.port) for advert in adverts],
+            [(advert.kind, address, advert.port) for advert, address in bound],
             self._config.metrics.port if self._config.metrics else None,
             [] if force else [LivePeer(remote.name, remote.keys, remote.adverts) for remote in met],
         )

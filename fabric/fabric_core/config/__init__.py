@@ -1,7 +1,16 @@
 """The daemon's config file: what it may say, and how its text is read."""
 
-from fabric_core.config.model import DEFAULT_PORT, VERBS_KINDS, Config, RailConfig
+from fabric_core.config.model import DEFAULT_PORT, IP_KINDS, VERBS_KINDS, Config, RailConfig
 from fabric_core.config.parse import parse_config
 from fabric_core.config.values import ConfigError, HostPort
 
-__all__ = ["DEFAULT_PORT", "VERBS_KINDS", "Config", "ConfigError", "HostPort", "RailConfig", "parse_config"]
+__all__ = [
+    "DEFAULT_PORT",
+    "IP_KINDS",
+    "VERBS_KINDS",
+    "Config",
+    "ConfigError",
+    "HostPort",
+    "RailConfig",
+    "parse_config",
+]

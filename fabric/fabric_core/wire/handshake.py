@@ -30,6 +30,9 @@ MAGIC: Final = b"NFAB"
 PREFIX: Final = struct.Struct("<4sHHI")  # magic, oldest version, newest version, length of the body
 NONCE_SIZE: Final = 16
 KEYS_DIFFER: Final = "the cluster keys differ. Give every node the same key_file"
+MISDIALLED: Final = "this address belongs to node"
+NAMESAKES: Final = "both nodes are named"
+RENAME: Final = "To end the clash, set `node` on each, or list their full host names under [peers]"
 ALTERED: Final = "the handshake fails authentication: something on the path has altered it"
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"\A[A-Za-z0-9._-]{{1,{MAX_NAME}}}\Z")]
@@ -94,6 +97,7 @@ class _Body(msgspec.Struct, omit_defaults=True):
     refusal: str = ""
     noise: bytes = b""
     key: str = ""  # the fingerprint of the one that the listener has chosen for Noise
+    padding: bytes = b""  # means nothing, and no proof covers it
 
 
 class Refused(ProtocolError):
@@ -117,6 +121,13 @@ def body_length(prefix: bytes) -> int:
 def _pack(body: _Body) -> bytes:
     data = msgspec.msgpack.encode(body)
     return PREFIX.pack(MAGIC, OLDEST_WIRE_VERSION, WIRE_VERSION, len(data)) + data
+
+
+def padded(message: bytes, size: int) -> bytes:
+    """One of our messages, a little over `size` bytes long if it was shorter, to try the path's MTU."""
+    body = _decode(message[PREFIX.size :], _Body)
+    body.padding = bytes(max(size - len(message), 0))
+    return _pack(body)
 
 
 def _decode(data: bytes, kind: type[T]) -> T:
@@ -219,10 +230,10 @@ class Listener:
         theirs = self._theirs = _decode(body.greeting, Greeting)
         ours = self._ours = _sign_on(greet(theirs), keyring)
         name = ours.standing.node
-        if theirs.to != name:
-            raise Refused(f'this address belongs to node "{name}"')
-        if theirs.standing.node == name:
-            raise Refused(f'both nodes are named "{name}". Give each its own name')
+        if theirs.standing.node == name and theirs.standing.incarnation != ours.standing.incarnation:
+            raise Refused(f'{NAMESAKES} "{name}". {RENAME}')
+        if theirs.to != name or theirs.standing.node == name:
+            raise Refused(f'{MISDIALLED} "{name}". Call it that, or set its `node`')
         shared = [key for key in theirs.keys or ours.keys if key in keyring.keys]
         if not shared:
             raise _unproved(keyring, KEYS_DIFFER)

@@ -1,0 +1,76 @@
+"""Where the cluster's nodes have been met, by this node or by others. It is only a hint for dialling."""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, Final
+
+import msgspec
+
+from fabric_core.config import IP_KINDS
+from fabric_core.limits import MAX_KNOWN_NODES
+from fabric_core.wire.handshake import Advert, Count, Name
+from fabricd.rails.base import INNER
+
+MAX_PLACES: Final = 6
+
+Place = tuple[  # the kind of a rail, its IP address and its port
+    Annotated[str, msgspec.Meta(max_length=8)],
+    Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f.:]{2,45}\Z")],
+    Annotated[int, msgspec.Meta(ge=1, le=65535)],
+]
+Places = Annotated[tuple[Place, ...], msgspec.Meta(max_length=MAX_PLACES)]
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True, order=True):
+    """One node, as another has met it. Of two entries for a node, the greater holds."""
+
+    node: Name
+    stamp: Count  # the witness's time of day in milliseconds, or else above that of the entry before
+    incarnation: Count
+    own: Places  # as the node lists them
+    sighted: Places  # where else it has answered or called from, as behind NAT
+
+
+def places_of(adverts: Iterable[Advert]) -> tuple[Place, ...]:
+    """The places that can be asked for a node's rails, the likeliest first."""
+    usable = [advert for advert in adverts if advert.kind in IP_KINDS and advert.address and advert.port]
+    usable.sort(key=lambda advert: (advert.address.startswith(("127.", "::1")), INNER in advert.detail))
+    return tuple((advert.kind, advert.address, advert.port) for advert in usable)
+
+
+class AddressBook:
+    def __init__(self, own_name: str) -> None:
+        self.entries: dict[str, Entry] = {}  # the one that has changed last is last
+        self._own_name = own_name
+
+    def places(self, name: str) -> tuple[Place, ...]:
+        entry = self.entries.get(name)
+        return entry.sighted + entry.own if entry else ()
+
+    def owners(self, addresses: Collection[str]) -> list[str]:
+        """The nodes that list any of these addresses."""
+        entries = self.entries.values()
+        return [entry.node for entry in entries if any(host in addresses for _, host, _ in entry.own)]
+
+    def merge(self, entry: Entry) -> bool:
+        """Returns whether it is news."""
+        held = self.entries.get(entry.node)
+        if entry.node == self._own_name or (held is not None and held >= entry):
+            return False
+        self.entries.pop(entry.node, None)
+        self.entries[entry.node] = entry
+        if len(self.entries) > MAX_KNOWN_NODES:
+            del self.entries[next(iter(self.entries))]
+        return True
+
+    def witness(self, name: str, incarnation: int, own: Places, sighted: Places, now: int) -> bool:
+        """Note a meeting. It is news only if the node has changed, or every link would be news to all."""
+        own, sighted, held = own[:MAX_PLACES], sighted[:MAX_PLACES], self.entries.get(name)
+        if held and (held.incarnation, held.own) == (incarnation, own) and (held.sighted or not sighted):
+            return False
+        stamp = max(now, held.stamp + 1 if held else 0)
+        # It must pass the checks of whoever is told of it.
+        return self.merge(msgspec.convert((name, stamp, incarnation, own, sighted), Entry))
+
+    def restore(self, entries: Any) -> None:
+        for entry in msgspec.convert(entries, list[Entry]):
+            self.merge(entry)

@@ -1,0 +1,125 @@
+"""Finds two machines that go by one name, which would otherwise pass for one daemon that keeps restarting."""
+
+import contextlib
+import ipaddress
+import time
+from typing import Final
+
+from fabric_core.config import HostPort
+from fabric_core.errors import ProtocolError
+from fabric_core.wire.handshake import MISDIALLED, NAMESAKES, RENAME, Advert, Greeting
+from fabricd.network.remote import RemoteNode
+from fabricd.network.retry import Retry
+from fabricd.rails.base import INNER, INTRODUCTION, Finding, RailDown, where
+from fabricd.rails.nics import list_nics
+
+MEMORY: Final = 10.0  # seconds for which a clash is reported after the second machine last called
+PAUSE: Final = 30.0  # at most, between calls to this node's own entry under [peers]
+
+
+def _places(adverts: tuple[Advert, ...]) -> set[str]:
+    return {where(advert) for advert in adverts if advert.address and INNER not in advert.detail}
+
+
+class Claims:
+    """Keeps a peer's name for the daemon that is linked under it, for as long as that has a link."""
+
+    def __init__(self, remote: RemoteNode) -> None:
+        self._remote = remote
+        self._holder = 0  # incarnations
+        self._displaced = 0
+        self._rival = 0
+        self._rival_since = 0  # on the node's clock
+        self._clash = ""
+        self._clashed_at = 0.0
+
+    def granted(self, theirs: Greeting) -> None:
+        if theirs.standing.incarnation != self._holder:
+            self._displaced, self._holder = self._holder, theirs.standing.incarnation
+
+    def is_rival(self, theirs: Greeting) -> bool:
+        """A successor at the same address is let in at once. If the other calls again, there are two."""
+        remote, incarnation = self._remote, theirs.standing.incarnation
+        if not remote.linked or incarnation == remote.node.peers[remote.name].incarnation:
+            return False
+        known, claimed = _places(remote.adverts), _places(theirs.rails)
+        return incarnation == self._displaced or bool(known and claimed and known.isdisjoint(claimed))
+
+    def refusal(self) -> str:
+        holder = min(_places(self._remote.adverts), default="another address")
+        return f'the node at {holder} is also named "{self._remote.name}". {RENAME}'
+
+    def judge(self, theirs: Greeting) -> str:
+        """Why a daemon that has proved the key is refused the name, or ""."""
+        if not self.is_rival(theirs):
+            return ""
+        remote = self._remote
+        links = remote.node.peers[remote.name].trunk.links
+        if theirs.standing.incarnation != self._rival:
+            self._rival, self._rival_since = theirs.standing.incarnation, remote.node.progress.now()
+        elif any(link.answered_at > self._rival_since for link in links):  # else the node has only moved
+            first, second = (min(_places(rails), default="?") for rails in (remote.adverts, theirs.rails))
+            self._clash = f"the nodes at {first} and {second} have the same name, and the second is refused"
+            self._clashed_at = time.monotonic()
+        return self.refusal()
+
+    def finding(self) -> Finding | None:
+        recent = self._clash and time.monotonic() - self._clashed_at < MEMORY
+        return Finding(self._clash, RENAME, True) if recent else None
+
+
+class OwnEntry:
+    """Calls the addresses that `[peers]` gives for this very node, if they are not its own.
+
+    Behind NAT they lead back here or nowhere. If a namesake answers, this node has taken its seed for itself.
+    """
+
+    def __init__(self, remote: RemoteNode) -> None:
+        self.problem = ""
+        self.retry = Retry(self, self._call_all)
+        self._remote = remote
+        self._places: list[HostPort] = []
+
+    def start(self) -> None:
+        self._places = []
+        for place in self._remote.config.peers.get(self._remote.name, ()):
+            with contextlib.suppress(ValueError, RailDown):
+                address = ipaddress.ip_address(place.host)
+                if not address.is_loopback and all(nic.ip.ip != address for nic in list_nics()):
+                    self._places.append(place)
+        self.retry.start(0)
+
+    async def _call_all(self) -> None:
+        problem = ""
+        try:
+            for place in self._places[:]:
+                problem = problem or await self._call(place)
+        finally:
+            self.problem = problem
+
+    async def _call(self, place: HostPort) -> str:
+        rails = [rail for rail in self._remote.local.rails.values() if rail.introduces and not rail.failure]
+        for rail in [rail for rail in rails if rail.leads_to(place.host)][:1]:
+            target = Advert("", rail.config.kind, *place)
+            try:
+                await rail.dial(self._remote.call(rail, target, INTRODUCTION, 0, lambda: True))
+            except (OSError, ProtocolError) as error:
+                if NAMESAKES in str(error):
+                    return f'the node at {place} is also named "{self._remote.name}". {RENAME}'
+                if MISDIALLED in str(error):
+                    self._places.remove(place)
+        return ""
+
+    # The goal of `retry`.
+
+    def needed(self) -> bool:
+        return bool(self._places) and self._remote.local.running
+
+    def urgent(self) -> bool:
+        return False
+
+    def longest_pause(self) -> float:
+        return PAUSE
+
+    def failed(self, reason: str) -> None:
+        """Silence is no news."""

@@ -1,0 +1,127 @@
+"""Carries handshake messages over TCP in full-sized packets, and finds the size that a path lets through.
+
+A message goes out as one full segment and a short one. So a path that drops large packets shows before it
+has a link, and not like a slow peer: its kernel acknowledges nothing, or ours gets a tail with no head, or
+it answers a later call in small packets first.
+"""
+
+import asyncio
+import ipaddress
+import socket
+import struct
+import time
+from collections.abc import Callable
+from typing import Final
+
+from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, SECOND
+from fabric_core.wire.handshake import PREFIX, Dialler, body_length, padded
+
+MTUS: Final = (8900, 4000, 1500, 1450, 1400, 1280, 1000, 576)  # what switches and tunnels tend to leave
+TAIL: Final = 32
+LARGEST_SEGMENT: Final = MAX_HANDSHAKE_MESSAGE - 2 * TAIL
+PATIENCE: Final = 0.4  # beyond four round trips, in which the kernel has sent a lost segment twice more
+POLL: Final = 0.1
+SILENCE: Final = 1.5  # after which the smallest packets are tried too
+TCP_INFO: Final = struct.Struct("=24xI40xI56xQ8xI4xI")  # unacked, rtt, bytes_received, notsent, data_segs_in
+
+
+async def send(sock: socket.socket, message: bytes) -> None:
+    loop = asyncio.get_running_loop()
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
+        segment = min(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), LARGEST_SEGMENT)
+        message = padded(message, segment + TAIL)
+        await loop.sock_sendall(sock, message[:segment])  # alone, since an offloaded batch may pass whole
+        message = message[segment:]
+    await loop.sock_sendall(sock, message)
+
+
+async def receive(sock: socket.socket) -> bytes:
+    """One handshake message and not a byte more, since frames follow it."""
+    message = b""
+    size = PREFIX.size
+    while len(message) < size:
+        part = await asyncio.get_running_loop().sock_recv(sock, size - len(message))
+        if not part:
+            raise ConnectionError("the other side hung up during the handshake")
+        message += part
+        if len(message) == PREFIX.size:
+            size += body_length(message)
+    return message
+
+
+class Probe:
+    """One connection up to its welcome, in packets of at most `mtu` bytes both ways, or of any for 0."""
+
+    def __init__(self, sock: socket.socket, place: tuple[str, int], dialler: Dialler, mtu: int) -> None:
+        self.sock = sock
+        self.dialler = dialler
+        self.mtu = mtu
+        self._sent_at = 0.0
+        self.welcome = asyncio.create_task(self._run(place))
+
+    async def _run(self, place: tuple[str, int]) -> bytes:
+        if self.mtu:
+            headers = 40 if self.sock.family == socket.AF_INET else 60
+            self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, self.mtu - headers)
+        await asyncio.get_running_loop().sock_connect(self.sock, place)
+        if self.sock.getsockname() == self.sock.getpeername():  # TCP does that if nothing listens there
+            raise ConnectionRefusedError
+        await send(self.sock, self.dialler.hello)
+        self._sent_at = time.monotonic()
+        return await receive(self.sock)
+
+    @property
+    def waited(self) -> float:
+        """Seconds since the hello, while there is no answer."""
+        return time.monotonic() - self._sent_at if self._sent_at and not self.welcome.done() else 0
+
+    @property
+    def answered(self) -> bool:
+        return self.welcome.done() and not self.welcome.exception()
+
+    def is_stuck(self, peer_is_quick: bool) -> bool:
+        if self.waited < PATIENCE:
+            return False
+        info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+        unacknowledged, rtt, in_order, unsent, segments = TCP_INFO.unpack(info)
+        lost = unacknowledged or unsent or (segments and not in_order) or peer_is_quick
+        return bool(lost) and self.waited > PATIENCE + 4 * rtt / SECOND
+
+    def close(self) -> None:
+        if self.waited:  # reset it, since a FIN would wait behind a lost segment
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.welcome.cancel()
+        self.welcome.add_done_callback(self._ended)
+
+    def _ended(self, welcome: asyncio.Task[bytes]) -> None:
+        if not welcome.cancelled():
+            welcome.exception()  # it has been reported, or another probe has won
+        self.sock.close()
+
+
+async def widest(start: Callable[[int], Probe], nic_mtu: int) -> Probe:
+    """The probe with the largest packets that is not stuck, once it has ended. The caller closes it."""
+    probes = [start(0)]
+    scouts: list[Probe] = []  # at most one, since a peer that is only busy must not be given much more to do
+    try:
+        while True:
+            peer_is_quick = any(scout.answered for scout in scouts)
+            best = next((probe for probe in probes if not probe.is_stuck(peer_is_quick)), None)
+            if best is None and len(probes) > 1:
+                raise OSError(
+                    f"the path carries small packets, and loses those of {probes[-1].mtu or nic_mtu} bytes "
+                    "or more. Raise the MTU of its switches and tunnels"
+                )
+            if best is None:  # full size once more, in case it was only bad luck
+                probes.extend(start(mtu) for mtu in (0, *MTUS) if mtu < nic_mtu)
+            elif best.welcome.done():
+                probes.remove(best)
+                return best
+            elif best.waited > SILENCE and not scouts:
+                scouts.append(start(MTUS[-1]))
+            else:
+                await asyncio.wait([best.welcome], timeout=POLL)
+    finally:
+        for probe in probes + scouts:
+            probe.close()
