@@ -44,14 +44,17 @@ async def eventually(condition, timeout=PATIENCE):
 
 
 def toml(values):
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items())
+    return "".join(
+        f"{json.dumps(key) if '.' in key else key} = {json.dumps(value)}\n" for key, value in values.items()
+    )
 
 
 class Daemon:
     """One `fabricd`. `node` and `socket` go in front of `config_text`, and `prefix` before the command."""
 
-    def __init__(self, folder, name, config_text="", prefix=(), env=None):
+    def __init__(self, folder, name, config_text="", prefix=(), env=None, named=True):
         self.name = name
+        self._identity = {"node": name} if named else {}
         self.socket = str(Path(folder, f"{name}.sock"))
         self.config = Path(folder, f"{name}.toml")
         self.prefix = list(prefix)
@@ -62,7 +65,7 @@ class Daemon:
 
     def configure(self, config_text):
         self.config_text = config_text
-        self.config.write_text(toml({"node": self.name, "socket": self.socket}) + config_text)
+        self.config.write_text(toml(self._identity | {"socket": self.socket}) + config_text)
 
     @property
     def pid(self):

@@ -11,7 +11,10 @@ import json
 import secrets
 import subprocess
 
+from fabricctl.status_view import problems
 from harness.daemons import Daemon, toml, until
+
+SPACES = "--net", "--mount", "--uts"
 
 
 class Host:
@@ -20,13 +23,13 @@ class Host:
     def __init__(self, name):
         self.name = name
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--mount", "sh", "-c", "ip link set lo up && echo ready && exec cat"],
+            ["unshare", *SPACES, "sh", "-c", "ip link set lo up && echo ready && exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline() == b"ready\n", "cannot make a network namespace"
         self.pid = self._holder.pid
-        self.prefix = ("nsenter", f"--target={self.pid}", "--net", "--mount", "--wd=.")
+        self.prefix = ("nsenter", f"--target={self.pid}", *SPACES, "--wd=.")
 
     def run(self, *command, input=None):
         done = subprocess.run([*self.prefix, *map(str, command)], input=input, text=True, capture_output=True)
@@ -164,15 +167,26 @@ class Testbed:
             self.rails[-1].shape(mbit)
         return self.rails[-1]
 
-    def daemon(self, name, rails=(), peers=None, **keys):
-        """A daemon on the host `name`, not yet started. `rails` are the `[[rail]]` tables, as dicts."""
+    def name_hosts(self, name, text):
+        """Give a host its own /etc/hosts, and no other source of names."""
+        for stem, content in (("hosts", text), ("nsswitch.conf", "hosts: files\n")):
+            (file := self.folder / f"{name}.{stem}").write_text(content)
+            self.host(name).mount(file, f"/etc/{stem}")
+
+    def daemon(self, name, rails=(), peers=None, hostname=None, **keys):
+        """A daemon on the host `name`, not yet started. `rails` are the `[[rail]]` tables, as dicts.
+
+        With a `hostname`, its config has no `node`.
+        """
         keys = {"key_file": str(self.key_file), **keys}
         tables = [("", keys), *(("[[rail]]\n", rail) for rail in rails), ("[peers]\n", peers or {})]
         text = "".join(
             title + toml({key: value for key, value in table.items() if value is not None})
             for title, table in tables
         )
-        self.daemons.append(Daemon(self.folder, name, text, prefix=self.host(name).prefix))
+        if hostname:
+            self.host(name).sysctl("kernel.hostname", hostname)
+        self.daemons.append(Daemon(self.folder, name, text, self.host(name).prefix, named=not hostname))
         return self.daemons[-1]
 
     def start(self, *names, rails=1, kind="tcp", links=1, priority=None, mbit=None, ipv6=False, **keys):
@@ -210,6 +224,17 @@ class Testbed:
             host.close()
         for daemon in self.daemons:
             daemon.stop()  # it is dead by now, and this checks its log
+
+
+def start_all(*daemons):
+    for daemon in daemons:
+        daemon.start(wait=False)
+    return [daemon.wait_ready() for daemon in daemons]
+
+
+def problems_of(daemon):
+    """What makes `fabricctl status` exit with 1, as one text."""
+    return "; ".join(problems(daemon.status()))
 
 
 def links_of(daemon, **fields):

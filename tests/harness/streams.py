@@ -159,3 +159,9 @@ class CheckedStream:
             self.received = count
             if count >= self._goal:
                 self._news.notify_all()
+
+
+def exchange(a, b, count=40, sizes=MIXED):
+    """Check that messages get from each of two daemons to the other."""
+    with CheckedStream(a, b, sizes, count=count), CheckedStream(b, a, sizes, count=count):
+        pass

@@ -6,7 +6,7 @@ import nodefabric
 import nodefabric.sync
 from harness.daemons import until
 from harness.namespaces import links_of
-from harness.streams import CheckedStream
+from harness.streams import CheckedStream, exchange
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
 
@@ -18,11 +18,6 @@ def start_finding(testbed, seed, links, **keys):
     a.start()
     until(lambda: len(links_of(a, state="up")) == len(links_of(b, state="up")) == links)
     return a, b
-
-
-def exchange(a, b, count=40):
-    with CheckedStream(a, b, count=count), CheckedStream(b, a, count=count):
-        pass
 
 
 def states(daemon):
@@ -39,17 +34,10 @@ def add_bridge(host, name, address):
     )
 
 
-def name_hosts(testbed, host, text):
-    """Give a host its own /etc/hosts, and no other source of names."""
-    for name, content in (("hosts", text), ("nsswitch.conf", "hosts: files\n")):
-        (file := testbed.folder / f"{host}.{name}").write_text(content)
-        testbed.host(host).mount(file, f"/etc/{name}")
-
-
 @pytest.fixture(autouse=True)
 def no_name_server(testbed):
     for host in "ab":
-        name_hosts(testbed, host, "")
+        testbed.name_hosts(host, "")
 
 
 def test_one_address_is_enough_to_join_every_nic_and_docker0_does_no_harm(testbed):
@@ -74,8 +62,8 @@ def test_private_networks_that_do_not_reach_each_other_are_no_fault(testbed):
 
 def test_a_name_is_looked_up_on_first_use_though_each_host_calls_itself_127_0_1_1(testbed):
     testbed.add_rail("a", "b")
-    name_hosts(testbed, "a", "127.0.1.1 a\n198.18.0.2 b\n")
-    name_hosts(testbed, "b", "127.0.1.1 b\n")
+    testbed.name_hosts("a", "127.0.1.1 a\n198.18.0.2 b\n")
+    testbed.name_hosts("b", "127.0.1.1 b\n")
     a, b = testbed.daemon("a"), testbed.daemon("b")
     a.start()
     b.start()
@@ -87,7 +75,7 @@ def test_a_name_is_looked_up_on_first_use_though_each_host_calls_itself_127_0_1_
 @pytest.mark.parametrize(("hosts", "words"), [("127.0.1.1 b\n", "Fix /etc/hosts"), ("", "does not resolve")])
 def test_a_name_that_leads_nowhere_is_explained_to_the_program(testbed, hosts, words):
     testbed.add_rail("a", "b")
-    name_hosts(testbed, "a", hosts)
+    testbed.name_hosts("a", hosts)
     a = testbed.daemon("a")
     a.start()
     with nodefabric.sync.open(socket=a.socket, connect_timeout=0.5) as endpoint:  # noqa: SIM117
