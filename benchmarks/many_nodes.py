@@ -2,36 +2,21 @@
 
 import os
 import signal
-import statistics
 import time
-from pathlib import Path
 
-import psutil
-
-from benchmarks.kit.report import Report, Unavailable
+from benchmarks.kit.daemons import cpu_seconds, need_neighbours, private_memory
+from benchmarks.kit.report import Report
 from benchmarks.kit.testbed import testbed
-from harness.daemons import Daemon, until
+from harness.daemons import until
 from harness.namespaces import links_of
 
 NODES = 64
 IDLE_SECONDS = 8.0
 
 
-def private_memory(daemons: list[Daemon]) -> float:
-    return statistics.mean(psutil.Process(daemon.pid).memory_full_info().uss for daemon in daemons)
-
-
-def cpu_seconds(daemons: list[Daemon]) -> float:
-    return (
-        statistics.mean(int(Path(f"/proc/{each.pid}/schedstat").read_text().split()[0]) for each in daemons)
-        / 1e9
-    )
-
-
 def run(report: Report) -> None:
     with testbed() as bed:
-        if int(Path("/proc/sys/net/ipv4/neigh/default/gc_thresh3").read_text()) < 2 * NODES**2:
-            raise Unavailable(f"needs sysctl net.ipv4.neigh.default.gc_thresh3={2 * NODES**2}")
+        need_neighbours(2 * NODES**2)
         names = [f"n{number:02}" for number in range(NODES)]
         rail = bed.add_rail(*names)
         rail.down()  # so that starting 64 interpreters is no part of the time to connect
