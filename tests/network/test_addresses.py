@@ -1,6 +1,7 @@
 """Hosts with more addresses than NICs, with addresses that change, and with ones that others cannot see."""
 
 import ipaddress
+import signal
 
 import pytest
 
@@ -99,8 +100,6 @@ def add_containers(testbed, name, count, octet):
         lines.append(f"address add 198.19.{octet + n}.1/24 dev {'br-' if n % 2 else 'veth'}{n}")
     testbed.host(name).ip(*lines)
     inside.ip(*(f"link set eth{n} up" for n in range(count)))
-    # Linux reports carriers late, and a bridge that has never seen its port up does not see it go down.
-    until(lambda: testbed.host(name).run("ip", "-brief", "link").count(" UP ") == count + count // 2)
 
 
 @pytest.mark.slow
@@ -120,6 +119,18 @@ def test_dozens_of_container_interfaces_neither_hide_the_nic_nor_raise_an_alarm(
         stream.advance(5)
     assert [(link["rail"], link["losses"]) for link in links_of(a)] == [("eth0", 0)]
     assert problems_of(a) == problems_of(b) == ""
+
+
+@pytest.mark.slow
+def test_nics_are_still_followed_after_more_changes_than_the_kernel_could_queue(testbed):
+    testbed.add_rail("a", "b")
+    a = testbed.daemon("a").start()
+    a.process.send_signal(signal.SIGSTOP)
+    testbed.host("a").ip(*(f"link set lo mtu {2000 + n}" for n in range(2000)))
+    a.process.send_signal(signal.SIGCONT)
+    for number in (1, 2):
+        testbed.add_rail("a", "b")
+        until(lambda number=number: f"198.18.{number}.1:7470" in addresses_of(a))
 
 
 def test_service_addresses_on_a_dummy_interface_leave_room_for_other_rails():

@@ -3,7 +3,6 @@
 Only rtnetlink answers for this network namespace whatever is mounted on /sys, and only it looks routes up.
 """
 
-import errno
 import functools
 import ipaddress
 import os
@@ -18,6 +17,7 @@ ADDRESS: Final = struct.Struct("=BBBBI")  # ifaddrmsg
 ROUTE: Final = struct.Struct("=8BI")  # rtmsg
 INDEX: Final = struct.Struct("=i")
 
+SOL_NETLINK, NETLINK_NO_ENOBUFS = 270, 5
 NLMSG_ERROR, NLMSG_DONE, RTM_GETLINK, RTM_GETADDR, RTM_NEWROUTE, RTM_GETROUTE = 2, 3, 18, 22, 24, 26
 NLM_F_REQUEST, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x10, 0x300
 IFLA_IFNAME, IFLA_MTU, IFLA_MASTER, IFLA_LINKINFO, IFLA_LINK_NETNSID, IFLA_INFO_KIND = 3, 4, 10, 18, 37, 1
@@ -148,6 +148,8 @@ def route(target: str, source: str = "", interface: int = 0) -> Route | None:
 def watch() -> socket.socket:
     """A socket that is readable whenever any of these answers may have changed."""
     sock = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+    # libuv stops watching a socket that reports an error, and a full queue is news enough.
+    sock.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
     sock.bind((0, GROUPS))
     return sock
 
@@ -156,7 +158,5 @@ def concerns_only_routes(watcher: socket.socket) -> bool:
     """Take one piece of news."""
     try:
         return bool(MESSAGE.unpack(watcher.recv(MESSAGE.size))[1] >= RTM_NEWROUTE)
-    except OSError as error:
-        if error.errno not in (errno.ENOBUFS, errno.EAGAIN):
-            raise
+    except BlockingIOError:
         return False
