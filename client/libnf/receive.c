@@ -5,6 +5,10 @@
  * kept from finishing. If one of those cannot wait, the tentative receive commits, and fails instead. */
 #include "session.h"
 
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
 static nf_request *request_of(struct entry *entry) {
     return entry ? container_of(entry, nf_request, envelope) : NULL;
 }
@@ -12,7 +16,14 @@ static struct message *message_of(struct entry *entry) {
     return container_of(entry, struct message, envelope);
 }
 static bool allocates(const nf_request *receive) { return receive->flags & NF_ALLOCATE; }
-static char *allocate(int64_t size) { return malloc(size ? (size_t)size : 1); }
+static char *allocate(int64_t size) {
+    char *data = malloc(size ? (size_t)size : 1);
+    if (data && size / HUGE_PAGE >= 2) { /* small pages cost more to fault in than to fill */
+        size_t before = -(uintptr_t)data % HUGE_PAGE;
+        madvise(data + before, ((size_t)size - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    }
+    return data;
+}
 static void copy(char *to, const char *from, int64_t size) {
     if (size) memcpy(to, from, (size_t)size);
 }
