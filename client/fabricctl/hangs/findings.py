@@ -94,8 +94,9 @@ def _mismatch(graph: WaitGraph, endpoint: Endpoint, wait: Wait, field: str, queu
     names, job = graph.names, endpoint.job
     awaited = graph.endpoints.get(wait.peer or queued.source)
     within = f" on {queued.communicator}" if queued.communicator else " outside any communicator"
+    frame = wait.frame if wait.blocked else endpoint.blocked[0].frame
     text = (
-        f"{endpoint.name} has waited {duration(wait.age)}{at(wait.frame)} to {names.operation([wait], job)}, "
+        f"{endpoint.name} has waited {duration(wait.age)}{at(frame)} to {names.operation([wait], job)}, "
         f"beside a message from {names.brief([queued.source], job)} with tag {queued.tag}"
         f"{within * (field == 'communicator')}: only the {field} differs"
     )
@@ -111,7 +112,7 @@ def _mismatch(graph: WaitGraph, endpoint: Endpoint, wait: Wait, field: str, queu
     else:
         certainty = Certainty.LIKELY
     alike: list[object] = [(job, field, wait.tag, queued.tag, wait.context, queued.context)]
-    alike += [(job, field, wait.frame)] * bool(wait.frame)
+    alike += [(job, field, frame)] * bool(frame)
     involved = [endpoint.address, queued.source]
     return Finding(
         "mismatch", _hopeless(graph, wait, awaited), text, involved, involved[:1], certainty, alike
