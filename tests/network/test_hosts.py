@@ -5,7 +5,7 @@ import pytest
 import nodefabric
 import nodefabric.sync
 from harness.daemons import until
-from harness.namespaces import links_of
+from harness.namespaces import links_of, problems_of
 from harness.streams import CheckedStream, exchange
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
@@ -99,7 +99,8 @@ def test_two_nics_in_one_subnet_both_carry_traffic_and_either_may_fail(testbed, 
         stream.advance(50)
 
 
-def test_two_nics_on_one_switch_join_whichever_of_them_answers_arp(testbed):
+@pytest.mark.parametrize("kind", [None, pytest.param("udp", marks=pytest.mark.long)])
+def test_two_nics_on_one_switch_join_whichever_of_them_answers_arp_and_say_so(testbed, kind):
     for n in (1, 2):
         testbed.add_rail("a", "b", addresses=[f"198.18.0.{n}1/24", f"198.18.0.{n}2/24"], switched=True)
     testbed.host("switch").ip("link set r1p0 master r0", "link set r1p1 master r0")
@@ -109,7 +110,10 @@ def test_two_nics_on_one_switch_join_whichever_of_them_answers_arp(testbed):
             f"neigh replace 198.18.0.{n}{octet} lladdr {first_nic} dev r{k}" for n in (1, 2) for k in (0, 1)
         ]
         testbed.host(host).ip(*lines)
-    exchange(*start_finding(testbed, "198.18.0.22", links=2))
+    rails = [{"name": name, "interface": name, "kind": kind} for name in ("r0", "r1")] if kind else []
+    a, b = start_finding(testbed, "198.18.0.22", links=2, rails=rails)
+    exchange(a, b)
+    assert "two of its NICs to one. Set net.ipv4.conf.all.arp_ignore=1" in problems_of(a)
 
 
 def test_routed_nics_are_joined(testbed):

@@ -137,6 +137,18 @@ def test_a_link_made_while_the_preferred_nic_was_away_stays_on_its_own_when_that
         stream.advance(50)
 
 
+@pytest.mark.long
+def test_nodes_that_each_lose_another_nic_join_the_two_that_are_left(testbed):
+    cloud = Cloud(testbed, "metrics")
+    a, b = cloud.start()
+    until(lambda: len(links_of(a, state="up")) == 2)
+    with CheckedStream(a, b, sizes=[100_000]) as stream:
+        stream.advance(5)
+        cloud.cut("a0", "b1")
+        stream.advance(100)
+    assert links_of(a, rail="eth1", peer_rail="eth0", state="up")
+
+
 @pytest.mark.parametrize("kind", ["found", long("udp")])
 def test_a_strict_rp_filter_is_named_and_the_advice_mends_it(testbed, kind):
     cloud = Cloud(testbed, "metrics")

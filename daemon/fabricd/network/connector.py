@@ -12,10 +12,11 @@ from fabricd.network.book import AddressBook, Place, places_of
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
 from fabricd.network.namesakes import Claims
-from fabricd.network.pairing import pair_rails
+from fabricd.network.pairing import Pair, pair_rails
 from fabricd.network.remote import RemoteNode
 from fabricd.network.seed import Seeds
-from fabricd.rails.base import IDLE, Finding, Rail
+from fabricd.rails.base import IDLE, INNER, Finding, Rail
+from fabricd.rails.routing import ARP_FIX
 
 CROSSING_DELAY: Final = 0.25  # how long a peer that is dialling us gets to finish, before we dial too
 
@@ -35,6 +36,8 @@ class Connector:
         warn = log.warning if remote.listed else limited_log.add  # any client can name any node
         self.seeds = Seeds(remote, book, warn, self._dial_failed)
         self._try_every_pair = False
+        self._try_routed_pairs = False
+        self._outage: asyncio.TimerHandle | None = None
         self._up = False  # as last logged
         self._loss = ""
         self._settling = False
@@ -77,6 +80,9 @@ class Connector:
         self.claims.granted(theirs)
         self._link(rail, self.remote.route(theirs.rails[0]), link.index).attach(link)
         self.seeds.reset()
+        if self._outage is not None:
+            self._outage.cancel()
+            self._outage, self._try_routed_pairs = None, False
         if not self._up:
             self._up, self._loss = True, ""
             log.info("peer %s is up", self.name)
@@ -105,15 +111,36 @@ class Connector:
                 pause = managed.retry.pause() * (1 if self.remote.we_are_lower else 3)
                 managed.retry.start(min(pause, managed.longest_pause()))
             self.seeds.start(self.remote.longest_pause() / 2 if self.links else 0)
+        if self.remote.at_stake and self._outage is None:
+            # Not at once, or each restart of the peer would bring up every pair.
+            self._outage = asyncio.get_running_loop().call_later(
+                self.remote.config.peer_timeout / 3, self._widen
+            )
+
+    def _widen(self) -> None:
+        """The two nodes may each have lost another NIC, and a router may join those that are left."""
+        self._try_routed_pairs = True
+        if self._local.running and self.remote.at_stake:
+            self.plan(0)
+
+    def _pairs(self) -> list[Pair]:
+        local, remote = self._local, self.remote
+        sides = local.adverts, [remote.route(advert) for advert in remote.adverts], remote.we_are_lower
+        pairs = pair_rails(*sides, every=self._try_every_pair)
+        for ours, theirs in (
+            pair_rails(*sides, every=True) if self._try_routed_pairs and remote.at_stake else ()
+        ):
+            rail, outer = local.rails[ours.name], INNER not in ours.detail | theirs.detail
+            if outer and not rail.failure and rail.leads_to(theirs.address):
+                pairs.append((ours, theirs))
+        return pairs
 
     def plan(self, delay: float) -> None:
         """Bring the links in line with both nodes' rails, and dial whatever is missing within `delay`."""
         local, remote = self._local, self.remote
-        reachable = [remote.route(advert) for advert in remote.adverts]
-        pairs = pair_rails(local.adverts, reachable, remote.we_are_lower, self._try_every_pair)
         planned = {
             self._link(local.rails[ours.name], theirs, index)
-            for ours, theirs in pairs
+            for ours, theirs in self._pairs()
             for index in range(min(max(ours.links, theirs.links), MAX_LINKS))
         }
         for key, managed in list(self.links.items()):
@@ -182,7 +209,8 @@ class Connector:
         sound = {each.nic for each in links if each.live and not each.course.detour}
         found = {each.narrowness() for each in links}
         found |= {each.misrouting() for each in links if each.nic not in sound}
-        return {finding for finding in (*found, self.claims.finding()) if finding}
+        found |= {_arp_flux(links), self.claims.finding()}
+        return {finding for finding in found if finding}
 
     @property
     def forgettable(self) -> bool:
@@ -212,3 +240,14 @@ class Connector:
             loss = self._loss.partition(" (")[0] if trouble else self._loss
             report["reason"] = "; ".join(filter(None, (loss, trouble))) or "dialling"
         return report
+
+
+def _arp_flux(links: list[ManagedLink]) -> Finding | None:
+    """Whether one of a peer's NICs has answered ARP for another."""
+    nics: dict[bytes, object] = {}
+    for managed in links:
+        answer = managed.live and managed.rail.arp_answer(managed.theirs.address)
+        nic = managed.theirs.detail.get("nic")
+        if answer and nics.setdefault(answer, nic) != nic:
+            return Finding("ARP sends the links for two of its NICs to one", f"{ARP_FIX} on every node", True)
+    return None

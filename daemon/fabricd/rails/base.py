@@ -182,6 +182,10 @@ class Rail(ABC):
         """What on this machine may explain that a call to that address has failed."""
         return None
 
+    def arp_answer(self, address: str) -> bytes:
+        """The hardware address that packets for a neighbour go to, where ARP may have mixed up its NICs."""
+        return b""
+
     def peer_ready(self, peer: str) -> None:  # noqa: B027
         """For a rail that is `on_demand`: the peer has joined, or its rails or ours have changed."""
 

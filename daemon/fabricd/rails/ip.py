@@ -6,7 +6,7 @@ import socket
 from abc import abstractmethod
 from typing import Any
 
-from fabricd.rails import nics, routing
+from fabricd.rails import netlink, nics, routing
 from fabricd.rails.base import INNER, Finding, Rail
 
 
@@ -94,6 +94,9 @@ class IpRail(Rail):
 
     def hindrance(self, address: str) -> Finding | None:
         return routing.hindrance(self.nic, address)
+
+    def arp_answer(self, address: str) -> bytes:
+        return netlink.neighbour(address, self.nic.number) if routing.arp_may_mislead(self.nic) else b""
 
     def report(self) -> dict[str, Any]:
         if self.failure:

@@ -15,6 +15,7 @@ ATTRIBUTE: Final = struct.Struct("=HH")
 LINK: Final = struct.Struct("=BxHiII")  # ifinfomsg
 ADDRESS: Final = struct.Struct("=BBBBI")  # ifaddrmsg
 ROUTE: Final = struct.Struct("=8BI")  # rtmsg
+NEIGHBOUR: Final = struct.Struct("=B3xi4x")  # ndmsg
 INDEX: Final = struct.Struct("=i")
 
 SOL_NETLINK, NETLINK_NO_ENOBUFS = 270, 5
@@ -25,6 +26,7 @@ IFF_UP, IFF_LOOPBACK, IFF_RUNNING = 0x1, 0x8, 0x40
 IFA_ADDRESS, IFA_LOCAL = 1, 2
 IFA_F_TEMPORARY, IFA_F_DEPRECATED, IFA_F_TENTATIVE = 0x1, 0x20, 0x40
 RTA_DST, RTA_SRC, RTA_OIF, RTM_F_FIB_MATCH, RTN_UNICAST = 1, 2, 4, 0x2000, 1
+RTM_GETNEIGH, NDA_DST, NDA_LLADDR = 30, 1, 2
 # RTMGRP_LINK, and the groups for addresses, routes and rules.
 GROUPS: Final = 0x1 | 0x10 | 0x100 | 0x40 | 0x400 | 0x80 | 0x40000
 
@@ -88,6 +90,10 @@ def _attributes(data: bytes, at: int = 0) -> dict[int, bytes]:
     return found
 
 
+def _pack(fields: dict[int, bytes]) -> bytes:
+    return b"".join(ATTRIBUTE.pack(ATTRIBUTE.size + len(data), kind) + data for kind, data in fields.items())
+
+
 def _number(data: bytes | None) -> int:
     return int(INDEX.unpack(data)[0]) if data else 0
 
@@ -137,12 +143,21 @@ def route(target: str, source: str = "", interface: int = 0) -> Route | None:
         if source:
             fields[RTA_SRC] = socket.inet_pton(family, source)
         body = ROUTE.pack(family, bits, bits if source else 0, 0, 0, 0, 0, 0, RTM_F_FIB_MATCH)
-        body += b"".join(ATTRIBUTE.pack(4 + len(data), kind) + data for kind, data in fields.items())
-        (answer,) = _ask(RTM_GETROUTE, 0, body)
+        (answer,) = _ask(RTM_GETROUTE, 0, body + _pack(fields))
     except OSError:
         return None
     _, prefix, _, _, _, _, _, kind, _ = ROUTE.unpack_from(answer)
     return Route(_number(_attributes(answer, ROUTE.size).get(RTA_OIF)), prefix, kind != RTN_UNICAST)
+
+
+def neighbour(address: str, interface: int) -> bytes:
+    """The hardware address that ARP has found, if any."""
+    try:
+        body = NEIGHBOUR.pack(socket.AF_INET, interface) + _pack({NDA_DST: socket.inet_aton(address)})
+        (answer,) = _ask(RTM_GETNEIGH, 0, body)
+    except OSError:
+        return b""
+    return _attributes(answer, NEIGHBOUR.size).get(NDA_LLADDR, b"")
 
 
 def watch() -> socket.socket:
