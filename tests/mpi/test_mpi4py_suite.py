@@ -1,9 +1,5 @@
-"""mpi4py's own tests, unchanged.
+"""mpi4py's own tests, unchanged. One pass runs in CI. The `long` ones take about twenty minutes."""
 
-One pass runs by default, and others with MPI4PY_SUITE=all, which takes about twenty minutes.
-"""
-
-import os
 import re
 
 import pytest
@@ -34,7 +30,11 @@ EXPECTED_FAILURES = {
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("late")]
-EVERY_PASS = os.environ.get("MPI4PY_SUITE") == "all"
+PASSES = [
+    pytest.param(ranks, eager_limit, marks=() if ranks == 2 and eager_limit else pytest.mark.long)
+    for ranks in (1, 2, 3, 4)
+    for eager_limit in (65536, 0)
+]
 
 
 @pytest.fixture(scope="module")
@@ -56,20 +56,20 @@ def failures(suite, daemons, ranks, files, most_skipped):
     return failed
 
 
-@pytest.mark.parametrize("eager_limit", [65536, 0] if EVERY_PASS else [65536])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if EVERY_PASS else [2])
+@pytest.mark.parametrize(("ranks", "eager_limit"), PASSES)
 def test_point_to_point_and_collectives_pass_with_none_skipped(suite, cluster, ranks, eager_limit):
     assert not failures(suite, cluster.start("a", "b", eager_limit=eager_limit), ranks, CORE, 0)
 
 
-if EVERY_PASS:
+@pytest.mark.long
+@pytest.mark.netns
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_they_pass_over_lossy_udp(suite, testbed, ranks):
+    daemons = testbed.start("a", "b", rails=1, kind="udp")
+    testbed.rails[0].lose(1)
+    assert not failures(suite, daemons, ranks, CORE, 0)
 
-    @pytest.mark.netns
-    @pytest.mark.parametrize("ranks", [2, 4])
-    def test_they_pass_over_lossy_udp(suite, testbed, ranks):
-        daemons = testbed.start("a", "b", rails=1, kind="udp")
-        testbed.rails[0].lose(1)
-        assert not failures(suite, daemons, ranks, CORE, 0)
 
-    def test_further_files_pass_but_for_known_differences(suite, cluster):
-        assert failures(suite, cluster.start("a", "b"), 3, FURTHER, 100) == EXPECTED_FAILURES
+@pytest.mark.long
+def test_further_files_pass_but_for_known_differences(suite, cluster):
+    assert failures(suite, cluster.start("a", "b"), 3, FURTHER, 100) == EXPECTED_FAILURES
