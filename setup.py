@@ -28,9 +28,11 @@ HOTTEST = (
     "fabricd.pump",
     "fabricd.rails.tcp",
     "nodefabric._blocking",
+    "nodefabric.MPI._shortcuts",
 )
 # These spend their time in calls to CPython, where more than -Og buys little and takes much longer.
 PYTHONIC = ("nodefabric._collectives.", "nodefabric.MPI.", "fabricd.rails.verbs.", "fabric_core.rc.")
+CALLED_BY_HOTTEST = ("nodefabric.MPI._operations", "nodefabric.MPI._specs")
 INTERNAL = ("fabric_core.", "fabricd.")
 SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False, "infer_types": True}
@@ -41,7 +43,8 @@ def flags(name: str, source: Path) -> list[str]:
     if "CFLAGS" in os.environ:
         return []
     hottest = source.suffix == ".pyx" or name.startswith(HOTTEST)
-    level = "-O2" if hottest else "-Og" if name.startswith(PYTHONIC) else "-O1"
+    pythonic = name.startswith(PYTHONIC) and name not in CALLED_BY_HOTTEST
+    level = "-O2" if hottest else "-Og" if pythonic else "-O1"
     # The daemon's hot code reads no globals, and caching their look-ups makes a tenth of its size.
     uncached_globals = ["-DCYTHON_USE_DICT_VERSIONS=0"] if name.startswith(INTERNAL) else []
     return [level, "-g0", "-w", "-fno-plt", *uncached_globals]
@@ -93,6 +96,16 @@ class Build(build_ext):
         if fullname.endswith(PROVIDER_NAME):
             return os.path.join(*fullname.split(".")) + ".so"
         return super().get_ext_filename(fullname)
+
+    def copy_extensions_to_source(self) -> None:
+        """A module that is no longer compiled must not stay hidden behind its old binary."""
+        suffix = sysconfig.get_config_var("EXT_SUFFIX")
+        current = {self.get_ext_filename(ext.name) for ext in self.extensions}
+        for root in ROOTS:
+            for binary in root.rglob(f"*{suffix}"):
+                if str(binary.relative_to(root)) not in current:
+                    binary.unlink()
+        super().copy_extensions_to_source()
 
     def build_extension(self, ext: Extension) -> None:
         builder = self

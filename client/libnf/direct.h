@@ -64,6 +64,11 @@ struct route {
     };
 };
 
+/* Whether there is such a ring, and its reader can fetch payloads from our memory. */
+static inline bool direct_is_readable(const struct route *route) {
+    return route && atomic_load(&route->header->readable);
+}
+
 static inline bool route_ready(const struct route *route) {
     /* Pairs with the other side's release of the tail, or of an answer. */
     return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;

@@ -6,7 +6,7 @@ static int64_t offer_word(const nf_request *send, int state) {
 }
 
 /* False if the ring is full, or if it must yet be emptied of what the daemon's last message came behind. */
-static inline bool write_record(struct session *s, struct route *route, struct record *record,
+ALWAYS_INLINE bool write_record(struct session *s, struct route *route, struct record *record,
                                 const void *payload) {
     if (route->state == ROUTE_PASSED) {
         struct record mark = {.kind = R_MARK, .handle = route->life->handle.key, .message = route->epoch + 1};
@@ -42,7 +42,7 @@ bool direct_send(struct session *s, struct route *route, int64_t context, int64_
 }
 
 bool direct_offer(struct session *s, struct route *route, nf_request *send) {
-    if (send->size > DIRECT_LONGEST || route->open == DIRECT_OFFERS || !atomic_load(&route->header->readable))
+    if (send->size > DIRECT_LONGEST || route->open == DIRECT_OFFERS || !direct_is_readable(route))
         return false;
     int slot = 0;
     while (route->sends[slot]) slot++;

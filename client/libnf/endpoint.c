@@ -22,7 +22,7 @@ enum {
     SAME_WAIT = 100, /* a wait that begins this soon after one in vain does not spin again */
     LOOK = 10000,    /* between the background thread's looks at direct rings that are in use */
     MOST_WATCHED = 128,
-    EAGER_SPINS = 200, /* before a yield, while nobody else has wanted the core */
+    EAGER_SPINS = 128, /* a few microseconds before a yield, while nobody else has wanted the core */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -109,14 +109,11 @@ static bool doze(struct session *s) {
     return direct_doze(s) && quiet;
 }
 
-/* Tell everyone who is concerned by what the session has done. */
-static inline void announce(nf_endpoint *ep) {
+static __attribute__((noinline)) void tell_threads(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
     if ((ep->listening || ep->leader == SLEEPING) && needs_a_look(s) && !direct_doze(s))
         ring_peer_of(ep->config.thread); /* a sleeper's request for wake-ups must cover every ring */
-    if (s->urgent && ring_take_sleeper(&s->submissions)) ring_eventfd(ep->config.daemon);
-    s->urgent = false;
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
         /* Only a hint to take the lock, which orders the requests themselves. */
         atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
@@ -129,7 +126,18 @@ static inline void announce(nf_endpoint *ep) {
     }
 }
 
-static inline void leave(nf_endpoint *ep) {
+/* Tell everyone who is concerned by what the session has done. Most messages concern only the daemon. */
+ALWAYS_INLINE void announce(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (s->broken || s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed) ||
+        s->due < ep->alarm || needs_a_look(s))
+        tell_threads(ep);
+    if (!s->urgent) return;
+    s->urgent = false;
+    if (ring_take_sleeper(&s->submissions)) ring_eventfd(ep->config.daemon);
+}
+
+static void leave(nf_endpoint *ep) {
     announce(ep);
     unlock(ep);
 }
@@ -163,9 +171,11 @@ static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     hint(&s->header->attending, 1);
     leave(ep);
     while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
-        for (int spins = count > 2 && ep->alone ? EAGER_SPINS * 3 / count : 0; spins && !came; spins--)
-            came = changed(watches, count);
-        if (came) break;
+        if (count > 2 && ep->alone) {
+            for (int spins = EAGER_SPINS; spins && !(came = changed(watches, count)); spins--) spin_relax();
+            if (came) break;
+            now = monotonic();
+        }
         int64_t before = now;
         now = spin_pause(&ep->spinner, now);
         end += ep->spinner.lent;
@@ -375,14 +385,28 @@ int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, con
     struct session *s = enter(ep);
     if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
     int sent = send_inject(s, (struct contact *)to, context, tag, data, size) ? 1 + (s->done != NULL) : 0;
-    leave(ep);
+    announce(ep);
+    unlock(ep);
     return sent;
 }
 
-int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, char **buffer, int64_t capacity,
-            bool or_allocate) {
-    int taken = session_take(enter(ep), envelope, buffer, capacity, or_allocate);
-    leave(ep);
+/* A neighbour's answer takes less time than it would take the caller to give up its locks, and regain them.
+ */
+static __attribute__((noinline)) bool linger(nf_endpoint *ep) {
+    if (!ep->alone || ep->leader || list_empty(&ep->session.routes)) return false;
+    for (int spins = EAGER_SPINS; spins; spins--) {
+        if (session_ready(&ep->session)) return true;
+        spin_relax();
+    }
+    return false;
+}
+
+int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room) {
+    int taken = session_take(enter(ep), envelope, room);
+    if (!taken && !(room->flags & NF_IMMEDIATE) && linger(ep))
+        taken = session_take(&ep->session, envelope, room);
+    announce(ep);
+    unlock(ep);
     return taken;
 }
 
@@ -407,7 +431,7 @@ bool nf_put_back(nf_endpoint *ep, nf_request *request) {
         kept = s->state != SESSION_OPEN || receive_put_back(s, request);
     else if (list_empty(&peer_of(request)->discard))
         list_insert(&s->discards, &peer_of(request)->discard);
-    receive_release(s);
+    if (s->state != SESSION_FAILED) session_resume(s);
     leave(ep);
     return kept;
 }
@@ -438,16 +462,29 @@ bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size) {
     return kept;
 }
 
-struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request) {
-    enter(ep);
+static struct nf_info inspect(const nf_request *request) {
     struct life *life = request->message ? request->message->life : request->life;
     bool listed = request->state != NF_DONE && !list_empty(&request->waiting);
-    struct nf_info info = {
+    return (struct nf_info){
         request->state, life ? &life->contact->public : request->envelope.source, life ? life->handle.key : 0,
         .absent = listed && (request->state == NF_UNBOUND || request->state == NF_POSTED),
         .over_budget = listed && request->state == NF_ANNOUNCED && request->kind == NF_SEND};
+}
+
+struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request) {
+    enter(ep);
+    struct nf_info info = inspect(request);
     leave(ep);
     return info;
+}
+
+int64_t nf_transfers(nf_endpoint *ep, const nf_request *collective, struct nf_transfer *out, int64_t room) {
+    int64_t count = 0, next = 0;
+    enter(ep);
+    for (const nf_request *transfer; (transfer = collective_transfer(collective, &next));)
+        if (count++ < room) *out++ = (struct nf_transfer){transfer->kind, transfer->size, inspect(transfer)};
+    leave(ep);
+    return count;
 }
 
 int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room) {

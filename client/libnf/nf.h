@@ -21,13 +21,14 @@ enum nf_kind {
     NF_SEND,
     NF_RECEIVE,
     NF_PROBE,
-    NF_CLAIM,  /* a probe that takes its message out of the queue, for a later receive */
-    NF_REACH,  /* done when the peer has a life */
-    NF_WATCH,  /* done when that life ends */
-    NF_FLUSH,  /* done when every earlier send is at its receiver's node */
-    NF_SYNC,   /* done when the daemon has obeyed every earlier record */
-    NF_CLOSE,  /* cancels receives, ends the life, and is done when all else is */
-    NF_CUSTOM, /* done when its maker cancels it */
+    NF_CLAIM,      /* a probe that takes its message out of the queue, for a later receive */
+    NF_REACH,      /* done when the peer has a life */
+    NF_WATCH,      /* done when that life ends */
+    NF_FLUSH,      /* done when every earlier send is at its receiver's node */
+    NF_SYNC,       /* done when the daemon has obeyed every earlier record */
+    NF_CLOSE,      /* cancels receives, ends the life, and is done when all else is */
+    NF_CUSTOM,     /* done when its maker cancels it */
+    NF_COLLECTIVE, /* runs a schedule */
 };
 
 /* docs/states.md has the table. */
@@ -74,13 +75,39 @@ struct nf_parts {
     } part[];
 };
 
+/* right[i] = left[i] op right[i], over `size` bytes. */
+typedef void nf_reducer(const char *left, char *right, int64_t size);
+
+enum nf_action { NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE };
+
+/* A place is a buffer's number above an offset. Buffer 0 is the schedule's scratch memory. */
+enum { NF_PLACE_BITS = 44 };
+
+/* Sends and receives are *transfers*, numbered as they start. A wait for a receive has the size of that. */
+struct nf_step {
+    enum nf_action action;
+    nf_contact *peer;
+    int64_t transfer, size, from, to;
+};
+
+/* One rank's part in a collective. It waits for each transfer. A message of the wrong size ends it with
+ * NF_TRUNCATED, unless it `relays`: then a short one shortens the sends after it, and the request's `size`
+ * says by how much. */
+struct nf_schedule {
+    const struct nf_step *steps;
+    int64_t count, transfers, buffers, scratch;
+    nf_reducer *reduce;
+    bool relays;
+};
+
 /* The caller zeroes it, fills in the first group, and keeps it and its buffer until nf_reap returns it. */
 typedef struct nf_request {
     enum nf_kind kind;
     unsigned flags;
     char *buffer;
     int64_t capacity;
-    struct message *message; /* what a claim holds; move it to the receive that takes it */
+    struct message *message;            /* what a claim holds; move it to the receive that takes it */
+    const struct nf_schedule *schedule; /* a collective's `buffer` is an array of its buffers, from 1 */
     void *user;
     struct entry envelope; /* the peer, context, tag and ignore mask; at the end, those of the message */
 
@@ -92,6 +119,7 @@ typedef struct nf_request {
     /* The library's own. */
     enum nf_state state;
     struct life *life;
+    struct run *run; /* of a collective, and of its transfers */
     struct link pending, waiting;
     struct keyed id;
     int64_t progress; /* bytes supplied; sends ahead of a flush; a deadline; or its message's order */
@@ -116,9 +144,22 @@ struct nf_info {
     bool absent, over_budget;
 };
 
+/* What a collective still waits for. */
+struct nf_transfer {
+    enum nf_kind kind;
+    int64_t size;
+    struct nf_info info;
+};
+
 struct nf_envelope {
     nf_contact *source;
     int64_t context, tag, size;
+};
+
+struct nf_room {
+    char *buffer;
+    int64_t capacity;
+    unsigned flags;
 };
 
 #pragma GCC visibility push(default)
@@ -141,9 +182,10 @@ bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);
  * reap. */
 int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);
 /* Receive with no request, if the next record is the message. `envelope` is the pattern, with -1 for any tag,
- * and becomes the message's. One that exceeds `capacity` may get a new `buffer`, from malloc. Returns 1 if
- * so; 0 if there is no record, so that nf_spin and another try may pay; or -1 if it takes a request. */
-int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, char **buffer, int64_t capacity, bool or_allocate);
+ * and becomes the message's. One that exceeds the room gets a new `buffer` with NF_ALLOCATE. Without
+ * NF_IMMEDIATE it may wait a few microseconds. Returns 1 if it has the message; 0 if there is no record, so
+ * that nf_spin and another try may pay; or -1 if it takes a request. */
+int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room);
 /* True if it is over already, and then nf_reap will not return it. */
 bool nf_start(nf_endpoint *ep, nf_request *request);
 /* Cancel it unless it is matched. That is decided once its state is not NF_CANCELLING. With `abandon`, a
@@ -155,6 +197,9 @@ void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon);
 bool nf_put_back(nf_endpoint *ep, nf_request *request);
 /* The requests that are done, oldest first. `count` is set to how many there have ever been. */
 nf_request *nf_reap(nf_endpoint *ep, int64_t *count);
+
+/* Operations and types have NumPy's names, such as "max" and "f8". NULL for a rare pair. */
+nf_reducer *nf_reducer_for(const char *operation, const char *type);
 
 /* These return 1 if they found work, 0 if not, and -1 if a message waits in the ring for want of memory. */
 int nf_poll(nf_endpoint *ep);
@@ -174,6 +219,7 @@ void nf_give_way(nf_endpoint *ep);
 struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request);
 /* Each fills in up to `room`, oldest first, and returns how many there are. */
 int64_t nf_pending(nf_endpoint *ep, void **users, int64_t room);
+int64_t nf_transfers(nf_endpoint *ep, const nf_request *collective, struct nf_transfer *out, int64_t room);
 int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room);
 /* Whether, since the last call, the daemon has held records back because the ring was full. */
 bool nf_was_behind(nf_endpoint *ep);

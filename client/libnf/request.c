@@ -70,6 +70,8 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
     request->reason = reason;
     if (request->flags & DETACHED) {
         free(request);
+    } else if (request->run) {
+        collective_note(s, request);
     } else if (request != s->starting) {
         s->completions++;
         *s->done_end = request;

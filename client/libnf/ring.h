@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define ARENA_MAGIC (INT64_C(0x4E464152) << 32 | 1)
 
 enum {
@@ -112,8 +113,7 @@ static inline bool ring_has_room(struct ring *ring, int64_t size) {
 }
 
 /* False if the ring is full. The reader then sends ROOM once it has made some. */
-static inline __attribute__((always_inline)) bool ring_write(struct ring *ring, const struct record *record,
-                                                             const void *payload) {
+ALWAYS_INLINE bool ring_write(struct ring *ring, const struct record *record, const void *payload) {
     int64_t size = footprint(record), at = ring->position & (ring->size - 1);
     int64_t gap = at + size > ring->size ? ring->size - at : 0; /* a record never wraps */
     if (!ring_has_room(ring, gap + size)) {
@@ -143,7 +143,7 @@ static inline bool ring_ready(struct ring *ring) {
 
 /* After ring_ready: copy the next header out, so that its writer cannot change it between check and use.
  * Returns the payload, or NULL if the ring is corrupt. Add footprint() to the position to consume it. */
-static inline const char *ring_peek(struct ring *ring, struct record *record) {
+ALWAYS_INLINE const char *ring_peek(struct ring *ring, struct record *record) {
     int64_t at = ring->position & (ring->size - 1);
     if (ring->data[at] == R_PAD) {
         ring->position += ring->size - at;

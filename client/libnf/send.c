@@ -27,7 +27,7 @@ static inline void passed(struct session *s, struct life *life) {
 }
 
 /* False if the ring is full. */
-static inline bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
+ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
                                const void *data, int64_t size) {
     struct record record = {
         .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
@@ -38,12 +38,21 @@ static inline bool write_eager(struct session *s, struct life *life, int64_t con
     return true;
 }
 
+static inline bool needs_no_request(const struct session *s, const struct contact *to, int64_t size) {
+    return s->state == SESSION_OPEN && to->life && list_empty(&to->discard) && list_empty(&s->backlog) &&
+           fits_a_record(s, size);
+}
+
+/* For a peer to which we have a direct ring. */
+bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size) {
+    return needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
+}
+
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size) {
     struct life *life = to->life;
-    if (s->state != SESSION_OPEN || !life || !list_empty(&to->discard) || !list_empty(&s->backlog) ||
-        !fits_a_record(s, size))
-        return false;
+    if (!needs_no_request(s, to, size)) return false;
     if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
     return has_budget(s) && write_eager(s, life, context, tag, data, size);
 }

@@ -23,8 +23,9 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
         .words = &header->submissions, .data = (char *)header + SUBMISSION_RING, .size = RING_SIZE};
     s->inbound = (struct ring){
         .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
-    struct link *lists[] = {&s->pending,  &s->gated, &s->closers, &s->discards, &s->backlog, &s->over_budget,
-                            &s->settling, &s->held,  &s->claimed, &s->routes,   NULL};
+    struct link *lists[] = {&s->pending, &s->gated,       &s->closers,    &s->discards,
+                            &s->backlog, &s->over_budget, &s->settling,   &s->held,
+                            &s->claimed, &s->routes,      &s->ready_runs, NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);
@@ -37,6 +38,7 @@ void session_free(struct session *s) {
     directory_free(s);
     table_clear(&s->ids);
     free(s->overflow);
+    free(s->spare_run);
 }
 
 static void review_deadlines(struct session *s) {
@@ -50,9 +52,12 @@ static void review_deadlines(struct session *s) {
 }
 
 /* Go on with whatever waited for something that the last change may have brought. */
-static void resume(struct session *s) {
-    if (s->overflow_end || s->unsent || !list_empty(&s->over_budget)) send_resume(s);
-    if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
+void session_resume(struct session *s) {
+    do {
+        if (!list_empty(&s->ready_runs)) collective_resume(s);
+        if (s->overflow_end || s->unsent || !list_empty(&s->over_budget)) send_resume(s);
+        if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
+    } while (!list_empty(&s->ready_runs));
     nf_request *request;
     while ((request = first_waiting(&s->gated)) && !request->progress) {
         if (request->kind == NF_FLUSH && s->stray_flush) break; /* retries must not pile up in the daemon */
@@ -67,10 +72,12 @@ static void resume(struct session *s) {
         request_finish(s, request, NF_OK, NULL);
 }
 
-static void cancel(struct session *s, nf_request *request, bool abandon) {
+void session_withdraw(struct session *s, nf_request *request, bool abandon) {
     if (request->kind == NF_FLUSH && request->id.key > s->stray_flush) s->stray_flush = request->id.key;
     if (request->kind == NF_SEND && request->state >= NF_ANNOUNCED)
         send_cancel(s, request, abandon);
+    else if (request->kind == NF_COLLECTIVE)
+        collective_cancel(s, request);
     else if (!request->message)
         request_finish(s, request, NF_CANCELLED, NULL);
     else if (abandon && request->state != NF_CANCELLING)
@@ -79,8 +86,8 @@ static void cancel(struct session *s, nf_request *request, bool abandon) {
 
 void session_cancel(struct session *s, nf_request *request, bool abandon) {
     if (request->state == NF_DONE) return;
-    cancel(s, request, abandon);
-    resume(s);
+    session_withdraw(s, request, abandon);
+    session_resume(s);
 }
 
 /* From now on no message is put back, so cancelling one request finishes no other. */
@@ -91,7 +98,7 @@ static void begin_close(struct session *s, bool abort) {
         next = link->next;
         request->flags |= abort ? NF_ABORT : 0;
         bool awaited = request->kind == NF_SEND && !abort && !(request->flags & DETACHED);
-        if (request->kind < NF_SYNC && !awaited) cancel(s, request, true);
+        if (request->kind < NF_SYNC && !awaited) session_withdraw(s, request, true);
     }
 }
 
@@ -116,6 +123,7 @@ static void route(struct session *s, nf_request *request) {
         request->progress = s->unsent + (request->kind == NF_FLUSH ? s->exposed : 0);
         request_move(s, request, NF_QUEUED, &s->gated);
         break;
+    case NF_COLLECTIVE: collective_start(s, request); break;
     case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
     case NF_CUSTOM: request_move(s, request, NF_ANNOUNCED, NULL);
     }
@@ -130,8 +138,9 @@ void session_catch_up(struct session *s) {
  * posted before the ring is read all the same, as its message can then be copied straight from there. */
 void session_start(struct session *s, nf_request *request) {
     bool internal = request->kind == NF_SYNC || request->kind == NF_CLOSE,
-         receives = request->kind == NF_RECEIVE;
-    if (request->kind == NF_SEND ? ring_ready(&s->inbound) : !receives) session_catch_up(s);
+         sends = request->kind == NF_SEND || request->kind == NF_COLLECTIVE,
+         receives = request->kind == NF_RECEIVE || request->kind == NF_COLLECTIVE;
+    if (sends ? ring_ready(&s->inbound) : !receives) session_catch_up(s);
     bool refused = s->state == SESSION_FAILED || (s->state != SESSION_OPEN && !internal);
     if (refused || (s->pending_count >= MAX_REQUESTS && !internal)) {
         request->state = NF_DONE;
@@ -145,7 +154,7 @@ void session_start(struct session *s, nf_request *request) {
     route(s, request);
     for (int step = 0; step < RINGFUL && receives && request->state != NF_DONE; step++)
         if (session_step(s, true) <= 0) break;
-    resume(s);
+    session_resume(s);
     s->starting = NULL;
     if (request->state != NF_DONE) request->since = s->driver->now(s);
 }
@@ -250,53 +259,71 @@ static struct route *ready_route(struct session *s) {
     return NULL;
 }
 
-/* The common case of a blocking receive. See nf_take. */
-int session_take(struct session *s, struct nf_envelope *wanted, char **buffer, int64_t capacity,
-                 bool or_allocate) {
+bool session_ready(struct session *s) { return ready_route(s) || ring_ready(&s->inbound); }
+
+/* Whether the queue has an entry that matches. `tag` is -1 for any. */
+static __attribute__((noinline)) bool holds(struct queue *queue, nf_contact *source, int64_t context,
+                                            int64_t tag) {
     struct entry entry; /* a search reads only these */
-    entry.source = wanted->source;
-    entry.context = wanted->context;
-    entry.tag = wanted->tag;
-    entry.ignore = wanted->tag < 0 ? -1 : 0;
+    entry.source = source;
+    entry.context = context;
+    entry.tag = tag;
+    entry.ignore = tag < 0 ? -1 : 0;
     entry.context_ignore = 0;
-    if (s->state != SESSION_OPEN || s->tentative.count) return -1;
-    if (s->unexpected.count && queue_match(&s->unexpected, &entry)) return -1;
-    struct record record;
-    struct life *life = NULL;
-    const char *payload;
-    struct route *via = ready_route(s);
-    if (!(via && s->direct_first) && ring_ready(&s->inbound)) {
-        via = NULL;
-        payload = ring_peek(&s->inbound, &record);
-        life = payload ? directory_life(s, record.handle) : NULL;
-        if (life && life->in) return -1; /* its ring may hold earlier ones */
-    } else if (via) {
-        life = via->life;
-        payload = via == life->in ? direct_peek(s, via, &record) : NULL;
-    } else {
-        return entry.source && !((struct contact *)entry.source)->life ? -1 : 0;
-    }
-    if (!life || !payload || record.kind != R_SEND) return -1;
-    if (record.context != entry.context || (record.tag ^ entry.tag) & ~entry.ignore) return -1;
+    return queue_match(queue, &entry);
+}
+
+/* Copy the record's message out, if it is the one that is wanted and no posted receive's. */
+ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, struct nf_room *room,
+                                const struct record *record, const char *payload, struct life *life) {
+    nf_contact *source = &life->contact->public;
+    if (record->context != wanted->context || (wanted->tag >= 0 && record->tag != wanted->tag)) return false;
     /* A sender that the caller has never named takes memory to name, and then it would be too late to fail.
      */
-    if (entry.source ? entry.source != &life->contact->public : !life->contact->public.user) return -1;
-    entry.source = &life->contact->public;
-    entry.tag = record.tag;
-    if (s->posted.count && queue_match(&s->posted, &entry)) return -1;
-    char *room = record.length <= capacity ? *buffer : or_allocate ? malloc(record.length) : NULL;
-    if (!room) return -1;
-    memcpy(*buffer = room, payload, record.length);
-    *wanted = (struct nf_envelope){entry.source, record.context, record.tag, record.length};
-    if (via) {
-        direct_advance(s, via, &record);
-    } else {
-        s->inbound.position += footprint(&record);
-        release(s);
+    if (wanted->source ? wanted->source != source : !source->user) return false;
+    if (s->posted.count && holds(&s->posted, source, record->context, record->tag)) return false;
+    if (record->length > room->capacity) {
+        char *larger = room->flags & NF_ALLOCATE ? malloc(record->length) : NULL;
+        if (!larger) return false;
+        room->buffer = larger;
     }
-    receipt(s, life, via, record.length);
+    *wanted = (struct nf_envelope){source, record->context, record->tag, record->length};
+    memcpy(room->buffer, payload, record->length);
     s->latest_taker = ++s->serial;
-    return 1;
+    return true;
+}
+
+static __attribute__((noinline)) bool take_direct(struct session *s, struct nf_envelope *wanted,
+                                                  struct nf_room *room, struct route *route) {
+    struct record record;
+    const char *payload = route == route->life->in ? direct_peek(s, route, &record) : NULL;
+    if (!payload || record.kind != R_SEND || !take_message(s, wanted, room, &record, payload, route->life))
+        return false;
+    direct_advance(s, route, &record);
+    direct_receipt(s, route, record.length);
+    return true;
+}
+
+ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
+    struct record record;
+    const char *payload = ring_peek(&s->inbound, &record);
+    struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
+    if (!life || life->in /* which may hold earlier ones */) return false;
+    if (!take_message(s, wanted, room, &record, payload, life)) return false;
+    s->inbound.position += footprint(&record);
+    release(s);
+    outbox_receipt(s, life, record.length);
+    return true;
+}
+
+/* The common case of a blocking receive. See nf_take. */
+int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
+    if (s->state != SESSION_OPEN || s->tentative.count) return -1;
+    if (s->unexpected.count && holds(&s->unexpected, wanted->source, wanted->context, wanted->tag)) return -1;
+    struct route *via = ready_route(s);
+    if (!(via && s->direct_first) && ring_ready(&s->inbound)) return take_relayed(s, wanted, room) ? 1 : -1;
+    if (via) return take_direct(s, wanted, room, via) ? 1 : -1;
+    return wanted->source && !((struct contact *)wanted->source)->life ? -1 : 0;
 }
 
 /* One step. If it is `lazy`, it leaves a message that no receive waits for in its ring, once there is
@@ -383,7 +410,7 @@ int session_step(struct session *s, bool lazy) {
     if (ring_ready(&s->inbound)) read_daemon(s, &step);
     if (!direct_first) read_routes(s, &step);
     if (step.work) s->dozing = false;
-    if (step.work || s->due != NF_NEVER) resume(s);
+    if (step.work || s->due != NF_NEVER) session_resume(s);
     return step.work ? 1 : -step.starved;
 }
 
@@ -398,8 +425,13 @@ void session_fail(struct session *s, const char *reason) {
             direct_disconnect(s, request->life, NF_FAILED, reason);
             continue;
         }
+        if (request->kind == NF_COLLECTIVE) { /* it ends after its transfers */
+            list_remove(&request->pending);
+            continue;
+        }
         if (request->message) list_insert(&s->claimed, &request->message->claimed); /* to be freed with us */
         request->message = NULL;
         request_finish(s, request, NF_FAILED, reason);
     }
+    collective_resume(s);
 }

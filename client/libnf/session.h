@@ -103,6 +103,9 @@ struct session {
     struct message *spare;
     nf_request *orphan; /* the earliest receive that has lost its message in this run of WITHDRAWs */
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
+    /* collective.c */
+    struct link ready_runs;
+    struct run *spare_run;
     /* direct.c */
     char *pool;
     int64_t pool_size, direct_after, pid, exposed, stirred;
@@ -138,14 +141,16 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
 void session_free(struct session *s);
 void session_start(struct session *s, nf_request *request);
 void session_cancel(struct session *s, nf_request *request, bool abandon);
-int session_take(struct session *s, struct nf_envelope *envelope, char **buffer, int64_t capacity,
-                 bool or_allocate);
+void session_withdraw(struct session *s, nf_request *request, bool abandon); /* and nothing else moves yet */
+void session_resume(struct session *s);
+int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room);
+bool session_ready(struct session *s); /* whether any ring has news */
 int session_step(struct session *s, bool lazy);
 void session_catch_up(struct session *s);
 void session_fail(struct session *s, const char *reason);
 
 /* outbox.c */
-static inline bool outbox_try(struct session *s, const struct record *record, const void *payload) {
+ALWAYS_INLINE bool outbox_try(struct session *s, const struct record *record, const void *payload) {
     if (s->overflow_end || !ring_write(&s->submissions, record, payload)) return false;
     return s->urgent = true;
 }
@@ -182,6 +187,8 @@ void directory_free(struct session *s);
 /* send.c */
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size);
+bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size);
 void report_discard(struct session *s, nf_request *request, struct contact *contact);
 void send_start(struct session *s, nf_request *send);
 void send_resume(struct session *s);
@@ -202,6 +209,13 @@ void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);
 void receive_drop(struct session *s, struct message *queued);
 void receive_free(struct session *s);
+
+/* collective.c */
+void collective_start(struct session *s, nf_request *request);
+void collective_note(struct session *s, nf_request *transfer); /* it has finished */
+void collective_resume(struct session *s);
+void collective_cancel(struct session *s, nf_request *request);
+const nf_request *collective_transfer(const nf_request *request, int64_t *next); /* that has not finished */
 
 /* direct.c, direct_send.c and direct_receive.c */
 void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags);

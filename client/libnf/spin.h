@@ -27,6 +27,15 @@ static inline int64_t monotonic(void) {
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
+/* Between two looks at memory that another core will write. It leaves a sibling hardware thread the core. */
+static inline void spin_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 static inline bool spin_willing(const struct spinner *spinner, int64_t now) {
     return spinner->limit > 0 && now >= spinner->shy_until;
 }

@@ -10,7 +10,9 @@ cdef extern from "nf.h" nogil:
         const char* address
         void* user
         bint has_lived
-    enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM
+    enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE
+    enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE
+    enum: NF_PLACE_BITS
     enum: NF_TENTATIVE, NF_HELD, NF_MOVING, NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
     enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER
@@ -23,12 +25,23 @@ cdef extern from "nf.h" nogil:
     struct entry:
         nf_contact* source
         int64_t context, tag, ignore, order
+    ctypedef void nf_reducer(const char*, char*, int64_t) noexcept
+    struct nf_step:
+        nf_action action
+        nf_contact* peer
+        int64_t transfer, size, source "from", to
+    struct nf_schedule:
+        const nf_step* steps
+        int64_t count, transfers, buffers, scratch
+        nf_reducer* reduce
+        bint relays
     ctypedef struct nf_request:
         nf_kind kind
         unsigned flags
         char* buffer
         int64_t capacity, size, since
         void *message
+        const nf_schedule* schedule
         void *user
         entry envelope
         int status
@@ -46,9 +59,17 @@ cdef extern from "nf.h" nogil:
         nf_contact* peer
         int64_t life
         bint absent, over_budget
+    struct nf_transfer:
+        nf_kind kind
+        int64_t size
+        nf_info info
     struct nf_envelope:
         nf_contact* source
         int64_t context, tag, size
+    struct nf_room:
+        char* buffer
+        int64_t capacity
+        unsigned flags
     nf_endpoint* nf_open(const nf_config*)
     void nf_fail(nf_endpoint*)
     void nf_stop(nf_endpoint*)
@@ -60,16 +81,18 @@ cdef extern from "nf.h" nogil:
     void nf_cancel(nf_endpoint*, nf_request*, bint)
     bint nf_put_back(nf_endpoint*, nf_request*)
     nf_request* nf_reap(nf_endpoint*, int64_t*)
+    nf_reducer* nf_reducer_for(const char*, const char*)
     int nf_poll(nf_endpoint*)
     int nf_wait(nf_endpoint*, int64_t, int64_t)
     int64_t nf_due(nf_endpoint*)
     bint nf_spin(nf_endpoint*, int64_t)
-    int nf_take(nf_endpoint*, nf_envelope*, char**, int64_t, bint)
+    int nf_take(nf_endpoint*, nf_envelope*, nf_room*)
     bint nf_listen(nf_endpoint*, bint)
     void nf_slept(nf_endpoint*, int64_t)
     void nf_give_way(nf_endpoint*)
     nf_info nf_inspect(nf_endpoint*, const nf_request*)
     int64_t nf_pending(nf_endpoint*, void**, int64_t)
+    int64_t nf_transfers(nf_endpoint*, const nf_request*, nf_transfer*, int64_t)
     int64_t nf_unexpected(nf_endpoint*, nf_envelope*, int64_t)
     bint nf_was_behind(nf_endpoint*)
     const char* nf_ending(nf_endpoint*, nf_contact*, int64_t)
@@ -96,21 +119,37 @@ cdef class Message(Envelope):
 
 
 @cython.final
+cdef class Reducer:
+    cdef nf_reducer* c
+
+
+@cython.final
+cdef class Steps:
+    cdef nf_schedule c
+    cdef Core core  # whose contacts they name
+    cdef Memory _steps, _sizes
+    cdef bint _bulk
+
+    cdef int64_t _place(self, Memory span, int64_t size) except -1
+
+
+@cython.final
 cdef class Request:
     cdef nf_request c
     cdef Core core
-    cdef readonly bint finished, cancelled
+    cdef readonly bint finished, cancelled, succeeded
     cdef public bint seen
     cdef public int64_t waiters
     cdef public object label
     cdef readonly object buffer
     cdef Memory _memory
-    cdef object _error
+    cdef object _error, _snapshot
     cdef readonly list _callbacks
     cdef readonly unsigned long thread
     cdef bint _retracted, _resolved
 
     cpdef object result(self, object cancelled)
+    cdef dict _inspect(self, nf_info info)
     cdef Memory _payload(self)
     cdef object _failure(self)
     cdef object _explain(self)
@@ -140,6 +179,7 @@ cdef class Core:
     cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline)
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
+    cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context)
     cpdef bint poll(self) except -1
     cpdef bint wait(self, Request request, object timeout=*) except -1
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1
@@ -150,7 +190,8 @@ cdef class Core:
     cdef Contact _known(self, nf_contact* contact)
     cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context)
     cdef Request _receive_into(self, Request request, object buffer)
-    cdef Request _start(self, Request request)
+    cdef Request _start(self, Request request, bint bulk=*)
+    cdef list _transfers(self, Request collective)
     cdef int _settle(self, Request request) except -1
     cdef int _collect(self) except -1
     cdef int _call_back(self) except -1

@@ -20,6 +20,13 @@ WATCH: int
 FLUSH: int
 SYNC: int
 CUSTOM: int
+COLLECTIVE: int
+# The actions of a collective's steps.
+DO_SEND: int
+DO_RECEIVE: int
+DO_WAIT: int
+DO_COPY: int
+DO_REDUCE: int
 
 def check_tag(tag: object) -> int: ...
 def deadline_after(timeout: float | None) -> int: ...
@@ -48,12 +55,42 @@ class Message(Envelope):
         """Writable, 16-byte aligned, and the caller's to keep."""
 
 @final
+class Reducer:
+    """A reduction in C."""
+
+    @staticmethod
+    def find(operation: str, type: str) -> Reducer | None:
+        """By NumPy's names, such as "max" and "f8". Only the usual ones exist."""
+    def __call__(self, left: Memory, right: Memory) -> Memory:
+        """Leaves the result in `right`, and returns that."""
+
+@final
+class Steps:
+    """One rank's part in a collective: the `nf_schedule` of nf.h.
+
+    A step is (action, peer, transfer, size, source, target). `sizes` are the buffers', scratch first.
+    """
+
+    @staticmethod
+    def placeholder(number: int, size: int) -> Memory:
+        """Stands for a buffer in steps. It can be cut into parts, and never read or written."""
+    def __init__(
+        self,
+        core: Core,
+        steps: list[tuple[int, Contact | None, int, int, Memory | None, Memory | None]],
+        sizes: list[int],
+        reducer: Reducer | None,
+        relays: bool,
+    ) -> None: ...
+
+@final
 class Request:
     """One operation. Once a receive or probe has finished, `contact`, `tag` and `size` are its message's."""
 
     kind: int
     finished: bool
     cancelled: bool
+    succeeded: bool  # of a send, a receive or a collective
     error: BaseException | None
     seen: bool  # the program has been shown the error, so no flush raises it
     contact: Contact | None
@@ -61,6 +98,7 @@ class Request:
     context: int
     tag: int
     size: int
+    capacity: int  # of the buffer; for a collective, of the one that its failed transfer had
     buffer: object  # the caller's
     memory: Memory | None  # the payload of a finished receive that was given no buffer
     data: memoryview  # the same
@@ -111,7 +149,8 @@ class Core:
     def send_at_once(self, to: str | int | Contact, data: object, tag: object, context: int) -> bool: ...
     def receive_at_once(
         self, source: str | int | Contact | None, tag: object, context: int, buffer: object, deadline: int
-    ) -> Any: ...
+    ) -> Any:
+        """None if it takes a request. It may spin until `deadline`; with 0, it does not wait at all."""
 
     # Starting. These raise only if nothing was started.
     def send(
@@ -129,6 +168,8 @@ class Core:
     def receive(
         self, source: Contact | None, tag: int, context: int = 0, buffer: object = None
     ) -> Request: ...
+    def run(self, steps: Steps, buffers: list[Memory], tag: int, context: int) -> Request:
+        """A collective. Its `contact` is the peer that it waits for, or the one that it failed on."""
     def probe(self, source: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request: ...
     def peek(
         self, source: Contact | None, tag: int, context: int = 0, claim: bool = False, wait: bool = True
@@ -172,7 +213,8 @@ class Core:
         """`release`, for a caller who will never see the result. A message that it took is queued again."""
 
     # Looking in, and ending.
-    def pending(self) -> list[Request]: ...
+    def pending(self) -> list[Request]:
+        """Each collective is followed by copies of its sends and receives, which are only to be looked at."""
     def unexpected(self) -> list[tuple[str, int, int]]:
         """The source, tag and context of each queued message."""
     def close(self, abort: bool) -> Request: ...

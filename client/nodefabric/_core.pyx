@@ -30,8 +30,12 @@ cdef extern from "spin.h":
     int64_t monotonic()
 
 ANY = -1
-SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM = range(NF_CUSTOM + 1)
+SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM, COLLECTIVE = range(NF_COLLECTIVE + 1)
+DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE = range(NF_DO_REDUCE + 1)
 STARVED = "there is no memory for a message that has arrived; it waits in the ring"
+
+cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # marks an address that no process has
+cdef int64_t BULK = 64 << 10  # a collective that handles more lets other threads run meanwhile
 
 
 cpdef int64_t check_tag(object tag) except -1:
@@ -109,6 +113,53 @@ cdef class Message(Envelope):
 
 
 @cython.final
+cdef class Reducer:
+    @staticmethod
+    def find(str operation, str type):
+        cdef Reducer reducer = Reducer()
+        reducer.c = nf_reducer_for(operation.encode(), type.encode())
+        return None if reducer.c == NULL else reducer
+
+    def __call__(self, Memory left not None, Memory right not None):
+        cdef char* operand = left.at(0, right.size)
+        with nogil:
+            self.c(operand, right.base, right.size)
+        return right
+
+
+@cython.final
+cdef class Steps:
+    @staticmethod
+    def placeholder(int64_t number, int64_t size):
+        cdef Memory span = Memory.__new__(Memory)
+        span.base, span.size = <char*>(PLACEHOLDER | number << NF_PLACE_BITS), size
+        return span
+
+    def __init__(self, Core core, list steps, list sizes, Reducer reducer, bint relays):
+        cdef Contact peer
+        self.core, self._steps, self._sizes = core, allocate(len(steps) * sizeof(nf_step)), allocate(8 * len(sizes))
+        for number, size in enumerate(sizes):
+            self._sizes.put(8 * number, size)
+        cdef nf_step* step = <nf_step*>self._steps.base
+        self.c.steps, self.c.count, self.c.relays = step, len(steps), relays
+        self.c.scratch, self.c.buffers, self._bulk = sizes[0], len(sizes) - 1, sum(sizes) > BULK
+        self.c.reduce = NULL if reducer is None else reducer.c
+        for step.action, peer, step.transfer, step.size, source, target in steps:
+            step.peer = NULL if peer is None else peer.c
+            step.source, step.to = self._place(source, step.size), self._place(target, step.size)
+            self.c.transfers += step.action <= NF_DO_RECEIVE
+            step += 1
+
+    cdef int64_t _place(self, Memory span, int64_t size) except -1:
+        if span is None or size == 0:
+            return 0
+        cdef int64_t place = <int64_t>span.at(0, size) ^ PLACEHOLDER
+        if place >> NF_PLACE_BITS > self.c.buffers:
+            raise ValueError("a step names memory that is no placeholder")
+        return place
+
+
+@cython.final
 @cython.freelist(256)
 cdef class Request:
     def __dealloc__(self):
@@ -136,6 +187,10 @@ cdef class Request:
         return self.c.size
 
     @property
+    def capacity(self):
+        return self.c.capacity
+
+    @property
     def memory(self):
         return self._payload()
 
@@ -152,7 +207,9 @@ cdef class Request:
         return 0 if self.core is None else nf_inspect(self.core._own(), &self.c).life
 
     def inspect(self):
-        cdef nf_info info = nf_inspect(self.core._own(), &self.c)
+        return self._snapshot or self._inspect(nf_inspect(self.core._own(), &self.c))
+
+    cdef dict _inspect(self, nf_info info):
         return {
             "order": self.c.envelope.order,
             "age": (monotonic() - self.c.since) / 1e6,
@@ -202,6 +259,8 @@ cdef class Request:
                 self.core.failure = self.core.failure or self.core._death
             cause = self.core._death or self.core.failure
             return type(cause)(*cause.args)
+        if self.c.kind == NF_COLLECTIVE and self.c.status == NF_NO_MEMORY:
+            return MemoryError("there is no memory for a collective's intermediate results")
         message = f'a message of {self.size} bytes from "{self.contact.address}"'
         if self.c.status == NF_TRUNCATED:
             return Truncated(f"{message} does not fit a buffer of {self.c.capacity}", self.size)
@@ -245,7 +304,7 @@ cdef class Core:
         self._memories, self._spelling = (arena, clock, pool), object()
         self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
         self.sent = Request()
-        self.sent.finished, self.sent.label = True, ""
+        self.sent.finished, self.sent.succeeded, self.sent.label = True, True, ""
         self.ep = nf_open(&config)
         if self.ep == NULL:
             PyErr_SetFromErrno(OSError)
@@ -354,17 +413,17 @@ cdef class Core:
         cdef Envelope result = <Envelope>(Message.__new__(Message) if buffer is None else Envelope.__new__(Envelope))
         cdef Memory lent = None if buffer is None or PyByteArray_CheckExact(buffer) else borrow(buffer, True)
         cdef nf_endpoint* ep = self._own()
-        cdef char* base
-        cdef int64_t room
+        cdef nf_room room
         cdef int attempt, taken
+        room.flags = (NF_ALLOCATE if buffer is None else 0) | (0 if deadline else NF_IMMEDIATE)
         for attempt in range(2):
             if buffer is None:
-                base, room = (<Message>result)._short, sizeof((<Message>result)._short)
+                room.buffer, room.capacity = (<Message>result)._short, sizeof((<Message>result)._short)
             elif lent is None:
-                base, room = PyByteArray_AS_STRING(buffer), PyByteArray_GET_SIZE(buffer)
+                room.buffer, room.capacity = PyByteArray_AS_STRING(buffer), PyByteArray_GET_SIZE(buffer)
             else:
-                base, room = lent.base, lent.size
-            if (taken := nf_take(ep, &wanted, &base, room, buffer is None)) or attempt:
+                room.buffer, room.capacity = lent.base, lent.size
+            if (taken := nf_take(ep, &wanted, &room)) or attempt or not deadline:
                 break
             with nogil:
                 nf_spin(ep, deadline)
@@ -372,7 +431,8 @@ cdef class Core:
         if taken <= 0:
             return None
         if buffer is None:
-            (<Message>result)._base, (<Message>result)._length = base if wanted.size > room else NULL, wanted.size
+            (<Message>result)._base = room.buffer if wanted.size > room.capacity else NULL
+            (<Message>result)._length = wanted.size
         result.source, result.rank = (<Contact>wanted.source.user).address, (<Contact>wanted.source.user).rank
         result.tag, result.size = wanted.tag, wanted.size
         self.finishes += 1
@@ -429,6 +489,20 @@ cdef class Core:
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=0, object buffer=None):
         return self._start(self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer))
 
+    cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context):
+        cdef Request request = self._new(NF_COLLECTIVE, None, tag, context)
+        cdef Memory buffer
+        cdef int64_t i
+        if steps.core is not self or len(buffers) != steps.c.buffers:
+            raise ValueError("the steps were compiled for another endpoint, or for other buffers")
+        request._memory = allocate(steps.c.buffers * sizeof(char*))
+        for i in range(steps.c.buffers):
+            buffer = buffers[i]
+            (<char**>request._memory.base)[i] = buffer.at(0, steps._sizes.get(8 * (1 + i)))
+        request._memory.owner = steps, buffers
+        request.c.schedule, request.c.buffer = &steps.c, request._memory.base
+        return self._start(request, steps._bulk)
+
     def receive_claimed(self, Request claim not None, buffer=None):
         cdef Request request = self._receive_into(self._new(NF_RECEIVE, claim.contact, claim.tag, claim.context), buffer)
         if claim.c.kind != NF_CLAIM or not claim.finished or claim.c.message == NULL:
@@ -481,14 +555,21 @@ cdef class Core:
             request.c.buffer, request.c.capacity = request._memory.base, request._memory.size
         return request
 
-    cdef Request _start(self, Request request):
-        if not nf_start(self._own(), &request.c):
-            Py_INCREF(request)  # the library's, until it is reaped
-        elif request.c.envelope.order or request.c.kind == NF_SYNC or request.c.kind == NF_CLOSE:
-            self._settle(request)
+    cdef Request _start(self, Request request, bint bulk=False):
+        cdef nf_endpoint* ep = self._own()
+        cdef bint over
+        Py_INCREF(request)  # the library's, until it is reaped
+        if bulk:
+            with nogil:
+                over = nf_start(ep, &request.c)
         else:
-            self.check()
-            raise request._explain()
+            over = nf_start(ep, &request.c)
+        if over:
+            Py_DECREF(request)
+            if not (request.c.envelope.order or request.c.kind == NF_SYNC or request.c.kind == NF_CLOSE):
+                self.check()
+                raise request._explain()
+            self._settle(request)
         try:
             self._collect()
         except BaseException:  # a callback was interrupted, and the caller will never see this request
@@ -500,6 +581,7 @@ cdef class Core:
 
     cdef int _settle(self, Request request) except -1:
         request.finished = True
+        request.succeeded = request.c.status == NF_OK
         request.cancelled = request.c.status == NF_CANCELLED and not request._resolved
         self.finishes += not request.cancelled
         if request._callbacks is not None:
@@ -706,6 +788,20 @@ cdef class Core:
         for i in range(min(room, nf_pending(self.ep, users, room))):
             if users[i] != NULL:
                 found.append(<object>users[i])
+        return [each for request in found for each in (request, *self._transfers(request))]
+
+    cdef list _transfers(self, Request collective):
+        """A collective's pending sends and receives, as they are now."""
+        cdef int64_t i, room = nf_transfers(self.ep, &collective.c, NULL, 0)
+        cdef Memory scratch = allocate(room * sizeof(nf_transfer))
+        cdef nf_transfer* out = <nf_transfer*>scratch.base
+        cdef Request transfer
+        found = []
+        for i in range(min(room, nf_transfers(self.ep, &collective.c, out, room)) if room else 0):
+            transfer = self._new(out[i].kind, self._known(out[i].info.peer), collective.tag, collective.context)
+            transfer.c.size, transfer.label = out[i].size, collective.label
+            transfer._snapshot = collective._inspect(out[i].info)
+            found.append(transfer)
         return found
 
     def unexpected(self):

@@ -13,6 +13,8 @@ from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.numeric import numeric
 from nodefabric._collectives.schedule import Post, Reduction
 from nodefabric._collectives.spans import SizeMismatch, joined, shares
+from simulation.collectives import Job
+from simulation.world import Conditions, World
 
 SUM = numeric("sum", "i8")
 APPEND = Reduction(lambda left, right: joined((left, right)))
@@ -208,6 +210,37 @@ def test_alltoall_transposes(nodes):
     result = np.zeros_like(data)
     Network(nodes).run(lambda post, rank: algorithms.alltoall(post, borrow(data[rank]), borrow(result[rank])))
     assert (result == data.transpose(1, 0, 2)).all()
+
+
+def test_compiled_schedules_give_the_bits_that_interpreted_ones_do(nodes):
+    size, add = len(nodes), numeric("sum", "f8")
+    data = np.random.default_rng(1).lognormal(0, 9, (size, size * 5))
+    calls = [
+        lambda post, source, target: algorithms.barrier(post),
+        lambda post, source, target: algorithms.broadcast(post, target, size // 2),
+        lambda post, source, target: algorithms.reduce(post, source, None, add, size - 1),
+        lambda post, source, target: algorithms.allreduce(post, source, target, add),
+        lambda post, source, target: algorithms.allreduce(post, target, target, add),
+        lambda post, source, target: algorithms.reduce_scatter(
+            post, source, [40] * size, target.part(0, 40), add
+        ),
+        lambda post, source, target: algorithms.scan(post, source, target, reduction=add, inclusive=False),
+        lambda post, source, target: algorithms.allgather_into(post, source.part(0, 40), target),
+        algorithms.alltoall,
+    ]
+
+    def outcome(network, call):
+        targets = -data
+        results = network.run(lambda post, rank: call(post, borrow(data[rank]), borrow(targets[rank])))
+        return targets.tobytes(), [result and bytes(result) for result in results]
+
+    job = Job(
+        World(0, Conditions(direct_rings=32, encrypted=False)), [ord(node) - ord("a") for node in nodes]
+    )
+    for call in [*calls, calls[3]]:
+        assert outcome(job, call) == outcome(Network(nodes), call)
+    for team in job.teams:
+        assert len(team.programs) == len(calls) and all(team.programs.values())
 
 
 def test_scatter_undoes_gather(nodes):

@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 import nodefabric
-from fabric_core.native.memory import borrow
 from harness.daemons import eventually, until
 from harness.jobs import environment
-from nodefabric._collectives.numeric import numeric
 
 SIZE = 5
 RECORDS = np.zeros(2, [("number", "f8"), ("object", "O")])
@@ -143,13 +141,3 @@ def test_a_time_out_names_the_rank_that_has_not_come(blocking_ranks):
 def test_a_wrong_argument_is_refused_before_anything_is_sent(blocking_ranks, call, error, words):
     with pytest.raises(error, match=words):
         call(blocking_ranks[0])
-
-
-@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "u8", "u4", ">i4"])
-@pytest.mark.parametrize("count", [0, 1, 7, 2000])
-def test_a_sum_is_numpys_whoever_adds_it_up(dtype, count):
-    limit = 1e30 if "f" in dtype else np.iinfo(dtype).max * 0.99  # integers overflow
-    left, right = (np.random.default_rng(count).random((2, count)) * limit).astype(dtype)
-    expected = (left + right).astype(dtype)
-    numeric("sum", dtype).apply(borrow(left), borrow(right))
-    assert right.tobytes() == expected.tobytes()

@@ -22,7 +22,7 @@ static int64_t wild(int64_t usual) {
 static void dispose(nf_endpoint *ep, nf_request *request) {
     CHECK(nf_inspect(ep, request).state == NF_DONE && slots[(intptr_t)request->user] == request);
     if (request->kind == NF_RECEIVE && request->status == NF_OK && !below(4)) nf_put_back(ep, request);
-    if (request->buffer != region) free(request->buffer);
+    if (request->buffer != region && request->kind != NF_COLLECTIVE) free(request->buffer);
     slots[(intptr_t)request->user] = NULL;
     if (request->kind == NF_CLAIM && request->message && below(4)) {
         *request = (nf_request){
@@ -43,6 +43,28 @@ static void reap(nf_endpoint *ep) {
         }
 }
 
+/* An allreduce with a peer on direct rings and one without. Its buffer is `region`. */
+static void make_collective(nf_endpoint *ep, nf_request *request) {
+    enum { SIZE = 5000, STEPS = 7 };
+    static char *buffers[] = {region};
+    static struct nf_step steps[STEPS];
+    static struct nf_schedule schedule = {steps, STEPS, .transfers = 3, .buffers = 1, .scratch = SIZE};
+    nf_contact *near = nf_contact_at(ep, ADDRESSES[1]), *far = nf_contact_at(ep, ADDRESSES[2]);
+    if (!near || !far) return;
+    int64_t own = INT64_C(1) << NF_PLACE_BITS;
+    const struct nf_step written[STEPS] = {
+        {NF_DO_RECEIVE, far, 0, SIZE, 0, 0},   {NF_DO_SEND, near, 1, SIZE, own, 0},
+        {NF_DO_WAIT, near, 1, 0, 0, 0},        {NF_DO_WAIT, far, 0, SIZE, 0, 0},
+        {NF_DO_REDUCE, NULL, 0, SIZE, 0, own}, {NF_DO_SEND, far, 2, SIZE, own, 0},
+        {NF_DO_WAIT, far, 2, 0, 0, 0}};
+    memcpy(steps, written, sizeof steps);
+    schedule.reduce = nf_reducer_for("sum", "i4");
+    schedule.relays = below(2);
+    if (request->buffer != region) free(request->buffer);
+    *request = (nf_request){
+        .kind = NF_COLLECTIVE, .buffer = (char *)buffers, .schedule = &schedule, .user = request->user};
+}
+
 static void start(nf_endpoint *ep, intptr_t slot) {
     nf_contact *peer = nf_contact_at(ep, ADDRESSES[below(3)]);
     nf_request *request = peer ? calloc(1, sizeof *request) : NULL;
@@ -60,6 +82,7 @@ static void start(nf_endpoint *ep, intptr_t slot) {
         request->buffer = below(3) ? calloc(1, (size_t)request->capacity) : NULL;
         if (!request->buffer) request->buffer = region;
     }
+    if (!below(10)) make_collective(ep, request);
     slots[slot] = request;
     if (nf_start(ep, request)) dispose(ep, request);
 }

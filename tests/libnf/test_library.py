@@ -36,7 +36,7 @@ def test_the_simulator_keeps_every_promise_on_a_sanitized_build_and_without_memo
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     preload = f"{runtime} {stand_in(tmp_path, *SANITIZED, *CHANCY)}"
     env = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
-    for scene, seeds in ("story", "100"), ("taken_back", "100"), ("starved", "30"):
+    for scene, seeds in ("story", "100"), ("taken_back", "100"), ("collectives", "20"), ("starved", "30"):
         succeeds(
             sys.executable, "-m", "simulation", "run", seeds, "--scene", scene, env=env, cwd=TESTS.parent
         )

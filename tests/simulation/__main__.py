@@ -15,7 +15,8 @@ from simulation.plants import PLANTS
 from simulation.source import interpret
 
 SCENES = ("story", "crossing_connects", "late_acks", "stray_hellos", "late_proof", "interrupted", "crowd")
-SCENES += ("stopped_senders", "retries", "taken_back", "new_life", "routes", "starved")
+SCENES += ("stopped_senders", "retries", "taken_back", "new_life", "routes", "neighbours", "collectives")
+SCENES += ("starved",)
 PATIENCE = 300  # seeds, for a planted bug
 
 source_option = click.option(

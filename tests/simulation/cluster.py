@@ -21,8 +21,8 @@ class Cluster:
         for machine in self.machines:
             machine.boot()
 
-    def open(self, machine, name):
-        self.programs.append(Program(machine, name))
+    def open(self, machine, name, **options):
+        self.programs.append(Program(machine, name, **options))
         return self.programs[-1]
 
     def living(self):
@@ -38,6 +38,14 @@ class Cluster:
             return waiting[-1] if waiting else invariants.busy(self.world)
 
         self.world.run_until(obstacle)
+
+    def discard(self, *contexts):
+        """Receive the messages of which the ledger knows nothing."""
+        self.settle()
+        for program in self.living():
+            for source, tag, context in program.core.unexpected():
+                if context in contexts:
+                    program.do(program.core.receive, program.core.contact(source), tag, context)
 
     def finish(self):
         """With the faults over, check all that has happened, and that nothing is left behind."""

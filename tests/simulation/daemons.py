@@ -178,7 +178,10 @@ class Daemon(Observer):
         while life := node.doorbells.next():
             mailbox = node.mailboxes.by_life[life]
             invariants.check_bounds(node, mailbox)
-            if mailbox.arena.completions.take_sleeper():
+            if mailbox.offence:
+                require(self.machine.programs[life].corrupt, "an honest client sent {}", mailbox.offence)
+                self.machine.programs[life].kill()
+            elif mailbox.arena.completions.take_sleeper():
                 self.machine.programs[mailbox.life].ring()
         self.scheduled = False
         if self.rung:

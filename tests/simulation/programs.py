@@ -18,11 +18,14 @@ MARGIN = 48  # a buffer in shared memory does not begin where its region does
 
 
 class Program:
-    def __init__(self, machine, name):
+    def __init__(self, machine, name, uid=UID, direct=True):
         self.machine = machine
         self.world = machine.world
         self.ledger = machine.ledger
         self.name = name
+        self.uid = uid
+        self.direct = direct  # as a client of the first release is not
+        self.corrupt = False  # a scene has spoilt a direct ring of its own
         self.address = f"{machine.name}/{name}"
         self.life = 0
         self.core = self.arena = None
@@ -50,16 +53,16 @@ class Program:
         return [call for call in self.calls if not call.finished]
 
     def _attach(self, node):
-        if self.gone or node.holder(UID, self.name):
+        if self.gone or node.holder(self.uid, self.name):
             return
         conditions = self.world.conditions
         arena = self.arena = zeroed(conditions.arena_size)
-        self.life = node.open(UID, 1, self.name, arena).life
+        self.life = node.open(self.uid, 1, self.name, arena).life
         welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
         pool = None
-        if conditions.direct_rings:
+        if conditions.direct_rings and self.direct:
             node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
-            pool = node.direct.pools[UID].memory
+            pool = node.direct.pools[self.uid].memory
             welcome["direct_after"] = self.world.random.choice((1, 1, 3))
         self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock, pool=pool)
         self.open = True
@@ -233,7 +236,7 @@ class Program:
     def _detach(self, node):
         if self.machine.programs.get(self.life) is self:
             del self.machine.programs[self.life]
-            node.close(self.mailbox(), "its process ended")
+            node.close(self.mailbox(), "its process ended", not self.corrupt)
 
     def stop(self):
         self.world.log("{} is stopped", self)

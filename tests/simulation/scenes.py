@@ -7,6 +7,8 @@ from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
 from nodefabric._core import PROBE
 from simulation.cluster import Cluster
+from simulation.collectives import collectives as collectives
+from simulation.direct import neighbours as neighbours
 from simulation.story import Story
 from simulation.world import Conditions, World, require
 

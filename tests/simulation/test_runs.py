@@ -77,6 +77,16 @@ def test_order_holds_as_pairs_change_between_direct_rings_and_the_daemon():
         scenes.routes(seed)
 
 
+def test_a_direct_ring_keeps_its_promises_beside_old_dying_corrupt_and_foreign_senders():
+    for seed in range(24):
+        scenes.neighbours(seed)
+
+
+def test_a_collective_is_right_or_names_the_rank_that_was_lost():
+    for seed in range(60):
+        scenes.collectives(seed)
+
+
 def test_a_call_reaches_the_new_life_though_the_old_one_s_end_lies_unread():
     for seed in range(30):
         scenes.new_life(seed)

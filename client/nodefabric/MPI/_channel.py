@@ -9,6 +9,7 @@ from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
 from nodefabric._core import Contact, Core
 from nodefabric._errors import FabricError, LimitExceeded, PeerLost, Truncated
+from nodefabric.MPI._constants import _LARGEST_TAG
 from nodefabric.MPI._errhandler import ERRORS_RETURN
 from nodefabric.MPI._error_classes import (
     ERR_COMM,
@@ -23,7 +24,6 @@ from nodefabric.MPI._error_classes import (
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._session import session
 
-LARGEST_TAG: Final = (1 << 31) - 1
 DERIVED: Final = 1 << 62  # marks the contexts of communicators that a program makes
 
 
@@ -49,6 +49,8 @@ class Channel:
         self.attached: Any = None  # its own buffer for buffered sends
         self.subgroups: dict[object, int] = {}  # how often `Create_group` has made each
         self.locks: dict[object, Any] = {}
+        self.sent: Any = None  # the operation that stands for every send which is complete at once
+        self.precedents: list[Any] = []  # for `_shortcuts`
 
     def open(self, members: list[int], context: int, label: str) -> Channel:
         self.core, self.context, self.members = session.core, context, members
@@ -97,8 +99,8 @@ class Channel:
         return self.contacts[rank]
 
     def checked_tag(self, tag: int, lowest: int) -> int:
-        if not lowest <= tag <= LARGEST_TAG:
-            raise self.fail(ERR_TAG, f"the tag {tag} is not between 0 and {LARGEST_TAG}")
+        if not lowest <= tag <= _LARGEST_TAG:
+            raise self.fail(ERR_TAG, f"the tag {tag} is not between 0 and {_LARGEST_TAG}")
         return tag
 
     def is_root(self, root: int) -> bool:

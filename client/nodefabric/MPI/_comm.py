@@ -6,9 +6,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-from nodefabric.MPI import _constants, _moving, _objects, _reducing
-from nodefabric.MPI._channel import LARGEST_TAG, Channel
-from nodefabric.MPI._constants import COMM_TYPE_SHARED, CONGRUENT, IDENT, MAX_OBJECT_NAME, UNDEFINED
+from nodefabric.MPI import _constants, _moving, _objects, _reducing, _shortcuts
+from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._constants import (
+    _LARGEST_TAG,
+    COMM_TYPE_SHARED,
+    CONGRUENT,
+    IDENT,
+    MAX_OBJECT_NAME,
+    UNDEFINED,
+)
 from nodefabric.MPI._errhandler import Errhandler
 from nodefabric.MPI._error_classes import ERR_ARG, ERR_GROUP
 from nodefabric.MPI._errors import last_used_code
@@ -22,7 +29,7 @@ from nodefabric.MPI._session import session
 from nodefabric.MPI._unsupported import DYNAMIC, FAULT_TOLERANCE, NEWER, unsupported
 
 _PREDEFINED_ATTRIBUTES: dict[int, Callable[[], int]] = {
-    _constants.TAG_UB: lambda: LARGEST_TAG,
+    _constants.TAG_UB: lambda: _LARGEST_TAG,
     _constants.HOST: lambda: _constants.PROC_NULL,
     _constants.IO: lambda: _constants.ANY_SOURCE,
     _constants.WTIME_IS_GLOBAL: lambda: 0,
@@ -168,19 +175,25 @@ class Comm(PointToPoint):
         with _comm_lock(self, "bcast"):
             return complete(self._channel, "bcast", _objects.bcast(self._channel, obj, root))
 
-    Barrier, Ibarrier, Barrier_init = forms(_moving.Barrier)
-    Bcast, Ibcast, Bcast_init = forms(_moving.Bcast)
+    Barrier = _shortcuts.Barrier
+    Ibarrier, Barrier_init = forms(_moving.Barrier)[1:]
+    Bcast = _shortcuts.Bcast
+    Ibcast, Bcast_init = forms(_moving.Bcast)[1:]
     Gather, Igather, Gather_init = forms(_moving.Gather)
     Gatherv, Igatherv, Gatherv_init = forms(_moving.Gatherv)
     Scatter, Iscatter, Scatter_init = forms(_moving.Scatter)
     Scatterv, Iscatterv, Scatterv_init = forms(_moving.Scatterv)
-    Allgather, Iallgather, Allgather_init = forms(_moving.Allgather)
+    Allgather = _shortcuts.Allgather
+    Iallgather, Allgather_init = forms(_moving.Allgather)[1:]
     Allgatherv, Iallgatherv, Allgatherv_init = forms(_moving.Allgatherv)
-    Alltoall, Ialltoall, Alltoall_init = forms(_moving.Alltoall)
+    Alltoall = _shortcuts.Alltoall
+    Ialltoall, Alltoall_init = forms(_moving.Alltoall)[1:]
     Alltoallv, Ialltoallv, Alltoallv_init = forms(_moving.Alltoallv)
     Alltoallw, Ialltoallw, Alltoallw_init = forms(_moving.Alltoallw)
-    Reduce, Ireduce, Reduce_init = forms(_reducing.Reduce)
-    Allreduce, Iallreduce, Allreduce_init = forms(_reducing.Allreduce)
+    Reduce = _shortcuts.Reduce
+    Ireduce, Reduce_init = forms(_reducing.Reduce)[1:]
+    Allreduce = _shortcuts.Allreduce
+    Iallreduce, Allreduce_init = forms(_reducing.Allreduce)[1:]
     Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms(_reducing.Reduce_scatter)
     Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = forms(
         _reducing.Reduce_scatter_block

@@ -7,6 +7,7 @@ VERSION, SUBVERSION = 3, 1
 ANY_SOURCE: Final = -1
 ANY_TAG: Final = -1
 PROC_NULL: Final = -2
+_LARGEST_TAG: Final = (1 << 31) - 1
 ROOT = -4
 UNDEFINED = -32766
 

@@ -9,9 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._collectives.team import Run, Team
+from nodefabric._collectives.team import Plan, Team
 from nodefabric._errors import FabricError
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._info import Info
@@ -21,7 +20,6 @@ from nodefabric.MPI._request import Prequest, Request
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Plan: TypeAlias = Callable[[Run], Schedule[Result]]
 Definition: TypeAlias = Callable[Concatenate[Channel, Arguments], Plan[Result]]
 Method: TypeAlias = Callable[Concatenate[PointToPoint, Arguments], Result]
 

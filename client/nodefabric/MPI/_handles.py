@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from nodefabric.MPI._error_classes import ERR_ARG
 from nodefabric.MPI._errors import Error
+from nodefabric.MPI._raw import Holder
 
 State = TypeVar("State")
 
@@ -14,7 +15,7 @@ _names: dict[tuple[str, int], str] = {}  # of constants, by kind and identity of
 _numbered: dict[int, Handle[Any]] = {}  # those whose number a program has asked for
 
 
-class Handle(Generic[State]):
+class Handle(Holder, Generic[State]):
     """`Handle()` is null, and `Handle(other)` refers to the same thing as `other`."""
 
     _kind: ClassVar[str]  # in messages; handles of one kind can be compared
@@ -22,8 +23,7 @@ class Handle(Generic[State]):
     _state: State | None
 
     def __new__(cls, other: Handle[State] | None = None, /, *args: object, **kwargs: object) -> Self:
-        self = object.__new__(cls)
-        self._state = None
+        self = Holder.__new__(cls)
         if other is not None:
             if not (isinstance(other, Handle) and other._kind == cls._kind):
                 raise TypeError(f"expected a {cls._kind}, not {type(other).__name__}")

@@ -9,11 +9,10 @@ from fabric_core.native.memory import Memory
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import shares
-from nodefabric._collectives.team import Run
+from nodefabric._collectives.team import Plan, Run
 from nodefabric.MPI._buffer import IN_PLACE
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._data import Data
-from nodefabric.MPI._forms import Plan
 from nodefabric.MPI._specs import assorted, message, vector
 
 
@@ -121,19 +120,24 @@ def _scatter(channel: Channel, sendbuf: Any, recvbuf: Any, root: int, read: Read
 
 
 def Allgather(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _allgather(sendbuf, equal_blocks(recvbuf, True, channel.size), channel.rank)
+    target = message(recvbuf, True, channel.size)
+    own = None if in_place(sendbuf) else message(sendbuf, False)
+
+    def schedule(run: Run) -> Schedule[None]:
+        room = target.room() if own else target.packed()
+        yield from algorithms.allgather_into(run, own.packed() if own else None, room)
+        target.settle(room)
+
+    return schedule
 
 
 def Allgatherv(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _allgather(sendbuf, vector_blocks(recvbuf, True, channel.size), channel.rank)
-
-
-def _allgather(sendbuf: Any, blocks: Blocks, rank: int) -> Plan[None]:
+    blocks = vector_blocks(recvbuf, True, channel.size)
     own = None if in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
         targets = blocks.room() if own else blocks.packed()
-        yield from algorithms.allgather(run, own.packed() if own else targets[rank], targets)
+        yield from algorithms.allgather(run, own.packed() if own else targets[channel.rank], targets)
         blocks.settle()
 
     return schedule

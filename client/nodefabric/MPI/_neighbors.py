@@ -8,10 +8,9 @@ from typing import Any
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.patterns import exchange
 from nodefabric._collectives.schedule import EMPTY, Schedule
-from nodefabric._collectives.team import Run
+from nodefabric._collectives.team import Plan, Run
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import CART, PROC_NULL
-from nodefabric.MPI._forms import Plan
 from nodefabric.MPI._moving import Reader, assorted_blocks, equal_blocks, vector_blocks
 from nodefabric.MPI._objects import dumped_each, many_objects
 from nodefabric.MPI._pickle import dumped

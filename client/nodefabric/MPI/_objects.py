@@ -8,9 +8,8 @@ from typing import Any
 from fabric_core.native.memory import Memory
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Reduction, Schedule
-from nodefabric._collectives.team import Run
+from nodefabric._collectives.team import Plan, Run
 from nodefabric.MPI._channel import Channel
-from nodefabric.MPI._forms import Plan
 from nodefabric.MPI._op import SUM
 from nodefabric.MPI._pickle import dumped, loaded
 

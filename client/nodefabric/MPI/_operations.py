@@ -12,13 +12,14 @@ from typing import Any, Final
 
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
-from nodefabric._core import Contact, Request
+from nodefabric._core import Contact, Envelope, Request
 from nodefabric._errors import PeerLost
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_REQUEST
 from nodefabric.MPI._pickle import dumped, loaded
+from nodefabric.MPI._raw import Holder
 from nodefabric.MPI._session import session
 from nodefabric.MPI._specs import bare, receivable, sendable
 from nodefabric.MPI._status import Status
@@ -164,6 +165,18 @@ class Delivery(Arrival):
             self.channel.core.on_done(self.request, self.settle)
 
 
+class Delivered(Transfer):
+    """A receive that found its message waiting, and needed no request."""
+
+    envelope: Envelope
+
+    def report(self, status: Status | None) -> None:
+        if status is not None:
+            channel, envelope = self.channel, self.envelope
+            source = channel.ranks.get(channel.core.contact(envelope.source), ANY_SOURCE)
+            status._fill(source, envelope.tag, envelope.size, False)
+
+
 class Persistent(Operation):
     """Starts a new operation each time."""
 
@@ -181,6 +194,37 @@ class Persistent(Operation):
                 ERR_REQUEST, "the request is still active; wait for it before starting it again"
             )
         self.started = self.starter()
+
+
+def conclude_quietly(handle: Holder) -> bool:
+    """Wait for a standard send or a receive, and make its request null. False if there is more to be done."""
+    state = handle._state
+    if type(state) is Delivery:
+        receive: Delivery = state
+        quiet = receive.data is None and _succeeds(receive)
+    elif type(state) is Eager:
+        send: Eager = state
+        quiet = _succeeds(send)
+    else:
+        quiet = type(state) is Delivered
+    if quiet:
+        handle._state = None
+    return quiet
+
+
+def _succeeds(operation: Operation) -> bool:
+    request = operation.request
+    if request is not None and not request.finished:
+        operation.channel.core.wait_until(request, NEVER)
+    return request is None or request.succeeded
+
+
+def conclude_all_quietly(handles: Any) -> bool:
+    """Stops at the first that needs more."""
+    for handle in handles:  # noqa: SIM110 (a generator would not be compiled to a plain loop)
+        if not isinstance(handle, Holder) or not conclude_quietly(handle):
+            return False
+    return True
 
 
 def check_destination(channel: Channel, dest: int, tag: int) -> None:
@@ -203,19 +247,6 @@ def transmit(channel: Channel, payload: Memory | None, dest: int, tag: int, mode
 
 def send(channel: Channel, spec: object, dest: int, tag: int, mode: int) -> Operation:
     return transmit(channel.check(), None if dest == PROC_NULL else sendable(spec), dest, tag, mode)
-
-
-def send_and_wait(channel: Channel, spec: object, dest: int, tag: int) -> None:
-    channel.check()
-    payload = None if dest == PROC_NULL else sendable(spec)
-    if (
-        payload is None
-        or dest == channel.rank
-        or not channel.core.send_at_once(
-            channel.contact(dest), payload, channel.checked_tag(tag, 0), channel.context
-        )
-    ):
-        transmit(channel, payload, dest, tag, STANDARD).finish(None, False)
 
 
 def send_object(channel: Channel, obj: object, dest: int, tag: int, mode: int) -> Operation:
@@ -242,30 +273,19 @@ def receive(channel: Channel, spec: object, source: int, tag: int) -> Operation:
         return Arrival(channel, None)
     contact = source_contact(channel, source, tag)
     room = bare(spec, True)
-    if room is None:
-        operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
-    else:
-        operation = Delivery(channel, None)
-        operation.room = room
-        operation.data = None
+    if room is not None:
+        return receive_bare(channel, room, contact, tag)
+    operation = delivery(channel, spec if isinstance(spec, Data) else receivable(spec))
     operation.request = channel.core.receive(contact, tag, channel.context, operation.room)
     return operation
 
 
-def receive_and_wait(channel: Channel, spec: object, source: int, tag: int, status: Status | None) -> None:
-    room = None if source == PROC_NULL else bare(spec, True)
-    found = None
-    if room is not None:
-        contact = source_contact(channel, source, tag)
-        found = channel.core.receive_at_once(
-            contact, None if tag == ANY_TAG else tag, channel.context, room, NEVER
-        )
-    if found is None:
-        receive(channel, spec, source, tag).finish(status, False)
-    elif status is not None:
-        status._fill(
-            channel.ranks.get(channel.core.contact(found.source), ANY_SOURCE), found.tag, found.size, False
-        )
+def receive_bare(channel: Channel, room: Memory, contact: Contact | None, tag: int) -> Operation:
+    operation: Delivery = Delivery.__new__(Delivery)
+    operation.channel = channel
+    operation.room = room
+    operation.request = channel.core.receive(contact, tag, channel.context, room)
+    return operation
 
 
 def receive_object(channel: Channel, source: int, tag: int) -> Operation:

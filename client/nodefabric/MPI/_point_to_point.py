@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from fabric_core.native.memory import Memory
+from nodefabric.MPI import _shortcuts
 from nodefabric.MPI._attributes import Attributed
 from nodefabric.MPI._buffered import attachment_of, send_buffered
 from nodefabric.MPI._channel import Channel
@@ -21,10 +22,8 @@ from nodefabric.MPI._operations import (
     check_destination,
     probe,
     receive,
-    receive_and_wait,
     receive_object,
     send,
-    send_and_wait,
     send_object,
     source_contact,
     transmit,
@@ -46,8 +45,10 @@ class PointToPoint(Attributed[Channel]):
     def _channel(self) -> Channel:
         return self._live.check()
 
-    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send_and_wait(self._state or self._live, buf, dest, tag)
+    Send = Rsend = _shortcuts.Send
+    Isend = Irsend = _shortcuts.Isend
+    Recv = _shortcuts.Recv
+    Irecv = _shortcuts.Irecv
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
         send(self._live, buf, dest, tag, SYNCHRONOUS).finish(None, False)
@@ -55,22 +56,11 @@ class PointToPoint(Attributed[Channel]):
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
         self.Ibsend(buf, dest, tag)
 
-    def Recv(
-        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> None:
-        receive_and_wait(self._state or self._live, buf, source, tag, status)
-
-    def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._of(send(self._live, buf, dest, tag, STANDARD))
-
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         return Request._of(send(self._live, buf, dest, tag, SYNCHRONOUS))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         return Request._of(send_buffered(self._channel, _copy(buf, dest), dest, tag))
-
-    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._of(receive(self._live, buf, source, tag))
 
     def Sendrecv(
         self,
@@ -143,7 +133,7 @@ class PointToPoint(Attributed[Channel]):
         data = None if source == PROC_NULL else receivable(buf)
         return Prequest._of(Persistent(channel, lambda: receive(channel, data, source, tag)))
 
-    Rsend, Irsend, Rsend_init = Send, Isend, Send_init
+    Rsend_init = Send_init
 
     def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
         return probe(self._channel, source, tag, status, False, True) is not None

@@ -4,6 +4,14 @@ from libc.stdint cimport int64_t
 from fabric_core.native.memory cimport Memory
 
 
+cdef class Lifetime:
+    cdef public bint finalized
+
+
+cdef class Holder:
+    cdef public object _state
+
+
 cdef class Region:
     cdef object keeper  # of the memory
     cdef bint viewed
@@ -36,5 +44,8 @@ cdef class Plan:
     cpdef bint reaches(self, int64_t address, int64_t count, int64_t extent, bint writable) noexcept
 
 
+cpdef Holder holding(type kind, object state)
+cpdef Memory lent(object exporter, bint writable)
+cpdef int64_t plain_format(Memory loan) noexcept
 cpdef bint exports_buffer(object candidate) noexcept
 cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept

@@ -1,10 +1,29 @@
-from typing import final
+from typing import Any, final
 
 from fabric_core.native.memory import Memory
 
 def exports_buffer(candidate: object) -> bool: ...
+def lent(exporter: object, writable: bool) -> Memory | None:
+    """The bytes of an array in C or Fortran order. None for what has no buffer, or is a `Region`."""
+
+def plain_format(loan: Memory) -> int:
+    """A number below 2**16 for the type of a `lent` array's items, if they are native numbers; or else 0."""
+
 def accessible(address: int, nbytes: int, writable: bool) -> bool:
     """Whether this process may read all those bytes, or write them."""
+
+class Lifetime:
+    """The base of the session: what compiled code asks of it in every call."""
+
+    finalized: bool
+
+class Holder:
+    """The base of handles, whose state compiled code reads directly."""
+
+    _state: Any
+
+def holding(kind: type[Holder], state: object) -> Any:
+    """A new handle, made without a call to `__new__`."""
 
 class Region:
     """Contiguous bytes, and the object that keeps them alive. At first it is empty."""

@@ -5,6 +5,7 @@ from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_FillInfo, PyObject_CheckBuffer,
 )
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.object cimport PyObject, PyTypeObject
 from libc.errno cimport EFAULT, errno
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
@@ -23,9 +24,27 @@ cdef extern from "<linux/futex.h>":
 cdef enum:
     PAGE = 4096  # no machine's is smaller
 
+cdef tuple NO_ARGUMENTS = ()
+
 
 cpdef bint exports_buffer(object candidate) noexcept:
     return PyObject_CheckBuffer(candidate)
+
+
+cpdef Memory lent(object exporter, bint writable):
+    if not PyObject_CheckBuffer(exporter) or isinstance(exporter, Region):
+        return None
+    return exported(exporter, PyBUF_ANY_CONTIGUOUS | (PyBUF_WRITABLE if writable else 0))
+
+
+cpdef int64_t plain_format(Memory loan) noexcept:
+    cdef const char* format = loan.view.format
+    if format == NULL:
+        return 0
+    cdef bint paired = format[0] == b"Z"  # a complex number
+    if format[paired] in b"bBhHiIlLqQfd?" and not format[paired + 1]:
+        return paired << 8 | format[paired]
+    return 0
 
 
 cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept:
@@ -45,6 +64,20 @@ cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept:
             return False
         at += PAGE - at % PAGE
     return True
+
+
+cdef class Lifetime:
+    pass
+
+
+cdef class Holder:
+    pass
+
+
+cpdef Holder holding(type kind, object state):
+    cdef Holder holder = (<PyTypeObject*>Holder).tp_new(kind, <PyObject*>NO_ARGUMENTS, NULL)
+    holder._state = state
+    return holder
 
 
 cdef class Region:

@@ -1,4 +1,3 @@
-# compile: cython
 """The collectives that combine buffers, as definitions for `_forms`."""
 
 from __future__ import annotations
@@ -11,10 +10,9 @@ from fabric_core.native.memory import allocate, borrow
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import shares
-from nodefabric._collectives.team import Run
+from nodefabric._collectives.team import Plan, Run
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._data import Data
-from nodefabric.MPI._forms import Plan
 from nodefabric.MPI._moving import in_place
 from nodefabric.MPI._op import SUM, Op, check_alike
 from nodefabric.MPI._specs import message
@@ -44,8 +42,6 @@ def Reduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int
 
 
 def Allreduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
-    source: Data
-    target: Data
     source, target = _operands(sendbuf, recvbuf)
     reduction = op._on(source.typemap)
 
@@ -70,9 +66,10 @@ def _scan(source: Data, target: Data | None, op: Op, inclusive: bool) -> Plan[No
     reduction = op._on(source.typemap)
 
     def schedule(run: Run) -> Schedule[None]:
-        result = yield from algorithms.scan(run, source.packed(), None, reduction, inclusive)
+        room = target.room() if target else None
+        result = yield from algorithms.scan(run, source.packed(), room, reduction, inclusive)
         if target and result:
-            target.unpack(result)
+            target.settle(result)
 
     return schedule
 

@@ -10,7 +10,7 @@ from nodefabric.MPI._constants import UNDEFINED
 from nodefabric.MPI._error_classes import ERR_IN_STATUS, ERR_REQUEST
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._operations import Operation, Persistent
+from nodefabric.MPI._operations import Operation, Persistent, conclude_all_quietly, conclude_quietly
 from nodefabric.MPI._session import session
 from nodefabric.MPI._status import Status
 
@@ -48,7 +48,8 @@ class Request(Handle[Operation]):
             status._fill()
 
     def Wait(self, status: Status | None = None) -> bool:
-        self._conclude(status)
+        if status is not None or not conclude_quietly(self):
+            self._conclude(status)
         return True
 
     def wait(self, status: Status | None = None) -> Any:
@@ -85,7 +86,8 @@ class Request(Handle[Operation]):
 
     @staticmethod
     def Waitall(requests: Sequence[Request], statuses: Statuses = None) -> bool:
-        _each(requests, statuses, Request._conclude)
+        if statuses is not None or not conclude_all_quietly(requests):
+            _each(requests, statuses, Request._conclude)
         return True
 
     @staticmethod

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from nodefabric._core import CUSTOM
 from nodefabric._endpoint import core_of
 from nodefabric._errors import FabricError, PeerLost
+from nodefabric.MPI._raw import Lifetime
 
 if TYPE_CHECKING:
     from nodefabric._core import Contact, Core, Request
@@ -26,7 +27,7 @@ SETTLING = 8  # round trips to the daemon; a transfer of a few pieces takes four
 GRACE = 1.0  # seconds for the launcher to see which rank failed first, before the others follow it
 
 
-class Session:
+class Session(Lifetime):
     """There is one, which is joined once and left once."""
 
     endpoint: JoinedEndpoint

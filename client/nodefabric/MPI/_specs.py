@@ -15,7 +15,7 @@ from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_BUFFER, ERR_TYPE
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._raw import Region, exports_buffer
+from nodefabric.MPI._raw import Holder, Region, exports_buffer, lent, plain_format
 from nodefabric.MPI._typemap import Typemap
 
 _inferred: dict[bytes | None, Typemap] = {None: PREDEFINED["BYTE"]}
@@ -116,13 +116,36 @@ def message(spec: Any, writable: bool, blocks: int = 1) -> Data:
 
 
 def bare(spec: Any, writable: bool) -> Memory | None:
-    """The bytes of an array of plain items. That is the commonest message, and needs no `Data`."""
-    if not exports_buffer(spec):
+    """The bytes of an array of numbers, alone or with a count and a predefined datatype that it holds.
+
+    That is the commonest message, and needs no `Data`. For any other, right or wrong, this gives None.
+    """
+    if type(spec) is not list and type(spec) is not tuple:
+        memory = lent(spec, writable)
+        return memory if memory is not None and plain_format(memory) else None
+    length: int = len(spec)
+    typemap = _basic(spec[length - 1]) if 2 <= length <= 3 else None
+    memory = None if typemap is None else lent(spec[0], writable)
+    if typemap is None or memory is None:
         return None
-    region = region_of(spec, writable, True)
-    typemap = _infer(region.code)
-    plain = typemap.size == typemap.extent > 0 and not region.nbytes % typemap.size
-    return region.span(region.address, region.nbytes) if plain else None
+    if length == 2:
+        return None if memory.size % typemap.size else memory
+    if type(spec[1]) is not int or not 0 <= spec[1] <= memory.size // typemap.size:
+        return None
+    return memory.part(0, spec[1] * typemap.size)
+
+
+def item_type(spec: Any, memory: Memory) -> int:
+    """Tells apart the datatypes of `bare` messages."""
+    return (
+        id(_basic(spec[len(spec) - 1])) if type(spec) is list or type(spec) is tuple else plain_format(memory)
+    )
+
+
+def _basic(datatype: object) -> Typemap | None:
+    handle: Holder | None = datatype if isinstance(datatype, Holder) else None
+    typemap: Typemap | None = handle._state if handle is not None and type(handle._state) is Typemap else None
+    return typemap if typemap is not None and typemap.unit is typemap and not typemap.parts else None
 
 
 def sendable(spec: Any) -> Memory:

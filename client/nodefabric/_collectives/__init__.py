@@ -1,6 +1,6 @@
 """Collective operations on spans of bytes, for MPI, joined endpoints and PyTorch alike.
 
-`algorithms` holds one schedule per collective, and `team` runs schedules on an endpoint's core:
+`algorithms` holds one schedule per collective, `tracing` compiles them, and `team` runs them on an endpoint:
 
     team = Team(core, contacts, rank, context, "world")
     run = team.begin("allreduce")

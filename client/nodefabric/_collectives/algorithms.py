@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fabric_core.limits import KIB, MIB
-from fabric_core.native.memory import Memory, allocate, borrow
+from fabric_core.native.memory import Memory, borrow
 from nodefabric._collectives.layout import CHAIN, Layout, Tree
 from nodefabric._collectives.patterns import (
     RING_PIECE,
@@ -24,18 +24,8 @@ from nodefabric._collectives.patterns import (
     stream_out,
 )
 from nodefabric._collectives.schedule import EMPTY, Post, Reduction, Schedule
-from nodefabric._collectives.spans import (
-    SizeMismatch,
-    bundle,
-    cut,
-    joined,
-    place,
-    segments,
-    shares,
-    spread,
-    total_size,
-    unbundle,
-)
+from nodefabric._collectives.spans import SizeMismatch, cut, joined, segments, shares, total_size
+from nodefabric._collectives.tracing import Compiled
 
 BULK = 64 * KIB  # above this, bytes cost more than messages
 PIECE = 1 * MIB  # of a pipelined broadcast
@@ -52,13 +42,16 @@ NOTHING = Reduction(lambda left, right: right, 1, commutative=True)
 CONCATENATION = Reduction(lambda left, right: joined((left, right)), commutative=True)  # in `Layout.order`
 
 
+@Compiled
 def barrier(post: Post) -> Schedule[None]:
     yield from allreduce(post, EMPTY, EMPTY, NOTHING)
 
 
+@Compiled
 def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:
     """The data crosses the network once for each node."""
     layout = post.layout
+    post.relays = not post.guarded
     if data.size <= BULK:
         return (yield from fan_out(post, layout.tree(root, WITHIN, ACROSS), data))
     pieces = segments(data, PIECE)
@@ -72,6 +65,7 @@ def broadcast_unsized(post: Post, data: Memory | None, root: int) -> Schedule[Me
     return fan_out(post, post.layout.tree(root, WITHIN, ACROSS), data)
 
 
+@Compiled
 def reduce(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, root: int
 ) -> Schedule[Memory | None]:
@@ -82,7 +76,7 @@ def reduce(
     result = yield from fan_in(post, tree, source, reduction)
     if layout.rank == root:
         if top == root:
-            return place(result, target)
+            return post.place(result, target)
         ticket = post.receive(top, target)
         yield ticket
         return post.payload(ticket)
@@ -96,6 +90,7 @@ def needs_scratch(layout: Layout, size: int) -> bool:
     return layout.size > 1 and size >= ALLREDUCE_BLOCK * layout.size
 
 
+@Compiled
 def allreduce(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, scratch: Memory | None = None
 ) -> Schedule[Memory]:
@@ -112,10 +107,12 @@ def allreduce(
             yield from _allreduce_by_node(post, source, target, reduction)
         return target
     layout: Layout = post.layout if reduction.commutative else post.layout.in_rank_order()
+    if layout.size == 2:  # one exchange, where a leader would make it two hops
+        return post.place((yield from doubling(post, layout.order, source, reduction)), target)
     tree: Tree = layout.local_tree(WITHIN)
     partial = yield from fan_in(post, tree, source, reduction)
     if layout.leads:
-        target = place((yield from doubling(post, layout.leaders, partial, reduction)), target)
+        target = post.place((yield from doubling(post, layout.leaders, partial, reduction)), target)
     return (yield from fan_out(post, tree, target))
 
 
@@ -125,10 +122,11 @@ def _allreduce_by_node(post: Post, source: Memory, target: Memory, reduction: Re
     if layout.leads and len(layout.leaders) > 1:
         yield from ring_allreduce(post, layout.leaders, partial, target, reduction, None)
     elif layout.leads:
-        place(partial, target)
+        post.place(partial, target)
     yield from stream_out(post, layout.local_tree(WITHIN), segments(target, PIECE))
 
 
+@Compiled
 def reduce_scatter(
     post: Post, source: Memory, sizes: Sequence[int], target: Memory, reduction: Reduction
 ) -> Schedule[None]:
@@ -137,33 +135,34 @@ def reduce_scatter(
     if source.size > BULK and reduction.commutative:
         blocks = cut(source, sizes)
         in_order = [blocks[rank] for rank in layout.order]
-        place((yield from ring_reduce(post, layout.order, in_order, reduction)), target)
+        post.place((yield from ring_reduce(post, layout.order, in_order, reduction)), target)
     else:
         result = yield from reduce(post, source, None, reduction, 0)
         yield from scatter(post, () if result is None else cut(result, sizes), target, 0)
 
 
+@Compiled
 def scan(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, inclusive: bool
 ) -> Schedule[Memory | None]:
     """Combine the operands of all lower ranks and, if inclusive, this one's. Exclusive, rank 0 gets None."""
     rank, size = post.layout.rank, post.layout.size
-    window = source.clone(0, source.size)  # the result over the last `distance` ranks, up to this one
+    window = post.clone(source)  # the result over the last `distance` ranks, up to this one
     below = None  # the same without this rank
     distance = 1
     while distance < size:
         if rank + distance < size:
             post.send(rank + distance, window)
         if rank >= distance:
-            ticket = post.receive(rank - distance, reduction.room_for(source))
+            ticket = post.receive(rank - distance, post.room_for(reduction, source, ()))
             yield None
             earlier = post.payload(ticket)
-            window = reduction.apply(earlier, window)
+            window = post.combine(reduction, earlier, window)
             if not inclusive:
-                below = earlier if below is None else reduction.apply(earlier, below)
+                below = earlier if below is None else post.combine(reduction, earlier, below)
         distance *= 2
     result = window if inclusive else below
-    return None if result is None else place(result, target)
+    return None if result is None else post.place(result, target)
 
 
 def gather(post: Post, source: Memory, targets: Sequence[Memory | None], root: int) -> Schedule[list[Memory]]:
@@ -176,14 +175,36 @@ def scatter(post: Post, sources: Sequence[Memory], target: Memory | None, root: 
     return (yield from exchange(post, enumerate(sources), [(root, target)]))[0]
 
 
+@Compiled
 def allgather(post: Post, source: Memory, targets: Sequence[Memory]) -> Schedule[None]:
     layout = post.layout
-    own = place(source, targets[layout.rank])
+    own = post.place(source, targets[layout.rank])
     blocks = [targets[rank] for rank in layout.order]
     if total_size(blocks) > RING_BLOCK * layout.size:
         yield from ring_gather(post, layout.order, blocks)
-    else:
-        spread((yield from allreduce(post, own, None, CONCATENATION)), blocks)
+        return
+
+    def join(left: Memory, right: Memory) -> Memory:
+        return _joined(post, (left, right))
+
+    sizes = {rank: target.size for rank, target in enumerate(targets)}
+    tree = layout.local_tree(WITHIN)
+    whole = yield from fan_in(post, tree, own, Reduction(join, sizes=sizes))
+    if layout.leads:
+        sizes = {group[0]: sum(map(sizes.__getitem__, group)) for group in layout.groups}
+        whole = yield from doubling(post, layout.leaders, whole, Reduction(join, sizes=sizes))
+    _spread(
+        post,
+        (yield from fan_out(post, tree, whole if layout.leads else post.room(total_size(blocks)))),
+        blocks,
+    )
+
+
+@Compiled
+def allgather_into(post: Post, source: Memory | None, target: Memory) -> Schedule[None]:
+    """Blocks of one size. With no source, this rank's is in its place already."""
+    targets = shares(target, post.layout.size)
+    yield from allgather(post, targets[post.layout.rank] if source is None else source, targets)
 
 
 def allgather_unsized(post: Post, source: Memory) -> Schedule[list[Memory]]:
@@ -208,15 +229,17 @@ def alltoallv(
     return exchange(post, sends, list(enumerate(targets)))
 
 
-def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[object]:
+@Compiled
+def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[None]:
     """Blocks of one size. The source and the target may not overlap."""
     layout = post.layout
     if source.size != target.size:
         raise SizeMismatch(source.size, target.size)
     block = source.size // layout.size
     if block <= BUNDLED_BLOCK and layout.widest > 2 and source.size * layout.widest <= BUNDLED_TOTAL:
-        return _alltoall_bundled(post, source, target, block)
-    return alltoallv(post, shares(source, layout.size), shares(target, layout.size))
+        yield from _alltoall_bundled(post, source, target, block)
+    else:
+        yield from alltoallv(post, shares(source, layout.size), shares(target, layout.size))
 
 
 def _alltoall_bundled(post: Post, source: Memory, target: Memory, block: int) -> Schedule[None]:
@@ -228,12 +251,29 @@ def _alltoall_bundled(post: Post, source: Memory, target: Memory, block: int) ->
         post.send(local[0], source)
         return
     rows = [source]
-    rows += yield from exchange(post, (), [(rank, allocate(source.size)) for rank in local[1:]])
-    sends = [(group[0], bundle(rows, group, block)) for group in layout.groups]
-    arrived = yield from exchange(post, sends, [(leader, None) for leader in layout.leaders])
+    rows += yield from exchange(post, (), [(rank, post.room(source.size)) for rank in local[1:]])
+    # A bundle is ordered by receiver, and then by sender.
+    sends = [
+        (group[0], _joined(post, [row.part(rank * block, block) for rank in group for row in rows]))
+        for group in layout.groups
+    ]
+    receives = [(group[0], post.room(len(local) * len(group) * block)) for group in layout.groups]
+    bundles = [shares(bundle, len(local)) for bundle in (yield from exchange(post, sends, receives))]
     for index in reversed(range(len(local))):
-        column = allocate(target.size) if index else target
-        for group, blocks in zip(layout.groups, arrived, strict=True):
-            unbundle(blocks, index, len(local), group, block, column)
+        column = post.room(target.size) if index else target
+        for group, bundle in zip(layout.groups, bundles, strict=True):
+            _spread(post, bundle[index], [column.part(rank * block, block) for rank in group])
         if index:
             post.send(local[index], column)
+
+
+def _joined(post: Post, parts: Sequence[Memory]) -> Memory:
+    whole = post.room(total_size(parts))
+    for part, place in zip(parts, cut(whole, [part.size for part in parts]), strict=True):
+        post.copy(part, place)
+    return whole
+
+
+def _spread(post: Post, whole: Memory, parts: Sequence[Memory]) -> None:
+    for piece, part in zip(cut(whole, [part.size for part in parts]), parts, strict=True):
+        post.copy(piece, part)

@@ -12,9 +12,14 @@ MAX_CACHED_TREES = 256
 class Tree:
     """One rank's place in a tree. Its children, with all below them, follow it in the members' order."""
 
-    def __init__(self, parent: int | None, children: list[int]) -> None:
+    def __init__(
+        self, parent: int | None, children: list[int], branches: Sequence[Sequence[int]] = ()
+    ) -> None:
         self.parent = parent
         self.children = children
+        self.branches = branches or [
+            [child] for child in children
+        ]  # each child, with those known to be below
 
 
 def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
@@ -22,14 +27,13 @@ def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
     index = members.index(rank)
     if radix == CHAIN:
         return Tree(members[index - 1] if index else None, list(members[index + 1 : index + 2]))
-    children: list[int] = []
-    stride = 1
-    while stride < len(members):
-        if offset := index % (stride * radix):
-            return Tree(members[index - offset], children)
-        children += members[index + stride : index + stride * radix : stride]
+    branches: list[Sequence[int]] = []
+    stride, offset = 1, 0
+    while stride < len(members) and not (offset := index % (stride * radix)):
+        starts = range(index + stride, min(index + stride * radix, len(members)), stride)
+        branches += [members[start : start + stride] for start in starts]
         stride *= radix
-    return Tree(None, children)
+    return Tree(members[index - offset] if offset else None, [branch[0] for branch in branches], branches)
 
 
 class Layout:

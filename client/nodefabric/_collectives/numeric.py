@@ -1,4 +1,4 @@
-"""Reductions on arrays of numbers, done by NumPy."""
+"""Reductions on arrays of numbers: the usual ones by the core, and the rest by NumPy."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.schedule import Reduction
-from nodefabric._collectives.sums import add
+from nodefabric._core import Reducer
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
-
-FEW = 4096  # bytes
 
 # Each operation's ufunc, and the kinds of number that it takes.
 OPERATIONS = {
@@ -41,6 +39,8 @@ def numeric(operation: str, dtype: DTypeLike) -> Reduction:
     element = numpy.dtype(dtype)
     if element.kind not in kinds:
         raise TypeError(f"the operation {operation!r} is not defined for {element}")
+    if element.isnative and (reducer := Reducer.find(operation, f"{element.kind}{element.itemsize}")):
+        return Reduction(reducer, element.itemsize, commutative=True)
     ufunc = getattr(numpy, name)
     view: Callable[[Memory, DTypeLike], object] = numpy.frombuffer  # type: ignore[assignment]
 
@@ -50,10 +50,4 @@ def numeric(operation: str, dtype: DTypeLike) -> Reduction:
         ufunc(view(left, element), result, out=result)
         return right
 
-    floating, itemsize = element.kind == "f", element.itemsize
-
-    def combine_sums(left: Memory, right: Memory) -> Memory:
-        return add(left, right, floating, itemsize) if right.size <= FEW else combine(left, right)
-
-    plain_sum = operation == "sum" and element.kind in "iuf" and itemsize in (4, 8) and element.isnative
-    return Reduction(combine_sums if plain_sum else combine, itemsize, commutative=True)
+    return Reduction(combine, element.itemsize, commutative=True)

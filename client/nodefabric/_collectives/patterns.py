@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from fabric_core.limits import MIB
-from fabric_core.native.memory import Memory, allocate
+from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Tree
 from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
-from nodefabric._collectives.spans import place, shares
+from nodefabric._collectives.spans import shares
 
 ALONE = Tree(None, [])
 RING_PIECE = 1 * MIB
@@ -28,7 +28,7 @@ def exchange(
             own.append(data)
         else:
             post.send(rank, data)
-    kept = deque([place(own.popleft(), buffer) for rank, buffer in receives if rank == me])
+    kept = deque([post.place(own.popleft(), buffer) for rank, buffer in receives if rank == me])
     yield None
     return [kept.popleft() if ticket is None else post.payload(ticket) for ticket in tickets]
 
@@ -57,9 +57,11 @@ def stream_out(post: Post, tree: Tree, pieces: Sequence[Memory]) -> Schedule[Non
 
 def fan_in(post: Post, tree: Tree, operand: Memory, reduction: Reduction) -> Schedule[Memory]:
     """Combine operands up the tree, in the members' order. The root gets the result."""
-    for ticket in [post.receive(child, reduction.room_for(operand)) for child in tree.children]:
+    for ticket in [
+        post.receive(ranks[0], post.room_for(reduction, operand, ranks)) for ranks in tree.branches
+    ]:
         yield ticket
-        operand = reduction.apply(operand, post.payload(ticket))
+        operand = post.combine(reduction, operand, post.payload(ticket))
     if tree.parent is not None:
         yield post.send(tree.parent, operand)
     return operand
@@ -75,18 +77,20 @@ def doubling(post: Post, members: list[int], operand: Memory, reduction: Reducti
         pair = Tree(members[index - 1], []) if index % 2 else Tree(None, [members[index + 1]])
         operand = yield from fan_in(post, pair, operand, reduction)
         if pair.parent is not None:
-            return (yield from fan_out(post, pair, reduction.room_for(operand)))
+            return (yield from fan_out(post, pair, post.room_for(reduction, operand, members)))
     core = members[: 2 * spare : 2] + members[2 * spare :] if spare else members
     index = core.index(post.layout.rank)
     bit: int = 1
     while bit < len(core):
-        ticket = post.receive(core[index ^ bit], reduction.room_for(operand))
+        first = (index ^ bit) & -bit  # in `core`, of those whose operands the partner has combined
+        theirs = members[first + min(first, spare) : first + bit + min(first + bit, spare)]
         post.send(core[index ^ bit], operand)
+        ticket = post.receive(core[index ^ bit], post.room_for(reduction, operand, theirs))
         yield None
         if index & bit:
-            operand = reduction.apply(post.payload(ticket), operand.clone(0, operand.size))
+            operand = post.combine(reduction, post.payload(ticket), post.clone(operand))
         else:
-            operand = reduction.apply(operand, post.payload(ticket))
+            operand = post.combine(reduction, operand, post.payload(ticket))
         bit <<= 1
     for child in pair.children:
         post.send(child, operand)
@@ -99,12 +103,13 @@ def ring_reduce(
     """Combine all members' i-th blocks at the i-th member. The reduction must be commutative."""
     index, count = members.index(post.layout.rank), len(members)
     partial = blocks[index - 1]
+    rooms = [post.room(max([block.size for block in blocks])) for _ in range(min(count - 1, 2))]
     for step in range(2, count + 1):
         own = blocks[index - step]
-        ticket = post.receive(members[index - 1], allocate(own.size))
+        ticket = post.receive(members[index - 1], rooms[step % 2].part(0, own.size))
         post.send(members[(index + 1) % count], partial)
         yield None
-        partial = reduction.apply(own, post.payload(ticket))
+        partial = post.combine(reduction, own, post.payload(ticket))
     return partial
 
 
@@ -132,7 +137,7 @@ def ring_allreduce(
     rooms: list[Memory | None] = [None] * len(own)
     if source.address() == target.address():
         largest = max([piece.size for piece in own])
-        rooms = [*shares(allocate(ROOMS * largest) if scratch is None else scratch, ROOMS, 1)]
+        rooms = [*shares(post.room(ROOMS * largest) if scratch is None else scratch, ROOMS, 1)]
     operands = deque(zip(own[count:], results[count:], strict=True))
     arriving: deque[tuple[Ticket, Memory, Memory, Memory | None]] = deque()
     while operands or arriving:
@@ -145,8 +150,8 @@ def ring_allreduce(
         ticket, operand, result, room = arriving.popleft()
         yield ticket
         arrived = post.payload(ticket)
-        combined = reduction.apply(operand, arrived) if room is None else reduction.apply(arrived, result)
-        post.send(after, place(combined, result))
+        left, right = (operand, arrived) if room is None else (arrived, result)
+        post.send(after, post.place(post.combine(reduction, left, right), result))
         rooms.append(room)
 
     for ticket, piece in zip(tickets[:-count], results, strict=False):

@@ -3,14 +3,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
+from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Layout
-from nodefabric._collectives.schedule import Post, Schedule, Ticket
+from nodefabric._collectives.schedule import Post, Result, Schedule, Ticket
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._core import CUSTOM, Contact, Core, Request
+from nodefabric._core import CUSTOM, Contact, Core, Request, Steps
 from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
 from nodefabric._teams import register
 
@@ -40,12 +42,28 @@ class Team:
         self.name = name
         self.guarded = guarded
         self.sequence = 0
+        self.programs: dict[Hashable, Any] = {}  # for `tracing`
         register(self, rank)
 
     def begin(self, name: str) -> Run:
         """Take the next number. It tags the collective's messages, so that several can run at once."""
         self.sequence += 1
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
+
+    def complete(self, name: str, steps: Steps, buffers: list[Memory]) -> None:
+        """The short way through a collective that is compiled as a whole, for a team with no guard."""
+        self.sequence += 1
+        tag: int = self.sequence
+        request = self.core.run(steps, buffers, tag, self.context)
+        if not request.finished:
+            try:
+                request.label = f"{name} #{tag} on {self.name}"
+                self.core.wait_until(request, NEVER)
+            except BaseException:
+                self.core.abandon(request)
+                raise
+        if not request.succeeded:
+            _raise_failure(request, name)
 
 
 class Run(Post):
@@ -54,6 +72,9 @@ class Run(Post):
     def __init__(self, team: Team, tag: int, label: str) -> None:
         self.team = team
         self.layout = team.layout
+        self.guarded = team.guarded
+        self.steps: Steps | None = None  # the last that it launched, and the address and size of each buffer
+        self.spans: list[tuple[int, int]] = []
         self.tag = tag
         self.label = label
         self.result: Any = None
@@ -74,6 +95,11 @@ class Run(Post):
     def receive(self, rank: int, buffer: Memory | None) -> Ticket:
         team = self.team
         return self._track(team.core.receive(team.contacts[rank], self.tag, team.context, buffer))
+
+    def launch(self, steps: Steps, buffers: list[Memory]) -> Request:
+        """Start a compiled schedule. The result is a ticket."""
+        self.steps, self.spans = steps, spans_of(buffers)
+        return self._track(self.team.core.run(steps, buffers, self.tag, self.team.context))
 
     def payload(self, ticket: Ticket) -> Memory:
         request: Request = ticket
@@ -182,16 +208,10 @@ class Run(Post):
                 self._awaited.append(ticket)
 
     def _check(self, request: Request) -> None:
-        buffer: Memory | None
-        if request.error is not None and not isinstance(request.error, Truncated):
-            request.seen = True
-            raise request.error
-        if request.cancelled:
-            raise Cancelled(f"{self.label} was cut short, as the endpoint closed")
-        if request.error is not None or self.team.guarded:
-            buffer = request.buffer  # type: ignore[assignment]
-            if buffer is not None and (request.error is not None or buffer.size != request.size):
-                raise SizeMismatch(request.size, buffer.size)
+        if not request.succeeded or request.cancelled:
+            _raise_failure(request, self.label)
+        if self.guarded and request.buffer is not None and request.size != request.capacity:
+            raise SizeMismatch(request.size, request.capacity)
 
     def _heed_alarm(self) -> None:
         alarm = self._alarm
@@ -238,6 +258,20 @@ class Run(Post):
                     team.core.send(contact, note, self.tag, team.context + 1, False).seen = True
                 except FabricError:
                     return  # the endpoint is closed, which the others will see
+
+
+Plan: TypeAlias = Callable[[Run], Schedule[Result]]  # a collective whose arguments have been read
+
+
+def spans_of(buffers: list[Memory]) -> list[tuple[int, int]]:
+    return [(buffer.address() if buffer.size else 0, buffer.size) for buffer in buffers]
+
+
+def _raise_failure(request: Request, label: str) -> None:
+    request.seen = True
+    if isinstance(request.error, Truncated):
+        raise SizeMismatch(request.size, request.capacity)
+    raise request.error or Cancelled(f"{label} was cut short, as the endpoint closed")
 
 
 def _address(request: Request) -> str:

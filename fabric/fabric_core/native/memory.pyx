@@ -6,6 +6,7 @@ from cpython.buffer cimport (
     PyObject_CheckBuffer, PyObject_GetBuffer,
 )
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.exc cimport PyErr_Clear
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
@@ -15,6 +16,7 @@ cdef extern from * nogil:
     void __atomic_thread_fence(int)
 
 cdef extern from "Python.h":
+    int try_buffer "PyObject_GetBuffer"(object, Py_buffer*, int)  # leaves its error set
     bint PyMemoryView_Check(object)
     void* PyMemoryView_GET_BASE(object)
 
@@ -108,10 +110,10 @@ cdef Memory exported(object exporter, int flags):
     cdef Memory memory = Memory.__new__(Memory)
     cdef Py_buffer* view = &memory.view
     cdef bint objects
-    try:
-        PyObject_GetBuffer(exporter, view, flags | PyBUF_FORMAT)
+    if try_buffer(exporter, view, flags | PyBUF_FORMAT) == 0:
         objects = _names_objects(view.format)
-    except (ValueError, BufferError):  # NumPy has no format for dates, or for strings of any length
+    else:  # NumPy has no format for dates, or for strings of any length. Any other error comes again.
+        PyErr_Clear()
         objects = getattr(getattr(exporter, "dtype", None), "hasobject", False)
         PyObject_GetBuffer(exporter, view, flags)
     memory.origin = LENT

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+from common import refused
 from mpi4py import MPI
 
 COUNTS = [0, 1, 1000, 300_001]
@@ -35,6 +36,43 @@ def check_results_are_right_on_both_sides_of_each_threshold(comm):
         assert (rows == all_rows).all()
         comm.Alltoall(MPI.IN_PLACE, rows)
         assert (rows == mine).all()
+
+
+def check_a_call_that_resembles_an_earlier_one_does_what_it_says(comm):
+    """Each has the size of the others, and the second round takes the short way."""
+    size, total = comm.size, sum(range(comm.size))
+    for turn in range(2):
+        for dtype in "ld":
+            mine, result = np.full(size, comm.rank + turn, dtype), np.empty(size, dtype)
+            for operation, expected in (MPI.SUM, total + size * turn), (MPI.MAX, size - 1 + turn):
+                comm.Allreduce(mine, result, operation)
+                assert (result == expected).all()
+                comm.Reduce(mine, result := np.zeros_like(mine), operation, size - 1)
+                assert (result == expected * (comm.rank == size - 1)).all()
+            comm.Allreduce(MPI.IN_PLACE, result := mine.copy())
+            assert (result == total + size * turn).all()
+            for root in (0, size - 1):
+                comm.Bcast(result := mine.copy(), root)
+                assert (result == root + turn).all()
+            for source in (mine, MPI.IN_PLACE):
+                comm.Alltoall(source, result := mine.copy())
+                assert (result == np.arange(size) + turn).all()
+            for source in (mine[:1], MPI.IN_PLACE):
+                comm.Allgather(source, result := mine.copy())
+                assert (result == np.arange(size) + turn).all()
+        for dtype, datatype in ("l", MPI.LONG), ("d", MPI.DOUBLE):
+            raw = bytearray(np.ones(2, dtype))
+            comm.Allreduce(MPI.IN_PLACE, [raw, 1, datatype])
+            assert np.frombuffer(raw, dtype).tolist() == [size, 1]
+    with refused(ValueError, "differ in datatype"):
+        comm.Allreduce(np.ones(size, "l"), np.ones(size, "d"))
+
+
+def check_a_broadcast_may_be_shorter_than_its_buffers(comm):
+    for _ in range(2):
+        data = np.full(2 if comm.rank == 0 else 5, comm.rank)
+        comm.Bcast(data)
+        assert data.tolist() == [0, 0] + [comm.rank] * (len(data) - 2)
 
 
 def check_columns_are_scattered_and_gathered_by_datatype(comm):

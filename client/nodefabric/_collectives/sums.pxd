@@ -1,1 +1,0 @@
-from fabric_core.native.memory cimport Memory

@@ -1,0 +1,189 @@
+"""Compiles a schedule: runs it once on placeholders, and records its steps for the core to repeat in C.
+
+A schedule cannot be compiled if it takes messages of unknown size, or if its reduction is Python code. Its
+`Run` then drives it step by step. Either way it sends the same messages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+
+from fabric_core.native.memory import Memory, allocate
+from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
+from nodefabric._collectives.team import Run, Team
+from nodefabric._core import DO_COPY, DO_RECEIVE, DO_REDUCE, DO_SEND, DO_WAIT, Contact, Reducer, Steps
+
+MAX_PROGRAMS = 128  # that a team keeps
+ALIGNMENT = 64  # of scratch memory
+UNSEEN: Any = object()
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Unsized(Exception):
+    """The schedule takes a message of any size."""
+
+
+class Transfer(NamedTuple):
+    number: int
+    peer: Contact
+    buffer: Memory | None  # of a receive
+
+
+class Recorder(Post):
+    """A `Post` that does nothing but take notes. Its spans are placeholders, which hold no bytes."""
+
+    def __init__(self, team: Team) -> None:
+        self.layout, self.guarded, self.relays = team.layout, team.guarded, False
+        self.steps: list[tuple[int, Contact | None, int, int, Memory | None, Memory | None]] = []
+        self.scratch = 0
+        self.reducer: Reducer | None = None
+        self._contacts = team.contacts
+        self._started = 0
+        self._unawaited: dict[int, Transfer] = {}
+
+    def follow(self, schedule: Schedule[Result]) -> Result:
+        while True:
+            try:
+                self._wait(next(schedule))
+            except StopIteration as end:
+                self._wait(None)
+                result: Result = end.value
+                return result
+
+    def _wait(self, ticket: Transfer | None) -> None:
+        for number, peer, buffer in list(self._unawaited.values()) if ticket is None else [ticket]:
+            if self._unawaited.pop(number, None):
+                self.steps.append((DO_WAIT, peer, number, 0 if buffer is None else buffer.size, None, None))
+
+    def _start(self, action: int, rank: int, size: int, data: Memory | None, buffer: Memory | None) -> Ticket:
+        transfer = self._unawaited[self._started] = Transfer(self._started, self._contacts[rank], buffer)
+        self.steps.append((action, transfer.peer, transfer.number, size, data, buffer))
+        self._started += 1
+        return transfer
+
+    def send(self, rank: int, data: Memory) -> Ticket:
+        return self._start(DO_SEND, rank, data.size, data, None)
+
+    def receive(self, rank: int, buffer: Memory | None) -> Ticket:
+        if buffer is None:
+            raise Unsized
+        return self._start(DO_RECEIVE, rank, buffer.size, None, buffer)
+
+    def payload(self, ticket: Ticket) -> Memory:
+        buffer: Memory = ticket.buffer
+        return buffer
+
+    def room(self, size: int) -> Memory:
+        start = self.scratch + -self.scratch % ALIGNMENT
+        self.scratch = start + size
+        return Steps.placeholder(0, self.scratch).part(start, size)
+
+    def copy(self, data: Memory, target: Memory) -> None:
+        if data.size and data.address() != target.address():
+            self.steps.append((DO_COPY, None, 0, data.size, data, target))
+
+    def combine(self, reduction: Reduction, left: Memory, right: Memory) -> Memory:
+        if reduction.reducer is None or left.size != right.size:
+            return reduction.apply(left, right)  # an algorithm's own, which works through us; or an error
+        self.reducer = reduction.reducer
+        self.steps.append((DO_REDUCE, None, 0, right.size, left, right))
+        return right
+
+
+class Program(NamedTuple):
+    steps: Steps
+    result: int | None  # the index of the buffer that the schedule returns
+    extra: int | None  # the size of one more buffer, for a result that the caller gave no place
+
+
+class Compiled(Generic[Arguments, Result]):
+    """Decorates a schedule that rests on the sizes of its spans and not on their bytes.
+
+    It returns None or a span. Its other arguments are hashable, or sequences of spans or of numbers.
+    """
+
+    def __init__(self, pattern: Callable[Concatenate[Post, Arguments], Schedule[Result]]) -> None:
+        self._pattern: Callable[..., Schedule[Any]] = pattern
+        self.__doc__ = pattern.__doc__
+
+    def __call__(self, post: Post, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Schedule[Result]:
+        if isinstance(post, Run):
+            return self._run(post, args, kwargs)
+        return self._pattern(post, *args, **kwargs)
+
+    def _run(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Schedule[Any]:
+        buffers: list[Memory] = []
+        program = self._program(run.team, args, kwargs, buffers)
+        if program is None:
+            return (yield from self._pattern(run, *args, **kwargs))
+        if program.extra is not None:
+            buffers.append(allocate(program.extra))
+        request = run.launch(program.steps, buffers)
+        yield request
+        if program.result is None:
+            return None
+        result = buffers[program.result]
+        return result.part(0, result.size - request.size) if request.size else result
+
+    def _program(
+        self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], buffers: list[Memory]
+    ) -> Program | None:
+        shapes: list[Hashable] = [self, *kwargs]
+        for argument in (*args, *kwargs.values()):
+            if type(argument) is Reduction and argument.reducer is None:
+                return None
+            shapes.append(_shape(argument, buffers))
+        # An algorithm may ask whether its source is its target. It knows of no other overlap.
+        in_place = len(buffers) > 1 and buffers[0].address() == buffers[1].address()
+        key = (*shapes, in_place)
+        programs: dict[Hashable, Any] = team.programs
+        program: Program | None = programs.get(key, UNSEEN)
+        if program is UNSEEN:
+            if len(programs) >= MAX_PROGRAMS:
+                programs.clear()
+            sizes = [buffer.size for buffer in buffers]
+            program = programs[key] = self._trace(team, args, kwargs, sizes, in_place)
+        return program
+
+    def _trace(
+        self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: list[int], in_place: bool
+    ) -> Program | None:
+        numbers = [1 if in_place and index == 1 else 1 + index for index in range(len(sizes))]
+        spans = list(map(Steps.placeholder, numbers, sizes))
+        recorder, unused = Recorder(team), iter(spans)
+        args = tuple(_stand_in(argument, unused) for argument in args)
+        kwargs = {name: _stand_in(argument, unused) for name, argument in kwargs.items()}
+        try:
+            result = recorder.follow(self._pattern(recorder, *args, **kwargs))
+        except Unsized:
+            return None
+        extra = None
+        if result is not None and result not in spans:
+            extra = result.size
+            spans.append(Steps.placeholder(1 + len(spans), extra))
+            result = recorder.place(result, spans[-1])
+        sizes = [recorder.scratch, *(span.size for span in spans)]
+        steps = Steps(team.core, recorder.steps, sizes, recorder.reducer, recorder.relays)
+        return Program(steps, None if result is None else spans.index(result), extra)
+
+
+def _shape(argument: Any, buffers: list[Memory]) -> Hashable:
+    """All that the steps may rest on. The argument's spans are added to `buffers`."""
+    if type(argument) is Memory:
+        buffers.append(argument)
+        return Memory, argument.size
+    if isinstance(argument, list | tuple):
+        return tuple([_shape(item, buffers) for item in argument])
+    shape: Hashable = argument
+    return shape
+
+
+def _stand_in(argument: Any, placeholders: Iterator[Memory]) -> Any:
+    if type(argument) is Memory:
+        return next(placeholders)
+    if isinstance(argument, list | tuple):
+        return [_stand_in(item, placeholders) for item in argument]
+    return argument
