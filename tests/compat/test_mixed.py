@@ -73,6 +73,8 @@ def test_an_old_client_and_a_new_one_keep_every_promise(cluster, client, mix, di
     assert (receiver.stdout.read().split(), receiver.wait()) == (EXCHANGES, 0)
     assert (sender.stdout.read().split(), sender.wait()) == (EXCHANGES[:-1], -signal.SIGKILL)
     until(lambda: not any(daemon.status()["endpoints"] for daemon in daemons))
+    if mix == "one new daemon":
+        assert daemons[0].status()["direct"]["messages"] == 0
 
 
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if "and" in mix])

@@ -68,6 +68,20 @@ def test_metrics_follow_the_node_and_name_no_endpoint(watched):
     until(lambda: scrape(place)["fabricd_peer_up"] == 0)
 
 
+def test_metrics_see_what_goes_through_a_direct_ring(watched):
+    a, _, place = watched
+    with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=a.socket) as receiver:
+        while not a.status()["direct"]["messages"]:
+            sender.send(receiver.address, bytes(100))
+            receiver.recv()
+        receiver.flush()
+        for _ in range(5):
+            sender.send(receiver.address, bytes(100))
+        metrics = scrape(place)
+    assert (metrics["fabricd_direct_rings"], metrics["fabricd_unexpected_messages"]) == (1, 5)
+    assert (metrics["fabricd_direct_messages_total"], metrics["fabricd_direct_bytes_total"]) == (6, 600)
+
+
 def test_bad_and_idle_callers_do_not_keep_a_scraper_out(watched):
     a, _, place = watched
     with contextlib.ExitStack() as stack:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -141,3 +142,39 @@ def test_many_busy_connections_give_a_user_no_more_turns(nodes, users):
     for user in users:
         assert user("for line in lines: line.read()") is None
     assert [endpoint["uid"] for endpoint in daemon.status()["endpoints"]].index(ALICE) < 5
+
+
+ACQUAINT = """
+x, y = open(socket=A), open(socket=A)
+for _ in range(40):
+    x.send(y.address, b"")
+    y.recv()
+"""
+
+
+def mapped(user):
+    """The inode and the path of all that a user's process shares."""
+    lines = Path(f"/proc/{user.process.pid}/maps").read_text().splitlines()
+    return {tuple(line.split()[4:6]) for line in lines if line.split()[1] == "rw-s"}
+
+
+def test_users_with_direct_rings_share_no_memory_and_use_no_file(nodes, users):
+    assert [user(ACQUAINT) for user in users] == [None, None]
+    assert nodes[0].status()["direct"]["rings"] == 2
+    hers, his = map(mapped, users)
+    assert not hers & his
+    for memory in (hers, his):
+        assert {path for _, path in memory} == {"/memfd:nodefabric-arena", "/memfd:nodefabric-pool"}
+
+
+def test_large_messages_arrive_from_a_process_that_may_not_be_traced(nodes, users):
+    receiver, sender = users[0], User(ALICE, *nodes)
+    users.append(sender)
+    assert sender("import ctypes; result = ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)") == 0  # PR_SET_DUMPABLE
+    receiver("ep = open('sink', socket=A)")
+    sender("ep = open(socket=A); large = bytes(range(256)) * 4000")
+    for _ in range(40):
+        assert [sender("ep.send('sink', b'')"), receiver("ep.recv()")] == [None, None]
+    sender("sending = ep.isend('sink', large)")
+    assert receiver("result = ep.recv().data == bytes(range(256)) * 4000") is True
+    assert sender("sending.wait()") is None and nodes[0].status()["direct"]["messages"]

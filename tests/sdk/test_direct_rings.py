@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import itertools
 import os
 import random
 import signal
@@ -98,6 +99,31 @@ def test_order_holds_across_changes_of_route_and_a_restart(node, opened):
     assert node.status()["direct"]["messages"] > 100
 
 
+def test_wildcards_keep_each_senders_order_beside_messages_from_another_node(cluster):
+    a, b = cluster.start("a", "b")
+    with contextlib.ExitStack() as stack:
+        ep, near, far = (stack.enter_context(nodefabric.sync.open(socket=each.socket)) for each in (a, a, b))
+        acquaint(ep, near)
+        sizes = random.Random(0).choices([8, 8, 9 * KIB, 70 * KIB], k=60)
+        for tag, size in enumerate(sizes):
+            for sender in (near, far):
+                sender.isend(ep.address, bytes(size), tag)
+        messages = ep.wait_all([ep.irecv() for _ in range(2 * len(sizes))])
+    for sender in (near, far):
+        assert [(m.tag, m.size) for m in messages if m.source == sender.address] == list(enumerate(sizes))
+
+
+def test_a_send_that_times_out_is_never_seen_and_a_receive_that_does_loses_nothing(opened):
+    one, other = opened(), opened()
+    acquaint(one, other)
+    with pytest.raises(TimeoutError):
+        other.recv(timeout=0.01)
+    with pytest.raises(TimeoutError):
+        one.send(other.address, bytes(100 * KIB), 1, timeout=0.01)
+    one.send(other.address, b"", 2)
+    assert other.recv().tag == 2 and other.probe(wait=False) is None
+
+
 def test_a_cancelled_send_is_never_seen_and_a_matched_one_cannot_be_cancelled(opened):
     one, other = opened(), opened()
     acquaint(one, other)
@@ -164,6 +190,37 @@ def test_returned_sends_of_a_killed_sender_arrive_and_its_others_do_not(node, op
     until(lambda: ep.flush() or node.status()["direct"]["rings"] == 0)
 
 
+def test_a_sender_that_is_stopped_or_killed_as_it_writes_tears_no_message(node, opened):
+    ep, tags = opened("main"), itertools.count()
+    code = """
+    for tag in range(1 << 40):
+        ep.send("main", bytes([tag % 256]) * 8000, tag)
+        tag % 3 or ep.recv()  # so that the ring never fills
+    """
+
+    def take(timeout):
+        message, tag = ep.recv("echo", timeout=timeout), next(tags)
+        assert (message.tag, message.data) == (tag, bytes([tag % 256]) * 8000)
+        if tag % 3 == 0:
+            with contextlib.suppress(nodefabric.PeerLost):
+                ep.send("echo", b"")
+
+    with Program(node, ECHO + code) as echo:
+        acquaint_with_echo(ep)
+        for _ in range(10):
+            for _ in range(7):
+                take(60)
+            with stopped(echo), pytest.raises(TimeoutError):
+                while True:
+                    take(0)
+        take(60)
+        echo.kill()
+        with pytest.raises(nodefabric.PeerLost):
+            while True:
+                take(60)
+    assert node.status()["direct"]["messages"] > 70
+
+
 def test_a_sender_learns_of_a_killed_receiver_and_of_what_it_left_in_the_ring(node, opened):
     ep = opened("main")
     with Program(node, ECHO + "    hang()") as echo:
@@ -218,3 +275,14 @@ def test_past_the_cap_pairs_use_the_daemon_and_nothing_is_left_behind(cluster):
         assert len(pools_of(node.pid)) == 1
     until(lambda: not pools_of(node.pid))
     assert node.status()["direct"]["rings"] == 0
+
+
+def test_pairs_of_a_user_who_is_short_of_memory_use_the_daemon(cluster):
+    (node,) = cluster.start("a", memory_per_user="64MiB")
+    with contextlib.ExitStack() as stack:
+        one, other, third = (stack.enter_context(nodefabric.sync.open(socket=node.socket)) for _ in range(3))
+        acquaint(one, other)
+        held = third.alloc(32 << 20)
+        acquaint(one, third)
+        assert node.status()["direct"]["rings"] == 2
+        del held
