@@ -17,6 +17,8 @@ from harness import jobs
 from harness.daemons import Daemon
 
 WORKS = list(product(("Allreduce", "Bcast", "Alltoall"), (8, KIB, MIB)))
+JUDGED = {("Allreduce", 8), ("Allreduce", MIB), ("Alltoall", KIB), ("Bcast", MIB)}
+GOALS = {(2, 1): 1.5, (16, 1): 1.0, (16, 2): 1.25}  # by ranks and nodes
 ROUNDS = 3
 SECONDS = 0.05  # of one sample
 HOPELESS = 5  # a peer that takes this many times another's time for a first call is not run again
@@ -84,7 +86,9 @@ def measure(report: Report, daemons: list[Daemon], ranks: int, mpirun: Callable[
             what = (
                 f"{ranks} ranks on {len(daemons)} node{'s' * (len(daemons) > 1)}: {name} of {size_text(size)}"
             )
-            report.compare(what, MICROSECONDS, times.pop("ours"), times | hopeless)
+            limit = GOALS.get((ranks, len(daemons)))
+            goal = {"at_most": limit} if limit and (name, size) in JUDGED else {}
+            report.compare(what, MICROSECONDS, times.pop("ours"), times | hopeless, **goal)
 
 
 def repeats_for(timer: Callable[[int], float], first: float) -> int:

@@ -1,5 +1,7 @@
 """Two programs on one node, a core each, beside Open MPI's shared memory."""
 
+import psutil
+
 from benchmarks.kit import pairs
 from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
 from benchmarks.kit.report import Report
@@ -20,6 +22,12 @@ def run(report: Report) -> None:
                 PEERS[1]: (lambda: pairs.mpi("ucx-sm"), works),
             }
         )
+        with on_fabric([a, a]) as pair:
+            pair.time(LATENCY)
+            daemon = psutil.Process(a.pid)
+            daemon.cpu_percent()
+            pair.time(LATENCY, 3)
+            report.figure("the daemon's CPU during a ping-pong", daemon.cpu_percent(), "%", at_most=2)
     for what, work, face, goal in (
         ("8 B latency, mpi4py", LATENCY, "mpi", {"at_most": 1.25}),
         ("8 B message rate, mpi4py", RATE, "mpi", {"at_least": 1}),
