@@ -75,7 +75,7 @@ PLANTS = {
     "lost-wake-up": Plant(
         "a writer that waits for room in a ring is never told",
         "ring/ring.py",
-        "self._arena.exchange(self._words + WANTS_ROOM, 1)",
+        "self._arena.publish(self._words + WANTS_ROOM, 1)",
         "pass",
         "retries",
     ),

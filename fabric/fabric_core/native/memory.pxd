@@ -9,11 +9,15 @@ cdef extern from "<endian.h>" nogil:
     uint64_t htole64(uint64_t)
     uint64_t le64toh(uint64_t)
 
+cdef extern from "<stdatomic.h>" nogil:
+    ctypedef int64_t atomic_word "_Atomic int64_t"
+    enum: memory_order_acquire, memory_order_release, memory_order_seq_cst
+    int64_t atomic_load_explicit(atomic_word*, int)
+    void atomic_store_explicit(atomic_word*, int64_t, int)
+    int64_t atomic_exchange(atomic_word*, int64_t)
+    void atomic_thread_fence(int)
+
 cdef extern from * nogil:
-    enum: __ATOMIC_ACQUIRE, __ATOMIC_RELEASE, __ATOMIC_SEQ_CST
-    int64_t __atomic_load_n(int64_t*, int)
-    void __atomic_store_n(int64_t*, int64_t, int)
-    int64_t __atomic_exchange_n(int64_t*, int64_t, int)
     bint unlikely(bint)
 
 
@@ -25,6 +29,7 @@ cdef class Memory:
     cdef object owner
     cdef Py_buffer view  # of a buffer that is lent. A small allocation has its bytes here instead
     cdef int origin
+    cdef public bint is_region
 
     cdef int refuse(self, int64_t offset, int64_t length) except -1
 
@@ -64,16 +69,16 @@ cdef class Memory:
 
     cpdef inline int64_t acquire(self, int64_t offset) except? -1:
         self.check(offset, 8)
-        return __atomic_load_n(<int64_t*>(self.base + offset), __ATOMIC_ACQUIRE)
+        return atomic_load_explicit(<atomic_word*>(self.base + offset), memory_order_acquire)
 
     cpdef inline int publish(self, int64_t offset, int64_t value) except -1:
         self.check(offset, 8)
-        __atomic_store_n(<int64_t*>(self.base + offset), value, __ATOMIC_RELEASE)
+        atomic_store_explicit(<atomic_word*>(self.base + offset), value, memory_order_release)
         return 0
 
     cpdef inline int64_t exchange(self, int64_t offset, int64_t value) except? -1:
         self.check(offset, 8)
-        return __atomic_exchange_n(<int64_t*>(self.base + offset), value, __ATOMIC_SEQ_CST)
+        return atomic_exchange(<atomic_word*>(self.base + offset), value)
 
     cpdef inline int copy(self, int64_t offset, Memory source, int64_t start, int64_t length) except -1:
         memmove(self.at(offset, length), source.at(start, length), length)

@@ -4,6 +4,8 @@ from typing import final
 class Memory:
     """A span of raw memory. An access outside it raises `IndexError`. Words are signed and 64 bits wide."""
 
+    is_region: bool  # it holds a client's `alloc()` blocks, and is paid for in full
+
     @property
     def size(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -19,7 +21,7 @@ class Memory:
     def publish(self, offset: int, value: int) -> int:
         """Write an aligned word after all earlier writes."""
     def exchange(self, offset: int, value: int) -> int:
-        """Swap an aligned word atomically."""
+        """Swap an aligned word atomically. Only a `fence` keeps a later `acquire` from passing it."""
     def copy(self, offset: int, source: Memory, start: int, length: int) -> int:
         """Copy bytes in. The spans may overlap."""
     def clone(self, offset: int, length: int) -> Memory: ...

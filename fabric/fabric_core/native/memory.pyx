@@ -12,9 +12,6 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-cdef extern from * nogil:
-    void __atomic_thread_fence(int)
-
 cdef extern from "Python.h":
     int try_buffer "PyObject_GetBuffer"(object, Py_buffer*, int)  # leaves its error set
     bint PyMemoryView_Check(object)
@@ -156,5 +153,5 @@ cpdef Memory borrow(object buffer, bint writable=False):
 
 
 cpdef int fence() noexcept:
-    __atomic_thread_fence(__ATOMIC_SEQ_CST)
+    atomic_thread_fence(memory_order_seq_cst)
     return 0

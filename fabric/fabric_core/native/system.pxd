@@ -1,8 +1,6 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from fabric_core.native.memory cimport Memory
-
 cpdef int64_t clock() noexcept nogil
 cpdef int ring_bell(int fd) noexcept
 cpdef int hush_bell(int fd) noexcept
@@ -16,4 +14,3 @@ cdef class Spinner:
     cpdef bint willing(self, int64_t now) noexcept nogil
     cpdef int64_t pause(self, int64_t now) noexcept nogil
     cpdef int learn(self, int64_t idle) noexcept
-    cpdef bint watch(self, Memory memory, int64_t offset, int64_t value) except -1

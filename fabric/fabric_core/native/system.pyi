@@ -1,7 +1,5 @@
 from typing import final
 
-from fabric_core.native.memory import Memory
-
 def clock() -> int:
     """Monotonic microseconds."""
 
@@ -26,5 +24,3 @@ class Spinner:
         """Yield once. Returns the time."""
     def learn(self, idle: int) -> int:
         """Work came after this long. A gap that a longer spin would have bridged raises `limit`."""
-    def watch(self, memory: Memory, offset: int, value: int) -> bool:
-        """Spin, without the GIL, until a word differs from `value`. Returns whether it does."""

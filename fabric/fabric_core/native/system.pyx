@@ -6,14 +6,8 @@ from libc.stdint cimport int64_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport read, write
 
-from fabric_core.native.memory cimport Memory
-
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
-
-cdef extern from * nogil:
-    enum: __ATOMIC_ACQUIRE
-    int64_t __atomic_load_n(int64_t*, int)
 
 cdef enum:
     SLICE = 1000  # a yield this long gave a whole time slice away
@@ -66,18 +60,3 @@ cdef class Spinner:
         self._shy_until = after + self._penalty
         self._calm = 0
         return after
-
-    cpdef bint watch(self, Memory memory, int64_t offset, int64_t value) except -1:
-        cdef int64_t* word = <int64_t*>memory.at(offset, 8)
-        cdef int64_t now = clock()
-        cdef int64_t end = now + self.limit
-        cdef int64_t latest = end + SLICE
-        cdef bint changed = False
-        if not self.willing(now):
-            return False
-        with nogil:
-            while not changed and now < end:
-                now = self.pause(now)
-                end = min(end + self.lent, latest)
-                changed = __atomic_load_n(word, __ATOMIC_ACQUIRE) != value
-        return changed

@@ -11,6 +11,7 @@ from typing import Final
 
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, KIB, MAX_BUFFERED, MAX_GRANT
+from fabric_core.native.memory import fence
 from fabric_core.node.arena import Arena
 from fabric_core.ring.layout import MESSAGE_COST, PROMISED_BYTES, REFUNDED_BYTES, REFUNDED_COUNT, WANTS_REFUND
 from fabric_core.ring.records import ROOM
@@ -51,7 +52,8 @@ class Budget:
         if header.size:
             header.publish(REFUNDED_BYTES, self.refunded_size)
             header.publish(REFUNDED_COUNT, self.refunded_count)
-            if header.exchange(WANTS_REFUND, 0):
+            fence()  # the client asks and then looks at the refunds: one of us sees the other
+            if header.acquire(WANTS_REFUND) and header.exchange(WANTS_REFUND, 0):
                 self._arena.writer().tell(ROOM, 0, 0)
 
 

@@ -170,7 +170,8 @@ class RingWriter:
         gap = RING_SIZE - at if at + size > RING_SIZE else 0
         if self.tail + gap + size - self._head > RING_SIZE and not self._find_room(gap + size):
             # Ask, then look again: the reader may have finished just before it could see the request.
-            self._arena.exchange(self._words + WANTS_ROOM, 1)
+            self._arena.publish(self._words + WANTS_ROOM, 1)
+            fence()
             if not self._find_room(gap + size):
                 return -1
         if gap:
@@ -247,13 +248,14 @@ class RingReader:
 
     def release(self) -> bool:
         """Give back what was read. Returns whether the writer waits for that, and so needs a ROOM."""
-        self._arena.exchange(self._words + HEAD, self.head)
+        self._arena.publish(self._words + HEAD, self.head)
+        fence()  # the writer asks and then looks at the head: one of us sees the other
         wants = self._words + WANTS_ROOM
         return self._arena.acquire(wants) != 0 and self._arena.exchange(wants, 0) != 0
 
     def doze(self) -> bool:
         """Ask for the bell. Returns False if a record came first, so that sleeping would miss it."""
-        self._arena.exchange(self._words + ASLEEP, 1)
+        self._arena.publish(self._words + ASLEEP, 1)
         fence()
         return not self.ready()
 
