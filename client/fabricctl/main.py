@@ -13,12 +13,13 @@ class LazyGroup(click.Group):
     """Imports only the command that runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+        return [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         names = self.list_commands(ctx)
         if cmd_name in names:
-            command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+            module = importlib.import_module(f"{commands.__name__}.{cmd_name.replace('-', '_')}")
+            command: click.Command = module.command
             command.name = cmd_name
             return command
         if not ctx.resilient_parsing:

@@ -25,6 +25,7 @@ from fabricd.commands.locate import Locator
 from fabricd.commands.ping import ping
 from fabricd.commands.rail import drain
 from fabricd.commands.status import Status
+from fabricd.commands.support import Support
 from fabricd.commands.why import Why
 from fabricd.errors import StartupError
 from fabricd.keys import load_keys
@@ -87,6 +88,7 @@ class Daemon(Observer):
         server.command("testify", why.take_answer)
         server.command("bench", Bench(server, notes).bench)
         server.command("examine", Examination(config, network, status, server.descriptors).examine)
+        server.command("support", Support(config).support, privileged=True)
         server.command("drain", partial(drain, network), privileged=True)
         server.command("restart", restart.restart, privileged=True)
         server.command("restarted", restart.restarted, privileged=True)

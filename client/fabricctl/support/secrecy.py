@@ -1,0 +1,81 @@
+"""Keeps the cluster's keys, and whatever else was pasted into a config, out of a support bundle."""
+
+import contextlib
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import Any, Final
+
+import tomli_w
+
+from fabric_core.config.parse import RAIL_KEYS, TOP_KEYS
+from fabric_core.limits import MAX_KEY
+
+REMOVED: Final = "(removed)"
+# What `fabricctl keygen` writes, for a caller who may not read the key that a log or a config quotes.
+LIKE_A_KEY: Final = r"[0-9a-fA-F]{32,}"
+LIKE_A_NAME: Final = re.compile(r"[A-Za-z_-]{1,24}")  # a misspelt setting is worth showing
+# How the daemon's complaints about a config begin, up to where they quote it.
+COMPLAINTS: Final = (r"not valid TOML: .*?\):", "unknown key", r"\w =(?= .*: )", r"key_file(?= [^/=])")
+LEAST_PART: Final = 12  # characters of a key that count as a quotation
+
+
+class Censor:
+    """Learns the secrets from the config and from `status`, and then removes them from any text."""
+
+    def __init__(self) -> None:
+        self._secrets: set[str] = set()
+        self._fingerprints: dict[str, str] = {}
+
+    def config(self, text: str) -> str:
+        """Only the values of the keys that the daemon knows, with no comments."""
+        try:
+            table = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            for path in re.findall(r"""key_file\s*=.*""", text):
+                self.key_files(re.findall(r"""["']([^"']+)["']""", path))
+            place = re.search(r"line \d+, column \d+", str(error))
+            return f"# Left out, since it is not valid TOML at {place[0] if place else 'its end'}.\n"
+        if "key_file" in table:
+            paths = table["key_file"] if isinstance(table["key_file"], list) else [table["key_file"]]
+            self.key_files(map(str, paths))
+        kept = self._known(table, {*TOP_KEYS, "rail", "peers"})
+        if isinstance(rails := kept.get("rail"), list | dict):
+            rails = rails if isinstance(rails, list) else [rails]
+            kept["rail"] = [self._known(rail, RAIL_KEYS) for rail in rails if isinstance(rail, dict)]
+        return tomli_w.dumps(kept)
+
+    def key_files(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if not path.startswith(("/", "~", ".")) and not os.path.exists(path):
+                self._hide(path)  # it may be the key itself
+            elif os.path.isfile(path := os.path.expanduser(path)):
+                with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                    self._hide(file.read(MAX_KEY))
+
+    def fingerprints(self, status: dict[str, Any]) -> None:
+        """A weak key can be guessed from its fingerprint. A number still shows who shares which."""
+        for node in (status, *status["peers"]):
+            for fingerprint in node.get("keys", ()):
+                self._fingerprints.setdefault(fingerprint, f"key-{len(self._fingerprints) + 1}")
+
+    def clean(self, text: str) -> str:
+        text = re.sub(LIKE_A_KEY, REMOVED, text)
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, REMOVED)
+        for fingerprint, name in self._fingerprints.items():
+            text = text.replace(fingerprint, name)
+        return text
+
+    def clean_log(self, text: str) -> str:
+        return self.clean(re.sub(f"({'|'.join(COMPLAINTS)}) .*", rf"\1 {REMOVED}", text))
+
+    def _known(self, table: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+        known = set(keys)
+        names = filter(LIKE_A_NAME.fullmatch, table)
+        return {name: table[name] if name in known else REMOVED for name in names}
+
+    def _hide(self, secret: str) -> None:
+        parts = {secret.strip(), *(line.strip() for line in secret.splitlines())}
+        self._secrets |= {part for part in parts if len(part) >= LEAST_PART}
