@@ -28,7 +28,10 @@ static struct run *new_run(struct session *s, nf_request *request) {
     } else if (!(run = malloc((size_t)size))) {
         return NULL;
     }
-    *run = (struct run){size, request, schedule, .buffers = (char **)((char *)run + addresses)};
+    *run = (struct run){.size = size,
+                        .request = request,
+                        .schedule = schedule,
+                        .buffers = (char **)((char *)run + addresses)};
     list_init(&run->ready);
     run->buffers[0] = (char *)run + scratch + -((uintptr_t)run + (uintptr_t)scratch) % ALIGNMENT;
     for (int64_t i = 0; i < schedule->buffers; i++) run->buffers[1 + i] = ((char **)request->buffer)[i];
@@ -99,12 +102,13 @@ static void start_transfer(struct session *s, struct run *run, const struct nf_s
         transfer->state = NF_DONE;
         return;
     }
-    *transfer = (nf_request){.kind = sends ? NF_SEND : NF_RECEIVE,
-                             .flags = near ? NF_SYNCHRONOUS : 0,
-                             .buffer = buffer,
-                             .capacity = size,
-                             .envelope = {step->peer, envelope->context, envelope->tag},
-                             .run = run};
+    *transfer =
+        (nf_request){.kind = sends ? NF_SEND : NF_RECEIVE,
+                     .flags = near ? NF_SYNCHRONOUS : 0,
+                     .buffer = buffer,
+                     .capacity = size,
+                     .envelope = {.source = step->peer, .context = envelope->context, .tag = envelope->tag},
+                     .run = run};
     run->unfinished++;
     request_enter(s, transfer);
     (sends ? send_start : receive_start)(s, transfer);

@@ -40,8 +40,8 @@ enum { BLOCK = 64 };
 #define FLOATS(bytes, type)                                                                                  \
     REDUCER(sum_f##bytes, type, a + b)                                                                       \
     REDUCER(prod_f##bytes, type, (a) * (b))                                                                  \
-    REDUCER(max_f##bytes, type, (a > b) | (a != a) ? a : b)                                                  \
-    REDUCER(min_f##bytes, type, (a < b) | (a != a) ? a : b)
+    REDUCER(max_f##bytes, type, ((a > b) | (a != a)) ? a : b)                                                \
+    REDUCER(min_f##bytes, type, ((a < b) | (a != a)) ? a : b)
 
 INTEGERS(1, 8)
 INTEGERS(4, 32)
