@@ -35,8 +35,7 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
     }
     leave(av->domain);
     if (inserted >= 0 && (size_t)inserted < count)
-        complain("", "",
-                 "a peer's address is not one of ours. Give every rank the variables of `fabricctl env`");
+        complain("a peer's address is not one of ours. Give every rank the variables of `fabricctl env`");
     return inserted;
 }
 

@@ -17,7 +17,9 @@ static ssize_t take(struct cq *cq, char *entries, size_t room) {
         memcpy(entries + count++ * cq->entry_size, &op->entry, cq->entry_size);
         operation_free(cq->domain, op);
     }
-    return count ? (ssize_t)count : !op ? -FI_EAGAIN : op->error ? -FI_EAVAIL : 0;
+    if (count || op) return count || !op->error ? (ssize_t)count : -FI_EAVAIL;
+    struct endpoint *ep = cq->domain->endpoint;
+    return ep && ep->fault ? fault_take(ep) : -FI_EAGAIN;
 }
 
 static ssize_t cq_read(struct fid_cq *fid, void *entries, size_t room) {
@@ -34,8 +36,11 @@ static ssize_t cq_wait(struct fid_cq *fid, void *entries, size_t room, const voi
     int64_t now = monotonic(), deadline = timeout < 0 ? NF_NEVER : now + timeout * INT64_C(1000);
     struct endpoint *ep = enter(cq->domain)->endpoint;
     if (ep) progress(ep);
-    for (; ep && !oldest(cq) && now < deadline && !atomic_exchange(&cq->signalled, false); now = monotonic())
+    for (; ep && !oldest(cq) && now < deadline; now = monotonic()) {
+        if (now >= ep->next_look) fault_look(ep, now);
+        if (ep->fault || oldest(cq) || atomic_exchange(&cq->signalled, false)) break;
         progress_wait(ep, deadline < now + LONGEST_WAIT ? deadline : now + LONGEST_WAIT);
+    }
     ssize_t count = take(cq, entries, room);
     leave(cq->domain);
     return count;

@@ -3,37 +3,27 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10, RELAY_TIME = 500 /* milliseconds */ };
-
-void complain(const char *who, const char *what, const char *cause) {
-    (void)fprintf(stderr, PROVIDER_NAME ": %s%s%s%s\n", who, *who ? ": " : "", what, cause);
-    /* The MPI library is about to abort, and its launcher may then drop what it has not yet read. */
-    struct stat file;
-    int unread = !fstat(STDERR_FILENO, &file) && S_ISFIFO(file.st_mode);
-    for (int waited = 0; unread && waited < RELAY_TIME && !ioctl(STDERR_FILENO, FIONREAD, &unread); waited++)
-        usleep(1000);
-}
+enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10 };
 
 /* The name is `job.rank`. If that is taken, by another endpoint of this rank or by a job of the same name, or
  * makes the address too long, the job's part becomes a digest. */
 static int attach_as_rank(struct endpoint *ep) {
     static _Atomic uint32_t clashes;
     struct attachment *attachment = &ep->attachment;
+    struct job job = ep->job; /* `why` must still find the rank under the job's own name */
     int error = 0;
     for (int attempt = 0; attempt < NAME_ATTEMPTS; attempt++) {
         char name[MAX_NAME + 1];
-        (void)snprintf(name, sizeof name, "%s.%ld", ep->job.name, ep->job.rank);
+        (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
         error = attach(attachment, name, testify);
         if (!error && strlen(attachment->address) <= ADDRESS_SIZE) return 0;
         if (error && error != EADDRINUSE) break;
         if (!error) detach(attachment);
-        job_digest_name(&ep->job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
+        job_digest_name(&job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
     }
-    complain("", "",
+    complain("%s",
              error
                  ? attachment->cause
                  : "this node's name is too long for an MPI library's addresses. Set `node` in the daemon's "
@@ -185,7 +175,7 @@ int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
     /* fi_endpoint is inline, so we return straight to the MPI library. */
     const char *problem =
         job_find(&ep->job, __builtin_return_address(0), info->ep_attr ? info->ep_attr->mem_tag_format : 0);
-    if (problem) complain("", "", problem);
+    if (problem) complain("%s", problem);
     int error = problem ? -FI_EINVAL : attach_as_rank(ep);
     if (error) {
         free(ep);

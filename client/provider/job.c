@@ -97,8 +97,8 @@ static void find_name(struct job *job, struct environment env) {
                        number(env, "SLURM_STEP_ID", 0));
     else if (hydra)
         (void)snprintf(job->name, sizeof job->name, "hydra-%06" PRIx32, hydra_job(proxy.pid) & 0xffffffU);
-    else
-        (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
+    job->made_up = !job->name[0] || number(env, "PMI_SPAWNED", 0);
+    if (!job->name[0]) (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
     for (char *at = job->name; *(at += name_length(at));) *at = '-';
     /* Hydra gives each spawned world the ranks of the first again, and its parents remember the dead. */
     if (number(env, "PMI_SPAWNED", 0)) job_digest_name(job, (uint64_t)getpid());

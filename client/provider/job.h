@@ -10,6 +10,7 @@ enum library { OTHER_LIBRARY, MPICH, OPEN_MPI };
 struct job {
     enum library library;
     char name[101]; /* leaves room in an endpoint's name for the rank */
+    bool made_up;   /* the name is this rank's alone */
     long rank, size;
     int tag_bits; /* MPICH's */
 };

@@ -1,8 +1,6 @@
 /* An operation's way from its start, through the client library, to a completion queue. */
 #include "provider.h"
 
-#include <stdio.h>
-
 struct operation *operation_new(struct domain *domain, void *context, uint64_t flags) {
     bool spare = !list_empty(&domain->spare);
     struct operation *op = spare ? operation_of(domain->spare.prev) : malloc(sizeof *op);
@@ -31,10 +29,14 @@ void operation_report(struct endpoint *ep, struct operation *op) {
         operation_free(ep->domain, op);
 }
 
-/* MPI libraries print an error's number at best, so the cause is printed here. */
-static void explain(struct endpoint *ep, struct operation *op) {
+/* Nobody awaits it: it is an injected send, or the provider's own. */
+static bool is_unreported(const struct operation *op) {
+    return op->flags & FI_INJECT && !(op->flags & FI_COMPLETION) && !op->entry.op_context;
+}
+
+static void take_status(struct endpoint *ep, struct operation *op) {
     const nf_request *request = &op->request;
-    char what[2 * MAX_NAME + 16] = "";
+    nf_contact *lost = NULL;
     op->cause = request->reason;
     switch (request->status) {
     case NF_OK: return;
@@ -43,14 +45,14 @@ static void explain(struct endpoint *ep, struct operation *op) {
     case NF_LOST:
     case NF_DISCARDED:
         op->error = FI_EHOSTUNREACH;
-        (void)snprintf(what, sizeof what, "lost \"%s\": ", request->envelope.source->address);
+        lost = request->envelope.source;
         break;
     case NF_LIMIT:
     case NF_NO_MEMORY: op->error = FI_ENOMEM; break;
     case NF_FAILED: op->error = FI_EIO; break;
     }
     if (!op->cause) op->cause = ep->attachment.failed ? ep->attachment.cause : "no reason is known";
-    if (op->cause != ep->complaint) complain(ep->attachment.address, what, ep->complaint = op->cause);
+    (is_unreported(op) ? fault_raise : fault_explain)(ep, lost, op->cause);
 }
 
 static void count(struct endpoint *ep, struct operation *op, int change) {
@@ -64,11 +66,14 @@ static void count(struct endpoint *ep, struct operation *op, int change) {
 static struct operation *conclude(struct endpoint *ep, struct operation *op) {
     list_remove(&op->link);
     count(ep, op, -1);
-    explain(ep, op);
+    take_status(ep, op);
+    if (op->request.kind == NF_REACH) { /* no work of the program's has finished */
+        ep->asking = false;
+        operation_free(ep->domain, op);
+        return NULL;
+    }
     struct operation *sequel = op->flags & FI_RECV ? receive_conclude(ep, op) : NULL;
-    /* An injected send has no context, and the libraries would follow the null pointer. The next operation
-     * that names its peer fails for the same reason. */
-    if (op->flags & FI_INJECT && !op->entry.op_context) op->error = 0;
+    if (is_unreported(op)) op->error = 0;
     operation_report(ep, op);
     return sequel;
 }

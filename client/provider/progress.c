@@ -99,6 +99,7 @@ void progress_idle(struct endpoint *ep) {
     bool expecting = ep->awaited || ep->missed.finished == ep->finished;
     if (++ep->polls % GLANCES && !expecting && idler->phase == GLANCING) return;
     int64_t now = monotonic();
+    if (now >= ep->next_look) fault_look(ep, now);
     enum phase phase = idler->phase = next_phase(idler, now);
     if (!expecting && now - idler->active > REPLY_TIME) phase = idler->phase = GLANCING;
     if (phase == NAPPING) ep->polls += NAP_COST;

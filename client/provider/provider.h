@@ -28,6 +28,7 @@ enum {
     MAX_INJECT = 1024,
     MAX_GATHER = 4,
     QUEUE_SIZE = 1 << 19, /* each way: half of the library's limit */
+    RECENT = 64,          /* polls in which a probing program peeks */
 };
 
 /* An envelope's tag has the low 63 bits of libfabric's. Its context has the rest. */
@@ -108,7 +109,12 @@ struct endpoint {
     struct link pending;
     int64_t awaited; /* how many of those are not multi-receive buffers */
     int64_t finished, reaped;
-    const char *complaint; /* the last that was printed */
+    /* fault.c */
+    int fault;             /* an error that is yet to be returned */
+    const char *complaint; /* the last cause that was printed */
+    int64_t next_look;
+    size_t next_peer;
+    bool asking; /* whether the peer that the program peeks for is still there */
     /* transmit.c and receive.c */
     int64_t injected;           /* copies that are pending */
     struct operation *youngest; /* of those */
@@ -137,6 +143,9 @@ static inline struct endpoint *endpoint_of(struct fid_ep *ep) { return (struct e
 static inline struct operation *operation_of(struct link *link) {
     return container_of(link, struct operation, link);
 }
+static inline bool is_peeking(const struct endpoint *ep) {
+    return ep->missed.finished == ep->finished && ep->polls - ep->missed.polls < RECENT;
+}
 
 /* domain.c */
 int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context);
@@ -164,7 +173,13 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **
 
 /* endpoint.c */
 int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context);
-void complain(const char *who, const char *what, const char *cause);
+
+/* fault.c. All but the first need the lock. `lost` is the peer, or NULL if the endpoint has failed. */
+__attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+void fault_explain(struct endpoint *ep, nf_contact *lost, const char *cause);
+void fault_raise(struct endpoint *ep, nf_contact *lost, const char *cause);
+int fault_take(struct endpoint *ep);               /* 0 or a negative error */
+void fault_look(struct endpoint *ep, int64_t now); /* while idle, once `next_look` has come */
 
 /* transmit.c and receive.c */
 ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags);

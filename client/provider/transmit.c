@@ -36,8 +36,12 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
         operation_report(ep, op);
         return 0;
     }
+    /* A rank that has died is not looked for again, since its name may be another job's by now. */
+    const char *ending = nf_ending(ep->attachment.library, to.source, 0);
+    if (ending) fault_raise(ep, to.source, ending);
     bool copies = size && (flags & FI_INJECT || !whole);
-    error = flags & FI_INJECT && must_wait(ep)     ? -FI_EAGAIN
+    error = ep->fault                              ? fault_take(ep)
+            : flags & FI_INJECT && must_wait(ep)   ? -FI_EAGAIN
             : copies && !(op->copy = malloc(size)) ? -FI_ENOMEM
                                                    : 0;
     if (error) {
@@ -53,7 +57,8 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
                                .capacity = (int64_t)size,
                                .envelope = {.source = to.source, .context = to.context, .tag = to.tag}};
     operation_start(ep, op);
-    return 0;
+    return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT ? fault_take(ep)
+                                                              : 0; /* it may never poll again */
 }
 
 ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
@@ -64,7 +69,8 @@ ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint6
     for (size_t i = 0; i < message->iov_count; i++) size += message->msg_iov[i].iov_len;
     if (size > (flags & FI_INJECT ? MAX_INJECT : MAX_MESSAGE)) return -FI_EMSGSIZE;
     enter(ep->domain);
-    ssize_t error = start(ep, message, (flags & ~(FI_RECV | FI_MULTI_RECV)) | FI_SEND, size);
+    ssize_t error =
+        ep->fault ? fault_take(ep) : start(ep, message, (flags & ~(FI_RECV | FI_MULTI_RECV)) | FI_SEND, size);
     leave(ep->domain);
     return error;
 }

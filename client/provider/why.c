@@ -8,7 +8,6 @@ enum {
     MAX_GROUPS = 128,
     MOST_QUEUED = 4096,
     WATCH = 200, /* milliseconds in which a waiting program polls */
-    RECENT = 64, /* polls in which a probing program peeks */
 };
 static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
 
@@ -43,7 +42,8 @@ static void find_waits(struct endpoint *ep, struct groups *waits, bool peeking) 
     for (struct link *link = ep->pending.next; link != &ep->pending; link = link->next) {
         const nf_request *request = &operation_of(link)->request;
         const struct entry *envelope = &request->envelope;
-        if (operation_of(link)->flags & FI_MULTI_RECV) continue;
+        uint64_t flags = operation_of(link)->flags;
+        if (flags & FI_MULTI_RECV || !(flags & (FI_SEND | FI_RECV))) continue;
         struct group wait = {.info = nf_inspect(ep->attachment.library, request),
                              .order = envelope->order,
                              .since = request->since};
@@ -133,10 +133,11 @@ static double work_done(struct endpoint *ep) {
     return ep->testified.worked += work > 0 ? work : 0;
 }
 
-/* Under Hydra each host has its own name for the job. All know rank 0's, which MPICH inserts first. */
+/* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
 static void pack_job(struct endpoint *ep, struct packer *out) {
     char name[ADDRESS_SIZE + 1] = "";
-    bool known = ep->job.library == MPICH && ep->av && ep->av->count && ep->av->peers[0].address[0];
+    bool known =
+        ep->job.made_up && ep->job.library == MPICH && ep->av && ep->av->count && ep->av->peers[0].address[0];
     if (known) (void)snprintf(name, sizeof name, "%s", strchr(ep->av->peers[0].address, '/') + 1);
     char *dot = strrchr(name, '.');
     if (dot) *dot = 0;
@@ -149,7 +150,7 @@ void testify(struct attachment *attachment, struct packer *out) {
     struct groups waits = {0}, queued = {0};
     enter(ep->domain);
     bool polling = is_polling(ep);
-    bool peeking = polling && ep->missed.finished == ep->finished && ep->polls - ep->missed.polls < RECENT;
+    bool peeking = polling && is_peeking(ep);
     nf_poll(attachment->library);
     find_waits(ep, &waits, peeking);
     find_queued(ep, &queued);

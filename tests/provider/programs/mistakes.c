@@ -1,6 +1,8 @@
 /* Programs that hang, or end badly. */
 #include "common.h"
 
+#include <unistd.h>
+
 static void announce(void) {
     MPI_Barrier(WORLD);
     if (!rank) puts("waiting"), fflush(stdout);
@@ -27,6 +29,24 @@ static void imbalance(int seconds) {
     MPI_Bcast(&seconds, 1, MPI_INT, size - 1, WORLD);
 }
 
+/* Rank 0 waits for anyone. The others send to it, once the file $GO exists, and have then finished. */
+static void reporting(int tag) {
+    announce();
+    if (rank) {
+        while (access(getenv("GO"), F_OK)) usleep(1000);
+        MPI_Send(&rank, 1, MPI_INT, 0, tag, WORLD);
+    } else {
+        MPI_Recv(&tag, 1, MPI_INT, MPI_ANY_SOURCE, tag, WORLD, MPI_STATUS_IGNORE);
+    }
+    exit(MPI_Finalize()); /* with no barrier, whose receives would fail */
+}
+
+/* Each rank probes for the next. */
+static void probing(int tag) {
+    announce();
+    MPI_Probe((rank + 1) % size, tag, WORLD, MPI_STATUS_IGNORE);
+}
+
 static void aborting(int code) {
     if (rank == size - 1) MPI_Abort(WORLD, code);
 }
@@ -42,8 +62,8 @@ static void spawning(int count) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case CASES[] = {{"deadlock", deadlock}, {"imbalance", imbalance},
-                                             {"aborting", aborting}, {"leaving", leaving},
-                                             {"spawning", spawning}, {0}};
+    static const struct test_case CASES[] = {
+        {"deadlock", deadlock}, {"imbalance", imbalance}, {"aborting", aborting}, {"leaving", leaving},
+        {"spawning", spawning}, {"reporting", reporting}, {"probing", probing},   {0}};
     return run_cases(argc, argv, CASES);
 }
