@@ -17,21 +17,37 @@ BUILD_IT: Final = (
     "install nodefabric again"
 )
 LAUNCHERS: Final = ("mpiexec", "mpirun")
+PASSED_ON: Final = "PMIX_MCA_pmdl_ompi_include_envars"  # to other hosts, Open MPI passes only what this lists
 
 # Each leaves its library no other choice, so that a job which cannot use the provider fails.
 VARIABLES: Final = {
     "FI_PROVIDER_PATH": str(PROVIDER.parent),
     "FI_PROVIDER": "nodefabric",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "MPIR_CVAR_NEMESIS_NETMOD": "ofi",
     "OMPI_MCA_pml": "cm",
     "OMPI_MCA_mtl": "ofi",
     "OMPI_MCA_mtl_ofi_provider_include": "nodefabric",
     "OMPI_MCA_osc": "^ucx",
-    # To other hosts, Open MPI passes on only what this lists.
-    "PMIX_MCA_pmdl_ompi_include_envars": "OMPI_*,FI_PROVIDER*",
+    "OMPI_MCA_coll_hcoll_enable": "0",
+    PASSED_ON: "OMPI_*,FI_PROVIDER*,FABRIC_JOB",
 }
+# An MPICH that has only UCX heeds none of those. UCX then fails, and quotes this as the transport it lacks.
+NO_UCX: Final = {"UCX_TLS": "none--nodefabric_needs_an_MPI_that_was_built_with_libfabric"}
 
-_MPI_LIBRARY: Final = re.compile(r"/[^\s]*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
+_MPI_LIBRARY: Final = re.compile(r"/.*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
+# The call, or a parameter of a copy that is built in. Every MPICH has an error named "**ofi_getinfo".
+_LIBFABRIC: Final = (rb"fi_getinfo\0(?<!\*\*ofi_getinfo\0)", rb"provider_path\0")
+
+
+def for_any_launcher(socket: str | None) -> dict[str, str]:
+    """For ranks that we cannot look into as they start."""
+    named = (
+        {"FABRIC_SOCKET": os.path.abspath(socket), PASSED_ON: f"{VARIABLES[PASSED_ON]},FABRIC_SOCKET"}
+        if socket
+        else {}
+    )
+    return VARIABLES | NO_UCX | named
 
 
 def trouble() -> str:
@@ -52,13 +68,16 @@ def trouble_with_command(command: Sequence[str]) -> str:
     libraries = [library for word in command for library in _linked(word)]
     launcher = shutil.which(command[0])
     if not libraries and launcher and os.path.basename(launcher).startswith(LAUNCHERS):
-        libraries = list(Path(launcher).resolve().parents[1].glob("lib/libmpi.so.*"))
+        libraries = _beside(Path(launcher).resolve())
     return _trouble_with(libraries)
 
 
 def trouble_with_process(pid: int) -> str:
     try:
-        return _trouble_with(_named_in(Path(f"/proc/{pid}/maps").read_bytes()))
+        program = Path(f"/proc/{pid}/exe")
+        libraries = _named_in(Path(f"/proc/{pid}/maps").read_bytes())
+        static = not libraries and _holds(program, b"MPIR_CVAR_")
+        return _trouble_with([program] if static else libraries)
     except OSError:  # it has ended, or may not be looked into
         return ""
 
@@ -85,14 +104,23 @@ def _linked(word: str) -> Iterator[Path]:
         yield from _named_in(listing)
 
 
+def _beside(launcher: Path) -> list[Path]:
+    """Debian keeps both libraries in one folder, so there the launcher's name must tell which."""
+    prefix = launcher.parent.parent
+    debians = prefix.glob("lib/*-linux-*/libmpich.so.*") if launcher.name.endswith(".hydra") else ()
+    return list(prefix.glob("lib*/libmpi.so.*")) or list(debians)
+
+
 def _has_libfabric(library: Path) -> bool:
     """Linked, built in, or in one of Open MPI's components. A library that cannot be read is trusted."""
     try:
-        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
-            if image.find(b"fi_getinfo") >= 0 or image.find(b"FI_PROVIDER_PATH") >= 0:
-                return True
-            return image.find(b"ompi_mpi_comm_world") >= 0 and any(
-                library.parent.glob("openmpi*/**/mca_mtl_ofi.so")
-            )
+        return any(_holds(library, sign) for sign in _LIBFABRIC) or (
+            _holds(library, b"ompi_mpi_comm_world") and any(library.parent.glob("openmpi*/**/mca_mtl_ofi.so"))
+        )
     except (OSError, ValueError):
         return True
+
+
+def _holds(path: Path, pattern: bytes) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+        return re.search(pattern, image) is not None

@@ -11,7 +11,7 @@ import pytest
 
 from fabricctl import provider
 from harness.ctl import FABRICCTL, ROOT, environment, fabricctl
-from harness.daemons import until
+from harness.daemons import Daemon, until
 from harness.mpi import MODEST
 
 pytestmark = pytest.mark.slow
@@ -40,6 +40,13 @@ def test_why_names_job_rank_communicator_and_tag(mpi, two_nodes):
     assert len(said.splitlines()) == 3, said
 
 
+def test_why_finds_a_job_whose_name_is_too_long_for_an_address(mpich, shared_nodes):
+    env = provider.VARIABLES | {"FABRIC_JOB": "long" * 20}
+    with mpich.started(shared_nodes, 2, mpich.build("mistakes.c"), "probing", env=env) as job:
+        until(lambda: job.has_said("waiting"))
+        assert len(why(shared_nodes[0], "--job", "long" * 20)[1]["endpoints"]) == 2
+
+
 def test_why_takes_no_polling_for_work_and_no_work_for_a_hang(mpi, two_nodes):
     with mpi.started(two_nodes, 2, mpi.build("mistakes.c"), "imbalance=100") as job:
         until(lambda: job.has_said("waiting"))
@@ -51,18 +58,40 @@ def test_why_takes_no_polling_for_work_and_no_work_for_a_hang(mpi, two_nodes):
     assert len({each["job"] for each in report["endpoints"]}) == 1
 
 
-def test_killed_daemon_ends_the_job_and_is_named(mpi, two_nodes):
-    with mpi.started(two_nodes, 2, mpi.build("messages.c"), "stream=100000") as job:
-        until(lambda: job.has_said("streaming"))
+@pytest.mark.parametrize("case", ["streaming", "probing", "reporting"])
+def test_killed_daemon_ends_the_job_and_is_named(mpi, two_nodes, folder, case):
+    program = ("messages.c", "stream=100000") if case == "streaming" else ("mistakes.c", case)
+    env = provider.VARIABLES | {"GO": f"{folder}/go"}
+    with mpi.started(two_nodes, 2, mpi.build(program[0]), program[1], env=env) as job:
+        until(lambda: job.has_said("streaming" if case == "streaming" else "waiting"))
         two_nodes[1].kill()
+        (folder / "go").touch()
         assert job.process.wait(60)
         assert f"the daemon at {two_nodes[1].socket} is unavailable: it has stopped" in job.output()
 
 
-def test_killed_rank_is_named_by_the_peer_that_waits_for_it(mpi, two_nodes):
+def test_small_send_that_is_lost_with_its_node_ends_the_job(mpi, cluster, folder):
+    a, b = cluster.start("a", "b", peer_timeout=1)
+    env = provider.VARIABLES | {"GO": f"{folder}/go"}
+    with mpi.started([a, b], 2, mpi.build("mistakes.c"), "reporting", env=env) as job:
+        until(lambda: job.has_said("waiting"))
+        os.kill(b.pid, signal.SIGSTOP)
+        (folder / "go").touch()
+        assert job.wait(30) and 'node "b" was lost' in job.output()
+
+
+def test_daemons_that_share_a_name_are_suspected(mpi, cluster, folder):
+    (folder / "twin").mkdir()
+    cluster.daemons += [Daemon(place, "a") for place in (folder, folder / "twin")]
+    with mpi.started([daemon.start() for daemon in cluster.daemons], 2, mpi.build(RING)) as job:
+        assert job.wait() and "has the same name: see `fabricctl status`" in job.output()
+
+
+@pytest.mark.parametrize("case", ["imbalance=100", "probing"])
+def test_killed_rank_is_named_by_the_peer_that_waits_for_it(mpi, two_nodes, case):
     # The shell holds its PMI socket open, so that the launcher is not the first to end the job.
     hiding_its_death = ("sh", "-c", '"$@"; exec sleep 100', "-")
-    with mpi.started(two_nodes, 2, *hiding_its_death, mpi.build("mistakes.c"), "imbalance=100") as job:
+    with mpi.started(two_nodes, 2, *hiding_its_death, mpi.build("mistakes.c"), case) as job:
         until(lambda: job.has_said("waiting"))
         (victim,) = two_nodes[1].status()["endpoints"]
         os.kill(victim["pid"], signal.SIGKILL)
@@ -103,23 +132,26 @@ def test_wrong_launcher_never_gives_copies_of_rank_0(mpich, open_mpi, shared_nod
 
 @pytest.fixture(scope="module")
 def deaf(tmp_path_factory):
-    """A folder with an MPI library that knows only PMI, a program, and a Python extension that link it."""
-    folder = tmp_path_factory.mktemp("deaf")
+    """A folder with an MPI library that knows only PMI, a program, and a Python extension that link it.
+
+    Like every MPICH, it names libfabric in its table of errors.
+    """
+    folder = tmp_path_factory.mktemp("deaf mpi")
     library = r"""#include <stdlib.h>
         #include <unistd.h>
+        const char *TEXTS[] = {"**ofi_getinfo", "OFI fi_getinfo() failure", "MPIR_CVAR_NOLOCAL"};
         int MPI_Init(void) { int fd = atoi(getenv("PMI_FD")); char reply;
             return write(fd, "cmd=init pmi_version=1\n", 23) + read(fd, &reply, 1); }"""
     extension = """#include <Python.h>
         static PyModuleDef module = {PyModuleDef_HEAD_INIT, "solver"};
         int MPI_Init(void), (*used)(void) = MPI_Init;
         PyObject *PyInit_solver(void) { return PyModuleDef_Init(&module); }"""
-    linking = f"-L. -lmpi -Wl,-rpath,{folder} -I{sysconfig.get_path('include')}"
+    main = 'int MPI_Init(), puts(const char *); int main() { MPI_Init(); puts("ran"); }'
+    linking = f"-L. -lmpi -Wl,-rpath,$ORIGIN -I{sysconfig.get_path('include')}"
     for source, options in (
         (library, "-shared -o libmpi.so"),
-        (
-            'int MPI_Init(), puts(const char *); int main() { MPI_Init(); puts("ran"); }',
-            f"-o solver {linking}",
-        ),
+        (main, f"-o solver {linking}"),
+        (library + main, "-o static"),
         (extension, f"-shared -o solver.so {linking}"),
     ):
         subprocess.run(
@@ -128,12 +160,33 @@ def deaf(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("way", ["run -n 2 {}", "run -n 2 env {}", "exec env {}"])
+@pytest.mark.parametrize(
+    "way", ["run -n 2 solver", "run -n 2 env solver", "exec env solver", "run -n 2 static"]
+)
 def test_library_without_libfabric_is_refused_in_one_line(deaf, shared_nodes, way):
-    done = fabricctl(*way.format(deaf / "solver").split(), env={"FABRIC_SOCKET": shared_nodes[0].socket})
+    *words, program = way.split()
+    done = fabricctl(*words, deaf / program, env={"FABRIC_SOCKET": shared_nodes[0].socket})
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "")
-    assert f"{deaf}/libmpi.so was built without libfabric" in line and "--with-device=ch4:ofi" in line
+    library = deaf / program.replace("solver", "libmpi.so")
+    assert f"{library} was built without libfabric" in line and "--with-device=ch4:ofi" in line
+
+
+def test_env_warns_of_debians_mpich(deaf, folder):
+    (folder / "bin").mkdir()
+    (folder / "lib/x86_64-linux-gnu").mkdir(parents=True)
+    (folder / "lib/x86_64-linux-gnu/libmpich.so.12").symlink_to(deaf / "libmpi.so")
+    (folder / "bin/mpiexec.hydra").touch(0o755)
+    (folder / "bin/mpiexec").symlink_to("mpiexec.hydra")
+    done = fabricctl("env", env={"PATH": f"{folder}/bin"})
+    assert done.returncode == 0 and "libmpi.so was built without libfabric" in done.stderr
+
+
+def test_mpich_that_takes_ucx_whatever_it_is_told_fails(mpich, shared_nodes):
+    command = *mpich.mpiexec(1), "-n", 1, "env", "MPIR_CVAR_CH4_NETMOD=ucx", mpich.build(RING)
+    done = fabricctl("exec", "--socket", shared_nodes[0].socket, *command)
+    assert done.returncode and "heard" not in done.stdout
+    assert "nodefabric_needs_an_MPI_that_was_built_with_libfabric" in done.stdout + done.stderr
 
 
 def test_under_mpi4py_a_package_that_links_a_real_mpi_is_an_error(deaf, shared_nodes):

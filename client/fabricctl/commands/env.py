@@ -6,7 +6,7 @@ import shlex
 import click
 
 from fabricctl import provider
-from fabricctl.common import Failure, socket_option
+from fabricctl.common import Failure, plain, socket_option
 
 
 @click.command()
@@ -16,9 +16,10 @@ def command(socket: str | None) -> None:
 
     Use it as `eval "$(fabricctl env)"`. It needs no daemon.
     """
-    variables = provider.VARIABLES | ({"FABRIC_SOCKET": os.path.abspath(socket)} if socket else {})
-    for name, value in variables.items():
+    for name, value in provider.for_any_launcher(socket).items():
         click.echo(os.fsencode(f"export {name}={shlex.quote(value)}"))
     # They are printed even so: `eval` ignores our status, and the job must not use another transport.
     if trouble := provider.trouble():
         raise Failure(trouble)
+    if trouble := provider.trouble_with_command(["mpiexec"]):  # the job may use another library
+        click.echo(f"fabricctl: {plain(trouble)}", err=True)

@@ -31,13 +31,12 @@ def command(socket: str | None, program: tuple[str, ...]) -> None:
         raise Failure(trouble)
     if trouble := provider.trouble():  # the command may have no use for it
         click.echo(f"fabricctl: {plain(trouble)}", err=True)
-    env = os.environ | provider.VARIABLES
     if not daemon_answers(socket):
-        sys.exit(asyncio.run(_beside_private_daemon(program, env)))
+        sys.exit(asyncio.run(_beside_private_daemon(program)))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a command would inherit that
         signal.signal(number, signal.SIG_DFL)
     with _starting(program):
-        os.execvpe(program[0], program, env | ({"FABRIC_SOCKET": os.path.abspath(socket)} if socket else {}))
+        os.execvpe(program[0], program, os.environ | provider.for_any_launcher(socket))
 
 
 @contextlib.contextmanager
@@ -50,7 +49,7 @@ def _starting(program: Sequence[str]) -> Iterator[None]:
         sys.exit(status)
 
 
-async def _beside_private_daemon(program: Sequence[str], env: dict[str, str]) -> int:
+async def _beside_private_daemon(program: Sequence[str]) -> int:
     children, signals = Children(), asyncio.Queue[int]()
     for number in (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -60,7 +59,7 @@ async def _beside_private_daemon(program: Sequence[str], env: dict[str, str]) ->
         await daemons.start()
         if not signals.empty():
             return 128 + signals.get_nowait()
-        env |= {"FABRIC_SOCKET": daemons.sockets["node0"]}
+        env = os.environ | provider.for_any_launcher(daemons.sockets["node0"])
         with _starting(program):  # in our process group, so that it can read the terminal
             child = children.start(program, env=env, process_group=None, close_fds=False)
         child.exited.add_done_callback(lambda _: signals.put_nowait(0))
