@@ -45,15 +45,18 @@ def run(report: Report) -> None:
                 os.kill(daemon.pid, signal.SIGSTOP)
         seed.start()
 
+        groups = {"the seed": [seed], "each other daemon": others}
+        before = {name: cpu_seconds(group) for name, group in groups.items()}
         start = time.monotonic()
         for daemon in others:
             os.kill(daemon.pid, signal.SIGCONT)
         for daemon in daemons[::-1]:
             until(lambda daemon=daemon: daemon.status()["known_nodes"] == NODES - 1, timeout=60)
-        report.figure(f"until each of {NODES} nodes knows all the others", time.monotonic() - start, "s")
+        report.figure(f"encrypted: until each of {NODES} nodes knows the others", time.monotonic() - start, "s")
+        for name, group in groups.items():
+            report.figure(f"{name}, CPU for that", (cpu_seconds(group) - before[name]) * 1e3, "ms")
 
         time.sleep(2)
-        groups = {"the seed": [seed], "each other daemon": others}
         before = {name: cpu_seconds(group) for name, group in groups.items()}
         time.sleep(IDLE_SECONDS)
         idle = {name: (cpu_seconds(group) - before[name]) / IDLE_SECONDS for name, group in groups.items()}

@@ -218,6 +218,9 @@ class Testbed:
         return daemons
 
     def close(self):
+        for daemon in self.daemons:  # all at once, or the last of a crowd would be busy dialling the first
+            if daemon.process is not None:
+                daemon.process.kill()
         for daemon in self.daemons:
             daemon.kill()
         for host in self.hosts.values():

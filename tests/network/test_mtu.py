@@ -23,8 +23,8 @@ def narrow_rail(testbed, nic_mtu, path_mtu, receivers="ab", ipv6=False):
 @pytest.mark.parametrize(
     ("nic_mtu", "path_mtu", "receivers", "ipv6", "chosen"),
     [
-        (9000, 1500, "ab", False, 1500),
-        (1500, 1420, "a", False, 1400),
+        pytest.param(9000, 1500, "ab", False, 1500, marks=long),
+        pytest.param(1500, 1420, "a", False, 1400, marks=long),
         pytest.param(1500, 1420, "b", False, 1400, marks=long),
         pytest.param(1500, 1499, "ab", False, 1450, marks=long),
         pytest.param(9000, 1500, "ab", True, 1500, marks=long),
