@@ -52,7 +52,9 @@ def run(report: Report) -> None:
             os.kill(daemon.pid, signal.SIGCONT)
         for daemon in daemons[::-1]:
             until(lambda daemon=daemon: daemon.status()["known_nodes"] == NODES - 1, timeout=60)
-        report.figure(f"encrypted: until each of {NODES} nodes knows the others", time.monotonic() - start, "s")
+        report.figure(
+            f"encrypted: until each of {NODES} nodes knows the others", time.monotonic() - start, "s"
+        )
         for name, group in groups.items():
             report.figure(f"{name}, CPU for that", (cpu_seconds(group) - before[name]) * 1e3, "ms")
 
