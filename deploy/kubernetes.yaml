@@ -21,11 +21,7 @@ data:
     key_file = "/etc/fabricd/key"
     metrics = "0.0.0.0:9470"
     memory_per_user = "4GiB"
-
-    # Name the nodes' network, or the daemon also takes the pod network's interfaces for rails.
-    [[rail]]
-    name = "data"
-    subnet = "198.18.0.0/16"
+    # Each daemon finds its node's NICs and RDMA ports. A [[rail]] here would turn that off, for every kind.
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -46,7 +42,9 @@ spec:
     spec:
       hostNetwork: true
       dnsPolicy: Default # peers are found by the nodes' own names
-      priorityClassName: system-node-critical
+      priorityClassName: nodefabric
+      tolerations:
+        - operator: Exists # the nodes that run jobs are often tainted, and an eviction would end those jobs
       automountServiceAccountToken: false
       containers:
         - name: fabricd
@@ -55,7 +53,7 @@ spec:
             - {name: fabric, containerPort: 7470}
             - {name: metrics, containerPort: 9470}
           # No CPU limit: a throttled daemon stalls every job on the node. For RDMA, add your device
-          # plugin's resource under `limits`.
+          # plugin's resource under `limits`, such as `rdma/hca_shared_devices_a: 1`.
           resources:
             requests: {cpu: "1", memory: 512Mi}
           securityContext:
@@ -64,7 +62,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [IPC_LOCK]
+              add: [IPC_LOCK] # RDMA locks memory, and a pod has no say in its memlock
             seccompProfile:
               type: RuntimeDefault
           # Status 1 is a link or a peer that is down, which a new pod would not mend.
@@ -87,3 +85,11 @@ spec:
               - secret: {name: fabricd-key}
         - name: socket
           hostPath: {path: /run/fabricd, type: DirectoryOrCreate}
+---
+# Outside kube-system, a quota may refuse the system's own classes.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: nodefabric
+value: 1000000000 # the most that a class other than the system's may have
+description: Every job on a node ends with its fabricd.

@@ -1,7 +1,6 @@
 """The files under deploy/, each through the tool that reads it."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -12,8 +11,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fabric_core.config import parse_config
+from fabric_core.config import DEFAULT_PORT, parse_config
 from fabric_core.crypto.keyring import fingerprint
+from fabricd.rails.base import sought_kinds
 from harness.ctl import fabricctl
 from harness.daemons import Daemon, until
 from harness.namespaces import Host
@@ -31,18 +31,23 @@ def test_example_config_is_valid_with_every_line_switched_on():
 
 
 @pytest.mark.slow
-def test_daemonset_fits_the_kubernetes_schema_and_holds_a_valid_config():
+def test_daemonset_fits_the_kubernetes_schema_and_finds_rdma_on_every_node():
     import kubernetes_validate
 
     resources = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))
     for resource in resources:
         kubernetes_validate.validate(resource, kubernetes_validate.utils.latest_version(), strict=True)
     config = parse_config(resources[1]["data"]["fabricd.toml"])
-    (container,) = resources[2]["spec"]["template"]["spec"]["containers"]
-    assert [port["containerPort"] for port in container["ports"]] == [
-        config.rails[0].port,
-        config.metrics.port,
-    ]
+    pod = resources[2]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert [port["containerPort"] for port in container["ports"]] == [DEFAULT_PORT, config.metrics.port]
+    assert {"tcp", "ud", "rc"} <= set(sought_kinds(config))
+    assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
+    assert pod["tolerations"] == [{"operator": "Exists"}]
+    assert (resources[3]["kind"], resources[3]["metadata"]["name"]) == (
+        "PriorityClass",
+        pod["priorityClassName"],
+    )
 
 
 def borrowing_wheel(folder):
@@ -127,9 +132,7 @@ rail = [{name = "r0", address = "127.0.0.1"}]
 """
 
 
-@pytest.mark.skipif(
-    not os.environ.get("ANSIBLE_KEY_CHANGE"), reason="takes minutes; set ANSIBLE_KEY_CHANGE=1"
-)
+@pytest.mark.long
 @pytest.mark.netns
 @pytest.mark.timeout(1200)
 def test_playbook_changes_the_key_stops_at_a_refusal_and_takes_up_again(
@@ -164,3 +167,35 @@ def test_playbook_changes_the_key_stops_at_a_refusal_and_takes_up_again(
             assert scratch_host.run("ls", "/etc/fabricd").split() == ["fabricd.toml", "key"]
         finally:
             node.terminate()
+
+
+REFUSING = SYSTEMCTL.replace(
+    "exec /opt/nodefabric/bin/fabricctl restart --socket /run/fabricd/fabricd.sock",
+    "echo >>/opt/reloads; test ! -e /opt/refuse",
+)
+
+
+@pytest.mark.long
+@pytest.mark.netns
+@pytest.mark.timeout(1200)
+def test_a_refused_reload_fails_every_run_until_it_is_taken(scratch_host, playbook):
+    def run():
+        """Returns how many reloads there have been."""
+        playbook(fabricd_manage_service=True)
+        return len(scratch_host.run("cat", "/opt/reloads"))
+
+    scratch_host.run("sh", "-c", "install -m 755 /dev/stdin /usr/local/bin/systemctl", input=REFUSING)
+    scratch_host.run("touch", "/opt/refuse")
+    for _ in range(2):
+        with pytest.raises(AssertionError, match=r"(?s)Restart fabricd in place.*Unable to reload"):
+            run()
+    scratch_host.run("rm", "/opt/refuse")
+    assert (run(), run()) == (3, 3)
+
+
+@pytest.mark.long
+@pytest.mark.netns
+@pytest.mark.timeout(600)
+def test_the_role_builds_pyverbs_from_the_source_that_it_is_given(playbook, folder):
+    with pytest.raises(AssertionError, match=rf"(?s)Build pyverbs.*{folder} is not rdma-core's source"):
+        playbook(fabricd_rdma_core=str(folder))

@@ -24,6 +24,10 @@ argument_specs:
       fabricd_pip_args:
         description: More arguments for pip, such as `--no-index --find-links DIR`.
         type: str
+      fabricd_rdma_core:
+        description: rdma-core's source, as a URL or a path on the nodes, to build pyverbs from.
+          It is for nodes whose distribution has no pyverbs for fabricd_python.
+        type: str
       fabricd_units:
         description: The folder of the systemd units, on the controller.
         type: str

@@ -7,6 +7,9 @@
   ansible.builtin.command: /opt/nodefabric/bin/fabricctl restart --socket /run/fabricd/fabricd.sock
   when: fabricd_manage_service | bool
 
+- name: Note what it has loaded
+  ansible.builtin.import_tasks: loaded.yml
+
 - name: Delete the keys that are no longer listed
   ansible.builtin.file:
     path: "{{ item }}"

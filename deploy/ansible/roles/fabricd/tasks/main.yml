@@ -24,12 +24,6 @@
 - name: Install the keys and the config
   ansible.builtin.import_tasks: configure.yml
 
-- name: Have the daemon load them
-  ansible.builtin.debug:
-    msg: "key_file = {{ fabricd_key_files | to_json }}"
-  changed_when: fabricd_key_copy is changed or fabricd_config_copy is changed or fabricd_key_adding | bool
-  notify: Restart fabricd in place
-
 - name: Note whether a change of key is under way
   ansible.builtin.group_by:
     key: fabricd_{{ 'changing' if fabricd_key_files | length > 1 else 'keeping' }}_key
@@ -41,7 +35,18 @@
     src: "{{ fabricd_release }}"
     state: link
     follow: false
-  notify: Restart fabricd in place
+
+# That no file has changed proves nothing: the last run may have changed them, and then been refused.
+- name: Compare all that with what the daemon has loaded
+  ansible.builtin.copy:
+    content: "{{ fabricd_installed }}"
+    dest: "{{ fabricd_loaded_file }}"
+  check_mode: true
+  diff: false
+  register: fabricd_loaded
+  changed_when: fabricd_loaded is changed or fabricd_key_copy is changed or fabricd_config_copy is changed
+  when: fabricd_manage_service | bool
+  notify: [Reread the units, Restart fabricd in place]
 
 - name: Put fabricctl on the path
   ansible.builtin.file:
@@ -68,3 +73,6 @@
     enabled: true
     state: started
   when: fabricd_manage_service | bool
+
+- name: Note what it has loaded
+  ansible.builtin.import_tasks: loaded.yml

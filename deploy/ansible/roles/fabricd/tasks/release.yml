@@ -29,3 +29,10 @@
       touch installed
     chdir: "{{ fabricd_release }}"
     creates: "{{ fabricd_release }}/installed"
+
+- name: Build pyverbs
+  ansible.builtin.command:
+    argv: ["{{ fabricd_release }}/bin/fabricctl", build-pyverbs, "{{ fabricd_rdma_core }}"]
+    creates: "{{ fabricd_release }}/lib/python3*/site-packages/pyverbs"
+  when: fabricd_rdma_core | length > 0
+  notify: Restart fabricd in place
