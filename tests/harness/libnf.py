@@ -10,7 +10,7 @@ SANITIZED = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CHANCY = [str(TESTS / "chance.c"), "-Wl,--wrap=malloc,--wrap=calloc"]  # allocations fail when asked to
 
 
-def build(target, *arguments, change=None):
+def build(target, *arguments, change=None, compiler="gcc"):
     """`change` is a file's name, a passage that it has once, and what to compile in its place."""
     sources = {path.name: path for path in SOURCE.glob("*.c")}
     if change:
@@ -19,7 +19,7 @@ def build(target, *arguments, change=None):
         assert text.count(right) == 1, f"{name} no longer has this once, so update its plant: {right}"
         sources[name] = target.with_name(name)
         sources[name].write_text(text.replace(right, wrong))
-    subprocess.run(["gcc", *STRICT, "-pthread", *sources.values(), *arguments, "-o", target], check=True)
+    subprocess.run([compiler, *STRICT, "-pthread", *sources.values(), *arguments, "-o", target], check=True)
     return target
 
 

@@ -1,0 +1,26 @@
+"""The rings and the SDK, cross-compiled for aarch64 and run under qemu-user."""
+
+from pathlib import Path
+
+import pytest
+
+from harness.libnf import CHANCY, TESTS, build
+from harness.tools import need, succeeds
+
+pytestmark = pytest.mark.long
+
+ROOT = Path(__file__).parents[1]
+COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+
+
+@pytest.mark.parametrize("program", ["match", "ring", "fuzz 0 3000"])
+def test_the_c_library_passes(tmp_path, program):
+    name, *arguments = program.split()
+    built = build(tmp_path / name, TESTS / f"{name}.c", "-O2", "-static", *CHANCY, compiler=need(COMPILER))
+    succeeds(need(EMULATOR), built, *arguments)
+
+
+@pytest.mark.timeout(3600)
+def test_the_daemons_ring_and_the_sdk_pass():
+    need(COMPILER), need(EMULATOR)
+    succeeds(ROOT / "tools/aarch64-run", "-m", "pytest", "tests/core/test_ring.py", "tests/sdk")
