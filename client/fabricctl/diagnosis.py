@@ -18,7 +18,7 @@ Facts = dict[str, Any]  # the answer to `examine`
 
 NOFILE_NEEDED: Final = 4096  # about 600 endpoints
 NOFILE_OF_A_USER: Final = 1024
-MEMLOCK_NEEDED: Final = 1024 * MIB  # the default of max_registered
+MEMLOCK_FOR_CLIENTS: Final = 1024 * MIB  # beside the rails' own buffers and queues
 UDP_BUFFER: Final = 4 * MIB
 ROOMY_TIMEOUT: Final = 2.0  # a peer_timeout that leaves room for a restart
 REINSTALL: Final = "install a wheel built for this Python, or run `make build` in a checkout"
@@ -171,9 +171,14 @@ def _rdma(facts: Facts) -> Iterator[Finding]:
     if facts["rdma_devices"] and not rails:
         off = [notice for notice in status["notices"] if notice.startswith("RDMA is off")]
         text = "; ".join([f"no rail uses {_some(facts['rdma_devices'])}", *off])
-        yield Finding("advice", "rdma", text, "install pyverbs, and add rails of the kinds ud and rc")
-    if rails and facts["memlock"] is not None and facts["memlock"] < MEMLOCK_NEEDED:
-        text = f"the daemon may lock only {bytes_text(facts['memlock'])}, so RDMA has to copy"
+        fix = (
+            "see that `rdma link` shows it as active; beside any [[rail]], list rails of the kinds ud and rc"
+        )
+        yield Finding("advice", "rdma", text, fix)
+    own = sum(rail.get("memlock_needed", 0) for rail in rails)
+    if rails and facts["memlock"] is not None and facts["memlock"] < own + MEMLOCK_FOR_CLIENTS:
+        taken = f" and its rails' buffers and queues take up to {bytes_text(own)}" * bool(own)
+        text = f"the daemon may lock only {bytes_text(facts['memlock'])}{taken}, so RDMA has to copy"
         fix = "set LimitMEMLOCK=infinity in its unit, or `ulimit -l unlimited`, and start it anew"
         yield Finding("problem", "memlock", text, fix)
     for rail in rails:

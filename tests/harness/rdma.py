@@ -58,6 +58,11 @@ class Site:
         self.daemons.append(Daemon(self.folder, name, "\n".join(lines) + "\n", prefix=prefix))
         return self.daemons[-1]
 
+    def running_first(self, code):
+        """A prefix that has a daemon run `code` as it starts. A site has only one."""
+        (self.folder / "sitecustomize.py").write_text(code)
+        return "env", f"PYTHONPATH={self.folder}:{os.environ.get('PYTHONPATH', self.folder)}"
+
     def start(self, *daemons):
         for daemon in daemons:
             daemon.start(wait=False)

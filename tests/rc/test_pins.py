@@ -1,13 +1,16 @@
+import mmap
 import random
 
 import pytest
 
+from fabric_core.config import RailConfig
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import borrow
-from fabric_core.rc.constants import LIFE
-from fabric_core.rc.pins import Pins
+from fabric_core.rc.constants import LIFE, REGION_LIFE
+from fabric_core.rc.pins import SLAB, WORTH_WHOLE, Pins
 from harness.late_rc import Domain
 
+MAP_NORESERVE = 0x4000
 ARENA = borrow(bytearray(8 * MIB), True)
 
 
@@ -29,7 +32,47 @@ def test_a_buffer_in_steady_use_stops_being_registered_however_it_is_cut():
     assert pins.count == 4
 
 
-def test_a_remote_key_covers_only_bytes_that_were_lent():
+def region(size):
+    memory = borrow(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), True)
+    memory.is_region = True
+    return memory
+
+
+def send_all(pins, memory, chunk=256 * KIB):
+    """Returns how many registrations that took."""
+    before = pins.made
+    for start in range(64, memory.size - chunk, chunk):
+        pin = use(pins, start, chunk, memory)
+        assert pin.start <= start and start + chunk <= pin.end <= memory.size
+    return pins.made - before
+
+
+@pytest.mark.parametrize(("size", "keys"), [(16 * MIB, 1), (SLAB, 1), (5 * SLAB // 2, 3)])
+def test_a_region_is_registered_whole_and_then_always_found(size, keys):
+    pins, memory = Pins(Domain(), RailConfig(name="r").max_registered), region(size)
+    assert send_all(pins, memory) == WORTH_WHOLE // (256 * KIB) + keys
+    for _ in range(REGION_LIFE):
+        pins.sweep()
+    assert (pins.count, send_all(pins, memory, 200 * KIB)) == (keys, 0)
+    pins.forget(memory)
+    assert pins.size == 0
+
+
+def test_one_small_message_does_not_lock_its_whole_region():
+    pins = Pins(Domain(), None)
+    use(pins, 0, 128 * KIB, region(SLAB))
+    assert pins.size == 128 * KIB
+
+
+@pytest.mark.parametrize(("limit", "memlock"), [(4 * MIB, 1 << 40), (None, 4 * MIB)])
+def test_a_buffer_in_a_region_too_large_to_lock_is_still_registered_once(limit, memlock):
+    pins, memory = Pins(Domain(memlock), limit), region(16 * MIB)
+    for start in [*range(0, 3 * MIB, 256 * KIB)] * 3:
+        use(pins, start, 256 * KIB, memory)
+    assert (pins.made, pins.size, pins.refused) == (12, 3 * MIB, 0)
+
+
+def test_a_remote_key_to_an_arena_covers_only_bytes_that_were_lent():
     domain = Domain()
     pins = Pins(domain, 1 << 30)
     for start, length, lent in [(1000, 500, True), (1200, 800, True), (3000, 10, True), (0, 5000, False)]:

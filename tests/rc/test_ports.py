@@ -1,12 +1,16 @@
 """The choices for InfiniBand and for real RoCE tables, which the guest's devices cannot show."""
 
+import contextlib
+import ctypes
+import errno
 from ipaddress import IPv6Address
+from unittest.mock import Mock
 
 import pytest
 
 from fabric_core.config import RailConfig
 from fabricd.rails.base import RailDown
-from fabricd.rails.verbs import ports
+from fabricd.rails.verbs import neighbours, ports
 from fabricd.rails.verbs.ports import Address, Gid, Hop, Port, Survey
 
 ROCE = Port("mlx5_0", 1, "active", False)
@@ -65,6 +69,8 @@ def test_a_full_membership_is_preferred_unless_the_config_names_another():
     [
         (lambda: on_roce(gid_index=40), "no GID at index 40"),
         (lambda: on_roce(gids=TABLE[::2]), "no RoCE v2 GID"),
+        (lambda: on_roce(gids=[]), "empty GID table. Give its interface an IP address"),
+        (lambda: on_roce(gids=[Gid(1, IPv6Address("::"), 2, "")]), "empty GID table"),
         (lambda: on_roce(interface="eth9"), "GID for eth9"),
         (lambda: on_roce(mtu=4096), "over the 1024 of port 1 of mlx5_0"),
         (lambda: on_infiniband(lid=0), "subnet manager"),
@@ -120,3 +126,17 @@ def test_ports_are_listed_from_sysfs_without_iwarp(tmp_path, monkeypatch):
     monkeypatch.setattr(ports, "SYSFS", tmp_path)
     assert ports.list_ports() == [INFINIBAND]
     assert INFINIBAND.read_pkeys() == list(range(0x8000, 0x800C))
+
+
+async def test_a_card_with_no_address_handles_can_still_connect_a_pair(monkeypatch):
+    def refuse(*_):
+        ctypes.set_errno(number)
+
+    monkeypatch.setattr(neighbours, "_open", Mock())
+    monkeypatch.setattr(neighbours, "_library", lambda: Mock(ibv_alloc_pd=lambda _: 1, ibv_create_ah=refuse))
+    with contextlib.closing(neighbours.Neighbours(on_roce())) as finder:
+        number = errno.EOPNOTSUPP
+        await finder.find(Hop(bytes(16), 0))
+        number = errno.ETIMEDOUT
+        with pytest.raises(OSError, match="cannot resolve"):
+            await finder.find(Hop(bytes(16), 0))

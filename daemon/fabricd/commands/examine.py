@@ -22,12 +22,12 @@ from fabricd.commands.rpc import Rpc
 from fabricd.commands.status import Status
 from fabricd.network import Network
 from fabricd.quota import DescriptorQuota
+from fabricd.rails.verbs import memlock
 from fabricd.server import Caller
 
 TIMEOUT: Final = 1.5  # for a peer's answer, and for each half of a probe
 PROBES_PER_RAIL: Final = 8
 SYSCTLS: Final = ("net.core.rmem_max", "net.core.wmem_max")
-CAP_IPC_LOCK: Final = 14
 
 
 class _Settings(msgspec.Struct):
@@ -40,11 +40,6 @@ class _Settings(msgspec.Struct):
 def _limit(kind: int) -> int | None:
     soft = resource.getrlimit(kind)[0]
     return None if soft == resource.RLIM_INFINITY else soft
-
-
-def _may_lock_any() -> bool:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return bool(int(fields["CapEff"], 16) >> CAP_IPC_LOCK & 1)
 
 
 def _sysctls() -> dict[str, int]:
@@ -117,7 +112,7 @@ class Examination:
             "uid": os.geteuid(),
             "nofile": _limit(resource.RLIMIT_NOFILE),
             "descriptors": self._descriptors.held.total(),
-            "memlock": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
+            "memlock": memlock.limit(),
             "sysctls": _sysctls(),
             "key": keys[0] if keys else None,
             "other_keys": keys[1:],

@@ -55,7 +55,7 @@ class RailConfig(CommonRailConfig, frozen=True, kw_only=True):
     traffic_class: Annotated[int, whole(0, 255)] | None = None
     max_pairs: Annotated[int, whole(1, 65536)] = 64
     idle_timeout: Timeout = 30.0
-    max_registered: Annotated[int, count_bytes, size(0, 1 << 50)] = 1024 * MIB
+    max_registered: Annotated[int, count_bytes, size(0, 1 << 50)] | None = None
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):

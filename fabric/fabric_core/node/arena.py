@@ -59,12 +59,14 @@ class Arena:
         return self.completions
 
     def add_region(self, number: int, region: Memory) -> None:
+        region.is_region = True
         self.regions[number] = region
         self._account.used += region.size
 
     def drop_region(self, number: int) -> Memory | None:
         region: Memory | None = self.regions.pop(number, None)
         if region is not None:
+            region.is_region = False
             self._account.used -= region.size
         return region
 

@@ -22,3 +22,4 @@ LOAN: Final = HEADER + 2 * WORD
 RECALLED: Final = "a READ was stopped because its memory was needed back"
 BUSY: Final = 256 * KIB  # of weight in a second: 256 small messages, or one large one
 LIFE: Final = 4  # sweeps that an unused registration survives
+REGION_LIFE: Final = 600  # and one of a whole region, which costs far more to make again

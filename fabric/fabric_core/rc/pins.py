@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Final
 
-from fabric_core.limits import MIB
+from fabric_core.limits import MAX_CHUNK, MIB, NEVER
 from fabric_core.native.memory import Memory
-from fabric_core.rc.constants import LIFE
+from fabric_core.rc.constants import LIFE, REGION_LIFE
 
 PIECE: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
+# So much of a region is registered in ranges first: one small message should not fault it all in.
+WORTH_WHOLE: Final = 1 * MIB
+# The daemon stands still while it registers, so a larger region is registered in parts of this size.
+SLAB: Final = 1024 * MIB
 
 
 class Pin:
@@ -19,7 +23,7 @@ class Pin:
         self.start = start
         self.end = end
         self.lent = lent
-        self.piece = piece
+        self.piece = piece  # or for a whole region, minus one and the number of its slab
         self.key = 0  # the remote key if it is lent, else the local one
         self.handle: object = None  # the registrar's
         self.users = 0
@@ -39,14 +43,15 @@ class Registrar:
 
 
 class Pins:
-    """Registers ranges on demand and keeps them for a while, up to `limit` bytes.
+    """Registers memory on demand and keeps it so for a while, up to `limit` bytes.
 
-    Ranges are never rounded up, so a remote key covers only bytes that have been sent. Those that
-    overlap are merged, so a buffer in steady use soon needs no more registering, however it is cut.
+    A region of `alloc()` memory that is in real use is registered whole. An arena is mostly untouched, so
+    only the ranges in use are, and so it is with a region too large to lock. Ranges that overlap are
+    merged, so a buffer in steady use soon needs no more registering, however it is cut.
     """
 
-    def __init__(self, registrar: Registrar, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, registrar: Registrar, limit: int | None) -> None:
+        self.limit = NEVER if limit is None else limit
         self.size = 0
         self.count = 0
         self.made = 0
@@ -54,19 +59,19 @@ class Pins:
         self._registrar = registrar
         self._pieces: dict[tuple[Memory, int, bool], list[Pin]] = {}
         self._idle: dict[Pin, None] = {}  # the least recently used first
+        self._missed: dict[Memory, int] = {}  # bytes of each region that were not found
 
     def acquire(self, memory: Memory, start: int, length: int, lent: bool) -> Pin | None:
         """A registration that covers the range, to be given to `release`. None means: copy instead."""
         memory.part(start, length)  # the NIC checks no bounds but those that it is given
         end = start + length
         piece = start // PIECE
-        pin: Pin
-        for pin in self._pieces.get((memory, piece, lent), ()):
-            if pin.start <= start and end <= pin.end:
-                if not pin.users:
-                    del self._idle[pin]
-                pin.users += 1
-                return pin
+        found = self._find(memory, -1 - start // SLAB, lent, start, end)
+        found = found or self._find(memory, piece, lent, start, end)
+        if found is None and memory.is_region:
+            found = self._add_whole(memory, lent, start, end)
+        if found is not None:
+            return found
         for pin in list(self._pieces.get((memory, piece, lent), ())):
             if pin.start < end and start < pin.end:
                 start = min(start, pin.start)
@@ -89,7 +94,7 @@ class Pins:
         pin: Pin
         for pin in list(self._idle):
             pin.age += 1
-            if pin.age > LIFE:
+            if pin.age > (REGION_LIFE if pin.piece < 0 else LIFE):
                 self._retire(pin)
 
     def shed(self) -> None:
@@ -99,10 +104,34 @@ class Pins:
 
     def forget(self, memory: Memory) -> None:
         """Drop the registrations of a memory, each as soon as it is unused."""
+        self._missed.pop(memory, None)
         for place, pins in list(self._pieces.items()):
             if place[0] is memory:
                 for pin in pins[:]:
                     self._retire(pin)
+
+    def _find(self, memory: Memory, piece: int, lent: bool, start: int, end: int) -> Pin | None:
+        for pin in self._pieces.get((memory, piece, lent), ()):
+            if pin.start <= start and end <= pin.end:
+                if not pin.users:
+                    del self._idle[pin]
+                pin.users += 1
+                return pin
+        return None
+
+    def _add_whole(self, memory: Memory, lent: bool, start: int, end: int) -> Pin | None:
+        """It displaces nothing: regions that took turns would cost more than their ranges."""
+        missed = self._missed[memory] = self._missed.get(memory, 0) + end - start
+        if missed <= WORTH_WHOLE:
+            return None
+        slab = start // SLAB
+        # Slabs overlap by a chunk, so that each chunk lies within one.
+        reach = max((slab + 1) * SLAB + MAX_CHUNK, end)
+        pin = Pin(memory, slab * SLAB, min(reach, memory.size), lent, -1 - slab)
+        if self.size + pin.end - pin.start > self.limit or not self._registrar.register(pin):
+            self._missed[memory] = 0
+            return None
+        return self._keep(pin)
 
     def _add(self, pin: Pin) -> Pin | None:
         size = pin.end - pin.start
@@ -111,7 +140,10 @@ class Pins:
                 self.refused += 1
                 return None
             self._retire(next(iter(self._idle)))
-        self.size += size
+        return self._keep(pin)
+
+    def _keep(self, pin: Pin) -> Pin:
+        self.size += pin.end - pin.start
         self.count += 1
         self.made += 1
         pin.users = 1

@@ -19,8 +19,7 @@ ctypes.CDLL(None).prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # PR_SET_THP_DI
 def trunk(tmp_path_factory):
     """Daemons `a` and `b`, joined by every kind of link. Shared, since each takes seconds to start."""
     with Site(tmp_path_factory.mktemp("trunk")) as site:
-        (site.folder / "sitecustomize.py").write_text(STEADY_MEMORY)
-        prefix = ["env", f"PYTHONPATH={site.folder}:{os.environ.get('PYTHONPATH', site.folder)}"]
+        prefix = site.running_first(STEADY_MEMORY)
         a = site.add("a", [*verbs_rails(0, idle_timeout=3), UDP], ["b"], prefix)
         b = site.add("b", [*verbs_rails(1, idle_timeout=3), UDP], ["a"], prefix)
         site.start(a, b)

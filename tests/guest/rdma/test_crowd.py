@@ -16,7 +16,6 @@ from harness.rdma import Site, rails, shell, until, verbs_rails
 
 pytestmark = pytest.mark.usefixtures("guest_only")
 
-NAMES = [f"n{number}" for number in range(5)]
 # Imports the daemon and stops until SIGCONT, to replace another whose packets are still about.
 UNDERSTUDY = """
 import os, runpy, signal, sys
@@ -68,12 +67,14 @@ def answers_while_a_thread_resolves(daemon):
     return resolving and daemon.status() and any(map(is_resolving, resolving))
 
 
-def test_all_connect_at_once_through_loss_failed_resolution_and_a_restart(tmp_path):
+@pytest.mark.parametrize("count", [3, pytest.param(5, marks=pytest.mark.long)])
+def test_all_connect_at_once_through_loss_failed_resolution_and_a_restart(tmp_path, count):
+    names = [f"n{number}" for number in range(count)]
     with Site(tmp_path) as site, contextlib.ExitStack() as stack:
-        daemons = [site.add(name, verbs_rails(n % 2, ["ud"], 1), NAMES) for n, name in enumerate(NAMES)]
+        daemons = [site.add(name, verbs_rails(n % 2, ["ud"], 1), names) for n, name in enumerate(names)]
         first, victim = daemons[0], daemons[1]
         successor = site.add(
-            victim.name, verbs_rails(1, ["ud"], 1), NAMES, [sys.executable, "-c", UNDERSTUDY]
+            victim.name, verbs_rails(1, ["ud"], 1), names, [sys.executable, "-c", UNDERSTUDY]
         )
         daemons[1] = successor.start(wait=False)
 
@@ -92,7 +93,7 @@ def test_all_connect_at_once_through_loss_failed_resolution_and_a_restart(tmp_pa
         until(lambda: victim.log().count("is ready") == 2)
         for daemon in daemons:
             until(
-                lambda d=daemon: [link["state"] for link in ud_links(d)] == ["up"] * (len(NAMES) - 1),
+                lambda d=daemon: [link["state"] for link in ud_links(d)] == ["up"] * (count - 1),
                 daemon.status,
             )
 

@@ -20,10 +20,17 @@ CUTS = {
 SIZES = (0, 8, 200, 4096, 9000, 64 * KIB + 1, 200 * KIB)
 
 
-@pytest.mark.parametrize("way", CUTS)
-def test_a_stream_loses_nothing_while_one_rail_is_cut_then_both_and_both_return(trunk, way):
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("dropping packets", "downing the sender"),
+        pytest.param("downing the sender", "downing the receiver", marks=pytest.mark.long),
+        pytest.param("downing the receiver", "dropping packets", marks=pytest.mark.long),
+    ],
+)
+def test_a_stream_loses_nothing_while_one_rail_is_cut_then_both_and_both_return(trunk, first, second):
     a, b = trunk.a, trunk.b
-    cut, mend = CUTS[way]
+    cuts, mends = zip(CUTS[first], CUTS[second], strict=True)
 
     def moves_to(prefix):
         def moved():
@@ -37,15 +44,15 @@ def test_a_stream_loses_nothing_while_one_rail_is_cut_then_both_and_both_return(
         await_links(a, b, rc0="up", rc1="up")
         moves_to("rc")
         try:
-            shell(cut.format(0))
+            shell(cuts[0].format(0))
             await_links(a, b, rc0="down")
             moves_to("rc1")
-            shell(cut.format(1))
+            shell(cuts[1].format(1))
             moves_to("tcp")
             await_links(a, b, rc0="down", rc1="down", ud0="down", ud1="down")
             assert all(link["reason"] for link in links(a, b).values() if link["state"] == "down")
         finally:
-            shell(f"{mend.format(0)}; {mend.format(1)}; true")
+            shell(f"{mends[0].format(0)}; {mends[1].format(1)}; true")
         await_links(a, b, rc0="up", rc1="up", ud0="up", ud1="up")
         moves_to("rc")
     assert a.peer("b")["state"] == "up"

@@ -16,16 +16,25 @@ pytestmark = pytest.mark.usefixtures("guest_only")
 
 # Room for the receive queue and one pair, and not for a chunk. Root is exempt from memlock by a capability.
 SHORT_MEMLOCK = ("setpriv", "--bounding-set=-ipc_lock", "prlimit", f"--memlock={1420 * KIB}")
+# Soft-RoCE has shared receive queues, so this refuses them as irdma would.
+NO_SHARED_QUEUE = """
+from fabricd.rails.verbs.library import load
+
+def refuse(*_):
+    raise load().PyverbsRDMAError("Failed to create SRQ", 95)
+
+load().SRQ = refuse
+"""
 
 
 @pytest.fixture(scope="module")
 def three(tmp_path_factory):
-    """`hub` may have one pair, `poor` can register nothing more, and `free` has no limit."""
+    """`hub` may have one pair, `poor` can register nothing more, and `free` shares no receive queue."""
     with Site(tmp_path_factory.mktemp("three")) as site:
         keys = {"mtu": 1024, "service_level": 3, "traffic_class": 104}
         hub = site.add("hub", verbs_rails(0, ["rc"], 1, max_pairs=1, **keys), peers=["poor", "free"])
         poor = site.add("poor", verbs_rails(1, ["rc"], 1), peers=["hub"], prefix=SHORT_MEMLOCK)
-        free = site.add("free", verbs_rails(1, ["rc"], 1), peers=["hub"])
+        free = site.add("free", verbs_rails(1, ["rc"], 1), ["hub"], site.running_first(NO_SHARED_QUEUE))
         site.start(hub, poor, free)
         for peer in (poor, free):
             await_links(hub, peer, rc0="idle")
@@ -38,6 +47,7 @@ def test_both_ends_opening_at_once_make_one_pair(three):
         await_links(hub, free, rc0="up")
         there.advance(), back.advance()
     assert rails(hub)["rc0"]["pairs"] == rails(free)["rc0"]["pairs"] == 1
+    assert [rails(each)["rc0"]["shared_receives"] for each in (hub, free)] == [True, False]
 
 
 def test_at_the_cap_a_busy_peer_takes_the_pair_of_a_quiet_one(three):

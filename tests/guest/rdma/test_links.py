@@ -15,6 +15,7 @@ from fabric_core.wire.header import HEADER
 from harness.rdma import PATIENCE, SIDES, await_links, counting, links, rails, share, until
 from harness.streams import CheckedStream
 from nodefabric._control import request
+from nodefabric._heap import MIN_REGION
 
 EAGER_LIMIT = 64 * KIB
 RC, UD = ([f"{kind}{number}" for number in range(len(SIDES[0]))] for kind in ("rc", "ud"))
@@ -58,8 +59,14 @@ def open_pairs(trunk, sender, receiver):
     until(opened, lambda: links(trunk.a, trunk.b))
 
 
-@pytest.mark.parametrize("kind", ["tcp", "udp", "ud", "rc"])
-def test_every_kind_of_link_keeps_order_and_content_at_every_edge(trunk, kind):
+@pytest.mark.parametrize(
+    ("kind", "largest"),
+    [
+        *((kind, MIB + 1) for kind in ("ud", "rc")),
+        *(pytest.param(kind, 16 * MIB, marks=pytest.mark.long) for kind in ("tcp", "udp", "ud", "rc")),
+    ],
+)
+def test_every_kind_of_link_keeps_order_and_content_at_every_edge(trunk, kind, largest):
     a, b = trunk.a, trunk.b
     ud = rails(a)["ud0"]
     edges = [limit - HEADER - extra for limit in (ud["inline"], ud["mtu"]) for extra in (STREAM_HEADER, WORD)]
@@ -71,7 +78,7 @@ def test_every_kind_of_link_keeps_order_and_content_at_every_edge(trunk, kind):
             open_pairs(trunk, sender, receiver)
         await_links(a, b, **dict.fromkeys(names, "up"))
         # Alone, so that each size makes its own packets; then together, so that they must keep their order.
-        batches = [*([size] for size in sizes), [*sizes, 16 * MIB, *sizes]]
+        batches = [*([size] for size in sizes), [*sizes, largest, *sizes]]
         with counting(a, b) as sent, counting(b, a, "rx_bytes") as received:
             for batch in batches:
                 messages = [content[start : start + size] for start, size in enumerate(batch)]
@@ -107,19 +114,20 @@ def test_alloc_memory_is_read_in_place_and_deregistered_with_its_endpoint(trunk)
     def total(daemon, key):
         return sum(rail[key] for rail in rails(daemon).values() if rail["kind"] == "rc")
 
-    content = random.Random(0).randbytes(2 * MIB)
+    content = random.Random(0).randbytes(3 * MIB)
     with endpoints(trunk) as (sender, receiver):
         source, target = sender.alloc(len(content)), receiver.alloc(len(content))
         source[:] = content
         open_pairs(trunk, sender, receiver)
         read = total(trunk.b, "read_bytes")
-        for _ in range(8):
+        for _ in range(3):
             target[:] = bytes(len(content))
             received = receiver.irecv_into(target)
             sender.send(receiver.address, source)
             received.wait()
             assert bytes(target) == content
-        assert total(trunk.b, "read_bytes") - read > 6 * len(content)
+        assert total(trunk.b, "read_bytes") - read > 2.25 * len(content)
+        assert min(total(trunk.a, "registered_bytes"), total(trunk.b, "registered_bytes")) >= MIN_REGION
         del source, target
     until(lambda: total(trunk.a, "registrations") == total(trunk.b, "registrations") == 0)
 
@@ -134,7 +142,10 @@ def held(daemon):
     return counts | {"fds": process.num_fds()}
 
 
-def test_queue_pairs_registrations_and_memory_stay_flat(trunk):
+@pytest.mark.parametrize(
+    ("messages", "lives"), [(2000, 20), pytest.param(100_000, 200, marks=pytest.mark.long)]
+)
+def test_queue_pairs_registrations_and_memory_stay_flat(trunk, messages, lives):
     daemons = trunk.a, trunk.b
 
     def work(messages, lives):
@@ -158,15 +169,15 @@ def test_queue_pairs_registrations_and_memory_stay_flat(trunk):
             psutil.Process(d.pid).memory_info().rss for d in daemons
         ]
 
-    work(5000, 10)
+    work(max(messages // 20, 1000), 10)
     before, memory_before = rest()
     made = sum(rails(trunk.a)[name]["registrations_made"] for name in RC)
     with counting(*daemons) as carried:
-        work(100_000, 200)
+        work(messages, lives)
     after, memory_after = rest()
     assert (
         share(carried, "rc") > 0.5
-        and sum(rails(trunk.a)[name]["registrations_made"] for name in RC) > made + 50
+        and sum(rails(trunk.a)[name]["registrations_made"] for name in RC) > made + lives / 4
     )
     assert after == before and all(counts["mr"] for counts in before)
     growth = [now - then for then, now in zip(memory_before, memory_after, strict=True)]

@@ -25,7 +25,8 @@ from fabric_core.rc.constants import GREETING
 from fabric_core.rc.link import RcLink
 from fabric_core.wire.handshake import PREFIX, Agreement, Dialler, Listener, Name, Refused, body_length
 from fabricd.notes import Notes
-from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call, RailDown
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, Call
+from fabricd.rails.verbs import library
 from fabricd.rails.verbs.ports import Address
 from fabricd.rails.verbs.rail import VerbsRail, read_detail
 from fabricd.rails.verbs.rc_pairs import PairOwner, Pairs, QueuePair
@@ -130,8 +131,10 @@ class Connection(PairOwner):
     async def _run(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
             await work(*arguments)
-        except (OSError, RailDown, ProtocolError, self._pairs.device.verbs.PyverbsError) as error:
+        except ProtocolError as error:
             self.end(str(error))
+        except Exception as error:
+            self.end(library.explain(error))
 
     async def _dial(self, call: Call, answer: asyncio.Future[Accept]) -> None:
         device = self._pairs.device

@@ -3,43 +3,36 @@
 import asyncio
 import contextlib
 import mmap
-import resource
 import socket
 from collections.abc import Callable
 from ipaddress import IPv6Address
 from typing import Any, Final
 
 from fabric_core.config import RailConfig
-from fabric_core.limits import KIB, MIB
+from fabric_core.limits import KIB
 from fabric_core.native.memory import Memory, borrow
 from fabricd.rails.base import RailDown
-from fabricd.rails.verbs import library, ports
+from fabricd.rails.verbs import library, memlock, ports
 from fabricd.rails.verbs.neighbours import Neighbours
 from fabricd.rails.verbs.ports import HOP_LIMIT, MTUS, Address, Gid, Hop, Place, Port, Survey
 
 GRH_REQUIRED: Final = 1  # IBV_QPF_GRH_REQUIRED, in a port's flags
 INLINE_SIZES: Final = (220, 96, 64, 0)  # no verb tells a device's limit, so these are tried in turn
 MAX_READS: Final = 16
-AMPLE_MEMLOCK: Final = 256 * MIB
-
-
-def depth_scale() -> int:
-    """How many times deeper than the least the queues are: systemd's default memlock is only 8 MiB."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return 8 if limit == resource.RLIM_INFINITY or limit >= AMPLE_MEMLOCK else 1
+NO_ACCESS: Final = (
+    "Install the card's provider (ibverbs-providers), and let the daemon use /dev/infiniband: "
+    "load ib_uverbs, and give a container the device"
+)
 
 
 class Block:
-    """Registered memory of the rail's own, which no peer can reach."""
+    """Registered memory of the rail's own, which no peer can reach. Raises `RailDown`."""
 
     def __init__(self, device: "Device", size: int) -> None:
-        self._pages = mmap.mmap(-1, size)
-        self.memory: Memory = borrow(self._pages, True)
-        try:
+        with library.trying(f"register {size // KIB} KiB of buffers", memlock.advice()):
+            self._pages = mmap.mmap(-1, size)
+            self.memory: Memory = borrow(self._pages, True)
             self._region = device.register(self.memory.address(), size, device.verbs.IBV_ACCESS_LOCAL_WRITE)
-        except device.verbs.PyverbsError as error:
-            advice = "Raise memlock (LimitMEMLOCK=, ulimit -l)"
-            raise RailDown(f"cannot register {size // KIB} KiB of buffers. {advice}: {error}") from error
         self._device = device
         self.key: int = self._region.lkey
 
@@ -57,10 +50,11 @@ class Device:
         self._config = config
         self._changed = changed
         self._event_seen = False
-        with contextlib.ExitStack() as cleanup, library.trying(f"open {port}"):
+        with contextlib.ExitStack() as cleanup, library.trying(f"open {port}", NO_ACCESS):
             self.context, events = library.with_event_fd(lambda: verbs.Context(name=port.device))
             cleanup.callback(self.destroy, self.context)
             self.limits = self.context.query_device()
+            self.reads: int = min(self.limits.max_qp_rd_atom, self.limits.max_qp_init_rd_atom, MAX_READS)
             self.place = self._locate(port)
             self.domain = verbs.PD(self.context)
             self.neighbours = Neighbours(self.place)
@@ -70,7 +64,6 @@ class Device:
             cleanup.callback(loop.remove_reader, events)
             self.cleanup = cleanup.pop_all()
         place = self.place
-        self.reads: int = min(self.limits.max_qp_rd_atom, self.limits.max_qp_init_rd_atom, MAX_READS)
         self.address = Address(place.gid.value.packed, place.lid, place.mtu, place.pkey, self.reads)
 
     def close(self) -> None:
@@ -78,7 +71,7 @@ class Device:
 
     def destroy(self, thing: Any) -> None:
         # A device that has been unplugged refuses; the kernel has destroyed everything already.
-        with contextlib.suppress(self.verbs.PyverbsError):
+        with contextlib.suppress(Exception):
             thing.close()
 
     def fail(self, reason: str) -> None:
@@ -113,13 +106,13 @@ class Device:
     def queue_pair(
         self, kind: int, queue: Any, sends: int, receives: int = 0, shared: Any = None
     ) -> tuple[Any, int]:
-        """A queue pair in RESET, and the size of its largest inline send."""
+        """A queue pair in RESET, and its largest inline send: hns grants less than it is asked for."""
         verbs = self.verbs
         for inline in INLINE_SIZES:
             room = verbs.QPCap(sends, receives, 1, 1, inline)
             wishes = verbs.QPInitAttr(qp_type=kind, scq=queue, rcq=queue, srq=shared, cap=room, sq_sig_all=0)
             try:
-                return verbs.QP(self.domain, wishes), inline
+                return verbs.QP(self.domain, wishes), min(inline, wishes.cap.max_inline_data)
             except verbs.PyverbsError:
                 if not inline:
                     raise
@@ -154,6 +147,7 @@ class Device:
     def _locate(self, port: Port) -> Place:
         facts = self.context.query_port(port.number)
         interfaces = dict(socket.if_nameindex())
+        room = facts.gid_tbl_len * self.limits.phys_port_cnt  # the kernel refuses a query for none
         gids = [
             Gid(
                 entry.gid_index,
@@ -161,7 +155,7 @@ class Device:
                 int(entry.gid_type),
                 interfaces.get(entry.ndev_ifindex, ""),
             )
-            for entry in self.context.query_gid_table(facts.gid_tbl_len * self.limits.phys_port_cnt)
+            for entry in (self.context.query_gid_table(room) if room else ())
             if entry.port_num == port.number
         ]
         mtu = MTUS[int(facts.active_mtu) - 1]
@@ -172,11 +166,11 @@ class Device:
         verbs = self.verbs
         try:
             event = self.context.get_async_event()
-        except verbs.PyverbsError as error:
-            self.fail(f"{self.place.port.device} has stopped answering: {error}")
+            event.ack()  # first: destroying what the event is about would wait for this
+            kind = event.event_type
+        except Exception as error:
+            self.fail(f"{self.place.port.device} has stopped answering: {library.explain(error)}")
             return
-        kind = event.event_type
-        event.ack()
         if kind in (verbs.IBV_EVENT_DEVICE_FATAL, verbs.IBV_EVENT_CQ_ERR, verbs.IBV_EVENT_SRQ_ERR):
             self.fail(f"{self.place.port.device} reported a fatal error (event {int(kind)})")
         elif kind not in (verbs.IBV_EVENT_QP_LAST_WQE_REACHED, verbs.IBV_EVENT_COMM_EST):

@@ -1,55 +1,80 @@
 """Loads pyverbs, and holds all that differs between its versions or is missing from them."""
 
 import contextlib
+import enum
+import errno
 import functools
 import importlib
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, Final, TypeVar
 
 from fabricd.rails.base import RailDown
+from fabricd.rails.verbs import memlock
 
 T = TypeVar("T")
 
 MODULES: Final = ("addr", "cq", "device", "mr", "pd", "pyverbs_error", "qp", "srq", "wr")
-NOT_INSTALLED: Final = "pyverbs is not installed for this Python (install the distribution's python3-pyverbs)"
+BUILD: Final = "Install the distribution's python3-pyverbs, or run `fabricctl build-pyverbs`"
+REBUILD: Final = "It must fit this Python and libibverbs: run `fabricctl build-pyverbs`"
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("pyverbs") is not None
+def load() -> Any:
+    """The classes and constants of pyverbs, in one namespace. Raises `RailDown`."""
+    if isinstance(verbs := _import(), str):
+        raise RailDown(f"{verbs}; then `fabricctl restart`")
+    return verbs
 
 
 @functools.cache
-def load() -> Any:
-    """The classes and constants of pyverbs, in one namespace. Raises `RailDown`."""
-    if not is_installed():
-        raise RailDown(NOT_INSTALLED)
+def _import() -> SimpleNamespace | str:
+    """Or why that fails. Compiled modules cannot be imported a second time."""
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
     try:
-        # The constants are in the first of these in version 59, and in the second in version 44.
+        if importlib.util.find_spec("pyverbs") is None:
+            return f"pyverbs is not installed for {sys.executable}. {BUILD}"
         constants = "libibverbs_enums" if importlib.util.find_spec("pyverbs.libibverbs_enums") else "enums"
         modules = [importlib.import_module(f"pyverbs.{name}") for name in (constants, *MODULES)]
-    except ImportError as error:
-        raise RailDown(
-            f"pyverbs does not load ({error}); it must match this Python and libibverbs"
-        ) from error
+    except Exception as error:
+        return f"pyverbs does not load ({error}). {REBUILD}"
     finally:
         root.handlers[:] = handlers  # importing it calls basicConfig
         root.setLevel(level)
-    return SimpleNamespace(**{name: value for module in modules for name, value in vars(module).items()})
+    names = {name: value for module in modules for name, value in vars(module).items()}
+    # Since Cython 3.1, a constant is only a member of its enum. Plain numbers are also faster to combine.
+    enums: list[Any] = [kind for kind in vars(modules[0]).values() if isinstance(kind, enum.EnumType)]
+    numbers = {name: member.value for kind in enums for name, member in kind.__members__.items()}
+    return SimpleNamespace(**names | numbers)
+
+
+def explain(error: Exception) -> str:
+    """Whatever a call into pyverbs has raised, and after a full stop, any fix that follows from it."""
+    if isinstance(error, RailDown):
+        return str(error)
+    if not isinstance(error, load().PyverbsError | OSError):
+        return f"{error!r} from pyverbs. {REBUILD}"
+    number = abs(getattr(error, "error_code", None) or getattr(error, "errno", None) or 0)
+    if number == errno.ENOMEM:
+        return f"{error}. {memlock.advice()}"
+    return f"{error}. The device or its provider lacks that" if number == errno.EOPNOTSUPP else str(error)
 
 
 @contextlib.contextmanager
-def trying(action: str) -> Iterator[None]:
-    """Turn a failed verb into `RailDown`."""
+def trying(action: str, fix: str = "") -> Iterator[None]:
+    """Turn any failure into `RailDown`: pyverbs' releases differ in more ways than can be tested."""
     try:
         yield
-    except (load().PyverbsError, OSError) as error:
-        raise RailDown(f"cannot {action}: {error}") from error
+    except RailDown:
+        raise
+    except Exception as error:
+        cause = explain(error)
+        advice = f". {fix}" if fix and cause == str(error) else ""
+        raise RailDown(f"cannot {action}: {cause}{advice}") from error
 
 
 def with_event_fd(make: Callable[[], T]) -> tuple[T, int]:

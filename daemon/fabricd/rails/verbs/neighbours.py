@@ -7,6 +7,7 @@ handle through libibverbs itself, which leaves the answer in the kernel's table 
 
 import asyncio
 import ctypes
+import errno
 import functools
 import itertools
 import os
@@ -65,10 +66,12 @@ def _open(name: str) -> c_void_p:
 
 
 class Neighbours:
-    """Has a context of its own on the rail's device. Raises `OSError`."""
+    """On RoCE, it has a context of its own on the rail's device. Raises `OSError`."""
 
     def __init__(self, place: Place) -> None:
         self._place = place
+        if place.port.infiniband:
+            return
         self._context = _open(place.port.device)
         try:
             self._domain = _made(_library().ibv_alloc_pd(self._context))
@@ -89,11 +92,14 @@ class Neighbours:
         try:
             await asyncio.wrap_future(job)
         except OSError as error:
+            if error.errno == errno.EOPNOTSUPP:
+                return  # mana has no address handles, so connecting a pair must block
             raise OSError(f"cannot resolve the Ethernet address of {hop}: {error.strerror}") from error
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
-        self._leave()
+        if not self._place.port.infiniband:
+            self._threads.shutdown(wait=False)
+            self._leave()
 
     def _leave(self) -> None:
         self._users -= 1

@@ -12,6 +12,8 @@ from fabricd.rails.base import RailDown
 
 SYSFS: Final = Path("/sys/class/infiniband")
 NO_DEVICE: Final = "this machine has no RDMA device"
+SEE_GIDS: Final = "Set gid_index to an entry that `ibv_devinfo -v` lists"
+NO_MANAGER: Final = "Start a subnet manager, such as opensm"
 MTUS: Final = (256, 512, 1024, 2048, 4096)  # verbs number them from 1
 FULL_MEMBER: Final = 0x8000  # of a P_Key; the other bits name the partition
 ROCE_V2: Final = 2  # in enum ibv_gid_type
@@ -131,7 +133,7 @@ def list_ports() -> list[Port]:
                 state = (folder / "state").read_text().split()[-1].lower()
                 infiniband = (folder / "link_layer").read_text().strip() == "InfiniBand"
                 ports.append(Port(device.name, int(folder.name), state, infiniband))
-        except OSError:
+        except (OSError, IndexError):
             continue  # it is being removed
     return ports
 
@@ -148,13 +150,14 @@ def candidates(config: RailConfig, ports: list[Port]) -> list[Port]:
     if active := [port for port in numbered if port.state == "active"]:
         return active
     port = numbered[0]
-    raise RailDown(f"{port} is {port.state}" + ". Is a subnet manager running?" * (port.state == "init"))
+    fix = "Check its cable, and that its interface is up" if port.state == "down" else NO_MANAGER
+    raise RailDown(f"{port} is {port.state}. {fix}")
 
 
 def settle(config: RailConfig, port: Port, survey: Survey) -> Place:
     """Raises `RailDown` if the port has nothing that fits the config."""
     if port.infiniband and not survey.lid:
-        raise RailDown(f"{port} has no LID. Is a subnet manager running?")
+        raise RailDown(f"{port} has no LID. {NO_MANAGER}")
     if (config.mtu or 0) > survey.mtu:
         raise RailDown(f"mtu = {config.mtu} is over the {survey.mtu} of {port}")
     pkey_index = _choose_pkey(config, port, survey.pkeys)
@@ -171,7 +174,12 @@ def settle(config: RailConfig, port: Port, survey: Survey) -> Place:
     )
 
 
-def _choose_gid(config: RailConfig, port: Port, gids: list[Gid]) -> Gid:
+def _choose_gid(config: RailConfig, port: Port, table: list[Gid]) -> Gid:
+    # An unused entry reads as zeros, or on InfiniBand as the subnet's prefix and zeros.
+    gids = [gid for gid in table if any(gid.value.packed[8 if port.infiniband else 0 :])]
+    if not gids:
+        fix = NO_MANAGER if port.infiniband else "Give its interface an IP address, in the daemon's namespace"
+        raise RailDown(f"{port} has an empty GID table. {fix}")
     if config.gid_index is not None:
         wanted, fitting = f"GID at index {config.gid_index}", [g for g in gids if g.place == config.gid_index]
     elif port.infiniband:
@@ -186,7 +194,7 @@ def _choose_gid(config: RailConfig, port: Port, gids: list[Gid]) -> Gid:
         fitting = [gid for gid in fitting if gid.interface == config.interface]
     if not fitting:
         where = config.address or config.subnet or config.interface
-        raise RailDown(f"{port} has no {wanted}" + (f" for {where}" if where else ""))
+        raise RailDown(f"{port} has no {wanted}" + (f" for {where}" if where else "") + ". " + SEE_GIDS)
     if port.infiniband:
         return min(fitting)
     # By value: the same index means different things on different nodes.

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from fabric_core.native.fifo import Fifo
@@ -12,7 +12,7 @@ from fabricd.pump import Pump, Source
 from fabricd.rails.verbs import library
 
 if TYPE_CHECKING:
-    from fabricd.rails.verbs.device import Device
+    from fabricd.rails.verbs.device import Block, Device
 
 BATCH: Final = 32
 GROUP: Final = 16  # receive buffers that are posted together
@@ -75,12 +75,14 @@ class Poster:
 
 
 class ReceiveBuffers:
-    """The `count` buffers of a receive queue. Each group is posted again as its last one is finished with."""
+    """The buffers of a receive queue. Each group is posted again as its last one is finished with."""
 
-    def __init__(self, device: Device, count: int, size: int) -> None:
-        block = device.block(count * size)
-        self.memory: Memory = block.memory
+    def __init__(self, block: Block, start: int, size: int, fail: Callable[[str], None]) -> None:
+        """They fill `block` from `start`. `fail` is told if the queue stops taking them."""
+        count: int = (block.memory.size - start) // size
+        self.memory: Memory = block.memory.part(start, count * size)
         self.size = size
+        self._fail = fail
         self._queue: Any = None
         self._requests: list[Any] = []
         self._used: list[int] = [0] * (count // GROUP)
@@ -90,7 +92,6 @@ class ReceiveBuffers:
             self._requests.append(
                 library.receive_request(RECEIVE + slot, address, size, block.key, following)
             )
-            device.cleanup.callback(self._requests[-1].close)
 
     def fill(self, queue: Any) -> None:
         self._queue = queue
@@ -102,7 +103,14 @@ class ReceiveBuffers:
         used: int = self._used[group]
         self._used[group] = (used + 1) % GROUP
         if used + 1 == GROUP:
-            self._post(group)
+            try:
+                self._post(group)
+            except Exception as error:
+                self._fail(f"the receive queue takes no buffers: {library.explain(error)}")
+
+    def close(self) -> None:
+        while self._requests:
+            self._requests.pop().close()
 
     def _post(self, group: int) -> None:
         self._queue.post_recv(self._requests[group * GROUP + GROUP - 1])
@@ -131,7 +139,6 @@ class Completions(Source):
         self._device = device
         self._pump = pump
         self._handler = handler
-        self._error: Any = verbs.PyverbsError
         self._open = True
         self._armed = True
         self._channel: Any = None
@@ -145,8 +152,8 @@ class Completions(Source):
         try:
             self._channel.get_cq_event(self.queue)
             self.queue.ack_events(1)
-        except self._error as error:
-            self._device.fail(f"the completion channel has failed: {error}")
+        except Exception as error:
+            self._fail(error)
         self._armed = False  # and left so while the pump spins, which spares an interrupt for each batch
         self._pump.activate(self)
         self.poll()
@@ -154,28 +161,24 @@ class Completions(Source):
     def poll(self) -> bool:
         if not self._open:
             return False
-        try:
-            self.take()
-            if not self.taken.count:
-                return False
-            while self.taken.count:
-                self._handler.complete(self.taken.pop())
-            self._handler.settle()
-        except self._error as error:
-            self._device.fail(f"the queues have failed: {error}")
+        self.take()
+        if not self.taken.count:
             return False
+        while self.taken.count:
+            self._handler.complete(self.taken.pop())
+        self._handler.settle()
         return True
 
     def rest(self) -> bool:
         if not self._open or self._device.failure:
             return True
-        try:
-            if not self._armed:
+        if not self._armed:
+            self._armed = True
+            try:
                 self.queue.req_notify()
-                self._armed = True
-            self.take()  # what came before the request raises no event
-        except self._error as error:
-            self._device.fail(f"the queues have failed: {error}")
+            except Exception as error:
+                self._fail(error)
+        self.take()  # what came before the request raises no event
         return not self.taken.count
 
     def tick(self, now: int) -> None:
@@ -186,18 +189,29 @@ class Completions(Source):
     def take(self) -> bool:
         """Move a batch to `taken`, for the next poll. Returns whether there was any."""
         count: int
-        count, batch = self.queue.poll(2 * BATCH)
+        try:
+            count, batch = self.queue.poll(2 * BATCH)
+        except Exception as error:
+            self._fail(error)
+            return False
         for completion in batch:
             self.taken.push(completion)
         if count:
             self._pump.activate(self)
         return bool(count)
 
-    def take_all(self) -> None:
-        """Empty the queue before a pair is destroyed, which would discard that pair's completions."""
-        with contextlib.suppress(self._error):
-            while self.take():
-                pass
+    def finish(self, number: int) -> None:
+        """Hand over a pair's last completions. Destroying it would discard them, and free its number."""
+        while self.take():
+            pass
+        for completion in self.taken.drain():
+            if completion.qp_num == number:
+                self._handler.complete(completion)
+            else:
+                self.taken.push(completion)
+
+    def _fail(self, error: Exception) -> None:
+        self._device.fail(f"the completion queue has failed: {library.explain(error)}")
 
     def _close(self, fd: int) -> None:
         self._open = False

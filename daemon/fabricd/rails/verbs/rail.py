@@ -13,7 +13,6 @@ from fabricd.rails.base import ConnectionManager, Rail, RailDown
 from fabricd.rails.nics import list_nics
 from fabricd.rails.verbs import library, ports
 from fabricd.rails.verbs.device import Device
-from fabricd.rails.verbs.ports import Port
 from fabricd.rails.verbs.queues import Poster
 
 T = TypeVar("T")
@@ -34,13 +33,6 @@ def read_detail(detail: object, kind: type[T]) -> T:
         raise OSError(f"the peer's RDMA address is malformed: {error}") from error
 
 
-def _usable_ports(config: RailConfig) -> list[Port]:
-    present = ports.list_ports()
-    if not library.is_installed():
-        raise RailDown(library.NOT_INSTALLED + f", and {ports.NO_DEVICE}" * (not present))
-    return ports.candidates(config, present)
-
-
 class VerbsRail(Rail):
     """A rail on one port of an RDMA device. A fault of the port or of a shared queue reopens all of it."""
 
@@ -54,23 +46,17 @@ class VerbsRail(Rail):
 
     @classmethod
     def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
-        try:
-            found = _usable_ports(RailConfig(name=cls.kind))
-            if config.key_file is None:
-                raise RailDown('it reaches beyond loopback, which needs a "key_file"')
-            library.load()
-        except RailDown as reason:
-            raise RailDown(f"RDMA is off: {reason}") from reason
+        """A port that cannot be used is found too, to be shown as down, unless it never had a cable."""
+        present = ports.list_ports()
+        if present and config.key_file is None:
+            raise RailDown('RDMA is off: it reaches beyond loopback, which needs a "key_file"')
+        named = {f"{port.device}.{port.number}-{cls.kind}": port for port in present}
         return [
             RailConfig(
-                name=f"{port.device}.{port.number}-{cls.kind}",
-                kind=cls.kind,
-                priority=0,
-                found=True,
-                device=port.device,
-                ib_port=port.number,
+                name=name, kind=cls.kind, priority=0, found=True, device=port.device, ib_port=port.number
             )
-            for port in found
+            for name, port in named.items()
+            if port.state != "down" or name in known
         ]
 
     @abstractmethod
@@ -78,11 +64,19 @@ class VerbsRail(Rail):
         """Make the queues, leaving their undoing to `device.cleanup`. Returns what to add to the advert."""
 
     def open(self) -> None:
+        try:
+            self._open()
+        except RailDown as why:
+            if self.config.found:
+                raise RailDown(f"{why}. Or do without it, by listing the others as [[rail]]") from why
+            raise
+
+    def _open(self) -> None:
         self.device = device = self._open_device()
         place = device.place
         try:
             prefixes = {nic.ip.ip: nic.prefix for nic in list_nics()}
-            with library.trying(f"make queues on {place.port}"):
+            with library.trying(f"make {self.kind.upper()} queues on {place.port}", "See `dmesg`"):
                 queues = self.start()
         except RailDown:
             device.close()
@@ -123,7 +117,7 @@ class VerbsRail(Rail):
         return task
 
     def _open_device(self) -> Device:
-        *others, last = _usable_ports(self.config)
+        *others, last = ports.candidates(self.config, ports.list_ports())
         for port in others:
             try:
                 return Device(self.config, port, self.manager.review)

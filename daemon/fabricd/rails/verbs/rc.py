@@ -14,7 +14,7 @@ from fabric_core.rc.constants import BUSY
 from fabric_core.rc.demand import Demand, prefer_pairs
 from fabricd.rails.base import IDLE, Call, ConnectionManager
 from fabricd.rails.verbs.connection import Accept, Close, Connection, Open, send_signal
-from fabricd.rails.verbs.device import depth_scale
+from fabricd.rails.verbs.memlock import depth_scale
 from fabricd.rails.verbs.rail import VerbsRail, shared_poster
 from fabricd.rails.verbs.rc_pairs import Pairs
 
@@ -46,10 +46,7 @@ class RcRail(VerbsRail):
         manager.notes.on(f"rc {self.name}", self._note_arrived)
 
     def start(self) -> dict[str, int]:
-        config, pump = self.config, self.manager.pump
-        self.pairs = Pairs(
-            self.device, pump, shared_poster(), depth_scale(), config.max_pairs, config.max_registered
-        )
+        self.pairs = Pairs(self.device, self.manager.pump, shared_poster(), depth_scale(), self.config)
         return {}
 
     def close(self) -> None:
@@ -90,6 +87,8 @@ class RcRail(VerbsRail):
         return super().report() | {
             "pairs": len(self._connections),
             "max_pairs": self.pairs.most,
+            "shared_receives": self.pairs.shared is not None,
+            "memlock_needed": self.pairs.locked,
             "read_bytes": self._read_bytes + sum(link.read_bytes for link in links),
             "registrations": pins.count,
             "registered_bytes": pins.size,

@@ -1,5 +1,5 @@
 # compile: cython
-"""The RC queue pairs of one rail, around their shared receive queue."""
+"""The RC queue pairs of one rail, and their receive queues: one for all, where the device can share one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Any, Final
 
+from fabric_core.config import RailConfig
 from fabric_core.errors import ProtocolError
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
@@ -17,6 +18,7 @@ from fabric_core.rc.pair import Pair
 from fabric_core.rc.pins import Pin, Pins, Registrar
 from fabricd.pump import Pump
 from fabricd.rails.base import RailDown
+from fabricd.rails.verbs import library, memlock
 from fabricd.rails.verbs.device import Block
 from fabricd.rails.verbs.ports import MTUS
 from fabricd.rails.verbs.queues import READ, RECEIVE, SEND, Completions, Handler, Poster, ReceiveBuffers, Work
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from fabricd.rails.verbs.ports import Address, Hop
 
 DEPTH: Final = SENDS + MAX_LOANS
-RECEIVES: Final = 128
+RECEIVES: Final = 128  # in the shared queue, at the least depth
+OWN_RECEIVES: Final = 64  # of a pair with none to share: a peer's SENDS, and a group not yet posted again
 ACK_TIMEOUT: Final = 14  # 4.096 us * 2**14 = 67 ms
 RETRIES: Final = 6  # Soft-RoCE takes 7 to mean for ever
 FOR_EVER: Final = 7  # of retries while the peer has no receive buffer; the trunk notices a stuck peer
@@ -59,7 +62,7 @@ class Domain(Registrar):
         access = verbs.IBV_ACCESS_REMOTE_READ if pin.lent else verbs.IBV_ACCESS_LOCAL_WRITE
         try:
             region = self._device.register(pin.memory.address() + pin.start, pin.end - pin.start, access)
-        except verbs.PyverbsError:
+        except Exception:
             return False
         pin.handle = region
         pin.key = region.rkey if pin.lent else region.lkey
@@ -74,8 +77,13 @@ class QueuePair(Pair):
         device = pairs.device
         queue = pairs.completions.queue
         self.raw: Any = None
-        self.raw, inline = device.queue_pair(device.verbs.IBV_QPT_RC, queue, DEPTH, 0, pairs.shared)
+        self.raw, inline = device.queue_pair(
+            device.verbs.IBV_QPT_RC, queue, DEPTH, pairs.own_receives, pairs.shared
+        )
         super().__init__(block.memory, block.key, inline)
+        self.receives: ReceiveBuffers = pairs.receives or ReceiveBuffers(
+            block, PAIR_MEMORY, SEND_SIZE, owner.end
+        )
         self.block: Any = block
         self.number: int = self.raw.qp_num
         self.first_psn: int = secrets.randbits(24)  # so that packets of an earlier pair do not fit
@@ -102,6 +110,9 @@ class QueuePair(Pair):
         attributes.retry_cnt = RETRIES
         attributes.rnr_retry = FOR_EVER
         attributes.min_rnr_timer = RNR_PAUSE
+        self.raw.to_init(attributes)
+        if self._pairs.shared is None:
+            self.receives.fill(self.raw)  # not before INIT, and before the peer can send
         self.raw.to_rts(attributes)
 
     def send(self, address: int, length: int, inline: bool, signalled: bool) -> None:
@@ -121,8 +132,8 @@ class QueuePair(Pair):
         if self._works.count and not self.stopped:
             try:
                 self._pairs.poster.post(self.raw, self._works)
-            except self._pairs.device.verbs.PyverbsError as error:
-                self._owner.end(f"the queue pair takes no work: {error}")
+            except Exception as error:
+                self._owner.end(f"the queue pair takes no work: {library.explain(error)}")
 
     def stop(self) -> None:
         if self.stopped:
@@ -135,7 +146,7 @@ class QueuePair(Pair):
         try:
             self.raw.modify(verbs.QPAttr(qp_state=verbs.IBV_QPS_ERR), verbs.IBV_QP_STATE)
             quiet = self._await_flush()
-        except verbs.PyverbsError:
+        except Exception:
             quiet = False
         if not quiet:
             self._pairs.device.destroy(self.raw)
@@ -156,12 +167,13 @@ class QueuePair(Pair):
             completions.take()
         return True
 
-    def complete(self, completion: Any, ticket: int, buffers: Memory) -> None:
+    def complete(self, completion: Any, ticket: int) -> None:
         self._reads -= ticket == READ
         if completion.status:
             self._owner.end(f"the queue pair has failed: {describe_failure(completion)}")
             return
         link = self.link
+        buffers = self.receives.memory
         try:
             if ticket == SEND:
                 self.outbox.completed()
@@ -183,37 +195,55 @@ class QueuePair(Pair):
 class Pairs(Handler):
     """Makes and destroys queue pairs, and takes each completion to its own."""
 
-    def __init__(
-        self, device: Device, pump: Pump, poster: Poster, scale: int, most: int, registered: int
-    ) -> None:
-        verbs = device.verbs
-        receives = scale * RECEIVES
+    def __init__(self, device: Device, pump: Pump, poster: Poster, scale: int, config: RailConfig) -> None:
         self.device = device
         self.poster = poster
-        self.pins = Pins(Domain(device), registered)
+        self.pins = Pins(Domain(device), config.max_registered)
+        self.shared: Any = _shared_queue(device, scale * RECEIVES)
+        self.receives: ReceiveBuffers | None = None  # of that queue
+        self.own_receives: int = OWN_RECEIVES if self.shared is None else 0
+        common = 0 if self.shared is None else scale * RECEIVES
+        self._pair_memory: int = PAIR_MEMORY + self.own_receives * SEND_SIZE
+        pair_locks = self._pair_memory + memlock.of_queues(0, DEPTH, self.own_receives)
         # Every request of every pair may be flushed at once, and as many pairs may linger as are open.
-        self.most: int = min(most, (device.limits.max_cqe - receives) // (2 * DEPTH))
+        flushed = 2 * (DEPTH + self.own_receives)
+        self.most: int = min(config.max_pairs, (device.limits.max_cqe - common) // flushed)
+        if (limit := memlock.limit()) is not None:  # completions for more pairs would only use it up
+            self.most = min(self.most, max(limit // pair_locks, 1))
+        completions = common + self.most * flushed
+        self.locked: int = (
+            common * SEND_SIZE + memlock.of_queues(completions, 0, common) + self.most * pair_locks
+        )
         self._pairs: dict[int, QueuePair] = {}
         self._lingering: dict[QueuePair, asyncio.TimerHandle] = {}
         self._touched: Fifo[QueuePair] = Fifo()
-        self._receives = ReceiveBuffers(device, receives, SEND_SIZE)
-        self.completions = Completions(device, pump, receives + 2 * self.most * DEPTH, self)
-        self.shared: Any = verbs.SRQ(device.domain, verbs.SrqInitAttr(verbs.SrqAttr(max_wr=receives)))
+        if common:
+            self.receives = ReceiveBuffers(device.block(common * SEND_SIZE), 0, SEND_SIZE, device.fail)
+            device.cleanup.callback(self.receives.close)
+            self.receives.fill(self.shared)
+        self.completions = Completions(device, pump, completions, self)
         device.cleanup.callback(self._close)
-        self._receives.fill(self.shared)
 
     def make(self, owner: PairOwner) -> QueuePair:
-        """Raises `RailDown` or a pyverbs error."""
+        """Raises `RailDown`."""
         if len(self._lingering) >= self.most:
             self._destroy(next(iter(self._lingering)))
         try:
-            block = Block(self.device, PAIR_MEMORY)
+            pair = self._make(owner)
         except RailDown:
-            self.pins.shed()
-            block = Block(self.device, PAIR_MEMORY)
-        pair = QueuePair(self, block, owner)
+            self.pins.shed()  # they may have taken all of memlock
+            pair = self._make(owner)
         self._pairs[pair.number] = pair
         return pair
+
+    def _make(self, owner: PairOwner) -> QueuePair:
+        block = Block(self.device, self._pair_memory)
+        try:
+            with library.trying("make a queue pair"):
+                return QueuePair(self, block, owner)
+        except RailDown:
+            block.close()
+            raise
 
     def retire(self, pair: QueuePair) -> None:
         self._lingering[pair] = asyncio.get_running_loop().call_later(LINGER, self._destroy, pair)
@@ -225,9 +255,13 @@ class Pairs(Handler):
             if not pair.touched:
                 pair.touched = True
                 self._touched.push(pair)
-            pair.complete(completion, ticket, self._receives.memory)
-        if ticket >= RECEIVE:
-            self._receives.recycle(ticket - RECEIVE)
+            pair.complete(completion, ticket)
+        if ticket < RECEIVE:
+            return
+        if self.receives is not None:
+            self.receives.recycle(ticket - RECEIVE)
+        elif pair is not None and not pair.stopped:
+            pair.receives.recycle(ticket - RECEIVE)
 
     def settle(self) -> None:
         while self._touched.count:
@@ -240,10 +274,12 @@ class Pairs(Handler):
 
     def _destroy(self, pair: QueuePair) -> None:
         self._lingering.pop(pair).cancel()
-        self.completions.take_all()
         if self._pairs.get(pair.number) is pair:
+            self.completions.finish(pair.number)
             del self._pairs[pair.number]
         self.device.destroy(pair.raw)
+        if self.shared is None:
+            pair.receives.close()
         pair.block.close()
         pair.link = None
 
@@ -251,4 +287,14 @@ class Pairs(Handler):
         for pair in list(self._lingering):
             self._destroy(pair)
         self.pins.shed()
-        self.device.destroy(self.shared)
+        if self.shared is not None:
+            self.device.destroy(self.shared)
+
+
+def _shared_queue(device: Device, depth: int) -> Any:
+    """None on a device that has none, such as irdma or mana. Only trying tells what its provider can do."""
+    verbs = device.verbs
+    try:
+        return verbs.SRQ(device.domain, verbs.SrqInitAttr(verbs.SrqAttr(max_wr=depth)))
+    except verbs.PyverbsError:
+        return None

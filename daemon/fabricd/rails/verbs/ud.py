@@ -9,7 +9,8 @@ from fabric_core.datagram.handshake import TIMEOUT
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, SECOND
 from fabricd.rails import datagrams
 from fabricd.rails.base import Call
-from fabricd.rails.verbs.device import depth_scale
+from fabricd.rails.verbs import library
+from fabricd.rails.verbs.memlock import depth_scale
 from fabricd.rails.verbs.ports import Address, Hop
 from fabricd.rails.verbs.rail import VerbsRail, read_detail, shared_poster
 from fabricd.rails.verbs.ud_wire import Neighbour, UdRoute, UdWire
@@ -50,6 +51,7 @@ class UdRail(VerbsRail):
             return super().report()
         return super().report() | {
             "inline": self._wire.inline_limit,
+            "memlock_needed": self._wire.locked,
             "handshakes": len(self._hub.answers.pending),
             "stray_datagrams": self._hub.strays,
         }
@@ -81,5 +83,5 @@ class UdRail(VerbsRail):
         await device.neighbours.find(hop)
         try:
             neighbour.handle = device.verbs.AH(device.domain, attr=device.vector(hop))
-        except device.verbs.PyverbsError as error:
-            raise OSError(f"cannot make an address handle for {hop}: {error}") from error
+        except Exception as error:
+            raise OSError(f"cannot make an address handle for {hop}: {library.explain(error)}") from error

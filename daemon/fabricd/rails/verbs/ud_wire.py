@@ -11,6 +11,7 @@ from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.wire import Route, Wire
 from fabric_core.native.fifo import Fifo
 from fabricd.pump import Pump
+from fabricd.rails.verbs import library, memlock
 from fabricd.rails.verbs.ports import GRH
 from fabricd.rails.verbs.queues import RECEIVE, SEND, Completions, Handler, Poster, ReceiveBuffers, Work
 from fabricd.rails.verbs.rail import describe_failure
@@ -70,15 +71,17 @@ class UdWire(Wire):
         self._sending: Fifo[tuple[int, Any]] = Fifo()  # a buffer's index, or -1, and the handle in use
         self._unsignalled = 0
         self._arrival: Any = None
-        self._receives = ReceiveBuffers(device, scale * RECEIVES, RECEIVE_SIZE)
-        self._completions = Completions(device, pump, self._depth + scale * RECEIVES, _Events(self))
-        pair, inline = device.queue_pair(
-            verbs.IBV_QPT_UD, self._completions.queue, self._depth, scale * RECEIVES
-        )
+        receives = scale * RECEIVES
+        self._receives = ReceiveBuffers(device.block(receives * RECEIVE_SIZE), 0, RECEIVE_SIZE, device.fail)
+        device.cleanup.callback(self._receives.close)
+        self._completions = Completions(device, pump, self._depth + receives, _Events(self))
+        pair, inline = device.queue_pair(verbs.IBV_QPT_UD, self._completions.queue, self._depth, receives)
+        queues = memlock.of_queues(self._depth + receives, self._depth, receives)
+        self.locked: int = block.memory.size + receives * RECEIVE_SIZE + queues
         device.cleanup.callback(device.destroy, pair)
         self._pair: Any = pair
         self.number: int = pair.qp_num
-        super().__init__("ud", Pool(block.memory, mtu), inline, scale * RECEIVES * mtu // 4)
+        super().__init__("ud", Pool(block.memory, mtu), inline, receives * mtu // 4)
         attributes = device.attributes()
         attributes.qkey = QKEY
         pair.to_rts(attributes)
@@ -123,9 +126,9 @@ class UdWire(Wire):
     def flush(self) -> None:
         try:
             self._poster.post(self._pair, self._works)
-        except self._device.verbs.PyverbsError as error:
+        except Exception as error:
             self._works.drain()
-            self._device.fail(f"the UD queue pair takes no sends: {error}")
+            self._device.fail(f"the UD queue pair takes no sends: {library.explain(error)}")
 
     def complete(self, completion: Any) -> None:
         slot: int = completion.wr_id - RECEIVE

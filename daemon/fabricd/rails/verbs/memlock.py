@@ -1,0 +1,50 @@
+"""How much memory the daemon may lock, and how much of it a card's queues take."""
+
+import functools
+import resource
+from pathlib import Path
+from typing import Final
+
+from fabric_core.limits import KIB, MIB
+
+AMPLE: Final = 256 * MIB
+CAP_IPC_LOCK: Final = 14
+EVERY_UID: Final = ["0", "0", str(2**32 - 1)]
+# Bytes for each entry of a queue, as on a ConnectX. Its driver locks every queue, like a registration.
+COMPLETION_ENTRY: Final = 64
+SEND_ENTRY: Final = 320  # with room for an inline send
+RECEIVE_ENTRY: Final = 32
+
+
+def limit() -> int | None:
+    """None if there is none, or the daemon is exempt from it."""
+    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if soft == resource.RLIM_INFINITY or _is_exempt() else soft
+
+
+@functools.cache
+def _is_exempt() -> bool:
+    """The capability counts only in the first user namespace, and so not in a rootless container."""
+    fields = dict(line.split(b":", 1) for line in Path("/proc/self/status").read_bytes().splitlines())
+    users = Path("/proc/self/uid_map")
+    is_first = not users.exists() or users.read_text().split() == EVERY_UID
+    return is_first and bool(int(fields[b"CapEff"], 16) >> CAP_IPC_LOCK & 1)
+
+
+def depth_scale() -> int:
+    """How many times deeper than the least the queues are: systemd's default memlock is only 8 MiB."""
+    most = limit()
+    return 8 if most is None or most >= AMPLE else 1
+
+
+def of_queues(completions: int = 0, sends: int = 0, receives: int = 0) -> int:
+    """What queues of these depths lock. Drivers round each up to a power of two."""
+    sizes = completions * COMPLETION_ENTRY, sends * SEND_ENTRY, receives * RECEIVE_ENTRY
+    return sum(max(1 << (size - 1).bit_length(), 4 * KIB) for size in sizes if size)
+
+
+def advice() -> str:
+    """For an allocation that a driver has refused."""
+    if (most := limit()) is None:
+        return "The device or the machine is out of memory: see `dmesg`"
+    return f"The daemon may lock only {most // KIB} KiB. Raise memlock (LimitMEMLOCK=infinity, ulimit -l)"
