@@ -80,6 +80,10 @@ class Attachment:
             _attached.add(self)
             self._undo = undo.pop_all()
 
+    def hold(self, resources: contextlib.ExitStack) -> None:
+        """Keep these until `detach`."""
+        self._undo.push(resources)
+
     def _start_thread(self) -> threading.Thread:
         thread = threading.Thread(target=self._attend, name=f"nodefabric {self.address}", daemon=True)
         # It must take no signal, or Ctrl-C would not interrupt the program's own wait.

@@ -48,13 +48,13 @@ def needing_fds() -> Iterator[None]:
         raise LimitExceeded(_NO_FDS) from None
 
 
-def _named(socket: SocketPath) -> str:
+def named_socket(socket: SocketPath) -> str:
     return os.environ.get("FABRIC_SOCKET", "") if socket is None else os.fspath(socket)
 
 
 def find_socket(socket: SocketPath = None) -> str:
     """The argument, else $FABRIC_SOCKET, else the user's own daemon if it runs, else the system's."""
-    if path := _named(socket):
+    if path := named_socket(socket):
         return path
     own = user_socket(os.environ, os.geteuid())
     with sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM | sockets.SOCK_NONBLOCK) as probe:
@@ -64,6 +64,12 @@ def find_socket(socket: SocketPath = None) -> str:
             if struct.unpack("3I", credentials)[1] in (0, os.geteuid()):
                 return own
     return SYSTEM_SOCKET
+
+
+def is_served(path: str) -> bool:
+    """A daemon that is busy, or closed to us, still counts."""
+    with sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM | sockets.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(path) not in (errno.ENOENT, errno.ENOTDIR, errno.ECONNREFUSED)
 
 
 class Connection:

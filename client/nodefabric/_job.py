@@ -1,156 +1,74 @@
-"""A rank's place in its job, from whichever launcher started it, and how the ranks find each other."""
+"""How the ranks of a job find each other."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-import re
 import time
 import zlib
-from collections.abc import Mapping
 from itertools import islice
-from typing import NamedTuple
 
-from fabric_core.addresses import check_name, is_name
-from nodefabric._control import request
+from nodefabric._attachment import Attachment
+from nodefabric._claim import claim_place
+from nodefabric._control import SocketPath, request
 from nodefabric._core import ANY, Contact, Core, Request
 from nodefabric._errors import FabricError, PeerLost
-
-Environment = Mapping[str, str]
+from nodefabric._launcher import tell_launcher
+from nodefabric._place import Place
+from nodefabric._private import find_or_start_daemon
 
 CONTEXT = 1
-MAX_JOB_NAME = 100  # leaves room in an endpoint's name for the rank
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here
+LATE_RANK = 300.0  # seconds for a rank to import its packages, under a launcher that we cannot ask
 
 
-class Place(NamedTuple):
-    job: str
-    rank: int
-    size: int
-    root: str  # the node of rank 0; empty for this node
-    root_is_host: bool = False  # a launcher's host name or IP address, which may not be the node's name
-
-    @property
-    def name(self) -> str:
-        """This rank's endpoint name."""
-        return self.name_of(self.rank)
-
-    def name_of(self, rank: int) -> str:
-        return f"{self.job}.{rank}"
+class _Default(float):
+    """A `connect_timeout` that the caller did not choose."""
 
 
-def find_place(env: Environment = os.environ) -> Place:
-    """This process's place. FABRIC_JOB and FABRIC_ROOT overrule what any launcher says."""
-    # Innermost first: torchrun and mpirun are often started by srun, and inherit its variables.
-    for launcher in (_fabricctl, _torchrun, _open_mpi, _hydra, _slurm):
-        if place := launcher(env):
-            break
-    else:
-        return Place(f"solo-{os.urandom(6).hex()}", 0, 1, "")
-    if job := env.get("FABRIC_JOB"):
-        place = place._replace(job=job)
-    if root := env.get("FABRIC_ROOT"):
-        place = place._replace(root=root, root_is_host=False)
-        check_name(root, "node name in FABRIC_ROOT")
-    if not place.job or (place.root_is_host and not place.root):
-        raise ValueError(
-            "this launcher does not say which job this is and where its rank 0 runs. Give every rank "
-            "FABRIC_JOB (a name that no other job of yours has) and FABRIC_ROOT (the node of rank 0)."
-        )
-    return place._replace(job=_as_name(place.job))
+CONNECT_TIMEOUT = _Default(30.0)
 
 
-def _fabricctl(env: Environment) -> Place | None:
-    if "FABRIC_RANK" not in env:
-        return None
-    return Place("", *_rank_and_size(env, "FABRIC_RANK", "FABRIC_SIZE"), "")
+def attach_rank(socket: SocketPath, connect_timeout: float | None) -> tuple[Attachment, Place]:
+    with contextlib.ExitStack() as claim:
+        place = claim.enter_context(claim_place())
+        attachment = Attachment(place.name, find_or_start_daemon(socket), connect_timeout)
+        attachment.hold(claim.pop_all())
+    return attachment, place
 
 
-def _torchrun(env: Environment) -> Place | None:
-    if not all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        return None
-    rank, size = _rank_and_size(env, "RANK", "WORLD_SIZE")
-    master = env["MASTER_ADDR"]
-    # No two running jobs can share a master's address and port.
-    job = f"torch-{master}-{env.get('MASTER_PORT', '')}"
-    if env.get("GROUP_RANK") == "0":
-        return Place(job, rank, size, "")
-    return Place(job, rank, size, master, True)
+def meet(core: Core, place: Place, timeout: float | None) -> list[str]:
+    """`gather_addresses`, with as much patience for late ranks as the caller and the launcher allow."""
+    patience = timeout
+    if timeout is None or timeout is CONNECT_TIMEOUT:
+        if tell_launcher(place.name, "waiting"):  # it ends the job if a missing rank has exited
+            patience = math.inf
+        elif timeout is not None and "FABRIC_RANK" not in os.environ:
+            patience = LATE_RANK
+    try:
+        addresses = gather_addresses(core, place, timeout, patience)
+    except BaseException:
+        tell_launcher(place.name, "gave-up")
+        raise
+    tell_launcher(place.name, "joined")
+    return addresses
 
 
-def _open_mpi(env: Environment) -> Place | None:
-    if "OMPI_COMM_WORLD_RANK" not in env:
-        return None
-    rank, size = _rank_and_size(env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-    job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
-    if env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size):
-        return Place(job, rank, size, "")
-    # Open MPI does not say where rank 0 is. Most often it is beside mpirun, and rank 0 checks that.
-    mpirun = re.fullmatch(r"\w+-(.+)-\d+@\d+", job) or re.search(
-        r"tcp://([\d.]+)", env.get("OMPI_MCA_orte_hnp_uri", "")
-    )
-    host = _first_host(env.get("SLURM_JOB_NODELIST", "")) or (mpirun[1] if mpirun else "")
-    return Place(job, rank, size, host, True)
-
-
-def _hydra(env: Environment) -> Place | None:
-    """The mpirun of MPICH and Intel MPI."""
-    if "PMI_RANK" not in env or "PMI_JOBID" in env:  # the latter is srun's PMI
-        return None
-    rank, size = _rank_and_size(env, "PMI_RANK", "PMI_SIZE")
-    if env.get("MPI_LOCALNRANKS") == str(size):
-        return Place(f"hydra-{os.getppid()}", rank, size, "")
-    return Place("", rank, size, "", True)
-
-
-def _slurm(env: Environment) -> Place | None:
-    if "SLURM_PROCID" not in env:
-        return None
-    # A batch script or an interactive shell has a task's variables, but no other task runs beside it.
-    step = env.get("SLURM_STEP_ID", "")
-    if int(step) % (1 << 32) >= _FIRST_SPECIAL_STEP if step else env.get("ENVIRONMENT") == "BATCH":
-        return None
-    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
-    rank, size = _rank_and_size(env, "SLURM_PROCID", tasks)
-    job = f"slurm-{env.get('SLURM_JOB_ID', '')}-{step}"
-    hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
-    if env.get("SLURM_NODEID") == "0":
-        return Place(job, rank, size, "")
-    return Place(job, rank, size, _first_host(hosts), True)
-
-
-def _rank_and_size(env: Environment, rank_name: str, size_name: str) -> tuple[int, int]:
-    rank, size = env[rank_name], env.get(size_name, "")
-    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        raise ValueError(
-            f"{rank_name}={rank!r} and {size_name}={size!r} are no place in a job: "
-            "both must be whole numbers, and ranks count from 0"
-        )
-    return int(rank), int(size)
-
-
-def _first_host(hosts: str) -> str:
-    """The first name in a Slurm host list such as `rack[1-2]n[07,09-12],login`."""
-    return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]
-
-
-def _as_name(job: str) -> str:
-    """`job`, made fit for an endpoint's name and still distinct from other jobs."""
-    if is_name(job) and len(job) <= MAX_JOB_NAME:
-        return job
-    legible = re.sub(r"[^A-Za-z0-9._-]", "-", job)[: MAX_JOB_NAME - 9]
-    return f"{legible}-{zlib.crc32(os.fsencode(job)):08x}"
-
-
-def gather_addresses(core: Core, place: Place, timeout: float | None = None) -> list[str]:
+def gather_addresses(
+    core: Core, place: Place, timeout: float | None = None, patience: float | None = None
+) -> list[str]:
     """Every rank's address. Each rank writes to rank 0, which answers once it has heard from all.
 
-    Raises `PeerLost` if `timeout` seconds pass in which no missing rank turns up.
+    Raises `PeerLost` if rank 0's node is out of reach after `timeout` seconds, or if `patience` seconds (by
+    default, the same) pass in which no missing rank turns up.
     """
+    timeout = math.inf if timeout is None else timeout
+    patience = timeout if patience is None else patience
     root = place.root
     if place.root_is_host and place.size > 1:
         root = request("locate", socket=core.socket, timeout=60, host=root)["node"]
     if place.rank:
-        return _report(core, place, f"{root}/{place.name_of(0)}" if root else place.name_of(0), timeout)
+        return _report(core, place, root, timeout, patience)
     own = core.contact(place.name)
     node = own.address.partition("/")[0]
     if place.size > 1 and root not in ("", node):
@@ -158,7 +76,7 @@ def gather_addresses(core: Core, place: Place, timeout: float | None = None) -> 
             f'rank 0 is on node "{node}", but the other ranks will look for it on "{root}". '
             f"Give every rank FABRIC_ROOT={node}"
         )
-    others = _hear_all(core, place, timeout)
+    others = _hear_all(core, place, None if patience == math.inf else patience)
     addresses = [own.address, *(contact.address for contact in others)]
     table = zlib.compress(" ".join(addresses).encode())
     for sent in [core.send(contact, table, 0, CONTEXT) for contact in others]:
@@ -166,8 +84,8 @@ def gather_addresses(core: Core, place: Place, timeout: float | None = None) -> 
     return addresses
 
 
-def _report(core: Core, place: Place, address: str, timeout: float | None) -> list[str]:
-    root, began = core.contact(address), time.monotonic()
+def _report(core: Core, place: Place, node: str, timeout: float, patience: float) -> list[str]:
+    root, began = core.contact(f"{node}/{place.name_of(0)}" if node else place.name_of(0)), time.monotonic()
     while True:
         hello = core.send(root, b"%d" % place.size, place.rank, CONTEXT, synchronous=True)
         try:
@@ -175,11 +93,21 @@ def _report(core: Core, place: Place, address: str, timeout: float | None) -> li
             break
         except PeerLost:
             # When a job joins twice, the endpoint that ended may have been rank 0's first.
-            if timeout is not None and time.monotonic() - began >= timeout:
+            waited = time.monotonic() - began
+            if waited >= patience or (waited >= timeout and not _is_in_reach(core, node)):
                 raise
             time.sleep(0.02)
     table = _finish(core, core.receive(root, 0, CONTEXT), "join(): waiting for rank 0 to hear from all")
     return zlib.decompress(table.data).decode().split()
+
+
+def _is_in_reach(core: Core, node: str) -> bool:
+    status = request("status", socket=core.socket, timeout=60)
+    return node in (
+        "",
+        status["node"],
+        *(peer["node"] for peer in status["peers"] if peer["state"] != "down"),
+    )
 
 
 def _hear_all(core: Core, place: Place, timeout: float | None) -> list[Contact]:

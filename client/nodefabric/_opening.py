@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from nodefabric._async import Endpoint
 from nodefabric._attachment import Attachment
 from nodefabric._control import SocketPath
-from nodefabric._job import find_place, gather_addresses
+from nodefabric._job import CONNECT_TIMEOUT, attach_rank, meet
 from nodefabric._joined_async import JoinedEndpoint
 
 E = TypeVar("E", bound=Endpoint)
@@ -60,10 +60,6 @@ async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
         raise
 
 
-async def _attach(name: str | None, socket: SocketPath, connect_timeout: float | None) -> Attachment:
-    return await _in_own_thread(lambda: Attachment(name, socket, connect_timeout), Attachment.detach)
-
-
 def open(
     name: str | None = None, *, socket: SocketPath = None, connect_timeout: float | None = 30.0
 ) -> _Opening[Endpoint]:
@@ -73,20 +69,29 @@ def open(
     """
 
     async def opening() -> Endpoint:
-        return Endpoint(await _attach(name, socket, connect_timeout))
+        return Endpoint(
+            await _in_own_thread(lambda: Attachment(name, socket, connect_timeout), Attachment.detach)
+        )
 
     return _Opening(opening())
 
 
-def join(*, socket: SocketPath = None, connect_timeout: float | None = 30.0) -> _Opening[JoinedEndpoint]:
-    """Open this rank's endpoint, and wait for the other ranks of its job."""
+def join(
+    *, socket: SocketPath = None, connect_timeout: float | None = CONNECT_TIMEOUT
+) -> _Opening[JoinedEndpoint]:
+    """Open this rank's endpoint, and wait for the other ranks of its job.
+
+    With no daemon set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
+    rank is waited for while `fabricctl run` sees it alive.
+    """
 
     async def joining() -> JoinedEndpoint:
-        place = find_place()
-        attachment = await _attach(place.name, socket, connect_timeout)
+        attachment, place = await _in_own_thread(
+            lambda: attach_rank(socket, connect_timeout), lambda attached: attached[0].detach()
+        )
         try:
             addresses = await _in_own_thread(
-                lambda: gather_addresses(attachment.core, place, connect_timeout), lambda _: None
+                lambda: meet(attachment.core, place, connect_timeout), lambda _: None
             )
         except BaseException:
             attachment.detach()

@@ -3,8 +3,9 @@
 from nodefabric._attachment import Attachment as _Attachment
 from nodefabric._blocking import Endpoint, Request
 from nodefabric._control import SocketPath as _SocketPath
-from nodefabric._job import find_place as _find_place
-from nodefabric._job import gather_addresses as _gather_addresses
+from nodefabric._job import CONNECT_TIMEOUT as _CONNECT_TIMEOUT
+from nodefabric._job import attach_rank as _attach_rank
+from nodefabric._job import meet as _meet
 from nodefabric._joined import JoinedEndpoint
 
 __all__ = ["Endpoint", "JoinedEndpoint", "Request", "join", "open"]
@@ -20,12 +21,15 @@ def open(
     return Endpoint(_Attachment(name, socket, connect_timeout))
 
 
-def join(*, socket: _SocketPath = None, connect_timeout: float | None = 30.0) -> JoinedEndpoint:
-    """Open this rank's endpoint, and wait for the other ranks of its job."""
-    place = _find_place()
-    attachment = _Attachment(place.name, socket, connect_timeout)
+def join(*, socket: _SocketPath = None, connect_timeout: float | None = _CONNECT_TIMEOUT) -> JoinedEndpoint:
+    """Open this rank's endpoint, and wait for the other ranks of its job.
+
+    With no daemon set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
+    rank is waited for while `fabricctl run` sees it alive.
+    """
+    attachment, place = _attach_rank(socket, connect_timeout)
     try:
-        addresses = _gather_addresses(attachment.core, place, connect_timeout)
+        addresses = _meet(attachment.core, place, connect_timeout)
     except BaseException:
         attachment.detach()
         raise

@@ -89,9 +89,8 @@ static bool find_daemon(struct attachment *attachment) {
     const char *named = secure_getenv("FABRIC_SOCKET"), *runtime = secure_getenv("XDG_RUNTIME_DIR");
     if (named && *named) return dial(attachment, named);
     char own[2 * sizeof attachment->path];
-    if (runtime && *runtime)
-        (void)snprintf(own, sizeof own, "%s/fabricd/fabricd.sock", runtime);
-    else
+    if (!runtime || !*runtime ||
+        snprintf(own, sizeof own, "%s/fabricd/fabricd.sock", runtime) >= (int)sizeof attachment->path)
         (void)snprintf(own, sizeof own, "/tmp/fabricd-%u/fabricd.sock", geteuid());
     struct ucred peer; /* anyone can make a socket under /tmp */
     socklen_t size = sizeof peer;

@@ -14,13 +14,16 @@ from fabric_core.errors import ProtocolError
 
 LENGTH: Final = struct.Struct("<I")
 SYSTEM_SOCKET: Final = "/run/fabricd/fabricd.sock"
+MAX_SOCKET_PATH: Final = 107  # bytes
 
 Body = dict[str, Any]
 
 
 def user_socket(environment: Mapping[str, str], uid: int) -> str:
     runtime = environment.get("XDG_RUNTIME_DIR")
-    return f"{runtime}/fabricd/fabricd.sock" if runtime else f"/tmp/fabricd-{uid}/fabricd.sock"
+    path = f"{runtime}/fabricd/fabricd.sock"
+    fits = len(path.encode(errors="surrogateescape")) <= MAX_SOCKET_PATH
+    return path if runtime and fits else f"/tmp/fabricd-{uid}/fabricd.sock"
 
 
 def pack(body: Body) -> bytes:

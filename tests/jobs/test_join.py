@@ -7,7 +7,8 @@ import pytest
 import nodefabric.sync
 from nodefabric import FabricError, PeerLost
 from nodefabric._control import request
-from nodefabric._job import Place, gather_addresses
+from nodefabric._job import gather_addresses
+from nodefabric._place import Place
 
 
 def gather(node, place, timeout=30):

@@ -8,6 +8,8 @@ import pytest
 
 from harness.ctl import ROOT, environment
 from harness.daemons import until
+from harness.mpi import Library
+from harness.tools import need
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
 
@@ -97,7 +99,7 @@ def test_mpirun_on_two_hosts(start, testbed, nodes, tmp_path):
     assert homes(start(1, *mpirun, "--host", "host1:1,host2:2", sys.executable, HELLO)) == "abb"
 
 
-def test_srun(start, nodes, tmp_path):
+def test_srun_and_hydra_inside_an_allocation(start, nodes, tmp_path):
     slurm = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(hostname="host1", folder=tmp_path))
     subprocess.run(["mungekey", "--keyfile", tmp_path / "munge.key"], check=True)
@@ -112,10 +114,14 @@ def test_srun(start, nodes, tmp_path):
     sockets = (
         f'[ "$SLURM_NODEID" = 0 ] && s={nodes[0].socket} || s={nodes[1].socket}; FABRIC_SOCKET=$s exec "$@"'
     )
-    assert (
-        homes(start(2, "srun", "-N2", "-n4", "sh", "-c", sockets, "-", sys.executable, HELLO, **slurm))
-        == "aabb"
-    )
+    rank = ("sh", "-c", sockets, "-", sys.executable, HELLO)
+    assert homes(start(2, "srun", "-N2", "-n4", *rank, **slurm)) == "aabb"
+    # Hydra starts a proxy on each host with srun, so Slurm counts two tasks.
+    need("micromamba")
+    mpiexec = Library("mpich").prefix / "bin/mpiexec"
+    for plugin in ("none", "pmi2"):
+        hydra = start(2, "salloc", "-N2", "-n4", mpiexec, "-n", 4, *rank, **slurm, SLURM_MPI_TYPE=plugin)
+        assert homes(hydra) == "aabb"
 
 
 def test_rank_0_that_is_not_where_the_others_will_look_says_so(start):

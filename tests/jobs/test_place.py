@@ -1,7 +1,7 @@
 import pytest
 
 from fabric_core.addresses import is_name
-from nodefabric._job import Place, find_place
+from nodefabric._place import Place, find_place, needs_other_nodes
 
 SRUN = {
     "SLURM_JOB_ID": "41",
@@ -18,6 +18,9 @@ MPIRUN = {
     "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
     "PMIX_NAMESPACE": "prterun-gpu-07-4242@1",
 }
+# Slurm's task is Hydra's proxy, whose PMI_JOBID the ranks inherit.
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2", "PMI_JOBID": "41.2"}
+TOLD = {"FABRIC_SIZE": "4", "FABRIC_JOB": "j", "FABRIC_ROOT": "a"}
 
 
 def test_a_lone_process_is_rank_0_of_a_job_of_its_own():
@@ -37,6 +40,12 @@ def test_our_variables_come_before_any_launchers():
         (SRUN, (5, 8, "rack1n07")),
         (SRUN | {"SLURM_NODEID": "0"}, (5, 8, "")),
         (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_JOBID": "41.2"}, (5, 8, "rack1n07")),
+        (SRUN | {"PMIX_RANK": "5", "PMIX_NAMESPACE": "slurm.pmix.41.2"}, (5, 8, "rack1n07")),
+        (SRUN | HYDRA, (3, 4, "rack1n07")),
+        (SRUN | HYDRA | {"MPI_LOCALNRANKS": "4"}, (3, 4, "")),
+        (SRUN | HYDRA | TOLD | {"PMI_ID": "1"}, (1, 4, "a")),
+        (TOLD | {"PMIX_RANK": "3"}, (3, 4, "a")),
+        (TOLD | {"PMI_ID": "2"}, (2, 4, "a")),
         (SRUN | TORCHRUN, (3, 4, "fd00::1")),
         (MPIRUN, (1, 2, "gpu-07")),
         (SRUN | MPIRUN | {"SLURM_JOB_NODELIST": "n[3-4]"}, (1, 2, "n3")),
@@ -71,8 +80,22 @@ def test_different_jobs_get_different_names():
         ({"FABRIC_RANK": "0", "FABRIC_SIZE": "2"}, "FABRIC_JOB"),
         (SRUN | {"FABRIC_ROOT": "a/b"}, "FABRIC_ROOT"),
         ({"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, "FABRIC_ROOT"),
+        ({"PMIX_RANK": "0", "PMIX_NAMESPACE": "job7"}, "PMIX_RANK='0', but does not say how many"),
+        ({"PMI_ID": "0", "PMI_PORT": "a:4000"}, "PMI_ID='0', but does not say how many"),
+        ({"PMI_ID": "1", "MPI_LOCALNRANKS": "2"}, "FABRIC_SIZE"),
+        (SRUN | {"PMIX_RANK": "5", "PMIX_NAMESPACE": "prterun-a-7@1"}, "FABRIC_SIZE"),
+        (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, "FABRIC_ROOT"),
+        ({"PALS_RANKID": "1"}, "PALS_RANKID"),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, "FABRIC_ROOT"),
     ],
 )
 def test_an_incomplete_place_is_refused_with_its_cause(env, cause):
     with pytest.raises(ValueError, match=cause):
         find_place(env)
+
+
+def test_only_a_job_that_spans_machines_needs_other_nodes():
+    assert all(map(needs_other_nodes, [SRUN, TORCHRUN, MPIRUN, SRUN | HYDRA, TOLD]))
+    one_machine = [TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}, MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}]
+    one_machine += [{}, SRUN | {"SLURM_NODEID": "0", "SLURM_STEP_NUM_NODES": "1"}]
+    assert not any(map(needs_other_nodes, one_machine))

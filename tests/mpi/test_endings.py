@@ -162,6 +162,32 @@ def test_under_python_m_mpi4py_a_failing_exit_ends_the_job(cluster, code, status
     assert words in ended[1].output
 
 
+@pytest.mark.parametrize(
+    ("nodes", "ending"),
+    [(1, "sys.exit(3)"), (2, "raise SystemExit(3)"), pytest.param(2, "exit(3)", marks=pytest.mark.long)],
+)
+def test_a_failing_exit_does_not_wait_for_a_send_that_nobody_receives(shared_nodes, nodes, ending):
+    program = f"from sys import exit; {PRELUDE}if comm.rank: {UNREAD}; {ending}\ncomm.recv(tag=1)"
+    ended = endings(shared_nodes[:nodes], 2, "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [1, 3]
+    assert "rank 1 exited with status 3" in ended[1].output
+
+
+def test_an_exit_that_was_caught_is_no_failure(shared_nodes):
+    program = f"""{PRELUDE}
+try:
+    sys.exit(3)
+except SystemExit as caught:
+    assert caught.code == 3
+if comm.rank:
+    {UNREAD}
+else:
+    time.sleep(1.5)  # longer than a failing rank would wait
+    print(len(comm.recv()))
+"""
+    assert succeed(shared_nodes, 2, "-c", program) == f"{1 << 20}\n"
+
+
 def test_an_uncaught_exception_ends_the_job_though_a_library_took_the_hook(cluster):
     program = f"""{PRELUDE}
 sys.excepthook = sys.__excepthook__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -33,7 +34,7 @@ _PREDEFINED_ATTRIBUTES: dict[int, Callable[[], int]] = {
     _constants.HOST: lambda: _constants.PROC_NULL,
     _constants.IO: lambda: _constants.ANY_SOURCE,
     _constants.WTIME_IS_GLOBAL: lambda: 0,
-    _constants.APPNUM: lambda: 0,
+    _constants.APPNUM: lambda: int(os.environ.get("FABRIC_APPNUM", 0)),
     _constants.LASTUSEDCODE: last_used_code,
     _constants.UNIVERSE_SIZE: lambda: len(session.contacts),
 }

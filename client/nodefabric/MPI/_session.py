@@ -12,9 +12,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
-from nodefabric._core import CUSTOM
+from nodefabric._core import CUSTOM, SEND, deadline_after
 from nodefabric._endpoint import core_of
 from nodefabric._errors import FabricError, PeerLost
+from nodefabric._launcher import tell_launcher
 from nodefabric.MPI._raw import Lifetime
 
 if TYPE_CHECKING:
@@ -70,13 +71,28 @@ class Session(Lifetime):
 
     def abort(self, status: int, reason: str) -> NoReturn:
         """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""
+        os._exit(self._announce_failure(status, reason))
+
+    def fail_if_stuck(self, status: int) -> None:
+        """The rank is exiting with a failure, so sends that nobody receives must not hold it up."""
+        deadline = deadline_after(GRACE)
+        sends = [request for request in self.core.pending() if request.kind == SEND]
+        if not all(self.core.wait_until(request, deadline) for request in sends):
+            self.finalized = self.left = True
+            self._announce_failure(status, f"rank {self.rank} exited with status {status}")
+            self.endpoint._close(True, GRACE)
+
+    def _announce_failure(self, status: int, reason: str) -> int:
+        status = status % 256 or 1
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         if reason:
             with contextlib.suppress(OSError):
                 os.write(2, f"nodefabric.MPI: {reason}; ending the job\n".encode(errors="replace"))
-        os._exit(status % 256 or 1)
+        if self.pid == os.getpid():  # a wrapper may hide the exit status from the launcher
+            tell_launcher(self.endpoint.address.partition("/")[2], "aborted", status)
+        return status
 
     def _watched(self) -> list[Contact]:
         return self.contacts[:1] if self.rank else self.contacts[1:]

@@ -17,6 +17,7 @@ from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE
 from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
 from nodefabric.MPI._error_classes import ERR_OTHER
 from nodefabric.MPI._errors import Error
+from nodefabric.MPI._exit_code import on_system_exit
 from nodefabric.MPI._info import INFO_ENV
 from nodefabric.MPI._session import GRACE, session
 from nodefabric.MPI._topology import Intracomm
@@ -25,6 +26,8 @@ WORLD_CONTEXT, SELF_CONTEXT = 8, 12
 
 COMM_WORLD = Intracomm._define("COMM_WORLD", Channel("MPI_COMM_WORLD"))
 COMM_SELF = Intracomm._define("COMM_SELF", Channel("MPI_COMM_SELF"))
+
+_exit_codes: list[object] = []  # of the `SystemExit` that is ending the program
 
 
 def Init() -> None:
@@ -46,6 +49,7 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
         for comm in (COMM_WORLD, COMM_SELF):
             comm.Set_errhandler(ERRORS_ARE_FATAL)
     _end_job_on_uncaught_exception()
+    on_system_exit(_exit_codes.append)
     return required
 
 
@@ -104,6 +108,8 @@ def _died_of_exception() -> bool:
 def _finalize_at_exit() -> None:
     if _failure_is_fatal() and _died_of_exception():  # a library has replaced our hook
         _abort_for(sys.last_type or BaseException)
+    if _is_running() and _exit_codes and (code := _exit_codes[-1]) not in (None, 0):
+        session.fail_if_stuck(code if isinstance(code, int) else 1)
     if _is_running() and not session.finalized:
         Finalize()
     if _is_running():
@@ -111,7 +117,7 @@ def _finalize_at_exit() -> None:
 
 
 def end_job_on_failing_exit(code: object) -> None:
-    """`code` is a `SystemExit`'s. No hook at exit is told it, so only what runs the program can call this."""
+    """As `python -m mpi4py` does. `code` is a `SystemExit`'s."""
     if code is None or code == 0 or not _is_running():
         return
     if not isinstance(code, int):

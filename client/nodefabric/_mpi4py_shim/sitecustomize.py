@@ -39,8 +39,8 @@ def _create_unless_mpi(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleTyp
 
 
 def _run_hidden_namesake() -> None:
-    here = os.path.dirname(__file__)
-    spec = PathFinder.find_spec(__name__, [entry for entry in sys.path if os.path.abspath(entry) != here])
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    spec = PathFinder.find_spec(__name__, later)
     if spec and spec.loader:
         from importlib.util import module_from_spec
 

@@ -17,6 +17,7 @@ from nodefabric._control import request
 from nodefabric._core import Contact, Core, Request
 from nodefabric._endpoint import core_of
 from nodefabric._loop import answer_bell
+from nodefabric._private import find_or_start_daemon
 from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
 
 # Contexts. A greeting's tag is the port, and every other tag is one direction of one comm.
@@ -57,10 +58,13 @@ class Station:
     """Every loop that has a comm listens to the endpoint's one bell, and whichever wakes first serves all."""
 
     def __init__(self) -> None:
+        socket = find_or_start_daemon()
         while True:
             self.port: int = _random.choice(STATIONS) * SLOTS
             with contextlib.suppress(NameInUse):
-                self._endpoint = sync.open(endpoint_name(self.port), connect_timeout=CONNECT_TIMEOUT)
+                self._endpoint = sync.open(
+                    endpoint_name(self.port), socket=socket, connect_timeout=CONNECT_TIMEOUT
+                )
                 break
         self.core: Core = core_of(self._endpoint)
         self.node = self._endpoint.address.partition("/")[0]

@@ -17,6 +17,7 @@ from fabric_core.native.memory import Memory, allocate, borrow
 from nodefabric import FabricError, sync
 from nodefabric._core import Core, Request
 from nodefabric._endpoint import core_of
+from nodefabric._private import find_or_start_daemon
 
 TICK: Final = 0.1  # seconds between looks for overdue work
 CLOSE_TIMEOUT: Final = 10.0
@@ -36,7 +37,7 @@ class Runtime:
     _current: ClassVar[Runtime | None] = None
 
     def __init__(self, rank: int) -> None:
-        self._endpoint = sync.open(f"torch-{rank}-{secrets.token_hex(4)}")
+        self._endpoint = sync.open(f"torch-{rank}-{secrets.token_hex(4)}", socket=find_or_start_daemon())
         self.address = self._endpoint.address
         self.core: Core = core_of(self._endpoint)
         self._groups = 0
