@@ -1,6 +1,10 @@
+import getpass
+import socket
+
 import pytest
 
 from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
+from fabricctl.launch.site import agent_command, is_here
 
 
 def test_hostfile_is_read_as_people_type_it():
@@ -10,7 +14,7 @@ def test_hostfile_is_read_as_people_type_it():
     )
     assert parse_hostfile(text) == [
         Host("a"),
-        Host("b", 2),
+        Host("B", 2),
         Host("c", 3),
         Host("me@d.example", 1),
         Host("fd00::2"),
@@ -19,7 +23,59 @@ def test_hostfile_is_read_as_people_type_it():
 
 
 @pytest.mark.parametrize(
-    "line", ["b slots=two", "b c", "b:-1", "-oProxyCommand=x", "b;true", "b slot=2", "b:"]
+    ("text", "expected"),
+    [
+        # Open MPI
+        ("a cpu=2\nb count=3\nc max-slots=4", [("a", 2), ("b", 3), ("c", 4)]),
+        ("a username=me slots=2 port=2222", [("me@a", 2, 2222)]),
+        ("a // one\n/* b\nc */ d slots=2", [("a",), ("d", 2)]),
+        # MPICH and Intel MPI
+        ("a:2 ifhn=198.18.0.1\nb user=me", [("a", 2), ("me@b",)]),
+        ("a:4 binding=user:0,1,2,3\nb:2 binding=map=0,3", [("a", 4), ("b", 2)]),
+        # Grid Engine
+        ("a 2 all.q@a UNDEFINED\nb.example 8 all.q@b.example <NULL>", [("a", 2), ("b.example", 8)]),
+        ("a 2 all.q@a 0,0:0,1\nb 1", [("a", 2), ("b", 1)]),
+        # Slurm
+        ("n[08-10]", [("n08",), ("n09",), ("n10",)]),
+        ("n[9-10,12]:2,login\nx*3", [("n9", 2), ("n10", 2), ("n12", 2), ("login",), ("x", 3)]),
+        ("r[1-2]n[1,3]-ib", [("r1n1-ib",), ("r1n3-ib",), ("r2n1-ib",), ("r2n3-ib",)]),
+        # An ssh alias keeps its case, yet two spellings are one host.
+        ("GPU-Box\ngpu-box", [("GPU-Box",), ("GPU-Box",)]),
+    ],
+)
+def test_hostfiles_of_other_launchers_mean_what_they_mean_there(text, expected):
+    assert parse_hostfile(text) == [Host(*host) for host in expected]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("n[4-1]", "runs backwards"),
+        ("n[1-999999999]", "over the limit"),
+        ("r[1-999]n[1-999]", "over the limit"),
+        ("a:2 slots=3", "gives its slots twice"),
+        ("me@a username=you", "gives its user twice"),
+    ],
+)
+def test_a_list_that_makes_no_sense_is_refused(line, cause):
+    with pytest.raises(ValueError, match=f"line 1: .*{cause}"):
+        parse_hostfile(line)
+
+
+def test_this_machine_is_known_by_its_names_and_addresses():
+    here = ["LocalHost", socket.gethostname(), "127.0.0.2", "::1", f"{getpass.getuser()}@localhost"]
+    assert all(map(is_here, parse_hosts(",".join(here))))
+    assert not any(map(is_here, parse_hosts("far,198.18.9.9,someone@localhost,localhost port=2222")))
+
+
+def test_ssh_gets_the_user_the_port_and_the_alias_as_typed():
+    command = agent_command(*parse_hosts("GPU-Box username=Me port=2222"), ["ssh"], "python")
+    assert command[-5:-1] == ["-p", "2222", "--", "Me@GPU-Box"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["b slots=two", "b c", "b:-1", "-oProxyCommand=x", "b;true", "b slot=2", "b:", "b[1-", "b user=-x", "^b"],
 )
 def test_bad_line_is_named(line):
     with pytest.raises(ValueError, match="line 2: expected") as error:

@@ -126,6 +126,14 @@ def test_variables_and_the_shim_reach_the_ranks(run):
     assert done.stdout == "1=$x two 2\n" * 2
 
 
+def test_ranks_get_the_variables_that_torch_reads():
+    script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR $MASTER_PORT"
+    done = fabricctl("run", "-n", 3, "--nodes", 2, "sh", "-c", script, env={"MASTER_PORT": "outer"})
+    places, ports = zip(*(line.rsplit(" ", 1) for line in sorted(done.stdout.splitlines())), strict=True)
+    assert places == ("0 3 0 2 0 127.0.0.1", "1 3 1 2 0 127.0.0.1", "2 3 0 1 1 127.0.0.1")
+    assert len(set(ports)) == 1 and int(ports[0]) > 1023
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "words"),
     [("exit 7", 7, "exited with status 7"), ("kill -SEGV $$", 139, "was killed by SIGSEGV")],

@@ -25,7 +25,8 @@ class Login:
         key = folder / "id"
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         (folder / "known").write_text("* " + key.with_suffix(".pub").read_text())
-        aliases = f"Host alpha\nHostName {rail.addresses['a']}\nHost beta\nHostName {rail.addresses['b']}\n"
+        aliases = f"Host alpha\nHostName {rail.addresses['a']}\n"
+        aliases += f"Host beta Beta-Box\nHostName {rail.addresses['b']}\n"
         aliases += f"Host closed\nHostName {rail.addresses['login']}\n"
         (folder / "ssh").write_text(f"IdentityFile {key}\nUserKnownHostsFile {folder}/known\n{aliases}")
         self.options = ("run", "--ssh", f"ssh -F {folder}/ssh")
@@ -69,6 +70,18 @@ def test_hostfile_places_ranks_that_then_find_each_other(login, tmp_path):
         "rank 1 heard rank 0 say: hello from b",
         "rank 2 heard rank 1 say: hello from b",
     ]
+
+
+def test_an_alias_keeps_its_case_and_this_machines_address_needs_no_ssh(login, testbed):
+    a, _ = login.daemons
+    hosts = f"{testbed.rails[0].addresses['a']},Beta-Box"
+    script = "echo $RANK $MASTER_ADDR ${SSH_CONNECTION:+ssh} $FABRIC_APPNUM"
+    command = ("-H", hosts, "-n", 1, "sh", "-c", script, ":", "-n", 1, "sh", "-c", script)
+    done = fabricctl(
+        *login.options, *command, prefix=a.prefix, env={"FABRIC_SOCKET": a.socket, "SSH_CONNECTION": ""}
+    )
+    master = a.status()["rails"][0]["address"].partition(":")[0]
+    assert sorted(done.stdout.splitlines()) == [f"0 {master} 0", f"1 {master} ssh 1"], done.stderr
 
 
 def test_words_variables_folder_and_input_arrive_as_typed(login, tmp_path):

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from harness.mpi import PROGRAMS, carried
+from harness.ctl import fabricctl
+from harness.mpi import MODEST, PROGRAMS, carried
 from harness.mpi4py_suite import fetch_suite
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
@@ -21,6 +22,13 @@ REVOKING = {f"test_ulfm.TestULFM{kind}.testRevoke" for kind in ("Self", "World",
 @pytest.fixture(scope="module", params=["mpich", "openmpi"])
 def mpi(install, request):
     return install(request.param, python=True)
+
+
+def test_a_job_that_lacks_the_mpi4py_option_works_or_names_it(mpi):
+    source = "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"
+    done = fabricctl("run", "-n", 2, "--nodes", 1, mpi.python, "-c", source, env=MODEST)
+    assert (done.returncode, done.stdout) == ((0, "2\n2\n") if mpi.name == "mpich" else (1, ""))
+    assert ("Add --mpi4py" in done.stderr) == (mpi.name == "openmpi")
 
 
 def test_parallel_h5py_writes_and_reads_one_file(mpi, two_nodes, tmp_path):

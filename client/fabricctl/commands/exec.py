@@ -15,6 +15,7 @@ from fabricctl.launch.children import Children, start_failure
 from fabricctl.launch.choice import daemon_answers, plan_private
 from fabricctl.launch.launcher import ENDING_SIGNALS
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
+from fabricctl.launch.terminal import open_closed_streams
 
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
@@ -27,6 +28,7 @@ def command(socket: str | None, program: tuple[str, ...]) -> None:
 
     If no daemon answers, it gets a private one. The exit status is the command's.
     """
+    open_closed_streams()
     if trouble := provider.trouble_with_command(program):
         raise Failure(trouble)
     if trouble := provider.trouble():  # the command may have no use for it

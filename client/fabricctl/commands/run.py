@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import os
 import shlex
 import shutil
@@ -13,9 +14,11 @@ from fabric_core.limits import MIB
 from fabricctl.common import console, plain, read_text, socket_option
 from fabricctl.launch.choice import daemon_answers, plan_private
 from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
-from fabricctl.launch.launcher import Launcher
+from fabricctl.launch.launcher import Job, Launcher
 from fabricctl.launch.messages import Prepare
-from fabricctl.launch.site import Site, agent_command, is_here
+from fabricctl.launch.programs import split_programs
+from fabricctl.launch.site import HERE, Site, agent_command, is_here
+from fabricctl.launch.terminal import open_closed_streams
 
 MAX_PRIVATE_NODES = 64
 MAX_HOSTFILE = 4 * MIB
@@ -34,9 +37,7 @@ Count = click.IntRange(min=1)
     help="Use K private daemons on this machine.",
 )
 @click.option("--hosts", "-H", metavar="A,B:N", help="Start the ranks on these hosts, through ssh.")
-@click.option(
-    "--hostfile", type=click.Path(readable=False), help="A file of `host`, `host:N` or `host slots=N`."
-)
+@click.option("--hostfile", type=click.Path(readable=False), help="A host file of MPI or of a batch system.")
 @click.option("--ppn", type=Count, metavar="N", help="Ranks on each host or node.")
 @click.option("-x", "exports", multiple=True, metavar="NAME[=VALUE]", help="Give the ranks this variable.")
 @click.option("--mpi4py", is_flag=True, help="Make `import mpi4py` resolve to nodefabric's MPI.")
@@ -50,6 +51,18 @@ Count = click.IntRange(min=1)
     metavar="SECONDS",
     help="How long ranks have between a signal and SIGKILL. Default: 3.",
 )
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Then show what the job waits for, end it, and exit with 124.",
+)
+@click.option(
+    "--bind-to",
+    type=click.Choice(["core", "none"], case_sensitive=False),
+    default="none",
+    help="Give each rank a core of its own. Default: none.",
+)
 @click.option("--ssh", default="ssh", envvar="FABRIC_SSH", metavar="COMMAND", help="ssh, with any options.")
 @click.option(
     "--remote-python",
@@ -58,7 +71,9 @@ Count = click.IntRange(min=1)
     help="On other hosts, the Python that has nodefabric.",
 )
 @socket_option
-@click.argument("program", nargs=-1, required=True, metavar="COMMAND [ARGUMENT]...")
+@click.argument(
+    "program", nargs=-1, required=True, metavar="COMMAND [ARGUMENT]... [: -n M COMMAND [ARGUMENT]...]..."
+)
 def command(
     size: int | None,
     nodes: int | None,
@@ -71,6 +86,8 @@ def command(
     config: str | None,
     inspect: bool,
     grace: float,
+    timeout: float | None,
+    bind_to: str,
     ssh: str,
     remote_python: str,
     socket: str | None,
@@ -80,6 +97,9 @@ def command(
 
     They use the running daemon, or else a private one. A rank that fails ends the job, with its status.
     """
+    open_closed_streams()
+    if math.isnan(grace + (timeout or 0)):
+        raise click.UsageError("--grace and --timeout take a number of seconds.")
     _exclude({"--hosts": hosts}, {"--hostfile": hostfile})
     _exclude(
         {"--nodes": nodes, "--config": config}, {"--hosts": hosts, "--hostfile": hostfile, "--socket": socket}
@@ -88,30 +108,32 @@ def command(
     if size is None and ppn is None and not (listed or nodes):
         raise click.UsageError("Say how many ranks to start, with -n.")
     try:
+        programs = split_programs(size, program)
+        size = size and sum(each.size or 0 for each in programs)
         placed = place_ranks(listed or [Host(f"node{n}") for n in range(nodes or 1)], size, ppn)
         ssh_command = shlex.split(ssh)
     except ValueError as error:
         raise click.UsageError(plain(error)) from None
-    ranks = {host: [own] for host, own in placed.items()} if listed else {"localhost": list(placed.values())}
-    only_here = len(ranks) == 1 and is_here(next(iter(ranks)))
+    ranks = _by_site(listed, placed) if listed else {HERE: list(placed.values())}
     private = None
-    if nodes or config or (only_here and not daemon_answers(socket)):
+    if nodes or config or (list(ranks) == [HERE] and not daemon_answers(socket)):
         private = plan_private(nodes or 1, config)
     variables = _variables(exports) | (
         {b"FABRIC_SOCKET": os.fsencode(os.path.abspath(socket))} if socket else {}
     )
     sites = [
         Site(
-            host,
+            host.name,
             agent_command(host, ssh_command, remote_python),
-            Prepare(variables, os.getcwdb(), private, not is_here(host), mpi4py),
+            Prepare(variables, os.getcwdb(), private, host != HERE, mpi4py),
             own,
         )
         for host, own in ranks.items()
     ]
-    launcher = Launcher(sites, list(program), tagged=tag_output, grace=grace, inspect=inspect)
+    bind = bind_to == "core"
+    job = Job(programs=programs, tagged=tag_output, grace=grace, inspect=inspect, timeout=timeout, bind=bind)
     try:
-        outcome = asyncio.run(launcher.run())
+        outcome = asyncio.run(Launcher(sites, job).run())
     finally:
         if private is not None:
             shutil.rmtree(private.folder, ignore_errors=True)  # in case the agent was killed
@@ -137,6 +159,16 @@ def _listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
         return [] if hosts is None else parse_hosts(hosts)
     except ValueError as error:
         raise click.UsageError(plain(f"{hostfile or '--hosts'}: {error}")) from None
+
+
+def _by_site(listed: list[Host], placed: dict[str, list[int]]) -> dict[Host, list[list[int]]]:
+    """This machine is one site, under however many names. Rank 0's comes first."""
+    ports = {host.name: host.port for host in listed if host.port}
+    sites: dict[Host, list[int]] = {}
+    for name, ranks in placed.items():
+        host = Host(name, port=ports.get(name))
+        sites.setdefault(HERE if is_here(host) else host, []).extend(ranks)
+    return {host: [sorted(ranks)] for host, ranks in sites.items()}
 
 
 def _variables(exports: tuple[str, ...]) -> dict[bytes, bytes]:

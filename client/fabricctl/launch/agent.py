@@ -10,21 +10,23 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Coroutine
-from pathlib import Path
 from typing import IO, Any
 
 import nodefabric
 from fabricctl import provider
-from fabricctl.common import NO_DAEMON, PROBLEM
-from fabricctl.launch import messages
-from fabricctl.launch.children import Child, Children, allow_many_files, start_failure
+from fabricctl.common import NO_DAEMON, PROBLEM, plain
+from fabricctl.launch import environment, messages
+from fabricctl.launch.children import Child, Children, allow_many_files, list_cores, start_failure
+from fabricctl.launch.joins import RankSocket
 from fabricctl.launch.pmi import State
 from fabricctl.launch.pmi_sockets import PmiSockets
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
+from nodefabric import _launcher
 from nodefabric._control import find_socket, request
 
-OUTER_LAUNCHERS = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_", "MPI_LOCAL")
+ABORT_TIME = 0.5  # for a rank that aborts to exit with its code, unless a wrapper hides that
 
 
 class Agent:
@@ -33,6 +35,8 @@ class Agent:
         self._children = Children()
         self._private: PrivateDaemons | None = None
         self._pmi: PmiSockets | None = None
+        self._job = ""
+        self._aborts: dict[int, int] = {}
         self._sockets: list[str] = []
         self._ranks: list[Child] = []
         self._input: asyncio.Queue[bytes] = asyncio.Queue()
@@ -49,6 +53,8 @@ class Agent:
                     self._pmi.server.release(values)
                 case messages.Inspect():
                     self._spawn(self._inspect())
+                case messages.Explain():
+                    self._spawn(self._explain())
                 case messages.Input(data):
                     self._input.put_nowait(data)
                 case messages.Signal(number):
@@ -75,29 +81,30 @@ class Agent:
             absent = isinstance(error, nodefabric.DaemonUnavailable)
             expected = isinstance(error, OSError | DaemonFailed | nodefabric.FabricError)
             text = str(error) if expected else repr(error)
-            self._tell(messages.Failed(text, NO_DAEMON if absent else PROBLEM))
+            self._tell(messages.Failed(plain(text), NO_DAEMON if absent else PROBLEM))
 
     def _tell(self, event: messages.Event) -> None:
         if not self._events.is_closing():
             self._events.write(messages.pack(event))
 
     async def _prepare(self, order: messages.Prepare) -> None:
-        _set_environment(order)
+        environment.set_for_host(order)
         try:
             os.chdir(order.folder)
         except OSError as error:
             text = f"{error.strerror}: {os.fsdecode(order.folder)}; starting in {os.getcwd()}"
-            self._tell(messages.Notice(text))
+            self._tell(messages.Notice(plain(text)))
         if order.private is None:
             self._sockets = [os.path.abspath(find_socket())]
-            nodes = [request("status", socket=self._sockets[0])["node"]]
         else:
             self._private = PrivateDaemons(order.private, self._children)
             await self._private.start()
-            nodes, self._sockets = list(self._private.sockets), list(self._private.sockets.values())
-            for node in nodes:
+            self._sockets = list(self._private.sockets.values())
+            for node in self._private.sockets:
                 self._spawn(self._watch_daemon(self._private, node))
-        self._tell(messages.Ready(nodes))
+        statuses = [request("status", socket=socket) for socket in self._sockets]
+        master = environment.offer_master(statuses[0])
+        self._tell(messages.Ready([status["node"] for status in statuses], master))
 
     async def _watch_daemon(self, daemons: PrivateDaemons, node: str) -> None:
         status = await asyncio.shield(daemons.processes[node].exited)
@@ -108,34 +115,67 @@ class Agent:
     async def _inspect(self) -> None:
         self._tell(messages.Inspected([request("status", socket=socket) for socket in self._sockets]))
 
+    async def _explain(self) -> None:
+        why = [
+            sys.executable,
+            "-P",
+            "-m",
+            "fabricctl",
+            "why",
+            "--socket",
+            self._sockets[0],
+            "--job",
+            self._job,
+        ]
+        with tempfile.TemporaryFile() as said:
+            asking = self._children.start(why, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
+            await asyncio.shield(asking.exited)
+            said.seek(0)
+            self._tell(messages.Explained(said.read()))
+
     async def _start(self, order: messages.Start) -> None:
-        if trouble := provider.trouble_with_command([os.fsdecode(order.command[0])]):
-            self._tell(messages.Failed(trouble, PROBLEM))
-            return
+        for command in order.commands:
+            if trouble := provider.trouble_with_command([os.fsdecode(command[0])]):
+                self._tell(messages.Failed(plain(trouble), PROBLEM))
+                return
+        self._job = order.job
         pmi = self._pmi = PmiSockets(order, self._tell)
-        job = {"FABRIC_JOB": order.job, "FABRIC_ROOT": order.root}
-        job |= dict.fromkeys(("FABRIC_SIZE", "PMI_SIZE"), str(order.size))
-        for socket, ranks in zip(self._sockets, order.ranks, strict=False):
+        words = RankSocket(order.job, self._hear_rank)
+        cores = list_cores() if order.bind else []
+        if 0 < len(cores) < (count := sum(map(len, order.ranks))):
+            self._tell(messages.Notice(f"{count} ranks are bound to {len(cores)} cores, so some share one"))
+        for node, ranks in enumerate(order.ranks):
             for local_rank, rank in enumerate(ranks):
-                own = {"FABRIC_SOCKET": socket, "FABRIC_LOCAL_RANK": str(local_rank)}
-                own |= dict.fromkeys(("FABRIC_RANK", "PMI_RANK"), str(rank))
+                command = order.commands[order.program_of(rank)]
+                env = environment.for_rank(order, node, local_rank) | {"FABRIC_SOCKET": self._sockets[node]}
+                # A launcher of release 1 gives no master, and does not follow joins.
+                env[_launcher.VARIABLE] = words.name if order.master else ""
                 try:
                     with pmi.open(rank) as its_end:
                         child = self._children.start(
-                            order.command,
-                            env=os.environ | job | own | {"PMI_FD": str(its_end.fileno())},
+                            command,
+                            cores[len(self._ranks) % len(cores)] if cores else None,
+                            env=env | {"PMI_FD": str(its_end.fileno())},
                             pass_fds=[its_end.fileno()],
                             stdin=subprocess.DEVNULL if rank else subprocess.PIPE,
                             stdout=subprocess.PIPE,
                             stderr=subprocess.PIPE,
                         )
                 except OSError as error:
-                    self._tell(messages.Failed(*start_failure(order.command[0], error)))
+                    text, status = start_failure(command[0], error)
+                    self._tell(messages.Failed(plain(text), status))
                     return
                 self._ranks.append(child)
-                self._spawn(self._attend(rank, child, pmi))
+                self._spawn(self._attend(rank, child, pmi, words))
 
-    async def _attend(self, rank: int, child: Child, pmi: PmiSockets) -> None:
+    def _hear_rank(self, rank: int, word: str, number: int) -> None:
+        if word == "aborted":
+            self._aborts[rank] = number
+            asyncio.get_running_loop().call_later(ABORT_TIME, self._tell, messages.Aborted(rank, number))
+        else:
+            self._tell(messages.Joining(rank, word))
+
+    async def _attend(self, rank: int, child: Child, pmi: PmiSockets, words: RankSocket) -> None:
         """Relay a rank's output, and after all of it, its exit."""
         process = child.process
         assert process.stdout and process.stderr
@@ -148,6 +188,9 @@ class Agent:
         for event in caught_up:
             await event.wait()
         pmi.read(rank)  # its last words may be an abort
+        words.read()
+        if self._aborts.get(rank, status) != status:
+            self._tell(messages.Aborted(rank, self._aborts[rank]))
         state = pmi.server.states[rank]
         self._tell(
             messages.Exited(rank, status, state in (State.RUNNING, State.IN_BARRIER), state is State.UNUSED)
@@ -189,21 +232,6 @@ class Agent:
                     break
                 writer.write(data)
                 await writer.drain()
-
-
-def _set_environment(order: messages.Prepare) -> None:
-    # `python` should be the one that has nodefabric, though ssh activates no virtual environment.
-    paths = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
-    os.environ["PATH"] = os.pathsep.join(paths if order.remote else paths[::-1])
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")
-    os.environ.update(provider.VARIABLES)
-    # An outer launcher's would lead an MPI library away from our PMI server.
-    for name in [name for name in os.environ if name.startswith(OUTER_LAUNCHERS)]:
-        del os.environ[name]
-    os.environb.update(order.exports)
-    if order.mpi4py:
-        shim = str(Path(nodefabric.__file__).with_name("_mpi4py_shim"))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shim, os.environ.get("PYTHONPATH")]))
 
 
 async def _writer(pipe: IO[bytes]) -> asyncio.StreamWriter:

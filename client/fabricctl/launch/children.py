@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
@@ -36,9 +37,11 @@ class Children:
         self._running: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
-    def start(self, command: Sequence[str | bytes], **options: Any) -> Child:
+    def start(
+        self, command: Sequence[str | bytes], cpus: frozenset[int] | None = None, **options: Any
+    ) -> Child:
         options.setdefault("process_group", 0)
-        process = subprocess.Popen(command, preexec_fn=_die_with_parent, **options)
+        process = subprocess.Popen(command, preexec_fn=lambda: _prepare_child(cpus), **options)
         child = self._running[process.pid] = Child(process, asyncio.get_running_loop().create_future())
         return child
 
@@ -74,7 +77,18 @@ def allow_many_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _die_with_parent() -> None:
+def list_cores() -> list[frozenset[int]]:
+    """The CPUs that this process may use, with the threads of each core together."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
+    return [frozenset(cpus) for cpus in cores.values()]
+
+
+def _prepare_child(cpus: frozenset[int] | None) -> None:
+    if cpus:
+        os.sched_setaffinity(0, cpus)
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 

@@ -3,16 +3,14 @@
 import itertools
 import os
 import secrets
-import tempfile
 
 import click
 
 from fabric_core.config import parse_config
 from fabric_core.limits import MAX_CONFIG
 from fabricctl.common import NoDaemon, ask, plain, read_text
+from fabricctl.daemons import job_folder_prefix
 from fabricctl.launch.messages import Private
-
-_MAX_FOLDER = 60  # a socket's path has 107 bytes
 
 
 def daemon_answers(socket: str | None) -> bool:
@@ -30,8 +28,7 @@ def daemon_answers(socket: str | None) -> bool:
 
 
 def plan_private(count: int, config: str | None) -> Private:
-    parent = tempfile.gettempdir()
-    folder = os.path.join(parent if len(parent) <= _MAX_FOLDER else "/tmp", f"fabric-{secrets.token_hex(6)}")
+    folder = job_folder_prefix() + secrets.token_hex(6)
     if config is None:
         return Private(folder, count, "")
     from fabricctl.launch.private import configs

@@ -1,6 +1,7 @@
 """Leads a job from start to end: who has failed first, when to end the others, and what to return."""
 
 import asyncio
+import itertools
 import os
 import re
 import secrets
@@ -8,10 +9,14 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from fabricctl.common import PROBLEM
 from fabricctl.launch import messages
 from fabricctl.launch.children import allow_many_files
+from fabricctl.launch.joins import Joins
 from fabricctl.launch.pmi import process_mapping
+from fabricctl.launch.programs import Program
 from fabricctl.launch.site import Site
 from fabricctl.launch.terminal import Terminal
 
@@ -20,7 +25,23 @@ PASSING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
 CAUSE_TIME = 2.0  # for the rank that was lost to exit, after one that died of losing it
 OUTPUT_TIME = 2.0  # for the last output of killed ranks
 CLEAN_UP_TIME = 15.0
+EXPLAIN_TIME = 20.0
+START_TIME = 10.0  # for the hosts to get ready, however short the time limit
+TIMED_OUT = 124  # as timeout(1) reports it
 LOST_A_PEER = re.compile(rb'PeerLost|nodefabric: \S+: lost "')  # as the SDK says it, and the provider
+LACKS_MPI = re.compile(
+    rb"No module named 'mpi4py'|mpi4py.*(cannot load MPI library|cannot open shared)", re.S
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    programs: list[Program]
+    tagged: bool
+    grace: float
+    inspect: bool
+    timeout: float | None
+    bind: bool
 
 
 @dataclass
@@ -31,19 +52,17 @@ class Outcome:
 
 
 class Launcher:
-    def __init__(
-        self, sites: list[Site], command: list[str], *, tagged: bool, grace: float, inspect: bool
-    ) -> None:
+    def __init__(self, sites: list[Site], job: Job) -> None:
         self._sites = sites
-        self._command = command
-        self._grace = grace
-        self._inspect = inspect
+        self._job = job
         self._size = sum(len(ranks) for site in sites for ranks in site.ranks)
-        self._terminal = Terminal(tagged, alone=self._size == 1)
-        self._nodes: dict[Site, list[str]] = {}
+        self._terminal = Terminal(job.tagged, alone=self._size == 1)
+        self._ready: dict[Site, messages.Ready] = {}
         self._running: dict[int, tuple[Site, str]] = {}
         self._last_errors: dict[int, bytes] = {}
         self._barrier: dict[Site, messages.InBarrier] = {}
+        self._joins = Joins()
+        self._deadline: asyncio.TimerHandle | None = None
         self._in_mpi = False
         self._first_to_leave = ""
         self._first_without_mpi = ""
@@ -58,6 +77,7 @@ class Launcher:
     async def run(self) -> Outcome:
         allow_many_files()
         self._catch_signals()
+        self._set_deadline(START_TIME)
         self._tasks += [asyncio.create_task(self._follow(site)) for site in self._sites]
         await self._over.wait()
         for task in self._tasks:
@@ -72,7 +92,7 @@ class Launcher:
         try:
             async for event in site.events():
                 await self._handle(site, event)
-            stage = "lost contact with" if site in self._nodes else "cannot start ranks on"
+            stage = "lost contact with" if site in self._ready else "cannot start ranks on"
             self._fail(PROBLEM, f"{stage} {site.host}")
         except BrokenPipeError:
             self._fail(128 + signal.SIGPIPE, "")
@@ -84,9 +104,9 @@ class Launcher:
     async def _handle(self, site: Site, event: messages.Event) -> None:
         where = f"{site.host}: " if site.prepare.remote else ""
         match event:
-            case messages.Ready(nodes):
-                self._nodes[site] = nodes
-                if len(self._nodes) == len(self._sites) and not self._ending:
+            case messages.Ready():
+                self._ready[site] = event
+                if len(self._ready) == len(self._sites) and not self._ending:
                     self._start()
             case messages.Output(rank, stream, data):
                 if stream == 2:
@@ -101,6 +121,12 @@ class Launcher:
             case messages.InBarrier():
                 self._barrier[site] = event
                 self._check_barrier()
+            case messages.Joining(rank, word):
+                self._joins.note(rank, word)
+                self._check_joins()
+            case messages.Explained(text):
+                await self._terminal.show(text)
+                self._end(signal.SIGTERM)
             case messages.Aborted(rank, status) if rank in self._running:
                 self._blame(rank, status or PROBLEM, f"{self._name(rank)} aborted the job with code {status}")
             case messages.Refused(rank, text) if rank in self._running:
@@ -118,13 +144,30 @@ class Launcher:
                 self._forget(site)
 
     def _start(self) -> None:
-        job, root = f"job-{secrets.token_hex(4)}", self._nodes[self._sites[0]][0]
-        command = [os.fsencode(word) for word in self._command]
+        job, first = f"job-{secrets.token_hex(4)}", self._ready[self._sites[0]]
+        master = ("127.0.0.1", first.master[1]) if first.master and len(self._sites) == 1 else first.master
+        commands = [list(map(os.fsencode, program.command)) for program in self._job.programs]
+        firsts = itertools.accumulate(program.size or 0 for program in self._job.programs[:-1])
+        others = list(zip(firsts, commands[1:], strict=True))
+        if (others or self._job.bind) and (
+            old := [site.host for site in self._sites if not self._is_new(site)]
+        ):
+            self._fail(PROBLEM, f"nodefabric on {old[0]} is too old for several programs or --bind-to")
+            self._over.set()
+            return
         mapping = process_mapping([ranks for site in self._sites for ranks in site.ranks])
-        for site in self._sites:
-            site.tell(messages.Start(command, job, self._size, root, site.ranks, mapping))
-            for node, ranks in zip(self._nodes[site], site.ranks, strict=False):
+        start = messages.Start(
+            commands[0], job, self._size, first.nodes[0], [], mapping, master, 0, others, self._job.bind
+        )
+        for number, site in enumerate(self._sites):  # only a lone site has several nodes
+            site.tell(replace(start, ranks=site.ranks, first_node=number))
+            for node, ranks in zip(self._ready[site].nodes, site.ranks, strict=False):
                 self._running |= dict.fromkeys(ranks, (site, node))
+        self._set_deadline()
+
+    def _is_new(self, site: Site) -> bool:
+        """Whether its agent is later than release 1."""
+        return self._ready[site].master is not None
 
     async def _feed(self, site: Site) -> None:
         site.tell(messages.Input(await self._terminal.read()))
@@ -140,6 +183,10 @@ class Launcher:
             }
             self._barrier.clear()
             self._tell_all(messages.Release(values))
+
+    def _check_joins(self) -> None:
+        if not self._ending and (missing := self._joins.missing()):
+            self._fail(PROBLEM, f"{missing} has exited, and other ranks wait for it to join the job")
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._running[rank][1]}"
@@ -158,7 +205,9 @@ class Launcher:
         name = self._name(rank)
         del self._running[rank]
         if status > 0:
-            self._blame(rank, status, f"{name} exited with status {status}")
+            lacks_mpi = LACKS_MPI.search(self._last_errors.get(rank, b""))
+            fix = ". To run an mpi4py program with no MPI installed, add --mpi4py" if lacks_mpi else ""
+            self._blame(rank, status, f"{name} exited with status {status}{fix}")
         elif status < 0:
             self._blame(rank, 128 - status, f"{name} was killed by {_signal_name(-status)}")
         elif unfinalized and self._running and not self._ending:
@@ -168,7 +217,9 @@ class Launcher:
             if uninitialized:
                 self._first_without_mpi = self._first_without_mpi or name
             self._check_barrier()
-        if not self._running and self._inspect and not self._ending:
+            self._joins.exited(rank, name)
+            self._check_joins()
+        if not self._running and self._job.inspect and not self._ending:
             self._tell_all(messages.Inspect())
         self._check_over()
 
@@ -179,23 +230,52 @@ class Launcher:
         self._check_over()
 
     def _check_over(self) -> None:
-        if not self._running and (self._ending or not (self._inspect and self._unreported)):
+        if not self._running and (self._ending or not (self._job.inspect and self._unreported)):
             self._over.set()
 
     # Ending.
+
+    def _set_deadline(self, least: float = 0.0) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        if self._job.timeout is not None:
+            self._deadline = asyncio.get_running_loop().call_later(
+                max(self._job.timeout, least), self._time_out
+            )
+
+    def _time_out(self) -> None:
+        """The ranks run on while an agent asks what they wait for."""
+        if (
+            self._ending
+            or self._outcome.status
+            or (len(self._ready) == len(self._sites) and not self._running)
+        ):
+            return
+        self._blamed = True
+        self._outcome = Outcome(TIMED_OUT, f"the job was ended at its time limit of {self._job.timeout:g} s")
+        if not self._running:
+            late = next(site.host for site in self._sites if site not in self._ready)
+            self._outcome.reason += f", before {late} was ready"
+            self._ending = True
+            self._over.set()
+        elif able := next((site for site, _ in self._running.values() if self._is_new(site)), None):
+            able.tell(messages.Explain())
+            asyncio.get_running_loop().call_later(EXPLAIN_TIME, self._end, signal.SIGTERM)
+        else:
+            self._end(signal.SIGTERM)
 
     def _fail(self, status: int, reason: str) -> None:
         if not self._blamed and not self._over.is_set():
             self._blamed = True
             self._outcome = Outcome(status, reason)
-            self._end(signal.SIGTERM)
+        self._end(signal.SIGTERM)
 
     def _end(self, number: int) -> None:
         if not self._ending:
             self._ending = True
             self._tell_all(messages.Signal(number))
             self._tell_all(messages.Signal(signal.SIGCONT))
-            asyncio.get_running_loop().call_later(self._grace, self._kill)
+            asyncio.get_running_loop().call_later(self._job.grace, self._kill)
 
     def _kill(self) -> None:
         self._tell_all(messages.Signal(signal.SIGKILL))

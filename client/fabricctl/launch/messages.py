@@ -40,6 +40,17 @@ class Start(Message):
     root: str
     ranks: list[list[int]]  # for each of the agent's nodes
     mapping: str = ""  # PMI's, of the whole job's ranks to its nodes
+    master: tuple[str, int] | None = None  # where torch's rank 0 is to listen
+    first_node: int = 0  # how many of the job's nodes come before this agent's
+    others: list[tuple[int, list[bytes]]] = []  # each further program's first rank, and its command
+    bind: bool = False
+
+    def program_of(self, rank: int) -> int:
+        return sum(first <= rank for first, _ in self.others)
+
+    @property
+    def commands(self) -> list[list[bytes]]:
+        return [self.command, *(command for _, command in self.others)]
 
 
 class Release(Message):
@@ -62,8 +73,13 @@ class Inspect(Message):
     pass
 
 
+class Explain(Message):
+    """Ask `fabricctl why` about the job."""
+
+
 class Ready(Message):
     nodes: list[str]
+    master: tuple[str, int] | None = None  # an address of this host, and a free port; release 1 gives none
 
 
 class WantInput(Message, tag="Hungry"):
@@ -94,6 +110,17 @@ class InBarrier(Message):
     everyone: bool
 
 
+class Joining(Message):
+    """A rank has come to a point in the SDK's `join()`."""
+
+    rank: int
+    word: str
+
+
+class Explained(Message):
+    text: bytes
+
+
 class Aborted(Message):
     rank: int
     status: int
@@ -119,10 +146,9 @@ class Failed(Message):
     status: int
 
 
-Order = Prepare | Start | Release | Input | Signal | Inspect
-Event = (
-    Ready | WantInput | Output | Exited | InMpi | InBarrier | Aborted | Refused | Inspected | Notice | Failed
-)
+Order = Prepare | Start | Release | Input | Signal | Inspect | Explain
+_OfRanks = WantInput | Output | Exited | InMpi | InBarrier | Joining | Aborted | Refused
+Event = Ready | _OfRanks | Inspected | Explained | Notice | Failed
 
 
 def pack(message: Message) -> bytes:

@@ -43,7 +43,7 @@ class PmiServer:
         self, order: messages.Start, reply: Callable[[int, str], None], tell: Callable[[messages.Event], None]
     ) -> None:
         self.states = {rank: State.UNUSED for ranks in order.ranks for rank in ranks}
-        self._job, self._size = order.job, order.size
+        self._job, self._size, self._program_of = order.job, order.size, order.program_of
         self._reply = reply
         self._tell = tell
         self._values = {"PMI_process_mapping": order.mapping} if order.mapping else {}
@@ -64,7 +64,7 @@ class PmiServer:
                     rank, f"cmd=maxes kvsname_max=256 keylen_max={MAX_KEY} vallen_max={MAX_VALUE} rc=0"
                 )
             case "get_appnum":
-                self._reply(rank, "cmd=appnum appnum=0 rc=0")
+                self._reply(rank, f"cmd=appnum appnum={self._program_of(rank)} rc=0")
             case "get_universe_size":
                 self._reply(rank, f"cmd=universe_size size={self._size} rc=0")
             case "get_my_kvsname":

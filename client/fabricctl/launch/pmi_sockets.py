@@ -5,12 +5,25 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fabricctl import provider
 from fabricctl.launch import messages
 from fabricctl.launch.pmi import MAX_LINE, PmiServer
 
-_CREDENTIALS = struct.Struct("3i")  # pid, uid and gid
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Sender(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def receive_with_sender(source: socket.socket, limit: int) -> tuple[bytes, Sender | None]:
+    """`source` has SO_PASSCRED set."""
+    data, extras, _, _ = source.recvmsg(limit, socket.CMSG_SPACE(_CREDENTIALS.size))
+    return data, Sender(*_CREDENTIALS.unpack(extras[0][2])) if extras else None
 
 
 class PmiSockets:
@@ -19,7 +32,8 @@ class PmiSockets:
         self._tell = tell
         self._sockets: dict[int, socket.socket] = {}
         self._unread: dict[int, bytes] = {}
-        self._trouble: str | None = None  # with the library of the first rank to speak
+        self._program_of = order.program_of
+        self._troubles: dict[int, str] = {}  # for each program, with the library of its first rank to speak
 
     def open(self, rank: int) -> socket.socket:
         """Returns the rank's end."""
@@ -34,7 +48,7 @@ class PmiSockets:
         if rank not in self._sockets:
             return
         try:
-            data, extras, _, _ = self._sockets[rank].recvmsg(MAX_LINE, socket.CMSG_SPACE(_CREDENTIALS.size))
+            data, sender = receive_with_sender(self._sockets[rank], MAX_LINE)
         except BlockingIOError:
             return
         except OSError:
@@ -44,10 +58,11 @@ class PmiSockets:
             self._sockets.pop(rank).close()
             return
         # A script may hide its MPI library until now. Some ignore our variables, and use their own sockets.
-        if self._trouble is None and extras:
-            self._trouble = provider.trouble_with_process(_CREDENTIALS.unpack(extras[0][2])[0])
-        if self._trouble:
-            self._tell(messages.Refused(rank, self._trouble))
+        program = self._program_of(rank)
+        if program not in self._troubles and sender:
+            self._troubles[program] = provider.trouble_with_process(sender.pid)
+        if trouble := self._troubles.get(program):
+            self._tell(messages.Refused(rank, trouble))
             return
         *lines, self._unread[rank] = (self._unread[rank] + data).split(b"\n")
         for line in lines:

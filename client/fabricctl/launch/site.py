@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
+import getpass
+import ipaddress
 import shlex
 import socket
 import sys
@@ -10,22 +13,46 @@ from dataclasses import dataclass
 from subprocess import PIPE
 
 from fabricctl.launch import messages
+from fabricctl.launch.hosts import Host
 
+HERE = Host("localhost")
 AGENT = ["-P", "-m", "fabricctl.launch.keeper"]
 # After the user's own options, so that theirs win.
 SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
 
 
-def is_here(host: str) -> bool:
-    name = socket.gethostname().lower()
-    return host in ("localhost", name, name.partition(".")[0])
+def is_here(host: Host) -> bool:
+    """Whether ssh would only lead back to this machine, as this user."""
+    user, _, name = host.name.lower().rpartition("@")
+    if host.port or (user and user != getpass.getuser().lower()):
+        return False
+    own = socket.gethostname().lower()
+    short = own.partition(".")[0]
+    if name in ("localhost", own, short):
+        return True
+    if name.partition(".")[0] in ("localhost", short):  # another rack may have a machine of this short name
+        with contextlib.suppress(OSError):
+            name = str(socket.getaddrinfo(name, None)[0][4][0])
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return address.is_loopback or str(address) in _own_addresses()
 
 
-def agent_command(host: str, ssh: list[str], python: str) -> list[str]:
+@functools.cache
+def _own_addresses() -> set[str]:
+    import psutil
+
+    return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+
+
+def agent_command(host: Host, ssh: list[str], python: str) -> list[str]:
     """The job's command and variables go over stdin, where no shell reads them and `ps` cannot see."""
-    if is_here(host):
+    if host == HERE:
         return [sys.executable, *AGENT]
-    return [*ssh, *SSH_OPTIONS, "--", host, "exec " + shlex.join([python, *AGENT])]
+    port = ["-p", str(host.port)] if host.port else []
+    return [*ssh, *SSH_OPTIONS, *port, "--", host.name, "exec " + shlex.join([python, *AGENT])]
 
 
 @dataclass(eq=False)

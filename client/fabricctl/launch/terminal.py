@@ -5,10 +5,12 @@ import contextlib
 import errno
 import os
 import queue
+import re
 import select
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from fabric_core.limits import KIB, MIB
 from fabricctl.common import plain
 
 MAX_LINE = 16 * MIB
+_LINE_START = re.compile(rb"(?<=\n)(?=[^\r]|\r\n)|(?<=\r)(?=[^\r\n])")
 T = TypeVar("T")
 
 
@@ -44,41 +47,81 @@ class _Worker:
                 future.set_exception(error)
 
 
+class Lines:
+    """Merges what the ranks write to one stream, so that no line is split.
+
+    A line that redraws itself with a carriage return may never end, so it is shown as it comes.
+    """
+
+    def __init__(self, tagged: bool) -> None:
+        self._tagged = tagged
+        self._held: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._drawing: int | None = None  # the rank whose unfinished line is on the screen
+        self._last = b"\n"  # the last byte shown
+
+    def take(self, rank: int, data: bytes) -> bytes:
+        """What to show now."""
+        held, end = self._held[rank], data.rfind(b"\n") + 1
+        if b"\r" in data[end:] or (not end and self._drawing == rank):
+            end = len(data)
+        if not end:
+            held += data
+            return self.finish(rank) if len(held) >= MAX_LINE else b""
+        data, held[:] = bytes(held) + data[:end], data[end:]
+        # The bars of several ranks are drawn over each other, and anything else starts a new line.
+        before = b"" if self._drawing == rank or data.startswith(b"\r") else self.end_line()
+        if self._tagged:
+            data = _LINE_START.sub(b"[%d] " % rank, self._last + data)[1:]
+        self._last = data[-1:]
+        self._drawing = None if self._last == b"\n" else rank
+        return before + data
+
+    def finish(self, rank: int) -> bytes:
+        """End the line that a rank left open."""
+        return self.take(rank, b"\n") if self._held.get(rank) or self._drawing == rank else b""
+
+    def end_line(self) -> bytes:
+        ending = b"" if self._drawing is None else b"\n"
+        self._drawing, self._last = None, b"\n"
+        return ending
+
+
 class Terminal:
-    """Merges the ranks' output so that no line is split, and reads input for rank 0."""
+    """Shows the ranks' output, and reads input for rank 0."""
 
     def __init__(self, tagged: bool, alone: bool) -> None:
-        self._tagged = tagged
         self._verbatim = alone and not tagged  # with nothing to mix with, prompts and binary data pass
-        self._unfinished: dict[tuple[int, int], bytearray] = {}
+        self._lines = {1: Lines(tagged), 2: Lines(tagged)}
         self._reader, self._writer = _Worker(), _Worker()
 
     async def read(self) -> bytes:
         return await self._reader.call(_read)
 
     async def write(self, rank: int, stream: int, data: bytes) -> None:
-        if not self._verbatim:
-            held = self._unfinished.setdefault((rank, stream), bytearray())
-            end = data.rfind(b"\n") + 1
-            if not end:
-                held += data
-                if len(held) >= MAX_LINE:
-                    await self.write(rank, stream, b"\n")
-                return
-            data, held[:] = bytes(held) + data[:end], data[end:]
-        if self._tagged:
-            data = b"".join(b"[%d] %b\n" % (rank, line) for line in data[:-1].split(b"\n"))
-        await self._writer.call(lambda: _write(stream, data))
+        await self._write(stream, data if self._verbatim else self._lines[stream].take(rank, data))
 
     async def finish(self, rank: int) -> None:
-        """End the lines that a rank left open."""
-        for stream in (1, 2):
-            if self._unfinished.get((rank, stream)):
-                await self.write(rank, stream, b"\n")
+        for stream, lines in self._lines.items():
+            await self._write(stream, lines.finish(rank))
 
     async def say(self, text: str) -> None:
+        await self.show(f"fabricctl: {plain(text)}\n".encode())
+
+    async def show(self, lines: bytes) -> None:
+        """The launcher's own."""
         with contextlib.suppress(OSError):
-            await self._writer.call(lambda: _write(2, f"fabricctl: {plain(text)}\n".encode()))
+            await self._write(2, self._lines[2].end_line() + lines)
+
+    async def _write(self, stream: int, data: bytes) -> None:
+        if data:
+            await self._writer.call(lambda: _write(stream, data))
+
+
+def open_closed_streams() -> None:
+    """Or else the next descriptors that we open would be taken for stdin, stdout or stderr."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def _read() -> bytes:

@@ -1,0 +1,1 @@
+"""On the `PYTHONPATH` of ranks that run without `--mpi4py`."""
