@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.bare import BareMachine
 from harness.daemons import Cluster
 from harness.namespaces import Testbed
 
@@ -67,3 +69,10 @@ def shared_nodes():
 def testbed(folder):
     with Testbed(folder) as bed:
         yield bed
+
+
+@pytest.fixture
+def bare(testbed, folder):
+    """A machine with no daemon. The test fails if it leaves a process or a daemon's folder there."""
+    with contextlib.closing(BareMachine(testbed.host("bare"), folder)) as machine:
+        yield machine

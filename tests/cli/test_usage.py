@@ -45,7 +45,7 @@ def test_bad_config_is_one_line_with_the_cause(ctl, tmp_path, content, cause):
     assert cause in json.loads(ctl("config check c.toml --json").stdout)["error"]
 
 
-@pytest.mark.parametrize("line", ["status", "ping b", "bench b", "run -n 1 --socket none.sock true"])
+@pytest.mark.parametrize("line", ["status", "jobs", "ping b", "bench b", "run -n 1 --socket none.sock true"])
 def test_no_daemon_is_status_3(ctl, line):
     result = ctl(line)
     assert (result.exit_code, result.stderr.count("\n")) == (3, 1)
@@ -61,6 +61,14 @@ def test_no_daemon_is_status_3(ctl, line):
         ("run -n 0 true", "0 is not in the range"),
         ("run -n 99999999 true", "over the limit"),
         ("run -n 3 --nodes 2 --ppn 1 true", "slots for 2"),
+        ("run -n 1 --timeout 0 true", "0.0 is not in the range"),
+        ("run -n 1 --timeout nan true", "a number of seconds"),
+        ("run -n 1 --bind-to socket true", "'core', 'none'"),
+        ("run -n 1 true : -n 2", "program 2 needs"),
+        ("run -n 1 true : -n 0 true", "program 2 needs"),
+        ("run -n 1 true : -n two true", "number of ranks"),
+        ("run --nodes 2 true : -n 1 true", "program 1 needs"),
+        ("run -n 1 true : -n 1 -x A=1 true", "-x is for the whole job"),
         ("run --nodes 2 --hosts a true", "cannot be used together"),
         ("run --hostfile none true", "none: cannot read it"),
         ("run --hosts , true", "names no host"),

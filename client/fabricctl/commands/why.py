@@ -1,38 +1,19 @@
 """`fabricctl why`."""
 
 import time
-import zlib
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final
+from typing import Any
 
 import click
 import msgspec
 
-from fabric_core.waits import Frame, NodeReport
-from fabricctl.common import PROBLEM, Failure, NoDaemon, ask, json_option, print_json, socket_option
+from fabric_core.waits import Frame
+from fabricctl.common import PROBLEM, Failure, ask, json_option, print_json, socket_option
+from fabricctl.daemons import socket_with_jobs
 from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.findings import examine
 from fabricctl.hangs.graph import Endpoint, compare, node_of
+from fabricctl.hangs.survey import look, nodes_in
 from fabricctl.hangs.view import show
-
-AT_ONCE: Final = 64
-
-
-def _look(socket: str | None, nodes: list[str], silent: dict[str, str]) -> list[NodeReport]:
-    """The reports of the nodes that answer. The others are added to `silent`."""
-
-    def fetch(node: str) -> NodeReport | None:
-        try:
-            report = zlib.decompress(ask("why", socket, node=node, timeout=30.0)["report"])
-        except NoDaemon:
-            raise
-        except Failure as failure:
-            silent[node] = failure.message
-            return None
-        return msgspec.msgpack.decode(report, type=NodeReport)
-
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        return [report for report in pool.map(fetch, nodes) if report is not None]
 
 
 def _line_as_json(frame: Frame | None) -> dict[str, Any]:
@@ -89,13 +70,13 @@ def command(
 
     Exits with 1 for a deadlock, a likely mismatch or a dead link that holds a job up.
     """
+    socket = socket_with_jobs(socket)
     status = ask("status", socket)
-    peers = [peer["node"] for peer in status["peers"] if peer["links"] or peer["listed"]]
     silent: dict[str, str] = {}
-    first = second = _look(socket, [status["node"], *peers], silent)
+    first = second = look(socket, nodes_in(status), silent)
     if any(seen.answer and seen.answer.waits for report in first for seen in report.endpoints):
         time.sleep(interval)
-        second = _look(socket, [report.node for report in first], silent)
+        second = look(socket, [report.node for report in first], silent)
     graphs = compare(first, second, silent, interval).values()
 
     ranks = [each for graph in graphs for each in graph.endpoints.values() if each.job == job]
