@@ -148,6 +148,13 @@ with LocalCluster(protocol="fabric://", **options) as cluster, Client(cluster) a
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("host", ["far", "198.18.9.9"])
+def test_a_dask_client_of_another_machine_is_told_to_start_a_daemon(bare, host):
+    done = bare.run(*python(f"from distributed import Client; Client('fabric://{host}:8786')"))
+    assert f"a private one cannot reach '{host}'. Start `fabricd`" in done.stderr
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Final
 
-from nodefabric import FabricError, NameInUse, sync
+from nodefabric import DaemonUnavailable, FabricError, NameInUse, sync
 from nodefabric._control import request
 from nodefabric._core import Contact, Core, Request
 from nodefabric._endpoint import core_of
@@ -59,6 +59,7 @@ class Station:
 
     def __init__(self) -> None:
         socket = find_or_start_daemon()
+        self._private = socket is not None
         while True:
             self.port: int = _random.choice(STATIONS) * SLOTS
             with contextlib.suppress(NameInUse):
@@ -81,11 +82,21 @@ class Station:
             try:
                 answer = request("locate", socket=self.core.socket, timeout=LOCATE_TIMEOUT, host=host)
             except FabricError as error:
+                self._require_other_nodes(host)
                 raise OSError(
                     f"cannot tell which node {host!r} is; use a name that `fabricctl status` shows"
                 ) from error
+            if answer["node"] != self.node:
+                self._require_other_nodes(host)
             self.nodes[host] = answer["node"]
         return self.nodes[host]
+
+    def _require_other_nodes(self, host: str) -> None:
+        if self._private:
+            raise DaemonUnavailable(
+                f"no daemon runs here, and a private one cannot reach {host!r}. "
+                "Start `fabricd`, or name its socket in $FABRIC_SOCKET"
+            )
 
     def node_of(self, contact: Contact) -> str:
         node = contact.address.partition("/")[0]
