@@ -53,6 +53,13 @@ static int64_t tell_time(struct session *s) {
     return clock ? *clock : monotonic();
 }
 
+/* Up to a tick behind, and cheaper to read. */
+static int64_t roughly_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
 static bool read_process(int64_t pid, void *to, int64_t address, int64_t size) {
     struct iovec here = {to, (size_t)size},
                  there = {(void *)address, (size_t)size}; // NOLINT(performance-no-int-to-ptr)
@@ -411,8 +418,15 @@ int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room)
 }
 
 bool nf_start(nf_endpoint *ep, nf_request *request) {
-    session_start(enter(ep), request);
+    struct session *s = enter(ep);
+    session_start(s, request);
     bool over = request->state == NF_DONE;
+    if (!over) request->since = roughly_now();
+    for (int round = 0; round < LONGEST_WORK && request->kind == NF_COLLECTIVE && request->state != NF_DONE;
+         round++) {
+        announce(ep);
+        if (!linger(ep) || session_step(s, true) <= 0) break;
+    }
     leave(ep);
     return over;
 }

@@ -156,7 +156,6 @@ void session_start(struct session *s, nf_request *request) {
         if (session_step(s, true) <= 0) break;
     session_resume(s);
     s->starting = NULL;
-    if (request->state != NF_DONE) request->since = s->driver->now(s);
 }
 
 static bool bound(struct session *s, const struct record *record, const char *address) {
