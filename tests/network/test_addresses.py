@@ -65,6 +65,7 @@ def test_ipv6_addresses_come_and_go_under_a_stream(testbed, configured):
     a, b = start_all(testbed.daemon("a", rails, {"b": ["fd00::2"]}), testbed.daemon("b", rails))
     hosts = testbed.host("a"), testbed.host("b")
     with CheckedStream(a, b, SMALL, window=1) as stream:
+        stream.advance(1)
         # Privacy addresses, and a newer address that the kernel lists first, move no rail.
         hosts[1].sysctl("net.ipv6.conf.r0.use_tempaddr", 2)
         hosts[1].sysctl("net.ipv6.conf.r0.accept_dad", 0)
