@@ -4,6 +4,7 @@ The daemon is not on their path. It relays their wake-ups, tells each end of the
 counters in their headers. `client/libnf/direct.h` has the rest of the protocol.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fabric_core.errors import ProtocolError
@@ -48,6 +49,15 @@ class Pool:
     rings: dict[int, DirectRing] = field(default_factory=dict)  # by place
     free: list[int] = field(default_factory=list)  # places, below `unused`
     unused: int = 0
+    by_reader: dict[int, dict[int, DirectRing]] = field(default_factory=dict)  # by life, then place
+
+    def add(self, ring: DirectRing) -> None:
+        self.rings[ring.place] = ring
+        if ring.reader.mailbox is not None:
+            self.by_reader.setdefault(ring.reader.mailbox.life, {})[ring.place] = ring
+
+    def read_by(self, mailbox: Mailbox) -> Iterable[DirectRing]:
+        return self.by_reader.get(mailbox.life, {}).values()
 
     def word(self, ring: DirectRing, offset: int) -> int:
         return self.memory.acquire(ring.place + offset)
@@ -82,9 +92,7 @@ class DirectRings:
         pool = self.pool_of(writer.mailbox)
         if pool is None or pool is not self.pool_of(reader.mailbox) or writer.mailbox is reader.mailbox:
             return
-        others = [
-            ring.writer.mailbox for ring in pool.rings.values() if ring.reader.mailbox is reader.mailbox
-        ]
+        others = [ring.writer.mailbox for ring in pool.read_by(reader.mailbox)]
         # As with pieces, half of a user's memory is left for what it cannot do without.
         if (
             writer.mailbox in others
@@ -101,7 +109,7 @@ class DirectRings:
         place = pool.free.pop()
         for at in range(place, place + DIRECT_HEADER, 32):
             pool.memory.put4(at, 0, 0, 0, 0)
-        pool.rings[place] = DirectRing(place, source, writer, reader)
+        pool.add(DirectRing(place, source, writer, reader))
         _tell(reader, CONNECT, place, 0)
         _tell(writer, CONNECT, place, SHARED)
 
@@ -125,9 +133,8 @@ class DirectRings:
     def closed(self, mailbox: Mailbox) -> None:
         """Its life is over, so it will read no more."""
         pool = self.pool_of(mailbox)
-        for ring in pool.rings.values() if pool else ():
-            if ring.reader.mailbox is mailbox:
-                _tell(ring.writer, GONE, ring.place, SHARED)
+        for ring in pool.read_by(mailbox) if pool else ():
+            _tell(ring.writer, GONE, ring.place, SHARED)
 
     def detached(self, mailbox: Mailbox, sound: bool) -> Memory | None:
         """Its client is gone. Returns the pool's memory if that was its last member."""
@@ -148,6 +155,11 @@ class DirectRings:
         return self.pools.pop(mailbox.uid).memory
 
     def _let_go(self, pool: Pool, ring: DirectRing, end: End) -> None:
+        if end is ring.reader and end.mailbox is not None:
+            read = pool.by_reader[end.mailbox.life]
+            del read[ring.place]
+            if not read:
+                del pool.by_reader[end.mailbox.life]
         end.mailbox = None
         if ring.writer.mailbox is None and ring.reader.mailbox is None:
             self.past = _plus(self.past, pool, ring)
@@ -159,8 +171,8 @@ class DirectRings:
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
         """By the senders' addresses."""
         pool, counts = self.pool_of(mailbox), dict[str, int]()
-        for ring in pool.rings.values() if pool else ():
-            if pool and ring.reader.mailbox is mailbox and (count := pool.unreceived(ring)):
+        for ring in pool.read_by(mailbox) if pool else ():
+            if pool and (count := pool.unreceived(ring)):
                 counts[ring.source] = counts.get(ring.source, 0) + count
         return counts
 

@@ -68,7 +68,7 @@ class Rebuild:
         pool.account.used += pool.unused
         for place, source, writer, to, reader, back, reusable in saved.rings:
             ends = End(self._mailboxes.get(writer), to), End(self._mailboxes.get(reader), back)
-            pool.rings[place] = DirectRing(place, source, *ends, reusable)
+            pool.add(DirectRing(place, source, *ends, reusable))
         return pool
 
     def _payload(self, payload: schema.Payload) -> tuple[Memory, int]:
