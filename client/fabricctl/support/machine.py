@@ -58,7 +58,10 @@ def versions() -> dict[str, Any]:
 
 
 def nics() -> dict[str, Any]:
-    addresses = psutil.net_if_addrs()
+    try:
+        addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
+    except OSError as error:  # an emulator or a sandbox may lack the ioctls
+        return {"error": str(error)}
     return {
         name: {
             "up": facts.isup,
@@ -66,7 +69,7 @@ def nics() -> dict[str, Any]:
             "speed": facts.speed,
             "addresses": [[each.address, each.netmask] for each in addresses.get(name, ())],
         }
-        for name, facts in psutil.net_if_stats().items()
+        for name, facts in states.items()
     }
 
 
