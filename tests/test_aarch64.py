@@ -11,6 +11,8 @@ pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[1]
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+# qemu has no process_vm_readv, so large messages go through the daemon.
+NEED_DIRECT_READS = "flow_while_the_daemon_is_stopped", "a_matched_one_cannot_be_cancelled"
 
 
 @pytest.mark.parametrize("program", ["match", "ring", "fuzz 0 3000"])
@@ -23,5 +25,5 @@ def test_the_c_library_passes(tmp_path, program):
 @pytest.mark.timeout(3600)
 def test_the_daemons_ring_and_the_sdk_pass():
     need(COMPILER), need(EMULATOR)
-    chosen = "-k", "not flow_while_the_daemon_is_stopped"  # it needs process_vm_readv, which qemu lacks
+    chosen = "-k", f"not ({' or '.join(NEED_DIRECT_READS)})"
     succeeds(ROOT / "tools/aarch64-run", "-m", "pytest", *chosen, "tests/core/test_ring.py", "tests/sdk")

@@ -162,7 +162,8 @@ class TcpRail(IpRail):
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(self._make_socket())
             if pin or not introduction:
-                sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
+                with contextlib.suppress(OSError):  # it only spares ports, and qemu-user lacks it
+                    sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
                 sock.bind((self.nic.address, 0))
             if pin:
                 self.bind_to_nic(sock)

@@ -84,6 +84,7 @@ class Probe:
         if self.waited < PATIENCE:
             return False
         info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+        info = info.ljust(TCP_INFO.size, b"\0")  # qemu-user gives only its start
         unacknowledged, rtt, in_order, unsent, segments = TCP_INFO.unpack(info)
         lost = unacknowledged or unsent or (segments and not in_order) or peer_is_quick
         return bool(lost) and self.waited > PATIENCE + 4 * rtt / SECOND
