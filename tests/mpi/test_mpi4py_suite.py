@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.jobs import endings
+from harness.jobs import endings, succeed
 from harness.mpi4py_suite import fetch_suite
 
 CORE = "p2p_buf p2p_buf_matched p2p_obj p2p_obj_matched request status cco_buf cco_vec cco_obj msgzero"
@@ -73,3 +73,17 @@ def test_they_pass_over_lossy_udp(suite, testbed, ranks):
 @pytest.mark.long
 def test_further_files_pass_but_for_known_differences(suite, cluster):
     assert failures(suite, cluster.start("a", "b"), 3, FURTHER, 100) == EXPECTED_FAILURES
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ranks", "command"),
+    [
+        (1, "-m unittest test_util_dtlib"),
+        (1, "-m unittest test_util_pool"),
+        (3, "-m mpi4py.futures ../demo/futures/test_futures.py"),
+    ],
+)
+def test_the_files_for_its_python_modules_pass(suite, cluster, monkeypatch, ranks, command):
+    monkeypatch.setenv("MPI4PY_TEST_SPAWN", "0")
+    assert "\nOK" in succeed(cluster.start("a", "b"), ranks, *command.split(), cwd=suite, timeout=850)

@@ -30,6 +30,10 @@ def test_programs_behave_as_the_standard_says(cluster, module, ranks, nodes, eag
     keep_promises(cluster.start(*nodes, eager_limit=eager_limit), ranks, module, cyclic=ranks == 7)
 
 
+def test_intercommunicators_join_two_groups(cluster):
+    keep_promises(cluster.start("a", "b"), 5, "intercomms")
+
+
 def test_datatypes_describe_the_right_bytes(cluster):
     keep_promises(cluster.start("a"), 1, "datatypes")
 

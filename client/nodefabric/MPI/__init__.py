@@ -17,7 +17,7 @@ from nodefabric.MPI._buffer import (
     buffer,
 )
 from nodefabric.MPI._buffered import Attach_buffer, Detach_buffer, Flush_buffer
-from nodefabric.MPI._comm import COMM_NULL, Comm, Intercomm, _comm_lock, _comm_lock_table
+from nodefabric.MPI._comm import COMM_NULL, Comm, _comm_lock, _comm_lock_table
 from nodefabric.MPI._constants import *
 from nodefabric.MPI._datatype import DATATYPE_NULL, Datatype
 from nodefabric.MPI._errhandler import (
@@ -42,7 +42,9 @@ from nodefabric.MPI._errors import Error as _Error
 from nodefabric.MPI._generalized import Grequest
 from nodefabric.MPI._group import GROUP_EMPTY, GROUP_NULL, Group
 from nodefabric.MPI._info import INFO_ENV, INFO_NULL, Info
+from nodefabric.MPI._intercomm import Intercomm
 from nodefabric.MPI._message import MESSAGE_NO_PROC, MESSAGE_NULL, Message
+from nodefabric.MPI._mpi4py_hooks import _set_abort_status, _typealign, _typecode
 from nodefabric.MPI._op import (
     BAND,
     BOR,

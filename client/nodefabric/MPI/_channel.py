@@ -46,6 +46,7 @@ class Channel:
         self.attributes: dict[int, Any] = {}
         self.hints: dict[str, str] = {}
         self.topology: Any = None
+        self.bridge: Any = None  # an intercommunicator's
         self.attached: Any = None  # its own buffer for buffered sends
         self.subgroups: dict[object, int] = {}  # how often `Create_group` has made each
         self.locks: dict[object, Any] = {}

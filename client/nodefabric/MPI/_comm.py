@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from nodefabric.MPI import _constants, _moving, _objects, _reducing, _shortcuts
 from nodefabric.MPI._channel import Channel
@@ -16,6 +16,7 @@ from nodefabric.MPI._constants import (
     IDENT,
     MAX_OBJECT_NAME,
     UNDEFINED,
+    UNEQUAL,
 )
 from nodefabric.MPI._errhandler import Errhandler
 from nodefabric.MPI._error_classes import ERR_ARG, ERR_GROUP
@@ -43,6 +44,8 @@ _PREDEFINED_ATTRIBUTES: dict[int, Callable[[], int]] = {
 class Comm(PointToPoint):
     """A group of ranks with a matching context of its own."""
 
+    _parent: ClassVar[type[Comm]]  # `Intercomm`
+
     def Get_size(self) -> int:
         return self._channel.size
 
@@ -55,11 +58,13 @@ class Comm(PointToPoint):
     def Compare(self, comm: Comm) -> int:
         if self._channel is comm._channel:
             return IDENT
+        if self.Is_inter() != comm.Is_inter():
+            return UNEQUAL
         likeness = self.Get_group().Compare(comm.Get_group())
         return CONGRUENT if likeness == IDENT else likeness
 
     def Is_intra(self) -> bool:
-        return self._channel.usable
+        return self._channel.bridge is None
 
     def Is_inter(self) -> bool:
         return not self.Is_intra()
@@ -169,8 +174,9 @@ class Comm(PointToPoint):
         self._channel.fail(errorcode, "")
 
     @staticmethod
-    def Get_parent() -> Intercomm:
-        return Intercomm()
+    def Get_parent() -> Comm:
+        """Null, as no process is spawned."""
+        return Comm._parent()
 
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
         with _comm_lock(self, "bcast"):
@@ -217,16 +223,6 @@ class Comm(PointToPoint):
     Revoke = Is_revoked = Get_failed = Ack_failed = Agree = Iagree = Shrink = Ishrink = unsupported(
         FAULT_TOLERANCE
     )
-
-
-class Intercomm(Comm):
-    """Only the null one exists."""
-
-    @classmethod
-    def _admits(cls, state: Channel) -> bool:
-        return False
-
-    Get_remote_group = Get_remote_size = Merge = Create_from_groups = unsupported(DYNAMIC)
 
 
 def _comm_lock_table(comm: Comm) -> dict[object, threading.Lock]:

@@ -89,7 +89,8 @@ class Session(Lifetime):
                 stream.flush()
         if reason:
             with contextlib.suppress(OSError):
-                os.write(2, f"nodefabric.MPI: {reason}; ending the job\n".encode(errors="replace"))
+                notice = f"nodefabric.MPI: {reason}; ending the job with MPI_Abort\n"
+                os.write(2, notice.encode(errors="replace"))
         if self.pid == os.getpid():  # a wrapper may hide the exit status from the launcher
             tell_launcher(self.endpoint.address.partition("/")[2], "aborted", status)
         return status

@@ -15,15 +15,25 @@ from nodefabric.MPI._error_classes import ERR_ARG
 from nodefabric.MPI._forms import blocking, complete, forms
 from nodefabric.MPI._group import Group
 from nodefabric.MPI._info import INFO_NULL, Info
+from nodefabric.MPI._intercomm import Intercomm
 from nodefabric.MPI._shapes import Graph, Grid, Numbers, Shape, weights_of
-from nodefabric.MPI._unsupported import DYNAMIC, NEWER, unsupported
+from nodefabric.MPI._unsupported import DYNAMIC, NEWER, POOLS, SPAWNING, unsupported
 
 Periods = Sequence[bool] | bool | None
 Weights = Numbers | int | None
 
 
 class Intracomm(Comm):
-    """A communicator within one group, as all are here."""
+    """A communicator within one group."""
+
+    @classmethod
+    def _admits(cls, state: Channel) -> bool:
+        return state.bridge is None
+
+    def Create_intercomm(
+        self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0
+    ) -> Intercomm:
+        return Intercomm._between(self, local_leader, peer_comm, remote_leader, tag)
 
     def Create_group(self, group: Group, tag: int = 0) -> Any:
         """Unlike `Create`, only the group's members call it."""
@@ -105,7 +115,8 @@ class Intracomm(Comm):
         return checked
 
     Create_from_group = unsupported(NEWER)
-    Create_intercomm = Spawn = Spawn_multiple = Accept = Connect = unsupported(DYNAMIC)
+    Spawn = Spawn_multiple = unsupported(SPAWNING, POOLS)
+    Accept = Connect = unsupported(DYNAMIC)
 
 
 class Topocomm(Intracomm):

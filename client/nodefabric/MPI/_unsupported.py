@@ -8,14 +8,20 @@ from typing import Any, ClassVar, NoReturn
 from nodefabric.MPI._error_classes import ERR_FILE, ERR_SESSION, ERR_WIN
 from nodefabric.MPI._handles import Handle
 
-DYNAMIC = "intercommunicators, ports or spawning"
+DYNAMIC = "ports or name service"
+SPAWNING = "spawning"
 FAULT_TOLERANCE = "fault tolerance extensions"
 NEWER = "sessions, partitioned messages or non-blocking flushes of MPI 4"
+POOLS = "A pool needs none under `fabricctl run -n N --mpi4py python -m mpi4py.futures PROGRAM`. "
 
 
-def unsupported(feature: str) -> Callable[..., NoReturn]:
+def unsupported(feature: str, advice: str = "") -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"nodefabric.MPI has no {feature}; docs/mpi.md lists what it has")
+        raise NotImplementedError(
+            f"nodefabric.MPI has no {feature}. {advice}To run the real mpi4py on the fabric's libfabric "
+            "provider, install MPICH or Open MPI and use `fabricctl exec mpiexec -n N python PROGRAM`; "
+            "see docs/provider.md"
+        )
 
     return refuse
 

@@ -129,3 +129,5 @@ def check_a_record_dtype_becomes_a_datatype_and_back(comm):
     MPI.COMM_SELF.Sendrecv([records, datatype], 0, 0, [copy, datatype], 0, 0)
     assert (copy == records).all()
     assert to_numpy_dtype(datatype) == dtype
+    for code in ("S10", "U3", "V5", "M8[s]", "i2,S7"):
+        assert from_numpy_dtype(code).size == np.dtype(code).itemsize

@@ -22,8 +22,9 @@ def check_what_is_missing_says_so(comm):
         MPI.File.Open(comm, "data", MPI.MODE_RDONLY)
     with refused(NotImplementedError, "spawning"):
         comm.Spawn("true")
-    with refused(NotImplementedError, "intercommunicators"):
-        comm.Create_intercomm(0, comm, 0)
+    for missing in (MPI.Win.Create, MPI.File.Open, comm.Spawn):
+        with refused(NotImplementedError, "`fabricctl exec mpiexec -n N python PROGRAM`"):
+            missing()
 
 
 def check_a_collective_with_a_wrong_argument_can_be_tried_again(comm):

@@ -1,6 +1,10 @@
-"""Stands in for mpi4py. `mpi4py.MPI` is `nodefabric.MPI`."""
+"""Stands in for mpi4py. `mpi4py.MPI` is `nodefabric.MPI`, and mpi4py's own Python modules run on that."""
 
 import sys
+
+from . import _installed
+
+__path__ += _installed.FOLDERS  # after ours, so that its `MPI` is never loaded
 
 __version__ = "4.1.0"  # of the interface
 __all__ = ["MPI"]

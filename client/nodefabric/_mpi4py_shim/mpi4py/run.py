@@ -1,0 +1,21 @@
+"""mpi4py's own module, but for the one option that asks the dynamic linker about an MPI library."""
+
+import sys
+
+from ._installed import load
+
+_run = load("mpi4py.run")
+run_command_line, set_abort_status = _run.run_command_line, _run.set_abort_status
+
+
+def main() -> None:
+    if sys.argv[1:2] in (["--mpi-library"], ["-mpi-library"]):
+        from nodefabric import _core
+
+        print(_core.__file__)
+    else:
+        _run.main()
+
+
+if __name__ == "__main__":
+    main()
