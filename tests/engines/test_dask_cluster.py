@@ -44,6 +44,27 @@ def test_a_local_cluster_takes_late_workers_and_replaces_a_killed_one(shared_nod
     assert "Traceback" not in closing or "CommClosedError" in closing, closing
 
 
+WORKER = """
+import asyncio, os, sys
+from distributed import Scheduler, Worker
+
+async def main(scheduler_socket, worker_socket, address):
+    os.environ["FABRIC_SOCKET"] = scheduler_socket
+    async with Scheduler(protocol="fabric", host=address, port=8786, dashboard_address="127.0.0.1:0") as boss:
+        os.environ["FABRIC_SOCKET"] = worker_socket
+        async with Worker(f"fabric://{address}:8786", dashboard_address="127.0.0.1:0", death_timeout=20):
+            print(boss.address, *boss.workers)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def test_a_worker_finds_its_scheduler_by_the_address_of_a_node_on_the_same_machine(cluster):
+    a, b = cluster.start("a", "b")
+    command = [sys.executable, "-c", WORKER, a.socket, b.socket, cluster.address(0)[0]]
+    assert subprocess.check_output(command, text=True).startswith("fabric://a:8786 fabric://b:")
+
+
 @pytest.mark.netns
 def test_a_shuffle_matches_tcp_though_a_rail_is_cut(testbed):
     engines.start_nodes(testbed, rails=2, mbit=200)

@@ -48,6 +48,10 @@ class Locator:
         known = {name.lower(): name for name in (*self._book.entries, *config.peers, *joined, node.name)}
         if name := known.get(host.lower()) or known.get(_short(host).lower()):
             return name
+        # Nodes that share a machine are told apart by their addresses, though all of those are "here".
+        listed = [name for name, places in config.peers.items() if any(p.host == host for p in places)]
+        if len(listed) == 1 and _is_address(host) and all(rail.address != host for rail in config.rails):
+            return listed[0]
         machine, confined = _Machine(host), config.key_file is None
         with contextlib.suppress(OSError):
             machine.addresses = await look_up(host, loopback_only=confined)
