@@ -6,8 +6,6 @@ torchrun --nproc-per-node 2 examples/torch_ddp.py
 import torch
 import torch.distributed as dist
 
-import nodefabric.torch  # noqa: F401
-
 
 def main() -> None:
     dist.init_process_group("fabric")

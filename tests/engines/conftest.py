@@ -9,7 +9,7 @@ import pytest
 # Importing torch takes seconds, so one process does it and forks the ranks of every test.
 NURSERY = """
 import os, pickle, signal, sys, traceback
-import numpy, torch, torch.distributed.fsdp, torch._dynamo, nodefabric.torch
+import numpy, torch, torch.distributed.fsdp, torch._dynamo, torch.distributed.checkpoint
 
 torch.set_num_threads(1)
 orders, results = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -49,3 +49,29 @@ def fork_ranks(tmp_path_factory):
             return pickle.load(nursery.stdout), reader.read()
 
         yield run
+
+
+@pytest.fixture
+def job(fork_ranks, shared_nodes, tmp_path):
+    """`@job(3)` runs the function on three ranks, which take turns on the nodes."""
+    sockets, path = [node.socket for node in shared_nodes], str(tmp_path / "store")
+
+    def on(size, join=True, exits=None, backend="fabric"):
+        def run(body):
+            def main(rank):
+                import torch.distributed as dist
+
+                os.environ |= {"FABRIC_SOCKET": sockets[rank % 2], "GLOO_SOCKET_IFNAME": "lo"}
+                store = dist.FileStore(path, -1)
+                if not join:
+                    return body(rank, store)
+                dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+                body(rank)
+                dist.destroy_process_group()
+
+            codes, output = fork_ranks([lambda rank=rank: main(rank) for rank in range(size)])
+            assert codes == (exits or [0] * size) and "Traceback" not in output, output
+
+        return run
+
+    return on

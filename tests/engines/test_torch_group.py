@@ -23,30 +23,6 @@ BRIEF = timedelta(seconds=0.2)
 COUNTS = (0, 1, 7, 100_003)  # elements: on both sides of every change of algorithm
 
 
-@pytest.fixture
-def job(fork_ranks, shared_nodes, tmp_path):
-    """`@job(3)` runs the function on three ranks, which take turns on the nodes."""
-    sockets, path = [node.socket for node in shared_nodes], str(tmp_path / "store")
-
-    def on(size, join=True, exits=None):
-        def run(body):
-            def main(rank):
-                os.environ |= {"FABRIC_SOCKET": sockets[rank % 2], "GLOO_SOCKET_IFNAME": "lo"}
-                store = dist.FileStore(path, -1)
-                if not join:
-                    return body(rank, store)
-                dist.init_process_group("fabric", store=store, rank=rank, world_size=size)
-                body(rank)
-                dist.destroy_process_group()
-
-            codes, output = fork_ranks([lambda rank=rank: main(rank) for rank in range(size)])
-            assert codes == (exits or [0] * size) and "Traceback" not in output, output
-
-        return run
-
-    return on
-
-
 def values(rank, count, dtype=torch.float32):
     """Small whole numbers, which every type holds and adds exactly."""
     return ((torch.arange(count) * (rank + 1) + rank) % 4 + 1).to(dtype)

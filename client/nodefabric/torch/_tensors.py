@@ -21,7 +21,7 @@ def check(tensor: Tensor) -> None:
     if not tensor.is_cpu:
         raise ValueError(
             f'the "fabric" backend carries only CPU tensors, and this one is on {tensor.device}. '
-            'Move it with .cpu(), or give it a group of its own: new_group(backend="nccl")'
+            'Move it with .cpu(), or give its device a backend: init_process_group("cpu:fabric,cuda:nccl")'
         )
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError(

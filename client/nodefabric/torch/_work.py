@@ -8,13 +8,17 @@ from datetime import timedelta
 from time import monotonic
 
 from torch import Tensor
+from torch.autograd import _profiler_enabled
+from torch.autograd.profiler import record_function
 from torch.distributed import DistBackendError, Work
 from torch.futures import Future
 
 from nodefabric._collectives.team import Run
 from nodefabric._core import Contact, Request
+from nodefabric.torch._options import seconds
 from nodefabric.torch._runtime import Runtime
 from nodefabric.torch._tensors import Outputs
+from nodefabric.torch._uncompiled import uncompiled
 
 
 def failure(label: str, cause: BaseException) -> DistBackendError:
@@ -24,11 +28,17 @@ def failure(label: str, cause: BaseException) -> DistBackendError:
     return error
 
 
-def seconds(timeout: timedelta | None) -> float | None:
-    """Torch says "none" with zero or less."""
-    return None if timeout is None or timeout <= timedelta(0) else timeout.total_seconds()
+def profiled(name: str, start: Callable[..., FabricWork], *arguments: object) -> FabricWork:
+    """Start an operation. A profiler that is running sees it last until it has finished."""
+    if not _profiler_enabled():
+        return start(*arguments)
+    with record_function(f"fabric:{name}") as event:
+        work = start(*arguments)
+        event._call_end_callbacks_on_future(work.get_future())
+    return work
 
 
+@uncompiled
 class FabricWork(Work):
     """Once `timeout` seconds have passed it fails, and its tensors are not touched again."""
 
@@ -117,6 +127,7 @@ class FabricWork(Work):
         return self._future
 
 
+@uncompiled
 class Collective(FabricWork):
     def __init__(
         self, runtime: Runtime, request: Request, outputs: Outputs, timeout: float, run: Run
@@ -129,6 +140,7 @@ class Collective(FabricWork):
         self._runtime.core.wait(self.request)
 
 
+@uncompiled
 class Receive(FabricWork):
     def __init__(
         self,
