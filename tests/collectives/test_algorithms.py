@@ -205,9 +205,7 @@ def test_allgather_puts_blocks_in_rank_order(nodes):
         assert list(map(bytes, blocks)) == [bytes(letter(rank)) for rank in range(size)]
 
 
-@pytest.mark.parametrize("direct_peers", [2, 32])
-def test_alltoall_transposes(nodes, direct_peers, monkeypatch):
-    monkeypatch.setattr(algorithms, "DIRECT_PEERS", direct_peers)
+def test_alltoall_transposes(nodes):
     data = numbers(nodes, len(nodes), 2)
     result = np.zeros_like(data)
     Network(nodes).run(lambda post, rank: algorithms.alltoall(post, borrow(data[rank]), borrow(result[rank])))

@@ -34,7 +34,6 @@ SCRATCH = ROOMS * RING_PIECE
 RING_BLOCK = 8 * KIB  # the mean block of an allgather above which it takes a ring
 BUNDLED_BLOCK = 2 * KIB  # the largest block of an alltoall that travels through the nodes' leaders
 BUNDLED_TOTAL = 16 * MIB  # the most that a leader holds for it
-DIRECT_PEERS = 32  # up to so many on one node all have direct rings, which beat a leader
 
 # Radices. A hop within a node costs a wake-up and a send costs little, so those trees are flat.
 WITHIN, ACROSS, BINARY = 16, 4, 2
@@ -237,8 +236,7 @@ def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[None]:
     if source.size != target.size:
         raise SizeMismatch(source.size, target.size)
     block = source.size // layout.size
-    crowded = layout.widest > (2 if len(layout.groups) > 1 else DIRECT_PEERS)
-    if crowded and block <= BUNDLED_BLOCK and source.size * layout.widest <= BUNDLED_TOTAL:
+    if block <= BUNDLED_BLOCK and layout.widest > 2 and source.size * layout.widest <= BUNDLED_TOTAL:
         yield from _alltoall_bundled(post, source, target, block)
     else:
         yield from alltoallv(post, shares(source, layout.size), shares(target, layout.size))
