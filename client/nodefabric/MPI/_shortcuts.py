@@ -47,7 +47,7 @@ class Call:
     target_type: int
     in_place: bool
     aliased: bool
-    unusual: bool  # one of its buffers is no plain array, and is None below
+    unusual: bool  # `buffers` does not hold all of its bytes, as one is no plain array
     buffers: list[Any]
     steps: Steps
 
@@ -147,6 +147,7 @@ def Bcast(self: Holder, buf: Any, root: int = 0) -> None:
 def Allgather(self: Holder, sendbuf: Any, recvbuf: Any) -> None:
     channel, call = _channel_of(self), _call("Allgather", None, 0)
     call.buffers = [_target(call, recvbuf)] if sendbuf is _IN_PLACE else _both(call, sendbuf, recvbuf)
+    call.unusual = call.unusual or _has_count(recvbuf)
     if not _repeat(channel, call):
         _set_precedent(channel, call, _moving.Allgather(channel, sendbuf, recvbuf))
 
@@ -154,6 +155,7 @@ def Allgather(self: Holder, sendbuf: Any, recvbuf: Any) -> None:
 def Alltoall(self: Holder, sendbuf: Any, recvbuf: Any) -> None:
     channel, call = _channel_of(self), _call("Alltoall", None, 0)
     call.buffers = _both(call, sendbuf, recvbuf)
+    call.unusual = call.unusual or _has_count(sendbuf) or _has_count(recvbuf)
     if not _repeat(channel, call):
         _set_precedent(channel, call, _moving.Alltoall(channel, sendbuf, recvbuf))
 
@@ -206,6 +208,11 @@ def _both(call: Call, sendbuf: object, recvbuf: object) -> list[Any]:
     source = target if call.in_place else _source(call, sendbuf)
     call.aliased = source is not None and target is not None and source.address() == target.address()
     return [source, target]
+
+
+def _has_count(spec: Any) -> bool:
+    """In a buffer with a block for each rank, a count is that of one block, which is all that `bare` sees."""
+    return (type(spec) is list or type(spec) is tuple) and len(spec) == 3
 
 
 def _repeat(channel: Channel, call: Call) -> bool:

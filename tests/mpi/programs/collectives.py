@@ -38,6 +38,16 @@ def check_results_are_right_on_both_sides_of_each_threshold(comm):
         assert (rows == mine).all()
 
 
+def check_a_count_for_each_rank_is_not_taken_for_an_earlier_calls_whole_buffer(comm):
+    for count, given in (1, []), (comm.size, [comm.size]):
+        all_rows = everyones(comm, count)
+        rows = np.zeros_like(all_rows)
+        comm.Alltoall([all_rows, *given, MPI.LONG], [rows, *given, MPI.LONG])
+        assert (rows == all_rows[comm.rank]).all()
+        comm.Allgather(MPI.IN_PLACE, [rows, *given, MPI.LONG])
+        assert (rows == all_rows).all()
+
+
 def check_a_call_that_resembles_an_earlier_one_does_what_it_says(comm):
     """Each has the size of the others, and the second round takes the short way."""
     size, total = comm.size, sum(range(comm.size))
