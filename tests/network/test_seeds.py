@@ -41,6 +41,28 @@ def test_nodes_that_list_only_the_head_reach_each_other_even_once_it_is_gone(tes
     exchange(b, c, 2, SMALL)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [SEED, pytest.param(None, marks=long)])
+def test_status_is_not_healthy_while_a_message_waits_for_an_unlisted_node_behind_a_firewall(testbed, seed):
+    rail = plug_in(testbed, "head", "b", "c", hosts="" if seed else "198.18.0.3 c\n")
+    rail.filter("ip saddr 198.18.0.2 meta l4proto tcp reject with tcp reset", "c")
+    head, b, c = start_all(*(testbed.daemon(name, peers=seed) for name in ("head", "b", "c")))
+    all_know(2 if seed else 0, head, b, c)
+    with (
+        nodefabric.sync.open("sink", socket=c.socket),
+        nodefabric.sync.open(socket=b.socket, connect_timeout=60) as sender,
+    ):
+        mistyped = sender.isend("cc/sink", b"")
+        until(lambda: "does not resolve" in (b.peer("cc") or {}).get("reason", ""))
+        assert problems_of(b) == ""
+        mistyped.cancel()
+        sending = sender.isend("c/sink", b"")
+        until(lambda: "to c: no link is up" in problems_of(b))
+        rail.heal()
+        sending.wait()
+        until(lambda: problems_of(b) == "")
+
+
 @long
 def test_a_program_that_names_a_node_before_it_starts_finds_it_when_it_does(testbed):
     plug_in(testbed, "head", "b", "c")

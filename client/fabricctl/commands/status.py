@@ -24,7 +24,7 @@ from fabricctl.status_view import Rates, Status, keyed_links, link_rates, proble
 def command(watch: bool, interval: float, everything: bool, as_json: bool, socket: str | None) -> None:
     """Show rails, peers, links and endpoints.
 
-    Exits with 1 if a rail, a link or a listed peer is down, or a route, an MTU or a name is wrong.
+    Exits with 1 if a rail, a link or a needed peer is down, or a route, an MTU or a name is wrong.
     """
     status = ask("status", socket)
     if watch:

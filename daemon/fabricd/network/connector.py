@@ -19,6 +19,11 @@ from fabricd.rails.base import IDLE, INNER, Finding, Rail
 from fabricd.rails.routing import ARP_FIX
 
 CROSSING_DELAY: Final = 0.25  # how long a peer that is dialling us gets to finish, before we dial too
+CUT_OFF: Final = Finding(
+    "no link is up, so messages have to wait",
+    "See that fabricd runs there, and that routes and firewalls let every two nodes reach each other's rails",
+    True,
+)
 
 log = logging.getLogger(__name__)
 
@@ -209,8 +214,15 @@ class Connector:
         sound = {each.nic for each in links if each.live and not each.course.detour}
         found = {each.narrowness() for each in links}
         found |= {each.misrouting() for each in links if each.nic not in sound}
-        found |= {_arp_flux(links), self.claims.finding()}
+        found |= {_arp_flux(links), self.claims.finding(), CUT_OFF if self._is_missed() else None}
         return {finding for finding in found if finding}
+
+    def _is_missed(self) -> bool:
+        """Whether an unlisted node is needed and out of reach. A name with no address is only a typo."""
+        remote = self.remote
+        if remote.listed or remote.linked or not remote.sought:
+            return False
+        return remote.joined or bool((remote.adverts or self.seeds.located) and self._trouble())
 
     @property
     def forgettable(self) -> bool:

@@ -32,6 +32,7 @@ class Seed:
         on_failure: Callable[[], None],
     ) -> None:
         self.reason = ""
+        self.located = False  # the host has been found to have an address
         self.retry = Retry(self, self._introduce)
         self._remote = remote
         self._warn = warn
@@ -54,6 +55,7 @@ class Seed:
         asks = []
         own = [str(ip.ip) for ip in rails.values() if not ip.is_loopback]
         for address in await look_up_node(self._place.host, self._remote.config, own):
+            self.located = True
             target = ipaddress.ip_address(address)
             able = [rail for rail, ip in rails.items() if ip.version == target.version]
             near = [rail for rail in able if target in rails[rail].network]
@@ -128,6 +130,10 @@ class Seeds:
     def reasons(self) -> list[str]:
         """Why each has failed, or "" while it has not."""
         return [seed.reason for seed in self._seeds.values()]
+
+    @property
+    def located(self) -> bool:
+        return any(seed.located for seed in self._seeds.values())
 
     def start(self, delay: float, only_new: bool = False) -> None:
         if not self._remote.sought or self._remote.linked:
