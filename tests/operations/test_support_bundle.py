@@ -65,6 +65,12 @@ def test_bundle_needs_no_daemon_and_replaces_no_file(folder):
         f'key = "{PASSWORD}"',
         f'[[rail]]\nname = "r"\nsecret = "{PASSWORD}"',
         f'[rail]\nsecret = "{PASSWORD}"',
+        f'[peers]\na = ["198.18.0.1"]\nkey = "{PASSWORD}"',
+        f'[peers]\nkey_file = ["{PASSWORD}"]',
+        f'[peers]\n"{PASSWORD}" = []',
+        f'[peers.vault]\ntoken = "{PASSWORD}"',
+        f'peers = "{PASSWORD}"',
+        f'rail = "{PASSWORD}"',
         f'[vault]\ntoken = "{PASSWORD}"',
         f'node = "a"  # {PASSWORD}',
         f'node = "{GENERATED}"',
@@ -76,6 +82,11 @@ def test_a_secret_in_the_config_is_removed(config):
     censor = Censor()
     text = censor.clean(censor.config(config))
     assert "horse" not in text and GENERATED[:20] not in text
+
+
+def test_the_peers_addresses_are_kept():
+    config = '[peers]\na = ["198.18.0.1:7000", "fd00::1"]\n"b.example" = "gateway"\nc = []\n'
+    assert tomllib.loads(Censor().config(config)) == tomllib.loads(config)
 
 
 @pytest.mark.parametrize("line", ["key_file = {}", "{}", '"{}" = 1', 'key_file = ["{}", 1]', 'node = "{}"'])

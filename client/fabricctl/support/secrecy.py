@@ -9,7 +9,10 @@ from typing import Any, Final
 
 import tomli_w
 
+from fabric_core.addresses import is_name
+from fabric_core.config import DEFAULT_PORT, ConfigError
 from fabric_core.config.parse import RAIL_KEYS, TOP_KEYS
+from fabric_core.config.values import host_port
 from fabric_core.limits import MAX_KEY
 
 REMOVED: Final = "(removed)"
@@ -37,13 +40,13 @@ class Censor:
                 self.key_files(re.findall(r"""["']([^"']+)["']""", path))
             place = re.search(r"line \d+, column \d+", str(error))
             return f"# Left out, since it is not valid TOML at {place[0] if place else 'its end'}.\n"
-        if "key_file" in table:
-            paths = table["key_file"] if isinstance(table["key_file"], list) else [table["key_file"]]
-            self.key_files(map(str, paths))
-        kept = self._known(table, {*TOP_KEYS, "rail", "peers"})
-        if isinstance(rails := kept.get("rail"), list | dict):
-            rails = rails if isinstance(rails, list) else [rails]
+        self.key_files(map(str, _each(table.get("key_file", []))))
+        kept = self._known(table, TOP_KEYS)
+        if "rail" in table:
+            rails = _each(table["rail"])
             kept["rail"] = [self._known(rail, RAIL_KEYS) for rail in rails if isinstance(rail, dict)]
+        if isinstance(peers := table.get("peers"), dict):  # where a line added to the file's end lands
+            kept["peers"] = {name: _addresses(entry) for name, entry in peers.items() if is_name(name)}
         return tomli_w.dumps(kept)
 
     def key_files(self, paths: Iterable[str]) -> None:
@@ -79,3 +82,16 @@ class Censor:
     def _hide(self, secret: str) -> None:
         parts = {secret.strip(), *(line.strip() for line in secret.splitlines())}
         self._secrets |= {part for part in parts if len(part) >= LEAST_PART}
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _addresses(entry: Any) -> Any:
+    try:
+        for address in _each(entry):
+            host_port(address, DEFAULT_PORT)
+    except ConfigError:
+        return REMOVED
+    return entry
