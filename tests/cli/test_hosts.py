@@ -39,6 +39,7 @@ def test_hostfile_is_read_as_people_type_it():
         ("n[08-10]", [("n08",), ("n09",), ("n10",)]),
         ("n[9-10,12]:2,login\nx*3", [("n9", 2), ("n10", 2), ("n12", 2), ("login",), ("x", 3)]),
         ("r[1-2]n[1,3]-ib", [("r1n1-ib",), ("r1n3-ib",), ("r2n1-ib",), ("r2n3-ib",)]),
+        ("[198.18.0.1]:2", [("198.18.0.1", 2)]),
         # An ssh alias keeps its case, yet two spellings are one host.
         ("GPU-Box\ngpu-box", [("GPU-Box",), ("GPU-Box",)]),
     ],
@@ -55,6 +56,7 @@ def test_hostfiles_of_other_launchers_mean_what_they_mean_there(text, expected):
         ("r[1-999]n[1-999]", "over the limit"),
         ("a:2 slots=3", "gives its slots twice"),
         ("me@a username=you", "gives its user twice"),
+        ("a port=2201, a port=2202", "has the ports 2201 and 2202"),
     ],
 )
 def test_a_list_that_makes_no_sense_is_refused(line, cause):
@@ -65,7 +67,9 @@ def test_a_list_that_makes_no_sense_is_refused(line, cause):
 def test_this_machine_is_known_by_its_names_and_addresses():
     here = ["LocalHost", socket.gethostname(), "127.0.0.2", "::1", f"{getpass.getuser()}@localhost"]
     assert all(map(is_here, parse_hosts(",".join(here))))
-    assert not any(map(is_here, parse_hosts("far,198.18.9.9,someone@localhost,localhost port=2222")))
+    assert not any(
+        map(is_here, parse_hosts("far,198.18.9.9,someone@localhost,localhost..x,localhost port=2222"))
+    )
 
 
 def test_ssh_gets_the_user_the_port_and_the_alias_as_typed():

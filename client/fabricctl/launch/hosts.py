@@ -13,7 +13,7 @@ _RANGES = r"\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\]"
 _USER = r"[\w.][\w.-]*"
 _ENTRY = re.compile(
     rf"""(?: (?P<user>{_USER})@ )?
-        (?: \[(?P<bracketed>[0-9a-f.]*:[0-9a-f:.]*)\] | (?P<bare>[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)
+        (?: \[(?P<bracketed>[0-9a-f:.]+)\] | (?P<bare>[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)
           | (?P<name>\w(?:[\w.-]|{_RANGES})*) )
         (?: \ ?[:*]\ ?(?P<slots>\d{{1,9}})
           | \ (?P<column>\d{{1,9}}) (?: \ [\w.-]+@\S+ (?:\ \S+)? | \ [\w.-]+\.q (?:\ \S+)? )? )?
@@ -54,6 +54,7 @@ def parse_hostfile(text: str) -> list[Host]:
 def _read(lines: list[tuple[str, str]]) -> list[Host]:
     hosts: list[Host] = []
     spellings: dict[tuple[str, str], str] = {}
+    ports: dict[str, int] = {}
     room = MAX_EXPANDED
     for where, line in lines:
         for entry in filter(None, (" ".join(each.split()) for each in _LISTED.findall(line))):
@@ -65,7 +66,13 @@ def _read(lines: list[tuple[str, str]]) -> list[Host]:
             room -= len(names) - 1
             for name in names:  # ssh tells aliases apart by case, but one machine is one host
                 user, _, machine = name.rpartition("@")
-                hosts.append(host._replace(name=spellings.setdefault((user, machine.lower()), name)))
+                first = spellings.setdefault((user, machine.lower()), name)
+                if host.port and ports.setdefault(first, host.port) != host.port:
+                    raise ValueError(
+                        f"{where}{first} has the ports {ports[first]} and {host.port}, but one name is one "
+                        "host. Give each an alias in ssh's config"
+                    )
+                hosts.append(host._replace(name=first))
     if not hosts:
         raise ValueError("it names no host")
     return hosts

@@ -31,7 +31,7 @@ def is_here(host: Host) -> bool:
     if name in ("localhost", own, short):
         return True
     if name.partition(".")[0] in ("localhost", short):  # another rack may have a machine of this short name
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UnicodeError):
             name = str(socket.getaddrinfo(name, None)[0][4][0])
     try:
         address = ipaddress.ip_address(name)
