@@ -97,13 +97,25 @@ class Build(build_ext):
             return os.path.join(*fullname.split(".")) + ".so"
         return super().get_ext_filename(fullname)
 
+    def _binaries(self) -> set[Path]:
+        return {Path(self.get_ext_filename(ext.name)) for ext in self.extensions}
+
+    def run(self) -> None:
+        """A wheel takes all that is in `build_lib`, where an earlier build's files would hide today's."""
+        sources = {path.relative_to(root) for root in ROOTS for path in root.rglob("*")}
+        current = {name for name in sources if name.suffix != ".so"} | self._binaries()
+        for package in {name.parts[0] for name in sources}:
+            for path in list(Path(self.build_lib, package).rglob("*")):
+                if path.is_file() and path.relative_to(self.build_lib) not in current:
+                    path.unlink()
+        super().run()
+
     def copy_extensions_to_source(self) -> None:
         """A module that is no longer compiled must not stay hidden behind its old binary."""
-        suffix = sysconfig.get_config_var("EXT_SUFFIX")
-        current = {self.get_ext_filename(ext.name) for ext in self.extensions}
+        suffix, current = sysconfig.get_config_var("EXT_SUFFIX"), self._binaries()
         for root in ROOTS:
             for binary in root.rglob(f"*{suffix}"):
-                if str(binary.relative_to(root)) not in current:
+                if binary.relative_to(root) not in current:
                     binary.unlink()
         super().copy_extensions_to_source()
 

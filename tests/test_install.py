@@ -6,11 +6,13 @@ build requirements suffice is shown by `make build`, which has nothing else.
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 
 import pytest
+from setuptools import Distribution, Extension
 
 from harness.ctl import ROOT, environment
 from harness.mpi import Library
@@ -66,3 +68,17 @@ def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
 def test_install_from_a_git_url_runs_the_demo(source, tmp_path):
     run(*PIP, "wheel", "--no-build-isolation", "--no-deps", f"git+file://{source}", cwd=tmp_path)
     check_install(*tmp_path.glob("*.whl"), tmp_path)
+
+
+def test_a_build_drops_what_an_earlier_one_made_of_modules_that_have_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    modules = {"ext_modules": [Extension("nodefabric._core", [])]}
+    build = runpy.run_path("setup.py")["Build"](Distribution(modules))
+    build.build_lib, build.build_extensions = str(tmp_path), lambda: None
+    build.ensure_finalized()
+    kept = {build.get_ext_filename("nodefabric._core"), "nodefabric/sync.py"}
+    (tmp_path / "nodefabric").mkdir()
+    for name in (*kept, build.get_ext_filename("nodefabric.sync"), "nodefabric/deleted.py"):
+        (tmp_path / name).touch()
+    build.run()
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")} == kept
