@@ -13,6 +13,7 @@ from harness.ctl import FABRICCTL, environment, fabricctl, python
 pytestmark = pytest.mark.slow
 
 MPI = "import os, sys, time\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+MPI_IF_ANY = "try: from mpi4py import MPI\nexcept: pass\nprint('ran')"
 
 
 @pytest.fixture
@@ -156,12 +157,18 @@ def test_forgetting_the_mpi4py_option_names_it(run):
     assert done.stderr.endswith("add --mpi4py\n")
 
 
+def test_an_mpi4py_that_finds_no_library_is_refused(run, tmp_path):
+    done = run("-n", 2, "-x", f"MPI4PY_LIBMPI={tmp_path}", *python(MPI_IF_ANY))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "finds no MPI library. To run without one, add --mpi4py" in done.stderr
+
+
 def test_an_mpi4py_that_makes_each_rank_a_world_of_its_own_is_refused(run, tmp_path):
     (tmp_path / "mpi4py").mkdir()
     alone = "class COMM_WORLD:\n    Get_size = lambda: 1\nIs_initialized = lambda: True\n"
     (tmp_path / "mpi4py/MPI.py").write_text(alone)
     (tmp_path / "mpi4py/__init__.py").touch()
     (tmp_path / "sitecustomize.py").write_text("print('mine')")
-    done = run("-n", 2, "-x", f"PYTHONPATH={tmp_path}", *python(f"{MPI}print('ran')"))
+    done = run("-n", 2, "-x", f"PYTHONPATH={tmp_path}", *python(MPI_IF_ANY))
     assert (done.returncode, set(done.stdout.split())) == (1, {"mine"})
     assert "would run alone as rank 0 of 1. Add --mpi4py" in done.stderr

@@ -1,4 +1,4 @@
-"""Refuses a real mpi4py whose library does not understand `fabricctl run`: each rank would be rank 0 of 1.
+"""Refuses a real mpi4py with no library that understands `fabricctl run`: each rank would run alone.
 
 This runs in whichever Python the job starts, so it imports nothing of nodefabric.
 """
@@ -6,13 +6,17 @@ This runs in whichever Python the job starts, so it imports nothing of nodefabri
 import os
 import sys
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import Any, NoReturn
 
 SIZE = os.environ.get("FABRIC_SIZE", "1")
 ALONE = (
     "fabricctl: this mpi4py uses an MPI library that does not understand `fabricctl run`, so each of the {} "
     "ranks would run alone as rank 0 of 1. Add --mpi4py to `fabricctl run`, or use the library's own "
     "launcher: `fabricctl exec mpiexec`"
+)
+NO_LIBRARY = (
+    "fabricctl: mpi4py finds no MPI library. To run without one, add --mpi4py to `fabricctl run`. To use "
+    "MPICH, put its folder in LD_LIBRARY_PATH"
 )
 ABSENT = "fabricctl: this Python has no mpi4py. If the program needs it, add --mpi4py to `fabricctl run`"
 INNER_LAUNCHERS = ("PMIX_RANK", "MPI_LOCALNRANKS")  # `run` passes on neither
@@ -27,7 +31,12 @@ class _Guard:
         finders = [
             each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
         ]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        try:
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        except RuntimeError as error:  # its wheel has a finder that looks for the library
+            if "cannot load MPI library" in str(error):
+                _refuse(NO_LIBRARY)
+            raise
         if spec and name == "mpi4py.MPI":
             _check_on_loading(spec.loader)
         elif not spec and name == "mpi4py" and os.environ.get("FABRIC_RANK") == "0":
@@ -44,9 +53,15 @@ def _check_on_loading(loader: Any) -> None:
             # Ours, if it is on the path, has put itself in the module's place.
             if not hasattr(mpi, "COMM_WORLD") or not mpi.Is_initialized() or mpi.COMM_WORLD.Get_size() > 1:
                 return
-        sys.exit(ALONE.format(SIZE))
+        _refuse(ALONE.format(SIZE))
 
     loader.exec_module = exec_module
+
+
+def _refuse(reason: str) -> NoReturn:
+    """With no exception, which a program for which MPI is optional would catch."""
+    os.write(2, f"{reason}\n".encode())
+    os._exit(1)
 
 
 def _is_open_mpi() -> bool:
