@@ -157,6 +157,11 @@ def test_forgetting_the_mpi4py_option_names_it(run):
     assert done.stderr.endswith("add --mpi4py\n")
 
 
+def test_the_mpi4py_option_is_not_advised_to_one_who_gave_it(run):
+    done = run("-n", 1, "--mpi4py", *python("exit(\"No module named 'mpi4py'\")"))
+    assert done.stderr.endswith("exited with status 1\n")
+
+
 def test_an_mpi4py_that_finds_no_library_is_refused(run, tmp_path):
     done = run("-n", 2, "-x", f"MPI4PY_LIBMPI={tmp_path}", *python(MPI_IF_ANY))
     assert (done.returncode, done.stdout) == (1, "")

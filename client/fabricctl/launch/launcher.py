@@ -205,7 +205,8 @@ class Launcher:
         name = self._name(rank)
         del self._running[rank]
         if status > 0:
-            lacks_mpi = LACKS_MPI.search(self._last_errors.get(rank, b""))
+            errors = self._last_errors.get(rank, b"")
+            lacks_mpi = not self._sites[0].prepare.mpi4py and LACKS_MPI.search(errors)
             fix = ". To run an mpi4py program with no MPI installed, add --mpi4py" if lacks_mpi else ""
             self._blame(rank, status, f"{name} exited with status {status}{fix}")
         elif status < 0:
