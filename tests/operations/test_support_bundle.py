@@ -1,7 +1,6 @@
 """`fabricctl support-bundle`: all that a bug report needs, and no secret."""
 
 import json
-import secrets
 import tarfile
 import tomllib
 
@@ -13,7 +12,7 @@ from harness.ctl import fabricctl
 from harness.daemons import KEY
 
 PASSWORD = "correct horse battery staple"
-GENERATED = secrets.token_hex(32)
+GENERATED = "5f" * 32  # as keygen writes one
 
 
 def contents(path):
