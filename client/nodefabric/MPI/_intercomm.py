@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, NamedTuple, Self
 
@@ -150,5 +151,6 @@ class Intercomm(Comm):
 
 for _name in dir(Comm):
     if _COLLECTIVES.match(_name) and _name not in vars(Intercomm):
-        setattr(Intercomm, _name, unsupported(f"{_name} on an intercommunicator"))
+        _refusal = unsupported(f"{_name} on an intercommunicator")
+        setattr(Intercomm, _name, functools.wraps(getattr(Comm, _name))(_refusal))
 Comm._parent = Intercomm

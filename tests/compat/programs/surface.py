@@ -16,7 +16,9 @@ surface = {}
 
 
 def parameters(function):
-    """(name, kind, default) of each. None if it does not say."""
+    """(name, kind, default) of each. None if it does not say, or stands for a missing part of MPI."""
+    if getattr(function, "__qualname__", None) == "unsupported.<locals>.refuse":
+        return None
     with contextlib.suppress(ValueError):
         return [
             (each.name, each.kind.name, None if each.default is each.empty else repr(each.default))
