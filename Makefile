@@ -27,7 +27,7 @@ demo: build ## sort numbers on two local nodes, and show their status
 
 # Tests spend a third of their time waiting, so there is one more worker than cores.
 # The virtual machines run last, as a job of 48 ranks beside them would starve their watchdogs. The one
-# for RDMA needs a core for minutes, and the tests of the group "late" keep another busy meanwhile.
+# for RDMA needs a core for minutes, and the tests that have an xdist_group keep another busy meanwhile.
 # Status 5 means that ARGS chose no test of that half.
 test: lint ## run every check and test; ARGS go to pytest
 	pytest -n $$(($$(nproc) + 1)) --dist worksteal -m 'not guest and not xdist_group' $(ARGS) || [ $$? = 5 ]

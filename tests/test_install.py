@@ -65,6 +65,7 @@ def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
     check_install(*source.glob("dist/*.whl"), tmp_path)
 
 
+@pytest.mark.long
 def test_install_from_a_git_url_runs_the_demo(source, tmp_path):
     run(*PIP, "wheel", "--no-build-isolation", "--no-deps", f"git+file://{source}", cwd=tmp_path)
     check_install(*tmp_path.glob("*.whl"), tmp_path)

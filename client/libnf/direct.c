@@ -35,6 +35,7 @@ bool direct_connect(struct session *s, struct life *life, const struct record *r
         atomic_store(&header->secret, route->secret);
         atomic_store(&header->address, (intptr_t)&route->secret);
         atomic_store(&header->pid, s->pid);
+        direct_mark(s, route); /* or a pair with only long messages would never find itself readable */
     }
     return true;
 }

@@ -5,16 +5,20 @@ static int64_t offer_word(const nf_request *send, int state) {
     return send->envelope.order << OFFER_BITS | state;
 }
 
-/* False if the ring is full, or if it must yet be emptied of what the daemon's last message came behind. */
+/* False if the ring must yet be emptied of what the daemon's last message came behind. */
+bool direct_mark(struct session *s, struct route *route) {
+    struct record mark = {.kind = R_MARK, .handle = route->life->handle.key, .message = route->epoch + 1};
+    if (atomic_load(&route->header->words.head) != route->ring.position || !outbox_try(s, &mark, NULL))
+        return false;
+    route->epoch++;
+    route->state = ROUTE_CURRENT;
+    return true;
+}
+
+/* False if the ring is full, or not yet ours to write. */
 ALWAYS_INLINE bool write_record(struct session *s, struct route *route, struct record *record,
                                 const void *payload) {
-    if (route->state == ROUTE_PASSED) {
-        struct record mark = {.kind = R_MARK, .handle = route->life->handle.key, .message = route->epoch + 1};
-        if (atomic_load(&route->header->words.head) != route->ring.position || !outbox_try(s, &mark, NULL))
-            return false;
-        route->epoch++;
-        route->state = ROUTE_CURRENT;
-    }
+    if (route->state == ROUTE_PASSED && !direct_mark(s, route)) return false;
     record->handle = route->epoch;
     if (!ring_write(&route->ring, record, payload)) return false;
     if (ring_take_sleeper(&route->ring)) direct_tell(s, route, R_NUDGE, 0);
@@ -42,6 +46,7 @@ bool direct_send(struct session *s, struct route *route, int64_t context, int64_
 }
 
 bool direct_offer(struct session *s, struct route *route, nf_request *send) {
+    if (!route->epoch) direct_mark(s, route); /* there was no room for it in direct_connect */
     if (send->size > DIRECT_LONGEST || route->open == DIRECT_OFFERS || !direct_is_readable(route))
         return false;
     int slot = 0;

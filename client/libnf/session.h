@@ -225,6 +225,7 @@ bool direct_doze(struct session *s);
 
 bool direct_send(struct session *s, struct route *route, int64_t context, int64_t tag, const void *data,
                  int64_t size);
+bool direct_mark(struct session *s, struct route *route);
 bool direct_offer(struct session *s, struct route *route, nf_request *send);
 void direct_answered(struct session *s, struct route *route);
 void direct_cancel(struct session *s, nf_request *send, bool abandon);

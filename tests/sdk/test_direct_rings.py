@@ -78,6 +78,21 @@ def test_messages_flow_while_the_daemon_is_stopped(node, opened):
     assert node.status()["direct"]["rings"] == 2 and node.status()["direct"]["messages"] > 2000
 
 
+def test_a_pair_that_sends_only_large_messages_leaves_the_daemon_too(node, opened):
+    one, other = opened(), opened()
+    large = random.randbytes(100 * KIB)
+
+    def pass_one():
+        sending = one.isend(other.address, large)
+        assert other.recv(timeout=30).data == large
+        sending.wait(30)
+
+    for _ in range(40):
+        pass_one()
+    with stopped(node):
+        pass_one()
+
+
 def test_order_holds_across_changes_of_route_and_a_restart(node, opened):
     one, other = opened(), opened()
     sizes = random.Random(0).choices([0, 8, 8, 8, 8 * KIB, 8 * KIB + 1, 70 * KIB], k=3000)

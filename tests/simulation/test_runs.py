@@ -7,7 +7,7 @@ import pytest
 from simulation import scenes
 from simulation.plants import PLANTS
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("late")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulator")]
 
 
 def simulate(*arguments):
