@@ -82,10 +82,10 @@ class Library:
         return [str(word) for word in words[:-1]]
 
     @contextlib.contextmanager
-    def started(self, daemons, ranks, *program, env=VARIABLES, cwd=None):
+    def started(self, daemons, ranks, *program, env=VARIABLES, cwd=None, cores=None):
         with tempfile.TemporaryFile() as output:
             pipes = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-            command = self.command(daemons, ranks, *program)
+            command = self.command(daemons, ranks, *program, cores=cores)
             env = environment(**MODEST | env, FABRIC_SOCKET=daemons[0].socket)  # for ranks that are spawned
             with subprocess.Popen(command, env=env, cwd=cwd, **pipes) as process:
                 try:

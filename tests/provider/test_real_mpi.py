@@ -1,5 +1,7 @@
 """C and Fortran programs on both libraries, over two nodes, with the links' counters as proof."""
 
+import os
+
 import pytest
 
 from harness.ctl import fabricctl
@@ -17,13 +19,21 @@ SHAPES = [(1, 1), (2, 1), (3, 1), (4, 1), (1, 5), (1, 8)]  # rails, and links on
 LIMITS = [56, 2000, 4096, 8192, 16384, 65536]
 
 
-def passes(mpi, daemons, ranks, program, cases, at_least):
+def passes(mpi, daemons, ranks, program, cases, at_least, **options):
     """`at_least` is the bytes that each node must send."""
     before = [carried(daemon) for daemon in daemons]
-    output = mpi.run(daemons, ranks, mpi.build(program), *cases.split(), timeout=800)
+    output = mpi.run(daemons, ranks, mpi.build(program), *cases.split(), timeout=800, **options)
     assert output.count(f" passed on {ranks} ranks") == len(cases.split()), output
     assert "nodefabric:" not in output
     assert all(carried(daemon) - sent >= at_least for daemon, sent in zip(daemons, before, strict=True))
+
+
+def leave_a_core(daemons):
+    """As the manual advises under `mpiexec`. Returns the cores for each node's ranks."""
+    kept, *others = sorted(os.sched_getaffinity(0))
+    for daemon in daemons:
+        os.sched_setaffinity(daemon.pid, {kept})
+    return [",".join(map(str, others or [kept]))] * len(daemons)
 
 
 def on_ranks(stated):
@@ -49,7 +59,8 @@ def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes, 
 @on_ranks(168)
 def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed, ranks):
     testbed.add_rail("a", "b").lose(5)
-    passes(mpi, testbed.start("a", "b", kind="udp"), ranks, "failures.c", "probing=8", 50_000)
+    daemons = testbed.start("a", "b", kind="udp")
+    passes(mpi, daemons, ranks, "failures.c", "probing=8", 50_000, cores=leave_a_core(daemons))
 
 
 @on_ranks(2 * 96)
