@@ -65,7 +65,7 @@ class Endpoint:
         if self.report.stopped:
             return f"is stopped (process {self.report.pid})"
         if self.report.answer is None:
-            return f"does not answer (process {self.report.pid} is stopped, or holds the GIL)"
+            return f"does not answer (process {self.report.pid} is stopped, starved of CPU, or holds the GIL)"
         if self.active:
             return "is exchanging messages" if self.progressing else "is computing"
         return "is itself waiting" if self.blocked else "is idle, outside the fabric"
