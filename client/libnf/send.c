@@ -2,6 +2,7 @@
 #include "session.h"
 
 enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20, IN_PLACE = 1 << 18 /* a request's flag */ };
+enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* in what they count towards a direct ring */
 
 /* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
 static inline bool has_budget(const struct session *s) {
@@ -20,10 +21,11 @@ static bool fits_a_record(const struct session *s, int64_t size) {
     return size <= s->eager_limit && size <= MAX_INLINE;
 }
 
-/* An envelope has gone through the daemon. */
-static inline void passed(struct session *s, struct life *life) {
+/* An envelope has gone through the daemon, at the cost of so many `sends`. */
+static inline void passed(struct session *s, struct life *life, int64_t sends) {
     if (life->out) life->out->state = ROUTE_PASSED;
-    if (++life->sends == s->direct_after) outbox_tell(s, R_CONNECT, life, 0, 0);
+    if (life->sends < s->direct_after && (life->sends += sends) >= s->direct_after)
+        outbox_tell(s, R_CONNECT, life, 0, 0);
 }
 
 /* False if the ring is full. */
@@ -34,7 +36,7 @@ ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t con
     if (!outbox_try(s, &record, data)) return false;
     charge(s, size);
     life->handed++;
-    passed(s, life);
+    passed(s, life, 1);
     return true;
 }
 
@@ -141,7 +143,7 @@ static bool submit(struct session *s, nf_request *send) {
                            .place = place < 0 ? 0 : place};
     if (!outbox_try(s, &offer, NULL)) return false;
     request_id(s, send);
-    passed(s, life);
+    passed(s, life, place < 0 ? 1 + send->size / BYTES_LIKE_A_SEND : 1);
     send->flags |= place >= 0 ? IN_PLACE : 0;
     request_move(s, send, NF_ANNOUNCED, bufferable ? &s->over_budget : NULL);
     buffer_late(s);

@@ -78,16 +78,17 @@ def test_messages_flow_while_the_daemon_is_stopped(node, opened):
     assert node.status()["direct"]["rings"] == 2 and node.status()["direct"]["messages"] > 2000
 
 
-def test_a_pair_that_sends_only_large_messages_leaves_the_daemon_too(node, opened):
+@pytest.mark.parametrize(("size", "count"), [(100 * KIB, 20), (1024 * KIB, 6)])
+def test_a_pair_that_sends_only_large_messages_soon_leaves_the_daemon_too(node, opened, size, count):
     one, other = opened(), opened()
-    large = random.randbytes(100 * KIB)
+    large = random.randbytes(size)
 
     def pass_one():
         sending = one.isend(other.address, large)
         assert other.recv(timeout=30).data == large
         sending.wait(30)
 
-    for _ in range(40):
+    for _ in range(count):
         pass_one()
     with stopped(node):
         pass_one()
