@@ -47,7 +47,7 @@ def test_the_one_rank_outside_a_collective_stands_out(capsys):
 
 
 def test_a_wrong_tag_on_every_rank_is_one_problem_and_one_stack(capsys):
-    frame = Frame("/work/halo.py", 12, "exchange", "comm.recv(source=left, tag=rank)")
+    frame = Frame("/project/halo.py", 12, "exchange", "comm.recv(source=left, tag=rank)")
     output = screen(
         capsys,
         lambda rank: [Wait("receive", 1, 9.0, address(rank - 1), rank, 8, blocked=True, frame=frame)],
@@ -55,4 +55,4 @@ def test_a_wrong_tag_on_every_rank_is_one_problem_and_one_stack(capsys):
         [Stack("thread MainThread", (frame,))],
     )
     assert "Problems: 1 found" in output and "Likewise ranks 1-999" in output
-    assert output.count("/work/halo.py:12 in exchange") == 1
+    assert output.count("/project/halo.py:12 in exchange") == 1

@@ -133,8 +133,8 @@ def test_each_thread_waits_at_its_own_line_and_like_threads_share_a_stack(ep):
 @pytest.mark.parametrize(
     ("files", "shown"),
     [
-        (["/work/main.py", "/work/wave.py"], "/work/wave.py"),
-        (["/work/main.py", "/env/lib/site-packages/trainer.py"], "/work/main.py"),
+        (["/project/main.py", "/project/wave.py"], "/project/wave.py"),
+        (["/project/main.py", "/env/lib/site-packages/trainer.py"], "/project/main.py"),
         (["/env/bin/solve", "/env/lib/site-packages/solver.py"], "/env/lib/site-packages/solver.py"),
     ],
 )
