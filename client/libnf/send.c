@@ -2,7 +2,7 @@
 #include "session.h"
 
 enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20, IN_PLACE = 1 << 18 /* a request's flag */ };
-enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* in what they count towards a direct ring */
+enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct ring */
 
 /* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
 static inline bool has_budget(const struct session *s) {

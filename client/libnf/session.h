@@ -20,7 +20,7 @@ struct life {
     struct keyed handle;
     struct contact *contact;
     int64_t handed; /* sends that returned on our own word */
-    int64_t sends;  /* through the daemon */
+    int64_t sends;  /* through the daemon, weighted by size, until they reach `direct_after` */
     const char *ending;
     struct route *in, *out; /* direct rings */
     bool discarded;         /* it left messages in ours */

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-DIRECT_AFTER: Final = 16  # sends to one endpoint, so that rings go to the pairs that talk often
+DIRECT_AFTER: Final = 16  # sends to one endpoint, weighted by size, so that rings go to busy pairs
 BELLS: Final = 3
 REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
