@@ -1,0 +1,40 @@
+/* The record layer of every encrypted link, the daemon's and a client's: AES-256-GCM from OpenSSL's
+ * libcrypto, with the nonces and the rekeying of Noise's transport messages. docs/formats.md has the format.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/uio.h>
+
+enum {
+    CIPHER_KEY = 32,
+    CIPHER_TAG = 16,
+    CIPHER_LIFETIME = 1 << 20, /* messages under one key */
+    RECORD_PREFIX = 8,         /* the word before a record of a stream, which gives its length with the tag */
+};
+
+/* One direction of one link. It either seals or opens. */
+struct cipher;
+
+/* Returns NULL once libcrypto is loaded, or else why it cannot be. */
+const char *cipher_load(void);
+/* NULL without memory, or without libcrypto. The key changes after every `lifetime` messages. */
+struct cipher *cipher_new(const uint8_t *key, int64_t lifetime);
+void cipher_free(struct cipher *cipher);
+/* The counter of the next message to seal; or one more than the highest that was authentic. */
+int64_t cipher_counter(const struct cipher *cipher);
+
+/* Write the parts as one message, and then its tag, which also covers `header`. Only this function chooses a
+ * counter, so no nonce is used twice. Returns the bytes written, or -1 if libcrypto fails. */
+int64_t cipher_seal(struct cipher *cipher, char *out, const struct iovec *parts, int count,
+                    struct iovec header);
+/* Write `length - CIPHER_TAG` bytes, and say whether they are authentic. If not, they are wiped. `out` may be
+ * `in`. The counter may lie under the present key, the one before or the one after, as a datagram's does. */
+bool cipher_open(struct cipher *cipher, int64_t counter, char *out, const char *in, int64_t length,
+                 struct iovec header);
+
+/* In a stream, a message is a record behind its length, and its counter is its place. So a record that is
+ * dropped, repeated or moved fails like one that was altered. `record_open` takes what follows the length. */
+int64_t record_seal(struct cipher *cipher, char *out, const struct iovec *parts, int count);
+bool record_open(struct cipher *cipher, char *out, const char *in, int64_t length);
