@@ -4,6 +4,7 @@ import gc
 
 import pytest
 
+from fabric_core.errors import ProtocolError
 from fabric_core.limits import MIB, MILLISECOND
 from fabric_core.native.memory import zeroed
 from fabric_core.node.driver import Settings
@@ -88,17 +89,23 @@ def test_flush_cancel_free_and_restart_make_no_object_for_each_send(pair):
     gc.collect()
     before = len(gc.get_objects())
     sender.tell(r.FLUSH, message=7)
-    sender.tell(r.WITHDRAW, 0, COUNT)
+    sender.tell(r.WITHDRAW, sender.handle, COUNT)
     sender.tell(r.FREE, place=1 << r.OFFSET_BITS)
     memories = {client.life: {0: client.memory, **client.mailbox.arena.regions} for client in pair}
     sender.node = receiver.node = restore(snapshot(sender.node), SETTINGS, memories, 0)
     assert len(gc.get_objects()) - before < COUNT // 4
 
     sender.tell(r.OFFER, sender.handle, 4 * COUNT, size=100_000)  # the flush does not wait for this one
-    for number, (_, ticket, *_) in enumerate(reversed(receiver.offers)):
+    for _, ticket, *_ in reversed(receiver.offers):
         assert r.ECHO not in [kind for kind, *_ in sender.hear()]
-        receiver.tell(r.DECLINE, receiver.handle * (number % 2), ticket)
+        receiver.tell(r.DECLINE, receiver.handle, ticket)
     assert [heard[:2] for heard in sender.hear()] == [(r.SENT, 2), (r.ECHO, 7)]
+
+
+def test_answer_that_names_no_handle_is_an_error_and_not_ignored(pair):
+    _, receiver = pair
+    with pytest.raises(ProtocolError, match="no handle"):
+        receiver.tell(r.ACCEPT, 0, receiver.offers[0][1])
 
 
 def test_time_limit_of_a_send_reaches_its_receiver(pair):

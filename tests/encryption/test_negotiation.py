@@ -7,7 +7,10 @@ import msgspec
 import pytest
 
 from fabric_core.config import parse_config
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.constants import TAG
 from fabric_core.crypto.keyring import Keyring, fingerprint
+from fabric_core.native.memory import allocate
 from fabric_core.wire.handshake import MAGIC, PREFIX, Dialler, Greeting, Listener, Refused, Standing
 
 OLD, NEW, OTHER = b"the old key", b"the new key", b"some other key"
@@ -86,13 +89,33 @@ def test_nobody_on_the_path_can_turn_a_handshake_down(newest, strip, fields, ste
     if (newest, strip, fields) == (2, False, {}):
         assert all(each.session and each.version == 2 for each in shake(carry=carry))
     else:
-        with pytest.raises(Refused, match=r"altered|keys differ"):
+        with pytest.raises(
+            Refused, match=r"altered|keys differ" if newest == 2 else "no common protocol version"
+        ):
             shake(carry=carry)
 
 
-def test_plain_link_cannot_be_turned_down_to_version_1_either():
-    with pytest.raises(Refused, match="altered"):
-        shake(("off", "off"), carry=lambda _, message: message[:6] + b"\1" + message[7:])
+@pytest.mark.parametrize("policy", ["off", "required"])
+@pytest.mark.parametrize("step", range(2))
+def test_peer_of_an_older_version_is_refused_with_both_versions(policy, step):
+    def carry(at, message):
+        body = message[PREFIX.size :]
+        return PREFIX.pack(MAGIC, 1, 1, len(body)) + body if at == step else message
+
+    with pytest.raises(Refused, match="one node speaks 1 to 1, the other 2 to 2"):
+        shake((policy, policy), carry=carry)
+
+
+def test_ends_get_mirrored_keys_to_lend_which_their_own_records_never_use():
+    here, there = shake()
+    assert here.lent_keys == there.lent_keys[::-1]
+    assert len({*here.lent_keys, *shake()[0].lent_keys, here.secret}) == 5
+    lent = Session(*here.lent_keys, Keyring([], os.urandom))
+    for counter in range(2):  # the first is that of the dialler's proof
+        tag = allocate(TAG)
+        lent.seal(tag, 0, allocate(0), 0, 0, None)
+        assert not there.session.open(counter, allocate(0), 0, tag, 0, TAG, None)
+    assert [each.lent_keys for each in shake(("off", "off"))] == [None, None]
 
 
 @pytest.mark.parametrize("replayed", range(3))

@@ -75,7 +75,8 @@ class Bad:
 
     def _write(self, kind, message, size):
         chance = self.chance
-        record = self.writer.start(kind, word(chance, 0, *self.handles * 3), word(chance, message, odds=0.99))
+        handle = word(chance, *self.handles or [1])
+        record = self.writer.start(kind, handle, word(chance, message, odds=0.99))
         record.flags = chance.choice((0, 0, r.SHARED, r.BUFFERABLE, chance.randrange(32)))
         record.size = word(chance, size, odds=0.98)
         record.offset = word(chance, 0, 0, 0, 0, 5, odds=0.98)

@@ -14,21 +14,20 @@ ASIDE = 7  # the context of the messages that the ledger is not told of
 
 
 def neighbours(seed, trace=None):
-    """One sender is of the first release, one cannot be read from, one dies in mid-write, one corrupts its
-    ring, and one is another user. The daemon counts all that waits, and keeps to its limits."""
+    """One sender cannot be read from, one dies in mid-write, one corrupts its ring, and one is another
+    user. The daemon counts all that waits, and keeps to its limits."""
     cap, memory = ((32, NEVER), (32, NEVER), (2, NEVER), (32, MIB))[seed % 4]
     conditions = Conditions(eager_limit=20 * KIB, direct_rings=cap, memory_per_user=memory, sloth=200)
     world = World(seed, conditions, trace)
     cluster = Cluster(world, 1)
     machine, pick = cluster.machines[0], world.random.choice
     receiver, private, torn, vandal = (cluster.open(machine, name) for name in "abcd")
-    old = cluster.open(machine, "old", direct=False)
     stranger = cluster.open(machine, "stranger", uid=UID + 1)
     cluster.settle()
 
     def traffic():
         for _ in range(25):
-            sender = pick((private, torn, old))
+            sender = pick((private, torn))
             sender.do(sender.send, receiver.address, pick((8, 8, 3 * KIB, 50 * KIB)))
             vandal.do(_send_aside, vandal, receiver)
             if world.chance(0.7):
@@ -37,7 +36,7 @@ def neighbours(seed, trace=None):
 
     traffic()
     cluster.settle()
-    _check_accounts(receiver, old)
+    _check_accounts(receiver)
     refused = stranger.do(_send_aside, stranger, receiver)
     pool = machine.daemon.node.direct.pools[UID].memory
     places = {ring.source: place for place, ring in _rings_to(receiver).items()}
@@ -80,11 +79,11 @@ def _write_half(world, pool, place):
     pool.copy(place + DIRECT_HEADER + start, borrow(world.random.randbytes(size)), 0, size)
 
 
-def _check_accounts(receiver, old):
+def _check_accounts(receiver):
     node, conditions = receiver.machine.daemon.node, receiver.world.conditions
     sources = [ring.source for ring in _rings_to(receiver).values()]
     expected = min(3, conditions.direct_rings) if conditions.memory_per_user == NEVER else 0
-    require(len(sources) == expected and old.address not in sources, "the rings are from {}", sources)
+    require(len(sources) == expected, "the rings are from {}", sources)
 
     pool, other = node.direct.pools[UID], node.direct.pools[UID + 1]
     require(pool.memory is not other.memory, "two users share a pool")

@@ -18,13 +18,12 @@ MARGIN = 48  # a buffer in shared memory does not begin where its region does
 
 
 class Program:
-    def __init__(self, machine, name, uid=UID, direct=True):
+    def __init__(self, machine, name, uid=UID):
         self.machine = machine
         self.world = machine.world
         self.ledger = machine.ledger
         self.name = name
         self.uid = uid
-        self.direct = direct  # as a client of the first release is not
         self.corrupt = False  # a scene has spoilt a direct ring of its own
         self.address = f"{machine.name}/{name}"
         self.life = 0
@@ -60,7 +59,7 @@ class Program:
         self.life = node.open(self.uid, 1, self.name, arena).life
         welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
         pool = None
-        if conditions.direct_rings and self.direct:
+        if conditions.direct_rings:
             node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
             pool = node.direct.pools[self.uid].memory
             welcome["direct_after"] = self.world.random.choice((1, 1, 3))

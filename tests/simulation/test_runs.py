@@ -77,7 +77,7 @@ def test_order_holds_as_pairs_change_between_direct_rings_and_the_daemon():
         scenes.routes(seed)
 
 
-def test_a_direct_ring_keeps_its_promises_beside_old_dying_corrupt_and_foreign_senders():
+def test_a_direct_ring_keeps_its_promises_beside_dying_corrupt_and_foreign_senders():
     for seed in range(24):
         scenes.neighbours(seed)
 

@@ -21,8 +21,8 @@ from simulation.cluster import Cluster
 from simulation.story import Story
 from simulation.world import Conditions, World
 
-# Each was written once, from `busy_node`. Never write them again: they stand for daemons that are running.
-SAMPLES = [Path(__file__).with_name(f"version-{version}.snapshot") for version in (1, 2)]
+# It was written once, from `busy_node`. Never write it again: it stands for daemons that are running.
+SAMPLE = Path(__file__).with_name("version-2.snapshot")
 
 # What a snapshot leaves out on purpose, by class. Payloads are left to the stories' checks.
 UNSAVED = {
@@ -155,11 +155,7 @@ class Recorder(Link):
         pass
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [*(sample.read_bytes for sample in SAMPLES), lambda: snapshot(busy_node())],
-    ids=["1", "2", "today"],
-)
+@pytest.mark.parametrize("saved", [SAMPLE.read_bytes, lambda: snapshot(busy_node())], ids=["2", "today"])
 def test_restored_node_carries_on(saved):
     node = restore(saved(), Settings(), memories(), 2 * SECOND)
     peer = node.peers["n1"]
@@ -182,11 +178,10 @@ def test_restored_node_carries_on(saved):
     assert peer.give_up_at == NEVER
 
 
-def test_unknown_version_is_refused_by_number():
-    data = HEADER.pack(MAGIC, STATE_VERSION + 1, 0) + b"anything"
-    with pytest.raises(
-        SnapshotError, match=f"format {STATE_VERSION + 1}.*reads formats 1 to {STATE_VERSION}"
-    ):
+@pytest.mark.parametrize("version", [1, STATE_VERSION + 1])
+def test_older_or_newer_version_is_refused_with_both_numbers(version):
+    data = HEADER.pack(MAGIC, version, 0) + b"anything"
+    with pytest.raises(SnapshotError, match=f"format {version}.*reads formats 2 to {STATE_VERSION}"):
         restore(data, Settings(), {}, 0)
 
 
@@ -195,9 +190,9 @@ def test_unknown_version_is_refused_by_number():
 )
 def test_damaged_snapshot_is_refused(spoil, complaint):
     with pytest.raises(SnapshotError, match=complaint):
-        restore(spoil(SAMPLES[-1].read_bytes()), Settings(), memories(), 0)
+        restore(spoil(SAMPLE.read_bytes()), Settings(), memories(), 0)
 
 
 def test_missing_shared_memory_is_named():
     with pytest.raises(SnapshotError, match='region 1 of the endpoint "waiting"'):
-        restore(SAMPLES[-1].read_bytes(), Settings(), memories() | {2: {0: zeroed(MIB)}}, 0)
+        restore(SAMPLE.read_bytes(), Settings(), memories() | {2: {0: zeroed(MIB)}}, 0)

@@ -81,7 +81,7 @@ class Connector:
         theirs = agreement.theirs
         self.release = ascii(theirs.release[:40])[1:-1]
         self.remote.version = agreement.version
-        self.remote.keys = theirs.keys or (agreement.key,)
+        self.remote.keys = theirs.keys
         self.claims.granted(theirs)
         self._link(rail, self.remote.route(theirs.rails[0]), link.index).attach(link)
         self.seeds.reset()

@@ -167,10 +167,10 @@ class Network:
     def restore(self, state: Body) -> None:
         """Call before `start`."""
         self.local.drained = set(state["drained"])
-        self.book.restore(state.get("book", ()))
+        self.book.restore(state["book"])
         for name, adverts in state["adverts"].items():
             self._connector(name).remote.adverts = msgspec.convert(adverts, tuple[Advert, ...])
-        for name, (version, fingerprints) in state.get("met", {}).items():  # state 1 has none
+        for name, (version, fingerprints) in state["met"].items():
             remote = self._connector(name).remote
             remote.version, remote.keys = version, tuple(fingerprints)
 

@@ -139,7 +139,10 @@ def inherit() -> Handover | None:
         with open(int(os.environ.pop(VARIABLE)), "rb") as file:
             handover = msgspec.msgpack.decode(file.read(), type=Handover)
         if not OLDEST_STATE_VERSION <= handover.version <= STATE_VERSION:
-            raise ValueError(f"its state has format {handover.version}, which this release does not read")
+            raise ValueError(
+                f"its state has format {handover.version}, and this release reads formats "
+                f"{OLDEST_STATE_VERSION} to {STATE_VERSION}"
+            )
         for fd in handover.descriptors():
             os.set_inheritable(fd, False)
     except (OSError, ValueError, msgspec.DecodeError) as error:

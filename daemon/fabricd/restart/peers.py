@@ -37,5 +37,5 @@ def _obstacle(peer: LivePeer, keys: Sequence[str], rails: Sequence[Advert]) -> s
     ours, theirs = pairs[0]
     return (
         f'has encryption "{theirs.encryption}" on rail {theirs.name}, where this node would have '
-        f'"{ours.encryption}". Take every node to this release and to "preferred" first'
+        f'"{ours.encryption}". Take every node to "preferred" first'
     )

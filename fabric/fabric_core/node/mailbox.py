@@ -147,22 +147,14 @@ class Mailbox:
         elif kind == FLUSH:
             self._flush(record.message)
         elif kind in (PART, WITHDRAW, ACCEPT, DECLINE, REDIRECT):
-            self._on_channel(self._channel_of(record), record)
+            self._on_channel(record)
         else:
             raise ProtocolError(f"a corrupt ring record of kind {kind}")
 
-    def _channel_of(self, record: Record) -> Channel | None:
-        """A client of the first release names no handle in its answers, so its channels are searched."""
-        if record.handle:
-            return self.channels.get(record.handle)
-        outward = record.kind in (PART, WITHDRAW)
-        channel: Channel
-        for channel in self.channels.values():
-            if channel.sender.knows(record.message) if outward else channel.receiver.knows(record.message):
-                return channel
-        return None
-
-    def _on_channel(self, channel: Channel | None, record: Record) -> None:
+    def _on_channel(self, record: Record) -> None:
+        if not record.handle:
+            raise ProtocolError("a record with no handle. Its nodefabric may be older than the daemon's")
+        channel: Channel | None = self.channels.get(record.handle)
         too_late = record.kind == PART and (channel is None or not channel.sender.take_part(record))
         if too_late and not record.offset:  # the client has charged its budget all the same
             self.outbox.budget.charge(record.size)

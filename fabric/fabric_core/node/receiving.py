@@ -210,9 +210,6 @@ class Receiver:
         self._arena.completions.put()
         return True
 
-    def knows(self, ticket: int) -> bool:
-        return ticket in self.tickets or self._table_of(ticket) is not None
-
     def _table_of(self, ticket: int) -> PendingTable | None:
         """With its cursor on that row."""
         if self.even.seek(TICKET, ticket) == ticket:

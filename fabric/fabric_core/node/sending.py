@@ -185,9 +185,6 @@ class Sender:
             raise ProtocolError(f"the payload of message {outgoing.message} was refused")
         segment.freed()
 
-    def knows(self, message: int) -> bool:
-        return message in self.transfers or self.pending.seek(MESSAGE, message) == message
-
     def withdraw(self, record: Record) -> None:
         """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
         outgoing = self._find(record.message)

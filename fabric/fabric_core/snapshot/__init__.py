@@ -17,7 +17,6 @@ from fabric_core.snapshot import schema
 from fabric_core.snapshot.capture import Capture
 from fabric_core.snapshot.rebuild import Memories, Rebuild
 from fabric_core.snapshot.schema import SnapshotError
-from fabric_core.snapshot.version1 import migrate
 
 __all__ = ["SnapshotError", "restore", "snapshot"]
 
@@ -42,9 +41,9 @@ def restore(data: bytes, settings: Settings, memories: Memories, now: int) -> No
     `memories[life][region]` is each attached mailbox's shared memory; region 0 is its arena. The
     node has no links: its driver dials every peer that is joined or wanted, and wakes every client.
     """
-    version, body = unseal(data)
+    _, body = unseal(data)
     try:
-        saved = msgspec.msgpack.decode(migrate(body) if version == 1 else body, type=schema.Node)
+        saved = msgspec.msgpack.decode(body, type=schema.Node)
         return Rebuild(saved, settings, memories, now).node
     except (msgspec.DecodeError, ProtocolError, struct.error, *DAMAGE) as error:
         raise SnapshotError(f"the snapshot is damaged: {error}") from error

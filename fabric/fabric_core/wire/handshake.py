@@ -73,9 +73,8 @@ class Greeting(msgspec.Struct, frozen=True):
     nonce: bytes
     rails: tuple[Advert, ...] = ()
     release: str = ""  # the speaker's software version, for diagnosis only
-    # Version 1 has none of these, but its proofs cover them all the same.
     encryption: Policy = OFF
-    version: Count = 1  # the speaker's newest. The handshake fills this in, and the keys
+    version: Count = 0  # the speaker's newest. The handshake fills this in, and the keys
     keys: Annotated[tuple[Fingerprint, ...], msgspec.Meta(max_length=MAX_KEYS)] = ()  # the preferred first
 
 
@@ -89,6 +88,8 @@ class Agreement(msgspec.Struct, frozen=True):
     key: str  # the fingerprint of the cluster key that proved it
     secret: bytes  # for the tokens of datagrams, and for nothing else
     session: Session | None  # if the link is encrypted
+    # For a client that is lent the link: its sending and receiving keys, which `session` never uses.
+    lent_keys: tuple[bytes, bytes] | None
 
 
 class _Body(msgspec.Struct, omit_defaults=True):
@@ -170,13 +171,9 @@ def _negotiate(keyring: Keyring, version: int, ours: Greeting, theirs: Greeting)
         raise _unproved(keyring, ALTERED)
     if not compatible(ours.encryption, theirs.encryption):
         strict, plain = (ours, theirs) if ours.encryption == REQUIRED else (theirs, ours)
-        lack = (
-            'has encryption = "off", the default on loopback and RDMA. Turn it on there'
-            if plain.version > 1
-            else "runs a release without it. Upgrade that node"
-        )
         raise Refused(
-            f'node "{strict.standing.node}" requires encryption, and node "{plain.standing.node}" {lack}'
+            f'node "{strict.standing.node}" requires encryption, and node "{plain.standing.node}" has '
+            'encryption = "off", the default on loopback and RDMA. Turn it on there'
         )
     return encrypts(ours.encryption, theirs.encryption)
 
@@ -200,11 +197,13 @@ class Dialler:
             raise Refused(f'node "{theirs.standing.node}" answered in place of "{ours.to}"')
         if _negotiate(self._keyring, version, ours, theirs) != (proofs.session is not None):
             raise _unproved(self._keyring, ALTERED)
-        agreement = Agreement(ours, theirs, True, version, key, proofs.secret, proofs.session)
+        agreement = Agreement(
+            ours, theirs, True, version, key, proofs.secret, proofs.session, proofs.lent_keys
+        )
         return agreement, _pack(_Body(proof=proofs.prove_dialler()))
 
     def _verify_plain(self, version: int, body: _Body) -> tuple[str, bytes, PlainProofs]:
-        for name, key in self._keyring.keys.items():  # version 1 does not say which it has
+        for name, key in self._keyring.keys.items():  # a plain welcome does not say which it used
             proofs = PlainProofs(key, version, self._encoded, body.greeting)
             if hmac.compare_digest(body.proof, proofs.of_listener):
                 return name, body.greeting, proofs
@@ -234,7 +233,7 @@ class Listener:
             raise Refused(f'{NAMESAKES} "{name}". {RENAME}')
         if theirs.to != name or theirs.standing.node == name:
             raise Refused(f'{MISDIALLED} "{name}". Call it that, or set its `node`')
-        shared = [key for key in theirs.keys or ours.keys if key in keyring.keys]
+        shared = [key for key in theirs.keys if key in keyring.keys]
         if not shared:
             raise _unproved(keyring, KEYS_DIFFER)
         self._key = shared[0]
@@ -251,7 +250,14 @@ class Listener:
         if not proofs.verify_dialler(_unpack(proof)[1].proof):
             raise _unproved(self._keyring, KEYS_DIFFER)
         return Agreement(
-            self._ours, self._theirs, False, self._version, self._key, proofs.secret, proofs.session
+            self._ours,
+            self._theirs,
+            False,
+            self._version,
+            self._key,
+            proofs.secret,
+            proofs.session,
+            proofs.lent_keys,
         )
 
     def _answer_plain(self, hello: _Body, greeting: bytes) -> tuple[PlainProofs, _Body]:

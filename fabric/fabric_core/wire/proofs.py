@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from fabric_core.crypto.noise import Handshake
 
 PROLOGUE: Final = b"nodefabric link:"
+LENT: Final = b"direct link"
 
 
 class PlainProofs:
     """For a link that is not encrypted: HMACs of both greetings and the prover's role."""
 
     session = None
+    lent_keys = None
 
     def __init__(self, key: bytes, version: int, hello: bytes, welcome: bytes) -> None:
         text = struct.pack("<HI", version, len(hello)) + hello + welcome
@@ -46,6 +48,7 @@ class NoiseProofs:
     def __init__(self, keyring: Keyring, handshake: "Handshake") -> None:
         split = handshake.split()
         self.session = Session(split.sending, split.receiving, keyring)
+        self.lent_keys = derive(split.sending, LENT), derive(split.receiving, LENT)
         self.secret = derive(split.handshake_hash, b"token")
 
     def prove_dialler(self) -> bytes:
