@@ -20,7 +20,7 @@ COMPILED := $(shell grep -rlx --include='*.py' '\# compile: cython' $(ROOTS); fi
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
 
-build: $(VENV)/.compiled ## install into .venv and compile
+build: $(VENV)/.installed ## install into .venv and compile
 
 demo: build ## sort numbers on two local nodes, and show their status
 	fabricctl run -n 4 --nodes 2 --config examples/two_rails.toml --status python examples/sample_sort.py
@@ -52,19 +52,27 @@ clean: ## remove .venv and everything built
 	rm -rf $(VENV) .cache build dist
 	find $(ROOTS) \( -name '*.so' -o -name '*.egg-info' \) -prune -exec rm -r {} +
 
-define install
-$(PYTHON) -m venv $(VENV)
-$(VENV)/bin/pip install -q --upgrade setuptools 'cython>=3.3,<4'
-$(VENV)/bin/pip install -q --no-build-isolation -e .
-endef
-
-# pip compiles every module each time, and setup.py only those that have changed.
-$(VENV)/.compiled: pyproject.toml setup.py tools/cythonic.py fabric/fabric_core/limits.py $(COMPILED)
-	$(if $(filter pyproject.toml,$?),$(install),$(VENV)/bin/python setup.py -q build_ext --inplace)
+$(VENV)/.builders: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q 'setuptools>=77' 'setuptools-scm>=10.3' 'cython>=3.3,<4'
 	touch $@
 
+# pip would compile every module each time, and setup.py compiles only those that have changed.
+$(VENV)/.compiled: setup.py tools/cythonic.py fabric/fabric_core/limits.py $(COMPILED) | $(VENV)/.builders
+	$(VENV)/bin/python setup.py -q build_ext --inplace
+	touch $@
+
+# The stamp holds what the version comes from, so that a new commit renews the version and nothing else.
+REVISION := $(shell git describe --always --long --tags --dirty 2>/dev/null)
+ifneq ($(REVISION),$(shell cat $(VENV)/.installed 2>/dev/null))
+.PHONY: $(VENV)/.installed
+endif
+$(VENV)/.installed: pyproject.toml $(VENV)/.compiled
+	NODEFABRIC_METADATA_ONLY=1 $(VENV)/bin/pip install -q --no-build-isolation -e .
+	echo '$(REVISION)' > $@
+
 # Asked for `.[dev]`, pip would compile everything again, so it gets only that extra's packages.
-$(VENV)/.tools: pyproject.toml | $(VENV)/.compiled
+$(VENV)/.tools: pyproject.toml | $(VENV)/.installed
 	python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $@.txt
 	$(VENV)/bin/pip install -q --no-compile -r $@.txt
 	touch $@

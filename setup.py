@@ -144,13 +144,18 @@ def translate(extensions: list[Extension], public: bool) -> list[Extension]:
     )
 
 
-if __name__ == "__main__":
+def compiled() -> list[Extension]:
     sources = runpy.run_path("tools/cythonic.py", run_name="cythonic")["stage"](ROOTS, STAGE)
     extensions = [extension(name, path) for name, path in sources.items()]
     internal = [each for each in extensions if each.name.startswith(INTERNAL)]
     sdk = [each for each in extensions if each not in internal]
+    return translate(internal, public=False) + translate(sdk, public=True) + provider()
+
+
+if __name__ == "__main__":
     setup(
-        ext_modules=translate(internal, public=False) + translate(sdk, public=True) + provider(),
+        # `make build` compiles in place, and needs pip only for the metadata and the scripts.
+        ext_modules=[] if os.environ.get("NODEFABRIC_METADATA_ONLY") else compiled(),
         cmdclass={"build_ext": Build},
         options={"build_ext": {"parallel": JOBS}},
     )

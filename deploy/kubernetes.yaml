@@ -48,7 +48,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: fabricd
-          image: nodefabric:0.1.0
+          image: nodefabric:0.2.0
           ports:
             - {name: fabric, containerPort: 7470}
             - {name: metrics, containerPort: 9470}

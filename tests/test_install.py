@@ -4,6 +4,7 @@ The builds are not isolated, as Cython's cache holds only for one installation o
 build requirements suffice is shown by `make build`, which has nothing else.
 """
 
+import importlib.metadata
 import json
 import os
 import runpy
@@ -12,8 +13,10 @@ import subprocess
 import sys
 
 import pytest
+from packaging.version import Version
 from setuptools import Distribution, Extension
 
+from fabric_core.release import VERSION
 from harness.ctl import ROOT, environment
 from harness.mpi import Library
 from harness.tools import need
@@ -40,9 +43,28 @@ def source(tmp_path):
         if (ROOT / name).is_file():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name)
-    for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m Copy"):
-        run("git", *words.split(), cwd=copy)
+    run("git", "init", cwd=copy)
+    commit(copy)
     return copy
+
+
+def commit(repository, **env):
+    for words in ("add .", "-c user.name=test -c user.email=test@localhost commit --allow-empty -m Copy"):
+        run("git", *words.split(), cwd=repository, **env)
+
+
+def version_of(tree):
+    """As pip would learn it, and as the code would."""
+    said = run(sys.executable, "setup.py", "--version", cwd=tree, NODEFABRIC_METADATA_ONLY="1").split()[-1]
+    assert runpy.run_path(str(tree / "fabric/fabric_core/_version.py"))["version"] == said
+    return Version(said)
+
+
+def archive_of(repository, folder):
+    run("git", "archive", "-o", f"{folder}.tar", "HEAD", cwd=repository)
+    folder.mkdir()
+    run("tar", "xf", f"{folder}.tar", cwd=folder)
+    return folder
 
 
 def check_install(wheel, folder):
@@ -54,6 +76,7 @@ def check_install(wheel, folder):
     assert "result checked" in run("fabricctl", "run", "-n", 4, "--nodes", 2, *demo, **outside)
     status = run("fabricctl", "run", "--nodes", 1, "fabricctl", "status", "--json", **outside)
     assert json.loads(status)["compiled"]
+    assert json.loads(status)["version"] == wheel.name.split("-")[1] != "0.2.0"
     assert f"FI_PROVIDER_PATH={folder}/venv/" in run("fabricctl", "env", **outside)
     need("micromamba")
     ring = Library("mpich").build(ROOT / "examples/ring.c")
@@ -69,6 +92,23 @@ def test_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
 def test_install_from_a_git_url_runs_the_demo(source, tmp_path):
     run(*PIP, "wheel", "--no-build-isolation", "--no-deps", f"git+file://{source}", cwd=tmp_path)
     check_install(*tmp_path.glob("*.whl"), tmp_path)
+
+
+def test_the_version_rises_with_every_commit_in_a_clone_and_in_its_archives(source, tmp_path):
+    first, first_archived = version_of(source), version_of(archive_of(source, tmp_path / "first"))
+    commit(source, GIT_COMMITTER_DATE="2099-01-01T00:00:00Z")
+    assert Version("0.1.0") < first < version_of(source)
+    assert Version("0.1.0") < first_archived < version_of(archive_of(source, tmp_path / "second"))
+    run("git", "tag", "v0.3.0", cwd=source)
+    commit(source)
+    assert version_of(source).public == version_of(archive_of(source, tmp_path / "third")).public
+    assert version_of(source).public == "0.3.0.post1"
+
+
+def test_pip_has_the_version_of_the_code_and_brings_mpi4py_only_on_request():
+    assert importlib.metadata.version("nodefabric") == VERSION
+    wanted = [line for line in importlib.metadata.requires("nodefabric") if line.startswith("mpi4py")]
+    assert wanted and all("extra ==" in line for line in wanted)
 
 
 def test_a_build_drops_what_an_earlier_one_made_of_modules_that_have_changed(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
-"""The number of this release. Asking the installed metadata for it would slow every start by a tenth."""
+"""The version of this build. Asking the installed metadata for it would slow every start by a tenth."""
 
 from typing import Final
 
-VERSION: Final = "0.1.0"
+from fabric_core._version import version  # `make build` writes this module, from git
+
+VERSION: Final[str] = version

@@ -13,6 +13,7 @@ import yaml
 
 from fabric_core.config import DEFAULT_PORT, parse_config
 from fabric_core.crypto.keyring import fingerprint
+from fabric_core.release import VERSION
 from fabricd.rails.base import sought_kinds
 from harness.ctl import fabricctl
 from harness.daemons import Daemon, until
@@ -113,8 +114,8 @@ def test_ansible_role_installs_a_node(scratch_host, playbook):
     config = parse_config(scratch_host.run("cat", "/etc/fabricd/fabricd.toml"))
     assert {name: place.host for name, (place,) in config.peers.items()} == {"n1": "n1", "n2": "198.18.0.2"}
     assert scratch_host.run("stat", "-c", "%U:%G %a", *config.key_file) == "root:fabricd 640\n"
-    assert "0.1.0" in scratch_host.run("/opt/nodefabric/bin/fabricd", "--version")
-    assert "0.1.0" in scratch_host.run("/usr/local/bin/fabricctl", "--version")
+    assert VERSION in scratch_host.run("/opt/nodefabric/bin/fabricd", "--version")
+    assert VERSION in scratch_host.run("/usr/local/bin/fabricctl", "--version")
     assert "Type=notify" in scratch_host.run("cat", "/etc/systemd/system/fabricd.service")
 
 

@@ -15,7 +15,7 @@ def _folders() -> list[str]:
 
 def _missing(name: str) -> ModuleNotFoundError:
     return ModuleNotFoundError(
-        f"{name} needs mpi4py's own Python modules: pip install 'mpi4py>=4.1'", name=name
+        f"{name} needs mpi4py's own Python modules: pip install 'nodefabric[mpi4py]'", name=name
     )
 
 
