@@ -103,7 +103,7 @@ def _limits(facts: Facts) -> Iterator[Finding]:
 
 
 def _keys(facts: Facts) -> Iterator[Finding]:
-    for key in (facts["key"], *facts.get("other_keys", ())):
+    for key in (facts["key"], *facts["other_keys"]):
         yield from _key(key)
 
 
@@ -124,7 +124,7 @@ def _key(key: Facts | None) -> Iterator[Finding]:
 
 def _is_exposed(link: Facts) -> bool:
     """Whether it is plain, on a network that is neither loopback nor RDMA."""
-    if link["state"] != "up" or link.get("encrypted") or link["kind"] in VERBS_KINDS:
+    if link["state"] != "up" or link["encrypted"] or link["kind"] in VERBS_KINDS:
         return False
     return not ipaddress.ip_address(link["address"].rpartition(":")[0].strip("[]")).is_loopback
 
@@ -136,10 +136,10 @@ def _encryption(facts: Facts) -> Iterator[Finding]:
         links = [(peer["node"], link) for peer in status["peers"] for link in peer["links"]]
         if exposed := [peer for peer, link in links if link["rail"] == name and _is_exposed(link)]:
             text = f"rail {name} is not encrypted to {_some(exposed)}: anyone on the path can read and forge"
-            where = "here" if rail.get("encryption", "off") == "off" else "there"
-            fix = f'run this release {where}, with encryption = "preferred" or "required"'
+            where = "here" if rail["encryption"] == "off" else "there"
+            fix = f'set encryption = "preferred" or "required" {where}'
             yield Finding("advice", "encryption", text, fix)
-        if failures := rail.get("auth_failures"):
+        if failures := rail["auth_failures"]:
             text = (
                 f"rail {name} has dropped what failed authentication, {failures} time{'s' * (failures > 1)}"
             )
@@ -156,7 +156,7 @@ def _rails(facts: Facts) -> Iterator[Finding]:
             yield Finding("problem", "rail", f"rail {name} is down: {rail['reason']}", fix)
         elif rail["drained"]:
             yield Finding("advice", "rail", f"rail {name} is drained", f"fabricctl rail resume {name}")
-    for problem in facts["status"].get("problems", ()):
+    for problem in facts["status"]["problems"]:
         text, _, fix = problem.partition(". ")
         yield Finding("problem", "rail", text, fix)
     for notice in facts["status"]["notices"]:

@@ -21,9 +21,9 @@ STYLES = {"up": "green", "idle": "dim", "down": "bold red"}
 
 
 def problems(status: Status) -> list[str]:
-    found: list[str] = list(status.get("problems", ()))
+    found: list[str] = list(status["problems"])
     found += [f"rail {rail['name']} is down" for rail in status["rails"] if rail["state"] == "down"]
-    if status.get("short_of_memory"):
+    if status["short_of_memory"]:
         found.append("the daemon is short of memory and takes no new messages: raise its limit")
     for peer in status["peers"]:
         if peer["state"] == "down":
@@ -146,7 +146,7 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
                     f"{bytes_text(rate)}/s" for rate in rates.get(key, ())
                 ]  # none before a second look
             rtt = micros_text(link["rtt_us"]) if link["state"] == "up" and link["rtt_us"] else ""
-            encrypted = "" if link["state"] != "up" else "yes" if link.get("encrypted") else "no"
+            encrypted = "" if link["state"] != "up" else "yes" if link["encrypted"] else "no"
             peers.add_row(*lead, plain(link["rail"]), _state(link), encrypted, rtt, *amounts)
             lead = ["", ""]
     return peers

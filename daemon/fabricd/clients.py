@@ -22,6 +22,7 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
 from fabric_core.node.pieces import least_charge
 from fabric_core.node.states import OPEN
+from fabric_core.release import VERSION
 from fabric_core.ring.layout import POOL_REGION, POOL_SIZE
 from fabricd.errors import Refusal, die
 from fabricd.pump import Pump
@@ -117,6 +118,12 @@ class Clients:
                 f"{RING_VERSION}. Install the same release of nodefabric for both",
                 "DaemonUnavailable",
             )
+        if "direct" not in request:
+            raise Refusal(
+                f"this program's nodefabric is from before direct rings, and the daemon's is {VERSION}, "
+                "which no longer serves it. Install the same release of nodefabric for both",
+                "DaemonUnavailable",
+            )
         if caller.on_hangup is not None:
             raise Refusal("this connection has opened an endpoint already")
         name = request["name"]
@@ -135,9 +142,7 @@ class Clients:
             ends = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             own, thread = map(undo.enter_context, ends)
             arena = map_shared(memfd)
-            pool = (
-                self._pool(caller.uid, undo) if request.get("direct") and self.config.direct_rings else None
-            )
+            pool = self._pool(caller.uid, undo) if request["direct"] and self.config.direct_rings else None
             undo.pop_all()
         bells = (own.detach(), bell, thread.detach())
         mailbox = self.node.open(caller.uid, caller.pid, name, arena)

@@ -173,7 +173,7 @@ def test_agent_that_talks_nonsense_fails_the_job(tmp_path):
     (tmp_path / "ssh").chmod(0o755)
     done = fabricctl("run", "--ssh", tmp_path / "ssh", "--hosts", "far", "true")
     assert done.returncode == 1
-    assert done.stderr.startswith("fabricctl: far: ")
+    assert done.stderr.startswith("fabricctl: far: its agent does not speak as nodefabric")
 
 
 def test_signals_reach_every_rank(launch):

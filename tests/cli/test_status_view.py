@@ -13,6 +13,7 @@ def link(state="up", tx_bytes=0, **more):
         "tx_bytes": tx_bytes,
         "rx_bytes": 0,
         "rtt_us": 31,
+        "encrypted": False,
     } | more
 
 
@@ -22,7 +23,8 @@ def peer(node, state, *links, listed=True):
 
 def status(*peers, rail="up"):
     rails = [{"name": "r0", "kind": "tcp", "state": rail}]
-    return {"node": "a", "pid": 1, "compiled": True, "rails": rails, "peers": peers, "endpoints": []}
+    healthy = {"compiled": True, "problems": [], "short_of_memory": False}
+    return healthy | {"node": "a", "pid": 1, "rails": rails, "peers": peers, "endpoints": []}
 
 
 def text(report, **options):

@@ -73,8 +73,8 @@ def test_an_old_client_and_a_new_one_keep_every_promise(cluster, client, mix, di
     assert (receiver.stdout.read().split(), receiver.wait()) == (EXCHANGES, 0)
     assert (sender.stdout.read().split(), sender.wait()) == (EXCHANGES[:-1], -signal.SIGKILL)
     until(lambda: not any(daemon.status()["endpoints"] for daemon in daemons))
-    if mix == "one new daemon":
-        assert daemons[0].status()["direct"]["messages"] == 0
+    if len(daemons) == 1:
+        assert daemons[0].status()["direct"]["messages"] > 0
 
 
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if "and" in mix])
@@ -89,8 +89,7 @@ def test_either_fabricctl_explains_a_hang_on_either_daemon(cluster, client, mix)
                 for each in report["endpoints"]
             }
             assert waits == {old: [(new, 8)], new: [(old, 8)]}
-            assert "mismatch" in {finding["kind"] for finding in report["findings"]}
-            assert release is OLD or len(report["findings"]) == 1
+            assert [finding["kind"] for finding in report["findings"]] == ["mismatch"]
             assert not report["silent_nodes"]
 
 

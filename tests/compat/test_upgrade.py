@@ -51,7 +51,7 @@ def test_nodes_are_upgraded_one_by_one_and_their_old_clients_lose_nothing(
     for daemon in daemons if first == "a" else reversed(daemons):
         assert release_of(daemon.pid) == OLD
         (folder / daemon.name).unlink()  # which leaves today's code as the one installed
-        done = fabricctl("restart", "--force", "--json", "--socket", daemon.socket)
+        done = fabricctl("restart", "--json", "--socket", daemon.socket)
         assert done.returncode == 0, done.stderr
         assert json.loads(done.stdout)["endpoints"] == (5 if daemon is a else 3)
         assert release_of(daemon.pid) == NEW
@@ -64,17 +64,7 @@ def test_nodes_are_upgraded_one_by_one_and_their_old_clients_lose_nothing(
     assert "is lost" not in a.log() + b.log()
 
 
-def test_required_refuses_the_release_and_says_why(cluster):
-    a, b = cluster.make("a", "b")
-    a.configure('encryption = "required"\n' + a.config_text)
-    b.env = OLD.env
-    a.start(wait=False)
-    b.start()
-    why = 'node "a" requires encryption, and node "b" runs a release without it'
-    until(lambda: why in b.peer("a")["reason"] and why in a.wait_ready().peer("b")["reason"])
-
-
-def test_default_config_beyond_loopback_ends_up_encrypted_with_no_further_step(testbed, folder):
+def test_encrypted_links_carry_a_stream_between_the_release_and_today_s_code(testbed, folder):
     rails = [testbed.add_rail("a", "b") for _ in range(2)]
     tables = [
         {"name": rail.name, "interface": rail.name, "kind": kind}
@@ -93,5 +83,5 @@ def test_default_config_beyond_loopback_ends_up_encrypted_with_no_further_step(t
             (folder / daemon.name).unlink()
             assert fabricctl("restart", "--socket", daemon.socket).returncode == 0
             until(lambda: a.peer("b")["state"] == "up")
-            assert [link["encrypted"] for link in a.peer("b")["links"]] == [daemon is b] * 2
+            assert [link["encrypted"] for link in a.peer("b")["links"]] == [True] * 2
         stream.advance(10)

@@ -31,6 +31,28 @@ device = "mlx5_0"
 b = ["198.18.0.2", "b.example:7471", "[fd00::2]:7472", "fd00::3"]
 """
 RAIL = 'key_file = "k"\n[[rail]]\nname = "r0"\n'
+# Files that users have stored go on loading, so never take a key out of this one.
+STORED = """
+node = "a"
+socket = "/run/fabricd/fabricd.sock"
+key_file = "/etc/fabricd/key"
+port = 7470
+eager_limit = "64KiB"
+arena_size = "64MiB"
+memory_per_user = "32GiB"
+spin_us = 50
+peer_timeout = 10.0
+metrics = "0.0.0.0:9470"
+peers = {b = ["198.18.0.2", "b.example"]}
+rail = [
+    {name = "r0", kind = "tcp", subnet = "198.18.0.0/24", links = 2},
+    {name = "r1", kind = "udp", address = "198.18.1.1", port = 7471, priority = 2},
+    {name = "r2", interface = "eno1"},
+    {name = "ud", kind = "ud", device = "mlx5_0", ib_port = 1, gid_index = 3, mtu = 4096, pkey_index = 0},
+    {name = "rc", kind = "rc", device = "mlx5_0", service_level = 1, traffic_class = 106},
+    {name = "rc2", kind = "rc", max_pairs = 64, idle_timeout = 30.0, max_registered = "1GiB"},
+]
+"""
 MANUAL = Path(__file__).parents[2] / "docs" / "config.md"
 
 
@@ -46,6 +68,12 @@ def test_rails_and_peers_take_their_defaults_from_the_file_and_their_kind():
         ("fd00::2", 7472),
         ("fd00::3", 7000),
     )
+
+
+def test_a_stored_file_with_the_earliest_keys_loads():
+    config = parse_config(STORED)
+    assert config.key_file == ("/etc/fabricd/key",)
+    assert [rail.name for rail in config.rails] == ["r0", "r1", "r2", "ud", "rc", "rc2"]
 
 
 def test_an_empty_file_is_a_config():

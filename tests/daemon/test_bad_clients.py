@@ -31,7 +31,9 @@ def record(kind, *, length=0, flags=0, handle=0, tag=0, message=0, size=0, place
 class RawClient:
     def __init__(self, daemon):
         self.connection = Connection(daemon.socket, 30)
-        self.name = self.connection.ask({"op": "open", "name": None, "ring_version": RING_VERSION})["name"]
+        self.name = self.connection.ask(
+            {"op": "open", "name": None, "ring_version": RING_VERSION, "direct": False}
+        )["name"]
         self.memfd, self.own_bell, self.bell, self.thread_bell = self.connection.fds
         self.arena = mmap.mmap(self.memfd, 0)
 
@@ -109,7 +111,10 @@ def test_a_client_cannot_shrink_its_arena(raw):
         (pack({"op": ["open"]}), "no command"),
         (pack({"op": "open"}), "malformed `open` request"),
         (pack({"op": "open", "ring_version": 99}), "Install the same release"),
-        (pack({"op": "open", "ring_version": RING_VERSION, "name": "a b"}), "bad endpoint name"),
+        (
+            pack({"op": "open", "ring_version": RING_VERSION, "direct": False, "name": "a b"}),
+            "bad endpoint name",
+        ),
         (pack({"op": "region", "size": 1}), "needs an open endpoint"),
     ],
 )
@@ -135,7 +140,7 @@ def test_endpoints_past_the_limit_are_refused_and_leave_nothing_behind(cluster):
         while clients[-1].fds:
             os.close(clients[-1].fds.pop())
     with pytest.raises(nodefabric.LimitExceeded, match="limit of 1024 endpoints"):
-        request("open", socket=daemon.socket, name=None, ring_version=RING_VERSION)
+        request("open", socket=daemon.socket, name=None, ring_version=RING_VERSION, direct=False)
     for client in clients:
         client.close()
     until(lambda: len(os.listdir(f"/proc/{daemon.pid}/fd")) <= before)

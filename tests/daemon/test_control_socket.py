@@ -79,8 +79,17 @@ def test_requests_sent_together_are_answered_in_order(connect):
         ({"op": "dance"}, "FabricError", "no command 'dance'"),
         ({}, "FabricError", "no command None"),
         ({"op": "ping", "node": 7}, "FabricError", "a malformed `ping` request"),
-        ({"op": "open", "name": "a/b", "ring_version": RING_VERSION}, "FabricError", "bad endpoint name"),
+        (
+            {"op": "open", "name": "a/b", "ring_version": RING_VERSION, "direct": False},
+            "FabricError",
+            "bad endpoint name",
+        ),
         ({"op": "open", "name": "x", "ring_version": 99}, "DaemonUnavailable", "format is 99"),
+        (
+            {"op": "open", "name": "x", "ring_version": RING_VERSION},
+            "DaemonUnavailable",
+            "before direct rings",
+        ),
         ({"op": "region", "size": 4096}, "FabricError", "needs an open endpoint"),
     ],
 )
@@ -103,7 +112,7 @@ def test_a_message_that_is_no_map_ends_the_connection(connect):
 
 def test_open_brings_an_arena_a_socket_pair_and_an_eventfd(connect):
     client = connect()
-    welcome = client.ask("open", name="plain", ring_version=RING_VERSION)["ok"]
+    welcome = client.ask("open", name="plain", ring_version=RING_VERSION, direct=False)["ok"]
     assert (welcome["node"], welcome["name"], welcome["eager_limit"]) == ("a", "plain", 64 << 10)
     arena, first, doorbell, second = client.fds
     with mmap.mmap(arena, 0) as memory:
@@ -123,8 +132,8 @@ def test_an_endpoint_lasts_as_long_as_its_connection(connect):
     def holders():
         return [each["pid"] for each in other.ask("status")["ok"]["endpoints"] if each["name"] == "held"]
 
-    assert "ok" in owner.ask("open", name="held", ring_version=RING_VERSION)
+    assert "ok" in owner.ask("open", name="held", ring_version=RING_VERSION, direct=False)
     assert holders() == [os.getpid()]
-    assert other.ask("open", name="held", ring_version=RING_VERSION)["error"] == "NameInUse"
+    assert other.ask("open", name="held", ring_version=RING_VERSION, direct=False)["error"] == "NameInUse"
     owner.close()
     until(lambda: not holders())

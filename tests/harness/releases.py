@@ -1,7 +1,7 @@
 """The released version, built from the repository's history to run beside today's.
 
-Only its .pyx modules are compiled, and without optimisation, which takes seconds. It uses today's
-interpreter and dependencies, and is chosen by $PYTHONPATH.
+Only its .pyx modules and its client library are compiled, and without optimisation, which takes seconds. It
+uses today's interpreter and dependencies, and is chosen by $PYTHONPATH.
 """
 
 import fcntl
@@ -17,9 +17,9 @@ import psutil
 
 from harness.ctl import ROOT
 
-COMMIT = "f93d21b"
+COMMIT = "c77e82b"
 FOLDER = ROOT / ".cache" / f"release-{COMMIT}-{sys.implementation.cache_tag}"
-PACKAGES = ["fabric/fabric_core", "daemon/fabricd", "client/nodefabric", "client/fabricctl"]
+PACKAGES = ["fabric/fabric_core", "daemon/fabricd", "client/nodefabric", "client/fabricctl", "client/libnf"]
 DIRECTIVES = "language_level=3,annotation_typing=False,auto_pickle=False,infer_types=True,nonecheck=True"
 
 
@@ -57,9 +57,12 @@ def build():
             site.mkdir()
             archive = subprocess.check_output(["git", "archive", COMMIT, *PACKAGES], cwd=ROOT)
             subprocess.run(["tar", "-x", "--strip-components=1"], input=archive, cwd=site, check=True)
+            binding = site / "nodefabric/_core.pyx"
+            library = " ".join(f"libnf/{path.name}" for path in site.glob("libnf/*.c"))
+            binding.write_text(f"# distutils: sources = {library}\n{binding.read_text()}")
             sources = [path.relative_to(site) for path in site.rglob("*.pyx")]
             cythonize = [sys.executable, "-m", "Cython.Build.Cythonize", "-iq", "-j1", "-X", DIRECTIVES]
-            env = os.environ | {"CFLAGS": "-O0 -g0 -fwrapv"}
+            env = os.environ | {"CFLAGS": "-O0 -g0 -w -fwrapv -D_GNU_SOURCE=1 -Ilibnf"}
             subprocess.run([*cythonize, *sources], cwd=site, env=env, check=True)
             subprocess.run([sys.executable, "-m", "compileall", "-q", "-d", FOLDER, site], check=True)
             site.rename(FOLDER)

@@ -17,12 +17,14 @@ LINK = {
     "state": "up",
     "encrypted": True,
 }
+RAIL = {"name": "r0", "kind": "udp", "state": "up", "drained": False, "mtu": 9000}
 HEALTHY = {
     "status": {
         "version": "1.0",
         "compiled": True,
         "notices": [],
-        "rails": [{"name": "r0", "kind": "udp", "state": "up", "drained": False, "mtu": 9000}],
+        "problems": [],
+        "rails": [RAIL | {"encryption": "preferred", "auth_failures": 0}],
         "peers": [{"node": "b", "state": "up", "listed": True, "release": "1.0", "links": [LINK]}],
     },
     "peer_settings": {"b": {"peer_timeout": 10.0, "mtus": {"r0": 9000}}},
@@ -32,6 +34,7 @@ HEALTHY = {
     "memlock": 8 << 20,
     "sysctls": {"net.core.rmem_max": 4 << 20},
     "key": {"path": "/etc/fabricd/key", "mode": 0o640},
+    "other_keys": [],
     "peer_timeout": 10.0,
     "rdma_devices": [],
 }

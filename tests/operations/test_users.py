@@ -101,7 +101,7 @@ def test_only_root_and_the_daemons_own_user_may_change_it(cluster, folder, fabri
 GREED = {
     "memory_per_user": "held = []\nwhile True: held.append(ep.alloc(32 << 20))",
     "descriptors": "raw = Connection(A, 30)\n"
-    "raw.ask({'op': 'open', 'name': None, 'ring_version': RING_VERSION})\n"
+    "raw.ask({'op': 'open', 'name': None, 'ring_version': RING_VERSION, 'direct': False})\n"
     "while True: raw.ask({'op': 'region', 'size': 1})",
     "descriptors, and the rest": "idle = []\n"
     "while True: idle.append(Connection(A, 30)); idle[-1].ask({'op': 'status'})",
@@ -134,7 +134,8 @@ def test_many_busy_connections_give_a_user_no_more_turns(nodes, users):
     for user, count in ((bob, 60), (alice, 1)):
         user(f"lines = [Connection(A, 30) for _ in range({count})]")
         user("for line in lines: line.ask({'op': 'status'})")
-    opening = "for line in lines[{}]: line.send(dict(op='open', name=None, ring_version=RING_VERSION))"
+    request = "dict(op='open', name=None, ring_version=RING_VERSION, direct=False)"
+    opening = "for line in lines[{}]: line.send(" + request + ")"
     daemon.process.send_signal(signal.SIGSTOP)
     for user, which in ((bob, ":30"), (alice, ":"), (bob, "30:")):
         user(opening.format(which))

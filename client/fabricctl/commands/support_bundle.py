@@ -72,7 +72,7 @@ def _gather(config: str | None, socket: str | None) -> tuple[dict[str, str], lis
         reports["status"] = status | {"problems": problems(status)}
         if facts := answer("examine", "the daemon's limits"):
             censor.fingerprints(facts["status"])
-            censor.key_files(key["path"] for key in (facts["key"], *facts.get("other_keys", ())) if key)
+            censor.key_files(key["path"] for key in (facts["key"], *facts["other_keys"]) if key)
             reports["daemon"] = {name: value for name, value in facts.items() if name != "status"}
         if own := answer("support", "the daemon's own log and the config in force"):
             reports["config-in-force"] = own["config"]

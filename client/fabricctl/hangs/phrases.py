@@ -67,7 +67,7 @@ def at(frame: Frame | None) -> str:
 
 
 def communicator_of(context: int) -> str:
-    """For a client that does not name it: one of the first release, or one that has freed it."""
+    """For a client that does not name it, as when it has freed it."""
     if context >> 62:
         return "" if context % 4 else f"communicator {context >> 2 & 0xFFFFFF:06x}"
     if context >> 61:

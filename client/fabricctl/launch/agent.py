@@ -148,8 +148,7 @@ class Agent:
             for local_rank, rank in enumerate(ranks):
                 command = order.commands[order.program_of(rank)]
                 env = environment.for_rank(order, node, local_rank) | {"FABRIC_SOCKET": self._sockets[node]}
-                # A launcher of release 1 gives no master, and does not follow joins.
-                env[_launcher.VARIABLE] = words.name if order.master else ""
+                env[_launcher.VARIABLE] = words.name
                 try:
                     with pmi.open(rank) as its_end:
                         child = self._children.start(

@@ -41,7 +41,7 @@ def for_rank(order: messages.Start, node: int, local_rank: int) -> dict[str, str
     place |= {"FABRIC_APPNUM": order.program_of(rank)}
     place |= dict.fromkeys(("FABRIC_RANK", "PMI_RANK"), rank)
     place |= dict.fromkeys(("FABRIC_SIZE", "PMI_SIZE"), order.size)
-    defaults = dict(zip(TORCH, (*torch, *order.master), strict=True)) if order.master else {}
+    defaults = dict(zip(TORCH, (*torch, *order.master), strict=True))
     return {name: str(value) for name, value in (defaults | os.environ | place).items()}
 
 

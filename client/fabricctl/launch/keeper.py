@@ -1,4 +1,4 @@
-"""The name by which a launcher of any release starts the agent on another host."""
+"""The name by which a launcher starts the agent on another host."""
 
 import asyncio
 

@@ -145,16 +145,10 @@ class Launcher:
 
     def _start(self) -> None:
         job, first = f"job-{secrets.token_hex(4)}", self._ready[self._sites[0]]
-        master = ("127.0.0.1", first.master[1]) if first.master and len(self._sites) == 1 else first.master
+        master = ("127.0.0.1", first.master[1]) if len(self._sites) == 1 else first.master
         commands = [list(map(os.fsencode, program.command)) for program in self._job.programs]
         firsts = itertools.accumulate(program.size or 0 for program in self._job.programs[:-1])
         others = list(zip(firsts, commands[1:], strict=True))
-        if (others or self._job.bind) and (
-            old := [site.host for site in self._sites if not self._is_new(site)]
-        ):
-            self._fail(PROBLEM, f"nodefabric on {old[0]} is too old for several programs or --bind-to")
-            self._over.set()
-            return
         mapping = process_mapping([ranks for site in self._sites for ranks in site.ranks])
         start = messages.Start(
             commands[0], job, self._size, first.nodes[0], [], mapping, master, 0, others, self._job.bind
@@ -164,10 +158,6 @@ class Launcher:
             for node, ranks in zip(self._ready[site].nodes, site.ranks, strict=False):
                 self._running |= dict.fromkeys(ranks, (site, node))
         self._set_deadline()
-
-    def _is_new(self, site: Site) -> bool:
-        """Whether its agent is later than release 1."""
-        return self._ready[site].master is not None
 
     async def _feed(self, site: Site) -> None:
         site.tell(messages.Input(await self._terminal.read()))
@@ -259,11 +249,10 @@ class Launcher:
             self._outcome.reason += f", before {late} was ready"
             self._ending = True
             self._over.set()
-        elif able := next((site for site, _ in self._running.values() if self._is_new(site)), None):
-            able.tell(messages.Explain())
-            asyncio.get_running_loop().call_later(EXPLAIN_TIME, self._end, signal.SIGTERM)
         else:
-            self._end(signal.SIGTERM)
+            site, _ = next(iter(self._running.values()))
+            site.tell(messages.Explain())
+            asyncio.get_running_loop().call_later(EXPLAIN_TIME, self._end, signal.SIGTERM)
 
     def _fail(self, status: int, reason: str) -> None:
         if not self._blamed and not self._over.is_set():

@@ -39,11 +39,11 @@ class Start(Message):
     size: int
     root: str
     ranks: list[list[int]]  # for each of the agent's nodes
-    mapping: str = ""  # PMI's, of the whole job's ranks to its nodes
-    master: tuple[str, int] | None = None  # where torch's rank 0 is to listen
-    first_node: int = 0  # how many of the job's nodes come before this agent's
-    others: list[tuple[int, list[bytes]]] = []  # each further program's first rank, and its command
-    bind: bool = False
+    mapping: str  # PMI's, of the whole job's ranks to its nodes
+    master: tuple[str, int]  # where torch's rank 0 is to listen
+    first_node: int  # how many of the job's nodes come before this agent's
+    others: list[tuple[int, list[bytes]]]  # each further program's first rank, and its command
+    bind: bool
 
     def program_of(self, rank: int) -> int:
         return sum(first <= rank for first, _ in self.others)
@@ -79,7 +79,7 @@ class Explain(Message):
 
 class Ready(Message):
     nodes: list[str]
-    master: tuple[str, int] | None = None  # an address of this host, and a free port; release 1 gives none
+    master: tuple[str, int]  # an address of this host, and a free port
 
 
 class WantInput(Message, tag="Hungry"):

@@ -12,6 +12,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from subprocess import PIPE
 
+import msgspec
+
+from fabric_core.release import VERSION
 from fabricctl.launch import messages
 from fabricctl.launch.hosts import Host
 
@@ -73,8 +76,14 @@ class Site:
         self.tell(self.prepare)
         with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             await self.process.stdout.readuntil(messages.GREETING)
-            async for event in messages.receive(self.process.stdout, messages.Event):
-                yield event
+            try:
+                async for event in messages.receive(self.process.stdout, messages.Event):
+                    yield event
+            except msgspec.DecodeError as error:
+                raise ValueError(
+                    f"its agent does not speak as nodefabric {VERSION} does ({error}). "
+                    "Install that release there"
+                ) from None
 
     def tell(self, order: messages.Order) -> None:
         if self.process and self.process.stdin and not self.process.stdin.is_closing():

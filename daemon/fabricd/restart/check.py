@@ -93,7 +93,7 @@ def _check_formats(running: RunningDaemon) -> None:
     if running.wire_version and not OLDEST_WIRE_VERSION <= running.wire_version <= WIRE_VERSION:
         raise StartupError(
             f"the installed release does not speak version {running.wire_version} of the protocol, "
-            f"which the peers use. {COLD_START}"
+            f"which the peers use, but {OLDEST_WIRE_VERSION} to {WIRE_VERSION}. {COLD_START}"
         )
 
 
