@@ -17,6 +17,8 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
 PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
+# Besides `_core`, which has all of the client library, these have some of its files.
+BINDINGS = {"nodefabric._attaching": ("attachment.c", "control.c", "msgpack.c")}
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # Every small message runs through these, and takes 5% fewer instructions for -O2 than for -O1.
@@ -51,8 +53,9 @@ def flags(name: str, source: Path) -> list[str]:
 
 
 def extension(name: str, source: Path) -> Extension:
-    """The binding has the client library linked in."""
-    library = sorted(map(str, LIBRARY.glob("*.c"))) if name == "nodefabric._core" else []
+    """A binding has the client library linked in."""
+    files = ("*.c",) if name == "nodefabric._core" else BINDINGS.get(name, ())
+    library = sorted(str(path) for pattern in files for path in LIBRARY.glob(pattern))
     return Extension(
         name,
         [str(source), *library],
@@ -90,7 +93,7 @@ def provider() -> list[Extension]:
 
 
 class Build(build_ext):
-    """The provider is no Python module, and must not share the binding's object files."""
+    """The provider is no Python module, and no two users of the client library share object files."""
 
     def get_ext_filename(self, fullname: str) -> str:
         if fullname.endswith(PROVIDER_NAME):
@@ -121,9 +124,9 @@ class Build(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         builder = self
-        if ext.name.endswith(PROVIDER_NAME):
+        if ext.name.endswith(PROVIDER_NAME) or ext.name in BINDINGS:
             builder = copy.copy(self)
-            builder.build_temp = os.path.join(self.build_temp, "provider")
+            builder.build_temp = os.path.join(self.build_temp, ext.name)
         build_ext.build_extension(builder, ext)
 
 

@@ -135,6 +135,8 @@ struct nf_config {
     void *pool;           /* for direct rings; or NULL */
     int64_t pool_size;
     int64_t direct_after; /* sends to one life before a ring is asked for, as the daemon says; or 0 */
+    int lender;           /* a socket by which the daemon lends links; or -1 */
+    int64_t link_after;   /* the same as `direct_after`, for links */
 };
 
 struct nf_info {

@@ -7,17 +7,16 @@ import mmap
 import os
 import select
 import signal
-import socket as sockets
 import threading
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from fabric_core.addresses import check_name
 from fabric_core.control import Body
-from fabric_core.limits import MAX_MESSAGE, NEVER, RING_VERSION, SECOND
+from fabric_core.limits import MAX_MESSAGE, NEVER, SECOND
 from fabric_core.native.memory import Memory, borrow, zeroed
 from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
-from nodefabric._core import Core, Request
+from nodefabric._core import Request
 from nodefabric._errors import DaemonUnavailable, FabricError
 from nodefabric._heap import Heap
 
@@ -56,24 +55,13 @@ class Attachment:
         self._sending = threading.Lock()
         self._detaching = threading.RLock()
         with contextlib.ExitStack() as undo, needing_fds():
-            self._connection = Connection(socket, min(max(patience / SECOND, MIN_PATIENCE), 1e6))
+            self._connection = Connection(socket, max(patience / SECOND, MIN_PATIENCE))
             undo.callback(self._connection.close)
             self._notify = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, self._notify)
-            welcome = self._connection.ask(
-                {"op": "open", "name": name, "ring_version": RING_VERSION, "direct": True}
-            )
-            arena, *bells = self._connection.take_fds(4)
-            for fd in bells:
-                undo.callback(os.close, fd)
-            self._connection.socket.settimeout(None)
-            self.address = f"{welcome['node']}/{welcome['name']}"
-            memory = _map(arena)
-            pool = _map(*self._connection.take_fds(1)) if "direct_after" in welcome else None
-            self.core = Core(
-                memory, welcome, patience, self._connection.path, (*bells, self._notify), pool=pool
-            )
+            self.core = self._connection.open(name, patience, self._notify)
             undo.callback(self.core.stop)
+            self.address = self._connection.address
             self._heap = Heap(self.core, self._notify)
             undo.callback(self._hang_up, self._start_thread())
             undo.callback(_attached.discard, self)
@@ -98,7 +86,7 @@ class Attachment:
     def _attend(self) -> None:
         watched = select.poll()
         watched.register(self._notify, select.POLLIN)
-        watched.register(self._connection.socket, select.POLLIN)
+        watched.register(self._connection, select.POLLIN)
         try:
             while self.core.bell >= 0:
                 with contextlib.suppress(MemoryError):  # each step can be tried again
@@ -112,17 +100,10 @@ class Attachment:
             os.eventfd_read(fd)
             self.core.poll()
             self._heap.collect()
-            return
-        self._connection.read()
-        while (message := self._connection.next()) is not None:
-            if "fatal" in message:
-                raise DaemonUnavailable(f"the daemon closed {self.address}: {message['fatal']}")
-            if "question" not in message:
-                self._replies.put(message)
-            elif message["question"] == "why":
-                from nodefabric._waits import describe
+        elif self._connection.hear(self._replies):
+            from nodefabric._waits import describe
 
-                self._send({"op": "testify", "testimony": describe(self.core, self.loop)})
+            self._send({"op": "testify", "testimony": describe(self.core, self.loop)})
 
     def _send(self, body: Body) -> None:
         with self._sending:
@@ -147,10 +128,11 @@ class Attachment:
             raise Empty
         self._overdue = False
         self._send({"op": "region", "size": size})
+        self.core.check()  # if the daemon had gone already, no reply would say so
         while True:
             number = unwrap(self._replies.get(timeout=patience))["number"]
             try:
-                memory = _map(*self._connection.take_fds(1))
+                memory = _map(self._connection.take_fd())
             except BaseException:
                 self.core.set_region(number, None)
                 raise
@@ -176,8 +158,7 @@ class Attachment:
                 self._undo.close()
 
     def _hang_up(self, thread: threading.Thread) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.socket.shutdown(sockets.SHUT_RDWR)
+        self._connection.hang_up()
         if threading.current_thread() is not thread:
             thread.join()
 

@@ -13,7 +13,7 @@ cdef extern from "nf.h" nogil:
     enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE
     enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE
     enum: NF_PLACE_BITS
-    enum: NF_TENTATIVE, NF_HELD, NF_MOVING, NF_CANCELLING
+    enum: NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
     enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER
     struct nf_part:
@@ -50,10 +50,10 @@ cdef extern from "nf.h" nogil:
     struct nf_config:
         void* arena
         int64_t arena_size, eager_limit, connect_timeout, spin
-        int own, daemon, thread, notify
+        int own, daemon, thread, notify, lender
         const int64_t* clock
         void* pool
-        int64_t pool_size, direct_after
+        int64_t pool_size, direct_after, link_after
     struct nf_info:
         int state
         nf_contact* peer
@@ -149,7 +149,7 @@ cdef class Request:
     cdef bint _retracted, _resolved
 
     cpdef object result(self, object cancelled)
-    cdef dict _inspect(self, nf_info info)
+    cdef nf_info _inspect(self) except *
     cdef Memory _payload(self)
     cdef object _failure(self)
     cdef object _explain(self)
@@ -185,6 +185,7 @@ cdef class Core:
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1
     cpdef bint spin(self) except -1
     cpdef void give_way(self) noexcept
+    cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1
     cdef inline nf_endpoint* _own(self) except NULL
     cdef inline nf_contact* _resolved(self, object address) except NULL
     cdef Contact _known(self, nf_contact* contact)

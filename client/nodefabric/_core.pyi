@@ -106,24 +106,24 @@ class Request:
     waiters: int
     thread: int  # the last that blocked on it, or 0
     _callbacks: list[object] | None
-    def inspect(self) -> dict[str, Any]: ...
+    def inspect(self) -> dict[str, Any]:
+        """The fields of its `Wait`."""
     def describe(self) -> str: ...
     def result(self, cancelled: type[BaseException]) -> Any:
         """What the SDK returns for it, or raises."""
 
 @final
 class Core:
-    """One endpoint. `bells` are those of `nf_config`; a simulator gives a `clock` instead."""
+    """One endpoint. `Connection.open` makes a daemon's; the constructor is for a simulator."""
 
     def __init__(
         self,
         arena: Memory,
         welcome: Mapping[str, Any],
         connect_timeout: int,
-        socket: str = "",
-        bells: tuple[int, ...] = ...,
         clock: Memory | None = None,
         pool: Memory | None = None,
+        lender: int = -1,
     ) -> None: ...
     socket: str
     due: int  # when a simulator must `poll`
@@ -215,6 +215,8 @@ class Core:
     # Looking in, and ending.
     def pending(self) -> list[Request]:
         """Each collective is followed by copies of its sends and receives, which are only to be looked at."""
+    def report(self, requests: list[Request]) -> tuple[bytes, list[Request]]:
+        """A packed `WaitReport` of these and of the queued messages, and the first request of each wait."""
     def unexpected(self) -> list[tuple[str, int, int]]:
         """The source, tag and context of each queued message."""
     def close(self, abort: bool) -> Request: ...

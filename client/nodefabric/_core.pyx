@@ -13,14 +13,16 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from posix.unistd cimport read
 
-from fabric_core.native.memory cimport Memory, adopt, allocate, borrow
+from fabric_core.native.memory cimport Memory, adopt, allocate, borrow, zeroed
 
 import sys
 from collections import deque
 from operator import index
+
+import msgspec
 
 from fabric_core.addresses import split_address
 from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS, MAX_TAG
@@ -28,6 +30,26 @@ from nodefabric._errors import DaemonUnavailable, LimitExceeded, PeerLost, Trunc
 
 cdef extern from "spin.h":
     int64_t monotonic()
+
+cdef extern from "report.h":
+    enum: MAX_REPORT
+    struct packer:
+        unsigned char* bytes
+        size_t capacity, size
+    struct group:
+        nf_kind kind
+        nf_info info
+        int64_t context, tag, order, since, size
+        void* user
+    struct groups:
+        group* all
+        unsigned count
+    struct report:
+        groups waits
+        int64_t finished
+    void report_wait(report*, group)
+    void report_queued(report*, nf_endpoint*, void*, void*)
+    void report_pack(const report*, packer*)
 
 ANY = -1
 SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM, COLLECTIVE = range(NF_COLLECTIVE + 1)
@@ -207,17 +229,12 @@ cdef class Request:
         return 0 if self.core is None else nf_inspect(self.core._own(), &self.c).life
 
     def inspect(self):
-        return self._snapshot or self._inspect(nf_inspect(self.core._own(), &self.c))
+        return msgspec.msgpack.decode(self.core.report([self])[0])["waits"][0]
 
-    cdef dict _inspect(self, nf_info info):
-        return {
-            "order": self.c.envelope.order,
-            "age": (monotonic() - self.c.since) / 1e6,
-            "peer": None if info.peer == NULL else _text(info.peer.address),
-            "absent": info.absent,
-            "matched": NF_TENTATIVE <= info.state <= NF_MOVING,
-            "held_back": info.over_budget,
-        }
+    cdef nf_info _inspect(self) except *:
+        if self._snapshot is not None:
+            return (<nf_info*>(<Memory>self._snapshot).base)[0]
+        return nf_inspect(self.core._own(), &self.c)
 
     def describe(self):
         whom = "any source" if self.contact is None else f'"{self.contact.address}"'
@@ -291,23 +308,29 @@ cdef class Request:
 @cython.final
 @cython.no_gc_clear
 cdef class Core:
-    def __init__(self, Memory arena, welcome, connect_timeout, socket="", bells=(-1, -1, -1, -1), Memory clock=None, Memory pool=None):
+    def __init__(self, Memory arena, welcome, connect_timeout, Memory clock=None, Memory pool=None, int lender=-1):
         cdef nf_config config
+        memset(&config, 0, sizeof(config))
         config.arena, config.arena_size, config.connect_timeout = arena.base, arena.size, connect_timeout
         config.eager_limit, config.spin = welcome["eager_limit"], welcome["spin_us"]
-        self._eager_limit = config.eager_limit
-        config.own, config.daemon, config.thread, config.notify = bells
+        config.own = config.daemon = config.thread = config.notify = -1
         config.clock = NULL if clock is None else <int64_t*>clock.base
         config.pool, config.pool_size = NULL if pool is None else pool.base, 0 if pool is None else pool.size
         config.direct_after = welcome.get("direct_after", 0)
-        self.socket, self.node, self.bell = socket, welcome["node"], config.own
-        self._memories, self._spelling = (arena, clock, pool), object()
+        config.lender, config.link_after = lender, welcome.get("link_after", 0)
+        self._open(&config, welcome["node"], "", (arena, clock, pool))
+
+    cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1:
+        """`memories` keeps all that `config` points to."""
+        self.socket, self.node, self.bell, self._eager_limit = socket, node, config.own, config.eager_limit
+        self._memories, self._spelling = memories, object()
         self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
         self.sent = Request()
         self.sent.finished, self.sent.succeeded, self.sent.label = True, True, ""
-        self.ep = nf_open(&config)
+        self.ep = nf_open(config)
         if self.ep == NULL:
             PyErr_SetFromErrno(OSError)
+        return 0
 
     def __dealloc__(self):
         if self.ep != NULL and not self.inherited:
@@ -800,9 +823,27 @@ cdef class Core:
         for i in range(min(room, nf_transfers(self.ep, &collective.c, out, room)) if room else 0):
             transfer = self._new(out[i].kind, self._known(out[i].info.peer), collective.tag, collective.context)
             transfer.c.size, transfer.label = out[i].size, collective.label
-            transfer._snapshot = collective._inspect(out[i].info)
+            transfer.c.envelope.order, transfer.c.since = collective.c.envelope.order, collective.c.since
+            transfer._snapshot = scratch.clone(<char*>&out[i].info - scratch.base, sizeof(nf_info))
             found.append(transfer)
         return found
+
+    def report(self, list requests):
+        cdef Memory scratch = zeroed(sizeof(report)), room = allocate(MAX_REPORT)
+        cdef report* found = <report*>scratch.base
+        cdef packer out = packer(<unsigned char*>room.base, room.size, 0)
+        cdef Request request
+        cdef group wait
+        memset(&wait, 0, sizeof(wait))
+        for request in requests:
+            wait.kind, wait.info, wait.user = request.c.kind, request._inspect(), <void*>request
+            wait.context, wait.tag, wait.size = request.c.envelope.context, request.c.envelope.tag, request.c.size
+            wait.order, wait.since = request.c.envelope.order, request.c.since
+            report_wait(found, wait)
+        report_queued(found, self._own(), NULL, NULL)
+        found.finished = self.finishes
+        report_pack(found, &out)
+        return room.read(0, out.size), [<object>found.waits.all[i].user for i in range(found.waits.count)]
 
     def unexpected(self):
         cdef int64_t i, room = nf_unexpected(self._own(), NULL, 0)

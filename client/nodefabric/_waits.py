@@ -6,29 +6,20 @@ import contextlib
 import os
 import threading
 import time
-from collections import Counter, defaultdict
-from itertools import islice
+from collections import defaultdict
 from typing import TYPE_CHECKING, Final
 
 import msgspec
 
 from fabric_core.control import Body
-from fabric_core.waits import MAX_GROUPS, Frame, Kind, Queued, Wait, WaitReport
-from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH, Core, Request
+from fabric_core.waits import Frame, Queued, Wait, WaitReport
+from nodefabric._core import Core, Request
 from nodefabric._stacks import Snapshot, clipped
 from nodefabric._teams import Entry, teams_of
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-KINDS: Final[dict[int, Kind]] = {
-    SEND: "send",
-    RECEIVE: "receive",
-    PROBE: "probe",
-    CLAIM: "probe",
-    WATCH: "lost",
-    FLUSH: "flush",
-}
 STANDING: Final = "watch"  # starts the label of a receive that a library keeps posted for bad news
 MAX_ORIGINS: Final = 16
 
@@ -50,17 +41,20 @@ def describe(core: Core, loop: AbstractEventLoop | None) -> Body:
     with _answering:
         began, thread = time.thread_time(), threading.get_ident()
         others = sum(_spent.values()) - _spent[thread]
-        report = WaitReport(finished=core.finishes, cpu=time.process_time() - began - others)
-        _fill(report, core, loop)
+        cpu = time.process_time() - began - others
+        report = _report(core, loop)
+        report.cpu = cpu
         body: Body = msgspec.to_builtins(report)
         _spent[thread] += time.thread_time() - began
     return body
 
 
-def _fill(report: WaitReport, core: Core, loop: AbstractEventLoop | None) -> None:
-    blocked, teams = _add_waits(report, core), teams_of(core)
-    groups = islice(Counter(core.unexpected()).items(), MAX_GROUPS)
-    report.queued = [Queued(*envelope, count) for envelope, count in groups]
+def _report(core: Core, loop: AbstractEventLoop | None) -> WaitReport:
+    pending, teams = core.pending(), teams_of(core)
+    shown = [request for request in pending if not request.label.startswith(STANDING)]
+    packed, firsts = core.report(sorted(shown, key=lambda request: not request.waiters))
+    report = msgspec.msgpack.decode(packed, type=WaitReport)
+    blocked = _mark_blocked(report.waits, firsts, pending)
     _name_communicators(report, core, teams)
     _add_place(report, core, teams)
     # This reads the program's objects as they change. Better no lines than an endpoint without its thread.
@@ -69,37 +63,21 @@ def _fill(report: WaitReport, core: Core, loop: AbstractEventLoop | None) -> Non
         for wait, request in blocked:
             wait.frame = _waiter(request, snapshot)
         report.frame, report.stacks = snapshot.program(), snapshot.stacks()
+    return report
 
 
-def _add_waits(report: WaitReport, core: Core) -> list[tuple[Wait, Request]]:
-    """Returns those that block the program, each with the request on which it blocks."""
-    pending = core.pending()
+def _mark_blocked(
+    waits: list[Wait], firsts: list[Request], pending: list[Request]
+) -> list[tuple[Wait, Request]]:
+    """Returns the waits that block the program, each with the request on which it blocks."""
     # Whoever waits for one part of a collective, or for the whole, waits for all its parts.
     awaited = {request.label: request for request in pending if request.waiters and request.label}
-    waits: dict[object, Wait] = {}
     blocked = []
-    for request in sorted(pending, key=lambda request: not request.waiters):
-        if request.kind not in KINDS or request.label.startswith(STANDING):
-            continue
-        key = request.kind, request.contact, request.tag, request.context
-        if key in waits:
-            waits[key].count += 1
-        elif len(waits) < MAX_GROUPS:
-            held = request if request.waiters else awaited.get(request.label)
-            waits[key] = Wait(
-                KINDS[request.kind],
-                tag=None if request.tag == ANY or request.kind > CLAIM else request.tag,
-                context=request.context,
-                size=request.size,
-                label=clipped(request.label),
-                blocked=held is not None,
-                **request.inspect(),
-            )
-            if held is not None:
-                blocked.append((waits[key], held))
-        else:
-            report.omitted += 1
-    report.waits = list(waits.values())
+    for wait, request in zip(waits, firsts, strict=True):
+        held = request if request.waiters else awaited.get(request.label)
+        wait.label, wait.blocked = clipped(request.label), held is not None
+        if held is not None:
+            blocked.append((wait, held))
     return blocked
 
 

@@ -2,10 +2,51 @@
 #include "provider.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 
 enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10 };
+enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all ranks start at once */
+
+static void *watch(void *argument) {
+    struct endpoint *ep = argument;
+    for (enum news news; !attachment_hear(&ep->attachment, &news);)
+        if (news == NEWS_WHY) testify(ep);
+    ep->failed = true;
+    nf_fail(ep->attachment.library);
+    return NULL;
+}
+
+/* The thread must take no signal: they are the program's. */
+static int start_threads(struct endpoint *ep) {
+    ep->attachment.config.connect_timeout = PATIENCE;
+    ep->attachment.library = nf_open(&ep->attachment.config);
+    int error = ep->attachment.library ? 0 : errno;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (!error) error = pthread_create(&ep->watcher, NULL, watch, ep);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    // NOLINTNEXTLINE(*-mt-unsafe)
+    if (error) complain("cannot start the endpoint's threads: %s. See `ulimit -a`", strerror(error));
+    return -error;
+}
+
+/* Ends every request that is still pending. They may be freed afterwards. */
+static void detach(struct attachment *attachment) {
+    if (attachment->library) nf_destroy(attachment->library);
+    attachment->library = NULL;
+    attachment_close(attachment);
+    attachment_free(attachment);
+}
+
+static int attach(struct attachment *attachment, const char *name) {
+    attachment_init(attachment, PATIENCE, NULL);
+    int error = control_find(&attachment->control);
+    if (!error) error = control_connect(&attachment->control, attachment->control.path);
+    return error ? error : attachment_open(attachment, name);
+}
 
 /* The name is `job.rank`. If that is taken, by another endpoint of this rank or by a job of the same name, or
  * makes the address too long, the job's part becomes a digest. */
@@ -17,17 +58,19 @@ static int attach_as_rank(struct endpoint *ep) {
     for (int attempt = 0; attempt < NAME_ATTEMPTS; attempt++) {
         char name[MAX_NAME + 1];
         (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
-        error = attach(attachment, name, testify);
-        if (!error && strlen(attachment->address) <= ADDRESS_SIZE) return 0;
+        error = attach(attachment, name);
+        bool fits = !error && strlen(attachment->address) <= ADDRESS_SIZE;
+        if (fits && !(error = start_threads(ep))) return 0;
+        detach(attachment);
+        if (fits) return error;
         if (error && error != EADDRINUSE) break;
-        if (!error) detach(attachment);
         job_digest_name(&job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
     }
-    complain("%s",
-             error
-                 ? attachment->cause
-                 : "this node's name is too long for an MPI library's addresses. Set `node` in the daemon's "
-                   "config to one of at most 48 characters");
+    if (error)
+        complain("%s%s", attachment->control.cause, error == ECONNREFUSED ? ", or use `fabricctl exec`" : "");
+    else
+        complain("this node's name is too long for an MPI library's addresses. Set `node` in the daemon's "
+                 "config to one of at most 48 characters");
     return error ? -error : -FI_EINVAL;
 }
 
@@ -58,6 +101,8 @@ static int endpoint_close(struct fid *fid) {
     domain->endpoint = NULL;
     leave(domain);
     drain(ep);
+    control_hang_up(&ep->attachment.control);
+    pthread_join(ep->watcher, NULL);
     detach(&ep->attachment);
     enter(domain);
     while (!list_empty(&ep->pending)) operation_free(domain, operation_of(ep->pending.next));

@@ -98,8 +98,8 @@ void fault_look(struct endpoint *ep, int64_t now) {
     ep->next_look = now + LOOK_TIME;
     nf_contact *lost = NULL;
     const char *cause = nf_take_discard(ep->attachment.library, &lost);
-    if (ep->attachment.failed)
-        fault_raise(ep, NULL, ep->attachment.cause);
+    if (ep->failed)
+        fault_raise(ep, NULL, ep->attachment.control.cause);
     else if (cause)
         fault_raise(ep, lost, cause);
     else if (is_peeking(ep) && ep->missed.envelope.source && !ep->asking)

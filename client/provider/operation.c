@@ -51,7 +51,7 @@ static void take_status(struct endpoint *ep, struct operation *op) {
     case NF_NO_MEMORY: op->error = FI_ENOMEM; break;
     case NF_FAILED: op->error = FI_EIO; break;
     }
-    if (!op->cause) op->cause = ep->attachment.failed ? ep->attachment.cause : "no reason is known";
+    if (!op->cause) op->cause = ep->failed ? ep->attachment.control.cause : "no reason is known";
     (is_unreported(op) ? fault_raise : fault_explain)(ep, lost, op->cause);
 }
 

@@ -57,7 +57,7 @@ static bool is_crowded(struct idler *idler, int64_t now) {
 }
 
 static void nap(struct attachment *attachment) {
-    struct pollfd bell = {.fd = attachment->bells[0], .events = POLLIN};
+    struct pollfd bell = {.fd = attachment->config.own, .events = POLLIN};
     char rings[512];
     if (nf_listen(attachment->library, true) && ppoll(&bell, 1, &(struct timespec){0, NAP * 1000L}, NULL) > 0)
         (void)!read(bell.fd, rings, sizeof rings);

@@ -7,6 +7,7 @@
 #include "job.h"
 #include "spin.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #undef container_of /* libfabric has its own */
@@ -102,6 +103,8 @@ struct endpoint {
     bool enabled, directed;
     size_t min_multi_recv;
     struct attachment attachment;
+    pthread_t watcher;   /* hears the daemon */
+    _Atomic bool failed; /* the daemon has gone, for `attachment.control.cause` */
     struct job job;
     nf_contact *self;
 
@@ -202,4 +205,4 @@ void progress_idle(struct endpoint *ep);                   /* it lets go of the 
 void progress_wait(struct endpoint *ep, int64_t deadline); /* this too */
 
 /* why.c */
-void testify(struct attachment *attachment, struct packer *out);
+void testify(struct endpoint *ep);

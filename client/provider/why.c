@@ -1,111 +1,53 @@
-/* Answers `fabricctl why` in MPI's terms. fabric_core/waits.py defines the report. */
+/* Answers `fabricctl why` in MPI's terms. */
 #include "provider.h"
+#include "report.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
-enum {
-    MAX_GROUPS = 128,
-    MOST_QUEUED = 4096,
-    WATCH = 200, /* milliseconds in which a waiting program polls */
-};
+enum { WATCH = 200 };                  /* milliseconds in which a waiting program polls */
 static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
 
-struct group {
-    const char *kind; /* NULL for messages that no receive has taken */
-    struct nf_info info;
-    struct meaning meaning;
-    int64_t order, since, size, count;
-};
-
-struct groups {
-    struct group all[MAX_GROUPS];
-    uint32_t count;
-    int64_t omitted;
-};
-
-static void add(struct groups *groups, struct group one) {
-    struct group *group = groups->all;
-    while (group < groups->all + groups->count &&
-           (group->kind != one.kind || group->info.peer != one.info.peer ||
-            group->meaning.context != one.meaning.context || group->meaning.tag != one.meaning.tag))
-        group++;
-    if (group == groups->all + MAX_GROUPS) {
-        groups->omitted++;
-        return;
-    }
-    if (group == groups->all + groups->count) groups->all[groups->count++] = one;
-    group->count++;
+static struct group described(struct group group, struct meaning meaning) {
+    group.context = meaning.context;
+    group.tag = meaning.collective ? -1 : meaning.tag;
+    (void)snprintf(group.communicator, sizeof group.communicator, "%s", meaning.communicator);
+    if (meaning.collective)
+        (void)snprintf(group.label, sizeof group.label, "a collective on %s", meaning.communicator);
+    return group;
 }
 
-static void find_waits(struct endpoint *ep, struct groups *waits, bool peeking) {
+static void find_waits(struct endpoint *ep, struct report *report, bool polling) {
     for (struct link *link = ep->pending.next; link != &ep->pending; link = link->next) {
-        const nf_request *request = &operation_of(link)->request;
-        const struct entry *envelope = &request->envelope;
-        uint64_t flags = operation_of(link)->flags;
-        if (flags & FI_MULTI_RECV || !(flags & (FI_SEND | FI_RECV))) continue;
-        struct group wait = {.info = nf_inspect(ep->attachment.library, request),
-                             .order = envelope->order,
-                             .since = request->since};
-        if (wait.info.state == NF_DONE) continue;
-        wait.meaning = job_read_tag(&ep->job, operation_of(link)->entry.tag, (uint64_t)envelope->ignore);
-        wait.kind = request->kind == NF_SEND || wait.meaning.acknowledgement ? "send" : "receive";
-        wait.size = request->kind == NF_SEND ? request->capacity : 0;
-        add(waits, wait);
+        const struct operation *op = operation_of(link);
+        const nf_request *request = &op->request;
+        if (op->flags & FI_MULTI_RECV || !(op->flags & (FI_SEND | FI_RECV))) continue;
+        struct meaning meaning = job_read_tag(&ep->job, op->entry.tag, (uint64_t)request->envelope.ignore);
+        struct group wait = {.kind =
+                                 request->kind == NF_SEND || meaning.acknowledgement ? NF_SEND : NF_RECEIVE,
+                             .info = nf_inspect(ep->attachment.library, request),
+                             .order = request->envelope.order,
+                             .since = request->since,
+                             .size = request->kind == NF_SEND ? request->capacity : 0,
+                             .blocked = polling};
+        if (wait.info.state != NF_DONE) report_wait(report, described(wait, meaning));
     }
+    if (!polling || !is_peeking(ep)) return;
     const struct peek *peek = &ep->missed;
-    if (peeking)
-        add(waits,
-            (struct group){"probe",
-                           {.peer = peek->envelope.source},
-                           job_read_tag(&ep->job, whole_tag(peek->envelope.context, peek->envelope.tag),
-                                        (uint64_t)peek->ignore),
-                           .order = -peek->since,
-                           .since = peek->since});
+    uint64_t tag = whole_tag(peek->envelope.context, peek->envelope.tag);
+    struct group probe = {NF_PROBE,
+                          {.peer = peek->envelope.source},
+                          .order = -peek->since,
+                          .since = peek->since,
+                          .blocked = true};
+    report_wait(report, described(probe, job_read_tag(&ep->job, tag, (uint64_t)peek->ignore)));
 }
 
-static void find_queued(struct endpoint *ep, struct groups *queued) {
-    struct nf_envelope *found = malloc(MOST_QUEUED * sizeof *found);
-    int64_t count = found ? nf_unexpected(ep->attachment.library, found, MOST_QUEUED) : 0;
-    for (int64_t i = 0; i < count && i < MOST_QUEUED; i++) {
-        struct meaning meaning = job_read_tag(&ep->job, whole_tag(found[i].context, found[i].tag), 0);
-        if (found[i].context & CONTEXT_TAGGED && !meaning.collective)
-            add(queued, (struct group){.info.peer = found[i].source, .meaning = meaning});
-    }
-    free(found);
-}
-
-static struct packer *key(struct packer *out, const char *name) {
-    pack_text(out, name);
-    return out;
-}
-
-static void pack_envelope(struct packer *out, const struct group *group, const char *role) {
-    pack_text(key(out, role), group->info.peer ? group->info.peer->address : NULL);
-    if (group->meaning.tag < 0 || group->meaning.collective)
-        pack_text(key(out, "tag"), NULL);
-    else
-        pack_integer(key(out, "tag"), group->meaning.tag);
-    pack_integer(key(out, "context"), group->meaning.context);
-    pack_text(key(out, "communicator"), group->meaning.communicator);
-    pack_integer(key(out, "count"), group->count);
-}
-
-static void pack_wait(struct packer *out, const struct group *wait, bool blocked) {
-    char label[64] = "";
-    if (wait->meaning.collective)
-        (void)snprintf(label, sizeof label, "a collective on %s", wait->meaning.communicator);
-    pack_map(out, 14);
-    pack_envelope(out, wait, "peer");
-    pack_text(key(out, "kind"), wait->kind);
-    pack_integer(key(out, "order"), wait->order);
-    pack_real(key(out, "age"), (double)(monotonic() - wait->since) / 1e6);
-    pack_integer(key(out, "size"), wait->size);
-    pack_text(key(out, "label"), label);
-    pack_bool(key(out, "blocked"), blocked);
-    pack_bool(key(out, "absent"), wait->info.absent);
-    pack_bool(key(out, "matched"), NF_TENTATIVE <= wait->info.state && wait->info.state <= NF_MOVING);
-    pack_bool(key(out, "held_back"), wait->info.over_budget);
+static bool translate(struct group *queued, void *job) {
+    struct meaning meaning = job_read_tag(job, whole_tag(queued->context, queued->tag), 0);
+    bool tagged = queued->context & CONTEXT_TAGGED;
+    *queued = described(*queued, meaning);
+    return tagged && !meaning.collective;
 }
 
 /* Which of its operations a program waits for is the MPI library's secret. If it polls, it waits for them
@@ -134,37 +76,37 @@ static double work_done(struct endpoint *ep) {
 }
 
 /* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
-static void pack_job(struct endpoint *ep, struct packer *out) {
+static void name_job(struct endpoint *ep, struct report *report) {
     char name[ADDRESS_SIZE + 1] = "";
     bool known =
         ep->job.made_up && ep->job.library == MPICH && ep->av && ep->av->count && ep->av->peers[0].address[0];
     if (known) (void)snprintf(name, sizeof name, "%s", strchr(ep->av->peers[0].address, '/') + 1);
     char *dot = strrchr(name, '.');
     if (dot) *dot = 0;
-    pack_text(key(out, "job"), dot ? name : ep->job.name);
-    pack_integer(key(out, "job_size"), ep->job.size);
+    (void)snprintf(report->job, sizeof report->job, "%s", dot ? name : ep->job.name);
+    report->job_size = ep->job.size;
 }
 
-void testify(struct attachment *attachment, struct packer *out) {
-    struct endpoint *ep = container_of(attachment, struct endpoint, attachment);
-    struct groups waits = {0}, queued = {0};
+void testify(struct endpoint *ep) {
+    struct {
+        struct report report;
+        uint8_t bytes[MAX_REPORT];
+    } *room = calloc(1, sizeof *room);
+    if (!room) return;
+    struct report *report = &room->report;
     enter(ep->domain);
     bool polling = is_polling(ep);
-    bool peeking = polling && is_peeking(ep);
-    nf_poll(attachment->library);
-    find_waits(ep, &waits, peeking);
-    find_queued(ep, &queued);
-    pack_map(out, 7);
-    pack_array(key(out, "waits"), waits.count);
-    for (uint32_t i = 0; i < waits.count; i++) pack_wait(out, &waits.all[i], polling);
-    pack_array(key(out, "queued"), queued.count);
-    for (uint32_t i = 0; i < queued.count; i++) {
-        pack_map(out, 5);
-        pack_envelope(out, &queued.all[i], "source");
-    }
-    pack_integer(key(out, "omitted"), waits.omitted);
-    pack_integer(key(out, "finished"), ep->finished);
-    pack_real(key(out, "cpu"), work_done(ep));
-    pack_job(ep, out);
+    nf_poll(ep->attachment.library);
+    find_waits(ep, report, polling);
+    report_queued(report, ep->attachment.library, translate, &ep->job);
+    report->finished = ep->finished;
+    report->cpu = work_done(ep);
+    name_job(ep, report);
     leave(ep->domain);
+    struct packer out = {room->bytes, sizeof room->bytes, 0};
+    pack_map(&out, 2);
+    pack_text(pack_key(&out, "op"), "testify");
+    report_pack(report, pack_key(&out, "testimony"));
+    if (out.size <= out.capacity) control_send(&ep->attachment.control, out.bytes, out.size);
+    free(room);
 }

@@ -43,9 +43,7 @@ class RawClient:
         os.eventfd_write(self.bell, 1)
 
     def last_words(self):
-        while (message := self.connection.next()) is None:
-            self.connection.read()
-        return message["fatal"]
+        return self.connection.receive()["fatal"]
 
 
 @pytest.fixture

@@ -142,8 +142,8 @@ static void write_direct(struct ring *ring, struct direct_header *out) {
 static void attempt(char *arena, int percent) {
     struct arena_header *header = memset(arena, 0, sizeof *header);
     header->magic = ARENA_MAGIC;
-    struct nf_config config = {arena, ARENA, SIZES[below(7)], 1000, 0,           -1, -1,
-                               -1,    -1,    &clock_now,      pool, sizeof pool, 1};
+    struct nf_config config = {arena,      ARENA, SIZES[below(7)], 1000, 0,  -1, -1, -1, -1,
+                               &clock_now, pool,  sizeof pool,     1,    -1, 0};
     nf_endpoint *ep = nf_open(&config);
     CHECK(ep && nf_region(ep, 1, region, REGION));
     struct ring ring = {.words = &header->completions, .data = arena + COMPLETION_RING, .size = RING_SIZE};

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from harness.libnf import CHANCY, SANITIZED, SOURCE, STRICT, TESTS, build, stand_in
@@ -30,6 +31,13 @@ def test_it_exports_only_its_interface_and_needs_no_python(tmp_path):
 def test_it_passes_under_the_sanitizers(tmp_path, program):
     name, *arguments = program.split()
     succeeds(build(tmp_path / name, TESTS / f"{name}.c", "-O1", *SANITIZED, *CHANCY), *arguments)
+
+
+def test_the_reader_of_msgpack_skips_what_it_does_not_know_and_stays_in_bounds(tmp_path):
+    succeeds("gcc", *STRICT, *SANITIZED, TESTS / "unpack.c", SOURCE / "msgpack.c", "-o", tmp_path / "unpack")
+    new = [None, True, -1, -300, 1.5, b"bytes", "x" * 40, {"ok": [*range(20)]}]
+    reply = msgspec.msgpack.encode({"new": new, "ok": {"text": "too long to fit", "number": 1 << 40}})
+    assert subprocess.check_output([tmp_path / "unpack"], input=reply) == b"too lon %d" % (1 << 40)
 
 
 def test_the_simulator_keeps_every_promise_on_a_sanitized_build_and_without_memory(tmp_path):

@@ -29,9 +29,7 @@ def restart(*daemons, force=True):
 
 
 def reply_on(connection):
-    while (reply := connection.next()) is None:
-        connection.read()
-    return unwrap(reply)
+    return unwrap(connection.receive())
 
 
 @pytest.fixture
@@ -117,10 +115,10 @@ def test_half_sent_request_and_unread_replies_carry_over(node):
         contextlib.closing(Connection(node.socket, PATIENCE)) as halting,
         contextlib.closing(Connection(node.socket, PATIENCE)) as deaf,
     ):
-        halting.socket.sendall(question[:6])
-        deaf.socket.sendall(question * 2000)  # far more answers than its socket holds
+        os.write(halting.fileno(), question[:6])
+        os.write(deaf.fileno(), question * 2000)  # far more answers than its socket holds
         restart(node)
-        halting.socket.sendall(question[6:])
+        os.write(halting.fileno(), question[6:])
         assert reply_on(halting)["restarts"] == 1
         answered_by = [reply_on(deaf)["restarts"] for _ in range(2000)]
     assert answered_by == sorted(answered_by) and set(answered_by) == {0, 1}

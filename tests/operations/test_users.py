@@ -141,7 +141,7 @@ def test_many_busy_connections_give_a_user_no_more_turns(nodes, users):
         user(opening.format(which))
     daemon.process.send_signal(signal.SIGCONT)
     for user in users:
-        assert user("for line in lines: line.read()") is None
+        assert user("for line in lines: line.receive()") is None
     assert [endpoint["uid"] for endpoint in daemon.status()["endpoints"]].index(ALICE) < 5
 
 

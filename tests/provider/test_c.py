@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 
-import msgspec
 import pytest
 
 from fabricctl.provider import PROVIDER, VARIABLES
@@ -40,14 +39,6 @@ def test_clang_tidy_finds_nothing():
 def test_it_exports_only_its_entry_point_and_needs_neither_python_nor_libfabric():
     assert subprocess.check_output(["nm", "-Dj", "--defined-only", PROVIDER], text=True) == "fi_prov_ini\n"
     assert not re.search("libfabric|python|undefined", subprocess.getoutput(f"ldd -r {PROVIDER}"))
-
-
-def test_the_reader_skips_what_it_does_not_know_and_stays_in_bounds(tmp_path):
-    sources = PROGRAMS / "unpack.c", SOURCE / "msgpack.c"
-    succeeds("gcc", *STRICT, *SANITIZED, f"-I{SOURCE}", *sources, "-o", tmp_path / "unpack")
-    new = [None, True, -1, -300, 1.5, b"bytes", "x" * 40, {"ok": [*range(20)]}]
-    reply = msgspec.msgpack.encode({"new": new, "ok": {"text": "too long to fit", "number": 1 << 40}})
-    assert subprocess.check_output([tmp_path / "unpack"], input=reply) == b"too lon %d" % (1 << 40)
 
 
 def test_libfabrics_calls_under_the_sanitizers_with_names_that_clash_or_are_long(

@@ -178,8 +178,9 @@ def test_what_other_endpoints_spend_on_answering_is_not_the_programs_work(ep, mo
         end = time.thread_time() + 0.1
         while time.thread_time() < end:
             pass
+        return WaitReport()
 
-    monkeypatch.setattr(_waits, "_fill", costly)
+    monkeypatch.setattr(_waits, "_report", costly)
     before = describe(ep._core, None)["cpu"]
     report(ep)
     assert describe(ep._core, None)["cpu"] - before < 0.05

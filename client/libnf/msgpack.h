@@ -18,6 +18,11 @@ void pack_integer(struct packer *out, int64_t value);
 void pack_real(struct packer *out, double value);
 void pack_bool(struct packer *out, bool value);
 
+static inline struct packer *pack_key(struct packer *out, const char *key) {
+    pack_text(out, key);
+    return out;
+}
+
 /* The bytes from one value on. With none, it is a value that is missing, and every read of it fails. */
 struct packed {
     const uint8_t *at, *end;

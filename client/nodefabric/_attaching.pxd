@@ -1,0 +1,35 @@
+from libc.stdint cimport int64_t, uint8_t
+
+from nodefabric._core cimport nf_config
+
+cdef extern from "attachment.h" nogil:
+    ctypedef bint bool
+    struct packed_ "packed":
+        const uint8_t* at
+        const uint8_t* end
+    struct control:
+        int64_t patience
+        int socket
+        char* path
+        char* cause
+        packed_ message
+    struct attachment:
+        control control
+        nf_config config
+        char* address
+    enum news: NEWS_REPLY, NEWS_WHY
+    ctypedef bool (*interruption)() noexcept
+    void control_init(control*, int64_t, interruption)
+    int control_find(control*)
+    int control_connect(control*, const char*)
+    int control_send(control*, const void*, size_t)
+    int control_receive(control*)
+    int control_take_fd(control*)
+    void control_hang_up(control*)
+    void control_close(control*)
+    int control_lacks_fds(control*)
+    void attachment_init(attachment*, int64_t, interruption)
+    int attachment_open(attachment*, const char*)
+    int attachment_hear(attachment*, news*)
+    void attachment_close(attachment*)
+    void attachment_free(attachment*)
