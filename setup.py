@@ -18,7 +18,10 @@ LIBRARY = Path("client/libnf")
 PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
 # Besides `_core`, which has all of the client library, these have some of its files.
-BINDINGS = {"nodefabric._attaching": ("attachment.c", "control.c", "msgpack.c")}
+BINDINGS = {
+    "nodefabric._attaching": ("attachment.c", "control.c", "msgpack.c"),
+    "fabric_core.crypto.cipher": ("cipher.c",),
+}
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
 # Every small message runs through these, and takes 5% fewer instructions for -O2 than for -O1.

@@ -29,6 +29,7 @@ from fabricd.commands.support import Support
 from fabricd.commands.why import Why
 from fabricd.errors import StartupError
 from fabricd.keys import load_keys
+from fabricd.libcrypto import require_libcrypto
 from fabricd.listener import SocketFile
 from fabricd.metrics import Exporter
 from fabricd.network import Network
@@ -48,6 +49,7 @@ class Daemon(Observer):
 
     def __init__(self, config: Config, name: str, socket_file: SocketFile, handover: Handover | None) -> None:
         keys = load_keys(config)
+        require_libcrypto(config)
         first_seq = int(os.environ.get("FABRICD_FIRST_SEQ", 0))
         memory_per_user = config.memory_per_user or psutil.virtual_memory().total // 2
         settings = Settings(

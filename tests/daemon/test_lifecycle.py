@@ -1,10 +1,22 @@
 """Starting and stopping."""
 
 import socket
+import subprocess
 
 import pytest
 
 from harness.daemons import Daemon
+
+# As for a Python that has OpenSSL built in, on a machine that has no other.
+NO_LIBCRYPTO = b"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+void *dlopen(const char *name, int flags) {
+    void *(*real)(const char *, int) = dlsym(RTLD_NEXT, "dlopen");
+    return name && strstr(name, "libcrypto") ? NULL : real(name, flags);
+}
+"""
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +37,16 @@ def test_a_taken_port_is_one_line(cluster):
     (daemon,) = cluster.make("a")
     with socket.create_server(cluster.address(0)):
         assert str(cluster.port) in failure_of(daemon)
+
+
+def test_only_a_daemon_that_may_encrypt_needs_libcrypto(cluster, folder):
+    shim = folder / "shim.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=NO_LIBCRYPTO, check=True)
+    env = {"LD_PRELOAD": str(shim)}
+    (sealed,) = cluster.make("a", encryption="preferred", env=env)
+    assert "cannot encrypt links: OpenSSL's libcrypto" in failure_of(sealed)
+    (plain,) = cluster.start("b", env=env)
+    assert [rail["encryption"] for rail in plain.status()["rails"]] == ["off"]
 
 
 def test_a_live_daemon_keeps_its_socket(cluster, folder):

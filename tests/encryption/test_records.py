@@ -1,19 +1,23 @@
 """Records and sealed datagrams, with no I/O: what is not authentic changes nothing."""
 
+import contextlib
 import itertools
 import random
 from collections import Counter
 
 import pytest
-from cryptography.hazmat.primitives.ciphers import aead
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from fabric_core.crypto.constants import WORD
+from fabric_core.crypto.cipher import Session
+from fabric_core.crypto.constants import TAG, WORD
 from fabric_core.crypto.keyring import Keyring
 from fabric_core.datagram.constants import CLOSE, PREFIX, RESET, STREAM
 from fabric_core.errors import NotAuthentic
 from fabric_core.limits import KIB, MAX_CHUNK, MAX_INLINE, MIB, MILLISECOND, SECOND
-from fabric_core.native.memory import borrow
+from fabric_core.native.memory import allocate, borrow
 from fabric_core.rc.constants import LOAN, LOANS
+from fabric_core.wire import proofs
 from fabric_core.wire.header import CHUNK
 from harness.datagrams import Net
 from harness.late_rc import Bench
@@ -141,27 +145,45 @@ def test_encrypted_rc_link_lends_no_memory_and_reads_none():
 
 
 @pytest.mark.slow
-def test_no_nonce_is_used_twice_across_resends_key_changes_and_restarts(monkeypatch):
-    real, uses, trace = aead.AESGCM, Counter(), []
+def test_no_key_seals_for_two_links_across_failures_and_restarts(monkeypatch):
+    uses, trace = Counter(), []
 
-    class Watched:
-        def __init__(self, key):
-            self.key, self.aead = key, real(key)
-            self.encrypt, self.decrypt_into = self.aead.encrypt, self.aead.decrypt_into
+    def watched(sending, receiving, keyring):
+        uses[sending] += 1
+        return Session(sending, receiving, keyring)
 
-        def encrypt_into(self, nonce, *rest):
-            uses[self.key, nonce] += 1
-            self.aead.encrypt_into(nonce, *rest)
-
-    import fabric_core.crypto.noise  # noqa: F401 (first, so that it keeps the real class)
-
-    monkeypatch.setattr(aead, "AESGCM", Watched)
+    monkeypatch.setattr(proofs, "Session", watched)
     for seed in range(30):
         scenes.story(seed, trace.append)
+    assert any("is saved" in line for line in trace)
+    assert len(uses) > 30 and set(uses.values()) == {1}
+
+
+def test_no_nonce_is_used_twice_across_resends_and_key_changes(monkeypatch):
+    """Another library opens each datagram, so the counter that it shows is the nonce that sealed it."""
+    keys, sent = [], []
+    monkeypatch.setattr(proofs, "Session", lambda *given: keys.append(given[0]) or Session(*given))
     net = Net(encrypted=True, loss=0.2)
     a, b = net.joined_pair(lifetime=100)
+    net.intercept = lambda source, target, data: source == "a" and data[2] == STREAM and sent.append(data)
     a.send("b", [bytes(MAX_INLINE)] * 10)
     net.run_until(lambda: len(b.contact("a").received) == 10)
-    assert a.links("b")[0].resent and any("is saved" in line for line in trace)
-    assert max(int.from_bytes(nonce) for _, nonce in uses) > 300
-    assert set(uses.values()) == {1}
+    counters = [int.from_bytes(data[-WORD:], "little") for data in sent]
+    assert a.links("b")[0].resent and len(set(counters)) == len(counters) > 300
+
+    def opens(key, counter, data):
+        for _ in range(counter // 100):
+            key = AESGCM(key).encrypt(bytes(4) + b"\xff" * 8, bytes(32), None)[:32]
+        with contextlib.suppress(InvalidTag):
+            return AESGCM(key).decrypt(counter.to_bytes(12), data[PREFIX:-WORD], data[:PREFIX]) is not None
+
+    assert all(any(opens(key, *each) for key in keys) for each in zip(counters, sent, strict=True))
+
+
+@pytest.mark.parametrize("counter", [-1, -(1 << 63), 14, (1 << 63) - 1])
+def test_counter_far_from_the_present_key_opens_nothing_and_changes_nothing(counter):
+    ours, theirs = sessions(random.Random(0))
+    tag, nothing = allocate(TAG), allocate(0)
+    ours.seal(tag, 0, nothing, 0, 0, None)
+    assert not theirs.open(counter, nothing, 0, tag, 0, TAG, None)
+    assert theirs.open_record(nothing, 0, tag, 0, TAG)

@@ -29,6 +29,7 @@ from fabricd import metrics
 from fabricd.environment import load_setup, short_host_name
 from fabricd.errors import StartupError
 from fabricd.keys import load_keys
+from fabricd.libcrypto import require_libcrypto
 from fabricd.rails import nics
 from fabricd.rails.base import FOUND_KINDS, PortTaken, RailDown, rail_class, sought_kinds
 from fabricd.rails.discovery import find_rails
@@ -63,6 +64,7 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
         raise StartupError(f"`socket` would change from {running.socket} to {setup.socket}. {COLD_START}")
     config = setup.config
     keys = [fingerprint(key) for key in load_keys(config)]
+    require_libcrypto(config)
     adverts = list(_adverts(config))
     check_peers(running.peers, keys, adverts)
     if any(advert.encryption != OFF for advert in adverts):

@@ -28,7 +28,7 @@ class Sealing:
         """Write a datagram of `data` to the same place in `out`."""
         self._prefix.copy(0, data, start, PREFIX)
         out.copy(start, data, start, PREFIX)
-        out.put(start + length - WORD, self._session.sealed)
+        out.put(start + length - WORD, self._session.counter())
         body: int = start + PREFIX
         self._session.seal(out, body, data, body, length - PREFIX - DATAGRAM_TRAILER, self._prefix)
 

@@ -65,9 +65,7 @@ class RecordWriter:
             self._count = 0
 
     def _seal(self, data: Memory, start: int, length: int) -> None:
-        self.buffer.put(self.end, length + TAG)
-        self._session.seal(self.buffer, self.end + WORD, data, start, length, None)
-        self.end += WORD + length + TAG
+        self.end += self._session.seal_record(self.buffer, self.end, data, start, length)
 
 
 class RecordReader:
@@ -113,7 +111,7 @@ class RecordReader:
         # The frame reader always has room for a record, and nothing past its `end` counts until `advance`.
         frames: FrameReader = self._frames
         session: Session = self._session
-        if not session.open(session.opened, frames.buffer, frames.end, self.buffer, start, length, None):
+        if not session.open_record(frames.buffer, frames.end, self.buffer, start, length):
             session.count_failure()
             raise NotAuthentic("a record that fails authentication")
         frames.advance(length - TAG)

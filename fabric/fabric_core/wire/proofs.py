@@ -57,4 +57,4 @@ class NoiseProofs:
         return proof.read(0, TAG)
 
     def verify_dialler(self, proof: bytes) -> bool:
-        return len(proof) == TAG and self.session.open(0, allocate(0), 0, borrow(proof), 0, TAG, None)
+        return len(proof) == TAG and self.session.open_record(allocate(0), 0, borrow(proof), 0, TAG)
