@@ -17,6 +17,7 @@ Cython compiles the module's source unchanged, so it also runs, more slowly, as 
 - A `Final` that the module imports is a C constant, or a C variable if it is no integer. So is one of its
   own, which Python then cannot see, unless another module imports it or `__all__` lists it: that one
   stays a slow global. So keep shared constants in modules that are not compiled.
+- In the SDK, a float that is given for an `int` raises `TypeError`. Elsewhere it is rounded.
 - Outside the SDK, a function of one parameter takes it only by position.
 - Compiled modules may not import each other in a cycle.
 - `self.part.method()` only borrows `part`. If the call could drop its last reference, take a local first.
@@ -30,6 +31,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 MARK = "# compile: cython"
+SDK = "nodefabric."
 BUILTINS = {"int": "int64_t", "float": "double", "bool": "bint", "list": "list", "dict": "dict", "set": "set"}
 NUMBERS = ("int64_t", "double", "bint")
 ARITHMETIC = (ast.Constant, ast.BinOp, ast.UnaryOp)
@@ -300,6 +302,8 @@ def stage(roots: list[Path], folder: Path) -> dict[str, Path]:
             source, pxd = path.with_suffix(".pyx"), path.read_text()
         elif (module := project.module(name)) and module.compiled:
             source, pxd = path, "\n".join(module.pxd) + "\n"
+            if name.startswith(SDK):  # Cython rounds a float to fit any integer type but this one
+                pxd = re.sub(r"(?<!cimport )\bint64_t\b", "Py_ssize_t", pxd)
         else:
             continue
         target = folder.joinpath(*name.split("."))

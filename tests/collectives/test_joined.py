@@ -11,6 +11,7 @@ import pytest
 import nodefabric
 from harness.daemons import eventually, until
 from harness.jobs import environment
+from nodefabric._collectives.spans import NOTICE_SIZE
 
 SIZE = 5
 RECORDS = np.zeros(2, [("number", "f8"), ("object", "O")])
@@ -95,6 +96,32 @@ async def test_a_piece_of_a_larger_array_never_passes_for_a_smaller_one(ranks, n
     calls = (getattr(ep, name)(np.ones(1 << 17 if ep.rank == 2 else SIZE << 17)) for ep in ranks)
     for error in await asyncio.gather(*calls, return_exceptions=True):
         assert "all must agree on sizes" in str(error)
+
+
+@pytest.mark.parametrize("odd", range(SIZE))
+@pytest.mark.parametrize("name", ["allreduce", "broadcast"])
+async def test_ranks_on_either_side_of_bulk_neither_hang_nor_return_what_nobody_gave(ranks, name, odd):
+    async def call(ep, count):
+        array = np.ones(count, np.int64)
+        try:
+            await (ep.allreduce(array) if name == "allreduce" else ep.broadcast(array, root=1))
+        except (ValueError, nodefabric.FabricError) as error:
+            assert "all must agree on sizes" in str(error)
+            return None
+        return array
+
+    for small in (0, 2, 4, 2 * SIZE, NOTICE_SIZE // 8):
+        for usual, other in ((small, 10_000), (10_000, small)):
+            counts = [other if rank == odd else usual for rank in range(SIZE)]
+            arrays = await asyncio.wait_for(asyncio.gather(*map(call, ranks, counts)), 30)
+            for array in (array for array in arrays if array is not None):
+                assert name == "broadcast" and array.tolist() == [1] * counts[1]
+
+
+async def test_an_array_as_large_as_a_notice_is_reduced_like_any_other(ranks):
+    arrays = [np.arange(NOTICE_SIZE // 8) for _ in ranks]
+    await asyncio.gather(*(ep.allreduce(array) for ep, array in zip(ranks, arrays, strict=True)))
+    assert all((array == SIZE * np.arange(len(array))).all() for array in arrays)
 
 
 async def test_a_cancelled_collective_fails_on_the_ranks_that_wait_for_it(ranks):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from operator import index as as_int
 from typing import Any, ClassVar, NoReturn, Self
 
 from nodefabric.MPI import _constants, _moving, _objects, _reducing, _shortcuts
@@ -118,7 +119,7 @@ class Comm(PointToPoint):
     def Split(self, color: int = 0, key: int = 0) -> Any:
         if color < 0 and color != UNDEFINED:
             raise self._channel.fail(ERR_ARG, f"the color {color} is negative; use MPI.UNDEFINED to stay out")
-        return self._split("Split", None if color == UNDEFINED else int(color), key)
+        return self._split("Split", None if color == UNDEFINED else as_int(color), key)
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """The only hardware that the fabric knows of is the node."""
@@ -129,7 +130,7 @@ class Comm(PointToPoint):
 
     def _split(self, how: str, color: int | None, key: int) -> Any:
         channel = self._channel
-        choices = complete(channel, how, _objects.allgather(channel, (color, int(key))))
+        choices = complete(channel, how, _objects.allgather(channel, (color, as_int(key))))
         order = sorted(
             (key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color and color is not None
         )

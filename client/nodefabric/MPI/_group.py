@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import index as as_int
 from typing import Self
 
 from nodefabric.MPI._constants import IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
@@ -82,7 +83,7 @@ class Group(Handle[dict[int, int]]):
         return self.Excl(self._expanded(ranks))
 
     def _checked(self, rank: int) -> int:
-        if not 0 <= rank < len(self._live):
+        if not 0 <= as_int(rank) < len(self._live):
             raise Error(ERR_RANK, f"there is no rank {rank} in a group of {len(self._live)}")
         return rank
 

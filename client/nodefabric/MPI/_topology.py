@@ -38,7 +38,7 @@ class Intracomm(Comm):
     def Create_group(self, group: Group, tag: int = 0) -> Any:
         """Unlike `Create`, only the group's members call it."""
         channel, members = self._channel, self._members_of(group)
-        key = (int(tag), *members)
+        key = (as_int(tag), *members)
         channel.subgroups[key] = channel.subgroups.get(key, 0) + 1
         return self._plain(channel.derive(members, "Create_group", (key, channel.subgroups[key])))
 

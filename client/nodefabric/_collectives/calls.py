@@ -7,10 +7,9 @@ from operator import index
 from typing import TYPE_CHECKING, Any
 
 from fabric_core.native.memory import Memory, borrow
-from nodefabric._collectives import algorithms
+from nodefabric._collectives import agreement, algorithms
 from nodefabric._collectives.numeric import numeric
 from nodefabric._collectives.schedule import Schedule
-from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Run, Team
 
 if TYPE_CHECKING:
@@ -37,14 +36,14 @@ class Calls:
             raise ValueError(f"there is no rank {root} in a job of {self._size}")
         data = borrow(buffer, root != self._rank)
         run = self._team.begin("broadcast")
-        return run, _agreed(run, data, algorithms.broadcast(run, data, index(root)))
+        return run, agreement.broadcast(run, data, index(root))
 
     def allreduce(self, array: Buffer, op: str) -> Call:
         import numpy
 
         data, reduction = borrow(array, True), numeric(op, numpy.asarray(array).dtype)
         run = self._team.begin("allreduce")
-        return run, _agreed(run, data, algorithms.allreduce(run, data, data, reduction))
+        return run, agreement.allreduce(run, data, reduction)
 
     def allgather(self, data: Buffer) -> Call:
         source = borrow(data)
@@ -57,15 +56,6 @@ class Calls:
         sources = [borrow(block) for block in blocks]
         run = self._team.begin("alltoall")
         return run, _views(algorithms.alltoallv(run, sources, [None] * self._size), self._rank)
-
-
-def _agreed(run: Run, data: Memory, schedule: Schedule[Memory]) -> Schedule[Memory]:
-    """Bulk travels in pieces, one of which could pass for the whole on a rank that expects less."""
-    if data.size > algorithms.BULK:
-        for size in (yield from algorithms.allgather_unsized(run, borrow(data.size.to_bytes(8, "little")))):
-            if size.get(0) != data.size:
-                raise SizeMismatch(size.get(0), data.size)
-    return (yield from schedule)
 
 
 def _views(schedule: Schedule[list[Memory]], shared: int | None) -> Schedule[list[memoryview]]:

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Sequence
 
 from fabric_core.native.memory import Memory, allocate
 
+NOTICE_SIZE = 184  # of the messages in which ranks compare sizes: a size that few buffers have
+
 
 class SizeMismatch(ValueError):
     """The ranks of a collective disagree on how many bytes it moves."""
 
     def __init__(self, given: int, expected: int) -> None:
-        super().__init__(f"a rank gave {given} bytes where {expected} were expected; all must agree on sizes")
+        fact = f"a rank gave {given} bytes where {expected} were expected"
+        if NOTICE_SIZE in (given, expected):  # which may stand for any size
+            fact = f"one rank gave {expected if given == NOTICE_SIZE else given} bytes, and another did not"
+        super().__init__(f"{fact}; all must agree on sizes")
 
 
 def total_size(parts: Iterable[Memory]) -> int:

@@ -32,3 +32,22 @@ def check_a_collective_with_a_wrong_argument_can_be_tried_again(comm):
         with refused(TypeError, "lower-case"):
             comm.Bcast({"not": "a buffer"})
     comm.Bcast(bytearray(1))
+
+
+def check_a_float_is_no_rank_root_or_tag(comm):
+    data = bytearray(1)
+    for call, *arguments in (
+        (comm.Bcast, data),
+        (comm.Ibcast, data),
+        (comm.bcast, None),
+        (comm.gather, None),
+        (comm.Isend, data),
+        (comm.Isend, data, 0),
+        (comm.Irecv, data),
+        (comm.irecv, None, 0),
+        (comm.Split,),
+        (comm.Create_group, comm.group),
+        (lambda rank: comm.group.Excl([rank]),),
+    ):
+        with refused(TypeError, "integer"):
+            call(*arguments, 0.5)
