@@ -122,10 +122,12 @@ def _key(key: Facts | None) -> Iterator[Finding]:
         yield Finding("problem", "key", text, f"chmod g-w {key['path']}")
 
 
-def _is_exposed(link: Facts) -> bool:
-    """Whether it is plain, on a network that is neither loopback nor RDMA."""
-    if link["state"] != "up" or link["encrypted"] or link["kind"] in VERBS_KINDS:
+def _is_exposed(rail: Facts, link: Facts) -> bool:
+    """Whether it is plain, and neither on loopback nor on an RDMA fabric that this node trusts."""
+    if link["state"] != "up" or link["encrypted"]:
         return False
+    if link["kind"] in VERBS_KINDS:
+        return bool(rail["encryption"] != "off")
     return not ipaddress.ip_address(link["address"].rpartition(":")[0].strip("[]")).is_loopback
 
 
@@ -134,7 +136,7 @@ def _encryption(facts: Facts) -> Iterator[Finding]:
     for rail in status["rails"]:
         name = rail["name"]
         links = [(peer["node"], link) for peer in status["peers"] for link in peer["links"]]
-        if exposed := [peer for peer, link in links if link["rail"] == name and _is_exposed(link)]:
+        if exposed := [peer for peer, link in links if link["rail"] == name and _is_exposed(rail, link)]:
             text = f"rail {name} is not encrypted to {_some(exposed)}: anyone on the path can read and forge"
             where = "here" if rail["encryption"] == "off" else "there"
             fix = f'set encryption = "preferred" or "required" {where}'

@@ -134,14 +134,15 @@ def test_recorded_message_is_worthless(replayed):
         ("", 'kind = "udp"', "fd00::1", "preferred"),
         ("", 'kind = "tcp"', "127.0.0.2", "off"),
         ("", 'kind = "udp"', "::1", "off"),
-        ("", 'kind = "ud"', "198.18.0.1", "off"),
-        ("", 'kind = "rc"', "198.18.0.1", "off"),
+        ("", 'kind = "ud"', "198.18.0.1", "preferred"),
+        ("", 'kind = "ud"', "lid 7", "preferred"),
+        ("", 'kind = "rc"', "198.18.0.1", "preferred"),
         ('encryption = "required"', 'kind = "rc"', "198.18.0.1", "required"),
         ('encryption = "preferred"', "", "127.0.0.1", "preferred"),
         ('encryption = "required"', 'encryption = "off"', "198.18.0.1", "off"),
     ],
 )
-def test_rail_has_its_own_policy_or_the_nodes_or_its_kinds(top, rail, address, policy):
+def test_rail_has_its_own_policy_or_the_nodes_or_the_default(top, rail, address, policy):
     config = parse_config(f'key_file = ["k", "l"]\n{top}\n[[rail]]\nname = "r"\ninterface = "x"\n{rail}')
     assert (config.policy(config.rails[0], address), config.key_file) == (policy, ("k", "l"))
 

@@ -49,6 +49,7 @@ class Site:
         """A daemon that is not started yet. With `rails=None` it finds its own."""
         settings = {"key_file": str(self._key), "port": self._port(name), **settings}
         settings = {"peer_timeout": 300, "arena_size": "8MiB", "spin_us": 0, **settings}
+        settings = {"encryption": "off", **settings}  # only a plain link registers and READs
         tables = [("", settings), ("[peers]", {peer: [f"127.0.0.1:{self._port(peer)}"] for peer in peers})]
         if rails is not None:
             tables += [("[[rail]]", rail) for rail in [*rails, {"name": "tcp", "address": "127.0.0.1"}]]

@@ -124,9 +124,14 @@ def test_doctor_finds_what_is_wrong_with_each_rail(testbed, fabricctl):
 
 
 @pytest.mark.parametrize(
-    ("link", "warned"),
-    [({}, True), ({"address": "[::1]:7470"}, False), ({"kind": "rc", "address": "198.18.0.2"}, False)],
+    ("link", "policy", "warned"),
+    [
+        ({}, "off", True),
+        ({"address": "[::1]:7470"}, "off", False),
+        ({"kind": "rc", "address": "198.18.0.2"}, "off", False),
+        ({"kind": "rc", "address": "198.18.0.2"}, "preferred", True),
+    ],
 )
-def test_plain_link_draws_a_warning_unless_it_is_on_loopback_or_rdma(link, warned):
-    facts = changed(peer={"links": [LINK | {"encrypted": False} | link]})
+def test_plain_link_draws_a_warning_unless_it_is_on_loopback_or_on_trusted_rdma(link, policy, warned):
+    facts = changed(rail={"encryption": policy}, peer={"links": [LINK | {"encrypted": False} | link]})
     assert [finding.check for finding in diagnose(facts, INSTALL)] == ["encryption"] * warned

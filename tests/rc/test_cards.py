@@ -29,10 +29,12 @@ class Rack:
     def __init__(self, folder):
         self.host, self.cluster = Host("rack"), Cluster(folder)
 
-    def add(self, name, prefix=(), **traits):
+    def add(self, name, prefix=(), encryption="off", **traits):
+        """Only a plain link registers and READs. With `encryption=None` it has the default."""
         number = len(self.cluster.daemons)
         card = Card(self.cluster.folder, number + 1, **traits)
         settings = {"key_file": str(self.cluster.key_file), "port": 7470 + number, "peer_timeout": 120}
+        settings |= {"encryption": encryption} if encryption else {}
         text = toml(settings | {"arena_size": "8MiB", "spin_us": 0}) + '[peers]\na = "127.0.0.1:7470"\n'
         daemon = Daemon(self.cluster.folder, name, text, [*self.host.prefix, *prefix, *card.prefix])
         daemon.card = card
@@ -65,6 +67,17 @@ def carry_on_rc(stream, source, target):
 
     until(lambda: links(source, target).get(RC, {}).get("state") == "up")
     until(moved)
+
+
+def test_found_rails_are_encrypted_by_default_and_still_join_a_node_that_has_them_plain(folder):
+    with Rack(folder) as rack:
+        a, *others = rack.add("a", encryption=None), rack.add("b", encryption=None), rack.add("c")
+        for daemon in (a, *others):
+            daemon.start()
+        for other, encrypted in zip(others, (True, False), strict=True):
+            with CheckedStream(a, other, SIZES) as stream:
+                carry_on_rc(stream, a, other)
+                assert [links(a, other)[rail]["encrypted"] for rail in (UD, RC)] == [encrypted] * 2
 
 
 def test_rc_carries_both_ways_with_and_without_a_shared_receive_queue(pair):

@@ -4,6 +4,7 @@ A key's annotation holds any function that reads it as people type it, and any c
 then checks. A field with no such annotation is no key of the file.
 """
 
+import contextlib
 import ipaddress
 from typing import Annotated, Final, cast
 
@@ -78,5 +79,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """What a rail asks of its links, once its address is known."""
         if chosen := rail.encryption or self.encryption:
             return cast(Policy, chosen)
-        exposed = rail.kind in IP_KINDS and not (address and ipaddress.ip_address(address).is_loopback)
-        return PREFERRED if exposed else OFF
+        with contextlib.suppress(ValueError):  # a rail that is down has no address, and InfiniBand has a LID
+            if ipaddress.ip_address(address).is_loopback:
+                return OFF
+        return PREFERRED

@@ -173,7 +173,7 @@ def _negotiate(keyring: Keyring, version: int, ours: Greeting, theirs: Greeting)
         strict, plain = (ours, theirs) if ours.encryption == REQUIRED else (theirs, ours)
         raise Refused(
             f'node "{strict.standing.node}" requires encryption, and node "{plain.standing.node}" has '
-            'encryption = "off", the default on loopback and RDMA. Turn it on there'
+            'encryption = "off", the default on loopback. Turn it on there'
         )
     return encrypts(ours.encryption, theirs.encryption)
 
