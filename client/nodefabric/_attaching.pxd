@@ -33,3 +33,16 @@ cdef extern from "attachment.h" nogil:
     int attachment_hear(attachment*, news*)
     void attachment_close(attachment*)
     void attachment_free(attachment*)
+
+cdef extern from "place.h":
+    struct strings:
+        char* text
+        size_t size
+    struct place:
+        char* job
+        char* root
+        char* problem
+        int64_t rank, size
+        bint root_is_host, spread, alone
+    void place_find(place*, strings, bint)
+    const char* place_rank_variable(size_t)

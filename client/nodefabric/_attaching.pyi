@@ -1,4 +1,4 @@
-"""The parts of the C library that come before an endpoint: finding the daemon, and talking to it."""
+"""The parts of the C library that come before an endpoint: a rank's place, and the daemon's socket."""
 
 import os
 from collections import deque
@@ -8,6 +8,10 @@ from typing import final
 from fabric_core.control import Body
 from nodefabric._core import Core
 
+def read_place(environment: bytes) -> tuple[str, int, int, str, bool, bool] | None:
+    """The fields of a `Place`, or None for a process alone. Each `NAME=VALUE` ends in a NUL."""
+
+def rank_variables() -> tuple[str, ...]: ...
 def unwrap(reply: Body) -> Body:
     """The answer in a reply. A refusal is raised, as the error that it names."""
 

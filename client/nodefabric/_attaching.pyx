@@ -32,6 +32,24 @@ cdef int _check(control* connection, int error) except -1:
     return 0
 
 
+def read_place(bytes environment):
+    cdef place found
+    place_find(&found, strings(environment, len(environment)), False)
+    if found.problem[0]:
+        raise ValueError(os.fsdecode(<bytes>found.problem))
+    if found.alone:
+        return None
+    root = os.fsdecode(<bytes>found.root)
+    return found.job.decode(), found.rank, found.size, root, found.root_is_host, found.spread
+
+
+def rank_variables():
+    names = []
+    while place_rank_variable(len(names)) != NULL:
+        names.append(place_rank_variable(len(names)).decode())
+    return tuple(dict.fromkeys(names))
+
+
 def unwrap(reply):
     if "ok" not in reply:
         raise _REFUSALS.get(reply.get("error", ""), FabricError)(reply.get("message", "the daemon refused"))

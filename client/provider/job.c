@@ -5,12 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
-
-size_t name_length(const char *text) {
-    return strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-");
-}
 
 /* Python loads MPI libraries with RTLD_LOCAL, so the global scope would not do. */
 void *symbol_near(const void *caller, const char *name) {
@@ -21,99 +16,38 @@ void *symbol_near(const void *caller, const char *name) {
     return symbol;
 }
 
-/* The environment as the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself.
- */
-struct environment {
-    char *text;
-    size_t size;
-};
-
-/* A file of /proc that holds strings, each with its NUL. */
-static struct environment read_strings(const char *path) {
-    struct environment found = {0};
-    FILE *in = fopen(path, "re"), *out = in ? open_memstream(&found.text, &found.size) : NULL;
-    for (int byte; out && (byte = getc(in)) != EOF;) (void)putc(byte, out);
-    if (out) (void)fclose(out);
-    if (in) (void)fclose(in);
-    return found;
-}
-
-static const char *variable(struct environment environment, const char *name) {
-    if (!environment.text) return secure_getenv(name);
-    size_t length = strlen(name);
-    for (char *entry = environment.text; entry < environment.text + environment.size;
-         entry += strlen(entry) + 1)
-        if (!strncmp(entry, name, length) && entry[length] == '=') return entry + length + 1;
-    return NULL;
-}
-
-static long number(struct environment environment, const char *name, long otherwise) {
-    const char *text = variable(environment, name);
-    return text ? strtol(text, NULL, 10) : otherwise;
-}
-
-/* Innermost first: a launcher is often started by another, and its ranks inherit the variables of both. */
-static void find_place(struct job *job, struct environment env) {
-    static const char *const LAUNCHERS[][2] = {{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                                               {"PMI_RANK", "PMI_SIZE"},
-                                               {"PMI_ID", "MPI_LOCALNRANKS"},
-                                               {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}};
-    job->size = 1;
-    for (size_t i = 0; i < sizeof LAUNCHERS / sizeof *LAUNCHERS; i++)
-        if (variable(env, LAUNCHERS[i][0])) {
-            job->rank = labs(number(env, LAUNCHERS[i][0], 0));
-            job->size = number(env, LAUNCHERS[i][1], 1);
-            return;
-        }
-}
-
 static uint32_t digest(const char *text, uint64_t salt) {
     for (; *text; text++) salt = hash_mix(salt + (unsigned char)*text);
     return (uint32_t)salt;
 }
 
-/* Hydra names no job, but the proxy on each host is told the address of the one mpiexec. */
-static uint32_t hydra_job(pid_t proxy) {
-    static const char OPTION[] = "--control-port";
-    char path[32];
-    (void)snprintf(path, sizeof path, "/proc/%d/cmdline", proxy);
-    struct environment words = read_strings(path);
-    const char *option = words.text ? memmem(words.text, words.size, OPTION, sizeof OPTION) : NULL;
-    uint32_t job = option ? digest(option + sizeof OPTION, 0) : (uint32_t)proxy;
-    free(words.text);
-    return job;
-}
-
-static void find_name(struct job *job, struct environment env) {
-    const char *given = variable(env, "FABRIC_JOB"), *pmix = variable(env, "PMIX_NAMESPACE");
-    struct ucred proxy;
-    socklen_t size = sizeof proxy;
-    bool hydra = variable(env, "MPI_LOCALNRANKS") &&
-                 !getsockopt((int)number(env, "PMI_FD", -1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
-    if ((given && *given) || (pmix && *pmix))
-        (void)snprintf(job->name, sizeof job->name, "%s", given && *given ? given : pmix);
-    else if (!hydra && variable(env, "SLURM_STEP_ID"))
-        (void)snprintf(job->name, sizeof job->name, "slurm-%ld-%ld", number(env, "SLURM_JOB_ID", 0),
-                       number(env, "SLURM_STEP_ID", 0));
-    else if (hydra)
-        (void)snprintf(job->name, sizeof job->name, "hydra-%06" PRIx32, hydra_job(proxy.pid) & 0xffffffU);
-    job->made_up = !job->name[0] || number(env, "PMI_SPAWNED", 0);
-    if (!job->name[0]) (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
-    for (char *at = job->name; *(at += name_length(at));) *at = '-';
+/* A name from the launcher is made short, for an address has little room. It also differs from the name that
+ * `nodefabric.join()` would take in the same process. */
+static void choose_name(struct job *job, const char *found, struct strings env) {
+    const char *given = strings_variable(env, "FABRIC_JOB"), *spawn = strings_variable(env, "PMI_SPAWNED");
+    bool spawned = spawn && strtol(spawn, NULL, 10);
+    if (given && *given)
+        (void)snprintf(job->name, sizeof job->name, "%s", found);
+    else if (*found)
+        (void)snprintf(job->name, sizeof job->name, "%.16s-%06" PRIx32, found, digest(found, 0) & 0xffffffU);
+    else
+        (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
+    job->made_up = !*found || spawned;
     /* Hydra gives each spawned world the ranks of the first again, and its parents remember the dead. */
-    if (number(env, "PMI_SPAWNED", 0)) job_digest_name(job, (uint64_t)getpid());
+    if (spawned) job_digest_name(job, (uint64_t)getpid());
 }
 
 /* A library that does not understand its launcher makes each process a world of its own, and says nothing. */
-static const char *check_launcher(const struct job *job, struct environment env, const void *caller) {
-    bool pmix = variable(env, "PMIX_RANK"), pmi = variable(env, "PMI_RANK") || variable(env, "PMI_PORT");
-    bool slurm_pmi = variable(env, "PMI_JOBID") && symbol_near(caller, "orte_init"); /* until Open MPI 4 */
-    if (job->size > 1 && job->library == OPEN_MPI && !pmix && !slurm_pmi)
+static const char *check_launcher(const struct job *job, struct strings env, const void *caller) {
+    bool pmix = strings_variable(env, "PMIX_RANK"),
+         pmi = strings_variable(env, "PMI_RANK") || strings_variable(env, "PMI_PORT");
+    bool slurm_pmi =
+        strings_variable(env, "PMI_JOBID") && symbol_near(caller, "orte_init"); /* until Open MPI 4 */
+    if (job->library == OPEN_MPI && !pmix && !slurm_pmi)
         return "this program uses Open MPI, which does not understand its launcher, so each process would "
-               "run "
-               "alone as rank 0. Start it with `fabricctl exec mpirun` (Open MPI's own), or `srun "
-               "--mpi=pmix`";
-    if (job->size > 1 && job->library == MPICH && !pmi && !(pmix && symbol_near(caller, "PMIx_Init")))
+               "run alone as rank 0. Start it with `fabricctl exec mpirun` (Open MPI's own), or "
+               "`srun --mpi=pmix`";
+    if (job->library == MPICH && !pmi && !(pmix && symbol_near(caller, "PMIx_Init")))
         return "this program uses MPICH, which does not understand its launcher, so each process would run "
                "alone as rank 0. Start it with `fabricctl run`, MPICH's own `mpiexec`, or `srun --mpi=pmi2`";
     return NULL;
@@ -124,10 +58,15 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
                                    : symbol_near(caller, "MPIR_Dup_fn")       ? MPICH
                                                                               : OTHER_LIBRARY};
     while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
-    struct environment env = read_strings("/proc/self/environ");
-    find_place(job, env);
-    find_name(job, env);
-    const char *problem = check_launcher(job, env, caller);
+    /* As the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself. */
+    struct strings env = strings_read("/proc/self/environ");
+    struct place place;
+    place_find(&place, env, true);
+    job->rank = place.rank;
+    job->size = place.size;
+    choose_name(job, place.job, env);
+    const char *problem =
+        place.of_mpi && (place.size > 1 || place.rank) ? check_launcher(job, env, caller) : NULL;
     free(env.text);
     return problem;
 }

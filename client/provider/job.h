@@ -1,18 +1,16 @@
 /* What libfabric does not tell a provider: which MPI library calls it, and for which rank of which job. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "place.h"
 
 enum library { OTHER_LIBRARY, MPICH, OPEN_MPI };
 
 struct job {
     enum library library;
-    char name[101]; /* leaves room in an endpoint's name for the rank */
-    bool made_up;   /* the name is this rank's alone */
-    long rank, size;
-    int tag_bits; /* MPICH's */
+    char name[MAX_JOB_NAME + 1];
+    bool made_up;    /* the name is this rank's alone */
+    long rank, size; /* the size is 0 if the launcher does not give it */
+    int tag_bits;    /* MPICH's */
 };
 
 /* What a libfabric tag means to the library. */
@@ -28,5 +26,4 @@ void *symbol_near(const void *caller, const char *name);
 /* `caller` lies in the library. Returns NULL, or why this process must not go on. */
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format);
 void job_digest_name(struct job *job, uint64_t salt); /* replaces the name with a short one */
-size_t name_length(const char *text);                 /* how much of it could name a node or an endpoint */
 struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore);

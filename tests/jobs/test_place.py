@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 
 from fabric_core.addresses import is_name
@@ -70,6 +72,10 @@ def test_different_jobs_get_different_names():
     names = {find_place(env).name_of(10**9) for env in jobs}
     assert len(names) == len(jobs)
     assert all(map(is_name, names))
+
+
+def test_an_unfit_name_is_mended_as_every_release_mends_it():
+    assert find_place(TORCHRUN).job == f"torch-fd00--1-29500-{zlib.crc32(b'torch-fd00::1-29500'):08x}"
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,9 @@ def test_libfabrics_calls_under_the_sanitizers_with_names_that_clash_or_are_long
     env = environment(**sanitized, FABRIC_JOB="a job of mine, by name")
     for other in (long, a):
         names = succeeds(tmp_path / "calls", a.socket, other.socket, env=env)
-        assert re.fullmatch(rf"a/a-job-of-mine--by-name\.0 and {other.name}/[0-9a-f]{{8}}\.0\n", names)
+        assert re.fullmatch(
+            rf"a/a-job-of-mine--by-name-\w{{8}}\.0 and {other.name}/[0-9a-f]{{8}}\.0\n", names
+        )
 
 
 def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):
