@@ -1,5 +1,6 @@
 /* The driver: one lock around the session, the doorbells, the threads that wait, and the one that does not.
  */
+#include "crowd.h"
 #include "session.h"
 #include "spin.h"
 
@@ -26,6 +27,23 @@ enum {
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
+/* For a caller that polls. */
+enum {
+    MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
+    RETRIAL = 64, /* waits after which it gets another chance */
+    /* Microseconds: */
+    PROBE = 50,     /* between the yields that find out whether anyone else wants the core */
+    YIELDING = 100, /* on a crowded core, before a nap */
+    NAP = 500,      /* the caller may also wait for something that rings no doorbell of ours */
+    LONGEST_NAP = 8000,
+};
+
+/* Whether the latest traffic passed through the daemon, and the session's counts when we last asked. */
+struct path {
+    bool relayed;
+    int64_t sent, read, stirred;
+};
+
 struct nf_endpoint {
     struct session session;
     struct nf_config config;
@@ -39,13 +57,17 @@ struct nf_endpoint {
     int poke;                       /* an eventfd that wakes it */
     int64_t idle_since, idle_until; /* its last spin or sleep, if that was in vain */
     bool alone;                     /* its last yield found nobody else with work */
+    struct path path;
+    struct crowd crowd;
     int followers;
     _Atomic uint32_t turn;
     _Atomic bool answering; /* a thread has waited since the last nf_give_way */
     bool listening;         /* an event loop sleeps on the doorbell */
     pthread_t thread;
     bool running;
-    int64_t alarm; /* when the background thread will wake by itself */
+    int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended in a yield */
+    int64_t napped;          /* the start of the last wait in which it slept */
+    int64_t alarm;           /* when the background thread will wake by itself */
 };
 
 static int64_t tell_time(struct session *s) {
@@ -141,7 +163,9 @@ ALWAYS_INLINE void announce(nf_endpoint *ep) {
         tell_threads(ep);
     if (!s->urgent) return;
     s->urgent = false;
-    if (ring_take_sleeper(&s->submissions)) ring_eventfd(ep->config.daemon);
+    if (!ring_take_sleeper(&s->submissions)) return;
+    hint(&s->header->client_core, sched_getcpu() + 1);
+    ring_eventfd(ep->config.daemon);
 }
 
 static void leave(nf_endpoint *ep) {
@@ -162,9 +186,23 @@ static inline bool changed(const struct watch *watches, int count) {
     return false;
 }
 
+/* Whether what we wait for takes a daemon that cannot run until we sleep. Then nobody may spin. */
+static bool daemon_needs_core(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    struct path was = ep->path, *path = &ep->path;
+    *path = (struct path){was.relayed, s->buffered_count + s->last_id, s->inbound.position, s->stirred};
+    /* The daemon also writes a record to wake us for a direct route, which is no traffic of its own. */
+    if (path->sent != was.sent || path->stirred != was.stirred || path->read != was.read)
+        path->relayed = path->sent != was.sent || path->stirred == was.stirred;
+    int64_t core = sched_getcpu() + 1;
+    hint(&s->header->client_core, core);
+    return path->relayed && core == atomic_load_explicit(&s->header->daemon_core, memory_order_relaxed);
+}
+
 /* Returns whether a record came, or another thread finished a request. */
 static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     struct session *s = &ep->session;
+    if (daemon_needs_core(ep)) return false;
     struct watch watches[MOST_WATCHED] /* only the first `count` are set */;
     int64_t done = s->completions, end = now + ep->spinner.limit, latest = end + SPIN_SLICE;
     int count = 0;
@@ -201,9 +239,24 @@ static void step_down(nf_endpoint *ep) {
     wake_followers(ep);
 }
 
+/* Returns false if nothing woke it but a signal, or the clock. */
+static bool sleep_for(nf_endpoint *ep, int64_t time, bool hand_over) {
+    bool woken = true;
+    if (doze(&ep->session)) {
+        ep->leader = SLEEPING;
+        /* Hand the core to the daemon, to spin on: waking it on an idle one takes several times as long. */
+        if (hand_over) ep->session.urgent = true;
+        leave(ep);
+        woken = time > 0 && sleep_on(ep->config.own, ep->poke, time);
+        enter(ep);
+    }
+    hint(&ep->session.inbound.words->asleep, 0);
+    if (ep->listening) ring_peer_of(ep->config.thread); /* the loop's own request may have been used up */
+    return woken;
+}
+
 /* These two return false if they were woken for nothing: by a signal, or by the clock. */
 static bool lead(nf_endpoint *ep, int64_t now, int64_t deadline) {
-    struct ring *ring = &ep->session.inbound;
     bool woken = true;
     bool goes_on = now - ep->idle_until < SAME_WAIT;
     if (spin(ep, now, goes_on ? now : deadline)) {
@@ -211,17 +264,10 @@ static bool lead(nf_endpoint *ep, int64_t now, int64_t deadline) {
     } else {
         if (!goes_on) ep->idle_since = now;
         int64_t time = min(min(SHORTEST_SLEEP + now - ep->idle_since, LONGEST_SLEEP), deadline - monotonic());
-        if (doze(&ep->session)) {
-            ep->leader = SLEEPING;
-            leave(ep);
-            woken = time > 0 && sleep_on(ep->config.own, ep->poke, time);
-            enter(ep);
-        }
+        woken = sleep_for(ep, time, !goes_on && daemon_needs_core(ep));
         now = monotonic();
         ep->idle_until = woken || now >= deadline ? 0 : now;
-        hint(&ring->words->asleep, 0);
         spin_learn(&ep->spinner, now - ep->idle_since);
-        if (ep->listening) ring_peer_of(ep->config.thread); /* the loop's own request may have been used up */
     }
     step_down(ep);
     return woken;
@@ -282,6 +328,48 @@ bool nf_spin(nf_endpoint *ep, int64_t deadline) {
     }
     leave(ep);
     return came;
+}
+
+/* How long a caller that polls is to sleep, or 0. Yielding is cheaper, but gives nothing to a process of
+ * another session or cgroup, so it goes on only for as long as it brings answers. */
+static int64_t nap_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
+    bool needed = daemon_needs_core(ep), again = ep->napped == since;
+    if (idleness == NF_TESTING) return 0;
+    /* Once is enough: a daemon that has slept so long takes the core by itself when it wakes. */
+    if (idleness == NF_AWAITING && needed && !again) return 2 * NAP;
+    enum crowding crowding = crowd_measure(&ep->crowd, now);
+    if (crowding == PACKED && now - since >= YIELDING) return min(NAP + (now - since) / 8, LONGEST_NAP);
+    if (crowding == ROOMY || idleness == NF_GLANCING) return 0;
+    if (again || (ep->misses >= MISSES && ep->yielded < since && ++ep->misses % RETRIAL)) return NAP;
+    if (now - since < YIELDING) return 0;
+    ep->misses++;
+    return NAP;
+}
+
+bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
+    enter(ep);
+    int64_t time = ep->leader ? 0 : nap_time(ep, idleness, since, now);
+    if (time) {
+        hint(&ep->session.header->attending, 1);
+        sleep_for(ep, time, ep->napped != since && daemon_needs_core(ep));
+        ep->napped = since;
+        step_down(ep);
+        ep->crowd.slept += min(monotonic() - now, time);
+    } else if (!ep->alone || ep->path.relayed || now - (since > ep->yielded ? since : ep->yielded) >= PROBE) {
+        ep->yielded = now;
+        if (idleness == NF_AWAITING && !ep->leader && spin_willing(&ep->spinner, now)) {
+            if (spin(ep, now, now + PROBE / 5)) ep->misses = 0;
+            step_down(ep);
+        } else {
+            leave(ep);
+            sched_yield();
+            bool alone = monotonic() - now <= SPIN_SWITCH;
+            enter(ep);
+            ep->alone = alone;
+        }
+    }
+    leave(ep);
+    return time;
 }
 
 bool nf_listen(nf_endpoint *ep, bool on) {

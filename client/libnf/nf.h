@@ -164,6 +164,13 @@ struct nf_room {
     unsigned flags;
 };
 
+/* What a caller whose polls find nothing may be doing. */
+enum nf_idleness {
+    NF_TESTING,  /* it may have work between its polls, so it must not sleep */
+    NF_GLANCING, /* it only waits, but expects nothing from us */
+    NF_AWAITING, /* it only waits, and for us */
+};
+
 #pragma GCC visibility push(default)
 
 /* NULL, with errno set. The arena and the descriptors stay the caller's. */
@@ -207,6 +214,10 @@ nf_reducer *nf_reducer_for(const char *operation, const char *type);
 int nf_poll(nf_endpoint *ep);
 /* Until more than `count` requests are done, or `deadline`. It also returns for signals, and now and then. */
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
+
+/* For a caller whose polls have found nothing `since` then: yield or sleep a little, if others need the core.
+ * Returns whether it slept. */
+bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now);
 
 /* For a simulator: when nf_poll must be called, records or none. */
 int64_t nf_due(nf_endpoint *ep);

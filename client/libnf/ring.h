@@ -30,10 +30,11 @@ struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     int64_t magic;
     _Alignas(64) _Atomic int64_t refunded_count; /* of the budget, by the daemon */
     _Atomic int64_t refunded_bytes;
+    _Atomic int64_t daemon_core; /* where it last ran, from 1; 0 if a yield would reach it there */
     _Alignas(64) _Atomic int64_t wants_refund;
     _Atomic int64_t receipts;             /* the latest run; whichever side swaps it out has it */
-    _Alignas(64) _Atomic int64_t pending; /* these three are hints, by the client */
-    _Atomic int64_t posted, attending;
+    _Alignas(64) _Atomic int64_t pending; /* these four are hints, by the client */
+    _Atomic int64_t posted, attending, client_core;
     struct ring_words submissions, completions;
 };
 

@@ -27,6 +27,7 @@ static ssize_t cq_read(struct fid_cq *fid, void *entries, size_t room) {
     struct endpoint *ep = enter(cq->domain)->endpoint;
     if (ep && !oldest(cq) && !progress(ep)) progress_idle(ep);
     ssize_t count = take(cq, entries, room);
+    if (ep && count > 0) ep->idler.posted = false;
     leave(cq->domain);
     return count;
 }

@@ -102,6 +102,7 @@ static void conclude_all(struct endpoint *ep, nf_request *last) {
 void operation_collect(struct endpoint *ep) { conclude_all(ep, NULL); }
 
 void operation_start(struct endpoint *ep, struct operation *op) {
-    if (!(op->flags & FI_PEEK)) ep->idler.phase = ACTIVE;
+    if (!(op->flags & FI_PEEK)) ep->idler.empty = 0;
+    ep->idler.posted = !(op->flags & FI_PEEK);
     if (launch(ep, op)) conclude_all(ep, &op->request);
 }

@@ -1,38 +1,39 @@
-/* Progress, and what to do with the core when there is none.
+/* Progress, and whether a program that finds none is waiting or working.
  *
- * MPI libraries wait by polling. A poll may also be an MPI_Test amid work, or a glance from a library that is
- * busy with its own shared memory, so a rank that has its core to itself never sleeps. One that shares it,
- * with its daemon perhaps, must. Yielding is cheaper, but gives nothing to a process of another session or
- * cgroup, so it goes on only for as long as it brings answers. */
+ * MPI libraries wait by polling. But a poll may also be an MPI_Test amid work, which must be nearly free and
+ * must not sleep, or a glance from a library that is busy with its own shared memory. The client library
+ * decides what to do with the core, once it is told which of these the polls look like. */
 #include "provider.h"
 
-#include <poll.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
 enum {
-    GLANCES = 32, /* polls to a yield, while nothing is expected from the fabric */
-    RETRIAL = 64, /* waits after which yielding gets another chance */
-    MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
-    NAP_COST = 8, /* in polls, which is how `why` counts the processor time that is no work */
+    TRUST = 15, /* waits that are known by their depth, before one must show itself again */
+    /* Polls: */
+    STRIDE = 4,       /* between looks at the clock */
+    LONG_STRIDE = 32, /* what that grows to, unless the program waits for us */
+    BURST = 8,        /* that may be tests of several requests, one after the other */
+    NAP_COST = 8,     /* which is how `why` counts the processor time that is no work */
     /* Microseconds: */
-    TIGHT = 10,         /* between the polls of a program that only waits */
-    SPIN = 100,         /* of yielding, before a sleep */
-    NAP = 500,          /* the longest sleep */
+    TIGHT = 3,  /* between the polls of a program that only waits, and whose library may yield after each */
+    LOOSE = 10, /* between those of one that surely works */
+    WORKING = 10000, /* for which a program is believed to work between tight polls, once it has shown so */
+    PATIENCE = 1000, /* of tight polls in vain, after which even that program waits */
     REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
     ECHO_TIME = 100000, /* for a daemon that is slow to answer */
-    WINDOW = 10000,     /* in which two preemptions show that the core is shared */
-    CROWDED = 200000,   /* for which that is then believed */
 };
 
-bool progress(struct endpoint *ep) {
+/* A program that sends although its polls have brought it nothing was not waiting for them. */
+void progress_note_send(struct endpoint *ep) {
     struct idler *idler = &ep->idler;
+    if (idler->empty > BURST) idler->working_until = idler->looked + WORKING;
+    idler->empty = 0;
+}
+
+bool progress(struct endpoint *ep) {
     int64_t finished = ep->finished;
     bool worked = nf_poll(ep->attachment.library) > 0;
     operation_collect(ep);
     worked |= ep->finished != finished;
-    if (worked && idler->phase == YIELDING) idler->misses = 0;
-    if (worked) idler->phase = ACTIVE;
+    if (worked) ep->idler.empty = 0;
     return worked;
 }
 
@@ -43,39 +44,6 @@ void progress_wait(struct endpoint *ep, int64_t deadline) {
     nf_wait(ep->attachment.library, reaped, deadline);
     enter(ep->domain);
     operation_collect(ep);
-}
-
-static bool is_crowded(struct idler *idler, int64_t now) {
-    struct rusage usage;
-    if (now - idler->sampled > WINDOW && !getrusage(RUSAGE_THREAD, &usage)) {
-        int64_t windows = (now - idler->sampled) / WINDOW;
-        if (usage.ru_nivcsw - idler->preemptions >= 2 + windows / 4) idler->crowded_until = now + CROWDED;
-        idler->preemptions = usage.ru_nivcsw;
-        idler->sampled = now;
-    }
-    return now < idler->crowded_until;
-}
-
-static void nap(struct attachment *attachment) {
-    struct pollfd bell = {.fd = attachment->config.own, .events = POLLIN};
-    char rings[512];
-    if (nf_listen(attachment->library, true) && ppoll(&bell, 1, &(struct timespec){0, NAP * 1000L}, NULL) > 0)
-        (void)!read(bell.fd, rings, sizeof rings);
-    nf_listen(attachment->library, false);
-}
-
-static enum phase next_phase(struct idler *idler, int64_t now) {
-    if (idler->phase == ACTIVE) idler->active = now;
-    if (idler->phase == ACTIVE || now - idler->polled > TIGHT) {
-        idler->began = now;
-        return TESTING;
-    }
-    if (!is_crowded(idler, now)) return YIELDING;
-    if (idler->phase == TESTING && idler->misses >= MISSES && ++idler->misses % RETRIAL) return NAPPING;
-    if (idler->phase == NAPPING || now - idler->began < SPIN)
-        return idler->phase == NAPPING ? NAPPING : YIELDING;
-    idler->misses++;
-    return NAPPING;
 }
 
 /* Programs count on finding what they have sent to themselves within a few polls, but it goes by the daemon.
@@ -90,30 +58,58 @@ static void await_echo(struct endpoint *ep) {
     while (ep->finished == finished && monotonic() < deadline) progress_wait(ep, deadline);
 }
 
+static enum nf_idleness idleness_of(const struct endpoint *ep, int64_t now) {
+    const struct idler *idler = &ep->idler;
+    bool works = now < idler->working_until && now - idler->began < PATIENCE;
+    if (works || now - idler->looked > TIGHT * idler->stride) return NF_TESTING;
+    bool expects = ep->awaited || ep->missed.finished == ep->finished || now - idler->began < REPLY_TIME;
+    return expects ? NF_AWAITING : NF_GLANCING;
+}
+
+/* Returns whether it slept. */
+static bool pause_as(struct endpoint *ep, enum nf_idleness idleness, int64_t now) {
+    int64_t began = ep->idler.began;
+    leave(ep->domain);
+    bool slept = nf_pause(ep->attachment.library, idleness, began, now);
+    enter(ep->domain);
+    if (slept) ep->polls += NAP_COST;
+    progress(ep);
+    return slept;
+}
+
+/* It takes several polls to tell a wait from a test, and a daemon on this core holds our last message for
+ * that long. But the stack is as deep as before when the same call waits again. */
+static __attribute__((noinline)) void look_up(struct endpoint *ep) {
+    struct idler *idler = &ep->idler;
+    const void *depth = __builtin_frame_address(0);
+    int64_t now = monotonic(), stride = STRIDE;
+    if (now >= ep->next_look) fault_look(ep, now);
+    if (idler->empty <= 1) {
+        idler->began = now;
+        if (idler->posted && depth == idler->waits_at && idler->trust-- > 0 && now >= idler->working_until) {
+            if (!pause_as(ep, NF_AWAITING, now) || idler->empty) idler->trust = 0;
+            now = monotonic();
+        }
+    } else if (now - idler->looked <= LOOSE * idler->stride &&
+               (idler->empty > BURST || now - idler->began > TIGHT)) {
+        enum nf_idleness idleness = idleness_of(ep, now);
+        if (idleness != NF_AWAITING) stride = min(2 * idler->stride, LONG_STRIDE);
+        if (pause_as(ep, idleness, now) && idleness == NF_AWAITING && !idler->empty) {
+            idler->waits_at = depth;
+            idler->trust = TRUST;
+        }
+        now = monotonic();
+    }
+    idler->looked = now;
+    idler->stride = stride;
+    idler->next = idler->empty + stride;
+}
+
 void progress_idle(struct endpoint *ep) {
     if (ep->looped) {
         await_echo(ep);
         return;
     }
-    struct idler *idler = &ep->idler;
-    bool expecting = ep->awaited || ep->missed.finished == ep->finished;
-    if (++ep->polls % GLANCES && !expecting && idler->phase == GLANCING) return;
-    int64_t now = monotonic();
-    if (now >= ep->next_look) fault_look(ep, now);
-    enum phase phase = idler->phase = next_phase(idler, now);
-    if (!expecting && now - idler->active > REPLY_TIME) phase = idler->phase = GLANCING;
-    if (phase == NAPPING) ep->polls += NAP_COST;
-    if (phase != TESTING) {
-        leave(ep->domain);
-        if (phase == NAPPING)
-            nap(&ep->attachment);
-        else if (phase == GLANCING)
-            sched_yield();
-        else
-            nf_spin(ep->attachment.library, now + TIGHT);
-        now = monotonic();
-        enter(ep->domain);
-        progress(ep);
-    }
-    idler->polled = now;
+    ep->polls++;
+    if (!ep->idler.empty++ || ep->idler.empty >= ep->idler.next) look_up(ep);
 }

@@ -89,10 +89,13 @@ struct direction {
 };
 
 struct idler {
-    enum phase { ACTIVE, TESTING, YIELDING, NAPPING, GLANCING } phase; /* of the latest poll */
-    int64_t active, began, polled; /* the last traffic; the first and the latest poll of this wait */
-    int64_t misses;                /* waits since one ended while yielding */
-    int64_t sampled, preemptions, crowded_until;
+    int64_t empty, next;   /* polls since anything happened, and at which of them to read the clock */
+    int64_t began, looked; /* when it was first read in those, and last */
+    int64_t stride;        /* polls since then */
+    int64_t working_until; /* its polls are taken for tests amid work */
+    const void *waits_at;  /* the stack's depth in the last wait that slept until its answer came */
+    int trust;
+    bool posted; /* an operation has started since the program last took a completion */
 };
 
 struct endpoint {
@@ -200,6 +203,7 @@ void operation_free(struct domain *domain, struct operation *op);
 void operation_start(struct endpoint *ep, struct operation *op);
 void operation_report(struct endpoint *ep, struct operation *op);
 void operation_collect(struct endpoint *ep);
+void progress_note_send(struct endpoint *ep);
 bool progress(struct endpoint *ep);
 void progress_idle(struct endpoint *ep);                   /* it lets go of the lock meanwhile */
 void progress_wait(struct endpoint *ep, int64_t deadline); /* this too */

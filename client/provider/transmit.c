@@ -32,7 +32,7 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
     if (!op) return -FI_ENOMEM;
     if ((whole || size <= sizeof small) && !(flags & FI_MATCH_COMPLETE) &&
         nf_inject(ep->attachment.library, to.source, to.context, to.tag, payload, (int64_t)size)) {
-        ep->idler.phase = ACTIVE;
+        progress_note_send(ep);
         operation_report(ep, op);
         return 0;
     }
@@ -56,6 +56,7 @@ static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, u
                                .buffer = copies || !size ? op->copy : payload,
                                .capacity = (int64_t)size,
                                .envelope = {.source = to.source, .context = to.context, .tag = to.tag}};
+    progress_note_send(ep);
     operation_start(ep, op);
     return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT ? fault_take(ep)
                                                               : 0; /* it may never poll again */

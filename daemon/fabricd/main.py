@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
+from fabric_core.native.system import ask_for_slice
 from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.daemon import Daemon
@@ -25,6 +26,8 @@ from fabricd.restart.handover import Handover, inherit
 from fabricd.signals import STOP_SIGNALS
 
 log = logging.getLogger("fabricd")
+
+SLICE = 100  # microseconds, the least that Linux grants. From 6.12, a shorter slice preempts a longer one
 
 
 def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup, SocketFile]:
@@ -39,6 +42,13 @@ def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup
     if os.path.realpath(setup.socket) != os.path.realpath(path):
         raise StartupError(f"`socket` is {setup.socket}, but the socket unit has {path}. Make them alike")
     return setup, SocketFile(path, listener, None)
+
+
+def _ask_to_run_promptly() -> None:
+    try:
+        ask_for_slice(SLICE)
+    except OSError as error:  # a sandbox may forbid it
+        log.warning("cannot ask for short time slices, so messages may wait for a busy core: %s", error)
 
 
 async def serve(config_path: Path | None) -> None:
@@ -88,6 +98,7 @@ def main() -> None:
             running = msgspec.json.decode(sys.stdin.buffer.read(), type=check.RunningDaemon)
             sys.stdout.buffer.write(check.check_takeover(path, running).encode())
         else:
+            _ask_to_run_promptly()
             uvloop.run(serve(path))
     except StartupError as error:
         log.error("%s", error)

@@ -7,7 +7,7 @@ import asyncio
 from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER
-from fabric_core.native.system import Spinner, clock
+from fabric_core.native.system import Spinner, clock, current_core
 from fabric_core.node.node import Node
 from fabric_core.trunk.trunk import Progress
 from fabricd.errors import die
@@ -20,6 +20,7 @@ ROUND: Final = 60  # a yield that comes back this soon ran little but the client
 BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
 STREAK: Final = 8  # blind reads that the last link has answered, before it leaves the epoll set
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
+TENANCY: Final = 100 * MILLISECOND  # for which a client that has fallen silent is taken to use its core
 
 
 class Source:
@@ -28,6 +29,8 @@ class Source:
     def __init__(self) -> None:
         self.due = 0  # these belong to the pump
         self.polled_until = 0
+        self.core = 0
+        self.seen_at = 0
 
     def ready(self, readable: bool, writable: bool) -> None:
         """Its descriptor is ready."""
@@ -44,6 +47,10 @@ class Source:
         """For a client's source: whether it only waits for a message, so that it has no use for the core."""
         return False
 
+    def needs_core(self, core: int) -> bool:
+        """For a client's source: whether it is awake on that core, where no yield of ours would reach it."""
+        return False
+
     def rest(self) -> bool:
         """Polling stops: arrange for the descriptor to signal. Returns False if work came first."""
         return True
@@ -58,6 +65,9 @@ class Source:
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.clients: dict[int, Source] = {}  # by life
+        self.core: int = current_core()
+        self._tenants: dict[int, list[Source]] = {}  # clients that no yield reaches, by their core
+        self._may_block = False  # in this pass, since the doorbells and the alarm are set
         self._node = node
         self._progress: Progress = node.progress
         self._spinner = Spinner(spin)
@@ -112,6 +122,22 @@ class Pump:
             self._active.append(source)
         source.polled_until = self.now() + LINGER
 
+    def locate(self, client: Source, core: int) -> None:
+        """A client that no yield reaches is at work on that core."""
+        client.seen_at = self._progress.time
+        if core != client.core:
+            if client.core:
+                self._vacate(client)
+            client.core = core
+            if core:
+                self._tenants.setdefault(core, []).append(client)
+
+    def _vacate(self, client: Source) -> None:
+        tenants: list[Source] = self._tenants[client.core]
+        tenants.remove(client)
+        if not tenants:
+            del self._tenants[client.core]
+
     def call_at(self, source: Source, when: int) -> None:
         """One `source.tick` at or after `when`. The earliest request stands."""
         when = max(when, 1)
@@ -152,9 +178,12 @@ class Pump:
     def _turn(self) -> None:
         now = clock()
         end = now + TURN
+        self._may_block = False
         while now < end:
             self._progress.time = now
+            self.core = current_core()
             worked = self._pass()
+            self._may_block = False
             now = clock()
             self.holding = False
             if worked:
@@ -162,7 +191,14 @@ class Pump:
                     self._rested = False
                     self._spinner.learn(self._progress.time - self._worked_at)
                 self._worked_at = now
-            if now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
+            if self._core_is_needed():
+                if now - self._worked_at < TURN and now < end:
+                    # More will come soon, and sleeping in the next pass costs less than in the event loop.
+                    self._streak = 0
+                    self._may_block = self._rested = not self._progress.unflushed.count and self._rest(end)
+                elif not worked and self._rest(NEVER):
+                    return
+            elif now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
                 if self._should_yield(now):
                     self._yielded_at = self._spinner.pause(now)
                     self._alone = self._yielded_at - now < ROUND
@@ -170,10 +206,23 @@ class Pump:
                     now = self._yielded_at
                 else:
                     self.holding = True
-            elif not worked and self._rest():
+            elif not worked and self._rest(NEVER):
                 self._rested = True
                 return
         self._schedule()
+
+    def _core_is_needed(self) -> bool:
+        tenants: list[Source] | None = self._tenants.get(self.core) if self._tenants else None
+        if tenants is None:
+            return False
+        client: Source
+        for client in tenants:
+            if self._progress.time - client.seen_at > TENANCY:
+                self.locate(client, 0)
+                return True  # the list has changed, and the next pass will know better
+            if client.needs_core(self.core):
+                return True
+        return False
 
     def _should_yield(self, now: int) -> bool:
         """A client on this core needs it to make more work. While they all only wait, it is ours."""
@@ -212,8 +261,12 @@ class Pump:
         self._blind_reads = 0
         worked = False
         poller = self._poller
+        count = poller.poll(self._may_block)
+        if self._may_block:
+            self._progress.time = clock()
+            self.core = current_core()
         index: int
-        for index in range(poller.poll()):
+        for index in range(count):
             source: Source | None = self._sources.get(poller.ready(index))
             if source is not None:
                 source.ready(poller.readable(index), poller.writable(index))
@@ -278,12 +331,13 @@ class Pump:
             else:
                 self.call_at(source, due)
 
-    def _rest(self) -> bool:
-        """Prepare to sleep. False if work came first."""
+    def _rest(self, latest: int) -> bool:
+        """Prepare to sleep, until `latest` at most. False if work came first."""
         index: int
         for index in range(len(self._active) - 1, -1, -1):
             self._deactivate(index)
-        due = min(self._due, self._progress.due)
+        self._watch_last_link()
+        due = min(self._due, self._progress.due, latest)
         # An alarm that is too early costs one idle pass, and setting one costs a system call each time.
         if due < self._alarm or self._alarm <= self._progress.time:
             self._alarm = due

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Final
 
@@ -11,12 +12,20 @@ from fabric_core.limits import MILLISECOND, SECOND
 from fabric_core.node.arena import Arena
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
-from fabric_core.ring.layout import ATTENDING, PENDING
+from fabric_core.ring.layout import ASLEEP, ATTENDING, CLIENT_CORE, COMPLETION_WORDS, DAEMON_CORE, PENDING
 from fabricd.pump import Pump, Source
 from fabricd.syscalls import ring_client
 
 NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
 STALL: Final = 20 * MILLISECOND  # between tries, while the daemon has no memory for a record
+
+
+def _shares_our_session(pid: int) -> bool:
+    """Linux shares a core out among sessions and services first, and a yield stays within its own."""
+    try:
+        return pid != 0 and os.getsid(pid) == os.getsid(0)  # 0 is a process of another PID namespace
+    except OSError:
+        return False
 
 
 class ClientRings(Source):
@@ -44,6 +53,7 @@ class ClientRings(Source):
         self._evict = evict
         self._watched = 0  # the ring's tail when the present watch began
         self._patience = NEGLECT
+        self._apart: bool = not _shares_our_session(mailbox.pid)
         pump.clients[mailbox.life] = self
         pump.watch(self._bell, self, False, True)  # on its edge, so that it need never be read
         pump.activate(self)
@@ -51,6 +61,7 @@ class ClientRings(Source):
 
     def close(self) -> None:
         self._pump.unwatch(self._bell)
+        self._pump.locate(self, 0)
         del self._pump.clients[self._mailbox.life]
 
     def ready(self, readable: bool, writable: bool) -> None:
@@ -60,7 +71,21 @@ class ClientRings(Source):
     def poll(self) -> bool:
         if not self._arena.memory.size or not self._arena.submissions.ready():
             return False
+        self._exchange_cores()
         return self._serve(False)
+
+    def _exchange_cores(self) -> None:
+        header = self._arena.memory
+        if self._apart and header.size:
+            if header.acquire(DAEMON_CORE) != self._pump.core:
+                header.publish(DAEMON_CORE, self._pump.core)
+            self._pump.locate(self, header.acquire(CLIENT_CORE))
+
+    def needs_core(self, core: int) -> bool:
+        header = self._arena.memory
+        if not header.size or header.acquire(CLIENT_CORE) != core:
+            return False
+        return header.acquire(COMPLETION_WORDS + ASLEEP) == 0
 
     def audit(self) -> bool:
         """Take even what rings no bell. Returns whether there was any."""
@@ -87,6 +112,7 @@ class ClientRings(Source):
         if self._mailbox.offence:
             self._evict(f"it sent {self._mailbox.offence}")
             return
+        self._exchange_cores()
         if ring.take_sleeper():
             ring_client(self._to_client)
         elif not self.polled_until:

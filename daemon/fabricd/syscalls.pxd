@@ -19,7 +19,7 @@ cdef class Poller:
 
     cpdef int watch(self, int fd, bint known, bint writable, bint edge) except -1
     cpdef int unwatch(self, int fd) noexcept
-    cpdef int poll(self) noexcept
+    cpdef int poll(self, bint wait) noexcept
     cpdef int ready(self, int index) noexcept
     cpdef bint readable(self, int index) noexcept
     cpdef bint writable(self, int index) noexcept

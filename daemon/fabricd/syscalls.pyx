@@ -62,8 +62,8 @@ cdef class Poller:
     cpdef int unwatch(self, int fd) noexcept:
         return epoll_ctl(self.fd, EPOLL_CTL_DEL, fd, NULL)
 
-    cpdef int poll(self) noexcept:
-        cdef int count = epoll_wait(self.fd, self._events, 128, 0)
+    cpdef int poll(self, bint wait) noexcept:
+        cdef int count = epoll_wait(self.fd, self._events, 128, -1 if wait else 0)
         return max(count, 0)
 
     cpdef int ready(self, int index) noexcept:

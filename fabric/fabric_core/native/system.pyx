@@ -2,12 +2,25 @@
 """The clock, bells and spinning that the daemon and the SDK share. The protocol itself uses none of it."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport read, write
 
 cdef extern from "<sched.h>" nogil:
+    int sched_getcpu()
     int sched_yield()
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum: SYS_sched_getattr, SYS_sched_setattr
+    long syscall(long, ...)
+
+cdef struct Scheduling:  # the kernel's sched_attr, which glibc declares only from 2.41
+    uint32_t size, policy
+    uint64_t flags
+    int32_t nice
+    uint32_t priority
+    uint64_t runtime, deadline, period
 
 cdef enum:
     SLICE = 1000  # a yield this long gave a whole time slice away
@@ -22,6 +35,20 @@ cpdef int64_t clock() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec * 1000000 + now.tv_nsec // 1000
+
+
+cpdef int current_core() noexcept:
+    return sched_getcpu() + 1
+
+
+cpdef int ask_for_slice(int64_t length) except -1:
+    cdef Scheduling scheduling
+    if syscall(SYS_sched_getattr, 0, &scheduling, sizeof(scheduling), 0) < 0:
+        PyErr_SetFromErrno(OSError)
+    scheduling.runtime = length * 1000
+    if syscall(SYS_sched_setattr, 0, &scheduling, 0) < 0:
+        PyErr_SetFromErrno(OSError)
+    return 0
 
 
 cpdef int ring_bell(int fd) noexcept:

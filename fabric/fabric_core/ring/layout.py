@@ -10,11 +10,13 @@ MAGIC: Final = 0x4E46_4152 << 32 | RING_VERSION
 IDENTITY: Final = 0
 REFUNDED_COUNT: Final = 64  # buffered sends that are no longer the sender's burden; by the daemon
 REFUNDED_BYTES: Final = 72
+DAEMON_CORE: Final = 80  # where it last ran, from 1; 0 if the client's yield would reach it there
 WANTS_REFUND: Final = 128  # set by the client, cleared by the daemon
 RECEIPTS: Final = 136  # a run that is in no record yet; whichever side swaps it out has it
 PENDING: Final = 192  # unfinished requests; by the client
 POSTED: Final = 200  # of those, receives and probes that wait for a match
 ATTENDING: Final = 208  # 1 while a thread waits on the completion ring
+CLIENT_CORE: Final = 216  # where the client last waited or rang, from 1
 SUBMIT_WORDS: Final = 256
 COMPLETION_WORDS: Final = 512
 

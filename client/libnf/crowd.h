@@ -1,0 +1,41 @@
+/* How much of its core a thread gets, going by what the kernel has counted. */
+#pragma once
+
+#include "spin.h"
+
+#include <sys/resource.h>
+
+enum crowding {
+    ROOMY,
+    CROWDED, /* others take a good part of it */
+    PACKED,  /* they take nearly all, and in whole time slices, since yields do not reach them */
+};
+
+enum {
+    CROWD_WINDOW = 10000,   /* over which that is measured */
+    CROWD_MEMORY = 20,      /* windows for which it is then believed */
+    CROWD_LONGEST = 250000, /* the most that one window counts for */
+};
+
+struct crowd {
+    int64_t sampled, used, preemptions;
+    int64_t slept; /* since the sample, of its own will */
+    int64_t crowded_until, packed_until;
+};
+
+static inline enum crowding crowd_measure(struct crowd *crowd, int64_t now) {
+    struct rusage usage;
+    int64_t window = now - crowd->sampled;
+    if (window > CROWD_WINDOW && !getrusage(RUSAGE_THREAD, &usage)) {
+        int64_t total = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * 1000000 + usage.ru_utime.tv_usec +
+                        usage.ru_stime.tv_usec;
+        int64_t used = total - crowd->used, lost = window - used - crowd->slept;
+        int64_t preemptions = usage.ru_nivcsw - crowd->preemptions;
+        int64_t until = now + CROWD_MEMORY * (window < CROWD_LONGEST ? window : CROWD_LONGEST);
+        if (preemptions >= 2 + window / CROWD_WINDOW / 4 && 2 * lost > used) crowd->crowded_until = until;
+        if (crowd->sampled && preemptions && lost > 8 * used && used > preemptions * SPIN_SLICE)
+            crowd->packed_until = until;
+        *crowd = (struct crowd){now, total, usage.ru_nivcsw, 0, crowd->crowded_until, crowd->packed_until};
+    }
+    return now < crowd->packed_until ? PACKED : now < crowd->crowded_until ? CROWDED : ROOMY;
+}
