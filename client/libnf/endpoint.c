@@ -32,9 +32,10 @@ enum {
     MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
     RETRIAL = 64, /* waits after which it gets another chance */
     /* Microseconds: */
-    PROBE = 50,     /* between the yields that find out whether anyone else wants the core */
-    YIELDING = 100, /* on a crowded core, before a nap */
-    NAP = 500,      /* the caller may also wait for something that rings no doorbell of ours */
+    PROBE = 50,      /* between the yields that find out whether anyone else wants the core */
+    YIELDING = 100,  /* on a crowded core, before a nap */
+    NAP = 500,       /* the caller may also wait for something that rings no doorbell of ours */
+    HANDOVER = 1000, /* the longest that the daemon is left the core, in one wait */
     LONGEST_NAP = 8000,
 };
 
@@ -57,14 +58,14 @@ struct nf_endpoint {
     int poke;                       /* an eventfd that wakes it */
     int64_t idle_since, idle_until; /* its last spin or sleep, if that was in vain */
     bool alone;                     /* its last yield found nobody else with work */
-    struct path path;
-    struct crowd crowd;
     int followers;
     _Atomic uint32_t turn;
     _Atomic bool answering; /* a thread has waited since the last nf_give_way */
     bool listening;         /* an event loop sleeps on the doorbell */
-    pthread_t thread;
     bool running;
+    pthread_t thread;
+    struct path path;
+    struct crowd crowd;
     int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended in a yield */
     int64_t napped;          /* the start of the last wait in which it slept */
     int64_t alarm;           /* when the background thread will wake by itself */
@@ -336,7 +337,7 @@ static int64_t nap_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t sinc
     bool needed = daemon_needs_core(ep), again = ep->napped == since;
     if (idleness == NF_TESTING) return 0;
     /* Once is enough: a daemon that has slept so long takes the core by itself when it wakes. */
-    if (idleness == NF_AWAITING && needed && !again) return 2 * NAP;
+    if (idleness == NF_AWAITING && needed && !again) return HANDOVER;
     enum crowding crowding = crowd_measure(&ep->crowd, now);
     if (crowding == PACKED && now - since >= YIELDING) return min(NAP + (now - since) / 8, LONGEST_NAP);
     if (crowding == ROOMY || idleness == NF_GLANCING) return 0;
