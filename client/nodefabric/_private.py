@@ -1,7 +1,8 @@
 """The daemon of programs that need only this machine, when none has been set up.
 
 A user's programs share one, so that ranks which start apart still meet. Each holds a shared lock on its
-folder until it exits, and `_supervisor.py` stops the daemon once it can take that lock itself.
+folder until it exits, and `_supervisor.py` stops the daemon once it can take that lock itself. The daemon
+drops what it can of its first program's settings. Programs that differ in the rest do not share one.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
+import resource
 import select
 import socket as sockets
 import stat
@@ -26,6 +29,20 @@ START_TIME = 60.0
 LOOPBACK = "127.0.0.1"
 # A batch system kills all that a job started, so jobs that share a machine must not share a daemon.
 BATCH_JOBS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "SGE_TASK_ID")
+# No process can raise its hard limits. Below these values, they could end or starve a daemon.
+AMPLE = dict.fromkeys(
+    (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE), sys.maxsize
+) | {resource.RLIMIT_NOFILE: 4096}
+# The daemon gets only these variables, by which Python finds its libraries and ours.
+SEARCH_PATHS = (
+    "HOME",
+    "LD_LIBRARY_PATH",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "PYTHONPYCACHEPREFIX",
+    "PYTHONUSERBASE",
+)
+SWITCHES = ("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE")
 
 _leases: dict[str, int] = {}  # by folder
 
@@ -58,8 +75,34 @@ def find_or_start_daemon(socket: SocketPath = None) -> SocketPath:
 def private_socket() -> str:
     """Where that daemon is while it runs."""
     batch = [os.environ[name] for name in BATCH_JOBS if name in os.environ]
-    suffix = f"-{zlib.crc32(ascii(batch).encode()):08x}" if batch else ""
+    bounds = (batch or _confining_cgroups()) + _tight_limits()  # a batch job's tasks may each have a cgroup
+    suffix = f"-{zlib.crc32(ascii(bounds).encode()):08x}" if bounds else ""
     return f"{runtime_folder()}/{FOLDER_PREFIX}{os.geteuid()}{suffix}/fabricd.sock"
+
+
+def _tight_limits() -> list[str]:
+    hard = {kind: resource.getrlimit(kind)[1] for kind in AMPLE}
+    return [f"{kind}={most}" for kind, most in hard.items() if 0 <= most < AMPLE[kind]]
+
+
+def _confining_cgroups() -> list[str]:
+    """A daemon is limited, frozen and killed with its cgroup, which it may not leave.
+
+    Those of a user's logins and terminals count as one, so that ranks which are started by hand meet.
+    """
+    paths = {line.split(":", 2)[2] for line in _text("/proc/self/cgroup").splitlines()}
+    return sorted(path for path in paths if path != "/" and not _is_login(path))
+
+
+def _is_login(cgroup: str) -> bool:
+    unlimited = _text(f"/sys/fs/cgroup{cgroup}/memory.max") in ("", "max\n")
+    return unlimited and bool(re.fullmatch(r"/user\.slice(/.*\.(slice|scope))?", cgroup))
+
+
+def _text(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError, PermissionError), open(path, errors="replace") as file:
+        return file.read()
+    return ""
 
 
 def runtime_folder() -> str:
@@ -67,9 +110,15 @@ def runtime_folder() -> str:
 
 
 def usable_folder(folder: str) -> str:
-    """`folder`, or else /tmp: one that we may write, that a config can name, and with room for a socket."""
+    """`folder`, or else /tmp, on which programs agree whatever their $TMPDIR, or else what is left."""
+    folders = folder, "/tmp", os.environ.get("TMPDIR", ""), "/var/tmp", "/dev/shm"
+    return next(filter(_is_usable, folders), "/tmp")
+
+
+def _is_usable(folder: str) -> bool:
+    """Whether we may write it, a config can name it, and it leaves room for a socket's name."""
     fits = os.path.isabs(folder) and folder.isprintable() and len(folder.encode()) <= 56
-    return folder if fits and os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK) else "/tmp"
+    return fits and os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
 
 
 def _lease(folder: str) -> None:
@@ -98,7 +147,6 @@ def _start(folder: str, path: str) -> None:
 
     supervisor = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "_supervisor.py")]
     daemon = [sys.executable, "-P", "-m", "fabricd", "--config", f"{folder}/fabricd.toml"]
-    env = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
     with sockets.socket() as holder, open(f"{folder}/fabricd.log", "w+", errors="replace") as log:
         # Bound but never listening, the port is given to nobody else, yet the daemon may bind it too.
         holder.setsockopt(sockets.SOL_SOCKET, sockets.SO_REUSEADDR, 1)
@@ -109,7 +157,9 @@ def _start(folder: str, path: str) -> None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,  # which ends when the daemon does
             stderr=log,
-            env=env,
+            env=_environment(),
+            cwd="/",
+            umask=0o077,
             start_new_session=True,
         ) as detaching:
             assert detaching.stdout is not None
@@ -119,6 +169,13 @@ def _start(folder: str, path: str) -> None:
                 if ended.poll(10) or time.monotonic() > deadline:
                     log.seek(0)
                     raise OSError(log.read().rstrip().rpartition("\n")[2] or "it does not answer")
+
+
+def _environment() -> dict[str, str]:
+    env = {name: os.environ[name] for name in SWITCHES if name in os.environ}
+    for name in filter(os.environ.get, SEARCH_PATHS):  # the daemon runs in another folder
+        env[name] = os.pathsep.join(map(os.path.abspath, os.environ[name].split(os.pathsep)))
+    return env
 
 
 def _configure(folder: str, path: str, port: int) -> None:

@@ -23,6 +23,7 @@ from fabricd.listener import SocketFile, claim
 from fabricd.logs import start_logging
 from fabricd.restart import check
 from fabricd.restart.handover import Handover, inherit
+from fabricd.sandbox import require_system_calls
 from fabricd.signals import STOP_SIGNALS
 
 log = logging.getLogger("fabricd")
@@ -99,6 +100,7 @@ def main() -> None:
             sys.stdout.buffer.write(check.check_takeover(path, running).encode())
         else:
             _ask_to_run_promptly()
+            require_system_calls()
             uvloop.run(serve(path))
     except StartupError as error:
         log.error("%s", error)

@@ -1,16 +1,21 @@
 """Programs on a machine where nobody has set up a daemon. The fixture checks that none is left behind."""
 
 import json
+import os
+import resource
 import sys
+from pathlib import Path
 
 import pytest
 
 from harness.ctl import FABRICCTL, ROOT, python
 from harness.daemons import until
+from nodefabric import _private
 
 pytestmark = pytest.mark.slow
 
 HELLO = ROOT / "examples/hello.py"
+FOLDER = Path(_private.private_socket()).parent.name
 # It says when it has joined, and uses the daemon again at the end of its input.
 LINGER = """
 import sys, nodefabric.sync
@@ -22,10 +27,14 @@ with nodefabric.sync.join() as ep:
 """
 
 
-def linger(bare):
-    program = bare.start(*python(LINGER))
+def linger(bare, *prefix, **env):
+    program = bare.start(*prefix, *python(LINGER), **env)
     assert program.stdout.readline() == "joined\n", program.stderr.read()
     return program
+
+
+def daemons(bare):
+    return [each for each in bare.processes() if each.cmdline()[2:4] == ["-m", "fabricd"]]
 
 
 def test_a_plain_mpi_program_runs_quietly(bare):
@@ -48,6 +57,44 @@ def test_the_daemon_outlives_the_program_that_started_it_and_ends_with_a_killed_
     bare.wait_until_clean()
 
 
+def test_the_daemon_takes_no_settings_from_the_program_that_started_it(bare):
+    pinned = "taskset", "-c", min(os.sched_getaffinity(0))
+    linger(bare, "prlimit", "--cpu=100:", "--fsize=100000:", *pinned, SECRET="of the first program")
+    linger(bare)
+    (daemon,) = daemons(bare)
+    for kind in (resource.RLIMIT_CPU, resource.RLIMIT_FSIZE):
+        assert daemon.rlimit(kind)[0] == resource.getrlimit(kind)[1]
+    assert set(daemon.cpu_affinity()) >= os.sched_getaffinity(0)
+    assert daemon.cwd() == "/" and "SECRET" not in daemon.environ()
+
+
+def test_a_program_with_a_hard_limit_keeps_its_daemon_to_itself(bare):
+    linger(bare, "prlimit", "--cpu=100")
+    linger(bare)
+    limits = {daemon.rlimit(resource.RLIMIT_CPU)[1] for daemon in daemons(bare)}
+    assert limits == {100, resource.getrlimit(resource.RLIMIT_CPU)[1]}
+
+
+def test_logins_share_a_daemon_and_any_other_cgroup_has_its_own(monkeypatch):
+    def socket_in(cgroup, memory="max"):
+        files = {"/proc/self/cgroup": f"0::{cgroup}\n", f"/sys/fs/cgroup{cgroup}/memory.max": f"{memory}\n"}
+        monkeypatch.setattr(_private, "_text", files.get)
+        return _private.private_socket()
+
+    user = "/user.slice/user-7.slice"
+    terminal = f"{user}/user@7.service/app.slice/terminal.scope"
+    assert socket_in("/") == socket_in(f"{user}/session-1.scope") == socket_in(terminal)
+    confined = "/system.slice/a.service", "/system.slice/b.service", f"{user}/user@7.service/c.service"
+    assert len({socket_in("/"), socket_in(terminal, memory=1 << 30), *map(socket_in, confined)}) == 5
+
+
+def test_tmpdir_serves_where_tmp_is_read_only(bare):
+    script = 'mkdir /run/own && mount -o remount,bind,ro /tmp && exec "$@"'
+    linger(bare, "unshare", "--mount", "sh", "-c", script, "sh", TMPDIR="/run/own")
+    (daemon,) = daemons(bare)
+    assert daemon.cmdline()[-1] == f"/run/own/{FOLDER}/fabricd.toml"
+
+
 def test_a_notebook_joins_again_after_ctrl_c_and_after_the_daemon_is_killed(bare):
     source = """
 import os, signal, time, nodefabric.sync
@@ -64,7 +111,7 @@ print(nodefabric.sync.join().size)
 """
     kernel = bare.start(*python(source))
     assert kernel.stdout.readline() == "0\n", kernel.stderr.read()
-    (daemon,) = (each for each in bare.processes() if each.cmdline()[2:4] == ["-m", "fabricd"])
+    (daemon,) = daemons(bare)
     daemon.kill()
     daemon.wait()
     assert kernel.communicate("\n") == ("1\n", "")
@@ -91,7 +138,7 @@ refusal(sync.join, RANK="1", WORLD_SIZE="2", LOCAL_WORLD_SIZE="1", MASTER_ADDR="
 
 
 def test_a_folder_that_others_can_write_is_refused(bare):
-    (shared := bare.folder / "fabricd-private-0").mkdir()
+    (shared := bare.folder / FOLDER).mkdir()
     shared.chmod(0o777)
     done = bare.run(sys.executable, HELLO, XDG_RUNTIME_DIR=str(bare.folder))
     assert f"cannot start in {shared}: it is not private to this user" in done.stderr
@@ -114,7 +161,7 @@ def test_jobs_and_why_find_private_daemons_and_status_does_not(bare):
     program = linger(bare)
     asked = [bare.start(*FABRICCTL, command, "--json") for command in ("jobs", "why", "status")]
     jobs, why, _ = (command.communicate()[0] for command in asked)
-    assert [job["socket"] for job in json.loads(jobs)["jobs"]] == ["/tmp/fabricd-private-0/fabricd.sock"]
+    assert [job["socket"] for job in json.loads(jobs)["jobs"]] == [f"/tmp/{FOLDER}/fabricd.sock"]
     assert [endpoint["pid"] for endpoint in json.loads(why)["endpoints"]] == [program.pid]
     assert [command.returncode for command in asked] == [0, 0, 3]
 

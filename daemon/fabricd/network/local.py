@@ -12,7 +12,7 @@ from fabric_core.limits import MAX_RAILS
 from fabric_core.release import VERSION
 from fabric_core.wire.handshake import NONCE_SIZE, Advert, Greeting
 from fabricd.errors import StartupError
-from fabricd.rails import netlink, routing
+from fabricd.rails import netlink, nics, routing
 from fabricd.rails.base import (
     INTRODUCTION,
     ConnectionManager,
@@ -50,13 +50,16 @@ class LocalRails:
         self._open: tuple[str, ...] = ()
         self._timer: asyncio.TimerHandle | None = None
         self._netlink: socket.socket | None = None
+        self._started = False
         self._sought = sought_kinds(manager.config)
 
     def start(self, cold: bool) -> None:
         """A `cold` start has no jobs to keep, so it raises `StartupError` if a port is taken."""
         self._netlink = netlink.watch()
+        self._started = True
         routing.forget()
-        asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
+        if self._netlink is not None:
+            asyncio.get_running_loop().add_reader(self._netlink.fileno(), self._hear_kernel, self._netlink)
         for config in self._manager.config.rails:
             self._add(config)
         try:
@@ -69,7 +72,7 @@ class LocalRails:
             self._announce(rail)
 
     def stop(self) -> None:
-        self.running = False
+        self.running = self._started = False
         if self._timer is not None:
             self._timer.cancel()
         if self._netlink is not None:
@@ -89,7 +92,7 @@ class LocalRails:
 
     def review_in(self, delay: float) -> None:
         loop = asyncio.get_running_loop()
-        if self._netlink is None or (self._timer is not None and self._timer.when() <= loop.time() + delay):
+        if not self._started or (self._timer is not None and self._timer.when() <= loop.time() + delay):
             return
         if self._timer is not None:
             self._timer.cancel()
@@ -116,7 +119,7 @@ class LocalRails:
         self.rails[config.name] = rail_class(config.kind)(config, self._manager)
 
     def _find(self) -> None:
-        self.notices = []
+        self.notices = [nics.NO_NETLINK] if self._netlink is None and self._sought else []
         for kind in self._sought:
             known = {name: rail.config for name, rail in self.rails.items()}
             try:

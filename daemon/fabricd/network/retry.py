@@ -1,6 +1,7 @@
 """Tries one thing until it is no longer needed: patiently as a rule, and hard while a peer is at stake."""
 
 import asyncio
+import errno
 import os
 import random
 from collections.abc import Awaitable, Callable
@@ -18,6 +19,8 @@ def cause(error: BaseException) -> str:
         return "connection refused. Is fabricd running there?"
     if isinstance(error, TimeoutError):
         return str(error) or f"no answer in {HANDSHAKE_TIMEOUT:g} s. Is a firewall in the way?"
+    if isinstance(error, OSError) and error.errno == errno.ENETUNREACH:
+        return "network is unreachable: there is no route to that address. Add one, or correct the address"
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return str(error)

@@ -3,6 +3,7 @@
 Only rtnetlink answers for this network namespace whatever is mounted on /sys, and only it looks routes up.
 """
 
+import errno
 import functools
 import ipaddress
 import os
@@ -29,6 +30,7 @@ RTA_DST, RTA_SRC, RTA_OIF, RTM_F_FIB_MATCH, RTN_UNICAST = 1, 2, 4, 0x2000, 1
 RTM_GETNEIGH, NDA_DST, NDA_LLADDR = 30, 1, 2
 # RTMGRP_LINK, and the groups for addresses, routes and rules.
 GROUPS: Final = 0x1 | 0x10 | 0x100 | 0x40 | 0x400 | 0x80 | 0x40000
+REFUSED: Final = (errno.EPERM, errno.EACCES, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)  # by a sandbox
 
 Ip = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -160,12 +162,17 @@ def neighbour(address: str, interface: int) -> bytes:
     return _attributes(answer, NEIGHBOUR.size).get(NDA_LLADDR, b"")
 
 
-def watch() -> socket.socket:
-    """A socket that is readable whenever any of these answers may have changed."""
-    sock = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-    # libuv stops watching a socket that reports an error, and a full queue is news enough.
-    sock.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
-    sock.bind((0, GROUPS))
+def watch() -> socket.socket | None:
+    """A socket that is readable whenever any of these answers may have changed. None if that is refused."""
+    try:
+        sock = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        # libuv stops watching a socket that reports an error, and a full queue is news enough.
+        sock.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
+        sock.bind((0, GROUPS))
+    except OSError as error:
+        if error.errno in REFUSED:
+            return None
+        raise
     return sock
 
 

@@ -51,6 +51,10 @@ class Nic(NamedTuple):
         return netlink.route(ANYWHERE[self.ip.version], interface=self.number) is not None
 
 
+LOOPBACK_ALONE: Final = (Nic("lo", ipaddress.IPv4Interface("127.0.0.1/8"), 65536, "", 1, "loopback"),)
+NO_NETLINK: Final = "netlink sockets are refused here, so only loopback can be used. Allow AF_NETLINK"
+
+
 def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
@@ -61,6 +65,8 @@ def list_nics() -> tuple[Nic, ...]:
     try:
         addresses, interfaces = netlink.addresses(), netlink.interfaces()
     except OSError as error:
+        if error.errno in netlink.REFUSED:
+            return LOOPBACK_ALONE
         raise RailDown(f"cannot list the network interfaces: {error.strerror}") from error
     inward = _inward(interfaces, {address.interface for address in addresses})
     settled = {(index, ip.version) for index, ip, passing in addresses if not passing}
@@ -113,7 +119,7 @@ def _fitting(config: RailConfig) -> list[Nic]:
         missing = f"interface {config.interface} is missing or has no address"
         fitting = [nic for nic in nics if nic.name == config.interface]
     if not fitting:
-        raise RailDown(missing)
+        raise RailDown(NO_NETLINK if nics is LOOPBACK_ALONE else missing)
     return fitting
 
 

@@ -1,0 +1,37 @@
+"""Where a system call is refused, a job on one machine works, or the error names that call."""
+
+import subprocess
+import sys
+
+import pytest
+
+from harness.ctl import FABRICCTL, ROOT
+from harness.daemons import until
+
+pytestmark = pytest.mark.slow
+
+HELLO = sys.executable, ROOT / "examples/hello.py"
+
+
+def refusing(folder, call, argument=0):
+    options = f"-DCALL=SYS_{call}", f"-DARGUMENT={argument}", "-o", folder / "sandbox"
+    subprocess.run(["gcc", ROOT / "tests/harness/sandbox.c", *options], check=True)
+    return folder / "sandbox"
+
+
+def test_a_job_on_two_private_nodes_needs_no_netlink(bare):
+    sandbox = refusing(bare.folder, "socket", "AF_NETLINK")
+    assert "rank 0 heard rank 1" in bare.succeed(sandbox, *FABRICCTL, "run", "-n", 2, "--nodes", 2, *HELLO)
+
+
+@pytest.mark.parametrize("call", ["memfd_create", "eventfd2", "socketpair"])
+def test_a_refused_call_is_named_and_not_taken_for_a_limit(bare, call):
+    done = bare.run(refusing(bare.folder, call), sys.executable, "-m", "fabricd")
+    assert done.returncode == 1 and f"the system call {call.rstrip('2')} is refused" in done.stderr
+
+
+@pytest.mark.netns
+def test_a_node_with_no_route_to_a_peer_says_so(testbed):
+    testbed.add_rail("a", "b")
+    a = testbed.daemon("a", peers={"far": ["198.19.7.7"]}).start()
+    until(lambda: "there is no route to that address" in a.peer("far")["reason"])
