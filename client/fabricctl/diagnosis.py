@@ -105,6 +105,13 @@ def _limits(facts: Facts) -> Iterator[Finding]:
 def _keys(facts: Facts) -> Iterator[Finding]:
     for key in (facts["key"], *facts["other_keys"]):
         yield from _key(key)
+        if key and key.get("guessable"):
+            text = f"{key['path']} is short or not random, so whoever sees a handshake may guess it offline"
+            fix = (
+                "run `fabricctl keygen NEW`, and copy that to every node. Then set key_file to [OLD, NEW], "
+                "to [NEW, OLD], and to NEW, with `fabricctl restart` on every node after each step"
+            )
+            yield Finding("problem", "key", text, fix)
 
 
 def _key(key: Facts | None) -> Iterator[Finding]:

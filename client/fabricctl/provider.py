@@ -32,8 +32,8 @@ VARIABLES: Final = {
     "OMPI_MCA_coll_hcoll_enable": "0",
     PASSED_ON: "OMPI_*,FI_PROVIDER*,FABRIC_JOB",
 }
-# An MPICH that has only UCX heeds none of those. UCX then fails, and quotes this as the transport it lacks.
-NO_UCX: Final = {"UCX_TLS": "none--nodefabric_needs_an_MPI_that_was_built_with_libfabric"}
+# Debian's MPICH has only UCX, and heeds none of those. This value stops MPICH's UCX netmod, its only reader.
+NO_UCX_NETMOD: Final = {"MPIR_CVAR_CH4_UCX_MAX_VNIS": "-2"}
 
 _MPI_LIBRARY: Final = re.compile(r"/.*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
 # The call, or a parameter of a copy that is built in. Every MPICH has an error named "**ofi_getinfo".
@@ -47,7 +47,7 @@ def for_any_launcher(socket: str | None) -> dict[str, str]:
         if socket
         else {}
     )
-    return VARIABLES | NO_UCX | named
+    return VARIABLES | NO_UCX_NETMOD | named
 
 
 def trouble() -> str:

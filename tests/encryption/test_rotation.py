@@ -14,6 +14,7 @@ from fabricd.errors import StartupError
 from fabricd.restart.peers import LivePeer, check_peers
 from harness.ctl import fabricctl
 from harness.daemons import KEY, until
+from harness.namespaces import links_of
 from harness.streams import CheckedStream
 
 pytestmark = pytest.mark.slow
@@ -86,6 +87,20 @@ def test_restart_that_would_cut_a_peer_off_is_refused_unless_forced(cluster, new
     until(lambda: "keys differ" in b.peer("a").get("reason", ""))
     assert not [link for link in b.peer("a")["links"] if link["state"] == "up"]
     assert a.status()["rails"][0]["auth_failures"]
+
+
+@pytest.mark.netns
+@pytest.mark.parametrize("cut", ["reset", "down"])
+def test_rail_whose_cable_is_cut_is_no_way_to_reach_a_peer(testbed, cut):
+    a, _ = testbed.start("a", "b", rails=2, peer_timeout=60)
+    getattr(testbed.rails[1], cut)("b")
+    until(lambda: links_of(a, rail="r1", state="down"))
+    both = a.config_text
+    a.configure(both.replace('"r0"', '"renamed"'))
+    done = fabricctl("restart", "--socket", a.socket)
+    assert done.returncode == 1 and 'cut off from node "b"' in " ".join(done.stderr.split())
+    a.configure(both.replace('"r1"', '"renamed"'))
+    assert fabricctl("restart", "--socket", a.socket).returncode == 0
 
 
 def test_rail_that_the_peer_never_had_up_is_no_way_to_reach_it():

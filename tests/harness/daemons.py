@@ -14,7 +14,7 @@ from nodefabric import DaemonUnavailable
 from nodefabric._control import request
 
 PATIENCE = 120 if os.environ.get("GUEST_RUN") else 30
-KEY = "the key of every test cluster, and of no other"
+KEY = "5d1c8e07b94fa2367ec0d85b13f9a64c27e08bd5419f6a3cb72e5d80c4196fa3"
 
 _subnets = itertools.count()
 

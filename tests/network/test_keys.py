@@ -1,10 +1,13 @@
 """The key file is read as it was meant, or the error says why not."""
 
+import base64
 import os
+import random
 
 import pytest
 
 from fabric_core.config import Config
+from fabric_core.crypto.strength import is_guessable
 from fabricd import keys
 from fabricd.errors import StartupError
 
@@ -62,3 +65,24 @@ def test_a_private_key_is_not_taken_from_a_folder_that_others_can_write(tmp_path
     next(tmp_path.iterdir()).chmod(0o777)
     assert keys.load_keys(Config()) != exposed
     assert "not private" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        b"sixteen typed by",
+        b"Tr0ub4dor&3-2024!x",
+        b"the key of our cluster, which nobody else would ever think of",
+        b"CorrectHorseBatteryStapleCorrectlyStapledHorses",
+        b"0123456789abcdef" * 4,
+        random.Random(0).randbytes(16).hex().encode(),
+    ],
+)
+def test_a_short_typed_or_repetitive_key_loads_and_counts_as_guessable(tmp_path, key):
+    assert is_guessable(load(tmp_path / "key", key))
+
+
+@pytest.mark.parametrize("form", [bytes.strip, base64.b64encode, lambda key: key.hex().encode()])
+def test_32_random_bytes_are_not_guessable_in_any_usual_form(form):
+    chance = random.Random(1)
+    assert not [key for _ in range(2000) if is_guessable(key := form(chance.randbytes(32)))]

@@ -186,11 +186,16 @@ def test_env_warns_of_debians_mpich(deaf, folder):
     assert done.returncode == 0 and "libmpi.so was built without libfabric" in done.stderr
 
 
-def test_mpich_that_takes_ucx_whatever_it_is_told_fails(mpich, shared_nodes):
-    command = *mpich.mpiexec(1), "-n", 1, "env", "MPIR_CVAR_CH4_NETMOD=ucx", mpich.build(RING)
-    done = fabricctl("exec", "--socket", shared_nodes[0].socket, *command)
-    assert done.returncode and "heard" not in done.stdout
-    assert "nodefabric_needs_an_MPI_that_was_built_with_libfabric" in done.stdout + done.stderr
+def test_env_stops_debians_mpich_and_leaves_other_users_of_ucx_alone(testbed, folder):
+    source = 'int MPI_Init(), puts(); int main() { MPI_Init(0, 0); puts("ran"); }'
+    build = ["gcc", "-xc", "-", "-l:libmpich.so.12", "-o", folder / "solver"]
+    if subprocess.run(build, input=source, text=True).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Debian's libmpich12")
+    exports = fabricctl("env").stdout
+    assert "export UCX_" not in exports
+    command = [*testbed.host("a").prefix, "sh", "-c", f"{exports}ulimit -c 0; exec {folder}/solver"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode and "ran" not in done.stdout and "ucx_init.c" in done.stderr
 
 
 def test_under_mpi4py_a_package_that_links_a_real_mpi_is_an_error(deaf, shared_nodes):

@@ -16,6 +16,7 @@ import msgspec
 
 from fabric_core.config import Config
 from fabric_core.control import Body
+from fabric_core.crypto.strength import is_guessable
 from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, OLDEST_WIRE_VERSION, WIRE_VERSION
 from fabric_core.wire.handshake import MAGIC, PREFIX
 from fabricd.commands.rpc import Rpc
@@ -50,10 +51,10 @@ def _sysctls() -> dict[str, int]:
     return values
 
 
-def _key(key_file: str) -> Body:
+def _key(key_file: str, loaded: bytes) -> Body:
     path = os.path.expanduser(key_file)
     try:
-        return {"path": path, "mode": stat.S_IMODE(os.stat(path).st_mode)}
+        return {"path": path, "mode": stat.S_IMODE(os.stat(path).st_mode), "guessable": is_guessable(loaded)}
     except OSError as error:
         return {"path": path, "error": error.strerror}
 
@@ -92,6 +93,7 @@ class Examination:
         self, config: Config, network: Network, status: Status, descriptors: DescriptorQuota
     ) -> None:
         self._config = config
+        self._keys = network.keys
         self._rails = network.local.rails
         self._status = status
         self._descriptors = descriptors
@@ -106,7 +108,7 @@ class Examination:
         # Callers share one survey, so that no user can multiply its traffic.
         if self._survey is None or self._survey.done():
             self._survey = asyncio.create_task(self._survey_peers())
-        keys = [_key(path) for path in self._config.key_file or ()]
+        keys = list(map(_key, self._config.key_file or (), self._keys))
         return {
             **await asyncio.shield(self._survey),
             "uid": os.geteuid(),

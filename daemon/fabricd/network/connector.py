@@ -208,6 +208,13 @@ class Connector:
                 places.append((managed.theirs.kind, managed.course.remote, managed.theirs.port))
         return tuple(dict.fromkeys(places))
 
+    def cut_pairs(self) -> tuple[tuple[Advert, str], ...]:
+        """Our rail and its rail's name, where links fail while others work: the fault is then the path's."""
+        links = list(self.links.values()) if self.remote.linked else []
+        whole = {(each.rail, each.theirs.name) for each in links if each.live or each.reason == IDLE}
+        cut = {(each.rail, each.theirs.name) for each in links} - whole
+        return tuple((rail.advert, name) for rail, name in cut)
+
     def findings(self) -> set[Finding]:
         """Those about a NIC's way to the peer count only if it has no sound link there at all."""
         links = list(self.links.values()) if self.remote.sought else []

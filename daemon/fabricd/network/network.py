@@ -116,6 +116,9 @@ class Network:
     def joined(self) -> list[RemoteNode]:
         return [connector.remote for connector in self._connectors.values() if connector.remote.joined]
 
+    def cut_pairs(self, peer: str) -> tuple[tuple[Advert, str], ...]:
+        return self._connectors[peer].cut_pairs()
+
     def report(self) -> Body:
         rails = self.local.rails.values()
         peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]

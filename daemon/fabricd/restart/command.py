@@ -105,6 +105,9 @@ class Restart:
         rails = [rail for rail in self._network.local.rails.values() if not rail.failure]
         bound = [(rail.advert, each) for rail in rails for each in (rail.advert.address, *rail.aliases)]
         met = [remote for remote in self._network.joined() if remote.keys]
+        peers = [
+            LivePeer(each.name, each.keys, each.adverts, self._network.cut_pairs(each.name)) for each in met
+        ]
         return RunningDaemon(
             self._node.name,
             self._server.socket_file.path,
@@ -114,7 +117,7 @@ class Restart:
             min((remote.version for remote in met), default=None),
             [(advert.kind, address, advert.port) for advert, address in bound],
             self._config.metrics.port if self._config.metrics else None,
-            [] if force else [LivePeer(remote.name, remote.keys, remote.adverts) for remote in met],
+            [] if force else peers,
         )
 
     async def _check(self, force: bool) -> str:

@@ -14,6 +14,14 @@ class LivePeer(msgspec.Struct):
     node: str
     keys: tuple[str, ...]  # the fingerprints of those that it accepts
     rails: tuple[Advert, ...]
+    cut: tuple[tuple[Advert, str], ...] = ()  # our rail and the name of its own, where no link comes up
+
+    def is_cut(self, ours: Advert, theirs: Advert) -> bool:
+        """An IP rail that moves to another address may have another cable. An RDMA rail goes by its name."""
+        return any(
+            name == theirs.name and (old.address == ours.address if ours.address else old.name == ours.name)
+            for old, name in self.cut
+        )
 
 
 def check_peers(peers: Sequence[LivePeer], keys: Sequence[str], rails: Sequence[Advert]) -> None:
@@ -32,6 +40,12 @@ def _obstacle(peer: LivePeer, keys: Sequence[str], rails: Sequence[Advert]) -> s
     pairs = [(ours, theirs) for ours in rails for theirs in working if may_join(ours, theirs)]
     if peer.rails and not pairs:  # a peer that has only just joined has yet to list them
         return "has no working rail of the same name and kind as any here. Keep one until both have new ones"
+    whole = [pair for pair in pairs if not peer.is_cut(*pair)]
+    if pairs and not whole:
+        return (
+            f"has no link up on rail {pairs[0][0].name}, nor on any other that would be left. Mend that first"
+        )
+    pairs = whole
     if not pairs or any(compatible(ours.encryption, theirs.encryption) for ours, theirs in pairs):
         return ""
     ours, theirs = pairs[0]
