@@ -72,6 +72,7 @@ struct life *directory_bind(struct session *s, struct contact *contact, int64_t 
     struct life *life = calloc(1, sizeof *life);
     if (!life) return NULL;
     life->contact = contact;
+    life->ask_at = s->direct_after;
     table_add(&s->lives, &life->handle, handle);
     answered(s, contact);
     return contact->life = life;
@@ -129,6 +130,7 @@ void directory_free(struct session *s) {
         next = item->next;
         free(container_of(item, struct life, handle)->in);
         free(container_of(item, struct life, handle)->out);
+        pair_free(s, container_of(item, struct life, handle)->pair);
         free(item);
     }
     free(s->regions);

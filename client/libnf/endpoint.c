@@ -22,8 +22,10 @@ enum {
     LONGEST_SLEEP = 512000,
     SAME_WAIT = 100, /* a wait that begins this soon after one in vain does not spin again */
     LOOK = 10000,    /* between the background thread's looks at direct rings that are in use */
+    CORK_TIME = 120, /* the longest that a send of a stream waits for the program's next poll */
     MOST_WATCHED = 128,
     EAGER_SPINS = 128, /* a few microseconds before a yield, while nobody else has wanted the core */
+    EAGER_POLLS = 32,  /* the same, of direct links */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -69,6 +71,11 @@ struct nf_endpoint {
     int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended in a yield */
     int64_t napped;          /* the start of the last wait in which it slept */
     int64_t alarm;           /* when the background thread will wake by itself */
+    /* While the program uses its direct links, that thread keeps off them. */
+    bool deserted;     /* it has not used them since the thread's last look, so the thread sleeps on them */
+    int64_t link_work; /* the session's count after that look */
+    bool corked;       /* some sends wait, */
+    int64_t uncork_at; /* and the timer will wake the thread for them then */
 };
 
 static int64_t tell_time(struct session *s) {
@@ -97,16 +104,16 @@ static void ring_peer_of(int socket) {
     syscall(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 }
 
-/* Returns whether one of the two was rung, and takes its rings. */
-static bool sleep_on(int one, int other, int64_t time) {
-    struct pollfd bells[] = {{.fd = one, .events = POLLIN}, {.fd = other, .events = POLLIN}};
+/* Returns whether a bell was rung, and takes its rings; or whether a direct link has stirred. */
+static bool sleep_on(int one, int other, int links, int64_t time) {
+    struct pollfd bells[] = {{one, POLLIN, 0}, {other, POLLIN, 0}, {links, POLLIN, 0}};
     struct timespec span = {time / 1000000, time % 1000000 * 1000};
     char rings[512];
     bool rung = false;
-    ppoll(bells, 2, &span, NULL);
+    ppoll(bells, 3, &span, NULL);
     for (int i = 0; i < 2; i++)
         rung |= bells[i].revents & POLLIN && read(bells[i].fd, rings, sizeof rings) > 0;
-    return rung;
+    return rung || bells[2].revents;
 }
 
 static void wake_followers(nf_endpoint *ep) {
@@ -135,7 +142,11 @@ static inline bool needs_a_look(const struct session *s) {
 }
 
 static bool doze(struct session *s) {
-    bool quiet = ring_doze(&s->inbound);
+    if (s->link_count) {
+        pairs_uncork(s);
+        pairs_listen(s, true);
+    }
+    bool quiet = ring_doze(&s->inbound) && !pairs_ready(s);
     return direct_doze(s) && quiet;
 }
 
@@ -156,12 +167,31 @@ static __attribute__((noinline)) void tell_threads(nf_endpoint *ep) {
     }
 }
 
+static __attribute__((noinline)) void tell_of_links(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (!list_empty(&s->corked) && !ep->corked) {
+        int64_t now = container_of(s->corked.next, struct pair, corked)->last_send;
+        if (ep->uncork_at < now + CORK_TIME / 2) {
+            ep->uncork_at = now + CORK_TIME;
+            sockets_set_timer(&s->sockets, CORK_TIME);
+        }
+    }
+    ep->corked = !list_empty(&s->corked);
+    if (ep->deserted && s->link_work != ep->link_work) {
+        ep->deserted = false;
+        ring_peer_of(ep->config.own);
+    }
+    /* No socket will signal for what we have read from it, or have yet to write. */
+    if ((ep->listening || ep->leader == SLEEPING) && pairs_ready(s)) ring_peer_of(ep->config.thread);
+}
+
 /* Tell everyone who is concerned by what the session has done. Most messages concern only the daemon. */
 ALWAYS_INLINE void announce(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken || s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed) ||
         s->due < ep->alarm || needs_a_look(s))
         tell_threads(ep);
+    if (s->link_count) tell_of_links(ep);
     if (!s->urgent) return;
     s->urgent = false;
     if (!ring_take_sleeper(&s->submissions)) return;
@@ -200,6 +230,15 @@ static bool daemon_needs_core(nf_endpoint *ep) {
     return path->relayed && core == atomic_load_explicit(&s->header->daemon_core, memory_order_relaxed);
 }
 
+/* The same for direct links, without the lock. */
+static bool links_spoke(nf_endpoint *ep) {
+    struct session *s = enter(ep);
+    session_poll(s);
+    bool ready = pairs_ready(s);
+    leave(ep);
+    return ready;
+}
+
 /* Returns whether a record came, or another thread finished a request. */
 static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     struct session *s = &ep->session;
@@ -212,12 +251,16 @@ static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     for (struct link *link = s->routes.next; link != &s->routes && count < MOST_WATCHED; link = link->next)
         watches[count++] = (struct watch){container_of(link, struct route, watched)->word,
                                           container_of(link, struct route, watched)->seen};
-    bool came = false;
+    bool came = false, linked = s->link_count, spoke = false;
     ep->leader = SPINNING;
     hint(&s->header->attending, 1);
     leave(ep);
     while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
-        if (count > 2 && ep->alone) {
+        for (int polls = !linked ? 0 : ep->alone ? EAGER_POLLS : 1; polls && !came; polls--)
+            came = changed(watches, count) || (spoke = links_spoke(ep));
+        if (came) break;
+        if (linked) now = monotonic();
+        if (count > 2 && ep->alone && !linked) {
             for (int spins = EAGER_SPINS; spins && !(came = changed(watches, count)); spins--) spin_relax();
             if (came) break;
             now = monotonic();
@@ -228,7 +271,7 @@ static bool spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
         came = changed(watches, count);
         ep->alone = now - before <= SPIN_SWITCH;
     }
-    bool answering = spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
+    bool answering = !spoke && spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
     atomic_store_explicit(&ep->answering, answering, memory_order_relaxed);
     enter(ep);
     return came || s->completions != done;
@@ -247,8 +290,9 @@ static bool sleep_for(nf_endpoint *ep, int64_t time, bool hand_over) {
         ep->leader = SLEEPING;
         /* Hand the core to the daemon, to spin on: waking it on an idle one takes several times as long. */
         if (hand_over) ep->session.urgent = true;
+        int links = ep->session.sockets.poller;
         leave(ep);
-        woken = time > 0 && sleep_on(ep->config.own, ep->poke, time);
+        woken = time > 0 && sleep_on(ep->config.own, ep->poke, links, time);
         enter(ep);
     }
     hint(&ep->session.inbound.words->asleep, 0);
@@ -290,6 +334,7 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
     int found = 0;
     for (int round = 0; round < LONGEST_WORK && s->completions == count && s->state != SESSION_FAILED;
          round++) {
+        session_poll(s);
         found = session_step(s, true);
         if (found < 0 || s->completions != count || s->broken) break;
         int64_t now = monotonic();
@@ -309,14 +354,25 @@ int nf_poll(nf_endpoint *ep) {
     int found = 0, last = 1;
     for (int round = 0; round < LONGEST_WORK && last > 0; round++) {
         struct session *s = enter(ep);
+        session_poll(s);
+        if (ep->config.clock && s->owes_acks) pairs_acknowledge(s);
         found |= last = session_step(s, false);
-        if (last > 0 && !ring_ready(&s->inbound) && list_empty(&s->routes)) last = 0;
+        if (last > 0 && !session_ready(s)) last = 0;
         leave(ep);
     }
     return found;
 }
 
-int64_t nf_due(nf_endpoint *ep) { return ep->session.due; }
+int64_t nf_due(nf_endpoint *ep) {
+    const struct session *s = &ep->session;
+    return s->owes_acks || !list_empty(&s->corked) || pairs_ready(s) ? 0 : s->due;
+}
+
+int nf_bell(nf_endpoint *ep) {
+    int bell = sockets_bell(&enter(ep)->sockets, ep->config.own);
+    unlock(ep);
+    return bell;
+}
 
 bool nf_spin(nf_endpoint *ep, int64_t deadline) {
     bool came = false;
@@ -375,9 +431,12 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
 
 bool nf_listen(nf_endpoint *ep, bool on) {
     struct session *s = enter(ep);
-    ep->listening = on;
+    ep->listening = false;                           /* the result tells the loop what a ring would */
+    if (s->link_count && !on) pairs_listen(s, true); /* or its bell would stay readable */
     bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || doze(s);
-    leave(ep);
+    announce(ep);
+    ep->listening = on;
+    unlock(ep);
     return quiet;
 }
 
@@ -393,23 +452,42 @@ void nf_give_way(nf_endpoint *ep) {
     sched_yield();
 }
 
+/* The background thread's part in direct links. Returns whether the program is using them itself. */
+static bool tend_links(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (!s->link_count) return false;
+    bool used = s->link_work != ep->link_work;
+    pairs_uncork(s);
+    if (!used) pairs_listen(s, true);
+    return used;
+}
+
 /* The daemon wakes this thread when the program has left records lying. */
 static void *attend(void *argument) {
     nf_endpoint *ep = argument;
     struct session *s = enter(ep);
-    for (int64_t stirred = -1; ep->running;) {
-        int found = session_step(s, false);
+    for (int64_t stirred = -1, acked_at = 0; ep->running;) {
+        bool used = tend_links(ep);
+        int found = used ? 0 : session_step(s, false);
+        int64_t now = monotonic();
+        if (s->owes_acks && (!used || now - acked_at >= LOOK)) {
+            pairs_acknowledge(s);
+            session_resume(s);
+            acked_at = now;
+        }
+        ep->deserted = !used;
+        ep->link_work = s->link_work;
         /* Rings that are in use are left alone, since each wake-up that we ask for costs the daemon one. */
         if (!found && s->stirred == stirred && needs_a_look(s)) direct_doze(s);
         stirred = s->stirred;
-        int64_t now = monotonic();
-        ep->alarm = needs_a_look(s) ? min(s->due, now + LOOK) : s->due;
-        int64_t time = ep->alarm - now;
+        ep->alarm = used || needs_a_look(s) ? min(s->due, now + LOOK) : s->due;
+        int64_t time = !used && !found && pairs_ready(s) ? 0 : ep->alarm - now;
+        int timer = s->sockets.timer, links = used ? -1 : s->sockets.poller;
         announce(ep);
         bool news = s->done;
         leave(ep);
         if (news) ring_eventfd(ep->config.notify);
-        if (found <= 0 && time > 0) sleep_on(ep->config.thread, -1, time);
+        if (found <= 0 && time > 0) sleep_on(ep->config.thread, timer, links, time);
         enter(ep);
     }
     leave(ep);
@@ -426,7 +504,7 @@ nf_endpoint *nf_open(const struct nf_config *config) {
     }
     nf_endpoint *ep = malloc(sizeof *ep);
     if (!ep) return NULL;
-    *ep = (nf_endpoint){.config = *config, .poke = -1, .alarm = NF_NEVER};
+    *ep = (nf_endpoint){.config = *config, .poke = -1, .alarm = NF_NEVER, .deserted = true};
     ep->spinner.least = ep->spinner.limit = config->spin;
     int error = session_init(&ep->session, config, &DRIVER, getpid()) ? 0 : ENOMEM;
     if (!error && !config->clock && (ep->poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0) error = errno;
@@ -465,6 +543,7 @@ void nf_stop(nf_endpoint *ep) {
         follow(ep, LONGEST_SLEEP);
     }
     close(ep->poke);
+    sockets_free(&ep->session.sockets);
     ep->poke = ep->config.own = ep->config.daemon = ep->config.thread = -1;
     leave(ep);
 }
@@ -480,7 +559,10 @@ void nf_destroy(nf_endpoint *ep) {
 int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size) {
     struct session *s = enter(ep);
     if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
-    int sent = send_inject(s, (struct contact *)to, context, tag, data, size) ? 1 + (s->done != NULL) : 0;
+    if (s->wants_acks) session_catch_up(s);
+    int sent = send_inject(s, (struct contact *)to, context, tag, data, size);
+    if (!list_empty(&s->talking)) session_resume(s); /* a link may have broken under it */
+    sent += sent && s->done;
     announce(ep);
     unlock(ep);
     return sent;

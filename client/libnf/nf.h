@@ -123,6 +123,9 @@ typedef struct nf_request {
     struct link pending, waiting;
     struct keyed id;
     int64_t progress; /* bytes supplied; sends ahead of a flush; a deadline; or its message's order */
+    /* Of a send that was offered on a direct link: its id there, its chunks that are not acknowledged, and
+     * where the part begins that the daemon has taken over. */
+    int64_t offer, flights, base;
 } nf_request;
 
 /* A doorbell of -1 rings nowhere. `own` and `thread` are the ends of one socket pair. */
@@ -222,7 +225,8 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
 /* For a simulator: when nf_poll must be called, records or none. */
 int64_t nf_due(nf_endpoint *ep);
 
-/* For an event loop, which sleeps on the doorbell `own`. */
+/* For an event loop, which sleeps on the descriptor of nf_bell, and takes the rings from `own`. */
+int nf_bell(nf_endpoint *ep);                    /* -1, with errno set */
 bool nf_spin(nf_endpoint *ep, int64_t deadline); /* for a short while; true if a record came */
 bool nf_listen(nf_endpoint *ep, bool on);        /* ask for the doorbell; false if a record came first */
 void nf_slept(nf_endpoint *ep, int64_t time);

@@ -28,7 +28,7 @@ static void copy(char *to, const char *from, int64_t size) {
     if (size) memcpy(to, from, (size_t)size);
 }
 
-static struct message *find_message(struct session *s, int64_t ticket) {
+struct message *receive_find(struct session *s, int64_t ticket) {
     struct keyed *found = table_find(&s->tickets, ticket);
     return found ? container_of(found, struct message, ticket) : NULL;
 }
@@ -46,11 +46,17 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
     return message;
 }
 
+/* No more of it will come. */
+static void forget_ticket(struct session *s, struct message *message) {
+    if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
+    if (message->linked) pair_forget(s, message);
+}
+
 /* It is in no queue, and we have finished with it. */
 static void consume(struct session *s, struct message *message) {
-    if (message->receipt) receipt(s, message->life, message->receipt == OWED_TO_RING, message->size);
+    if (message->receipt) receipt(s, message->life, message->receipt, message->size);
     if (message->state == MESSAGE_EXPOSED) direct_forget(message);
-    if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
+    forget_ticket(s, message);
     if (message->receive) message->receive->message = NULL;
     list_remove(&message->claimed);
     free(message->data);
@@ -98,7 +104,9 @@ static void deliver(struct session *s, struct message *message) {
         receive->buffer = message->data;
         message->data = NULL;
     } else if (message->size > receive->capacity) {
-        if (message->state == MESSAGE_ANNOUNCED)
+        if (message->state == MESSAGE_ANNOUNCED && message->linked)
+            pair_answer(s, message, false);
+        else if (message->state == MESSAGE_ANNOUNCED)
             outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
         conclude(s, message, NF_TRUNCATED, NULL);
         return;
@@ -151,6 +159,11 @@ void receive_release(struct session *s) {
 /* Matching. */
 
 static void accept(struct session *s, nf_request *receive, struct message *message) {
+    if (message->linked) {
+        message->state = MESSAGE_MOVING;
+        pair_answer(s, message, true);
+        return;
+    }
     bool direct = !allocates(receive) && !(message->flags & F_TIMED);
     int64_t place = direct ? directory_place(s, receive->buffer, receive->capacity) : -1;
     if (place >= 0 && overtakes(s, receive, &message->envelope)) commit_before(s, receive);
@@ -273,7 +286,7 @@ void receive_start(struct session *s, nf_request *receive) {
 
 /* Take a SEND or an OFFER. `first` is the earliest posted receive that it fits. */
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    struct route *via, nf_request *first) {
+                    enum way way, nf_request *first) {
     bool eager = record->kind == R_SEND;
     if (eager && first && first->kind == NF_RECEIVE &&
         (allocates(first) || record->length <= first->capacity)) {
@@ -285,7 +298,7 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
         if (!overtakes(s, first, &envelope)) { /* straight from the ring */
             if (allocates(first) && !(first->buffer = allocate(record->length))) return false;
             copy(first->buffer, payload, record->length);
-            receipt(s, life, via, record->length);
+            receipt(s, life, way, record->length);
             report(s, first, &envelope, life, record->length, NF_OK, NULL);
             return true;
         }
@@ -300,9 +313,11 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
     if (eager) {
         copy(message->data, payload, message->size);
         message->state = MESSAGE_WHOLE;
-        message->receipt = via ? OWED_TO_RING : OWED_TO_DAEMON;
-    } else if (via) {
+        message->receipt = way;
+    } else if (way == BY_RING) {
         direct_offered(s, message, record);
+    } else if (way == BY_LINK) {
+        pair_offered(message, record);
     } else {
         table_add(&s->tickets, &message->ticket, record->message);
         message->flags = record->flags;
@@ -334,30 +349,36 @@ static char *destination(struct session *s, struct message *message) {
     return receive->buffer;
 }
 
+/* Its buffer, in which the bytes below `end` count as written from now on; or NULL without memory. */
+char *receive_destination(struct session *s, struct message *message, int64_t end) {
+    /* After a REDIRECT, and before its echo, the rest goes to the buffer that has the start. */
+    char *to = message->state == MESSAGE_IN_PLACE ? message->receive->buffer : destination(s, message);
+    if (to && end > message->fetched) message->fetched = end;
+    return to;
+}
+
 /* Take a DRAIN or a PART: `size` bytes of a message, from `offset`. */
 bool receive_fetch(struct session *s, const struct record *record, const char *payload) {
-    struct message *message = find_message(s, record->message);
+    struct message *message = receive_find(s, record->message);
     int64_t size = record->kind == R_PART ? record->length : record->size;
-    if (message && (message->state == MESSAGE_ANNOUNCED || record->offset > message->size - size)) {
+    if (message &&
+        (message->state == MESSAGE_ANNOUNCED || record->offset > message->size - message->base - size)) {
         s->broken = "its daemon delivered bytes that were not asked for";
     } else if (message && size) {
-        /* After a REDIRECT, and before its echo, the rest goes to the buffer that has the start. */
-        char *to = message->state == MESSAGE_IN_PLACE ? message->receive->buffer : destination(s, message);
+        int64_t offset = message->base + record->offset;
+        char *to = receive_destination(s, message, offset + size);
         if (!to) return false;
-        copy(to + record->offset, payload, size);
-        if (record->offset + size > message->fetched) message->fetched = record->offset + size;
+        copy(to + offset, payload, size);
     }
     if (record->kind == R_DRAIN) outbox_tell(s, R_DRAINED, NULL, 0, 0);
     return true;
 }
 
-bool receive_whole(struct session *s, int64_t ticket) {
-    struct message *message = find_message(s, ticket);
-    if (!message) return true;
+bool receive_complete(struct session *s, struct message *message) {
     nf_request *receive = message->receive;
     bool in_buffer = message->state == MESSAGE_IN_PLACE || (message->fetched && !message->data);
     if (!in_buffer && !message->data && !(message->data = allocate(message->size))) return false;
-    table_remove(&s->tickets, &message->ticket);
+    forget_ticket(s, message);
     message->state = MESSAGE_WHOLE;
     if (in_buffer)
         deliver(s, message);
@@ -418,23 +439,22 @@ static bool can_match_again(const struct session *s, const struct message *messa
     return receive->state != NF_MOVING || receive->envelope.order == s->latest_taker;
 }
 
-void receive_withdrawn(struct session *s, const struct record *record) {
-    struct message *message = find_message(s, record->message);
-    if (!message) return;
+/* `flags` are those of a WITHDRAW. */
+void receive_withdraw(struct session *s, struct message *message, unsigned flags) {
     nf_request *receive = message->receive;
     if (!list_empty(&message->claimed)) {
-        table_remove(&s->tickets, &message->ticket);
+        forget_ticket(s, message);
         message->state = MESSAGE_WITHDRAWN;
     } else if (!receive) {
         bool may_have_returned = message->flags & F_BUFFERABLE || message->state != MESSAGE_ANNOUNCED;
-        if (may_have_returned && !(record->flags & F_REFUSED)) drop_after(s, message);
+        if (may_have_returned && !(flags & F_REFUSED)) drop_after(s, message);
         receive_drop(s, message);
-    } else if (record->flags & F_FAILED) {
+    } else if (flags & F_FAILED) {
         conclude(s, message, NF_LOST,
                  message->life->ending ? message->life->ending : "it died in mid-message");
     } else if (receive->state == NF_CANCELLING) {
         conclude(s, message, NF_CANCELLED, NULL);
-    } else if (can_match_again(s, message, record->flags & F_TOUCHED)) {
+    } else if (can_match_again(s, message, flags & F_TOUCHED)) {
         request_move(s, receive, NF_TENTATIVE, NULL);
         consume(s, message);
         if (!s->orphan || receive->envelope.order < s->orphan->envelope.order) s->orphan = receive;

@@ -26,6 +26,12 @@ static void count_ahead(struct session *s, const nf_request *send, int unsent, i
     }
 }
 
+/* Nor does it know of those on direct links. */
+void request_link(struct session *s, nf_request *send, bool linked) {
+    count_ahead(s, send, 0, linked ? 1 : -1);
+    send->flags ^= LINKED;
+}
+
 static struct queue *queue_for(struct session *s, enum nf_state state) {
     if (state == NF_POSTED) return &s->posted;
     return state == NF_TENTATIVE || state == NF_HELD ? &s->tentative : NULL;
@@ -62,6 +68,8 @@ nf_request *request_find(struct session *s, int64_t id) {
 void request_finish(struct session *s, nf_request *request, enum nf_status status, const char *reason) {
     request_move(s, request, NF_DONE, NULL);
     if (request->id.key) table_remove(&s->ids, &request->id);
+    if (request->flags & LINKED) request_link(s, request, false);
+    if (request->offer) pair_release(request);
     list_remove(&request->pending);
     s->closer_count -= request->kind == NF_CLOSE;
     s->pending_count--;

@@ -2,6 +2,8 @@
  * docs/formats.md describes the format. */
 #pragma once
 
+#include "list.h"
+
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -67,6 +69,12 @@ enum record_kind {
     R_MARK,
     R_NUDGE,
     R_GONE, /* about direct rings */
+    R_LINKS,
+    R_UNLINK,
+    R_STIR,
+    R_REPLAY,
+    R_REPLAYED,
+    R_RETRACT, /* about direct links */
 };
 
 enum {
@@ -77,12 +85,14 @@ enum {
     F_UNMATCHED = 16,
     F_ONCE = 32,
     F_TIMED = 64,
-    F_TOUCHED = 128
+    F_TOUCHED = 128,
+    F_AGAIN = 256,
+    F_MARKED = 512
 };
 
 /* A SEND ends after `tag`. The payload follows, padded to 8 bytes. */
 struct record {
-    uint8_t kind, flags, unused[2];
+    uint32_t kind : 8, flags : 24;
     uint32_t length;
     int64_t handle, context, tag, message, size, offset, place;
 };
@@ -103,6 +113,18 @@ static inline void record_encode(char *out, const struct record *record, const v
     memcpy(out, record, 32);
     if (record->kind != R_SEND) memcpy(out + 32, (const char *)record + 32, 32);
     if (payload) memcpy(out + header_size(record->kind), payload, record->length);
+}
+
+/* Copy a header out, so that its writer cannot change it between check and use. Returns the payload, or NULL
+ * if the record is corrupt or longer than the `available` bytes. */
+ALWAYS_INLINE const char *record_decode(struct record *record, const char *in, int64_t available) {
+    if (available < 32) return NULL;
+    *record = (struct record){0};
+    memcpy(record, in, 32);
+    if (record->length > MAX_INLINE || footprint(record) > available) return NULL;
+    if (record->kind != R_SEND) memcpy((char *)record + 32, in + 32, 32);
+    int64_t fields = record->context | record->tag | record->message | record->size | record->offset;
+    return (fields | record->place) < 0 ? NULL : in + header_size(record->kind);
 }
 
 static inline bool ring_has_room(struct ring *ring, int64_t size) {
@@ -142,24 +164,16 @@ static inline bool ring_ready(struct ring *ring) {
     return ring->known != ring->position;
 }
 
-/* After ring_ready: copy the next header out, so that its writer cannot change it between check and use.
- * Returns the payload, or NULL if the ring is corrupt. Add footprint() to the position to consume it. */
+/* After ring_ready: record_decode of the next record. Add footprint() to the position to consume it. */
 ALWAYS_INLINE const char *ring_peek(struct ring *ring, struct record *record) {
     int64_t at = ring->position & (ring->size - 1);
     if (ring->data[at] == R_PAD) {
         ring->position += ring->size - at;
         at = 0;
     }
-    if (at + 32 > ring->size) return NULL;
-    *record = (struct record){0};
-    memcpy(record, ring->data + at, 32);
-    int64_t size = footprint(record);
     uint64_t available = (uint64_t)ring->known - (uint64_t)ring->position;
-    if (record->length > MAX_INLINE || at + size > ring->size) return NULL;
-    if ((uint64_t)size > available || available > (uint64_t)ring->size) return NULL;
-    if (record->kind != R_SEND) memcpy((char *)record + 32, ring->data + at + 32, 32);
-    int64_t fields = record->context | record->tag | record->message | record->size | record->offset;
-    return (fields | record->place) < 0 ? NULL : ring->data + at + header_size(record->kind);
+    if (available > (uint64_t)ring->size) return NULL;
+    return record_decode(record, ring->data + at, min((int64_t)available, ring->size - at));
 }
 
 /* Give back what was read. Returns whether the writer waits for that, and so needs a ROOM. */

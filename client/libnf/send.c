@@ -1,8 +1,9 @@
 /* Sends: eager while the budget lasts, and otherwise by rendezvous, supplying the payload on demand. */
 #include "session.h"
 
-enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20, IN_PLACE = 1 << 18 /* a request's flag */ };
-enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct ring */
+enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20 };
+enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct way */
+enum { LONGEST_SILENCE = 1024 }; /* sends between two requests for one, which a limit or a fault may refuse */
 
 /* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
 static inline bool has_budget(const struct session *s) {
@@ -24,8 +25,9 @@ static bool fits_a_record(const struct session *s, int64_t size) {
 /* An envelope has gone through the daemon, at the cost of so many `sends`. */
 static inline void passed(struct session *s, struct life *life, int64_t sends) {
     if (life->out) life->out->state = ROUTE_PASSED;
-    if (life->sends < s->direct_after && (life->sends += sends) >= s->direct_after)
-        outbox_tell(s, R_CONNECT, life, 0, 0);
+    if ((life->sends += sends) < life->ask_at) return;
+    life->ask_at = life->sends + min(life->sends, LONGEST_SILENCE);
+    if (!life->out && !(life->pair && life->pair->count)) outbox_tell(s, R_CONNECT, life, 0, 0);
 }
 
 /* False if the ring is full. */
@@ -33,6 +35,7 @@ ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t con
                                const void *data, int64_t size) {
     struct record record = {
         .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
+    if (life->pair) pair_pass(s, life->pair);
     if (!outbox_try(s, &record, data)) return false;
     charge(s, size);
     life->handed++;
@@ -56,20 +59,27 @@ bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t
     struct life *life = to->life;
     if (!needs_no_request(s, to, size)) return false;
     if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
+    enum admission admission = life->pair ? pair_send(s, life->pair, context, tag, data, size) : REFUSED;
+    if (admission != REFUSED) return admission == ADMITTED;
     return has_budget(s) && write_eager(s, life, context, tag, data, size);
 }
 
-static void copy_payload(char *to, const nf_request *send, int64_t offset, int64_t size) {
-    if (!(send->flags & NF_GATHER)) {
-        memcpy(to, send->buffer + offset, (size_t)size);
-        return;
-    }
+struct iovec send_span(const nf_request *send, int64_t offset, int64_t size) {
+    if (!size) return (struct iovec){0};
+    if (!(send->flags & NF_GATHER)) return (struct iovec){send->buffer + offset, (size_t)size};
     const struct nf_parts *parts = (const void *)send->buffer;
     const struct nf_part *part = parts->part;
     for (int64_t left = parts->count; left > 1; left -= left / 2)
         if (part[left / 2].start <= offset) part += left / 2;
-    for (int64_t at = offset, end = offset + size; at < end; at = part++->end)
-        memcpy(to + (at - offset), part->base + (at - part->start), (size_t)(min(part->end, end) - at));
+    return (struct iovec){(char *)part->base + (offset - part->start), (size_t)min(part->end - offset, size)};
+}
+
+static void copy_payload(char *to, const nf_request *send, int64_t offset, int64_t size) {
+    for (int64_t done = 0; done < size;) {
+        struct iovec span = send_span(send, offset + done, size - done);
+        if (span.iov_len) memcpy(to + done, span.iov_base, span.iov_len);
+        done += (int64_t)span.iov_len;
+    }
 }
 
 /* Its last byte is in a record. It may return once that would outlive this process. */
@@ -107,13 +117,31 @@ static void buffer_late(struct session *s) {
     }
 }
 
-/* False if the ring is full. */
+/* A link's send returns when the peer acknowledges it, and until then nobody knows whether it has arrived. So
+ * one that must be able to time out without a trace is left to the daemon. */
+static enum admission submit_to_pair(struct session *s, struct pair *pair, nf_request *send) {
+    const struct entry *envelope = &send->envelope;
+    if (send->flags & NF_SYNCHRONOUS || send->size > s->eager_limit)
+        return send->flags & NF_TIMED ? REFUSED : pair_offer(s, pair, send);
+    if (send->size > MAX_INLINE) return REFUSED;
+    enum admission admission = pair_send(s, pair, envelope->context, envelope->tag, send->buffer, send->size);
+    if (admission == ADMITTED) request_finish(s, send, NF_OK, NULL);
+    return admission;
+}
+
+/* False if the ring or the log is full. */
 static bool submit(struct session *s, nf_request *send) {
     struct life *life = send->life;
     const struct entry *envelope = &send->envelope;
     if (life->ending) {
         request_finish(s, send, NF_LOST, life->ending);
         return true;
+    }
+    send->progress = 0;
+    if (life->pair) {
+        enum admission admission = submit_to_pair(s, life->pair, send);
+        if (admission != REFUSED) return admission == ADMITTED;
+        pair_pass(s, life->pair);
     }
     bool standard = !(send->flags & NF_SYNCHRONOUS), small = standard && fits_a_record(s, send->size);
     if (small && life->out &&
@@ -130,7 +158,6 @@ static bool submit(struct session *s, nf_request *send) {
     bool gathered = send->flags & NF_GATHER;
     int64_t place = small || gathered ? -1 : directory_place(s, send->buffer, send->size);
     bool bufferable = standard && send->size <= s->eager_limit && place < 0;
-    send->progress = 0;
     if (life->out && !bufferable && !gathered && place < 0 && direct_offer(s, life->out, send)) return true;
     struct record offer = {.kind = R_OFFER,
                            .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
@@ -185,12 +212,12 @@ static nf_request *find_send(struct session *s, int64_t id) {
 
 void send_fill(struct session *s, const struct record *record) {
     nf_request *send = find_send(s, record->message);
-    if (send && record->offset > send->size - record->size) {
+    if (send && record->offset > send->size - send->base - record->size) {
         s->broken = "its daemon asked for bytes beyond the end of a message";
         return;
     }
     if (send && record->size)
-        copy_payload((char *)s->header + record->place, send, record->offset, record->size);
+        copy_payload((char *)s->header + record->place, send, send->base + record->offset, record->size);
     outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
     if (!send) return;
     request_move(s, send, NF_MOVING, NULL);
@@ -216,7 +243,8 @@ static bool detach(struct session *s, nf_request *send) {
                          .envelope = send->envelope,
                          .size = send->size,
                          .life = send->life,
-                         .progress = send->progress};
+                         .progress = send->progress,
+                         .base = send->base};
     copy_payload(copy->buffer + send->progress, send, send->progress, send->size - send->progress);
     request_enter(s, copy);
     request_move(s, copy, NF_MOVING, NULL);
@@ -231,6 +259,11 @@ void send_cancel(struct session *s, nf_request *send, bool abandon) {
         return;
     }
     if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
+    if (send->flags & LINKED && send->state == NF_ANNOUNCED) {
+        pair_retract(s, send);
+        return;
+    }
+    if (send->flags & LINKED) pair_unlink(s, send->life->pair);
     if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
         outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
         outbox_tell(s, R_ECHO, NULL, send->id.key, 0);

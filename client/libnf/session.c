@@ -14,7 +14,9 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
                           .connect_timeout = config->connect_timeout,
                           .driver = driver,
                           .pid = pid,
-                          .direct_after = config->direct_after,
+                          .direct_after = config->direct_after ? config->direct_after
+                                          : config->link_after ? config->link_after
+                                                               : NF_NEVER,
                           .pool = config->pool,
                           .pool_size = config->pool_size,
                           .due = NF_NEVER,
@@ -25,8 +27,10 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
         .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
     struct link *lists[] = {&s->pending, &s->gated,       &s->closers,    &s->discards,
                             &s->backlog, &s->over_budget, &s->settling,   &s->held,
-                            &s->claimed, &s->routes,      &s->ready_runs, NULL};
+                            &s->claimed, &s->routes,      &s->ready_runs, &s->pairs,
+                            &s->talking, &s->corked,      &s->heard,      NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
+    sockets_init(&s->sockets, config->link_after ? config->lender : -1);
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);
     queue_init(&s->unexpected, false);
@@ -39,11 +43,15 @@ void session_free(struct session *s) {
     table_clear(&s->ids);
     free(s->overflow);
     free(s->spare_run);
+    free(s->scratch);
 }
 
 static void review_deadlines(struct session *s) {
     s->due = NF_NEVER;
     receive_release(s);
+    const nf_request *delayed = first_waiting(&s->backlog);
+    const struct pair *pair = delayed ? delayed->life->pair : NULL;
+    if (pair && pair->patience) s->due = min(s->due, pair->patience);
     for (struct link *link = s->routes.next, *next; s->exposed && link != &s->routes; link = next) {
         struct route *route = container_of(link, struct route, watched);
         next = link->next;
@@ -55,6 +63,7 @@ static void review_deadlines(struct session *s) {
 void session_resume(struct session *s) {
     do {
         if (!list_empty(&s->ready_runs)) collective_resume(s);
+        if (!list_empty(&s->talking)) pairs_transmit(s);
         if (s->overflow_end || s->unsent || !list_empty(&s->over_budget)) send_resume(s);
         if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
     } while (!list_empty(&s->ready_runs));
@@ -65,6 +74,7 @@ void session_resume(struct session *s) {
             outbox_tell(s, R_CLOSE, NULL, 0, 0);
             s->state = SESSION_CLOSED;
         }
+        if (request->kind == NF_FLUSH) pairs_replay(s);
         outbox_tell(s, request->kind == NF_FLUSH ? R_FLUSH : R_ECHO, NULL, request_id(s, request), 0);
         request_move(s, request, NF_ANNOUNCED, NULL);
     }
@@ -93,6 +103,7 @@ void session_cancel(struct session *s, nf_request *request, bool abandon) {
 /* From now on no message is put back, so cancelling one request finishes no other. */
 static void begin_close(struct session *s, bool abort) {
     if (s->state == SESSION_OPEN) s->state = SESSION_CLOSING;
+    pairs_unlink(s);
     for (struct link *link = s->pending.next, *next; link != &s->pending; link = next) {
         nf_request *request = container_of(link, nf_request, pending);
         next = link->next;
@@ -131,6 +142,7 @@ static void route(struct session *s, nf_request *request) {
 
 /* Take what is in the ring now, and no more than a ring's worth of what follows. */
 void session_catch_up(struct session *s) {
+    if (s->link_count) pairs_listen(s, false);
     for (int step = 0; step < RINGFUL && session_step(s, false) > 0; step++) continue;
 }
 
@@ -140,7 +152,7 @@ void session_start(struct session *s, nf_request *request) {
     bool internal = request->kind == NF_SYNC || request->kind == NF_CLOSE,
          sends = request->kind == NF_SEND || request->kind == NF_COLLECTIVE,
          receives = request->kind == NF_RECEIVE || request->kind == NF_COLLECTIVE;
-    if (sends ? ring_ready(&s->inbound) : !receives) session_catch_up(s);
+    if (sends ? ring_ready(&s->inbound) || s->wants_acks : !receives) session_catch_up(s);
     bool refused = s->state == SESSION_FAILED || (s->state != SESSION_OPEN && !internal);
     if (refused || (s->pending_count >= MAX_REQUESTS && !internal)) {
         request->state = NF_DONE;
@@ -184,6 +196,7 @@ static void ended(struct session *s, struct life *life, const struct record *rec
     contact->life = NULL;
     contact->last = life;
     if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
+    if (life->pair) pair_end(s, life->pair);
     if ((record->flags & F_FAILED || life->discarded || life->handed > record->size) &&
         list_empty(&contact->discard))
         list_insert(&s->discards, &contact->discard);
@@ -214,6 +227,17 @@ static void echoed(struct session *s, nf_request *request) {
         request_finish(s, request, NF_OK, NULL);
 }
 
+static void take_for_pair(struct session *s, const struct record *record, const char *payload,
+                          struct pair *pair) {
+    switch (record->kind) {
+    case R_MARK: pair_marked(s, pair, record->message); break;
+    case R_RETRACT: pair_retracted(s, pair, record->message); break;
+    case R_UNLINK: pair_unlink(s, pair); break;
+    case R_REPLAYED: pair_returned(s, pair, record, payload); break;
+    default: break;
+    }
+}
+
 /* Any record but a message. False without memory, and then nothing has changed. */
 static bool take(struct session *s, const struct record *record, const char *payload, struct life *life) {
     nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
@@ -221,18 +245,23 @@ static bool take(struct session *s, const struct record *record, const char *pay
         s->broken = "its daemon named a place outside the shared memory";
         return true;
     }
+    struct message *message =
+        record->kind == R_RECEIVED || record->kind == R_WITHDRAW ? receive_find(s, record->message) : NULL;
+    if (message && record->kind == R_WITHDRAW) receive_withdraw(s, message, record->flags);
     switch (record->kind) {
     case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->place);
     case R_PART: return receive_fetch(s, record, payload);
-    case R_RECEIVED: return receive_whole(s, record->message);
+    case R_RECEIVED: return !message || receive_complete(s, message);
     case R_BOUND: return bound(s, record, payload);
     case R_ABSENT: return absent(s, payload, record->length);
-    case R_WITHDRAW: receive_withdrawn(s, record); break;
     case R_FILL: send_fill(s, record); break;
     case R_SENT: send_sent(s, record); break;
     default: break;
     }
     if (life && record->kind == R_CONNECT) return direct_connect(s, life, record);
+    if (life && record->kind == R_LINKS) return pair_connect(s, life, record);
+    if (life && record->kind == R_OFFER) pair_offered_again(s, life, record);
+    if (life && life->pair) take_for_pair(s, record, payload, life->pair);
     if (life && record->kind == R_ENDED) ended(s, life, record, payload);
     if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);
     if (life && record->kind == R_GONE && !(record->flags & F_SHARED) && life->in)
@@ -258,7 +287,7 @@ static struct route *ready_route(struct session *s) {
     return NULL;
 }
 
-bool session_ready(struct session *s) { return ready_route(s) || ring_ready(&s->inbound); }
+bool session_ready(struct session *s) { return ready_route(s) || pairs_ready(s) || ring_ready(&s->inbound); }
 
 /* Whether the queue has an entry that matches. `tag` is -1 for any. */
 static __attribute__((noinline)) bool holds(struct queue *queue, nf_contact *source, int64_t context,
@@ -303,6 +332,35 @@ static __attribute__((noinline)) bool take_direct(struct session *s, struct nf_e
     return true;
 }
 
+static struct direct_link *first_heard(struct session *s) {
+    return list_empty(&s->heard) ? NULL : container_of(s->heard.next, struct direct_link, heard);
+}
+
+static void pass_record(struct session *s, struct direct_link *link, const struct record *record) {
+    link_advance(s, link, record);
+    pair_arrived(s, link->pair, record);
+    s->direct_first = false;
+    list_remove(&link->heard);
+    if (link->at != link->packet_end || link->start != link->end || !link->drained)
+        link_hear(s, link); /* at the back of the line */
+}
+
+static __attribute__((noinline)) bool take_linked(struct session *s, struct nf_envelope *wanted,
+                                                  struct nf_room *room, struct direct_link *link) {
+    if (link->pair->landing) return false; /* a chunk could change the queues that the caller has searched */
+    struct record record;
+    int64_t work = 0, pending = s->pending_count;
+    const char *payload = link_peek(s, link, &record, &work, 2 * (int64_t)STEP);
+    bool taken =
+        payload && record.kind == R_SEND && take_message(s, wanted, room, &record, payload, link->pair->life);
+    if (taken) {
+        pass_record(s, link, &record);
+        pair_receipt(s, link->pair, record.length);
+    }
+    if (s->pending_count != pending || s->unsent || !list_empty(&s->talking)) session_resume(s);
+    return taken;
+}
+
 ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
     struct record record;
     const char *payload = ring_peek(&s->inbound, &record);
@@ -319,9 +377,14 @@ ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, s
 int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
     if (s->state != SESSION_OPEN || s->tentative.count) return -1;
     if (s->unexpected.count && holds(&s->unexpected, wanted->source, wanted->context, wanted->tag)) return -1;
+    if (s->link_count) pairs_uncork(s);
     struct route *via = ready_route(s);
-    if (!(via && s->direct_first) && ring_ready(&s->inbound)) return take_relayed(s, wanted, room) ? 1 : -1;
+    struct direct_link *link = first_heard(s);
+    if (!((via || link) && s->direct_first) && ring_ready(&s->inbound))
+        return take_relayed(s, wanted, room) ? 1 : -1;
+    if (link) return take_linked(s, wanted, room, link) ? 1 : -1;
     if (via) return take_direct(s, wanted, room, via) ? 1 : -1;
+    if (s->link_count && (!list_empty(&s->talking) || room->flags & NF_IMMEDIATE)) return -1;
     return wanted->source && !((struct contact *)wanted->source)->life ? -1 : 0;
 }
 
@@ -334,25 +397,37 @@ struct step {
 
 /* These two return false if the step must end. */
 static bool arrive(struct session *s, struct step *step, const struct record *record, const char *payload,
-                   struct life *life, struct route *via) {
+                   struct life *life, enum way way) {
     struct entry envelope; /* a search reads only these */
     envelope.source = &life->contact->public;
     envelope.context = record->context;
     envelope.tag = record->tag;
     struct entry *first = queue_match(&s->posted, &envelope);
     if (!first && step->lazy && s->pending_count < step->pending) return false;
-    step->starved = !receive_arrive(s, record, payload, life, via,
+    step->starved = !receive_arrive(s, record, payload, life, way,
                                     first ? container_of(first, nf_request, envelope) : NULL);
-    if (!step->starved) step->work += RECORD_COST + record->length + (via && first ? record->size : 0);
+    if (!step->starved)
+        step->work += RECORD_COST + record->length + (way == BY_RING && first ? record->size : 0);
     return !step->starved;
 }
 
 static bool read_direct(struct session *s, struct step *step, struct route *route) {
     struct record record;
     for (const char *payload; (payload = direct_peek(s, route, &record));) {
-        if (step->work >= STEP || !arrive(s, step, &record, payload, route->life, route)) return false;
+        if (step->work >= STEP || !arrive(s, step, &record, payload, route->life, BY_RING)) return false;
         direct_advance(s, route, &record);
     }
+    return true;
+}
+
+static bool read_replayed(struct session *s, struct step *step, struct record record, const char *payload,
+                          struct life *life) {
+    if (!pair_replayed(life->pair, &record)) {
+        step->work += RECORD_COST;
+        return true;
+    }
+    if (!arrive(s, step, &record, payload, life, BY_LINK)) return false;
+    pair_arrived(s, life->pair, &record);
     return true;
 }
 
@@ -361,9 +436,10 @@ static void read_daemon(struct session *s, struct step *step) {
     while (step->work < STEP && !s->broken && s->inbound.position != s->inbound.known) {
         struct record record;
         const char *payload = ring_peek(&s->inbound, &record);
-        bool arrival = payload && (record.kind == R_SEND || record.kind == R_OFFER);
+        bool arrival =
+            payload && (record.kind == R_SEND || (record.kind == R_OFFER && !(record.flags & F_AGAIN)));
         struct life *life = payload && record.handle ? directory_life(s, record.handle) : NULL;
-        if (!payload || (arrival && (!life || (record.kind == R_OFFER && !record.message)))) {
+        if (!payload || (arrival && !life) || (record.kind == R_OFFER && !record.message)) {
             s->broken = "its daemon wrote a corrupt record";
             break;
         }
@@ -373,13 +449,15 @@ static void read_daemon(struct session *s, struct step *step) {
             receive_match_again(s);
         /* What a life has in its direct ring, it wrote before this. */
         if (life && life->in && !read_direct(s, step, life->in)) break;
-        if (!arrival) {
+        if (life && record.kind == R_REPLAY) {
+            if (!read_replayed(s, step, record, payload, life)) break;
+        } else if (!arrival) {
             if ((step->starved = !take(s, &record, payload, life))) break;
             bool copies = (record.kind == R_FILL || record.kind == R_DRAIN) && !s->broken;
             step->work += RECORD_COST + record.length + (copies ? record.size : 0);
         } else if (life->garbled) {
             step->work += RECORD_COST;
-        } else if (!arrive(s, step, &record, payload, life, NULL)) {
+        } else if (!arrive(s, step, &record, payload, life, BY_DAEMON)) {
             break;
         }
         s->inbound.position += footprint(&record);
@@ -399,6 +477,21 @@ static void read_routes(struct session *s, struct step *step) {
     }
 }
 
+static void read_links(struct session *s, struct step *step) {
+    struct record record;
+    for (struct direct_link *link; step->work < STEP && (link = first_heard(s));) {
+        const char *payload = link_peek(s, link, &record, &step->work, STEP);
+        if (payload && !arrive(s, step, &record, payload, link->pair->life, BY_LINK)) break;
+        if (payload) {
+            pass_record(s, link, &record);
+        } else if (!list_empty(&link->heard)) { /* it has had its turn */
+            list_remove(&link->heard);
+            link_hear(s, link);
+        }
+        step->work++;
+    }
+}
+
 /* Take records until about a piece has been copied. Returns 1 if there were any, or -1 if the next one needs
  * memory that is not to be had. */
 int session_step(struct session *s, bool lazy) {
@@ -406,8 +499,11 @@ int session_step(struct session *s, bool lazy) {
     struct step step = {.lazy = lazy, .pending = s->pending_count};
     bool direct_first = s->direct_first;
     if (direct_first) read_routes(s, &step);
+    if (direct_first) read_links(s, &step);
     if (ring_ready(&s->inbound)) read_daemon(s, &step);
     if (!direct_first) read_routes(s, &step);
+    if (!direct_first) read_links(s, &step);
+    step.work += !list_empty(&s->talking);
     if (step.work) s->dozing = false;
     if (step.work || s->due != NF_NEVER) session_resume(s);
     return step.work ? 1 : -step.starved;
@@ -418,6 +514,7 @@ void session_fail(struct session *s, const char *reason) {
     s->state = SESSION_FAILED;
     s->failure = reason;
     s->due = NF_NEVER;
+    pairs_unlink(s);
     while (!list_empty(&s->pending)) {
         nf_request *request = container_of(s->pending.next, nf_request, pending);
         if (request->state == NF_EXPOSED) {

@@ -1,11 +1,15 @@
-/* The core: one endpoint's state and rules. It makes no system call, takes no lock and is told the time. */
+/* The core: one endpoint's state and rules. It takes no lock and is told the time. Its only system calls are
+ * those of sockets.h. */
 #pragma once
 
 #include "direct.h"
+#include "pair.h"
 
 enum { MAX_REQUESTS = 1 << 20, MAX_LOOKUPS = 1 << 16, MAX_REGIONS = 1024, MESSAGE_COST = 256 };
 
 enum { LONGEST_HOLD = 100000 }; /* so that a stopped process delays others only once */
+
+enum { FLOOD_POLLS = 8 }; /* between looks at the other links, while some have bytes in hand */
 
 struct contact {
     nf_contact public;
@@ -19,13 +23,17 @@ struct contact {
 struct life {
     struct keyed handle;
     struct contact *contact;
-    int64_t handed; /* sends that returned on our own word */
-    int64_t sends;  /* through the daemon, weighted by size, until they reach `direct_after` */
+    int64_t handed;        /* sends that returned on our own word */
+    int64_t sends, ask_at; /* through the daemon, weighted by size; and at how many to ask for a direct way */
     const char *ending;
     struct route *in, *out; /* direct rings */
-    bool discarded;         /* it left messages in ours */
-    bool garbled;           /* its own was corrupt, so nothing that it sends later may be seen */
+    struct pair *pair;      /* direct links */
+    bool discarded;         /* it left messages of ours that went by either */
+    bool garbled;           /* its own were corrupt, so nothing that it sends later may be seen */
 };
+
+/* How a message has come, and so where its receipt goes. */
+enum way { NO_WAY, BY_DAEMON, BY_RING, BY_LINK };
 
 enum message_state {
     MESSAGE_ANNOUNCED, /* the payload waits at its sender */
@@ -40,11 +48,13 @@ enum message_state {
 struct message {
     struct entry envelope;
     enum message_state state;
-    unsigned flags;                                      /* of its OFFER */
-    enum { PAID, OWED_TO_DAEMON, OWED_TO_RING } receipt; /* for one that came with its payload */
-    int slot;                                            /* these three are of an exposed one */
-    int64_t number, address;
-    int64_t held_until; /* its own, so that receives which time out sooner do not start it anew */
+    unsigned flags;   /* of its OFFER */
+    enum way receipt; /* that is owed for one that came with its payload */
+    int slot;         /* these three are of an exposed one */
+    int64_t address, number;
+    bool linked;          /* it is the offer `number` of its life's pair */
+    int64_t landed, base; /* the bytes that links have brought; where the daemon's part of it begins */
+    int64_t held_until;   /* its own, so that receives which time out sooner do not start it anew */
     struct life *life;
     struct keyed ticket; /* the daemon's name for it, until it is whole */
     struct link claimed;
@@ -111,6 +121,13 @@ struct session {
     int64_t pool_size, direct_after, pid, exposed, stirred;
     struct link routes;
     bool dozing; /* nothing has stirred since we asked to be woken */
+    /* pair.c */
+    struct sockets sockets;
+    struct link pairs, talking, corked; /* that have links; something to write; sends that wait for company */
+    struct link heard;                  /* links */
+    int64_t link_count, polls, link_work /* counts the uses of the sockets */;
+    bool owes_acks, wants_acks;
+    char *scratch;
     /* session.c */
     struct ring inbound;
     nf_request *starting;
@@ -144,7 +161,8 @@ void session_cancel(struct session *s, nf_request *request, bool abandon);
 void session_withdraw(struct session *s, nf_request *request, bool abandon); /* and nothing else moves yet */
 void session_resume(struct session *s);
 int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room);
-bool session_ready(struct session *s); /* whether any ring has news */
+bool session_ready(
+    struct session *s); /* whether any ring has news, or any link had at the last session_poll */
 int session_step(struct session *s, bool lazy);
 void session_catch_up(struct session *s);
 void session_fail(struct session *s, const char *reason);
@@ -167,7 +185,13 @@ void request_move(struct session *s, nf_request *request, enum nf_state state, s
 int64_t request_id(struct session *s, nf_request *request);
 nf_request *request_find(struct session *s, int64_t id);
 void request_finish(struct session *s, nf_request *request, enum nf_status status, const char *reason);
-enum { DETACHED = 1 << 16, CLAIMED = 1 << 17 }; /* flags: the library owns it; it wants no other message */
+void request_link(struct session *s, nf_request *send, bool linked);
+enum {
+    DETACHED = 1 << 16, /* the library owns it */
+    CLAIMED = 1 << 17,  /* it wants no other message */
+    IN_PLACE = 1 << 18, /* the daemon reads its buffer */
+    LINKED = 1 << 19,   /* its payload is to go by direct links */
+};
 
 /* directory.c */
 struct contact *directory_contact(struct session *s, const char *address, size_t length);
@@ -194,15 +218,18 @@ void send_start(struct session *s, nf_request *send);
 void send_resume(struct session *s);
 void send_fill(struct session *s, const struct record *record);
 void send_sent(struct session *s, const struct record *record);
+struct iovec send_span(const nf_request *send, int64_t offset, int64_t size); /* or its contiguous start */
 void send_cancel(struct session *s, nf_request *send, bool abandon);
 
 /* receive.c. Those that return false lack memory, and have changed nothing. */
 void receive_start(struct session *s, nf_request *receive);
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    struct route *via, nf_request *first);
+                    enum way way, nf_request *first);
 bool receive_fetch(struct session *s, const struct record *record, const char *payload);
-bool receive_whole(struct session *s, int64_t ticket);
-void receive_withdrawn(struct session *s, const struct record *record);
+struct message *receive_find(struct session *s, int64_t ticket);
+char *receive_destination(struct session *s, struct message *message, int64_t end);
+bool receive_complete(struct session *s, struct message *message);
+void receive_withdraw(struct session *s, struct message *message, unsigned flags);
 void receive_match_again(struct session *s);
 void receive_release(struct session *s);
 void receive_abandon(struct session *s, nf_request *receive);
@@ -241,9 +268,113 @@ void direct_forget(struct message *message);
 bool direct_stands(const struct message *message, bool take);
 bool direct_fetch(struct session *s, struct message *message, char *to);
 
-static inline void receipt(struct session *s, struct life *life, bool direct, int64_t size) {
-    if (direct)
+/* pair.c */
+bool pair_connect(struct session *s, struct life *life, const struct record *record);
+void pair_unlink(struct session *s, struct pair *pair);
+void pair_returned(struct session *s, struct pair *pair, const struct record *record, const char *payload);
+void pair_end(struct session *s, struct pair *pair);
+void pair_free_if_done(struct session *s, struct pair *pair);
+void pair_free(struct session *s, struct pair *pair);
+void pairs_listen(struct session *s, bool events); /* only while there are pairs */
+void pairs_uncork(struct session *s);
+void pairs_acknowledge(struct session *s);
+void pairs_transmit(struct session *s); /* only while some are talking */
+void pairs_replay(struct session *s);
+void pairs_unlink(struct session *s);
+
+/* pair_send.c. A send that is DELAYED may try again after any ack, and one that is REFUSED uses the daemon.
+ */
+enum admission { REFUSED, DELAYED, ADMITTED };
+enum admission pair_send(struct session *s, struct pair *pair, int64_t context, int64_t tag, const void *data,
+                         int64_t size);
+enum admission pair_offer(struct session *s, struct pair *pair, nf_request *send);
+void pair_restart(struct pair *pair);
+void pair_replay(struct session *s, struct pair *pair);
+void pair_answered(struct session *s, struct pair *pair, const struct record *answer);
+void pair_acked(struct session *s, struct direct_link *link, const struct acks *acks);
+void pair_settle(struct session *s, struct pair *pair, const char *words);
+void pair_retract(struct session *s, nf_request *send);
+void pair_offer_again(struct session *s, struct pair *pair);
+void pair_release(nf_request *send);
+
+/* pair_transmit.c */
+void pair_transmit(struct session *s, struct pair *pair);
+void transmit_log(struct session *s, struct pair *pair);
+
+/* pair_receive.c */
+const char *link_peek(struct session *s, struct direct_link *link, struct record *record, int64_t *work,
+                      int64_t most);
+void link_advance(struct session *s, struct direct_link *link, const struct record *record);
+char *chunk_destination(struct session *s, struct direct_link *link);
+void chunk_landed(struct session *s, struct direct_link *link, int64_t size);
+bool pair_replayed(struct pair *pair, struct record *record);
+void pair_arrived(struct session *s, struct pair *pair, const struct record *record);
+void pair_marked(struct session *s, struct pair *pair, int64_t number);
+void pair_receipt(struct session *s, struct pair *pair, int64_t size);
+void pair_offered(struct message *message, const struct record *record);
+void pair_offered_again(struct session *s, struct life *life, const struct record *record);
+void pair_answer(struct session *s, struct message *message, bool accepts);
+void pair_retracted(struct session *s, struct pair *pair, int64_t offer);
+void pair_drop_offers(struct session *s, struct pair *pair, int flags);
+void pair_forget(struct session *s, struct message *message);
+
+/* packets.c */
+bool link_open(struct session *s, struct direct_link *link, int socket, const struct terms *terms);
+void link_close(struct session *s, struct direct_link *link);
+void link_write(struct session *s, struct direct_link *link, struct iovec records, struct iovec chunk);
+void link_flush(struct session *s, struct direct_link *link);
+int64_t link_fill(struct session *s, struct direct_link *link);
+bool link_unpack(struct session *s, struct direct_link *link);
+
+static inline bool link_is_free(const struct direct_link *link) {
+    return !link->unsent && link->pair->state != PAIR_BROKEN;
+}
+
+static inline void link_hear(struct session *s, struct direct_link *link) {
+    if (list_empty(&link->heard)) list_insert(&s->heard, &link->heard);
+}
+
+/* It has something to write, or links to let go of. */
+static inline void pair_talk(struct session *s, struct pair *pair) {
+    if (list_empty(&pair->talking)) list_insert(&s->talking, &pair->talking);
+}
+
+static inline void pair_break(struct session *s, struct pair *pair) {
+    pair->state = PAIR_BROKEN;
+    pair_talk(s, pair);
+}
+
+/* Something is under way, so the daemon must watch for a stall. */
+static inline void pair_stir(struct session *s, struct pair *pair) {
+    s->link_work++;
+    s->stirred++;
+    if (ring_take_sleeper(&pair->log)) outbox_tell(s, R_STIR, pair->life, 0, 0);
+}
+
+/* The next record to this peer goes through the daemon, and must not overtake those in the log. */
+static inline void pair_pass(struct session *s, struct pair *pair) {
+    pair_replay(s, pair);
+    pair->passed = true;
+    pair->patience = 0;
+}
+
+/* Whether the links have work for session_step. */
+static inline bool pairs_ready(const struct session *s) {
+    return !list_empty(&s->heard) || !list_empty(&s->talking);
+}
+
+/* A program's poll or wait begins with this, unlike the start of a request, which makes no system call. */
+static inline void session_poll(struct session *s) {
+    if (!s->link_count) return;
+    pairs_uncork(s);
+    if (list_empty(&s->heard) || s->polls % FLOOD_POLLS == 0) pairs_listen(s, false);
+}
+
+static inline void receipt(struct session *s, struct life *life, enum way way, int64_t size) {
+    if (way == BY_DAEMON)
+        outbox_receipt(s, life, size);
+    else if (way == BY_RING)
         direct_receipt(s, life->in, size);
     else
-        outbox_receipt(s, life, size);
+        pair_receipt(s, life->pair, size);
 }

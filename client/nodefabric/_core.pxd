@@ -87,6 +87,7 @@ cdef extern from "nf.h" nogil:
     int64_t nf_due(nf_endpoint*)
     bint nf_spin(nf_endpoint*, int64_t)
     int nf_take(nf_endpoint*, nf_envelope*, nf_room*)
+    int nf_bell(nf_endpoint*)
     bint nf_listen(nf_endpoint*, bint)
     void nf_slept(nf_endpoint*, int64_t)
     void nf_give_way(nf_endpoint*)

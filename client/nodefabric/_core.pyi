@@ -198,6 +198,8 @@ class Core:
     bell: int
     starved: bool  # the last `poll` left a message in the ring, for want of memory
     def spin(self) -> bool: ...
+    def loop_bell(self) -> int:
+        """The descriptor that an event loop watches: it is readable when the doorbell or a direct link is."""
     def listen(self, on: bool) -> bool:
         """Answer the bell, and ask for it again or stop asking. False if records came first."""
     def slept(self, time: int) -> None: ...

@@ -749,6 +749,12 @@ cdef class Core:
             came = nf_spin(ep, NF_NEVER)
         return came
 
+    def loop_bell(self):
+        cdef int bell = nf_bell(self._own())
+        if bell < 0:
+            PyErr_SetFromErrno(OSError)
+        return bell
+
     def listen(self, bint on):
         cdef char[512] rings
         read(self.bell, rings, sizeof(rings))

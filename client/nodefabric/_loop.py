@@ -45,7 +45,7 @@ class LoopWaiter:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._bell: int = core.bell
+        self._bell = -1
         self._sleepers: set[Waker] = set()
         self._yielded_at = 0
         self._calls = 0
@@ -99,7 +99,7 @@ class LoopWaiter:
         loop = asyncio.get_running_loop()
         if loop is not self._loop and self._core.bell >= 0:
             self.leave()
-            self._loop = loop
+            self._bell, self._loop = self._core.loop_bell(), loop
             loop.add_reader(self._bell, answer_bell, self._core, self._sleepers.__len__)
         waker = Waker(loop)
         self._sleepers.add(waker)

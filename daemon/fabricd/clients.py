@@ -23,7 +23,8 @@ from fabric_core.node.node import Node
 from fabric_core.node.pieces import least_charge
 from fabric_core.node.states import OPEN
 from fabric_core.release import VERSION
-from fabric_core.ring.layout import POOL_REGION, POOL_SIZE
+from fabric_core.ring.layout import LOGS_REGION, POOL_REGION, POOL_SIZE
+from fabric_core.ring.log import LOG_SLOT
 from fabricd.errors import Refusal, die
 from fabricd.pump import Pump
 from fabricd.quota import DescriptorQuota
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-DIRECT_AFTER: Final = 16  # sends to one endpoint, weighted by size, so that rings go to busy pairs
+DIRECT_AFTER: Final = 16  # sends to one endpoint, weighted by size, so that rings and links go to busy pairs
 BELLS: Final = 3
 REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
@@ -69,14 +70,20 @@ class Client:
     """One open endpoint's descriptors."""
 
     def __init__(
-        self, clients: Clients, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int]
+        self,
+        clients: Clients,
+        caller: Caller,
+        mailbox: Mailbox,
+        bells: tuple[int, int, int],
+        lender: socket.socket | None,
     ) -> None:
         self.caller = caller
         self.mailbox = mailbox
         self.bells = bells
+        self.lender = lender  # by which it is passed direct links, if it may have any
         self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
         self._held = clients.descriptors.held
-        self._held[caller.uid] += BELLS
+        self._held[caller.uid] += BELLS + (lender is not None)
         self.rings = ClientRings(clients.pump, clients.node, mailbox, bells, partial(clients.evict, self))
         caller.on_hangup = partial(
             clients.detach, self, "its process ended, or left without closing it", True
@@ -87,12 +94,16 @@ class Client:
         self._held[self.caller.uid] += REGION_FDS
 
     def close_freed(self) -> None:
-        self._close_regions(self.memfds.keys() - self.mailbox.arena.regions.keys() - {0, POOL_REGION})
+        self._close_regions(
+            self.memfds.keys() - self.mailbox.arena.regions.keys() - {0, POOL_REGION, LOGS_REGION}
+        )
 
     def close(self) -> None:
         self.rings.close()
         self._close_regions(set(self.memfds))
-        self._held[self.caller.uid] -= BELLS
+        self._held[self.caller.uid] -= BELLS + (self.lender is not None)
+        if self.lender is not None:
+            self.lender.close()
         for fd in self.bells:
             os.close(fd)
 
@@ -109,6 +120,7 @@ class Clients:
         self.pump = pump
         self.descriptors = descriptors
         self.by_caller: dict[Caller, Client] = {}
+        self.by_life: dict[int, Client] = {}
         self.evictions = 0
 
     async def open(self, caller: Caller, request: Body) -> None:
@@ -133,7 +145,7 @@ class Clients:
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, least_charge(self.config.arena_size))
-        self.descriptors.check(caller.uid, BELLS + 2 * REGION_FDS)
+        self.descriptors.check(caller.uid, BELLS + 1 + 2 * REGION_FDS)
         with _resources() as undo:
             memfd = shared_memory("nodefabric-arena", self.config.arena_size)
             undo.callback(os.close, memfd)
@@ -143,6 +155,8 @@ class Clients:
             own, thread = map(undo.enter_context, ends)
             arena = map_shared(memfd)
             pool = self._pool(caller.uid, undo) if request["direct"] and self.config.direct_rings else None
+            lends = request.get("links") and self.config.direct_links and caller.could_dial()
+            lending = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) if lends else None
             undo.pop_all()
         bells = (own.detach(), bell, thread.detach())
         mailbox = self.node.open(caller.uid, caller.pid, name, arena)
@@ -151,16 +165,26 @@ class Clients:
             self.node.join_pool(mailbox, pool[1])
             memfds[POOL_REGION] = pool[0]
             fds.append(pool[0])
-        self.attach(caller, mailbox, bells, memfds)
+        self.attach(caller, mailbox, bells, memfds, lending[0] if lending else None)
         welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
-        caller.tell(
-            {
-                "ok": welcome
-                | {"spin_us": self.config.spin_us}
-                | ({"direct_after": DIRECT_AFTER} if pool else {})
-            },
-            fds,
-        )
+        welcome |= {"spin_us": self.config.spin_us} | ({"direct_after": DIRECT_AFTER} if pool else {})
+        if lending is None:
+            caller.tell({"ok": welcome}, fds)
+            return
+        with lending[1] as theirs:
+            caller.tell({"ok": welcome | {"link_after": DIRECT_AFTER}}, [*fds, theirs.fileno()])
+
+    def logs(self, client: Client) -> Memory:
+        """The memory for its direct links, which is made when it first has one. Raises `Refusal`."""
+        logs = self.node.links.borrowers[client.mailbox.life].logs
+        if logs is not None:
+            return logs
+        with _resources():
+            if LOGS_REGION not in client.memfds:
+                client.keep(
+                    LOGS_REGION, shared_memory("nodefabric-logs", self.config.direct_links * LOG_SLOT)
+                )
+            return map_shared(client.memfds[LOGS_REGION])
 
     def _pool(self, uid: int, undo: contextlib.ExitStack) -> tuple[int, Memory]:
         """Each member has a descriptor of its user's pool, so that the last to leave takes it along."""
@@ -175,9 +199,15 @@ class Clients:
         return fd, map_shared(fd) if pool is None else pool.memory
 
     def attach(
-        self, caller: Caller, mailbox: Mailbox, bells: tuple[int, int, int], memfds: dict[int, int]
+        self,
+        caller: Caller,
+        mailbox: Mailbox,
+        bells: tuple[int, int, int],
+        memfds: dict[int, int],
+        lender: socket.socket | None,
     ) -> None:
-        client = self.by_caller[caller] = Client(self, caller, mailbox, bells)
+        client = Client(self, caller, mailbox, bells, lender)
+        self.by_caller[caller] = self.by_life[mailbox.life] = client
         for number, memfd in memfds.items():
             client.keep(number, memfd)
 
@@ -186,7 +216,7 @@ class Clients:
         holder = self.node.holder(uid, name)
         if holder is None:
             return
-        caller = next(client.caller for client in self.by_caller.values() if client.mailbox is holder)
+        caller = self.by_life[holder.life].caller
         if not caller.has_hung_up():
             raise Refusal(f'the endpoint "{name}" is already open, in process {holder.pid}', "NameInUse")
         if caller.on_hangup is not None:
@@ -248,6 +278,7 @@ class Clients:
     def detach(self, client: Client, reason: str, sound: bool) -> None:
         if self.by_caller.pop(client.caller, None) is None:
             return
+        del self.by_life[client.mailbox.life]
         try:
             self.node.close(client.mailbox, reason, sound)
         except Exception as error:

@@ -29,6 +29,7 @@ from fabricd.commands.support import Support
 from fabricd.commands.why import Why
 from fabricd.errors import StartupError
 from fabricd.keys import load_keys
+from fabricd.lending import Lending
 from fabricd.libcrypto import require_libcrypto
 from fabricd.listener import SocketFile
 from fabricd.metrics import Exporter
@@ -58,6 +59,7 @@ class Daemon(Observer):
             first_seq,
             memory_per_user,
             direct_rings=config.direct_rings,
+            direct_links=config.direct_links,
         )
         node = handover.restore_node(settings) if handover else Node(name, secrets.randbits(63) | 1, settings)
         node.observe(self)
@@ -69,6 +71,7 @@ class Daemon(Observer):
         self.server = Server(socket_file)
         self.clients = Clients(config, node, self.pump, self.server.descriptors)
         self.network = Network(config, keys, node, self.pump, self.notes)
+        self.lending = Lending(self.network, self.clients)
         self._loop = asyncio.get_running_loop()
         status = Status(self.network, self.clients, self.restarts)
         self._add_commands(config, status)

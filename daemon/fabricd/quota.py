@@ -22,6 +22,10 @@ class DescriptorQuota:
         self.held: Counter[int] = Counter()  # by uid
         self._limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MOST)
 
+    def can_spare(self, more: int) -> bool:
+        """For what a user can do without: only while half of all remain free."""
+        return 2 * (self.held.total() + more) <= self._limit
+
     def check(self, uid: int, more: int) -> None:
         """Raises `Refusal`."""
         if not is_privileged(uid) and self.held[uid] + more > self._limit - self.held.total() - more:

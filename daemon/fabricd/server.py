@@ -20,6 +20,7 @@ from fabricd.quota import DescriptorQuota, is_privileged
 
 log = logging.getLogger(__name__)
 
+SO_NETNS_COOKIE: Final = 71
 ACCEPT_PAUSE: Final = 0.1  # seconds, when the daemon is out of descriptors
 
 Handler = Callable[["Caller", Body], Awaitable[Body | None]]
@@ -58,6 +59,27 @@ class Caller:
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+
+    def could_dial(self) -> bool:
+        """Whether a TCP socket of the daemon's would give it nothing new, since it could be aimed elsewhere.
+
+        A connection belongs to the network namespace of the process that made it.
+        """
+        if is_privileged(self.uid):
+            return True
+        try:
+            with socket.socket(socket.AF_UNIX) as own:
+                return (
+                    len(
+                        {
+                            each.getsockopt(socket.SOL_SOCKET, SO_NETNS_COOKIE, 8)
+                            for each in (own, self.socket)
+                        }
+                    )
+                    == 1
+                )
+        except OSError:  # before Linux 5.14
+            return False
 
     def has_hung_up(self) -> bool:
         watched = select.poll()

@@ -17,8 +17,9 @@ def test_it_is_formatted():
     succeeds(need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.glob("*.[ch]"), *TESTS.glob("*.[ch]"))
 
 
-def test_clang_tidy_finds_nothing():
-    succeeds(need("clang-tidy-14"), "--quiet", *SOURCE.glob("*.c"), "--", *STRICT)
+@pytest.mark.parametrize("name", sorted(path.name for path in SOURCE.glob("*.c")))
+def test_clang_tidy_finds_nothing(name):
+    succeeds(need("clang-tidy-14"), "--quiet", SOURCE / name, "--", *STRICT)
 
 
 def test_it_exports_only_its_interface_and_needs_no_python(tmp_path):
@@ -44,7 +45,13 @@ def test_the_simulator_keeps_every_promise_on_a_sanitized_build_and_without_memo
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     preload = f"{runtime} {stand_in(tmp_path, *SANITIZED, *CHANCY)}"
     env = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
-    for scene, seeds in ("story", "100"), ("taken_back", "100"), ("collectives", "20"), ("starved", "30"):
+    for scene, seeds in (
+        ("story", "100"),
+        ("linked", "100"),
+        ("taken_back", "100"),
+        ("collectives", "20"),
+        ("starved", "30"),
+    ):
         succeeds(
             sys.executable, "-m", "simulation", "run", seeds, "--scene", scene, env=env, cwd=TESTS.parent
         )

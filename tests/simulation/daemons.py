@@ -5,11 +5,12 @@ from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
 from fabric_core.node.states import DETACHED
-from fabric_core.ring.layout import POOL_REGION
+from fabric_core.ring.layout import LOGS_REGION, POOL_REGION
 from fabric_core.snapshot import restore, snapshot
 from fabric_core.wire.handshake import Greeting
 from simulation import invariants
 from simulation.datagrams import DatagramRail
+from simulation.lending import Lending
 from simulation.streams import Connection, StreamRail
 from simulation.world import Violation, require
 
@@ -41,6 +42,7 @@ class Machine:
             conditions.first_seq,
             *limits,
             conditions.direct_rings,
+            conditions.direct_links,
         )
 
     def run_short_of_memory(self, time):
@@ -112,6 +114,8 @@ class Machine:
         for pool in old.direct.pools.values():
             for life in pool.members:
                 memories[life][POOL_REGION] = pool.memory
+        for life, borrower in old.links.borrowers.items():
+            memories[life] |= {LOGS_REGION: borrower.logs} if borrower.logs else {}
         node = restore(data, self.settings(), memories, self.world.now)
         self.world.on_restore(old, node, data)
         self._run(node)
@@ -134,6 +138,7 @@ class Daemon(Observer):
         self.scheduled = False
         self._alarm = NEVER
         self._dialling = set()
+        self.lending = Lending(self)
         node.observe(self)
         self.enter()
         for life in machine.programs:
@@ -152,6 +157,8 @@ class Daemon(Observer):
 
     def exit(self):
         self.alive = False
+        for pair in list(self.lending.loans):
+            self.lending.shut(pair, "the daemon is gone")
         for link in self.links():
             if isinstance(link, Connection):
                 link.socket.close()
@@ -236,6 +243,7 @@ class Daemon(Observer):
         return self.node.generation
 
     def admit(self, agreement, link, generation):
+        link.lends = link.kind == "tcp"
         refusal = self.node.admit(agreement, link, generation)
         self.world.log(
             "{} admits {} on {}: {}", self.name, agreement.theirs.standing, link.rail, refusal or "yes"

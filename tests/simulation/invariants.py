@@ -2,6 +2,7 @@
 
 from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, MAX_GRANT, NEVER
 from fabric_core.node.pieces import least_charge
+from fabric_core.node.states import PairState
 from fabric_core.ring.layout import PROMISED_BYTES
 from simulation.datagrams import DatagramRail
 from simulation.world import require
@@ -29,6 +30,10 @@ def busy(world):
         stopped = any(program.stopped for program in machine.programs.values())  # and may hold pieces
         if any(channel.unswept() or not stopped for channel in daemon.node.reaper.watched):
             return f"{machine.name} has channels to clear away"
+        for pair in daemon.node.links.pairs():
+            unsent = pair.state is PairState.LENT and pair.log.oldest() is not None
+            if unsent or pair.state in (PairState.PROPOSED, PairState.DIALLING):
+                return f"{machine.name} has work to do for {pair.address}"
         for program in machine.programs.values():
             reading = not program.stopped and not program.gone
             if program.busy() or (reading and program.mailbox().arena.completions.overflow):
@@ -60,6 +65,12 @@ def check_idle(program):
         program,
         requests=program.core.pending(),
         unexpected=program.core.unexpected(),
+        counted=program.machine.daemon.node.links.unreceived(mailbox),
+        logs=[
+            pair.address
+            for pair in program.machine.daemon.node.links.pairs()
+            if pair.mailbox is mailbox and pair.state is PairState.ENDED
+        ],
     )
     outbox, pools = mailbox.outbox, (mailbox.arena.send_pool, mailbox.arena.receive_pool)
     _none_left(
@@ -90,7 +101,7 @@ def check_empty(daemon):
         credit=CREDIT_POOL - node.credit.left,
         memory=sum(node.footprints().values()),
     )
-    _none_left(daemon.name, pools=daemon.node.direct.pools)
+    _none_left(daemon.name, pools=node.direct.pools, pairs=node.links.borrowers, loans=daemon.lending.loans)
     for peer in node.peers.values():
         directory = peer.directory
         _none_left(

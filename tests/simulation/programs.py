@@ -12,6 +12,7 @@ from fabric_core.ring.layout import ASLEEP, COMPLETION_WORDS, DIRECT_SLOT, HEAD,
 from nodefabric import DaemonUnavailable
 from nodefabric._core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
+from simulation.lending import Loans
 
 UID = 1000
 MARGIN = 48  # a buffer in shared memory does not begin where its region does
@@ -27,7 +28,8 @@ class Program:
         self.corrupt = False  # a scene has spoilt a direct ring of its own
         self.address = f"{machine.name}/{name}"
         self.life = 0
-        self.core = self.arena = None
+        self.core = self.arena = self.loans = None
+        self.ends = []  # of direct links
         self.failing = SimpleNamespace()  # a scene may put the share of allocations that fail here
         self._clock = zeroed(8)
         self._alarm = NEVER
@@ -63,7 +65,11 @@ class Program:
             node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
             pool = node.direct.pools[self.uid].memory
             welcome["direct_after"] = self.world.random.choice((1, 1, 3))
-        self.core = Core(arena, welcome, conditions.connect_timeout, clock=self._clock, pool=pool)
+        if conditions.direct_links:
+            self.loans = Loans(conditions.direct_links)
+            welcome["link_after"] = self.world.random.choice((1, 1, 3))
+        lender = self.loans.theirs.fileno() if self.loans else -1
+        self.core = Core(arena, welcome, conditions.connect_timeout, self._clock, pool, lender)
         self.open = True
         self.machine.programs[self.life] = self
         self.machine.daemon.ring(self.life)
@@ -74,7 +80,8 @@ class Program:
 
     def busy(self):
         unread = self.arena.get(COMPLETION_WORDS + TAIL) != self.arena.get(COMPLETION_WORDS + HEAD)
-        return not self.stopped and not self.gone and (unread or self.core.due != NEVER)
+        works = not self.stopped and not self.gone and (unread or self._scheduled or self.core.due != NEVER)
+        return works or any(end.busy() for end in self.ends)
 
     def ring(self):
         if not self._scheduled:
@@ -103,13 +110,17 @@ class Program:
     def _leave(self):
         while self._callbacks and not self.gone:
             self._callbacks.pop(0)()
+        for end in self.ends[:]:
+            end.move()
         tail = self.arena.get(SUBMIT_WORDS + TAIL)
         if not self.arena.get(SUBMIT_WORDS + ASLEEP):  # whoever clears it rings the doorbell
             self.machine.daemon.ring(self.life)
         elif tail != self._told or self.arena.get(RECEIPTS):
             self.machine.expect_receipts(self.life)
         self._told = tail
-        if self.core.due != self._alarm:
+        if not self.core.due:
+            self.ring()
+        elif self.core.due != self._alarm:
             self._alarm = self.core.due
             if self._alarm != NEVER:
                 self.world.at(max(self._alarm, self.world.now), self.ring)
@@ -236,6 +247,12 @@ class Program:
         if self.machine.programs.get(self.life) is self:
             del self.machine.programs[self.life]
             node.close(self.mailbox(), "its process ended", not self.corrupt)
+            self._free_descriptors()
+
+    def _free_descriptors(self):
+        if self.loans:
+            self.core.stop()
+            self.loans.close()
 
     def stop(self):
         self.world.log("{} is stopped", self)
@@ -254,3 +271,4 @@ class Program:
             self.ledger.ending(self, "loses its daemon")
             self.core.fail(DaemonUnavailable("the daemon is gone"))
             self.ledger.check_all_failed(self)
+        self._free_descriptors()

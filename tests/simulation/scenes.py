@@ -9,6 +9,7 @@ from nodefabric._core import PROBE
 from simulation.cluster import Cluster
 from simulation.collectives import collectives as collectives
 from simulation.direct import neighbours as neighbours
+from simulation.linked import linked as linked
 from simulation.story import Story
 from simulation.world import Conditions, World, require
 

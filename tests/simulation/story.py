@@ -46,9 +46,9 @@ class Story:
     def __init__(self, seed, trace=None):
         self.world = world = World(seed, trace=trace)
         self.pick = world.random.choice
-        world.conditions = random_conditions(world.random)
+        world.conditions, nodes = self.setting(random_conditions(world.random))
         world.log("{}", world.conditions)
-        self.cluster = Cluster(world, self.pick((1, 1, 2, 2, 2, 2, 3)))
+        self.cluster = Cluster(world, nodes)
         self.slots = {}  # the latest program of each address
         self.addresses = []
         self._ends_at = world.now + SHORT_FAULTS_END
@@ -59,24 +59,21 @@ class Story:
             if number == 0 or world.chance(0.85):
                 self._open(self.addresses[-1])
 
+    def setting(self, conditions):
+        """The conditions, and how many nodes there are."""
+        return conditions, self.pick((1, 1, 2, 2, 2, 2, 3))
+
+    def fault_kinds(self):
+        programs = self.kill, self.close, self.stop
+        return *programs, self.reset, self.cut, self.restart, self.crash, self.partition, self.shortage
+
     def play(self, faults=None):
         world = self.world
         calls = [self.send, self.receive, self.transfer] * 2
         extras = (self.probe, self.flush, self.watch, self.cancel, self.time_out, self.flood, self.brief_call)
         extras += (self.last_words, self.burst)
         calls += [call for call in extras if world.chance(0.5)]
-        kinds = (
-            self.kill,
-            self.close,
-            self.stop,
-            self.reset,
-            self.cut,
-            self.restart,
-            self.crash,
-            self.partition,
-            self.shortage,
-        )
-        faults = faults or [fault for fault in kinds if world.chance(0.3)]
+        faults = faults or [fault for fault in self.fault_kinds() if world.chance(0.3)]
         pace = self.pick((100, 1000, 5000, 30_000))
         world.run_for(self.pick((0, 5000, 5000)))
         for _ in range(self.pick((15, 30, 60))):

@@ -15,13 +15,14 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
 
+@pytest.mark.parametrize("scene", ["story", "linked"])
 @pytest.mark.parametrize("first", range(0, 500, 100))
-def test_every_promise_holds_under_random_faults(first):
+def test_every_promise_holds_under_random_faults(scene, first):
     for seed in range(first, first + 100):
         try:
-            scenes.story(seed)
+            getattr(scenes, scene)(seed)
         except Exception as error:
-            error.add_note(f"To see it happen, in tests/: python -m simulation replay {seed}")
+            error.add_note(f"To see it happen, in tests/: python -m simulation replay {seed} --scene {scene}")
             raise
 
 

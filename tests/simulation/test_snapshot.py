@@ -18,6 +18,7 @@ from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import ENDED, MESSAGE
 from nodefabric._core import FLUSH
 from simulation.cluster import Cluster
+from simulation.linked import LinkedStory
 from simulation.story import Story
 from simulation.world import Conditions, World
 
@@ -31,7 +32,11 @@ UNSAVED = {
     "Directory": "failure due _reaper",
     "Trunk": "links due _progress _unflushed _ack_requested",
     "Scheduler": "retransmits meters _links _small_link _bulk_senders _bulk_at _short_until",
+    "DirectLinks": "lender due _accounts _progress _watched _review_at",
+    "Borrower": "logs",
+    "Pair": "loan rails candidates since pause not_before oldest _backlog _backlog_size _unread _ring_tail",
     "Mailbox": "stalled unread_answers _recent _reaper",
+    "Channel": "on_end",
     "Arena": "written _doorbells",
     "Inbox": "releases",
     "Outbox": "starved",
@@ -94,11 +99,21 @@ def test_snapshot_holds_every_attribute_of_a_node():
         compare(old, new, seen)
         kinds.update(type(thing).__name__ for thing, _ in seen.values())
 
-    for seed in range(120):
-        story = Story(seed)
+    for seed in range(160):
+        story = (LinkedStory if seed % 4 == 3 else Story)(seed)
         story.world.on_restore = check
         story.play(faults=[story.restart, story.restart, story.kill])
-    assert kinds >= {"Batch", "Frame", "Incoming", "Lookup", "Outgoing", "Segment", "Stride", "DirectRing"}
+    assert kinds >= {
+        "Batch",
+        "Frame",
+        "Incoming",
+        "Lookup",
+        "Outgoing",
+        "Segment",
+        "Stride",
+        "DirectRing",
+        "Log",
+    }
 
 
 def test_records_that_found_the_ring_full_survive_a_restart():

@@ -33,6 +33,7 @@ class Conditions:
     arena_size: int = 1 * MIB
     first_seq: int = 0
     direct_rings: int = 0  # that one endpoint reads
+    direct_links: int = 0
     peer_timeout: int = 2 * SECOND
     connect_timeout: int = 8 * SECOND
     delay: int = 50  # of the fastest rail

@@ -114,7 +114,7 @@ class Station:
         loop = asyncio.get_running_loop()
         if loop not in self._loops and self.core.failure is None:
             self._loops.add(loop)
-            loop.add_reader(self.core.bell, answer_bell, self.core, lambda: True)
+            loop.add_reader(self.core.loop_bell(), answer_bell, self.core, lambda: True)
             answer_bell(self.core, lambda: True)
 
     def defer(self, chore: Callable[[], object]) -> None:

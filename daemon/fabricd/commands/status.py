@@ -28,7 +28,7 @@ class Status:
             "version": VERSION,
             "compiled": not pump.__file__.endswith(".py"),
             "restarts": self._restarts,
-            "direct": self._network.node.direct.report(),
+            "direct": self._network.node.direct.report() | self._network.node.links.report(),
             "short_of_memory": self._network.node.short_of_memory(),
             **self._network.report(),
         }

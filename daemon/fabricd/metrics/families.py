@@ -43,6 +43,9 @@ DIRECT: Final[Table] = {
     "direct_rings": ("Rings between two endpoints of this node.", itemgetter("rings")),
     "direct_messages_total": ("Short messages that they have carried.", itemgetter("messages")),
     "direct_bytes_total": ("The bytes of those messages.", itemgetter("bytes")),
+    "direct_links": ("Sockets that endpoints of this node have been lent.", itemgetter("links")),
+    "direct_link_messages_total": ("Short messages that were sent on them.", itemgetter("link_messages")),
+    "direct_link_bytes_total": ("The bytes of those messages.", itemgetter("link_bytes")),
 }
 RAIL: Final[Table] = {
     "rail_up": ("Whether the rail is open.", lambda rail: rail["state"] == "up"),

@@ -87,7 +87,15 @@ class LocalRails:
         if index == INTRODUCTION:  # it carries no message, and one rail's policy must not hide the others
             return Greeting(standing, peer, rail.name, index, nonce, self.adverts, VERSION)
         return Greeting(
-            standing, peer, rail.name, index, nonce, (rail.advert,), VERSION, rail.advert.encryption
+            standing,
+            peer,
+            rail.name,
+            index,
+            nonce,
+            (rail.advert,),
+            VERSION,
+            rail.advert.encryption,
+            lends=rail.lends,
         )
 
     def review_in(self, delay: float) -> None:

@@ -12,6 +12,7 @@ from fabricd.network.pairing import by_name
 from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry
 from fabricd.rails.base import IDLE, Call, Course, Finding, Rail, where
+from fabricd.rails.lent_socket import LentSocket
 
 STEADY: Final = 1.0  # a link that lasted this long is redialled as if it had never failed
 GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never reached each other
@@ -39,6 +40,7 @@ class ManagedLink:
         self.reason = IDLE if rail.on_demand else "dialling"
         self.expected = by_name(rail.advert, theirs)  # else only a guess, whose failure is no fault
         self.course = Course()
+        self.lent: set[LentSocket] = set()  # the direct links beside it
         self.retry = Retry(self, self._dial)
         self._remote = remote
         self._on_failure = on_failure
@@ -144,6 +146,12 @@ class ManagedLink:
             self._tx_bytes += link.tx_bytes
             self._rx_bytes += link.rx_bytes
 
+    def returned(self, lent: LentSocket) -> None:
+        self.lent.remove(lent)
+        sent, received = lent.traffic()
+        self._tx_bytes += sent
+        self._rx_bytes += received
+
     def call(self) -> Call:
         failures = self.retry.failures
         return self._remote.call(self.rail, self.theirs, self.index, failures, lambda: not self.live)
@@ -175,6 +183,8 @@ class ManagedLink:
         reason = "" if self.live else self.obstacle() or (link.failure if link else self.reason)
         if reason == IDLE and not self._remote.joined:
             reason = "the peer is down"
+        traffic = [(self._tx_bytes, self._rx_bytes), *(lent.traffic() for lent in self.lent)]
+        sent, received = map(sum, zip(*traffic, strict=True))
         return {
             "rail": self.rail.name,
             "kind": self.rail.config.kind,
@@ -187,8 +197,8 @@ class ManagedLink:
             "drained": self.drained,
             "encrypted": bool(link and link.encrypted and self.live),
             "suspect": bool(link and link.suspect),
-            "tx_bytes": self._tx_bytes + (link.tx_bytes if link else 0),
-            "rx_bytes": self._rx_bytes + (link.rx_bytes if link else 0),
+            "tx_bytes": sent + (link.tx_bytes if link else 0),
+            "rx_bytes": received + (link.rx_bytes if link else 0),
             "rtt_us": link.gauge.rtt if link else 0,
             "losses": self._losses,
             **({"path_mtu": self.course.mtu} if self.course.mtu and self.live else {}),

@@ -21,12 +21,13 @@ from fabricd.network.connector import Connector
 from fabricd.network.gossip import Gossip
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.local import LocalRails
+from fabricd.network.managed import ManagedLink
 from fabricd.network.namesakes import OwnEntry
 from fabricd.network.pairing import link_name, may_join
 from fabricd.network.remote import RemoteNode
 from fabricd.notes import Notes
 from fabricd.pump import Pump
-from fabricd.rails.base import IDLE, Call, Finding, Rail, is_introduction, where
+from fabricd.rails.base import IDLE, Call, Finding, Loans, Rail, is_introduction, where
 
 TOPIC: Final = "rails"
 
@@ -53,6 +54,8 @@ def _are_sound(adverts: tuple[Advert, ...]) -> bool:
 
 class Network:
     """Opens the rails, joins the peers, and reports on both. It is the rails' `ConnectionManager`."""
+
+    loans: Loans  # set before `start`
 
     def __init__(self, config: Config, keys: list[bytes], node: Node, pump: Pump, notes: Notes) -> None:
         self.config = config
@@ -119,6 +122,13 @@ class Network:
     def cut_pairs(self, peer: str) -> tuple[tuple[Advert, str], ...]:
         return self._connectors[peer].cut_pairs()
 
+    def managing(self, name: str, link: Link) -> ManagedLink:
+        """Raises `ConnectionError` if that link is down."""
+        for managed in self._connector(name).links.values():
+            if managed.link is link and managed.live:
+                return managed
+        raise ConnectionError(f"the link on rail {link.rail} is down")
+
     def report(self) -> Body:
         rails = self.local.rails.values()
         peers = [connector for _, connector in sorted(self._connectors.items()) if not connector.forgettable]
@@ -180,7 +190,9 @@ class Network:
     # For the rails.
 
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
-        if not is_introduction(theirs):
+        if theirs.loan is not None:
+            self.loans.expected(rail, theirs)
+        elif not is_introduction(theirs):
             self._check_pair(rail, theirs)
             connector = self._connectors.get(theirs.standing.node)
             if connector and connector.claims.is_rival(theirs):
@@ -203,6 +215,7 @@ class Network:
         connector = self._connector(theirs.standing.node)
         link.rail = link_name(rail.name, theirs.rail, connector.remote.we_are_lower)
         link.index, link.priority = ours.index, rail.config.priority
+        link.lends = ours.lends and theirs.lends
         if objection := self.node.admit(agreement, link, generation):
             return objection
         connector.attach(rail, agreement, link)

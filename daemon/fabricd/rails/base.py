@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -83,6 +84,16 @@ class Call:
     needed: Callable[[], bool]  # false once the link has come up another way: then send no proof
 
 
+class Loans(Protocol):
+    """What takes the connections whose greetings name a loan of direct links."""
+
+    def expected(self, rail: Rail, theirs: Greeting) -> object:
+        """Raises `Refused` unless this node waits for that link. Changes nothing."""
+
+    def accept(self, rail: Rail, sock: socket.socket, agreement: Agreement) -> None:
+        """Take over a socket whose handshake is done."""
+
+
 class ConnectionManager(Protocol):
     """The network, as its rails see it."""
 
@@ -91,6 +102,7 @@ class ConnectionManager(Protocol):
     node: Node
     pump: Pump
     notes: Notes
+    loans: Loans
 
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
         """Our answer to a hello that is not proved yet. Changes nothing. Raises `Refused`.
@@ -122,6 +134,7 @@ class Rail(ABC):
 
     introduces: ClassVar[bool] = False  # can dial a bare IP address and port
     on_demand: ClassVar[bool] = False  # opens its own links, which are idle until then
+    lends: ClassVar[bool] = False  # clients can be lent direct links on it
 
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         self.config = config

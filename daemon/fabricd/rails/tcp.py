@@ -11,7 +11,7 @@ from typing import Final
 
 from fabric_core.config import Config, RailConfig
 from fabric_core.trunk.link import Link
-from fabric_core.wire.handshake import Agreement, Dialler, Listener, Refused
+from fabric_core.wire.handshake import Advert, Agreement, Dialler, Greeting, Listener, Refused
 from fabricd.rails import nics, routing, tcp_probe
 from fabricd.rails.base import HANDSHAKE_TIMEOUT, INNER, Call, ConnectionManager, Course, is_introduction
 from fabricd.rails.discovery import find_rails
@@ -27,6 +27,8 @@ ACCEPT_PAUSE: Final = 0.1  # after `accept` found no descriptor free
 
 
 class TcpRail(IpRail):
+    lends = True
+
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
         self._listeners: dict[str, list[socket.socket]] = {}  # by address: a free one, and a pinned one
@@ -135,7 +137,10 @@ class TcpRail(IpRail):
         except OSError:
             pass  # a health check, a probe of the MTU, or a peer that no longer needs this link
         else:
-            self._admit(sock, source, agreement, generation, 0)
+            if agreement.theirs.loan is None:
+                self._admit(sock, source, agreement, generation, 0)
+            else:
+                self.manager.loans.accept(self, _take_over(sock), agreement)
 
     # Dialling.
 
@@ -153,23 +158,38 @@ class TcpRail(IpRail):
         finally:
             probe.close()
 
+    async def dial_beside(
+        self, link: Link, target: Advert, greeting: Greeting
+    ) -> tuple[socket.socket, Agreement]:
+        """A connection that takes the same path as a live link. Raises `OSError` or `Refused`."""
+        assert isinstance(link, TcpLink)
+        probe = self._connect(target, greeting, link.pinned, link.mtu)
+        try:
+            agreement, proof = probe.dialler.finish(await asyncio.shield(probe.welcome))
+            probe.sock.sendall(proof)
+            return _take_over(probe.sock), agreement
+        finally:
+            probe.close()
+
     def _probe(self, call: Call, mtu: int) -> tcp_probe.Probe:
         way, introduction = self.steer(call.target.address), is_introduction(call.greeting)
         if INNER in self.advert.detail and way.exit is not None and not way.own and not introduction:
             raise OSError(f"{self.nic.name} leads only to this machine's containers")
         # Where ARP sends the answers to the other NIC, only a free socket hears them.
         pin = way.needs_pin and not (call.failures % 2 and routing.arp_may_mislead(self.nic))
+        return self._connect(call.target, call.greeting, pin, mtu)
+
+    def _connect(self, target: Advert, greeting: Greeting, pin: bool, mtu: int) -> tcp_probe.Probe:
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(self._make_socket())
-            if pin or not introduction:
+            if pin or not is_introduction(greeting):
                 with contextlib.suppress(OSError):  # it only spares ports, and qemu-user lacks it
                     sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
                 sock.bind((self.nic.address, 0))
             if pin:
                 self.bind_to_nic(sock)
             undo.pop_all()
-        place = call.target.address, call.target.port
-        return tcp_probe.Probe(sock, place, Dialler(self.keyring, call.greeting), mtu)
+        return tcp_probe.Probe(sock, (target.address, target.port), Dialler(self.keyring, greeting), mtu)
 
     def _admit(
         self, sock: socket.socket, remote: str, agreement: Agreement, generation: int, mtu: int
@@ -177,13 +197,19 @@ class TcpRail(IpRail):
         if is_introduction(agreement.ours):
             self.manager.admit(self, agreement, None, generation)
             return
-        owned = socket.socket(fileno=sock.detach())  # the handshake closes `sock`, however it ends
-        owned.setblocking(False)
+        owned = _take_over(sock)
         link = TcpLink(owned, self.manager.pump, agreement.session)
         link.remote, link.mtu = remote, mtu
         link.pinned = _is_pinned(owned)
         if not self.manager.admit(self, agreement, link, generation):
             link.start()
+
+
+def _take_over(sock: socket.socket) -> socket.socket:
+    """The handshake closes `sock`, however it ends."""
+    owned = socket.socket(fileno=sock.detach())
+    owned.setblocking(False)
+    return owned
 
 
 def _is_pinned(sock: socket.socket) -> bool:

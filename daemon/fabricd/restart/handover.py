@@ -30,6 +30,7 @@ class Endpoint(msgspec.Struct):
     life: int
     bells: tuple[int, int, int]
     memfds: dict[int, int]
+    lender: int | None = None
 
 
 class Connection(msgspec.Struct):
@@ -64,6 +65,8 @@ class Handover(msgspec.Struct):
             if connection.endpoint is not None:
                 yield from connection.endpoint.bells
                 yield from connection.endpoint.memfds.values()
+                if connection.endpoint.lender is not None:
+                    yield connection.endpoint.lender
 
     def socket_file(self) -> SocketFile:
         return SocketFile(self.socket, socket.socket(fileno=self.listener), self.lock)
@@ -88,7 +91,8 @@ class Handover(msgspec.Struct):
             caller.unpacker.feed(connection.unread)
             if endpoint := connection.endpoint:
                 mailbox = clients.node.mailboxes.by_life[endpoint.life]
-                clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds)
+                lender = None if endpoint.lender is None else socket.socket(fileno=endpoint.lender)
+                clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds, lender)
             callers.append(caller)
         for pid, uid in self.children.items():  # still our children, but whatever awaited them has gone
             server.run_as(pid, uid, partial(os.waitpid, pid, 0))
@@ -115,7 +119,8 @@ def capture(config: str, server: Server, clients: Clients, network: Network, res
 
 def _connection(clients: Clients, caller: Caller) -> Connection:
     client = clients.by_caller.get(caller)
-    endpoint = Endpoint(client.mailbox.life, client.bells, client.memfds) if client else None
+    lender = client.lender.fileno() if client and client.lender else None
+    endpoint = Endpoint(client.mailbox.life, client.bells, client.memfds, lender) if client else None
     unread = bytes(caller.unpacker.buffer)
     return Connection(caller.socket.fileno(), caller.uid, unread, caller.serving, caller.unsent, endpoint)
 

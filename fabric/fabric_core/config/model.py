@@ -69,6 +69,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     arena_size: Annotated[int, count_bytes, size(limits.MIN_ARENA, limits.MAX_ARENA)] = 64 * MIB
     memory_per_user: Annotated[int, count_bytes, size(limits.MIN_ARENA, 1 << 50)] | None = None
     direct_rings: Annotated[int, whole(0, 1024)] = 32
+    direct_links: Annotated[int, whole(0, 1024)] = 64
     spin_us: Annotated[int, whole(0, limits.SECOND)] = 50
     peer_timeout: Timeout = 10.0
     metrics: Annotated[HostPort, lambda value: values.host_port(value, METRICS_PORT)] | None = None

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
@@ -24,6 +25,7 @@ class Channel:
         self.sender = Sender(outbox, route, remote)
         self.receiver = Receiver(inbox, route, remote)
         self.open = True  # both lives go on
+        self.on_end: Callable[[], None] | None = None  # of the remote life
 
     def close(self) -> None:
         """The local life is over."""
@@ -39,6 +41,9 @@ class Channel:
         record.flags = FAILED if self.sender.any_returned() else 0
         writer.put_text(reason[:1000])
         self.sender.abandon()
+        if self.on_end is not None:
+            self.on_end()
+            self.on_end = None
 
     def sweep(self, quota: int) -> int:
         count = self.sender.sweep(quota)

@@ -17,6 +17,7 @@ class Settings:
     memory_per_user: int = NEVER
     sweep_slice: int = 1024  # pending sends that one pass clears away after a death
     direct_rings: int = 32  # that one endpoint reads
+    direct_links: int = 64  # that one endpoint has
 
 
 class Observer:

@@ -21,8 +21,8 @@ def send_eagerly(route: Route, target: int, batch: Owner, record: Record) -> Non
     queued = route.lane.frames
     if queued.count and record.length <= FREE_PAYLOAD:
         last: Frame = queued.last()
-        # A batch owns only this endpoint's MESSAGEs, and only those since its last flush.
-        if last.owner is batch and last.target == target:
+        # A batch owns only this endpoint's frames, and only those since its last flush.
+        if last.owner is batch and last.kind == MESSAGE and last.target == target:
             if not last.flags & BUNDLE or last.length + BUNDLE_ENTRY + record.length > SMALL:
                 last = _begin(route, target, batch)
                 last.flags = BUNDLE

@@ -14,6 +14,7 @@ from fabric_core.node.arena import Arena, Doorbells
 from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.credits import CreditPool
 from fabric_core.node.direct import DirectRings, End, Pool
+from fabric_core.node.direct_links import DirectLinks
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
@@ -37,9 +38,13 @@ from fabric_core.ring.records import (
     OFFSET_BITS,
     ONCE,
     PART,
+    REPLAY,
+    RETRACT,
     ROOM,
     SEND,
+    STIR,
     TAKEN,
+    UNLINK,
     WITHDRAW,
 )
 from fabric_core.ring.ring import Record
@@ -70,6 +75,7 @@ class Node:
         self.mailboxes = Registry()
         self.accounts: dict[int, Account] = {}  # by uid
         self.direct = DirectRings(settings.direct_rings)
+        self.links = DirectLinks(name, settings.direct_links, self.mailboxes, self.accounts, self.progress)
         self.credit = CreditPool()
         self.doorbells = Doorbells(self.progress)
         self.releases = Releases(self.progress)
@@ -105,11 +111,14 @@ class Node:
 
     def unexpected(self, mailbox: Mailbox) -> int:
         """Messages that have reached this node, and that no receive has taken."""
-        return mailbox.unexpected() + sum(self.direct.unreceived(mailbox).values())
+        return mailbox.unexpected() + self._unreceived_directly(mailbox).total()
 
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
         """Those, and the ones in mid-transfer, by their senders' addresses."""
-        return dict(Counter(mailbox.unreceived()) + Counter(self.direct.unreceived(mailbox)))
+        return dict(Counter(mailbox.unreceived()) + self._unreceived_directly(mailbox))
+
+    def _unreceived_directly(self, mailbox: Mailbox) -> Counter[str]:
+        return Counter(self.direct.unreceived(mailbox)) + Counter(self.links.unreceived(mailbox))
 
     def short_of_memory(self) -> bool:
         """Whether new messages are left with their senders."""
@@ -121,7 +130,7 @@ class Node:
         if name not in self.peers:
             directory = Directory(name, self.mailboxes, self.credit, self.reaper)
             self.peers[name] = Peer(
-                name, directory, self.settings, self.progress, self._headroom, self.reaper
+                name, directory, self.settings, self.progress, self._headroom, self.reaper, self.links
             )
         return self.peers[name]
 
@@ -237,6 +246,7 @@ class Node:
 
     def _end_life(self, mailbox: Mailbox, reason: str) -> None:
         del self.mailboxes.by_name[mailbox.uid, mailbox.name]
+        self.links.closed(mailbox)
         peer: Peer
         for peer in list(self.peers.values()):
             peer.directory.closed(mailbox, reason)
@@ -313,12 +323,20 @@ class Node:
             self._about_route(mailbox, record)
         elif kind in (NUDGE, GONE):
             self.direct.obey(mailbox, record)
+        elif kind in (UNLINK, STIR, REPLAY, RETRACT):
+            self.links.obey(mailbox, record)
         elif kind != ROOM:
             mailbox.obey(record)
 
     def _about_route(self, mailbox: Mailbox, record: Record) -> None:
         channel: Channel | None = mailbox.channels.get(record.handle)
-        if channel is None or not channel.open or channel.remote.node != self.name:
+        if channel is None or not channel.open:
+            return
+        if channel.remote.node != self.name:
+            if record.kind == MARK:
+                self.links.obey(mailbox, record)
+            else:
+                self.links.wanted(channel)
             return
         if record.kind == MARK:
             frame = channel.route.frame(RELEASE, channel.remote.life, record.message)
@@ -355,6 +373,8 @@ class Node:
         self.progress.due = NEVER
         if self.releases.due <= now:
             self.releases.send_all()
+        if self.links.due <= now:
+            self.links.tick(now)
         channel: Channel
         for channel in self.reaper.collect() if self.reaper.due <= now else []:
             mailbox: Mailbox = self.mailboxes.by_life[channel.route.life]
@@ -365,7 +385,7 @@ class Node:
         for peer in list(self.peers.values()):
             peer.tick(now)
             self._forget_if_stranger(peer)
-        self.progress.wake_by(min(self.releases.due, self.reaper.due))
+        self.progress.wake_by(min(self.releases.due, self.reaper.due, self.links.due))
 
     def flush(self) -> None:
         while self.progress.unflushed.count:

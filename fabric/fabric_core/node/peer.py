@@ -7,6 +7,7 @@ from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.node.channel import Channel, Reaper
+from fabric_core.node.direct_links import DirectLinks
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
@@ -14,7 +15,19 @@ from fabric_core.ring.records import MARK
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import Frame
-from fabric_core.wire.header import BUNDLE, CHUNK, DONE, MARKS, MESSAGE, NOTE, OFFER, PULL, RELEASE, WITHDRAW
+from fabric_core.wire.header import (
+    BUNDLE,
+    CHUNK,
+    DONE,
+    MARKS,
+    MESSAGE,
+    NOTE,
+    OFFER,
+    PAIR,
+    PULL,
+    RELEASE,
+    WITHDRAW,
+)
 
 # For a link that returns at the last moment. Linux may announce its carrier, or repeat ARP, a second later.
 REDIAL_GRACE: Final = 1250 * MILLISECOND
@@ -31,6 +44,7 @@ class Peer(Sink):
         progress: Progress,
         headroom: Headroom,
         reaper: Reaper,
+        links: DirectLinks,
     ) -> None:
         self.name = name
         self.local = False
@@ -48,6 +62,7 @@ class Peer(Sink):
         self._progress = progress
         self._headroom = headroom
         self._reaper = reaper
+        self._links = links
         self._recent: Channel | None = None
 
     @property
@@ -77,7 +92,7 @@ class Peer(Sink):
             channel = self._channel(frame)
             if channel is None or not channel.receiver.may_spill():
                 return True
-        elif frame.kind not in (MESSAGE, OFFER):
+        elif frame.kind not in (MESSAGE, OFFER, PAIR):
             return True
         if self._headroom.admit(frame.length):
             return True
@@ -90,6 +105,10 @@ class Peer(Sink):
         kind = frame.kind
         if kind == NOTE:
             self.observer.note(self.name, frame.payload())
+        elif kind == PAIR:
+            channel = self._channel(frame)
+            if channel is not None and channel.open:
+                self.strays += not self._links.take(channel, frame)
         elif kind > RELEASE:
             self.strays += not self.directory.take(frame)
         else:

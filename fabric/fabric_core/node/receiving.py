@@ -16,6 +16,7 @@ from fabric_core.node.pending import PendingTable
 from fabric_core.node.route import Remote, Route
 from fabric_core.node.states import IN_PLACE, OVER, REDIRECTED, STAGED, WRITING, ReceiveState
 from fabric_core.ring.records import (
+    AGAIN,
     BUFFERABLE,
     DRAIN,
     FAILED,
@@ -33,6 +34,7 @@ from fabric_core.ring.records import (
 from fabric_core.ring.ring import Record
 from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import AGAIN as FRAME_AGAIN
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
 from fabric_core.wire.header import BUNDLE_ENTRY, DONE, LOST, NOTHING, PULL, RELEASE
 from fabric_core.wire.header import TIMED as FRAME_TIMED
@@ -204,6 +206,7 @@ class Receiver:
         record.tag = frame.tag
         record.size = frame.size
         record.flags = TIMED if frame.flags & FRAME_TIMED else 0
+        record.flags |= AGAIN if frame.flags & FRAME_AGAIN else 0
         if frame.flags & FRAME_BUFFERABLE:
             record.flags |= BUFFERABLE
             self._route.grant.starved |= 0 < cost(frame.size) <= MAX_INLINE

@@ -27,9 +27,20 @@ from fabric_core.node.states import (
     WITHDRAWN,
     SendState,
 )
-from fabric_core.ring.records import BUFFERABLE, FAILED, FILL, OFFSET_MASK, REFUSED, SENT, TIMED, UNMATCHED
+from fabric_core.ring.records import (
+    AGAIN,
+    BUFFERABLE,
+    FAILED,
+    FILL,
+    OFFSET_MASK,
+    REFUSED,
+    SENT,
+    TIMED,
+    UNMATCHED,
+)
 from fabric_core.ring.ring import Record
 from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.header import AGAIN as FRAME_AGAIN
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
 from fabric_core.wire.header import CHUNK, LOST, NOTHING, OFFER
 from fabric_core.wire.header import TIMED as FRAME_TIMED
@@ -136,6 +147,7 @@ class Sender:
         self.pending.add(record.message, record.size, place)
         flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
         flags |= FRAME_TIMED if record.flags & TIMED else 0
+        flags |= FRAME_AGAIN if record.flags & AGAIN else 0
         self._announce(record, record.message, record.size, flags)
 
     def _announce(self, record: Record, message: int, size: int, flags: int) -> None:

@@ -1,4 +1,4 @@
-"""The states of mailboxes and transfers. docs/states.md has the transitions."""
+"""The states of mailboxes, transfers and pairs. docs/states.md has the transitions."""
 
 from enum import Enum
 from typing import Final
@@ -32,6 +32,18 @@ class ReceiveState(Enum):
     WRITING = 2  # to that buffer, which holds some of it
     REDIRECTED = 3  # some went to that buffer, and the rest goes through pieces
     OVER = 4
+
+
+class PairState(Enum):
+    """Of the loan of direct links to a pair, in one of its two daemons."""
+
+    IDLE = 0
+    PROPOSED = 1  # the other daemon has yet to agree
+    DIALLING = 2
+    LENT = 3
+    RECALLED = 4  # the sockets are shut, and the client has yet to let go
+    RETURNED = 5  # it has, and the other daemon has yet to say the same
+    ENDED = 6  # the other life is over, and the client still has the log
 
 
 # Compiled code reads these as C variables, where a member of an enum would be a look-up.

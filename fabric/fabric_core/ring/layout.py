@@ -46,3 +46,4 @@ DIRECT_OFFERS: Final = range(512, 1024, 8)
 OFFER_OPEN: Final = 1
 POOL_SIZE: Final = 4096 * DIRECT_SLOT
 POOL_REGION: Final = -1  # its number among an endpoint's memories, in a restart
+LOGS_REGION: Final = -2  # and that of the logs for its direct links

@@ -31,10 +31,17 @@ RECEIVED: Final = 22  # `message` is whole
 # From the client, and back.
 ECHO: Final = 23  # every earlier record has been obeyed
 # About direct rings, which `place` names. SHARED marks what the daemon tells the writer.
-CONNECT: Final = 24  # from a client: lend me one to `handle`. From the daemon: here it is
-MARK: Final = 25  # both ways, in order with the envelopes: the epoch `message` begins
+CONNECT: Final = 24  # from a client: lend me one, or direct links, to `handle`. From the daemon: here it is
+MARK: Final = 25  # both ways, in order with the envelopes: the epoch, or a log's record, `message` is due
 NUDGE: Final = 26  # from a client: wake the other end
 GONE: Final = 27  # from the daemon: the other end is. From a client: I let go; FAILED if the ring is corrupt
+# About the direct links to `handle`.
+LINKS: Final = 28  # from the daemon: the lender has them, and their log is at `place`
+UNLINK: Final = 29  # from the daemon: let go. From a client: I have; FAILED if link `message` had a forgery
+STIR: Final = 30  # from a client: I have written, so watch them again
+REPLAY: Final = 31  # from a client: send my log by the trunk. From the daemon: a record of the peer's log
+REPLAYED: Final = 32  # from the daemon: the peer has let go, and left the receipts in the payload
+RETRACT: Final = 33  # both ways: the offer `message` is taken back
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
@@ -42,9 +49,11 @@ SHARED: Final = 2  # OFFER, ACCEPT: the buffer is in shared memory, at `place`
 FAILED: Final = 4  # SENT, WITHDRAW: the peer was lost. ENDED: returned sends were discarded
 REFUSED: Final = 8  # FILLED: the buffer is gone. SENT, WITHDRAW: taken back before it returned
 UNMATCHED: Final = 16  # WITHDRAW from the client: only if no receive has matched it
-ONCE: Final = 32  # BIND: wait only for the node, and take its first answer
+ONCE: Final = 32  # BIND: wait only for the node, and take its first answer. UNLINK: free the log too
 TIMED: Final = 64  # OFFER: the send has a time limit; the daemons only pass it on
 TOUCHED: Final = 128  # WITHDRAW to the client: part of the message may lie in its shared buffer
+AGAIN: Final = 256  # OFFER: the rest, from `context`, of a link's offer `tag`. REPLAY: it is an OFFER
+MARKED: Final = 512  # in a log: the record is not due before its MARK
 
 SHORT_HEADER: Final = 32  # of a SEND
 LONG_HEADER: Final = 64

@@ -26,10 +26,11 @@ DAMAGE: Final = (ArithmeticError, AttributeError, LookupError, RecursionError, T
 
 
 def snapshot(node: Node) -> bytes:
-    """Call it between passes. It recalls what NICs hold, which may cost a link; the node stays usable.
+    """Call it between passes. It recalls direct links and what NICs hold; the node stays usable.
 
     The snapshot is valid only until the node is driven again, since that moves the shared rings.
     """
+    node.links.recall_all()
     for link in [link for peer in node.peers.values() for link in peer.trunk.links]:
         link.recall()  # a frame that is acknowledged but still held is known to its link alone
     return seal(STATE_VERSION, msgspec.msgpack.encode(Capture(node).node()))

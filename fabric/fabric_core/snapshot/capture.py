@@ -6,6 +6,7 @@ from fabric_core.node.direct import End, Pool
 from fabric_core.node.flush import Batch
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
+from fabric_core.node.pair import Pair
 from fabric_core.node.peer import Peer
 from fabric_core.node.receiving import Incoming
 from fabric_core.node.sending import Outgoing, Segment
@@ -29,6 +30,13 @@ def _pool(pool: Pool) -> schema.Pool:
 
     rings = [(at, r.source, *saved(r.writer), *saved(r.reader), r.reusable) for at, r in pool.rings.items()]
     return schema.Pool(sorted(pool.members), rings, pool.free, pool.unused)
+
+
+def _pair(pair: Pair) -> schema.Pair:
+    log = None if pair.log is None else (pair.log.place, pair.log.replayed, pair.log.marked)
+    return schema.Pair(
+        pair.mailbox.life, pair.handle, pair.address, pair.state, pair.peer_returned, log, pair.heard
+    )
 
 
 class Capture:
@@ -62,6 +70,8 @@ class Capture:
             peers,
             pools,
             node.direct.past,
+            [_pair(pair) for pair in node.links.pairs()],
+            node.links.past,
         )
 
     def _payload(self, memory: Memory, start: int, length: int) -> schema.Payload:

@@ -12,6 +12,7 @@ from fabric_core.node.directory import Lookup
 from fabric_core.node.driver import Settings
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
+from fabric_core.node.pair import Pair
 from fabric_core.node.peer import Peer
 from fabric_core.node.pieces import PiecePool
 from fabric_core.node.receiving import Incoming, Stride
@@ -19,7 +20,8 @@ from fabric_core.node.route import Remote, Route
 from fabric_core.node.sending import Outgoing, Segment, Sender
 from fabric_core.node.states import BUFFERING, DELIVERED, DETACHED, OPEN, UNDELIVERED
 from fabric_core.ring.blocks import Block
-from fabric_core.ring.layout import PIECES, POOL_REGION, REFUNDED_COUNT
+from fabric_core.ring.layout import LOGS_REGION, PIECES, POOL_REGION, REFUNDED_COUNT
+from fabric_core.ring.log import Log
 from fabric_core.snapshot import schema
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.sequence import Numbering, Sequencer
@@ -60,7 +62,17 @@ class Rebuild:
             self._resume(self._mailboxes[life])
         node.direct.past = saved.direct_past
         node.direct.pools = {uid: self._pool(uid, pool) for uid, pool in saved.pools.items()}
+        node.links.past = saved.links_past
+        for pair in saved.pairs:
+            self._pair(pair)
         node.progress.wake_by(now)
+
+    def _pair(self, saved: schema.Pair) -> None:
+        pair = Pair(self._mailboxes[saved.life], saved.handle, saved.address)
+        pair.state, pair.peer_returned, pair.heard = saved.state, saved.peer_returned, saved.heard
+        if saved.log is not None:
+            pair.log = Log(self._memories[saved.life][LOGS_REGION], *saved.log)
+        self.node.links.add(pair).logs = self._memories[saved.life].get(LOGS_REGION)
 
     def _pool(self, uid: int, saved: schema.Pool) -> Pool:
         memory = self._memories[saved.members[0]][POOL_REGION]

@@ -12,7 +12,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fabric_core.limits import MAX_ARENA, MIN_ARENA
-from fabric_core.node.states import MailboxState, ReceiveState, SendState
+from fabric_core.node.states import MailboxState, PairState, ReceiveState, SendState
 
 Count = Annotated[int, Meta(ge=0)]
 Key = tuple[int, str]  # a uid and a name
@@ -151,6 +151,18 @@ class Pool(Saved):
     unused: Count
 
 
+class Pair(Saved):
+    """It has no links, since a restart takes them all back."""
+
+    life: int
+    handle: int
+    address: str
+    state: PairState
+    peer_returned: bool
+    log: tuple[Count, Count, Count] | None  # its place, the position that is replayed, and the last MARK
+    heard: Count
+
+
 class Node(Saved):
     name: str
     incarnation: int
@@ -160,3 +172,5 @@ class Node(Saved):
     peers: dict[str, Peer]
     pools: dict[int, Pool] = {}  # by uid
     direct_past: tuple[int, int] = (0, 0)
+    pairs: list[Pair] = []
+    links_past: tuple[int, int] = (0, 0)

@@ -55,6 +55,7 @@ class Link:
         self.port: Port | None = None
         self.dialled = False
         self.encrypted = False
+        self.lends = False  # both ends can run direct links beside it
         self.failure = ""  # why it is down
         self.blocked = False  # while the kind can take no more; clearing it needs a `request_flush`
         self.drained = False  # takes no new data, on an administrator's word

@@ -11,9 +11,9 @@ from fabric_core.wire.header import (
     CHUNK,
     HEADER,
     MESSAGE,
-    NOTE,
     NOTHING,
     OFFER,
+    PAIR,
     RELEASE,
 )
 
@@ -99,7 +99,7 @@ class Frame:
         """Write the header."""
         out.put(at, self.kind | self.flags << 8 | self.length << 32)
         out.put4(at + 8, self.ack, self.seq, self.source, self.target)
-        if self.kind in (MESSAGE, OFFER):
+        if self.kind in (MESSAGE, OFFER, PAIR):
             out.put4(at + 40, self.message, self.size, self.context, self.tag)
         else:
             position = self.count if self.kind == RELEASE else self.offset
@@ -119,7 +119,7 @@ class Frame:
         self.size = data.get(at + 48)
         self.context = self.count = self.offset = data.get(at + 56)
         self.tag = self.credit = data.get(at + 64)
-        if not ACK <= self.kind <= NOTE:
+        if not ACK <= self.kind <= PAIR:
             raise ProtocolError(f"a frame of unknown kind {self.kind}")
         if not 0 <= self.length <= (MAX_CHUNK if self.kind == CHUNK else MAX_INLINE):
             raise ProtocolError(f"a frame of kind {self.kind} with {self.length} bytes is over the limit")

@@ -1,5 +1,6 @@
 """What a frame's header may say: its kinds and its flags."""
 
+from enum import IntEnum
 from typing import Final
 
 from fabric_core.native.memory import Memory, allocate
@@ -25,6 +26,7 @@ INTRODUCE: Final = 12  # that name has the life `source`; grants `credit`
 ABSENT: Final = 13  # that name has no life now; answers the look-up numbered `message`
 ENDED: Final = 14  # the life `source` is over, for the reason in the payload
 NOTE: Final = 15  # from one daemon to another; the core does not read it
+PAIR: Final = 16  # about the direct links between two lives; its flags are a `Verb`
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
@@ -32,6 +34,20 @@ LOST: Final = 2  # WITHDRAW: the sender died
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
 BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eager.py` packs them
 TIMED: Final = 16  # OFFER: the send has a time limit
-MARKS: Final = 32  # RELEASE, within a node: stands for a MARK record, and releases nothing
+MARKS: Final = 32  # RELEASE: stands for a MARK record, and releases nothing
+AGAIN: Final = 64  # OFFER: the rest, from `context`, of what was offered on a direct link as `tag`
 
 NOTHING: Final[Memory] = allocate(0)
+
+
+class Verb(IntEnum):
+    """Of a PAIR. Only a node that has said that it lends links is sent one."""
+
+    ASK = 1  # for a PROPOSE
+    PROPOSE = 2  # the loan `message`, with a link beside each of the trunk's that the payload names
+    AGREE = 3
+    MESSAGE = 4  # a SEND from the log, whose number is in `message`
+    OFFER = 5  # an OFFER from the log
+    RETRACT = 6  # the offer `message` is taken back
+    RETURN = 7  # the loan is refused or over, and the log is replayed. The payload has the client's receipts
+    ABANDON = 8  # the same, as the life ends

@@ -1,0 +1,104 @@
+/* What a pair writes next, and to which of its links. */
+#include "session.h"
+
+enum {
+    PLAIN_CHUNK = 512 << 10,
+    CHUNK_TIME = 1000, /* microseconds of one link's work, where there are several */
+    TURN = 512 << 10,  /* bytes of chunks, before the links are read again */
+};
+
+static const struct iovec NOTHING;
+
+/* The link that would deliver these bytes first, or NULL if that has no room for them yet. */
+static struct direct_link *choose(struct session *s, struct pair *pair, int64_t size) {
+    struct direct_link *best = pair->links;
+    if (pair->count > 1) {
+        int64_t now = s->driver->now(s);
+        for (struct direct_link *link = best + 1; link < pair->links + pair->count; link++)
+            if (gauge_arrival(&link->gauge, size, now) < gauge_arrival(&best->gauge, size, now)) best = link;
+        if (!gauge_has_room(&best->gauge)) return NULL;
+        gauge_load(&best->gauge, now);
+    }
+    return link_is_free(best) ? best : NULL;
+}
+
+/* The log's next records that lie side by side and fit a packet. */
+static struct iovec next_records(struct pair *pair) {
+    struct ring rest = {.data = pair->log.data, .size = LOG_SIZE, pair->transmitted, pair->log.position};
+    int64_t most = pair->count > 1 ? 2 * LOADED : MAX_PACKET;
+    struct iovec span = {0};
+    struct record record;
+    for (int64_t start = 0; rest.position < rest.known && ring_peek(&rest, &record);) {
+        if (!span.iov_len) start = rest.position;
+        int64_t size = (rest.position += footprint(&record)) - start;
+        bool wraps = start / LOG_SIZE != (rest.position - 1) / LOG_SIZE;
+        if (span.iov_len && (size > most || wraps)) break;
+        span = (struct iovec){rest.data + start % LOG_SIZE, (size_t)size};
+    }
+    return span;
+}
+
+/* Short packets keep to the first link, which has the shortest round trip. */
+void transmit_log(struct session *s, struct pair *pair) {
+    list_remove(&pair->corked);
+    while (pair->transmitted < pair->log.position) {
+        struct iovec records = next_records(pair);
+        int64_t size = (int64_t)records.iov_len;
+        struct direct_link *link = size < LOADED ? pair->links : choose(s, pair, size);
+        if (!size) pair_break(s, pair); /* something has overwritten the log */
+        if (!link || !link_is_free(link)) return;
+        link_write(s, link, records, NOTHING);
+        int64_t at = (char *)records.iov_base - pair->log.data;
+        pair->transmitted += (at - pair->transmitted % LOG_SIZE + LOG_SIZE) % LOG_SIZE + size;
+    }
+}
+
+static void transmit_answers(struct session *s, struct pair *pair) {
+    struct record records[PAIR_OFFERS];
+    for (int i = 0; i < pair->answer_count; i++)
+        records[i] = (struct record){.kind = pair->answers[i] < 0 ? R_DECLINE : R_ACCEPT,
+                                     .message = llabs(pair->answers[i])};
+    link_write(s, pair->links, (struct iovec){records, (size_t)pair->answer_count * sizeof *records},
+               NOTHING);
+    pair->answer_count = 0;
+}
+
+/* On several links, a chunk is the link's share of what is left, so that all of them finish together. */
+static int64_t chunk_size(const struct pair *pair, const struct direct_link *link, int64_t left) {
+    int64_t size = min(left, link->sealer ? MAX_PACKET : PLAIN_CHUNK);
+    if (pair->count == 1) return size;
+    double total = 0;
+    for (int i = 0; i < pair->count; i++) total += pair->links[i].gauge.rate;
+    int64_t share =
+        min((int64_t)((double)left * link->gauge.rate / total), (int64_t)(link->gauge.rate * CHUNK_TIME));
+    return min(size, share > LOADED ? share : LOADED);
+}
+
+/* Returns the bytes that it wrote, or 0 if no link has room. */
+static int64_t transmit_chunk(struct session *s, struct pair *pair, nf_request *send) {
+    int64_t left = send->size - send->progress;
+    struct direct_link *link = choose(s, pair, min(left, LOADED));
+    if (!link || link->flown - link->landed == MAX_FLIGHTS) return 0;
+    struct iovec chunk = send_span(send, send->progress, chunk_size(pair, link, left));
+    struct record part = {
+        .kind = R_PART, .message = send->offer, .size = (int64_t)chunk.iov_len, .offset = send->progress};
+    link_write(s, link, (struct iovec){&part, sizeof part}, chunk);
+    link->flights[link->flown++ % MAX_FLIGHTS] =
+        (struct flight){link->gauge.written, send->offer, part.offset};
+    send->flights++;
+    if ((send->progress += part.size) == send->size) request_move(s, send, NF_MOVING, NULL);
+    return part.size + MESSAGE_COST;
+}
+
+/* It goes on when a socket has room again, or an ack comes, or else after the links have been read. */
+void pair_transmit(struct session *s, struct pair *pair) {
+    for (int i = 0; i < pair->count; i++) link_flush(s, &pair->links[i]);
+    if (pair->answer_count && link_is_free(pair->links)) transmit_answers(s, pair);
+    transmit_log(s, pair);
+    int64_t total = 0, size = 1;
+    for (nf_request *send; size && total < TURN && (send = first_waiting(&pair->accepted)); total += size)
+        size = transmit_chunk(s, pair, send);
+    for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
+        if (link->owes && link_is_free(link)) link_write(s, link, NOTHING, NOTHING);
+    if (size && !list_empty(&pair->accepted)) pair_talk(s, pair);
+}

@@ -1,0 +1,406 @@
+"""Lends direct links to pairs of endpoints on two nodes, and takes them back. docs/states.md has the table.
+
+The sockets are the `Lender`'s. `client/libnf/pair.h` has the clients' half of the protocol.
+"""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
+from typing import Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.channel import Channel
+from fabric_core.node.mailbox import Mailbox, Registry
+from fabric_core.node.pair import Pair
+from fabric_core.node.pieces import Account
+from fabric_core.node.states import PairState
+from fabric_core.ring.log import LOG_SLOT, SENT, SENT_BYTES, Log
+from fabric_core.ring.records import FAILED, LINKS, MARK, ONCE, REPLAY, RETRACT, STIR, UNLINK
+from fabric_core.ring.ring import Record
+from fabric_core.trunk.link import Link
+from fabric_core.trunk.trunk import Progress
+from fabric_core.wire.frames import Frame
+from fabric_core.wire.header import PING, Verb
+
+MOST_RAILS: Final = 8  # links of one pair
+TERMS: Final = struct.Struct("<qq32s32s")  # with each socket: its round trip, whether it has keys, and those
+LOOK: Final = 20 * MILLISECOND  # between looks at the links that are in use
+REVIEW: Final = 1 * SECOND  # and at all of them
+STUCK: Final = 200 * MILLISECOND  # for which a record lies in a log, as when either process is stopped
+DIAL_TIME: Final = 10 * SECOND
+STEADY: Final = 1 * SECOND  # a loan that lasted this long is followed by the shortest pause
+SHORTEST_PAUSE: Final = 20 * MILLISECOND
+LONGEST_PAUSE: Final = 10 * SECOND
+
+_ON_LOAN: Final = PairState.LENT, PairState.RECALLED
+_PLANNED: Final = PairState.PROPOSED, PairState.DIALLING
+
+
+class Flow(IntEnum):
+    """What a pair's sockets are doing, from the best to the worst."""
+
+    QUIET = 0
+    BUSY = 1
+    LATE = 2  # the peer's kernel has just missed an ack, so the trunk should try its own links
+    STALLED = 3
+
+
+class Lender:
+    """What holds the sockets. This one lends none."""
+
+    def can_lend(self, mailbox: Mailbox, count: int) -> bool:
+        """Whether its client may have so many more."""
+        return False
+
+    def dial(self, pair: Pair) -> None:
+        """Dial the links for which this node dialled the trunk's. With all in hand, call `lend`."""
+
+    def hand_over(self, pair: Pair) -> bool:
+        """Pass the client its sockets, with their `terms`, and the memory of its logs."""
+        return False
+
+    def inspect(self, pair: Pair, now: int) -> Flow:
+        return Flow.QUIET
+
+    def shut(self, pair: Pair, reason: str) -> None:
+        """End its dials and its sockets. There is a `reason` if an administrator should hear of it."""
+
+    def forged(self, pair: Pair, rail: Link) -> None:
+        """The client has met a record that was not authentic."""
+
+
+def terms(rail: Link, keys: tuple[bytes, bytes] | None) -> bytes:
+    return TERMS.pack(rail.gauge.floor if rail.gauge.rtt else 0, keys is not None, *(keys or (b"", b"")))
+
+
+def _candidates(channel: Channel) -> set[Link]:
+    """The links that the trunk would use, if a direct link can run beside each."""
+    live = [link for link in channel.route.trunk.links if not link.suspect and not link.drained]
+    best = min((link.priority for link in live), default=0)
+    chosen = {link for link in live if link.priority == best}
+    return chosen if all(link.lends for link in chosen) else set()
+
+
+def _name(link: Link) -> str:
+    return f"{link.rail}#{link.index}"
+
+
+@dataclass
+class Borrower:
+    """The pairs of one endpoint."""
+
+    account: Account
+    logs: Memory | None = None  # once it has had a loan
+    pairs: dict[int, Pair] = field(default_factory=dict)  # by handle
+
+
+class DirectLinks:
+    def __init__(
+        self, name: str, most: int, registry: Registry, accounts: dict[int, Account], progress: Progress
+    ) -> None:
+        self.lender = Lender()
+        self.borrowers: dict[int, Borrower] = {}  # by life
+        self.past = (0, 0)  # messages and bytes of the pairs that are over
+        self.due = NEVER
+        self._name = name
+        self._most = most  # for one endpoint
+        self._registry = registry
+        self._accounts = accounts
+        self._progress = progress
+        self._watched: dict[Pair, None] = {}
+        self._review_at = 0
+
+    def pairs(self) -> Iterator[Pair]:
+        for borrower in list(self.borrowers.values()):
+            yield from list(borrower.pairs.values())
+
+    def find(self, life: int, handle: int) -> Pair | None:
+        return self.borrowers[life].pairs.get(handle) if life in self.borrowers else None
+
+    def add(self, pair: Pair) -> Borrower:
+        mailbox = pair.mailbox
+        borrower = self.borrowers.setdefault(mailbox.life, Borrower(self._accounts[mailbox.uid]))
+        borrower.pairs[pair.handle] = pair
+        borrower.account.used += LOG_SLOT * (pair.log is not None)
+        if pair.state is not PairState.ENDED:
+            pair.channel.on_end = partial(self._ended, pair)
+        if pair.state is PairState.RECALLED:
+            self._watch(pair)
+        return borrower
+
+    def _pair_of(self, channel: Channel) -> Pair:
+        remote, mailbox = channel.remote, self._registry.by_life[channel.route.life]
+        pair = self.find(mailbox.life, remote.handle)
+        if pair is None:
+            self.add(pair := Pair(mailbox, remote.handle, f"{remote.node}/{remote.name}"))
+        return pair
+
+    # Lending. Of two nodes, the one with the lower name proposes.
+
+    def wanted(self, channel: Channel) -> None:
+        """Either client has asked. Past a limit it gets no answer, and asks again later."""
+        if not self._most or not (candidates := _candidates(channel)):
+            return
+        pair, now = self._pair_of(channel), self._progress.now()
+        rails = sorted(candidates, key=lambda link: (link.index, link.gauge.floor, link.rail))
+        del rails[min(self._most, MOST_RAILS) :]
+        if pair.state is not PairState.IDLE or now < pair.not_before or not self._has_room(pair, len(rails)):
+            return
+        if self._name > channel.remote.node:
+            pair.frame(Verb.ASK)
+            return
+        self._plan(pair, PairState.PROPOSED, self._registry.next_serial(), rails)
+        names = borrow(" ".join(map(_name, rails)).encode())
+        pair.frame(Verb.PROPOSE, pair.loan).carry(names, 0, names.size)
+
+    def _has_room(self, pair: Pair, count: int) -> bool:
+        borrower = self.borrowers[pair.mailbox.life]
+        pairs = borrower.pairs.values()
+        if sum(len(each.rails) for each in pairs) + count > self._most:
+            return False
+        slots = self._most if borrower.logs is None else borrower.logs.size // LOG_SLOT
+        # As with pieces, half of a user's memory is left for what it cannot do without.
+        has_log = pair.log is not None or (
+            sum(each.log is not None or bool(each.rails) for each in pairs) < slots
+            and 2 * borrower.account.used < borrower.account.limit
+        )
+        return has_log and self.lender.can_lend(pair.mailbox, count)
+
+    def _plan(self, pair: Pair, state: PairState, loan: int, rails: list[Link]) -> None:
+        pair.state, pair.loan, pair.since, pair.peer_returned = state, loan, self._progress.now(), False
+        pair.rails, pair.candidates = rails, _candidates(pair.channel)
+        self._look_by(self._review_at)
+
+    def _proposed(self, pair: Pair, frame: Frame) -> None:
+        named = {_name(link): link for link in _candidates(pair.channel)}
+        names = frame.payload().decode(errors="replace").split()
+        rails = [named.pop(name) for name in names if name in named]
+        if 0 < len(rails) == len(names) <= MOST_RAILS and self._has_room(pair, len(rails)):
+            self._plan(pair, PairState.DIALLING, frame.message, rails)
+            pair.frame(Verb.AGREE)
+            self.lender.dial(pair)
+        else:
+            pair.say_returned(Verb.RETURN)
+
+    def lend(self, pair: Pair, logs: Memory) -> None:
+        """The lender has all of its sockets. `logs` is the endpoint's memory for those of all its pairs."""
+        borrower = self.borrowers[pair.mailbox.life]
+        if not self.lender.hand_over(pair):
+            self.recall(pair, "its client could not be given it")
+            return
+        if pair.log is None:
+            borrower.logs = logs
+            taken = {each.log.place for each in borrower.pairs.values() if each.log}
+            pair.log = Log(logs, next(at for at in range(0, logs.size, LOG_SLOT) if at not in taken))
+            pair.log.clear()
+            borrower.account.used += LOG_SLOT
+        pair.state = PairState.LENT
+        pair.tell(LINKS, pair.log.place)
+        self._watch(pair)
+
+    # Taking back.
+
+    def recall(self, pair: Pair, reason: str) -> None:
+        if pair.state in _PLANNED:
+            self._give_back(pair, reason)
+        elif pair.state is PairState.LENT:
+            self.lender.shut(pair, reason)
+            pair.state = PairState.RECALLED
+            pair.tell(UNLINK)
+            self._replay(pair)
+            self._watch(pair)  # it may log more before it has heard
+
+    def recall_all(self) -> None:
+        for pair in self.pairs():
+            self.recall(pair, "")
+
+    def _replay(self, pair: Pair) -> None:
+        """When the client has not asked for it."""
+        try:
+            pair.replay()
+        except ProtocolError as error:
+            pair.mailbox.offence = str(error)
+            pair.mailbox.arena.writer()
+
+    def _give_back(self, pair: Pair, reason: str) -> None:
+        """Our client has no links now, and has nothing in its log."""
+        self.lender.shut(pair, reason)
+        pair.say_returned(Verb.RETURN)
+        now = self._progress.now()
+        steady = pair.state in _ON_LOAN and now - pair.since >= STEADY
+        pair.pause = SHORTEST_PAUSE if steady else min(max(2 * pair.pause, SHORTEST_PAUSE), LONGEST_PAUSE)
+        pair.not_before = now + pair.pause
+        pair.state = PairState.IDLE if pair.peer_returned else PairState.RETURNED
+        pair.rails, pair.candidates = [], set()
+
+    def _ended(self, pair: Pair) -> None:
+        """The other life is over. The client keeps the log until it has received what that life sent."""
+        self.lender.shut(pair, "")
+        self._count(pair)
+        pair.state, pair.rails, pair.candidates = PairState.ENDED, [], set()
+        if pair.log is None:
+            self._forget(pair)
+
+    def closed(self, mailbox: Mailbox) -> None:
+        """Its life is over. Call this before the peers are told."""
+        borrower = self.borrowers.get(mailbox.life)
+        for pair in list(borrower.pairs.values()) if borrower else ():
+            if pair.state is not PairState.ENDED:
+                self.lender.shut(pair, "")
+                self._count(pair)
+                if pair.state in _ON_LOAN:
+                    with contextlib.suppress(ProtocolError):
+                        pair.replay()
+                if pair.log is not None:
+                    pair.say_returned(Verb.ABANDON)
+                pair.channel.on_end = None
+                pair.state = PairState.ENDED
+            self._forget(pair)
+
+    def _count(self, pair: Pair) -> None:
+        self.past = _plus(self.past, pair)
+
+    def _forget(self, pair: Pair) -> None:
+        borrower = self.borrowers[pair.mailbox.life]
+        borrower.account.used -= LOG_SLOT * (pair.log is not None)
+        del borrower.pairs[pair.handle]
+        if not borrower.pairs:
+            del self.borrowers[pair.mailbox.life]
+
+    # Records and frames.
+
+    def obey(self, mailbox: Mailbox, record: Record) -> None:
+        """Raises `ProtocolError`. A record may cross the news of the end of either life."""
+        pair = self.find(mailbox.life, record.handle)
+        if (
+            pair is not None
+            and pair.state is PairState.ENDED
+            and record.kind == UNLINK
+            and record.flags & ONCE
+        ):
+            self._forget(pair)
+        if pair is None or pair.state is PairState.ENDED:
+            return
+        if pair.state not in _ON_LOAN:
+            raise ProtocolError("a record about direct links that it does not have")
+        if record.kind == MARK:
+            pair.mark(record.message)
+        elif record.kind == RETRACT:
+            pair.retract(record.message)
+        elif record.kind == STIR:
+            self._watch(pair)
+        elif record.kind == REPLAY:
+            pair.replay()
+        else:
+            pair.replay()
+            if record.flags & FAILED and record.message < len(pair.rails):
+                self.lender.forged(pair, pair.rails[record.message])
+            self._give_back(pair, "a record on it was not authentic" if record.flags & FAILED else "")
+
+    def take(self, channel: Channel, frame: Frame) -> bool:
+        """A frame from the other daemon. False if it makes no sense."""
+        pair, verb = self._pair_of(channel), frame.flags
+        leads = self._name < channel.remote.node
+        if verb == Verb.ASK and leads:
+            self.wanted(channel)
+        elif verb == Verb.PROPOSE and not leads and pair.state is PairState.IDLE:
+            self._proposed(pair, frame)
+        elif verb == Verb.AGREE and leads:
+            if pair.state is PairState.PROPOSED:
+                pair.state = PairState.DIALLING
+                self.lender.dial(pair)
+        elif verb in (Verb.RETURN, Verb.ABANDON):
+            pair.peer_returned = True
+            pair.pass_on(frame)
+            self.recall(pair, "")
+            if pair.state is PairState.RETURNED:
+                pair.state = PairState.IDLE
+        else:
+            return pair.pass_on(frame)
+        return True
+
+    # Watching.
+
+    def _watch(self, pair: Pair) -> None:
+        self._watched[pair] = None
+        self._look_by(self._progress.now() + LOOK)
+
+    def _look_by(self, deadline: int) -> None:
+        self.due = min(self.due, deadline)
+        self._progress.wake_by(deadline)
+
+    def tick(self, now: int) -> None:
+        self.due = NEVER
+        reviews = now >= self._review_at
+        if reviews:
+            self._review_at = now + REVIEW
+        candidates: dict[str, set[Link]] = {}  # by node
+        for pair in list(self.pairs() if reviews else self._watched):
+            if pair.state in (*_PLANNED, PairState.LENT):
+                node = pair.channel.remote.node
+                if node not in candidates:
+                    candidates[node] = _candidates(pair.channel)
+                if candidates[node] != pair.candidates:
+                    self.recall(pair, "")
+                elif pair.state in _PLANNED and now - pair.since > DIAL_TIME:
+                    self.recall(pair, "it was not set up in time")
+        for pair in list(self._watched):
+            if not self._look_at(pair, now):
+                del self._watched[pair]
+        if self._watched or self.borrowers:
+            self._look_by(now + LOOK if self._watched else self._review_at)
+
+    def _look_at(self, pair: Pair, now: int) -> bool:
+        """Returns whether it needs another look."""
+        log = pair.log
+        if log is None or pair.state not in _ON_LOAN:
+            return False
+        if pair.state is PairState.RECALLED:
+            self._replay(pair)
+            return True
+        dozes, oldest, flow = log.dozes(), log.oldest(), self.lender.inspect(pair, now)
+        if oldest != pair.oldest[0]:
+            pair.oldest = oldest, now
+        elif oldest is not None and now - pair.oldest[1] >= STUCK:
+            self._replay(pair)
+        if flow is Flow.STALLED:
+            self.recall(pair, "it stalled")
+        elif flow is Flow.LATE:
+            for link in pair.channel.route.trunk.links[:]:
+                if not link.unacknowledged.count:
+                    link.signal(PING, now)
+                    link.request_flush()
+        elif flow is Flow.QUIET and oldest is None:
+            log.doze()
+            return not dozes
+        return True
+
+    # What a daemon reports.
+
+    def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
+        """By the senders' addresses."""
+        counts: dict[str, int] = {}
+        for pair in self.borrowers[mailbox.life].pairs.values() if mailbox.life in self.borrowers else ():
+            if count := pair.unreceived():
+                counts[pair.address] = counts.get(pair.address, 0) + count
+        return counts
+
+    def report(self) -> dict[str, int]:
+        """The links now, and the short messages that any has ever carried from this node."""
+        total, links = self.past, 0
+        for pair in self.pairs():
+            total = total if pair.state is PairState.ENDED else _plus(total, pair)
+            links += len(pair.rails) * (pair.state is PairState.LENT)
+        return {"links": links, "link_messages": total[0], "link_bytes": total[1]}
+
+
+def _plus(total: tuple[int, int], pair: Pair) -> tuple[int, int]:
+    """The counters are a client's word, so they wrap rather than outgrow a reply."""
+    if pair.log is None:
+        return total
+    return (total[0] + pair.log.word(SENT)) % NEVER, (total[1] + pair.log.word(SENT_BYTES)) % NEVER

@@ -1,0 +1,87 @@
+"""The daemon's view of a pair's log, which `client/libnf/pair.h` lays out. The client writes it meanwhile."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from fabric_core.errors import ProtocolError
+from fabric_core.limits import KIB, MAX_INLINE
+from fabric_core.native.memory import Memory, fence
+from fabric_core.ring.layout import ASLEEP, HEAD, TAIL
+from fabric_core.ring.records import LONG_HEADER, MARKED, OFFER, PAD, SEND
+from fabric_core.ring.ring import Record, footprint
+
+LOG_HEADER: Final = 4 * KIB
+LOG_SIZE: Final = 512 * KIB
+LOG_SLOT: Final = LOG_SIZE + 64 * KIB
+SLOT_BITS: Final = 8  # an offer's id is its record's number above its slot
+
+# Words of the header, after those of its ring.
+SENT: Final = 256
+SENT_BYTES: Final = 264
+ARRIVED: Final = 272
+SETTLED: Final = 280
+RECEIPTS: Final = 512  # what the peer must learn when the links end
+RECEIPTS_SIZE: Final = 8 + (8 << SLOT_BITS)
+
+
+class Log:
+    """The records that an endpoint has sent on direct links, and that its peer has yet to acknowledge."""
+
+    def __init__(self, logs: Memory, place: int, replayed: int = 0, marked: int = 0) -> None:
+        self.place = place
+        self.replayed = replayed  # a position
+        self.marked = marked  # the number of the record whose MARK went last
+        self._memory = logs.part(place, LOG_SLOT)
+
+    def clear(self) -> None:
+        for at in range(0, LOG_HEADER, 32):
+            self._memory.put4(at, 0, 0, 0, 0)
+
+    def word(self, offset: int) -> int:
+        return max(self._memory.acquire(offset), 0)
+
+    def receipts(self) -> Memory:
+        return self._memory.clone(RECEIPTS, RECEIPTS_SIZE)
+
+    def oldest(self) -> int | None:
+        """The position of the first record that is neither acknowledged nor replayed."""
+        position = max(self.word(HEAD), self.replayed)
+        return position if position < self.word(TAIL) else None
+
+    def doze(self) -> None:
+        """Ask for a STIR with the client's next write. Look at the links once more after this."""
+        self._memory.publish(ASLEEP, 1)
+        fence()
+
+    def dozes(self) -> bool:
+        return self.word(ASLEEP) != 0
+
+    def replay(self) -> Iterator[Record]:
+        """Copies of those records, as far as their MARKs have gone. Raises `ProtocolError`."""
+        tail = self.word(TAIL)
+        while (position := max(self.word(HEAD), self.replayed)) < tail:
+            at = position % LOG_SIZE
+            first = self._memory.get(LOG_HEADER + (at & -8))
+            size = LOG_SIZE - at if first == PAD else footprint(first)
+            sound = not at % 8 and 0 <= first >> 32 <= MAX_INLINE and size <= LOG_SIZE - at
+            copy = self._memory.clone(LOG_HEADER + at, size) if sound and first != PAD else None
+            fence()
+            if self.word(HEAD) > position:  # it was acknowledged meanwhile, and perhaps overwritten
+                continue
+            if not sound or not size <= tail - position <= LOG_SIZE:
+                raise ProtocolError("a corrupt log for a direct link")
+            if copy is not None:
+                record = _decode(first, copy)
+                if record.flags & MARKED and record.handle > self.marked:
+                    return
+                yield record
+            self.replayed = position + size
+
+
+def _decode(first: int, copy: Memory) -> Record:
+    record = Record()
+    if first & 0xFF == SEND or (first & 0xFF == OFFER and copy.size == LONG_HEADER):
+        record.decode(first, copy, 0)
+    if record.context | record.tag | record.message | record.size < 0 or not 0 < record.handle < 1 << 54:
+        raise ProtocolError("a corrupt record in the log for a direct link")
+    return record
