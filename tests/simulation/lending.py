@@ -117,7 +117,7 @@ class End:
 
 
 class Lending(Lender):
-    """A connection appears at the dialler first, and at the other end later or, if that is too late, never."""
+    """A connection appears at the dialler first, and at the other end later, or too late."""
 
     def __init__(self, daemon):
         self.daemon = daemon
