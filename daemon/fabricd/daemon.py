@@ -83,7 +83,7 @@ class Daemon(Observer):
     def _add_commands(self, config: Config, status: Status) -> None:
         server, clients, network, notes = self.server, self.clients, self.network, self.notes
         why = Why(notes, clients, network)
-        restart = Restart(config, server, clients, network, self.stopping, self.restarts)
+        restart = self.restart = Restart(config, server, clients, network, self.stopping, self.restarts)
         server.command("open", clients.open)
         server.command("region", clients.region)
         server.command("status", status.status)

@@ -21,10 +21,10 @@ from fabricd.environment import SYSTEM_CONFIG, Setup, default_config, load_setup
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile, claim
 from fabricd.logs import start_logging
-from fabricd.restart import check
+from fabricd.restart import check, store
 from fabricd.restart.handover import Handover, inherit
 from fabricd.sandbox import require_system_calls
-from fabricd.signals import STOP_SIGNALS
+from fabricd.signals import RESTART_SIGNAL, STOP_SIGNALS
 
 log = logging.getLogger("fabricd")
 
@@ -52,14 +52,32 @@ def _ask_to_run_promptly() -> None:
         log.warning("cannot ask for short time slices, so messages may wait for a busy core: %s", error)
 
 
-async def serve(config_path: Path | None) -> None:
+def _config_after_restart(config_path: Path | None, last: check.RunningDaemon, former: str) -> str:
+    """The last daemon has gone, so a config that a reload would refuse is passed over, and the jobs kept."""
+    try:
+        return check.check_takeover(config_path, last)
+    except StartupError as error:
+        log.error("kept the former config, since jobs are running: %s", error)
+        return former
+
+
+async def serve(config_path: Path | None, last: check.RunningDaemon | None) -> None:
+    """`last` is the daemon that has left a handover with the service manager."""
     handover = inherit()
+    if handover is not None and last is not None:
+        handover.config = _config_after_restart(config_path, last, handover.config)
     setup, socket_file = _prepare(config_path, handover)
     try:
         daemon = Daemon(setup.config, setup.node, socket_file, handover)
         del handover  # it holds a copy of every queued message
+        heard: set[int] = set()
+
+        def hear(number: int) -> None:
+            heard.add(number)
+            daemon.stopping.set()
+
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, daemon.stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, hear, number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         await daemon.start()
         # A full collection stops every message while it runs, and little here is cyclic garbage.
@@ -72,6 +90,8 @@ async def serve(config_path: Path | None) -> None:
         systemd.feed_watchdog()
         await daemon.stopping.wait()
         systemd.notify("STOPPING=1")
+        if heard == {RESTART_SIGNAL}:
+            daemon.restart.leave_to_successor(setup.text)
         await daemon.stop()
     finally:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -99,9 +119,10 @@ def main() -> None:
             running = msgspec.json.decode(sys.stdin.buffer.read(), type=check.RunningDaemon)
             sys.stdout.buffer.write(check.check_takeover(path, running).encode())
         else:
+            last = store.withdraw()
             _ask_to_run_promptly()
             require_system_calls()
-            uvloop.run(serve(path))
+            uvloop.run(serve(path, last))
     except StartupError as error:
         log.error("%s", error)
         sys.exit(1)

@@ -1,5 +1,6 @@
-"""The service manager's protocols: readiness, the watchdog and socket activation. Idle without one."""
+"""The service manager's protocols: readiness, the watchdog, socket activation and the descriptor store."""
 
+import array
 import asyncio
 import contextlib
 import os
@@ -10,18 +11,42 @@ from fabricd.errors import StartupError
 
 FIRST_PASSED_FD: Final = 3
 FEEDS: Final = 4  # in each period of the watchdog
+STORE_TIMEOUT: Final = 5.0
+
+
+def manager_address() -> str:
+    """Empty if there is no manager."""
+    address = os.environ.get("NOTIFY_SOCKET", "")
+    return "\0" + address[1:] if address.startswith("@") else address
 
 
 def notify(*assignments: str) -> None:
-    address = os.environ.get("NOTIFY_SOCKET")
-    if not address:
+    if not (address := manager_address()):
         return
-    if address.startswith("@"):
-        address = "\0" + address[1:]
     # A manager that is busy or being replaced must not stall the daemon.
     kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as manager:
         manager.sendto("\n".join(assignments).encode(), address)
+
+
+def store(name: str, fd: int) -> None:
+    """Have the manager hold a descriptor for the next process of this service. Raises `OSError`."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.settimeout(STORE_TIMEOUT)
+        manager.connect(manager_address())
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd])
+        manager.sendmsg([f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [rights])
+
+
+def take_stored(name: str) -> int | None:
+    """Call it before `passed_socket`. A stored descriptor comes after those of a socket unit."""
+    *others, last = os.environ.get("LISTEN_FDNAMES", "").split(":")
+    if last != name or os.environ.get("LISTEN_PID") != str(os.getpid()):
+        return None
+    del os.environ["LISTEN_FDNAMES"]
+    os.environ["LISTEN_FDS"] = str(len(others))
+    notify("FDSTOREREMOVE=1", f"FDNAME={name}")
+    return FIRST_PASSED_FD + len(others)
 
 
 def feed_watchdog() -> None:
@@ -35,7 +60,7 @@ def feed_watchdog() -> None:
 def passed_socket() -> socket.socket | None:
     """The listener from a socket unit. Raises `StartupError`."""
     owner, count = (os.environ.pop(name, "") for name in ("LISTEN_PID", "LISTEN_FDS"))
-    if owner != str(os.getpid()):
+    if owner != str(os.getpid()) or count == "0":
         return None
     with contextlib.suppress(OSError):
         listener = socket.socket(fileno=FIRST_PASSED_FD)

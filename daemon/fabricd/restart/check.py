@@ -55,7 +55,7 @@ class RunningDaemon(msgspec.Struct):
 
 def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
     """Returns the text of the config. Raises `StartupError`."""
-    _check_formats(running)
+    check_formats(running)
     setup = load_setup(config_path, None, running.socket if running.activated else None)
     # A running node keeps its short name, although a new one would take the full name under [peers].
     if running.node not in (setup.node, setup.config.node or short_host_name()):
@@ -81,7 +81,7 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
     return setup.text
 
 
-def _check_formats(running: RunningDaemon) -> None:
+def check_formats(running: RunningDaemon) -> None:
     if not OLDEST_STATE_VERSION <= running.state_version <= STATE_VERSION:
         raise StartupError(
             f"the running daemon saves its state in format {running.state_version}, and the installed "

@@ -22,6 +22,7 @@ from fabricd.network import Network
 from fabricd.restart.check import OPTION, RunningDaemon
 from fabricd.restart.handover import capture, execute
 from fabricd.restart.peers import LivePeer
+from fabricd.restart.store import deposit
 from fabricd.server import Caller, Server
 from fabricd.signals import STOP_SIGNALS
 
@@ -94,6 +95,23 @@ class Restart:
             "seconds": time.monotonic() - request["since"],
             "late_peers": sorted(late),
         }
+
+    def leave_to_successor(self, config: str) -> None:
+        """Exit, and have the service manager keep the endpoints. Returns if there are none, or that fails."""
+        if not self._clients.by_caller or not systemd.manager_address():
+            return
+        running = self._describe(force=False)
+        self._network.stop()
+        try:
+            handover = capture(config, self._server, self._clients, self._network, self._restarts)
+            handover.children = {}  # they end with the service
+            deposit(handover, running)
+        except OSError as error:
+            log.error("cannot keep the jobs for the next daemon: %s", error.strerror or error)
+            self._network.start(cold=False)
+            return
+        log.info("stopped, and left its endpoints to the next daemon")
+        os._exit(0)
 
     def _peers_up(self) -> list[str]:
         return [peer["node"] for peer in self._network.report()["peers"] if peer["state"] == "up"]

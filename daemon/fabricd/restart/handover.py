@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Final
+from typing import IO, Any, Final
 
 import msgspec
 
@@ -125,11 +125,18 @@ def _connection(clients: Clients, caller: Caller) -> Connection:
     return Connection(caller.socket.fileno(), caller.uid, unread, caller.serving, caller.unsent, endpoint)
 
 
+@contextlib.contextmanager
+def recorded(record: msgspec.Struct) -> Iterator[IO[bytes]]:
+    """A memfd that holds it, for another program to read."""
+    with open(os.memfd_create("nodefabric-handover"), "wb") as file:
+        file.write(msgspec.msgpack.encode(record))
+        file.seek(0)
+        yield file
+
+
 def execute(command: list[str], handover: Handover) -> None:
     """Become `command`. If that fails, raises `OSError` with every descriptor as it was."""
-    with open(os.memfd_create("nodefabric-handover"), "wb") as file, contextlib.ExitStack() as undo:
-        file.write(msgspec.msgpack.encode(handover))
-        file.seek(0)
+    with recorded(handover) as file, contextlib.ExitStack() as undo:
         for fd in (file.fileno(), *handover.descriptors()):
             os.set_inheritable(fd, True)
             undo.callback(os.set_inheritable, fd, False)

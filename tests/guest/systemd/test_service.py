@@ -134,6 +134,19 @@ def test_reload_of_a_bad_config_fails_and_the_journal_says_why():
     assert "spin_uss" in warnings and "is ready" not in warnings
 
 
+def test_restart_keeps_the_clients_in_a_new_process_each_time():
+    with nodefabric.sync.open("x", socket=SOCKET) as x, nodefabric.sync.open("y", socket=SOCKET) as y:
+        for units in (["fabricd"], ["fabricd.socket", "fabricd.service"]):
+            pid = ask("status")["pid"]
+            x.send("y", b"before")
+            run("systemctl", "restart", *units)
+            x.send("y", b"after")
+            assert [bytes(y.recv(timeout=PATIENCE).data) for _ in range(2)] == [b"before", b"after"]
+            assert pid != ask("status")["pid"] == int(show("MainPID"))
+    assert show("NFileDescriptorStore") == "0"
+    assert [rail["state"] for rail in ask("status")["rails"]] == ["up", "up"]
+
+
 def test_watchdog_replaces_a_stopped_daemon():
     fed = show("WatchdogTimestampMonotonic")
     until(lambda: show("WatchdogTimestampMonotonic") != fed)
@@ -148,7 +161,10 @@ def test_watchdog_replaces_a_stopped_daemon():
     until(lambda: "Watchdog timeout" in journal())
 
 
-def test_stop_is_clean_and_leaves_the_socket_to_systemd():
-    run("systemctl", "stop", "fabricd.service")
+def test_stop_ends_the_clients_and_leaves_the_socket_to_systemd():
+    with nodefabric.sync.open(socket=SOCKET) as endpoint:
+        run("systemctl", "stop", "fabricd.service")
+        with pytest.raises(DaemonUnavailable):
+            endpoint.recv(timeout=PATIENCE)
     assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
     assert Path(SOCKET).is_socket()

@@ -1,0 +1,96 @@
+"""Carries a handover through systemd's descriptor store, from a daemon that exits to the one that follows.
+
+The store gets a single socket, in whose queue all descriptors wait. So it needs no room for each, and holds
+either all of them or none. The next daemon gives each the number that it had, as if it had been executed.
+"""
+
+import fcntl
+import logging
+import os
+import socket
+from typing import Final
+
+import msgspec
+
+from fabricd import systemd
+from fabricd.errors import StartupError
+from fabricd.restart.check import RunningDaemon, check_formats
+from fabricd.restart.handover import VARIABLE, Handover, recorded
+
+NAME: Final = "handover"
+BATCH: Final = 253  # the most descriptors that Linux takes in one message
+
+log = logging.getLogger(__name__)
+
+
+class Label(msgspec.Struct):
+    """The first descriptor holds this. Any later release reads it, so a new field needs a default."""
+
+    numbers: list[int]  # that the other descriptors had
+    record: int
+    listener: int
+    running: RunningDaemon
+
+
+def deposit(handover: Handover, running: RunningDaemon) -> None:
+    """The process must then exit, and touch nothing more. Raises `OSError`."""
+    inlet, parcel = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    with inlet, parcel, recorded(handover) as record:
+        numbers = sorted({record.fileno(), *handover.descriptors()})
+        with recorded(Label(numbers, record.fileno(), handover.listener, running)) as label:
+            fds = [label.fileno(), *numbers]
+            for start in range(0, len(fds), BATCH):
+                socket.send_fds(inlet, [b"."], fds[start : start + BATCH])
+        systemd.store(NAME, parcel.fileno())
+
+
+def withdraw() -> RunningDaemon | None:
+    """Make ready for `inherit` what the last daemon has left, if anything. Returns what that daemon was.
+
+    Call it before anything opens a descriptor, whose number may be needed. Raises `StartupError`.
+    """
+    if not (fds := _unpack()):
+        return None
+    try:
+        with open(fds.pop(0), "rb") as file:
+            label = msgspec.msgpack.decode(file.read(), type=Label)
+        check_formats(label.running)
+        places = dict(zip(label.numbers, fds, strict=True))
+    except (StartupError, ValueError, msgspec.DecodeError) as error:
+        log.error("the last daemon's jobs have ended, as it cannot be taken over: %s", error)
+        for fd in fds:
+            os.close(fd)
+        return None
+    if listener := systemd.passed_socket():  # the socket unit may have been restarted too
+        os.close(places[label.listener])
+        places[label.listener] = listener.detach()
+    _renumber(places)
+    os.environ[VARIABLE] = str(label.record)
+    return label.running
+
+
+def _unpack() -> list[int]:
+    fds: list[int] = []
+    if (stored := systemd.take_stored(NAME)) is not None:
+        with socket.socket(fileno=stored) as parcel:
+            while batch := socket.recv_fds(parcel, 1, BATCH)[1]:
+                fds += batch
+    return fds
+
+
+def _renumber(places: dict[int, int]) -> None:
+    """Give each value the number that is its key. They first make way, as one may have another's."""
+    above = max(places) + 1
+    try:
+        aside = {number: _move(fd, above) for number, fd in places.items()}
+        taken = [number for number, fd in aside.items() if _move(fd, number) != number]
+    except OSError as error:
+        raise StartupError(f"cannot take over from the last daemon: {error.strerror}") from None
+    if taken:
+        raise StartupError(f"cannot take over from the last daemon: descriptor {taken[0]} is in use")
+
+
+def _move(fd: int, lowest: int) -> int:
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest)
+    os.close(fd)
+    return moved
