@@ -87,6 +87,18 @@ def test_ipv6_addresses_come_and_go_under_a_stream(testbed, configured):
     until(lambda: problems_of(a) == problems_of(b) == "")
 
 
+@pytest.mark.slow
+def test_a_peer_that_is_met_at_an_address_which_it_is_leaving_is_linked_at_its_new_one(testbed):
+    testbed.add_rail("a", "b", ipv6=True)
+    for k, name in enumerate("ab", 1):
+        testbed.host(name).ip(
+            f"address add fd00:7::{k}/64 dev r0 nodad", f"address change fd00::{k}/64 dev r0 preferred_lft 0"
+        )
+    a, _ = start_all(testbed.daemon("a", [], {"b": ["fd00::2"]}), testbed.daemon("b", []))
+    links = until(lambda: links_of(a, state="up"))
+    assert [link["address"] for link in links] == ["[fd00:7::2]:7470"]
+
+
 def add_containers(testbed, name, count, octet):
     """Bridges and veths, made before the NIC so that the kernel lists them first."""
     lines, inside = [], testbed.host(f"{name}-containers")

@@ -12,10 +12,10 @@ from fabricd.network.book import AddressBook, Place, places_of
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
 from fabricd.network.namesakes import Claims
-from fabricd.network.pairing import Pair, pair_rails
+from fabricd.network.pairing import Pair, ip_of, pair_rails
 from fabricd.network.remote import RemoteNode
 from fabricd.network.seed import Seeds
-from fabricd.rails.base import IDLE, INNER, Finding, Rail
+from fabricd.rails.base import IDLE, INNER, Finding, Rail, where
 from fabricd.rails.routing import ARP_FIX
 
 CROSSING_DELAY: Final = 0.25  # how long a peer that is dialling us gets to finish, before we dial too
@@ -66,9 +66,23 @@ class Connector:
             return
         if not self.remote.linked:  # else its notes are the fresher word
             self.remote.learn(adverts)
-        if any(advert.name == answering and (advert.address, advert.port) != place for advert in adverts):
-            self.remote.routes[answering] = place
+        for advert in adverts:
+            elsewhere = advert.name == answering and (advert.address, advert.port) != place
+            if elsewhere and not self._may_answer_directly(advert):
+                self.remote.routes[answering] = place
         self.plan(0)
+
+    def _may_answer_directly(self, theirs: Advert) -> bool:
+        """Whether it is an IPv6 neighbour's address that has not failed yet.
+
+        The one that has answered in its place is then more likely a deprecated address than a NAT's, and a
+        link to that would be lost with it.
+        """
+        ip = ip_of(theirs)
+        if ip is None or ip.version != 6:
+            return False
+        near = any(own and own != ip and own.network == ip.network for own in map(ip_of, self._local.adverts))
+        return near and not any(f"({where(theirs)})" in each.dial_failure for each in self.links.values())
 
     def told(self, adverts: tuple[Advert, ...], drained: frozenset[str]) -> None:
         if drained != self.remote.drained:
