@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.kit.report import Report, Unavailable
+from benchmarks.kit.report import Report, Unavailable, UnknownPart
 
 MEASUREMENTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[!_]*.py"))}
 
@@ -41,6 +41,8 @@ def take(name: str, report: Report) -> bool:
         importlib.import_module(f"benchmarks.{name}").run(report)
     except Unavailable as reason:
         print(f"  not taken: {reason}")
+    except UnknownPart as error:
+        raise click.BadParameter(str(error), param_hint="--only") from None
     except Exception:
         traceback.print_exc()
         return False
@@ -51,9 +53,20 @@ def take(name: str, report: Report) -> bool:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(MEASUREMENTS)), metavar="[NAME]...")
 @click.option("--list", "only_list", is_flag=True, help="List the measurements.")
+@click.option(
+    "--only", default="", metavar="PART,...", help="Of full_nodes or direct_links, only these parts."
+)
+@click.option("--rounds", type=click.IntRange(1), help="How many rounds full_nodes takes. Default: 3.")
 @click.option("--json", "json_file", type=click.Path(path_type=Path), help="Write the results to this file.")
 @click.option("--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots in this folder.")
-def main(names: tuple[str, ...], only_list: bool, json_file: Path | None, plots: Path | None) -> None:
+def main(
+    names: tuple[str, ...],
+    only_list: bool,
+    only: str,
+    rounds: int | None,
+    json_file: Path | None,
+    plots: Path | None,
+) -> None:
     """Measure nodefabric beside its peers. Exits with 1 if a goal is missed or a measurement breaks."""
     if only_list:
         for name in MEASUREMENTS:
@@ -61,8 +74,10 @@ def main(names: tuple[str, ...], only_list: bool, json_file: Path | None, plots:
         return
     machine = describe_machine()
     print(machine)
-    print("Links are plain, except in the figures that say encrypted.")
-    reports = {name: Report() for name in names or MEASUREMENTS}
+    print("Links are plain, except in the figures that say encrypted or name a setting.")
+    reports = {
+        name: Report(only=only.replace(",", " ").split(), rounds=rounds) for name in names or MEASUREMENTS
+    }
     failed = [name for name, report in reports.items() if not take(name, report)]
     if json_file:
         results = {name: report.as_json() for name, report in reports.items()}

@@ -1,5 +1,7 @@
+import pytest
+
 from benchmarks import instructions
-from benchmarks.kit.report import Report, speed
+from benchmarks.kit.report import Report, UnknownPart, speed
 
 
 def test_goal_bounds_the_ratio_when_there_is_a_peer(capsys):
@@ -8,6 +10,13 @@ def test_goal_bounds_the_ratio_when_there_is_a_peer(capsys):
     report.figure("rate", 4, "M/s", peer=("Open MPI", 1), at_least=5)
     assert [(each["ratio"], each["met"]) for each in report.as_json()["figures"]] == [(1.5, True), (4, False)]
     assert "4.00x Open MPI (1)  goal: at least 5x  MISSED" in capsys.readouterr().out
+
+
+def test_only_narrows_the_groups_that_it_names_and_refuses_an_unknown_part():
+    groups = ["encrypted", "plain"], ["lammps", "hpcc"]
+    assert Report(only=["hpcc"]).choose(*groups) == [["encrypted", "plain"], ["hpcc"]]
+    with pytest.raises(UnknownPart, match=r"'hpl'.*encrypted, plain, lammps, hpcc"):
+        Report(only=["plain", "hpl"]).choose(*groups)
 
 
 def test_goal_bounds_the_figure_when_there_is_no_peer():

@@ -1,6 +1,7 @@
 """Collects figures, each beside its peer and its goal, and prints them as they come."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ Rounds = list[float]  # a sample from each round
 
 class Unavailable(Exception):
     """A measurement cannot be taken on this machine. The message says what it needs."""
+
+
+class UnknownPart(Exception):
+    """`--only` names what the measurement does not have."""
 
 
 class Unit(NamedTuple):
@@ -86,10 +91,29 @@ class Plot:
 
 @dataclass
 class Report:
-    """The results of one measurement."""
+    """The results of one measurement, and the parts and the number of rounds that were asked of it."""
 
     figures: list[Figure] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
+    only: Collection[str] = ()
+    rounds: int | None = None
+    _section: str = ""
+
+    def choose(self, *groups: Collection[str]) -> list[list[str]]:
+        """Of each group of parts, those that were asked for, or all if none of the group was."""
+        known = [name for group in groups for name in group]
+        if unknown := [name for name in self.only if name not in known]:
+            raise UnknownPart(f"there is no part {unknown[0]!r}. Choose among {', '.join(known)}")
+        return [[name for name in group if name in self.only] or list(group) for group in groups]
+
+    @contextlib.contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Its name goes before those of the figures that are recorded meanwhile."""
+        self._section = f"{name}: "
+        try:
+            yield
+        finally:
+            self._section = ""
 
     def figure(
         self,
@@ -110,6 +134,7 @@ class Report:
         if peer:
             name, theirs = peer[0], median(_rounds(peer[1]))
             ratios = [one / other for one, other in zip(ours, _rounds(peer[1]), strict=True) if other]
+        what = self._section + what
         figure = Figure(what, median(ours), unit, name, theirs, ratios, slower_peers or {}, at_most, at_least)
         self.figures.append(figure)
         print(f"  {figure}", flush=True)
