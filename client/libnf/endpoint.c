@@ -26,6 +26,7 @@ enum {
     MOST_WATCHED = 128,
     EAGER_SPINS = 128, /* a few microseconds before a yield, while nobody else has wanted the core */
     EAGER_POLLS = 32,  /* the same, of direct links */
+    STREAK = 16,       /* reads of one link in a row, after which it is favoured */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -35,6 +36,7 @@ enum {
     RETRIAL = 64, /* waits after which it gets another chance */
     /* Microseconds: */
     PROBE = 50,      /* between the yields that find out whether anyone else wants the core */
+    GLANCE = 8,      /* between looks at direct links, while the caller tests amid work */
     YIELDING = 100,  /* on a crowded core, before a nap */
     NAP = 500,       /* the caller may also wait for something that rings no doorbell of ours */
     HANDOVER = 1000, /* the longest that the daemon is left the core, in one wait */
@@ -74,6 +76,8 @@ struct nf_endpoint {
     /* While the program uses its direct links, that thread keeps off them. */
     bool deserted;     /* it has not used them since the thread's last look, so the thread sleeps on them */
     int64_t link_work; /* the session's count after that look */
+    bool testing;
+    int64_t glanced;
     bool corked;       /* some sends wait, */
     int64_t uncork_at; /* and the timer will wake the thread for them then */
 };
@@ -181,8 +185,10 @@ static __attribute__((noinline)) void tell_of_links(nf_endpoint *ep) {
         ep->deserted = false;
         ring_peer_of(ep->config.own);
     }
+    bool sleeper = ep->listening || ep->leader == SLEEPING;
+    if (!sleeper && !ep->deserted && s->streak >= STREAK && !s->favoured) pairs_favour(s);
     /* No socket will signal for what we have read from it, or have yet to write. */
-    if ((ep->listening || ep->leader == SLEEPING) && pairs_ready(s)) ring_peer_of(ep->config.thread);
+    if (sleeper && pairs_ready(s)) ring_peer_of(ep->config.thread);
 }
 
 /* Tell everyone who is concerned by what the session has done. Most messages concern only the daemon. */
@@ -350,11 +356,23 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
     return found;
 }
 
+/* A program that tests amid its work would spend most of its time on asking the kernel. */
+static void glance_at_links(nf_endpoint *ep) {
+    int64_t now = monotonic();
+    pairs_uncork(&ep->session);
+    if (now - ep->glanced < GLANCE) return;
+    ep->glanced = now;
+    pairs_listen(&ep->session, false);
+}
+
 int nf_poll(nf_endpoint *ep) {
     int found = 0, last = 1;
     for (int round = 0; round < LONGEST_WORK && last > 0; round++) {
         struct session *s = enter(ep);
-        session_poll(s);
+        if (s->link_count && ep->testing && !round)
+            glance_at_links(ep);
+        else
+            session_poll(s);
         if (ep->config.clock && s->owes_acks) pairs_acknowledge(s);
         found |= last = session_step(s, false);
         if (last > 0 && !session_ready(s)) last = 0;
@@ -405,6 +423,7 @@ static int64_t nap_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t sinc
 
 bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
     enter(ep);
+    ep->testing = idleness == NF_TESTING;
     int64_t time = ep->leader ? 0 : nap_time(ep, idleness, since, now);
     if (time) {
         hint(&ep->session.header->attending, 1);

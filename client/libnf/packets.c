@@ -4,7 +4,8 @@
 enum {
     FRAMING = RECORD_PREFIX + sizeof(struct acks) + CIPHER_TAG,
     LONGEST = MAX_PACKET + FRAMING,
-    CAPACITY = 2 * LONGEST,
+    PAGE = 4 << 10,
+    CAPACITY = (2 * LONGEST / PAGE + 1) * PAGE,
     COPY_LIMIT = 2 << 10, /* a shorter plain packet is put together here, which beats a list of its parts */
     LOOK_AHEAD = 1 << 10, /* read beyond what is needed, while chunks are expected */
 };
@@ -18,10 +19,18 @@ bool link_open(struct session *s, struct direct_link *link, int socket, const st
     if (terms->encrypted && !((link->sealer = cipher_new(terms->sending, CIPHER_LIFETIME)) &&
                               (link->opener = cipher_new(terms->receiving, CIPHER_LIFETIME))))
         return false;
-    return s->scratch && (link->in = malloc(CAPACITY)) && socket_watch(&s->sockets, socket, link);
+    /* The kernel's bytes mostly start a page, and so do malloc's but for 16 bytes. On AMD Zen, a copy is
+     * several times slower if its target lies a few bytes further into a page than its source. */
+    return s->scratch && (link->in = aligned_alloc(PAGE, CAPACITY)) &&
+           socket_watch(&s->sockets, socket, link);
 }
 
 void link_close(struct session *s, struct direct_link *link) {
+    if (s->speaker == link) {
+        s->speaker = NULL;
+        s->favoured = false;
+        s->streak = 0;
+    }
     socket_close(&s->sockets, link->socket);
     list_remove(&link->heard);
     cipher_free(link->sealer);
@@ -123,6 +132,9 @@ int64_t link_fill(struct session *s, struct direct_link *link) {
     link->drained = size < direct + room;
     if (size < 0) pair_break(s, link->pair);
     if (size <= 0) return 0;
+    if (s->speaker != link) pairs_end_streak(s);
+    s->speaker = link;
+    s->streak++;
     link->end += size - min(size, direct);
     if (direct) chunk_landed(s, link, min(size, direct));
     return size;

@@ -130,15 +130,31 @@ static void take_events(struct session *s) {
     }
 }
 
+/* The kernel tells an epoll set of every packet, which costs its sender as much as a system call. So a link
+ * that has a streak of them leaves the set, until another speaks or someone is to sleep on it. */
+void pairs_favour(struct session *s) {
+    socket_unwatch(&s->sockets, s->speaker->socket);
+    s->favoured = true;
+}
+
+void pairs_end_streak(struct session *s) {
+    if (s->favoured && !socket_watch(&s->sockets, s->speaker->socket, s->speaker))
+        pair_break(s, s->speaker->pair);
+    s->favoured = false;
+    s->streak = 0;
+}
+
 /* See what the sockets have. A thread that is about to sleep on them must also use up their `events`. */
 void pairs_listen(struct session *s, bool events) {
+    struct direct_link *link = s->speaker;
     s->wants_acks = false;
     s->link_work++;
-    struct direct_link *only = container_of(s->pairs.next, struct pair, linked)->links;
-    if (events || s->link_count > 1 || only->unsent)
-        take_events(s);
-    else if (list_empty(&only->heard) && link_fill(s, only)) /* one system call, in place of two */
-        link_hear(s, only);
+    if (events || (link && link->unsent)) pairs_end_streak(s);
+    /* Reading without being told to takes one system call, in place of two. */
+    bool blindly = s->favoured || (s->link_count == 1 && s->streak);
+    bool spoke = blindly && list_empty(&link->heard) && link_fill(s, link);
+    if (spoke) link_hear(s, link);
+    if (!blindly || (s->link_count > 1 && (!spoke || s->streak % FLOOD_POLLS == 0))) take_events(s);
 }
 
 /* The program has turned from sending to waiting. */

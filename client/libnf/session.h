@@ -126,6 +126,9 @@ struct session {
     struct link pairs, talking, corked; /* that have links; something to write; sends that wait for company */
     struct link heard;                  /* links */
     int64_t link_count, polls, link_work /* counts the uses of the sockets */;
+    struct direct_link *speaker; /* the link that spoke last, */
+    int64_t streak;              /* how often in a row, */
+    bool favoured;               /* and whether it has left the epoll set for that */
     bool owes_acks, wants_acks;
     char *scratch;
     /* session.c */
@@ -276,6 +279,8 @@ void pair_end(struct session *s, struct pair *pair);
 void pair_free_if_done(struct session *s, struct pair *pair);
 void pair_free(struct session *s, struct pair *pair);
 void pairs_listen(struct session *s, bool events); /* only while there are pairs */
+void pairs_favour(struct session *s);              /* only while no thread sleeps on the links */
+void pairs_end_streak(struct session *s);
 void pairs_uncork(struct session *s);
 void pairs_acknowledge(struct session *s);
 void pairs_transmit(struct session *s); /* only while some are talking */

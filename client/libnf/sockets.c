@@ -104,12 +104,15 @@ void loan_end(struct loan *loan) {
 }
 
 bool socket_watch(struct sockets *sockets, int socket, void *owner) {
-    return add(sockets->poller, socket, EPOLLIN | EPOLLOUT | EPOLLET, owner);
+    return !is_inherited(sockets) && add(sockets->poller, socket, EPOLLIN | EPOLLOUT | EPOLLET, owner);
 }
 
-/* The daemon has a duplicate, which would keep the socket in the epoll set. */
-void socket_close(struct sockets *sockets, int socket) {
+void socket_unwatch(struct sockets *sockets, int socket) {
     if (!is_inherited(sockets)) epoll_ctl(sockets->poller, EPOLL_CTL_DEL, socket, NULL);
+}
+
+void socket_close(struct sockets *sockets, int socket) {
+    socket_unwatch(sockets, socket); /* the daemon's duplicate would keep it in the set */
     close_if_open(&socket);
 }
 

@@ -45,6 +45,7 @@ void log_unmap(const struct sockets *sockets, void *log, int64_t size);
 void loan_end(struct loan *loan);
 
 bool socket_watch(struct sockets *sockets, int socket, void *owner);
+void socket_unwatch(struct sockets *sockets, int socket);
 void socket_close(struct sockets *sockets, int socket);
 /* These two return the bytes moved, 0 if the socket is full or empty, or -1 if it has ended. */
 int64_t socket_write(const struct sockets *sockets, int socket, struct iovec *parts, int count);

@@ -29,7 +29,7 @@ from fabric_core.wire.header import PING, Verb
 
 MOST_RAILS: Final = 8  # links of one pair
 TERMS: Final = struct.Struct("<qq32s32s")  # with each socket: its round trip, whether it has keys, and those
-LOOK: Final = 20 * MILLISECOND  # between looks at the links that are in use
+LOOK: Final = 40 * MILLISECOND  # between looks at the links that are in use
 REVIEW: Final = 1 * SECOND  # and at all of them
 STUCK: Final = 200 * MILLISECOND  # for which a record lies in a log, as when either process is stopped
 DIAL_TIME: Final = 10 * SECOND
@@ -374,6 +374,7 @@ class DirectLinks:
             for link in pair.channel.route.trunk.links[:]:
                 if not link.unacknowledged.count:
                     link.signal(PING, now)
+                    link.waiting_since -= LOOK  # if its rail is at fault, that has been silent for so long
                     link.request_flush()
         elif flow is Flow.QUIET and oldest is None:
             log.doze()
