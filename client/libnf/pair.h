@@ -91,6 +91,7 @@ struct pair { // NOLINT(clang-analyzer-optin.performance.Padding): its fields ar
     int64_t spent, freed;            /* of the window */
     bool passed;                     /* by a record through the daemon, so the next needs a MARK */
     int64_t patience;                /* until when a send waits for room, or 0 */
+    int64_t shy_until;               /* when it may return from the daemon */
     int64_t polls, burst, last_send; /* sends since that poll of the session's; the time of the latest */
     bool streams;                    /* the last burst was long */
     nf_request *sends[PAIR_OFFERS];
@@ -108,3 +109,9 @@ struct pair { // NOLINT(clang-analyzer-optin.performance.Padding): its fields ar
 };
 
 static inline int slot_of(int64_t offer) { return (int)(offer & (PAIR_OFFERS - 1)); }
+
+static inline double pair_rate(const struct pair *pair) {
+    double total = 0;
+    for (int i = 0; i < pair->count; i++) total += pair->links[i].gauge.rate;
+    return total;
+}

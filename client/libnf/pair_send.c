@@ -4,6 +4,8 @@
 enum {
     REWIND = 32 << 10, /* an empty log begins again beyond this, so that a quiet pair touches few pages */
     PATIENCE = 3000,   /* for room, before a send goes through the daemon */
+    TRUNK_RATE = 600,  /* bytes in a microsecond */
+    SHYNESS = 500000,  /* for which a flood is left to the daemon */
     /* A stream of short sends shares packets. */
     CORK_GAP = 20,         /* microseconds within which a send follows the last */
     CORK_SIZE = 2 << 10,   /* of a message */
@@ -54,17 +56,28 @@ static bool joins_a_stream(struct session *s, struct pair *pair) {
     return pair->last_send - last < CORK_GAP;
 }
 
+/* Records are read in order, so a flood of them on unequal rails waits for the slowest, and the log is too
+ * short to hide that. The daemon has room for more, and keeps up with rails that are this slow. */
+static bool suits_the_trunk(const struct pair *pair) {
+    return pair->count > 1 && pair_rate(pair) < TRUNK_RATE;
+}
+
+static enum admission admit(struct session *s, struct pair *pair, const struct record *record) {
+    if (pair->state != PAIR_LINKED || (pair->passed && pair->shy_until > s->driver->now(s))) return REFUSED;
+    if (has_room(pair, record)) return ADMITTED;
+    if (pair->passed) return REFUSED;
+    int64_t now = s->driver->now(s);
+    if (!pair->patience) pair->patience = now + PATIENCE;
+    if (pair->transmitted < pair->log.position && suits_the_trunk(pair)) pair->shy_until = now + SHYNESS;
+    if (now >= pair->patience || now < pair->shy_until) return REFUSED;
+    s->due = min(s->due, pair->patience);
+    s->wants_acks = true;
+    return DELAYED;
+}
+
 static enum admission append(struct session *s, struct pair *pair, struct record *record, const void *data) {
-    if (pair->state != PAIR_LINKED) return REFUSED;
-    if (!has_room(pair, record)) {
-        if (pair->passed) return REFUSED;
-        int64_t now = s->driver->now(s);
-        if (!pair->patience) pair->patience = now + PATIENCE;
-        if (now >= pair->patience) return REFUSED;
-        s->due = min(s->due, pair->patience);
-        s->wants_acks = true;
-        return DELAYED;
-    }
+    enum admission admission = admit(s, pair, record);
+    if (admission != ADMITTED) return admission;
     record->handle = pair->logged + 1;
     if (pair->passed) {
         struct record mark = {.kind = R_MARK, .handle = pair->life->handle.key, .message = record->handle};

@@ -1,25 +1,37 @@
 /* What a pair writes next, and to which of its links. */
 #include "session.h"
 
+#include <math.h>
+
 enum {
     PLAIN_CHUNK = 512 << 10,
-    CHUNK_TIME = 1000, /* microseconds of one link's work, where there are several */
-    TURN = 512 << 10,  /* bytes of chunks, before the links are read again */
+    TURN = 512 << 10, /* bytes of chunks, before the links are read again */
 };
 
 static const struct iovec NOTHING;
 
-/* The link that would deliver these bytes first, or NULL if that has no room for them yet. */
-static struct direct_link *choose(struct session *s, struct pair *pair, int64_t size) {
-    struct direct_link *best = pair->links;
-    if (pair->count > 1) {
-        int64_t now = s->driver->now(s);
-        for (struct direct_link *link = best + 1; link < pair->links + pair->count; link++)
-            if (gauge_arrival(&link->gauge, size, now) < gauge_arrival(&best->gauge, size, now)) best = link;
-        if (!gauge_has_room(&best->gauge)) return NULL;
-        gauge_load(&best->gauge, now);
+/* The link with room that would deliver `size` of `left` bytes first. NULL if there is none, or if a link
+ * without room would still deliver them all sooner. */
+static struct direct_link *choose(struct session *s, struct pair *pair, int64_t size, int64_t left) {
+    if (pair->count == 1) return link_is_free(pair->links) ? pair->links : NULL;
+    struct direct_link *best = NULL;
+    int64_t now = s->driver->now(s);
+    double earliest = INFINITY, whole = INFINITY;
+    for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++) {
+        const struct gauge *gauge = &link->gauge;
+        double all = gauge_arrival(gauge, left), next = gauge_arrival(gauge, size);
+        bool has_room = link_is_free(link) && link->flown - link->landed < MAX_FLIGHTS &&
+                        gauge_in_flight(gauge) < gauge_window(gauge);
+        if (left > LEAST_WINDOW && gauge_is_stale(gauge, now)) next = 0;
+        if (all < whole) whole = all;
+        if (has_room && next < earliest) {
+            earliest = next;
+            best = link;
+        }
     }
-    return link_is_free(best) ? best : NULL;
+    if (!best || earliest > whole) return NULL;
+    gauge_load(&best->gauge, now);
+    return best;
 }
 
 /* The log's next records that lie side by side and fit a packet. */
@@ -44,7 +56,7 @@ void transmit_log(struct session *s, struct pair *pair) {
     while (pair->transmitted < pair->log.position) {
         struct iovec records = next_records(pair);
         int64_t size = (int64_t)records.iov_len;
-        struct direct_link *link = size < LOADED ? pair->links : choose(s, pair, size);
+        struct direct_link *link = size < LOADED ? pair->links : choose(s, pair, size, size);
         if (!size) pair_break(s, pair); /* something has overwritten the log */
         if (!link || !link_is_free(link)) return;
         link_write(s, link, records, NOTHING);
@@ -67,17 +79,16 @@ static void transmit_answers(struct session *s, struct pair *pair) {
 static int64_t chunk_size(const struct pair *pair, const struct direct_link *link, int64_t left) {
     int64_t size = min(left, link->sealer ? MAX_PACKET : PLAIN_CHUNK);
     if (pair->count == 1) return size;
-    double total = 0;
-    for (int i = 0; i < pair->count; i++) total += pair->links[i].gauge.rate;
     int64_t share =
-        min((int64_t)((double)left * link->gauge.rate / total), (int64_t)(link->gauge.rate * CHUNK_TIME));
+        min((int64_t)((double)left * link->gauge.rate / pair_rate(pair)), gauge_window(&link->gauge) / 3);
     return min(size, share > LOADED ? share : LOADED);
 }
 
 /* Returns the bytes that it wrote, or 0 if no link has room. */
 static int64_t transmit_chunk(struct session *s, struct pair *pair, nf_request *send) {
     int64_t left = send->size - send->progress;
-    struct direct_link *link = choose(s, pair, min(left, LOADED));
+    struct direct_link *link =
+        choose(s, pair, min(left, LOADED), send->waiting.next == &pair->accepted ? left : NF_NEVER);
     if (!link || link->flown - link->landed == MAX_FLIGHTS) return 0;
     struct iovec chunk = send_span(send, send->progress, chunk_size(pair, link, left));
     struct record part = {
