@@ -21,7 +21,7 @@ def run(report: Report) -> None:
             rounds=7,
         )
     for what, work, face, goal in (
-        ("8 B latency", LATENCY, "blocking", {"at_most": 1.5}),
+        ("8 B latency", LATENCY, "blocking", {"at_most": 0.9}),
         ("8 B latency of a bare forwarder in C", LATENCY, "floor", {}),
         ("8 B message rate", RATE, "blocking", {"at_least": 7}),
         ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.8}),

@@ -171,6 +171,7 @@ class Clients:
         if lending is None:
             caller.tell({"ok": welcome}, fds)
             return
+        lending[0].shutdown(socket.SHUT_RD)
         with lending[1] as theirs:
             caller.tell({"ok": welcome | {"link_after": DIRECT_AFTER}}, [*fds, theirs.fileno()])
 

@@ -8,7 +8,6 @@ from typing import Final
 import msgspec
 
 from fabric_core.node.direct_links import Flow, Lender, terms
-from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.pair import Pair
 from fabric_core.node.states import PairState
 from fabric_core.ring.layout import LOGS_REGION
@@ -46,9 +45,12 @@ class Lending(Lender):
         self._log = LimitedLog()
         self._links.lender = network.loans = self
 
-    def can_lend(self, mailbox: Mailbox, count: int) -> bool:
-        client = self._clients.by_life.get(mailbox.life)
-        return client is not None and client.lender is not None and self._clients.descriptors.can_spare(count)
+    def can_lend(self, pair: Pair, rails: list[Link]) -> bool:
+        """An idle `rc` link opens when the trunk is busy, which it would never be beside direct links."""
+        client = self._clients.by_life.get(pair.mailbox.life)
+        if client is None or client.lender is None or not self._clients.descriptors.can_spare(len(rails)):
+            return False
+        return not self._network.has_idle_link(pair.channel.remote.node, rails[0].priority)
 
     # Making the links.
 

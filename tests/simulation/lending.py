@@ -129,7 +129,7 @@ class Lending(Lender):
     def _program(self, pair):
         return self.daemon.machine.programs[pair.mailbox.life]
 
-    def can_lend(self, mailbox, count):
+    def can_lend(self, pair, rails):
         return self.world.conditions.direct_links > 0
 
     def dial(self, pair):

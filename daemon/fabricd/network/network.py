@@ -122,6 +122,13 @@ class Network:
     def cut_pairs(self, peer: str) -> tuple[tuple[Advert, str], ...]:
         return self._connectors[peer].cut_pairs()
 
+    def has_idle_link(self, name: str, priority: int) -> bool:
+        """Whether a link of at least this priority would be opened on demand."""
+        idle = (
+            each for each in self._connector(name).links.values() if each.reason == IDLE and not each.live
+        )
+        return any(each.rail.config.priority <= priority and not each.drained for each in idle)
+
     def managing(self, name: str, link: Link) -> ManagedLink:
         """Raises `ConnectionError` if that link is down."""
         for managed in self._connector(name).links.values():

@@ -27,8 +27,6 @@ class LentSocket:
     def __init__(self, sock: socket.socket, keys: tuple[bytes, bytes] | None) -> None:
         self.socket = sock
         self.keys = keys  # until the client has them
-        # What is unsent when it closes goes by the trunk, so the kernel need not go on trying.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._acknowledged = -1
         self._moved_at = 0
         self._late = False
@@ -59,6 +57,8 @@ class LentSocket:
         return Flow.LATE
 
     def close(self) -> None:
+        """What is unsent goes by the trunk, so the kernel need not go on trying, whatever the client has set."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         with contextlib.suppress(OSError):  # the peer has reset it
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()

@@ -53,8 +53,8 @@ class Flow(IntEnum):
 class Lender:
     """What holds the sockets. This one lends none."""
 
-    def can_lend(self, mailbox: Mailbox, count: int) -> bool:
-        """Whether its client may have so many more."""
+    def can_lend(self, pair: Pair, rails: list[Link]) -> bool:
+        """Whether it may have a link beside each of these."""
         return False
 
     def dial(self, pair: Pair) -> None:
@@ -149,7 +149,7 @@ class DirectLinks:
         pair, now = self._pair_of(channel), self._progress.now()
         rails = sorted(candidates, key=lambda link: (link.index, link.gauge.floor, link.rail))
         del rails[min(self._most, MOST_RAILS) :]
-        if pair.state is not PairState.IDLE or now < pair.not_before or not self._has_room(pair, len(rails)):
+        if pair.state is not PairState.IDLE or now < pair.not_before or not self._has_room(pair, rails):
             return
         if self._name > channel.remote.node:
             pair.frame(Verb.ASK)
@@ -158,10 +158,10 @@ class DirectLinks:
         names = borrow(" ".join(map(_name, rails)).encode())
         pair.frame(Verb.PROPOSE, pair.loan).carry(names, 0, names.size)
 
-    def _has_room(self, pair: Pair, count: int) -> bool:
+    def _has_room(self, pair: Pair, rails: list[Link]) -> bool:
         borrower = self.borrowers[pair.mailbox.life]
         pairs = borrower.pairs.values()
-        if sum(len(each.rails) for each in pairs) + count > self._most:
+        if sum(len(each.rails) for each in pairs) + len(rails) > self._most:
             return False
         slots = self._most if borrower.logs is None else borrower.logs.size // LOG_SLOT
         # As with pieces, half of a user's memory is left for what it cannot do without.
@@ -169,7 +169,7 @@ class DirectLinks:
             sum(each.log is not None or bool(each.rails) for each in pairs) < slots
             and 2 * borrower.account.used < borrower.account.limit
         )
-        return has_log and self.lender.can_lend(pair.mailbox, count)
+        return has_log and self.lender.can_lend(pair, rails)
 
     def _plan(self, pair: Pair, state: PairState, loan: int, rails: list[Link]) -> None:
         pair.state, pair.loan, pair.since, pair.peer_returned = state, loan, self._progress.now(), False
@@ -180,7 +180,7 @@ class DirectLinks:
         named = {_name(link): link for link in _candidates(pair.channel)}
         names = frame.payload().decode(errors="replace").split()
         rails = [named.pop(name) for name in names if name in named]
-        if 0 < len(rails) == len(names) <= MOST_RAILS and self._has_room(pair, len(rails)):
+        if 0 < len(rails) == len(names) <= MOST_RAILS and self._has_room(pair, rails):
             self._plan(pair, PairState.DIALLING, frame.message, rails)
             pair.frame(Verb.AGREE)
             self.lender.dial(pair)
