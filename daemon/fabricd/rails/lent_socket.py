@@ -57,7 +57,7 @@ class LentSocket:
         return Flow.LATE
 
     def close(self) -> None:
-        """What is unsent goes by the trunk, so the kernel need not go on trying, whatever the client has set."""
+        """What is unsent goes by the trunk, so the kernel must not linger, whatever the client has set."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         with contextlib.suppress(OSError):  # the peer has reset it
             self.socket.shutdown(socket.SHUT_RDWR)
