@@ -9,6 +9,8 @@ enum { MAX_REQUESTS = 1 << 20, MAX_LOOKUPS = 1 << 16, MAX_REGIONS = 1024, MESSAG
 
 enum { LONGEST_HOLD = 100000 }; /* so that a stopped process delays others only once */
 
+enum { RINGFUL = 16 }; /* steps that are sure to empty a full ring */
+
 enum { FLOOD_POLLS = 8 }; /* between looks at the other links, while some have bytes in hand */
 
 struct contact {
@@ -163,12 +165,16 @@ void session_start(struct session *s, nf_request *request);
 void session_cancel(struct session *s, nf_request *request, bool abandon);
 void session_withdraw(struct session *s, nf_request *request, bool abandon); /* and nothing else moves yet */
 void session_resume(struct session *s);
+void session_route(struct session *s, nf_request *request); /* one that is new, or is as if it were */
+void session_fail(struct session *s, const char *reason);
+
+/* reading.c and news.c */
 int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room);
 bool session_ready(
     struct session *s); /* whether any ring has news, or any link had at the last session_poll */
 int session_step(struct session *s, bool lazy);
 void session_catch_up(struct session *s);
-void session_fail(struct session *s, const char *reason);
+bool news_take(struct session *s, const struct record *record, const char *payload, struct life *life);
 
 /* outbox.c */
 ALWAYS_INLINE bool outbox_try(struct session *s, const struct record *record, const void *payload) {

@@ -109,7 +109,7 @@ PLANTS = {
     ),
     "daemon-overtakes-ring": Plant(
         "a message through the daemon is taken before those in its sender's direct ring",
-        "session.c",
+        "reading.c",
         "if (life && life->in && !read_direct(s, step, life->in)) break;",
         "",
         "routes",
