@@ -27,7 +27,7 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
     for (size_t i = 0; inserted >= 0 && i < count; i++) {
         struct peer *peer = &av->peers[av->count];
         *peer = (struct peer){0};
-        memcpy(peer->address, (const char *)addresses + i * ADDRESS_SIZE, ADDRESS_SIZE);
+        address_read((const char *)addresses + i * ADDRESS_SIZE, peer->address);
         bool valid = is_address(peer->address);
         if (numbers) numbers[i] = valid ? av->count : FI_ADDR_NOTAVAIL;
         av->count += valid;
@@ -60,14 +60,16 @@ static int look_up(struct fid_av *fid, fi_addr_t number, void *address, size_t *
     struct av *av = (struct av *)fid;
     enter(av->domain);
     struct peer *peer = find(av, number);
-    if (peer && *size) memcpy(address, peer->address, *size < ADDRESS_SIZE ? *size : ADDRESS_SIZE);
+    if (peer) address_write(peer->address, address, *size);
     leave(av->domain);
     *size = ADDRESS_SIZE;
     return peer ? 0 : -FI_EINVAL;
 }
 
 static const char *spell(struct fid_av *av, const void *address, char *buffer, size_t *size) {
-    *size = 1 + (size_t)snprintf(buffer, *size, "%.*s", ADDRESS_SIZE, (const char *)address);
+    char text[MAX_ADDRESS + 1];
+    address_read(address, text);
+    *size = 1 + (size_t)snprintf(buffer, *size, "%s", text);
     return buffer;
 }
 

@@ -59,7 +59,7 @@ static int attach_as_rank(struct endpoint *ep) {
         char name[MAX_NAME + 1];
         (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
         error = attach(attachment, name);
-        bool fits = !error && strlen(attachment->address) <= ADDRESS_SIZE;
+        bool fits = !error && strlen(attachment->address) <= (attempt ? MAX_ADDRESS : ADDRESS_SIZE);
         if (fits && !(error = start_threads(ep))) return 0;
         detach(attachment);
         if (fits) return error;
@@ -70,7 +70,7 @@ static int attach_as_rank(struct endpoint *ep) {
         complain("%s%s", attachment->control.cause, error == ECONNREFUSED ? ", or use `fabricctl exec`" : "");
     else
         complain("this node's name is too long for an MPI library's addresses. Set `node` in the daemon's "
-                 "config to one of at most 48 characters");
+                 "config to one of at most 64 characters");
     return error ? -error : -FI_EINVAL;
 }
 
@@ -184,9 +184,7 @@ static int set_option(struct fid *fid, int level, int option, const void *value,
 static int get_name(struct fid *fid, void *address, size_t *size) {
     size_t room = *size;
     *size = ADDRESS_SIZE;
-    if (room)
-        memcpy(address, ((struct endpoint *)fid)->attachment.address,
-               room < ADDRESS_SIZE ? room : ADDRESS_SIZE);
+    address_write(((struct endpoint *)fid)->attachment.address, address, room);
     return room < ADDRESS_SIZE ? -FI_ETOOSMALL : 0;
 }
 

@@ -25,7 +25,8 @@
 #define MAX_MESSAGE (UINT64_C(1) << 40)
 
 enum {
-    ADDRESS_SIZE = 64, /* node/name, padded with zeros. MPICH and Open MPI have no room for more */
+    ADDRESS_SIZE = 64, /* bytes. MPICH and Open MPI have no room for more */
+    MAX_ADDRESS = 83,  /* characters of node/name that those can hold */
     MAX_INJECT = 1024,
     MAX_GATHER = 4,
     QUEUE_SIZE = 1 << 19, /* each way: half of the library's limit */
@@ -77,7 +78,7 @@ struct av {
     struct domain *domain;
     struct peer {
         nf_contact *contact; /* the endpoint's, from its first use */
-        char address[ADDRESS_SIZE + 1];
+        char address[MAX_ADDRESS + 1];
     } * peers;
     size_t count, capacity;
 };
@@ -169,6 +170,10 @@ int eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **
 int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attr, struct fid_cntr **counter,
                  void *context);
 extern struct fi_ops_mr REGISTRATION;
+
+/* address.c. `address_write` fills at most `room` bytes. */
+void address_write(const char *text, void *address, size_t room);
+void address_read(const void *address, char text[MAX_ADDRESS + 1]);
 
 /* av.c. `av_contact` needs the lock, and returns 0 or a negative error. */
 int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **av, void *context);

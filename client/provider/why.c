@@ -77,7 +77,7 @@ static double work_done(struct endpoint *ep) {
 
 /* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
 static void name_job(struct endpoint *ep, struct report *report) {
-    char name[ADDRESS_SIZE + 1] = "";
+    char name[MAX_ADDRESS + 1] = "";
     bool known =
         ep->job.made_up && ep->job.library == MPICH && ep->av && ep->av->count && ep->av->peers[0].address[0];
     if (known) (void)snprintf(name, sizeof name, "%s", strchr(ep->av->peers[0].address, '/') + 1);

@@ -83,6 +83,11 @@ def test_open_mpi_4795_gather_and_bcast_at_the_eager_limit(mpi, cluster, number,
     passes(mpi, daemons, ranks, "failures.c", f"switching={limit}", 36 * limit)
 
 
+def test_a_node_may_have_a_host_name_as_long_as_kubernetes_gives(mpi, cluster):
+    daemons = cluster.start("a", "trainer-0.Z_9-".ljust(63, "z"))
+    passes(mpi, daemons, 4, "failures.c", "starting", 1)
+
+
 def test_job_goes_on_while_a_rail_is_cut_and_the_daemons_restart(mpi, testbed):
     daemons = testbed.start(
         "a", "b", rails=3, kind=["tcp", "tcp", "udp"], mbit=400, priority=1, peer_timeout=60
