@@ -16,9 +16,9 @@ def hang(): time.sleep(600)
 class Program(subprocess.Popen):
     """Runs `code` with $FABRIC_SOCKET at `daemon`. It is killed when the `with` block ends."""
 
-    def __init__(self, daemon, code, **env):
+    def __init__(self, daemon, code, prefix=(), **env):
         super().__init__(
-            [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
+            [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
             env=os.environ | {"FABRIC_SOCKET": daemon.socket} | env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -31,3 +31,9 @@ class Program(subprocess.Popen):
     def __exit__(self, *error):
         self.kill()
         super().__exit__(*error)
+
+
+def as_user(uid):
+    """The one capability lets it read this Python and checkout, which may be in root's home."""
+    reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", *reading]

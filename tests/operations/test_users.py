@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.programs import as_user
+
 pytestmark = [pytest.mark.slow, pytest.mark.netns]
 
 # Runs each piece of code that it is given, and answers with its `result` or its error.
@@ -28,12 +30,6 @@ for line in sys.stdin:
     print(json.dumps(result), flush=True)
 """
 ALICE, BOB = 61001, 61002
-
-
-def as_user(uid):
-    """The one capability lets it read this Python and checkout, which may be in root's home."""
-    reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
-    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", *reading]
 
 
 class User:
