@@ -45,7 +45,7 @@ class Honest:
 
 class Bench:
     def __init__(self, patience=SECOND):
-        self.node = Node("a", 1, Settings(eager_limit=4 * KIB))
+        self.node = Node("a", 1, Settings(eager_limit=4 * KIB, direct_links=2))
         self.victim = Honest(self.node, "victim", patience)
         self.bystander = Honest(self.node, "bystander")
 

@@ -16,6 +16,7 @@ ANSWERS = {
     r.FILL: [r.FILLED],
     r.DRAIN: [r.DRAINED],
 }
+NAMES = (*[b"victim"] * 12, b"bad", b"bad", b"far/away", b"\xff//")
 WORDS = [layout.RECEIPTS, layout.REFUNDED_COUNT, layout.WANTS_REFUND, layout.POSTED]
 WORDS += [
     ring + position
@@ -25,8 +26,9 @@ WORDS += [
 
 
 class Bad:
-    def __init__(self, node, chance):
+    def __init__(self, node, chance, names=NAMES):
         self.chance = chance
+        self.names = names
         self.arena = zeroed(1 * MIB)
         self.mailbox = node.open(UID, 1, "bad", self.arena)
         self.mailbox.arena.add_region(1, zeroed(REGION))
@@ -50,7 +52,9 @@ class Bad:
             self._write(*self.owed.pop(0))
         else:
             kind = (
-                word(chance, *UNASKED, odds=0.99) & 0xFF if chance.random() < 0.97 else chance.randrange(25)
+                word(chance, *UNASKED, odds=0.99) & 0xFF
+                if chance.random() < 0.97
+                else chance.randrange(r.RETRACT + 2)
             )
             message, size = chance.choice(self.offers[-2:])
             if kind == r.OFFER:
@@ -83,7 +87,7 @@ class Bad:
         record.place = word(chance, 1 << r.OFFSET_BITS, odds=0.98)
         payload = b""
         if kind == r.BIND:
-            payload = chance.choice((*[b"victim"] * 12, b"bad", b"bad", b"far/away", b"\xff//"))
+            payload = chance.choice(self.names)
         elif kind in (r.SEND, r.PART):
             payload = bytes(chance.choice((min(size, 4 * KIB),) * 3 + (5,)))
         record.carry(borrow(payload), 0, len(payload))

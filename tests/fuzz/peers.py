@@ -14,7 +14,7 @@ from fuzz.bench import SIZES, UID, Bench
 from fuzz.mangling import in_pieces, mangle, word
 from harness.datagrams import Net
 
-KINDS = [*range(f.ACK, f.GOODBYE), *range(f.CHUNK, f.NOTE + 1), *[f.CHUNK, f.OFFER, f.PULL] * 4]
+KINDS = [*range(f.ACK, f.GOODBYE), *range(f.CHUNK, f.PAIR + 1), *[f.CHUNK, f.OFFER, f.PULL] * 4]
 LIFE = 7
 
 
@@ -37,7 +37,7 @@ class Overheard(Link):
         pass
 
 
-def _encode(frame, payload):
+def encode(frame, payload):
     frame.length = len(payload)
     header = allocate(f.HEADER)
     frame.encode(header, 0)
@@ -62,10 +62,10 @@ def _frame(chance, bench, link, kind):
     if kind == f.MESSAGE and frame.flags & f.BUNDLE:
         frame.size = word(chance, 4)
         entry = struct.pack("<3q", 0, 1, 8) + bytes(8)
-        return _encode(frame, entry + mangle(chance, entry * 3))
+        return encode(frame, entry + mangle(chance, entry * 3))
     if kind >= f.LOOKUP:
-        return _encode(frame, chance.choice((b"bad", b"bad", b"victim", b"\xff/ \0", b"x" * 60_000)))
-    return _encode(frame, bytes(chance.choice((*SIZES[:4], 4 * KIB, 16 * KIB)) * (kind <= f.MESSAGE)))
+        return encode(frame, chance.choice((b"bad", b"bad", b"victim", b"\xff/ \0", b"x" * 60_000)))
+    return encode(frame, bytes(chance.choice((*SIZES[:4], 4 * KIB, 16 * KIB)) * (kind <= f.MESSAGE)))
 
 
 def frames(chance):
