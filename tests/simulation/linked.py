@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fabric_core.limits import KIB
-from simulation.story import Story
+from simulation.story import LARGEST, Story
 
 
 class LinkedStory(Story):
@@ -21,6 +21,32 @@ class LinkedStory(Story):
                 for address in self.addresses:
                     program.do(self.send, program, address, 8)
         return super().play(faults)
+
+    def transfer(self, program):
+        """Half of them are an episode with a linked peer, of a kind that chance alone seldom brings about."""
+        if not program.ends or self.world.chance(0.5):
+            super().transfer(program)
+            return
+        peer = self.pick(program.ends).far.program
+        if peer.open and not peer.stopped:
+            self.pick((self.weave, self.weave, self.cut_short, self.cut_short, self.die_unheard))(
+                program, peer
+            )
+
+    def weave(self, program, peer):
+        """A large send with a time limit takes the daemon, between two that take the links."""
+        for size in 8, self.world.conditions.eager_limit + 1, 8:
+            program.send(peer.address, size)
+
+    def cut_short(self, program, peer):
+        self.pick(program.ends).silent_after = self.world.up_to(LARGEST // 2)
+        program.send(peer.address, LARGEST, 1, timed=False)
+        peer.do(peer.receive, program.address, 1)
+
+    def die_unheard(self, program, peer):
+        for end in program.ends:
+            end.silent_after = 0
+        program.run(program.die_after(program.send(peer.address, 8)))
 
     def fault_kinds(self):
         return *super().fault_kinds(), self.recall, self.silence, self.recall, self.silence, self.drain
