@@ -1,13 +1,17 @@
-"""The longest stall while each of four rails is cut in turn, and throughput through a cut beside Open MPI."""
+"""The longest stall at a cut, on any route; and throughput through one, beside Open MPI."""
 
 import subprocess
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import nodefabric.sync
 from benchmarks import PROGRAMS
 from benchmarks.kit import open_mpi
 from benchmarks.kit.report import Report
 from benchmarks.kit.testbed import MBIT, testbed
 from harness.daemons import Daemon, until
+from harness.links import drop_connection, lent, link, ping_pong
 from harness.namespaces import Rail, Testbed, links_of
 from harness.streams import CheckedStream
 
@@ -24,6 +28,13 @@ CUTS = {
     "black-holed one way": lambda rail: rail.black_hole("a"),
 }
 WAYS = {"udp": ["downed", "black-holed"], "tcp": list(CUTS)}
+LARGE = 4 << 20
+# Each is given the rail, and the daemon at one end.
+DIRECT_CUTS: dict[str, Callable[[Rail, Daemon], None]] = {
+    "its rail downed": lambda rail, _: rail.down("b"),
+    "its rail black-holed": lambda rail, _: rail.black_hole(),
+    "its connection dropped": drop_connection,
+}
 
 
 def longest_stall(bed: Testbed, a: Daemon, b: Daemon, how: str) -> float:
@@ -37,6 +48,54 @@ def longest_stall(bed: Testbed, a: Daemon, b: Daemon, how: str) -> float:
             until(lambda: len(links_of(a, state="up", suspect=False)) == RAILS)
             stream.advance()
     return float(stream.longest_stall(start))
+
+
+def direct_stall(bed: Testbed, a: Daemon, b: Daemon, how: str, size: int) -> float:
+    """The longest exchange of a pair whose busiest link is cut. They follow without a pause."""
+    longest, going, data, buffer = 0.0, True, bytes(size), bytearray(size)
+
+    def exchange() -> None:
+        nonlocal longest
+        while going:
+            start, sending = time.monotonic(), one.isend(other.address, data)
+            other.recv_into(buffer, timeout=30)
+            sending.wait(30)
+            ping_pong(other, one)
+            longest = max(longest, time.monotonic() - start)
+
+    def sent() -> dict[str, int]:
+        return {each["rail"]: each["tx_bytes"] for each in links_of(a)}
+
+    with nodefabric.sync.open(socket=a.socket) as one, nodefabric.sync.open(socket=b.socket) as other:
+        link((a, b), one, other)
+        assert lent(a) == RAILS
+        with ThreadPoolExecutor(1) as pool:
+            before, running = sent(), pool.submit(exchange)
+            try:
+                time.sleep(0.1)
+                after = sent()
+                rail = max(bed.rails, key=lambda rail: after[rail.name] - before[rail.name])
+                DIRECT_CUTS[how](rail, a)
+                time.sleep(0.5)
+            finally:
+                going = False
+            running.result()
+    rail.heal()
+    until(
+        lambda: (
+            len(links_of(a, state="up", suspect=False) + links_of(b, state="up", suspect=False)) == 2 * RAILS
+        )
+    )
+    return longest
+
+
+def direct_stalls(report: Report) -> None:
+    with testbed() as bed:
+        a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED)
+        for how in DIRECT_CUTS:
+            for name, size in ("8 B messages", 8), ("a 4 MiB message", LARGE):
+                stall = max(direct_stall(bed, a, b, how, size) for _ in range(3))
+                report.figure(f"longest stall of a direct link amid {name}, {how}", stall, "s", at_most=0.3)
 
 
 def cut_and_repair(rail: Rail) -> float:
@@ -77,6 +136,7 @@ def mbit(arrivals: list[float], start: float, end: float) -> float:
 
 
 def run(report: Report) -> None:
+    direct_stalls(report)
     for kind, hows in WAYS.items():
         with testbed() as bed:
             a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind, encryption="off")
