@@ -231,6 +231,7 @@ class Program:
 
     def die_after(self, call):
         yield call.request
+        self._finish(call)  # or the ledger would never learn that it had returned
         if not self.world.calm:
             self.kill()
 
