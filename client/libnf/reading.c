@@ -95,7 +95,7 @@ ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, s
     struct record record;
     const char *payload = ring_peek(&s->inbound, &record);
     struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
-    if (!life || life->in /* which may hold earlier ones */) return false;
+    if (!life || life->in /* which may hold earlier ones */ || life->garbled) return false;
     if (!take_message(s, wanted, room, &record, payload, life)) return false;
     s->inbound.position += footprint(&record);
     release(s);
