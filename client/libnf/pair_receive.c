@@ -64,7 +64,7 @@ void pair_arrived(struct session *s, struct pair *pair, const struct record *rec
 bool pair_replayed(struct pair *pair, struct record *record) {
     record->kind = record->flags & F_AGAIN ? R_OFFER : R_SEND;
     record->handle = record->message >> SLOT_BITS;
-    if (!pair || !pair->header || record->handle <= pair->arrived) return false;
+    if (!pair || !pair->header || pair->ended || record->handle <= pair->arrived) return false;
     pair->life->garbled |= record->handle != pair->arrived + 1 || !is_sound(pair, record);
     return !pair->life->garbled;
 }
