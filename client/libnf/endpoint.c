@@ -35,7 +35,7 @@ enum {
     MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
     RETRIAL = 64, /* waits after which it gets another chance */
     /* Microseconds: */
-    PROBE = 50,      /* between the yields that find out whether anyone else wants the core */
+    PROBE = 10,      /* between the yields that find out whether anyone else wants the core */
     GLANCE = 8,      /* between looks at direct links, while the caller tests amid work */
     YIELDING = 100,  /* on a crowded core, before a nap */
     NAP = 500,       /* the caller may also wait for something that rings no doorbell of ours */
@@ -70,8 +70,8 @@ struct nf_endpoint {
     pthread_t thread;
     struct path path;
     struct crowd crowd;
-    int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended in a yield */
-    int64_t napped;          /* the start of the last wait in which it slept */
+    int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended without a nap */
+    int64_t paused, napped;  /* the start of the last wait, and of the last in which it slept */
     int64_t alarm;           /* when the background thread will wake by itself */
     /* While the program uses its direct links, that thread keeps off them. */
     bool deserted;     /* it has not used them since the thread's last look, so the thread sleeps on them */
@@ -410,12 +410,15 @@ bool nf_spin(nf_endpoint *ep, int64_t deadline) {
 static int64_t nap_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
     bool needed = daemon_needs_core(ep), again = ep->napped == since;
     if (idleness == NF_TESTING) return 0;
+    bool fresh = ep->paused != since;
+    if (fresh && ep->napped != ep->paused) ep->misses = 0; /* the last wait ended without a nap */
+    ep->paused = since;
     /* Once is enough: a daemon that has slept so long takes the core by itself when it wakes. */
     if (idleness == NF_AWAITING && needed && !again) return HANDOVER;
     enum crowding crowding = crowd_measure(&ep->crowd, now);
     if (crowding == PACKED && now - since >= YIELDING) return min(NAP + (now - since) / 8, LONGEST_NAP);
     if (crowding == ROOMY || idleness == NF_GLANCING) return 0;
-    if (again || (ep->misses >= MISSES && ep->yielded < since && ++ep->misses % RETRIAL)) return NAP;
+    if (again || (fresh && ep->misses >= MISSES && ++ep->misses % RETRIAL)) return NAP;
     if (now - since < YIELDING) return 0;
     ep->misses++;
     return NAP;
@@ -434,7 +437,7 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
     } else if (!ep->alone || ep->path.relayed || now - (since > ep->yielded ? since : ep->yielded) >= PROBE) {
         ep->yielded = now;
         if (idleness == NF_AWAITING && !ep->leader && spin_willing(&ep->spinner, now)) {
-            if (spin(ep, now, now + PROBE / 5)) ep->misses = 0;
+            spin(ep, now, now + (ep->alone && !ep->path.relayed ? 1 : PROBE));
             step_down(ep);
         } else {
             leave(ep);
@@ -498,8 +501,10 @@ static void *attend(void *argument) {
         ep->link_work = s->link_work;
         /* Rings that are in use are left alone, since each wake-up that we ask for costs the daemon one. */
         if (!found && s->stirred == stirred && needs_a_look(s)) direct_doze(s);
+        /* It stays on the watch while they are, or each of the program's receives would wake it anew. */
+        bool watching = used || needs_a_look(s) || (s->stirred != stirred && !list_empty(&s->routes));
         stirred = s->stirred;
-        ep->alarm = used || needs_a_look(s) ? min(s->due, now + LOOK) : s->due;
+        ep->alarm = watching ? min(s->due, now + LOOK) : s->due;
         int64_t time = !used && !found && pairs_ready(s) ? 0 : ep->alarm - now;
         int timer = s->sockets.timer, links = used ? -1 : s->sockets.poller;
         announce(ep);

@@ -15,7 +15,7 @@ struct operation *operation_new(struct domain *domain, void *context, uint64_t f
 }
 
 void operation_free(struct domain *domain, struct operation *op) {
-    free(op->copy);
+    if (op->copy) free(op->copy);
     list_remove(&op->link);
     list_insert(&domain->spare, &op->link);
 }

@@ -8,6 +8,7 @@
 enum {
     TRUST = 15, /* waits that are known by their depth, before one must show itself again */
     /* Polls: */
+    FIRST_LOOK = 3,   /* a library that drains its queue polls once in vain after each completion */
     STRIDE = 4,       /* between looks at the clock */
     LONG_STRIDE = 32, /* what that grows to, unless the program waits for us */
     BURST = 8,        /* that may be tests of several requests, one after the other */
@@ -79,22 +80,25 @@ static bool pause_as(struct endpoint *ep, enum nf_idleness idleness, int64_t now
 
 /* It takes several polls to tell a wait from a test, and a daemon on this core holds our last message for
  * that long. But the stack is as deep as before when the same call waits again. */
-static __attribute__((noinline)) void look_up(struct endpoint *ep) {
+static __attribute__((noinline)) void wait_again(struct endpoint *ep) {
     struct idler *idler = &ep->idler;
-    const void *depth = __builtin_frame_address(0);
+    int64_t now = idler->began = monotonic();
+    bool answered = now >= idler->working_until && pause_as(ep, NF_AWAITING, now) && !idler->empty;
+    idler->trust = answered ? idler->trust - 1 : 0;
+}
+
+static __attribute__((noinline)) void look_up(struct endpoint *ep, const void *depth) {
+    struct idler *idler = &ep->idler;
     int64_t now = monotonic(), stride = STRIDE;
     if (now >= ep->next_look) fault_look(ep, now);
-    if (idler->empty <= 1) {
+    if (idler->empty <= FIRST_LOOK) {
         idler->began = now;
-        if (idler->posted && depth == idler->waits_at && idler->trust-- > 0 && now >= idler->working_until) {
-            if (!pause_as(ep, NF_AWAITING, now) || idler->empty) idler->trust = 0;
-            now = monotonic();
-        }
     } else if (now - idler->looked <= LOOSE * idler->stride &&
                (idler->empty > BURST || now - idler->began > TIGHT)) {
         enum nf_idleness idleness = idleness_of(ep, now);
-        if (idleness != NF_AWAITING) stride = min(2 * idler->stride, LONG_STRIDE);
-        if (pause_as(ep, idleness, now) && idleness == NF_AWAITING && !idler->empty) {
+        bool slept = pause_as(ep, idleness, now);
+        if (!slept) stride = min(2 * idler->stride, idleness == NF_AWAITING ? BURST : LONG_STRIDE);
+        if (slept && idleness == NF_AWAITING && !idler->empty) {
             idler->waits_at = depth;
             idler->trust = TRUST;
         }
@@ -110,6 +114,13 @@ void progress_idle(struct endpoint *ep) {
         await_echo(ep);
         return;
     }
+    struct idler *idler = &ep->idler;
+    const void *depth = __builtin_frame_address(0);
     ep->polls++;
-    if (!ep->idler.empty++ || ep->idler.empty >= ep->idler.next) look_up(ep);
+    if (!idler->empty++) {
+        idler->next = FIRST_LOOK;
+        if (idler->trust && idler->posted && depth == idler->waits_at) wait_again(ep);
+    } else if (idler->empty >= idler->next) {
+        look_up(ep, depth);
+    }
 }

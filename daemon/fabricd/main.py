@@ -13,7 +13,6 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from fabric_core.native.system import ask_for_slice
 from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.daemon import Daemon
@@ -28,8 +27,6 @@ from fabricd.signals import RESTART_SIGNAL, STOP_SIGNALS
 
 log = logging.getLogger("fabricd")
 
-SLICE = 100  # microseconds, the least that Linux grants. From 6.12, a shorter slice preempts a longer one
-
 
 def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup, SocketFile]:
     if handover is not None:
@@ -43,13 +40,6 @@ def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup
     if os.path.realpath(setup.socket) != os.path.realpath(path):
         raise StartupError(f"`socket` is {setup.socket}, but the socket unit has {path}. Make them alike")
     return setup, SocketFile(path, listener, None)
-
-
-def _ask_to_run_promptly() -> None:
-    try:
-        ask_for_slice(SLICE)
-    except OSError as error:  # a sandbox may forbid it
-        log.warning("cannot ask for short time slices, so messages may wait for a busy core: %s", error)
 
 
 def _config_after_restart(config_path: Path | None, last: check.RunningDaemon, former: str) -> str:
@@ -120,7 +110,6 @@ def main() -> None:
             sys.stdout.buffer.write(check.check_takeover(path, running).encode())
         else:
             last = store.withdraw()
-            _ask_to_run_promptly()
             require_system_calls()
             uvloop.run(serve(path, last))
     except StartupError as error:

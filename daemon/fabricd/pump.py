@@ -4,14 +4,17 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER
-from fabric_core.native.system import Spinner, clock, current_core
+from fabric_core.native.system import Spinner, ask_for_slice, clock, current_core
 from fabric_core.node.node import Node
 from fabric_core.trunk.trunk import Progress
 from fabricd.errors import die
 from fabricd.syscalls import Poller
+
+log = logging.getLogger("fabricd")
 
 TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
 HOLD: Final = 150  # microseconds that the pump keeps the core from clients that only wait
@@ -20,6 +23,7 @@ ROUND: Final = 60  # a yield that comes back this soon ran little but the client
 BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
 STREAK: Final = 8  # blind reads that the last link has answered, before it leaves the epoll set
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
+SLICE: Final = 100  # microseconds, the least that Linux grants
 TENANCY: Final = 100 * MILLISECOND  # for which a client that has fallen silent is taken to use its core
 
 
@@ -67,6 +71,7 @@ class Pump:
         self.clients: dict[int, Source] = {}  # by life
         self.core: int = current_core()
         self._tenants: dict[int, list[Source]] = {}  # clients that no yield reaches, by their core
+        self._apart = 0  # how many such clients there are
         self._may_block = False  # in this pass, since the doorbells and the alarm are set
         self._node = node
         self._progress: Progress = node.progress
@@ -121,6 +126,20 @@ class Pump:
         if not source.polled_until:
             self._active.append(source)
         source.polled_until = self.now() + LINGER
+
+    def count_apart(self, change: int) -> None:
+        """A client that no yield reaches has come or gone.
+
+        From Linux 6.12, a short time slice lets us preempt such a client. Among processes that yield to each
+        other it does harm, since a yield gives away only one slice.
+        """
+        had_any = self._apart > 0
+        self._apart += change
+        if had_any != (self._apart > 0):
+            try:
+                ask_for_slice(SLICE if self._apart else 0)
+            except OSError as error:  # a sandbox may forbid it
+                log.debug("cannot choose the length of time slices: %s", error)
 
     def locate(self, client: Source, core: int) -> None:
         """A client that no yield reaches is at work on that core."""

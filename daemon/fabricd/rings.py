@@ -54,6 +54,8 @@ class ClientRings(Source):
         self._watched = 0  # the ring's tail when the present watch began
         self._patience = NEGLECT
         self._apart: bool = not _shares_our_session(mailbox.pid)
+        if self._apart:
+            pump.count_apart(1)
         pump.clients[mailbox.life] = self
         pump.watch(self._bell, self, False, True)  # on its edge, so that it need never be read
         pump.activate(self)
@@ -61,7 +63,9 @@ class ClientRings(Source):
 
     def close(self) -> None:
         self._pump.unwatch(self._bell)
-        self._pump.locate(self, 0)
+        if self._apart:
+            self._pump.count_apart(-1)
+            self._pump.locate(self, 0)
         del self._pump.clients[self._mailbox.life]
 
     def ready(self, readable: bool, writable: bool) -> None:

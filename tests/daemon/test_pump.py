@@ -1,6 +1,7 @@
 """The pump with a real node and link, in states that a daemon passes through too briefly to be caught in."""
 
 import asyncio
+import os
 import socket
 import time
 from pathlib import Path
@@ -154,3 +155,37 @@ async def test_another_link_is_heard_while_the_last_one_has_left_epoll(resting):
     await talker.talk_until_unwatched()
     await eventually(lambda: other.received)
     assert talker.is_watched() and all(other.watched)
+
+
+class Tenant(Source):
+    """A client of another session on the pump's core. It counts the pump's looks at its ring."""
+
+    def __init__(self, awake):
+        super().__init__()
+        self.awake, self.polls, self.rested_after = awake, 0, None
+
+    def needs_core(self, core):
+        return self.awake
+
+    def poll(self):
+        self.polls += 1
+        return self.polls == 1
+
+    def rest(self):
+        self.rested_after = self.polls
+        return True
+
+
+@pytest.mark.parametrize("awake", [True, False])
+async def test_the_pump_spins_only_while_the_client_on_its_core_sleeps(awake):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    pump = Pump(Node("a", 1, Settings()), 1000)
+    try:
+        pump.activate(tenant := Tenant(awake))
+        pump.locate(tenant, min(cores) + 1)
+        pump._resume()
+        assert tenant.rested_after == 1 if awake else tenant.rested_after != 1
+    finally:
+        pump.stop()
+        os.sched_setaffinity(0, cores)

@@ -253,15 +253,18 @@ def _alltoall_bundled(post: Post, source: Memory, target: Memory, block: int) ->
     rows = [source]
     rows += yield from exchange(post, (), [(rank, post.room(source.size)) for rank in local[1:]])
     # A bundle is ordered by receiver, and then by sender.
+    others = [group for group in layout.groups if group[0] != local[0]]
     sends = [
         (group[0], _joined(post, [row.part(rank * block, block) for rank in group for row in rows]))
-        for group in layout.groups
+        for group in others
     ]
-    receives = [(group[0], post.room(len(local) * len(group) * block)) for group in layout.groups]
+    receives = [(group[0], post.room(len(local) * len(group) * block)) for group in others]
     bundles = [shares(bundle, len(local)) for bundle in (yield from exchange(post, sends, receives))]
     for index in reversed(range(len(local))):
         column = post.room(target.size) if index else target
-        for group, bundle in zip(layout.groups, bundles, strict=True):
+        for rank, row in zip(local, rows, strict=True):
+            post.copy(row.part(local[index] * block, block), column.part(rank * block, block))
+        for group, bundle in zip(others, bundles, strict=True):
             _spread(post, bundle[index], [column.part(rank * block, block) for rank in group])
         if index:
             post.send(local[index], column)

@@ -7,7 +7,7 @@ def current_core() -> int:
     """The core that runs the caller, counted from 1."""
 
 def ask_for_slice(length: int) -> int:
-    """Ask for time slices of so many microseconds, and keep the policy and the niceness. Raises `OSError`."""
+    """Ask for time slices of so many microseconds, or with 0 for the usual. Raises `OSError`."""
 
 def ring_bell(fd: int) -> int:
     """Make an eventfd readable, or the other end of a socket pair."""
