@@ -5,7 +5,7 @@ from fabric_core.trunk.constants import SUSPECT_AFTER
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import new_frame
-from fabric_core.wire.header import ACK, PING
+from fabric_core.wire.header import ACK, DOUBT, PING
 
 
 class Answering(Link):
@@ -39,3 +39,19 @@ def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
         trunk.tick()
         assert flapping.suspect
         flapping.answer()
+
+
+def test_a_peer_s_doubt_on_one_link_finds_another_that_is_dead_before_anything_is_sent_on_it():
+    progress = Progress()
+    trunk = Trunk(progress, Sink(), 10 * SECOND, 0)
+    dead, live = links = Answering("r0"), Answering("r1")
+    for link in links:
+        trunk.attach(link)
+        link.answer()
+    doubt = new_frame(PING, 0, 0)
+    doubt.flags, doubt.ack = DOUBT, live.count
+    live.deliver(doubt)
+    live.answer()
+    progress.time += SUSPECT_AFTER + 30 * MILLISECOND
+    trunk.tick()
+    assert dead.suspect and not live.suspect

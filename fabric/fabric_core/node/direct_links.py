@@ -25,7 +25,7 @@ from fabric_core.ring.ring import Record
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
-from fabric_core.wire.header import PING, Verb
+from fabric_core.wire.header import DOUBT, Verb
 
 MOST_RAILS: Final = 8  # links of one pair
 TERMS: Final = struct.Struct("<qq32s32s")  # with each socket: its round trip, whether it has keys, and those
@@ -371,11 +371,8 @@ class DirectLinks:
         if flow is Flow.STALLED:
             self.recall(pair, "it stalled")
         elif flow is Flow.LATE:
-            for link in pair.channel.route.trunk.links[:]:
-                if not link.unacknowledged.count:
-                    link.signal(PING, now)
-                    link.waiting_since -= LOOK  # if its rail is at fault, that has been silent for so long
-                    link.request_flush()
+            # The peer's daemon may have nothing in flight, and would send its answers by the dead rail.
+            pair.channel.route.trunk.probe(DOUBT, LOOK)
         elif flow is Flow.QUIET and oldest is None:
             log.doze()
             return not dozes

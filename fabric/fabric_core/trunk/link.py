@@ -112,7 +112,7 @@ class Link:
             self._confirm(frame.ack, port)
         if frame.kind == ACK:
             return
-        if frame.kind != PING:
+        if frame.kind != PING or frame.flags:
             port.accept(frame)
         self._received += 1
         if not self.owed:

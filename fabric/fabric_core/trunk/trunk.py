@@ -11,7 +11,7 @@ from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, SUSPECT_AFTER
 from fabric_core.trunk.link import Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
-from fabric_core.wire.frames import Frame, Owner
+from fabric_core.wire.frames import Frame, Owner, new_frame
 from fabric_core.wire.header import ACK, CHUNK, GOODBYE, PING
 
 
@@ -121,6 +121,18 @@ class Trunk(Port):
             link.signal(kind, self._progress.now())
         self.request_flush()
 
+    def probe(self, flags: int, silence: int) -> None:
+        """Try every link, as a rail may have been silent for so long. With DOUBT, the peer does too."""
+        link: Link
+        for link in self.links[:]:
+            idle: bool = not link.unacknowledged.count
+            if idle or flags:
+                ping: Frame = new_frame(PING, 0, 0)
+                ping.flags = flags
+                link.send(ping, self._progress.now())
+                link.waiting_since -= silence if idle else 0
+        self.request_flush()
+
     def stop_landings(self) -> None:
         """Make sure that no NIC is writing to a chunk's destination."""
         link: Link
@@ -194,6 +206,8 @@ class Trunk(Port):
     def accept(self, frame: Frame) -> None:
         if frame.kind == GOODBYE:
             self._sink.goodbye()
+        elif frame.kind == PING:
+            self.probe(0, 0)
         elif not self._sink.admit(frame):
             return
         elif frame.kind == CHUNK:

@@ -36,6 +36,7 @@ BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eag
 TIMED: Final = 16  # OFFER: the send has a time limit
 MARKS: Final = 32  # RELEASE: stands for a MARK record, and releases nothing
 AGAIN: Final = 64  # OFFER: the rest, from `context`, of what was offered on a direct link as `tag`
+DOUBT: Final = 128  # PING: a rail may have failed, so the receiver should try its links too
 
 NOTHING: Final[Memory] = allocate(0)
 
