@@ -33,8 +33,8 @@ class Dialled(Lender):
         self.chance = chance
         self.held = set()
 
-    def can_lend(self, mailbox, count):
-        return mailbox.name == "bad"
+    def can_lend(self, pair, rails):
+        return pair.mailbox.name == "bad"
 
     def dial(self, pair):
         self.held.add(pair)

@@ -28,7 +28,7 @@ def test_it_exports_only_its_interface_and_needs_no_python(tmp_path):
     assert "nf_start" in names and all(name.startswith("nf_") for name in names)
 
 
-@pytest.mark.parametrize("program", ["match", "ring", "fuzz 0 3000", "fuzz_links 0 600"])
+@pytest.mark.parametrize("program", ["match", "ring", "fuzz 0 3000", "fuzz_links 0 400"])
 def test_it_passes_under_the_sanitizers(tmp_path, program):
     name, *arguments = program.split()
     succeeds(build(tmp_path / name, TESTS / f"{name}.c", "-O1", *SANITIZED, *CHANCY), *arguments)

@@ -10,7 +10,17 @@ from harness.links import lent, link
 SETTINGS = {"one plain rail": {"rails": 1}, "two sealed rails": {"rails": 2, "encryption": "required"}}
 
 
-@pytest.fixture(scope="module", params=SETTINGS)
+def pytest_generate_tests(metafunc):
+    """Only the files about the bytes on a link need every setting in CI."""
+    if "running" in metafunc.fixturenames:
+        marks = [] if metafunc.module.__name__.endswith(("order", "giving_up")) else [pytest.mark.long]
+        plain, sealed = SETTINGS
+        metafunc.parametrize(
+            "running", [pytest.param(plain, marks=marks), sealed], indirect=True, scope="module"
+        )
+
+
+@pytest.fixture(scope="module")
 def running(request):
     with tempfile.TemporaryDirectory(prefix="nf-") as name:
         made = Cluster(name)

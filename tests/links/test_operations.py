@@ -41,7 +41,8 @@ def test_links_leave_a_drained_rail_and_return_when_it_is_resumed(cluster, drain
         assert sent_on_r0() < 20_000
         request("drain", socket=daemons[drainer].socket, rail="r0", on=False)
         advance_on_links(stream, a, 2)
-        until(lambda: sent_on_r0() > 200_000)
+        resumed = links_of(a, rail="r0")[0]["tx_bytes"]
+        until(lambda: sent_on_r0() and links_of(a, rail="r0")[0]["tx_bytes"] - resumed > 50_000)
 
 
 def test_each_node_is_restarted_with_a_new_key_under_a_stream_and_lends_links_again(cluster, folder):

@@ -53,6 +53,10 @@ def nodes(bed):
     until(lambda: not any(map(lent, bed.daemons)))
 
 
+def cuts(*in_ci):
+    return [pytest.param(cut, marks=[] if cut in in_ci else [pytest.mark.long]) for cut in CUTS]
+
+
 @contextlib.contextmanager
 def slowed(bed):
     """So that a large message stays in mid-transfer for seconds."""
@@ -65,7 +69,7 @@ def slowed(bed):
             rail.shape(200)
 
 
-@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("cut", cuts("down", "no way back", "one connection, there"))
 def test_a_stream_loses_nothing_to_a_cut_and_is_lent_links_again(bed, nodes, cut):
     a, b = nodes
     with CheckedStream(a, b, [0, 8, 8, 1000, 8193, 70_000], window=8) as stream:
@@ -78,7 +82,7 @@ def test_a_stream_loses_nothing_to_a_cut_and_is_lent_links_again(bed, nodes, cut
     assert "is lost" not in a.log() + b.log()
 
 
-@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("cut", cuts("black hole", "no way there", "reset", "one connection, back"))
 def test_a_large_message_that_is_cut_in_the_middle_arrives_whole(bed, nodes, pair, cut):
     (a, b), (one, other) = nodes, pair
     data, buffer = random.Random(0).randbytes(12 * MIB), bytearray(12 * MIB)

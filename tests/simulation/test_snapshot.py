@@ -34,7 +34,8 @@ UNSAVED = {
     "Scheduler": "retransmits meters _links _small_link _bulk_senders _bulk_at _short_until",
     "DirectLinks": "lender due _accounts _progress _watched _review_at",
     "Borrower": "logs",
-    "Pair": "loan rails candidates since pause not_before oldest _backlog _backlog_size _unread _ring_tail",
+    "Pair": "channel loan rails candidates since pause not_before oldest "
+    "_backlog _backlog_size _unread _ring_tail",
     "Mailbox": "stalled unread_answers _recent _reaper",
     "Channel": "on_end",
     "Arena": "written _doorbells",
@@ -80,8 +81,8 @@ def compare(old, new, seen, path="node"):
     elif not isinstance(old, Memory):
         seen[id(old)] = old, new
         kind = type(old).__name__
-        names = {name for name in dir(old) if not name.startswith("__") and not callable(getattr(old, name))}
-        names -= set(UNSAVED.get(kind, "").split())
+        names = set(dir(old)) - set(UNSAVED.get(kind, "").split())
+        names = {name for name in names if not name.startswith("__") and not callable(getattr(old, name))}
         if isinstance(old, Frame):
             assert old.acknowledged or header_of(old)[16:] == header_of(new)[16:], path
             names = {"acknowledged"} if old.acknowledged else names - (set() if new.owner else {"owner"})
