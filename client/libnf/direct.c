@@ -24,6 +24,9 @@ bool direct_connect(struct session *s, struct life *life, const struct record *r
     if (!route) return false;
     struct direct_header *header = route->header = (struct direct_header *)(s->pool + record->place);
     route->ring = (struct ring){&header->words, (char *)header + DIRECT_HEADER, DIRECT_RING, 0, 0};
+    bool annexed = record->offset && record->offset <= s->pool_size - DIRECT_ANNEX;
+    route->annex = annexed ? s->pool + record->offset : NULL;
+    if (!writes) atomic_store(&header->annexed, annexed);
     route->life = life;
     route->place = record->place;
     route->word = writes ? &header->answers : &header->words.tail;

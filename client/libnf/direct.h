@@ -1,9 +1,9 @@
 /* Direct rings: one endpoint writes to another on its node, with no daemon on the path.
  *
  * The daemon lends each a slot of the pool that one user's endpoints share. Short messages are copied through
- * the ring. For a long one only the envelope is, and the reader fetches the payload from the writer's own
- * memory. Whatever does not suit a ring goes through the daemon, so records carry an epoch, which the writer
- * raises after each such message, and announces behind it with a MARK. */
+ * the ring, or its annex. For a long one only the envelope is, and the reader fetches the payload from the
+ * writer's own memory. Whatever does not suit a ring goes through the daemon, so records carry an epoch,
+ * which the writer raises after each such message, and announces behind it with a MARK. */
 #pragma once
 
 #include "nf.h"
@@ -13,6 +13,7 @@ enum {
     DIRECT_HEADER = 4 << 10,
     DIRECT_RING = 32 << 10,
     DIRECT_EAGER = 8 << 10,   /* the longest payload in a record */
+    DIRECT_ANNEX = 128 << 10, /* beside a ring, for the payloads that are longer than that */
     DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
     DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
     DIRECT_OFFERS = 64,
@@ -30,6 +31,7 @@ struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t received_bytes;
     _Alignas(64) _Atomic int64_t readable; /* the reader has found `secret` at `address` in the writer */
     _Atomic int64_t pid, address, secret;
+    _Atomic int64_t annexed;              /* the reader takes payloads from the annex */
     _Alignas(64) _Atomic int64_t answers; /* counts the reader's changes to `offers` */
     _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
 };
@@ -42,6 +44,9 @@ struct route {
     struct direct_header *header;
     struct life *life;
     int64_t place, epoch;
+    char *annex;        /* or NULL */
+    int64_t annex_used; /* the writer's: since the ring was last empty */
+    int64_t peeked;     /* the reader's: the bytes that its next record takes */
     /* There is work for us once `word` differs from `seen`. It is in the session's list while there can be.
      */
     struct link watched;
@@ -70,6 +75,9 @@ static inline bool direct_is_readable(const struct route *route) {
 }
 
 static inline bool route_ready(const struct route *route) {
+    /* The record's cache line then comes from the writer's core together with the tail's, and not after it.
+     */
+    __builtin_prefetch(route->ring.data + (route->ring.position & (DIRECT_RING - 1)));
     /* Pairs with the other side's release of the tail, or of an answer. */
     return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;
 }

@@ -29,9 +29,18 @@ const char *direct_peek(struct session *s, struct route *route, struct record *r
     route->seen = route->ring.position;
     if (!ring_ready(&route->ring)) return NULL;
     const char *payload = ring_peek(&route->ring, record);
+    route->peeked = payload ? footprint(record) : 0;
+    bool annexed = payload && record->kind == R_PART && route->annex && record->size <= MAX_INLINE &&
+                   record->offset <= DIRECT_ANNEX - record->size;
+    if (annexed) {
+        payload = route->annex + record->offset;
+        record->kind = R_SEND;
+        record->length = (uint32_t)record->size;
+        record->size = 0;
+    }
     bool sound = payload && route->arrived - route->count <= DIRECT_WINDOW / MESSAGE_COST &&
                  (record->kind == R_SEND
-                      ? record->length <= DIRECT_EAGER
+                      ? annexed || record->length <= DIRECT_EAGER
                       : record->kind == R_OFFER && record->offset < DIRECT_OFFERS &&
                             record->size <= DIRECT_LONGEST && record->message < NF_NEVER >> OFFER_BITS);
     if (!sound) {
@@ -48,7 +57,7 @@ void direct_advance(struct session *s, struct route *route, const struct record 
     direct_watch(s, route, true); /* to the back of the line */
     s->direct_first = false;
     route->arrived += record->kind == R_SEND;
-    route->seen = route->ring.position += footprint(record);
+    route->seen = route->ring.position += route->peeked;
     /* Pairs with the writer's load in ring_has_room. It never waits for room, so needs no answer. */
     atomic_store_explicit(&route->header->words.head, route->ring.position, memory_order_release);
 }

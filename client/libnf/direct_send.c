@@ -25,9 +25,25 @@ ALWAYS_INLINE bool write_record(struct session *s, struct route *route, struct r
     return true;
 }
 
+/* The annex fills from its start, and begins again whenever the reader has caught up. False if it is full. */
+static bool write_annexed(struct session *s, struct route *route, const struct record *send,
+                          const void *data) {
+    /* Pairs with the release in direct_advance: the reader has finished with those payloads. */
+    if (atomic_load(&route->header->words.head) == route->ring.position) route->annex_used = 0;
+    if (route->annex_used + send->length > DIRECT_ANNEX) return false;
+    memcpy(route->annex + route->annex_used, data, send->length);
+    struct record part = {.kind = R_PART,
+                          .context = send->context,
+                          .tag = send->tag,
+                          .size = send->length,
+                          .offset = route->annex_used};
+    route->annex_used += (send->length + 63) & ~63U;
+    return write_record(s, route, &part, NULL);
+}
+
 bool direct_send(struct session *s, struct route *route, int64_t context, int64_t tag, const void *data,
                  int64_t size) {
-    if (size > DIRECT_EAGER) return false;
+    if (size > DIRECT_EAGER && !(route->annex && atomic_load(&route->header->annexed))) return false;
     if (route->allowance < size + MESSAGE_COST) {
         uint64_t count = (uint64_t)route->count - (uint64_t)atomic_load(&route->header->received);
         uint64_t bytes = (uint64_t)route->bytes - (uint64_t)atomic_load(&route->header->received_bytes);
@@ -35,9 +51,8 @@ bool direct_send(struct session *s, struct route *route, int64_t context, int64_
             DIRECT_WINDOW - min((int64_t)((bytes + count * MESSAGE_COST) & INT64_MAX), DIRECT_WINDOW);
         if (route->allowance < size + MESSAGE_COST) return false;
     }
-    if (!write_record(
-            s, route,
-            &(struct record){.kind = R_SEND, .length = (uint32_t)size, .context = context, .tag = tag}, data))
+    struct record send = {.kind = R_SEND, .length = (uint32_t)size, .context = context, .tag = tag};
+    if (!(size > DIRECT_EAGER ? write_annexed(s, route, &send, data) : write_record(s, route, &send, data)))
         return false;
     route->allowance -= size + MESSAGE_COST;
     hint(&route->header->sent, ++route->count);

@@ -229,10 +229,10 @@ int session_step(struct session *s, bool lazy) {
     struct step step = {.lazy = lazy, .pending = s->pending_count};
     bool direct_first = s->direct_first;
     if (direct_first) read_routes(s, &step);
-    if (direct_first) read_links(s, &step);
+    if (direct_first && s->link_count) read_links(s, &step);
     if (ring_ready(&s->inbound)) read_daemon(s, &step);
     if (!direct_first) read_routes(s, &step);
-    if (!direct_first) read_links(s, &step);
+    if (!direct_first && s->link_count) read_links(s, &step);
     step.work += !list_empty(&s->talking);
     if (step.work) s->dozing = false;
     if (step.work || s->due != NF_NEVER) session_resume(s);

@@ -8,7 +8,16 @@ from types import SimpleNamespace
 
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import allocate, borrow, zeroed
-from fabric_core.ring.layout import ASLEEP, COMPLETION_WORDS, DIRECT_SLOT, HEAD, RECEIPTS, SUBMIT_WORDS, TAIL
+from fabric_core.ring.layout import (
+    ASLEEP,
+    COMPLETION_WORDS,
+    DIRECT_SLOT,
+    HEAD,
+    POOL_SIZE,
+    RECEIPTS,
+    SUBMIT_WORDS,
+    TAIL,
+)
 from nodefabric import DaemonUnavailable
 from nodefabric._core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
@@ -62,7 +71,9 @@ class Program:
         welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
         pool = None
         if conditions.direct_rings:
-            node.join_pool(node.mailboxes.by_life[self.life], zeroed(8 * DIRECT_SLOT))
+            node.join_pool(
+                node.mailboxes.by_life[self.life], zeroed(POOL_SIZE if self.life % 2 else 8 * DIRECT_SLOT)
+            )
             pool = node.direct.pools[self.uid].memory
             welcome["direct_after"] = self.world.random.choice((1, 1, 3))
         if conditions.direct_links:

@@ -12,6 +12,7 @@ from fabric_core.native.memory import Memory
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.pieces import Account
 from fabric_core.ring.layout import (
+    DIRECT_ANNEX,
     DIRECT_HEADER,
     DIRECT_OFFERS,
     DIRECT_RECEIVED,
@@ -19,6 +20,7 @@ from fabric_core.ring.layout import (
     DIRECT_SENT_BYTES,
     DIRECT_SLOT,
     OFFER_OPEN,
+    POOL_SLOTS,
 )
 from fabric_core.ring.records import CONNECT, FAILED, GONE, NUDGE, ROOM, SHARED
 from fabric_core.ring.ring import Record
@@ -69,10 +71,10 @@ class Pool:
         )
 
 
-def _tell(end: End, kind: int, place: int, flags: int) -> None:
+def _tell(end: End, kind: int, place: int, flags: int, annex: int = 0) -> None:
     if end.mailbox is not None:
         record = end.mailbox.arena.writer().start(kind, end.handle, 0)
-        record.place, record.flags = place, flags
+        record.place, record.flags, record.offset = place, flags, annex
         end.mailbox.arena.completions.put()
 
 
@@ -101,7 +103,7 @@ class DirectRings:
         ):
             return
         if not pool.free:
-            if pool.unused + DIRECT_SLOT > pool.memory.size:
+            if pool.unused + DIRECT_SLOT > min(pool.memory.size, POOL_SLOTS):
                 return
             pool.free.append(pool.unused)
             pool.unused += DIRECT_SLOT
@@ -110,8 +112,9 @@ class DirectRings:
         for at in range(place, place + DIRECT_HEADER, 32):
             pool.memory.put4(at, 0, 0, 0, 0)
         pool.add(DirectRing(place, source, writer, reader))
-        _tell(reader, CONNECT, place, 0)
-        _tell(writer, CONNECT, place, SHARED)
+        annex = POOL_SLOTS + place // DIRECT_SLOT * DIRECT_ANNEX  # a client uses it only if its pool has it
+        _tell(reader, CONNECT, place, 0, annex)
+        _tell(writer, CONNECT, place, SHARED, annex)
 
     def obey(self, mailbox: Mailbox, record: Record) -> None:
         """A NUDGE or a GONE."""
