@@ -1,6 +1,8 @@
 /* What both ends of a direct ring do: begin, and ask to be woken. The daemon is their doorbell. */
 #include "session.h"
 
+#include <sys/mman.h>
+
 void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags) {
     outbox_put(s, &(struct record){.kind = kind, .flags = flags, .place = route->place}, NULL);
 }
@@ -10,6 +12,23 @@ void direct_watch(struct session *s, struct route *route, bool on) {
     if (on) list_insert(&s->routes, &route->watched);
     s->dozing = false;
     s->stirred++;
+}
+
+/* The secret has a page that no child inherits, since a child's child may get our pid once we are dead. */
+static bool make_secret(struct session *s) {
+    int64_t *page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED) return false;
+    if (madvise(page, sizeof *page, MADV_DONTFORK)) {
+        munmap(page, sizeof *page);
+        return false;
+    }
+    *page = (int64_t)hash_mix(hash_mix((uint64_t)s->driver->now(s)) + (uintptr_t)page) | 1;
+    s->secret = page;
+    return true;
+}
+
+void direct_free(struct session *s) {
+    if (s->secret) munmap(s->secret, sizeof *s->secret);
 }
 
 /* Take the daemon's CONNECT. False without memory. */
@@ -33,13 +52,13 @@ bool direct_connect(struct session *s, struct life *life, const struct record *r
     route->state = writes ? ROUTE_PASSED : ROUTE_CURRENT;
     list_init(&route->watched);
     direct_watch(s, route, !writes);
-    if (writes) {
-        route->secret = (int64_t)hash_mix((uint64_t)s->driver->now(s) + (uintptr_t)route) | 1;
-        atomic_store(&header->secret, route->secret);
-        atomic_store(&header->address, (intptr_t)&route->secret);
+    if (!writes) return true;
+    if (s->secret || make_secret(s)) { /* without one, long messages go through the daemon */
+        atomic_store(&header->secret, *s->secret);
+        atomic_store(&header->address, (intptr_t)s->secret);
         atomic_store(&header->pid, s->pid);
-        direct_mark(s, route); /* or a pair with only long messages would never find itself readable */
     }
+    direct_mark(s, route); /* or a pair with only long messages would never find itself readable */
     return true;
 }
 

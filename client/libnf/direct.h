@@ -54,8 +54,8 @@ struct route {
     int64_t seen;
     int64_t count, bytes; /* that we have sent, or received */
     int64_t allowance;    /* the writer's: what is left of the window, as last read */
-    int64_t arrived, pid; /* the reader's */
-    int64_t secret;
+    int64_t arrived;      /* the reader's, as are the copies of the header's words */
+    int64_t pid, address, secret;
     int open; /* offers */
     enum {
         ROUTE_CURRENT,

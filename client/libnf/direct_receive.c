@@ -9,14 +9,30 @@ static void release_if_done(struct session *s, struct route *route) {
     route->state = ROUTE_CORRUPT; /* the slot may be another pair's by now, and is never looked at again */
 }
 
+static struct iovec remote(int64_t address, int64_t size) {
+    return (struct iovec){(void *)address, (size_t)size}; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* The writer may have died, and its pid be another's. One call reads one process, so each fetches the secret
+ * too. Whatever came from a process that lacks the secret is wiped. */
+static bool read_writer(struct session *s, const struct route *route, char *to, int64_t address,
+                        int64_t size) {
+    int64_t found = 0;
+    struct iovec here[] = {{&found, sizeof found}, {to, (size_t)size}},
+                 there[] = {remote(route->address, sizeof found), remote(address, size)};
+    int64_t copied = s->driver->read(route->pid, here, there) - (int64_t)sizeof found;
+    if (found != route->secret && to && copied > 0) memset(to, 0, (size_t)copied);
+    return found == route->secret && copied == size;
+}
+
 /* The writer has begun an epoch. The first time, see whether the system lets us read its memory. */
 void direct_marked(struct session *s, struct route *route, int64_t epoch) {
     if (route->state != ROUTE_CURRENT) return;
     if (!route->epoch) {
-        int64_t found = 0;
         route->pid = atomic_load(&route->header->pid);
-        bool read = s->driver->read(route->pid, &found, atomic_load(&route->header->address), sizeof found);
-        atomic_store(&route->header->readable, read && found == atomic_load(&route->header->secret));
+        route->address = atomic_load(&route->header->address);
+        route->secret = atomic_load(&route->header->secret);
+        atomic_store(&route->header->readable, read_writer(s, route, NULL, 0, 0));
     }
     route->epoch = epoch;
     route->seen = route->ring.position;
@@ -117,7 +133,7 @@ bool direct_stands(const struct message *message, bool take) {
 /* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. */
 bool direct_fetch(struct session *s, struct message *message, char *to) {
     struct route *route = message->life->in;
-    bool read = !to || !message->size || s->driver->read(route->pid, to, message->address, message->size);
+    bool read = !to || !message->size || read_writer(s, route, to, message->address, message->size);
     if (!read) atomic_store(&route->header->readable, 0); /* the next ones go through the daemon */
     read &= change(message, OFFER_TAKEN, read ? OFFER_READ : OFFER_FAILED);
     /* Ordered before the look at the flag, as direct_doze sets that before it looks at the count. */

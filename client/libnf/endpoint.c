@@ -94,10 +94,8 @@ static int64_t roughly_now(void) {
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
-static bool read_process(int64_t pid, void *to, int64_t address, int64_t size) {
-    struct iovec here = {to, (size_t)size},
-                 there = {(void *)address, (size_t)size}; // NOLINT(performance-no-int-to-ptr)
-    return process_vm_readv((pid_t)pid, &here, 1, &there, 1, 0) == size;
+static int64_t read_process(int64_t pid, const struct iovec here[2], const struct iovec there[2]) {
+    return process_vm_readv((pid_t)pid, here, 2, there, 2, 0);
 }
 
 static const struct driver DRIVER = {tell_time, read_process};

@@ -36,6 +36,7 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
 void session_free(struct session *s) {
     receive_free(s);
     directory_free(s);
+    direct_free(s);
     table_clear(&s->ids);
     free(s->overflow);
     free(s->spare_run);

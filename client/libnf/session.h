@@ -76,7 +76,7 @@ struct session;
 /* All that the core needs of the system. */
 struct driver {
     int64_t (*now)(struct session *);
-    bool (*read)(int64_t pid, void *to, int64_t address, int64_t size);
+    int64_t (*read)(int64_t pid, const struct iovec here[2], const struct iovec there[2]); /* bytes, or -1 */
 };
 
 struct session {
@@ -121,6 +121,7 @@ struct session {
     /* direct.c */
     char *pool;
     int64_t pool_size, direct_after, pid, exposed, stirred;
+    int64_t *secret; /* by which a reader tells this process from another with its pid; or NULL */
     struct link routes;
     bool dozing; /* nothing has stirred since we asked to be woken */
     /* pair.c */
@@ -258,6 +259,7 @@ void direct_tell(struct session *s, const struct route *route, enum record_kind 
 void direct_watch(struct session *s, struct route *route, bool on);
 bool direct_connect(struct session *s, struct life *life, const struct record *record);
 bool direct_doze(struct session *s);
+void direct_free(struct session *s);
 
 bool direct_send(struct session *s, struct route *route, int64_t context, int64_t tag, const void *data,
                  int64_t size);

@@ -302,3 +302,50 @@ def test_pairs_of_a_user_who_is_short_of_memory_use_the_daemon(cluster):
         acquaint(one, third)
         assert node.status()["direct"]["rings"] == 2
         del held
+
+
+HEIR = """
+    from pathlib import Path
+
+    data, (readable, writable) = bytearray(b"A" * (1 << 20)), os.pipe()
+    def inherit():
+        os.read(readable, 1)
+        data[:] = b"B" * len(data)
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(sender - 1))
+        if not os.fork():
+            assert os.getpid() == sender
+            os.kill(receiver, signal.SIGCONT)
+        hang()
+
+    if not (receiver := os.fork()):
+        ep, room = nodefabric.sync.open("receiver"), bytearray(len(data))
+        for _ in range(6):
+            ep.recv(), ep.send("sender", b"")
+        posted = ep.irecv_into(room, "sender")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            posted.wait(30)
+        except nodefabric.PeerLost:
+            say("lost", set(room))
+        os._exit(0)
+    stopped, tell = os.pipe()
+    if not (sender := os.fork()):
+        ep, sender = nodefabric.sync.open("sender"), os.getpid()
+        for _ in range(6):
+            ep.send("receiver", data), ep.recv()
+        if os.environ["HEIR"] == "descendant" and not os.fork():
+            inherit()
+        os.read(stopped, 1), ep.isend("receiver", data), os._exit(0)
+    if os.environ["HEIR"] == "sibling" and not os.fork():
+        inherit()
+    os.waitid(os.P_PID, receiver, os.WSTOPPED), os.write(tell, b"x"), os.waitpid(sender, 0)
+    os.write(writable, b"x"), os.waitpid(receiver, 0)
+"""
+
+
+@pytest.mark.netns
+@pytest.mark.parametrize("heir", ["sibling", "descendant"])
+def test_a_process_that_gets_a_dead_senders_pid_is_not_read(node, heir):
+    own_pids = "unshare", "--pid", "--mount-proc", "--kill-child"
+    with Program(node, HEIR, own_pids, HEIR=heir) as family:
+        assert family.says() == "lost {0}"
