@@ -153,12 +153,12 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
 
 
 def _endpoints(status: Status, rows: int | None) -> Table:
-    endpoints = table("ENDPOINT", ">PID", ">POSTED", ">UNEXPECTED")
+    endpoints = table("ENDPOINT", ">PID", ">POSTED", ">UNEXPECTED", ">LINKED")
     ordered = sorted(status["endpoints"], key=lambda each: (-each["unexpected"], each["name"]))
     for each in ordered[:rows]:
-        endpoints.add_row(
-            plain(each["name"]), str(each["pid"]), f"{each['posted']:,}", f"{each['unexpected']:,}"
-        )
+        linked = len(each.get("linked_to", ()))  # a daemon that awaits its restart may be of the last release
+        counts = (f"{count:,}" for count in (each["posted"], each["unexpected"], linked))
+        endpoints.add_row(plain(each["name"]), str(each["pid"]), *counts)
     if left := len(ordered) - endpoints.row_count:
         endpoints.caption = f"and {left} more endpoints (--all lists them)"
     return endpoints

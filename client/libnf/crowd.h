@@ -3,8 +3,6 @@
 
 #include "spin.h"
 
-#include <sys/resource.h>
-
 enum crowding {
     ROOMY,
     CROWDED, /* others take a good part of it */
@@ -24,18 +22,17 @@ struct crowd {
 };
 
 static inline enum crowding crowd_measure(struct crowd *crowd, int64_t now) {
-    struct rusage usage;
     int64_t window = now - crowd->sampled;
-    if (window > CROWD_WINDOW && !getrusage(RUSAGE_THREAD, &usage)) {
-        int64_t total = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * 1000000 + usage.ru_utime.tv_usec +
-                        usage.ru_stime.tv_usec;
-        int64_t used = total - crowd->used, lost = window - used - crowd->slept;
-        int64_t preemptions = usage.ru_nivcsw - crowd->preemptions;
+    if (window > CROWD_WINDOW) {
+        struct usage usage = usage_of_thread();
+        int64_t used = usage.time - crowd->used, lost = window - used - crowd->slept;
+        int64_t preemptions = usage.preemptions - crowd->preemptions;
         int64_t until = now + CROWD_MEMORY * (window < CROWD_LONGEST ? window : CROWD_LONGEST);
         if (preemptions >= 2 + window / CROWD_WINDOW / 4 && 2 * lost > used) crowd->crowded_until = until;
         if (crowd->sampled && preemptions && lost > 8 * used && used > preemptions * SPIN_SLICE)
             crowd->packed_until = until;
-        *crowd = (struct crowd){now, total, usage.ru_nivcsw, 0, crowd->crowded_until, crowd->packed_until};
+        *crowd =
+            (struct crowd){now, usage.time, usage.preemptions, 0, crowd->crowded_until, crowd->packed_until};
     }
     return now < crowd->packed_until ? PACKED : now < crowd->crowded_until ? CROWDED : ROOMY;
 }

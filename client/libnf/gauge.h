@@ -27,7 +27,14 @@ struct gauge {
 
 static inline int64_t gauge_in_flight(const struct gauge *gauge) { return gauge->written - gauge->acked; }
 
+static inline bool gauge_is_stale(const struct gauge *gauge, int64_t now) {
+    return gauge_in_flight(gauge) < LOADED && now - gauge->mark > RATE_LIFE;
+}
+
+/* A link that is tried again starts afresh, since its last sample may have timed a reader that was not
+ * running. */
 static inline void gauge_load(struct gauge *gauge, int64_t now) {
+    if (gauge_is_stale(gauge, now)) gauge->busy_time = gauge->busy_bytes = 0;
     if (gauge_in_flight(gauge) < LOADED) gauge->mark = now;
 }
 
@@ -57,10 +64,6 @@ static inline void gauge_ack(struct gauge *gauge, int64_t acked, int64_t now) {
 static inline int64_t gauge_window(const struct gauge *gauge) {
     int64_t window = gauge->most_bytes * (2 * gauge->round_trip + QUEUE_TIME) / PERIOD;
     return window > LEAST_WINDOW ? window : LEAST_WINDOW;
-}
-
-static inline bool gauge_is_stale(const struct gauge *gauge, int64_t now) {
-    return gauge_in_flight(gauge) < LOADED && now - gauge->mark > RATE_LIFE;
 }
 
 /* In how many microseconds `size` more bytes would reach the peer. */

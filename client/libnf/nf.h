@@ -169,9 +169,10 @@ struct nf_room {
 
 /* What a caller whose polls find nothing may be doing. */
 enum nf_idleness {
-    NF_TESTING,  /* it may have work between its polls, so it must not sleep */
-    NF_GLANCING, /* it only waits, but expects nothing from us */
-    NF_AWAITING, /* it only waits, and for us */
+    NF_TESTING,   /* it may have work between its polls, so it must not sleep */
+    NF_GLANCING,  /* it only waits, but expects nothing from us */
+    NF_AWAITING,  /* it only waits, and for us */
+    NF_DISPLACED, /* it only waits, and yields to so many others that they should all sleep */
 };
 
 #pragma GCC visibility push(default)

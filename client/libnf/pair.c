@@ -54,7 +54,7 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
     pair->passed = true;
     pair_restart(pair);
     list_insert(&s->pairs, &pair->linked);
-    s->link_work++;
+    s->listens++; /* so that the background thread learns of the descriptors */
     pair->links->owes = true;
     pair_talk(s, pair);
     return true;
@@ -148,7 +148,7 @@ void pairs_end_streak(struct session *s) {
 void pairs_listen(struct session *s, bool events) {
     struct direct_link *link = s->speaker;
     s->wants_acks = false;
-    s->link_work++;
+    s->listens++;
     if (events || (link && link->unsent)) pairs_end_streak(s);
     /* Reading without being told to takes one system call, in place of two. */
     bool blindly = s->favoured || (s->link_count == 1 && s->streak);

@@ -109,7 +109,8 @@ void pair_retracted(struct session *s, struct pair *pair, int64_t offer) {
     if (message) receive_withdraw(s, message, F_REFUSED);
 }
 
-/* The daemon offers the rest of a message that was offered on a link. If we lack that, we have had it. */
+/* The daemon offers the rest of a message that was offered on a link. If that offer is no longer open, the
+ * message has been received or declined, and only our answer was lost. */
 void pair_offered_again(struct session *s, struct life *life, const struct record *record) {
     struct message *message = find_message(life->pair, record->tag);
     if (!message || record->size != message->size - record->context || record->context > message->fetched) {

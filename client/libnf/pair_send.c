@@ -43,6 +43,9 @@ static bool has_room(const struct pair *pair, const struct record *record) {
            (record->kind != R_SEND || unreceived + record->length + MESSAGE_COST <= PAIR_WINDOW);
 }
 
+/* How many sends after a poll leave at once. */
+static int64_t prompt_sends(const struct pair *pair) { return pair->streams ? 1 : 2; }
+
 /* A send waits for the next poll if it closely follows unanswered ones. The driver's timer ends that wait. */
 static bool joins_a_stream(struct session *s, struct pair *pair) {
     if (pair->polls != s->polls) {
@@ -50,8 +53,8 @@ static bool joins_a_stream(struct session *s, struct pair *pair) {
         pair->streams = pair->burst >= LONG_BURST;
         pair->burst = 0;
     }
-    int64_t last = pair->last_send, prompt = pair->streams ? 1 : 2;
-    if (++pair->burst <= prompt) return false;
+    int64_t last = pair->last_send;
+    if (++pair->burst <= prompt_sends(pair)) return false;
     pair->last_send = s->driver->now(s);
     return pair->last_send - last < CORK_GAP;
 }
@@ -100,7 +103,7 @@ static enum admission append(struct session *s, struct pair *pair, struct record
         return ADMITTED;
     }
     transmit_log(s, pair);
-    if (pair->burst > !pair->streams) pair->last_send = s->driver->now(s);
+    if (pair->burst >= prompt_sends(pair)) pair->last_send = s->driver->now(s);
     s->wants_acks |=
         2 * (log->position - log->known) > LOG_SIZE || 2 * (pair->spent - pair->freed) > PAIR_WINDOW;
     return ADMITTED;

@@ -26,7 +26,7 @@ static void count_ahead(struct session *s, const nf_request *send, int unsent, i
     }
 }
 
-/* Nor does it know of those on direct links. */
+/* A send on direct links counts as exposed, since the daemon does not know of it. */
 void request_link(struct session *s, nf_request *send, bool linked) {
     count_ahead(s, send, 0, linked ? 1 : -1);
     send->flags ^= LINKED;

@@ -128,7 +128,7 @@ struct session {
     struct sockets sockets;
     struct link pairs, talking, corked; /* that have links; something to write; sends that wait for company */
     struct link heard;                  /* links */
-    int64_t link_count, polls, link_work /* counts the uses of the sockets */;
+    int64_t link_count, polls, listens /* counts the looks at the sockets */;
     struct direct_link *speaker; /* the link that spoke last, */
     int64_t streak;              /* how often in a row, */
     bool favoured;               /* and whether it has left the epoll set for that */
@@ -359,7 +359,6 @@ static inline void pair_break(struct session *s, struct pair *pair) {
 
 /* Something is under way, so the daemon must watch for a stall. */
 static inline void pair_stir(struct session *s, struct pair *pair) {
-    s->link_work++;
     s->stirred++;
     if (ring_take_sleeper(&pair->log)) outbox_tell(s, R_STIR, pair->life, 0, 0);
 }

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/resource.h>
 #include <time.h>
 
 enum {
@@ -25,6 +26,18 @@ static inline int64_t monotonic(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+struct usage {
+    int64_t time, sleeps, preemptions; /* a yield that finds a taker counts as a preemption */
+};
+
+static inline struct usage usage_of_thread(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    int64_t seconds = usage.ru_utime.tv_sec + usage.ru_stime.tv_sec;
+    return (struct usage){seconds * 1000000 + usage.ru_utime.tv_usec + usage.ru_stime.tv_usec, usage.ru_nvcsw,
+                          usage.ru_nivcsw};
 }
 
 /* Between two looks at memory that another core will write. It leaves a sibling hardware thread the core. */

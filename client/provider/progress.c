@@ -16,8 +16,10 @@ enum {
     /* Microseconds: */
     TIGHT = 3,  /* between the polls of a program that only waits, and whose library may yield after each */
     LOOSE = 10, /* between those of one that surely works */
-    WORKING = 10000, /* for which a program is believed to work between tight polls, once it has shown so */
-    PATIENCE = 1000, /* of tight polls in vain, after which even that program waits */
+    YIELD_COST = 20,  /* more than a poll takes, with a switch to another process and back */
+    LONG_WAIT = 4000, /* after which polls that are far apart are looked into */
+    WORKING = 10000,  /* for which a program is believed to work between tight polls, once it has shown so */
+    PATIENCE = 1000,  /* of tight polls in vain, after which even that program waits */
     REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
     ECHO_TIME = 100000, /* for a daemon that is slow to answer */
 };
@@ -57,6 +59,17 @@ static void await_echo(struct endpoint *ep) {
     echo->request = (nf_request){.kind = NF_SYNC};
     operation_start(ep, echo);
     while (ep->finished == finished && monotonic() < deadline) progress_wait(ep, deadline);
+}
+
+/* Polls also come far apart if the library yields after each, as MPICH does, on a core with many ranks. Then
+ * this thread has been preempted, has not slept, and has used hardly any time. */
+static bool is_displaced(struct idler *idler) {
+    struct usage was = idler->usage, *now = &idler->usage;
+    int64_t polls = idler->empty - idler->used_at;
+    *now = usage_of_thread();
+    idler->used_at = idler->empty;
+    return polls > 0 && now->sleeps == was.sleeps && now->preemptions > was.preemptions &&
+           now->time - was.time < YIELD_COST * polls;
 }
 
 static enum nf_idleness idleness_of(const struct endpoint *ep, int64_t now) {
@@ -102,6 +115,10 @@ static __attribute__((noinline)) void look_up(struct endpoint *ep, const void *d
             idler->waits_at = depth;
             idler->trust = TRUST;
         }
+        now = monotonic();
+    } else if (now - idler->began > LONG_WAIT && is_displaced(idler)) {
+        pause_as(ep, NF_DISPLACED, now);
+        is_displaced(idler); /* that sleep was ours */
         now = monotonic();
     }
     idler->looked = now;

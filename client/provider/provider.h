@@ -90,6 +90,8 @@ struct direction {
 };
 
 struct idler {
+    struct usage usage;    /* of the polling thread, */
+    int64_t used_at;       /* after that many empty polls */
     int64_t empty, next;   /* polls since anything happened, and at which of them to read the clock */
     int64_t began, looked; /* when it was first read in those, and last */
     int64_t stride;        /* polls since then */

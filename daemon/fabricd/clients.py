@@ -94,20 +94,20 @@ class Client:
         self._held[self.caller.uid] += REGION_FDS
 
     def close_freed(self) -> None:
-        self._close_regions(
+        self.close_regions(
             self.memfds.keys() - self.mailbox.arena.regions.keys() - {0, POOL_REGION, LOGS_REGION}
         )
 
     def close(self) -> None:
         self.rings.close()
-        self._close_regions(set(self.memfds))
+        self.close_regions(set(self.memfds))
         self._held[self.caller.uid] -= BELLS + (self.lender is not None)
         if self.lender is not None:
             self.lender.close()
         for fd in self.bells:
             os.close(fd)
 
-    def _close_regions(self, numbers: set[int]) -> None:
+    def close_regions(self, numbers: set[int]) -> None:
         self._held[self.caller.uid] -= REGION_FDS * len(numbers)
         for number in numbers:
             os.close(self.memfds.pop(number))
@@ -176,15 +176,14 @@ class Clients:
             caller.tell({"ok": welcome | {"link_after": DIRECT_AFTER}}, [*fds, theirs.fileno()])
 
     def logs(self, client: Client) -> Memory:
-        """The memory for its direct links, which is made when it first has one. Raises `Refusal`."""
+        """The memory for its direct links, which is made anew if no pair has a log. Raises `Refusal`."""
         logs = self.node.links.borrowers[client.mailbox.life].logs
         if logs is not None:
             return logs
+        client.close_regions(client.memfds.keys() & {LOGS_REGION})  # its size may be from before a restart
         with _resources():
-            if LOGS_REGION not in client.memfds:
-                client.keep(
-                    LOGS_REGION, shared_memory("nodefabric-logs", self.config.direct_links * LOG_SLOT)
-                )
+            size = self.config.direct_links * LOG_SLOT
+            client.keep(LOGS_REGION, shared_memory("nodefabric-logs", size))
             return map_shared(client.memfds[LOGS_REGION])
 
     def _pool(self, uid: int, undo: contextlib.ExitStack) -> tuple[int, Memory]:
@@ -301,6 +300,7 @@ class Clients:
                 "uid": mailbox.uid,
                 "posted": mailbox.posted(),
                 "unexpected": self.node.unexpected(mailbox),
+                "linked_to": self.node.links.linked_to(mailbox),
             }
             for caller, client in self.by_caller.items()
             if (mailbox := client.mailbox).state is OPEN and viewer.uid in (0, caller.uid)

@@ -48,7 +48,11 @@ class Lending(Lender):
     def can_lend(self, pair: Pair, rails: list[Link]) -> bool:
         """An idle `rc` link opens when the trunk is busy, which it would never be beside direct links."""
         client = self._clients.by_life.get(pair.mailbox.life)
-        if client is None or client.lender is None or not self._clients.descriptors.can_spare(len(rails)):
+        if (
+            client is None
+            or client.lender is None
+            or not self._clients.descriptors.can_spare(client.caller.uid, len(rails))
+        ):
             return False
         return not self._network.has_idle_link(pair.channel.remote.node, rails[0].priority)
 
@@ -70,7 +74,7 @@ class Lending(Lender):
                 )
                 sock, agreement = await managed.rail.dial_beside(beside, call.target, greeting)
         except (OSError, Refused) as error:  # a time-out too
-            self._links.recall(pair, f"it could not be dialled: {error or 'no answer'}")
+            self._links.recall(pair, f"it could not be dialled: {str(error) or 'no answer'}")
         else:
             self._keep(pair, beside, sock, agreement)
 
@@ -103,7 +107,9 @@ class Lending(Lender):
 
     def _keep(self, pair: Pair, beside: Link, sock: socket.socket, agreement: Agreement) -> None:
         try:
-            if not self._clients.descriptors.can_spare(1):  # other loans were planned meanwhile
+            if not self._clients.descriptors.can_spare(
+                pair.mailbox.uid, 1
+            ):  # other loans were planned meanwhile
                 raise Refusal("the daemon is short of descriptors. Raise its `nofile` limit")
             managed = self._network.managing(agreement.theirs.standing.node, beside)
             sockets = self._loans.setdefault(pair, _Loan()).sockets

@@ -22,9 +22,9 @@ class DescriptorQuota:
         self.held: Counter[int] = Counter()  # by uid
         self._limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MOST)
 
-    def can_spare(self, more: int) -> bool:
-        """For what a user can do without: only while half of all remain free."""
-        return 2 * (self.held.total() + more) <= self._limit
+    def can_spare(self, uid: int, more: int) -> bool:
+        """For what a user can do without. It leaves that user most of what `check` allows."""
+        return 4 * (self.held[uid] + more) <= self._limit - self.held.total() - more
 
     def check(self, uid: int, more: int) -> None:
         """Raises `Refusal`."""

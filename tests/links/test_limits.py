@@ -85,7 +85,7 @@ def test_a_client_that_is_short_of_descriptors_uses_the_daemon_until_it_has_some
 
 def test_a_daemon_that_is_short_of_descriptors_lends_fewer_links_and_still_opens_endpoints(cluster, opener):
     a, b = daemons = cluster.make("a", "b")
-    a.prefix = ["prlimit", "--nofile=128"]
+    a.prefix = ["prlimit", "--nofile=320"]
     cluster.join(daemons)
     hubs, others = [opener(a) for _ in range(5)], [opener(b) for _ in range(5)]
     link(daemons, hubs[0], others[0])

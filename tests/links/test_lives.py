@@ -90,7 +90,8 @@ def test_sends_leave_while_their_program_computes_with_no_help_from_a_daemon(nod
         assert [ep.recv(timeout=PATIENCE).tag for _ in range(count)] == list(range(count))
 
 
-def test_started_transfers_advance_both_ways_while_both_programs_compute(nodes, opener):
+@pytest.mark.parametrize("between", ["pass", "ep.send(peer, b'', 1)"], ids=["silently", "and send"])
+def test_started_transfers_advance_both_ways_while_both_programs_compute(nodes, opener, between):
     a, b = nodes
     ep, size = opener(b), 8 * MIB
     code = f"""
@@ -98,13 +99,14 @@ def test_started_transfers_advance_both_ways_while_both_programs_compute(nodes, 
     input()
     requests = ep.irecv_into(buffer), ep.isend(peer, b"\\1" * {size})
     while buffer.count(2, {size} - 100) < 100 or buffer.count(2) < {size}:
-        time.sleep(0.005)
+        time.sleep(0.002)
+        {between}
     say("whole")
     hang()
     """
     with Partner(a, code, ep, b) as partner, stopped(*nodes):
         buffer = bytearray(size)
-        requests = ep.irecv_into(buffer), ep.isend(partner.address, b"\2" * size)
+        requests = ep.irecv_into(buffer, tag=0), ep.isend(partner.address, b"\2" * size)
         partner.go_on()
         assert partner.says() == "whole"
         until(lambda: buffer.count(1) == size)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -41,8 +42,21 @@ def test_links_leave_a_drained_rail_and_return_when_it_is_resumed(cluster, drain
         assert sent_on_r0() < 20_000
         request("drain", socket=daemons[drainer].socket, rail="r0", on=False)
         advance_on_links(stream, a, 2)
-        resumed = links_of(a, rail="r0")[0]["tx_bytes"]
-        until(lambda: sent_on_r0() and links_of(a, rail="r0")[0]["tx_bytes"] - resumed > 50_000)
+        until(lambda: sent_on_r0() > 200_000)
+
+
+def test_an_endpoint_whose_pairs_have_ended_gets_the_higher_cap_that_a_restart_brings(cluster, opener):
+    a, b = daemons = cluster.start("a", "b", direct_links=1)
+    hub, first = opener(a), opener(b)
+    link(daemons, hub, first)
+    assert a.endpoint(hub.address[2:])["linked_to"] == [first.address]
+    first.close()
+    until(lambda: not hub._core.poll() and "nodefabric-logs" not in Path("/proc/self/maps").read_text())
+    for daemon in daemons:
+        daemon.configure(daemon.config_text.replace("direct_links = 1", "direct_links = 64"))
+        restart(daemon)
+    others = [opener(b) for _ in range(3)]
+    until(lambda: [ping_pong(hub, other, 10) for other in others] and lent(a) == lent(b) == 3)
 
 
 def test_each_node_is_restarted_with_a_new_key_under_a_stream_and_lends_links_again(cluster, folder):

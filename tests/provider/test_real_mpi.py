@@ -1,6 +1,5 @@
 """C and Fortran programs on both libraries, over two nodes, with the links' counters as proof."""
 
-import os
 
 import pytest
 
@@ -28,14 +27,6 @@ def passes(mpi, daemons, ranks, program, cases, at_least, **options):
     assert all(carried(daemon) - sent >= at_least for daemon, sent in zip(daemons, before, strict=True))
 
 
-def leave_a_core(daemons):
-    """As the manual advises under `mpiexec`. Returns the cores for each node's ranks."""
-    kept, *others = sorted(os.sched_getaffinity(0))
-    for daemon in daemons:
-        os.sched_setaffinity(daemon.pid, {kept})
-    return [",".join(map(str, others or [kept]))] * len(daemons)
-
-
 def on_ranks(stated):
     """A few in CI, and as many as the failure's report had, or one machine bears, in the long tests."""
     return pytest.mark.parametrize("ranks", [6, pytest.param(stated, marks=pytest.mark.long)])
@@ -60,7 +51,7 @@ def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes, 
 def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed, ranks):
     testbed.add_rail("a", "b").lose(5)
     daemons = testbed.start("a", "b", kind="udp")
-    passes(mpi, daemons, ranks, "failures.c", "probing=8", 50_000, cores=leave_a_core(daemons))
+    passes(mpi, daemons, ranks, "failures.c", "probing=8", 50_000)
 
 
 @on_ranks(2 * 96)

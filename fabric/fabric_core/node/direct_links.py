@@ -220,7 +220,7 @@ class DirectLinks:
             self.recall(pair, "")
 
     def _replay(self, pair: Pair) -> None:
-        """When the client has not asked for it."""
+        """On the daemon's own account, so a corrupt log gets its client evicted later, and does not raise."""
         try:
             pair.replay()
         except ProtocolError as error:
@@ -387,6 +387,11 @@ class DirectLinks:
             if count := pair.unreceived():
                 counts[pair.address] = counts.get(pair.address, 0) + count
         return counts
+
+    def linked_to(self, mailbox: Mailbox) -> list[str]:
+        """The addresses to which it has links now."""
+        pairs = self.borrowers[mailbox.life].pairs.values() if mailbox.life in self.borrowers else ()
+        return sorted(pair.address for pair in pairs if pair.state is PairState.LENT)
 
     def report(self) -> dict[str, int]:
         """The links now, and the short messages that any has ever carried from this node."""

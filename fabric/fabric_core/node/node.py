@@ -107,6 +107,8 @@ class Node:
         held = {uid: account.used for uid, account in self.accounts.items()}
         for mailbox in self.mailboxes.by_life.values():
             held[mailbox.uid] += mailbox.burden()
+        for pair in self.links.pairs():
+            held[pair.mailbox.uid] += pair.burden()
         return held
 
     def unexpected(self, mailbox: Mailbox) -> int:

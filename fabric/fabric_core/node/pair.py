@@ -9,10 +9,10 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.states import PairState
 from fabric_core.ring.layout import MESSAGE_COST
 from fabric_core.ring.log import ARRIVED, LOG_SIZE, SETTLED, SLOT_BITS, Log
-from fabric_core.ring.records import AGAIN, FAILED, REPLAY, REPLAYED, RETRACT, SEND
+from fabric_core.ring.records import AGAIN, FAILED, MARK, REPLAY, REPLAYED, RETRACT, SEND
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
-from fabric_core.wire.header import MARKS, NOTHING, PAIR, RELEASE, Verb
+from fabric_core.wire.header import NOTHING, PAIR, Verb
 
 # Of a pair's frames, in either daemon. An honest client cannot come near: it waits for its peer's acks.
 MAX_BACKLOG: Final = 16 * LOG_SIZE
@@ -20,6 +20,7 @@ MAX_BACKLOG: Final = 16 * LOG_SIZE
 _RECORDS: Final[dict[int, tuple[int, int]]] = {
     Verb.MESSAGE: (REPLAY, 0),
     Verb.OFFER: (REPLAY, AGAIN),
+    Verb.MARK: (MARK, 0),
     Verb.RETRACT: (RETRACT, 0),
     Verb.RETURN: (REPLAYED, 0),
     Verb.ABANDON: (REPLAYED, FAILED),
@@ -59,6 +60,10 @@ class Pair:
             return 0
         return min(max(max(self.log.word(ARRIVED), self.heard) - self.log.word(SETTLED), 0), LOG_SIZE)
 
+    def burden(self) -> int:
+        """What the daemon may hold of the peer's frames, since the client's ring is full."""
+        return self._unread if self.mailbox.arena.completions.overflow else 0
+
     def frame(self, verb: Verb, message: int = 0) -> Frame:
         """A frame to the other daemon, which is sent once the caller has filled it in."""
         channel = self.channel
@@ -77,9 +82,7 @@ class Pair:
     def mark(self, number: int) -> None:
         assert self.log is not None
         self.log.marked = number
-        frame = self.frame(Verb.ASK, number)
-        frame.kind, frame.flags = RELEASE, MARKS
-        self._count(frame)
+        self._count(self.frame(Verb.MARK, number))
 
     def retract(self, offer: int) -> None:
         self._count(self.frame(Verb.RETRACT, offer))

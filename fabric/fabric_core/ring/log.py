@@ -7,7 +7,7 @@ from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MAX_INLINE
 from fabric_core.native.memory import Memory, fence
 from fabric_core.ring.layout import ASLEEP, HEAD, TAIL
-from fabric_core.ring.records import LONG_HEADER, MARKED, OFFER, PAD, SEND
+from fabric_core.ring.records import LONG_HEADER, MARKED, OFFER, PAD, SEND, SHORT_HEADER
 from fabric_core.ring.ring import Record, footprint
 
 LOG_HEADER: Final = 4 * KIB
@@ -59,7 +59,9 @@ class Log:
     def replay(self) -> Iterator[Record]:
         """Copies of those records, as far as their MARKs have gone. Raises `ProtocolError`."""
         tail = self.word(TAIL)
-        while (position := max(self.word(HEAD), self.replayed)) < tail:
+        for _ in range(LOG_SIZE // SHORT_HEADER + 2):  # a client could move its head for ever
+            if (position := max(self.word(HEAD), self.replayed)) >= tail:
+                return
             at = position % LOG_SIZE
             first = self._memory.get(LOG_HEADER + (at & -8))
             size = LOG_SIZE - at if first == PAD else footprint(first)
@@ -69,13 +71,14 @@ class Log:
             if self.word(HEAD) > position:  # it was acknowledged meanwhile, and perhaps overwritten
                 continue
             if not sound or not size <= tail - position <= LOG_SIZE:
-                raise ProtocolError("a corrupt log for a direct link")
+                break
             if copy is not None:
                 record = _decode(first, copy)
                 if record.flags & MARKED and record.handle > self.marked:
                     return
                 yield record
             self.replayed = position + size
+        raise ProtocolError("a corrupt log for a direct link")
 
 
 def _decode(first: int, copy: Memory) -> Record:

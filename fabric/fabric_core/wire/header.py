@@ -34,7 +34,7 @@ LOST: Final = 2  # WITHDRAW: the sender died
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
 BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eager.py` packs them
 TIMED: Final = 16  # OFFER: the send has a time limit
-MARKS: Final = 32  # RELEASE: stands for a MARK record, and releases nothing
+MARKS: Final = 32  # RELEASE, within a node: stands for a MARK record, and releases nothing
 AGAIN: Final = 64  # OFFER: the rest, from `context`, of what was offered on a direct link as `tag`
 DOUBT: Final = 128  # PING: a rail may have failed, so the receiver should try its links too
 
@@ -52,3 +52,4 @@ class Verb(IntEnum):
     RETRACT = 6  # the offer `message` is taken back
     RETURN = 7  # the loan is refused or over, and the log is replayed. The payload has the client's receipts
     ABANDON = 8  # the same, as the life ends
+    MARK = 9  # the record of the log with the number `message` is due
