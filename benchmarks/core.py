@@ -16,13 +16,11 @@ def run(report: Report) -> None:
                 PEERS[0]: (lambda: pairs.mpi("ob1"), works),
                 "alloc": (lambda: pairs.fabric(a, b, "alloc"), [BANDWIDTH]),
                 PEERS[1]: (lambda: pairs.mpi("ucx"), works),
-                "floor": (pairs.forwarder, [LATENCY]),
             },
             rounds=7,
         )
     for what, work, face, goal in (
         ("8 B latency", LATENCY, "blocking", {"at_most": 0.9}),
-        ("8 B latency of a bare forwarder in C", LATENCY, "floor", {}),
         ("8 B message rate", RATE, "blocking", {"at_least": 7}),
         ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.8}),
         ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.1}),

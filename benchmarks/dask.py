@@ -32,7 +32,7 @@ def clusters(**rails: int) -> Iterator[Callable[..., tuple[Rounds, dict[str, Rou
 def run(report: Report) -> None:
     with clusters(rails=1) as race:
         for what, times, goal in (
-            ("exchange of 128 MB each way", race(9, "exchange", megabytes=128), 1.05),
+            ("exchange of 128 MB each way", race(9, "exchange", megabytes=128), 1.0),
             ("shuffle of 128 MB", race(3, "shuffle", rows=2_000_000), 1.1),
             ("1,000 empty tasks", race(3, "tasks", count=1000), 1.1),
         ):

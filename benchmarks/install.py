@@ -1,4 +1,4 @@
-"""The time of `pip install .` at the commit that is checked out, beside an earlier one. It takes minutes."""
+"""The time of `pip install .` at the commit that is checked out, beside the release. It takes minutes."""
 
 import os
 import subprocess
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks import ROOT
 from benchmarks.kit.report import Report, Unavailable
+from harness.releases import COMMIT as RELEASE
 
-BASELINE = "f93d21b"
 # What would spare the build work, or change how it compiles.
 UNSET = ("CC", "CFLAGS", "CYTHON_CACHE_DIR", "PYTHONPATH")
 
@@ -31,5 +31,5 @@ def seconds_to_install(repository: Path, commit: str) -> float:
 
 
 def run(report: Report) -> None:
-    before, now = (seconds_to_install(ROOT, commit) for commit in (BASELINE, "HEAD"))
-    report.figure("pip install .", now, "s", peer=(f"commit {BASELINE}", before), at_most=0.5)
+    before, now = (seconds_to_install(ROOT, commit) for commit in (RELEASE, "HEAD"))
+    report.figure("pip install .", now, "s", peer=("the release", before), at_most=1.0)

@@ -34,5 +34,5 @@ def run(report: Report) -> None:
         races = {name: (partial(pair, "openmpi", way, [a, a]), [LATENCY]) for name, way in ways.items()}
         latency = pairs.race(races, rounds=3)[LATENCY]
     report.compare(
-        "Open MPI, 8 B latency within a node", LATENCY.unit, latency.pop("ours"), latency, at_most=2
+        "Open MPI, 8 B latency within a node", LATENCY.unit, latency.pop("ours"), latency, at_most=1.3
     )

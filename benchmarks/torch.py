@@ -12,7 +12,7 @@ GLOO = {"backend": "gloo"}  # on one NIC, as it comes
 
 
 def one_link(report: Report) -> None:
-    works = [("DDP step, 16 MiB of gradients", "train", {"width": 1024, "batch": 64, "steps": 8}, 1.05)]
+    works = [("DDP step, 16 MiB of gradients", "train", {"width": 1024, "batch": 64, "steps": 8}, 1.0)]
     for size, count in ((4, 200), (MIB, 50), (32 * MIB, 4)):
         works.append((f"all_reduce of {size_text(size)}", "all_reduce", {"size": size, "count": count}, 1.1))
     with engines.two_nodes(rails=1) as bed, engines.ranks(bed) as jobs:

@@ -1,4 +1,4 @@
-"""Latency, rate and bandwidth over a loopback UDP rail, beside a TCP rail. Each node has one core."""
+"""Latency, rate and bandwidth over a loopback UDP rail, beside the daemons' TCP. Each node has one core."""
 
 from benchmarks.kit import pairs
 from benchmarks.kit.pairs import BANDWIDTH, LATENCY, RATE
@@ -9,7 +9,7 @@ WORKS = {"8 B latency": LATENCY, "8 B message rate": RATE, "1 MiB bandwidth": BA
 
 def run(report: Report) -> None:
     works = list(WORKS.values())
-    with pairs.nodes("a", "b", kind="udp") as udp, pairs.nodes("c", "d", kind="tcp") as tcp:
+    with pairs.nodes("a", "b", kind="udp") as udp, pairs.nodes("c", "d", kind="tcp", direct_links=0) as tcp:
         times = pairs.race(
             {"UDP": (lambda: pairs.fabric(*udp), works), "TCP": (lambda: pairs.fabric(*tcp), works)},
             rounds=7,

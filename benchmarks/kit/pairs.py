@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import PROGRAMS, ROOT
+from benchmarks import PROGRAMS
 from benchmarks.kit import open_mpi
 from benchmarks.kit.report import KIB, MIB, MICROSECONDS, Rounds, Unit, speed
 from benchmarks.kit.testbed import cores
@@ -109,14 +109,6 @@ def fabric(first: Daemon, second: Daemon, face: str = "blocking") -> Pair:
 
 def mpi(transport: str, *options: str) -> Pair:
     return Pair(open_mpi.mpirun(2, transport, *options) + _program(open_mpi.python(), "mpi"))
-
-
-def forwarder() -> Pair:
-    """A client and a daemon for each node, in C, that do nothing but pass a ping on."""
-    program = ROOT / ".cache" / "forwarder"
-    program.parent.mkdir(exist_ok=True)
-    subprocess.run(["cc", "-O2", "-o", program, PROGRAMS / "forwarder.c"], check=True)
-    return Pair([str(program), *map(str, cores())])
 
 
 def zmq(transport: str) -> Pair:

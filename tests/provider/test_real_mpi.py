@@ -1,6 +1,5 @@
 """C and Fortran programs on both libraries, over two nodes, with the links' counters as proof."""
 
-
 import pytest
 
 from harness.ctl import fabricctl
