@@ -108,7 +108,7 @@ class Endpoint(BaseEndpoint):
     async def _complete(self, request: Operation) -> Any:
         if not self._ready(request):
             await self._settle(request)
-        return request.result(TaskCancelled)
+        return request.hand_over(TaskCancelled)
 
     async def send(self, to: Address, data: Buffer, tag: Tag = 0) -> None:
         """Returns when `data` may be reused."""
@@ -123,14 +123,14 @@ class Endpoint(BaseEndpoint):
         request = self._receive(source, tag)
         if not self._ready(request):
             await self._settle(request)
-        message: Message = request.result(TaskCancelled)
+        message: Message = request.hand_over(TaskCancelled)
         return message
 
     async def recv_into(
         self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None
     ) -> Envelope:
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
-        envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag))
+        envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag, True))
         return envelope
 
     async def send_object(self, to: Address, obj: object, tag: Tag = 0) -> None:
@@ -173,7 +173,9 @@ class Endpoint(BaseEndpoint):
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        request: Request = self._started(Request.__new__(Request), self._receive_into(buffer, source, tag))
+        request: Request = self._started(
+            Request.__new__(Request), self._receive_into(buffer, source, tag, False)
+        )
         return request
 
     def _results(self, operations: list[Operation]) -> list[Any]:
@@ -254,5 +256,5 @@ class Messages:
             await endpoint._settle(request)
         if request.cancelled:
             raise StopAsyncIteration
-        message: Message = request.result(TaskCancelled)
+        message: Message = request.hand_over(TaskCancelled)
         return message

@@ -39,7 +39,7 @@ class Endpoint(BaseEndpoint):
         core = self._core
         try:
             if request.finished or core.wait_until(request, deadline) or not core.abandon(request):
-                return request.result(Cancelled)
+                return request.hand_over(Cancelled)
         except BaseException as error:
             if error is not request.error:
                 core.retract(request)
@@ -74,7 +74,7 @@ class Endpoint(BaseEndpoint):
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         envelope = None if buffer is None else self._core.receive_at_once(source, tag, 0, buffer, deadline)
         if envelope is None:
-            envelope = self._complete(self._receive_into(buffer, source, tag), deadline)
+            envelope = self._complete(self._receive_into(buffer, source, tag, True), deadline)
         return envelope  # type: ignore[no-any-return]
 
     def send_object(self, to: Address, obj: object, tag: Tag = 0, timeout: float | None = None) -> None:
@@ -118,7 +118,9 @@ class Endpoint(BaseEndpoint):
 
     def irecv_into(self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None) -> Request:
         """Start a `recv_into`."""
-        request: Request = self._started(Request.__new__(Request), self._receive_into(buffer, source, tag))
+        request: Request = self._started(
+            Request.__new__(Request), self._receive_into(buffer, source, tag, False)
+        )
         return request
 
     def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:

@@ -145,11 +145,13 @@ cdef class Request:
     cdef readonly object buffer
     cdef Memory _memory
     cdef object _error, _snapshot
+    cdef Envelope _envelope
     cdef readonly list _callbacks
     cdef readonly unsigned long thread
     cdef bint _retracted, _resolved
 
     cpdef object result(self, object cancelled)
+    cpdef object hand_over(self, object cancelled)
     cdef nf_info _inspect(self) except *
     cdef Memory _payload(self)
     cdef object _failure(self)
@@ -171,6 +173,7 @@ cdef class Core:
     cdef dict _contacts
     cdef list _failed_sends
     cdef nf_request* _batch
+    cdef nf_request* _owed  # receives whose messages have yet to be put back
     cdef int64_t _reaped, _eager_limit
     cdef bint _calling_back
 
@@ -180,10 +183,12 @@ cdef class Core:
     cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline)
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
+    cpdef Request receive_into(self, Contact source, int64_t tag, object buffer)
     cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context)
     cpdef bint poll(self) except -1
     cpdef bint wait(self, Request request, object timeout=*) except -1
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1
+    cpdef retract(self, Request request)
     cpdef bint spin(self) except -1
     cpdef void give_way(self) noexcept
     cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1
@@ -199,6 +204,7 @@ cdef class Core:
     cdef int _call_back(self) except -1
     cdef bint _advance(self, int64_t deadline) except -1
     cdef int _put_back(self, Request request) except -1
+    cdef bint _repay(self) noexcept
 
 
 cpdef int64_t check_tag(object tag) except -1

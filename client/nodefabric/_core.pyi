@@ -111,6 +111,8 @@ class Request:
     def describe(self) -> str: ...
     def result(self, cancelled: type[BaseException]) -> Any:
         """What the SDK returns for it, or raises."""
+    def hand_over(self, cancelled: type[BaseException]) -> Any:
+        """`result`, for a caller who cannot ask again. After `MemoryError`, a message is queued again."""
 
 @final
 class Core:
@@ -168,6 +170,8 @@ class Core:
     def receive(
         self, source: Contact | None, tag: int, context: int = 0, buffer: object = None
     ) -> Request: ...
+    def receive_into(self, source: Contact | None, tag: int, buffer: object) -> Request:
+        """A receive of the SDK, for a caller who ends it with `hand_over` or `retract`."""
     def run(self, steps: Steps, buffers: list[Memory], tag: int, context: int) -> Request:
         """A collective. Its `contact` is the peer that it waits for, or the one that it failed on."""
     def probe(self, source: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request: ...

@@ -54,7 +54,7 @@ cdef extern from "report.h":
 ANY = -1
 SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM, COLLECTIVE = range(NF_COLLECTIVE + 1)
 DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE = range(NF_DO_REDUCE + 1)
-STARVED = "there is no memory for a message that has arrived; it waits in the ring"
+STARVED = "there is no memory for a message that has arrived; it waits for a later receive"
 
 cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # marks an address that no process has
 cdef int64_t BULK = 64 << 10  # a collective that handles more lets other threads run meanwhile
@@ -292,17 +292,24 @@ cdef class Request:
             raise self._error.with_traceback(None)
         if self.c.kind != NF_RECEIVE and self.c.kind != NF_PROBE:
             return None
-        if self._payload() is None:
-            envelope = Envelope.__new__(Envelope)
+        cdef Contact source = self.core._known(self.c.envelope.source)
+        if self.buffer is not None or self.c.kind == NF_PROBE:
+            envelope = self._envelope or Envelope.__new__(Envelope)
         else:
             envelope = Message.__new__(Message)
-            (<Message>envelope)._memory = self._memory
-        cdef Contact source = self.core._known(self.c.envelope.source)
+            (<Message>envelope)._memory = self._payload()
         envelope.source = source.address
         envelope.rank = source.rank
         envelope.tag = self.c.envelope.tag
         envelope.size = self.c.size
         return envelope
+
+    cpdef object hand_over(self, object cancelled):
+        try:
+            return self.result(cancelled)
+        except MemoryError:
+            self.core.retract(self)
+            raise
 
 
 @cython.final
@@ -431,6 +438,8 @@ cdef class Core:
 
     cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline):
         cdef nf_envelope wanted
+        if self._owed != NULL:
+            return None
         wanted.source = NULL if source is None else self._resolved(source)
         wanted.context, wanted.tag = context, -1 if tag is None else _tag(tag)
         cdef Envelope result = <Envelope>(Message.__new__(Message) if buffer is None else Envelope.__new__(Envelope))
@@ -512,6 +521,11 @@ cdef class Core:
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=0, object buffer=None):
         return self._start(self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer))
 
+    cpdef Request receive_into(self, Contact source, int64_t tag, object buffer):
+        cdef Request request = self._receive_into(self._new(NF_RECEIVE, source, tag, 0), buffer)
+        request._envelope = Envelope.__new__(Envelope)  # now, since putting the message back would take a copy
+        return self._start(request)
+
     cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context):
         cdef Request request = self._new(NF_COLLECTIVE, None, tag, context)
         cdef Memory buffer
@@ -581,6 +595,8 @@ cdef class Core:
     cdef Request _start(self, Request request, bint bulk=False):
         cdef nf_endpoint* ep = self._own()
         cdef bint over
+        if self._owed != NULL and NF_RECEIVE <= request.c.kind <= NF_CLAIM and not self._repay():
+            raise MemoryError(STARVED)
         Py_INCREF(request)  # the library's, until it is reaped
         if bulk:
             with nogil:
@@ -684,7 +700,7 @@ cdef class Core:
 
     cpdef bint poll(self) except -1:
         cdef int found = nf_poll(self._own())
-        self.starved = found < 0
+        self.starved = not self._repay() or found < 0
         self._collect()
         return found > 0
 
@@ -725,7 +741,9 @@ cdef class Core:
         cdef nf_endpoint* ep = self._own()
         cdef int64_t reaped = self._reaped
         cdef int found = 0
-        if self._batch == NULL:
+        if self._owed != NULL and not self._repay():
+            found = -1
+        elif self._batch == NULL:
             with nogil:
                 found = nf_wait(ep, reaped, deadline)
         self._collect()
@@ -787,12 +805,13 @@ cdef class Core:
         self.release(request)
         return self.wait(request) and request.cancelled
 
-    def retract(self, Request request not None):
+    cpdef retract(self, Request request):
         request._retracted = True
         if request.finished:
             self._put_back(request)
             self._collect()
-        self.release(request)
+        else:
+            self.release(request)
 
     cdef int _put_back(self, Request request) except -1:
         cdef Memory lent
@@ -803,9 +822,20 @@ cdef class Core:
                 lent = request._memory or borrow(request.buffer, False)
                 request.c.buffer = lent.base
             if not nf_put_back(self._own(), &request.c):
-                raise MemoryError("there is no memory to queue an interrupted receive's message again")
+                if request.buffer is not None:
+                    raise MemoryError("there is no memory to queue an interrupted receive's message again")
+                Py_INCREF(request)
+                request.c.next, self._owed = self._owed, &request.c
             request.cancelled = True
         return 0
+
+    cdef bint _repay(self) noexcept:
+        """Put back the messages for which there was no memory. Until that is done, no receive may start."""
+        cdef nf_request* first
+        while self._owed != NULL and nf_put_back(self.ep, self._owed):
+            first, self._owed = self._owed, self._owed.next
+            Py_DECREF(<Request>first.user)
+        return self._owed == NULL
 
     # Looking in, and ending.
 
@@ -869,6 +899,7 @@ cdef class Core:
         with nogil:
             nf_stop(ep)
         self.bell = -1
+        self._repay()
         self._failed_sends.clear()
 
     def disown(self, error):

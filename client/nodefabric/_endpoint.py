@@ -81,9 +81,13 @@ class BaseEndpoint:
     def _receive(self, source: Address | None, tag: Tag | None) -> Request:
         return self._core.receive(self._source(source), self._filter(tag), 0, None)
 
-    def _receive_into(self, buffer: object, source: Address | None, tag: Tag | None) -> Request:
+    def _receive_into(
+        self, buffer: object, source: Address | None, tag: Tag | None, awaited: bool
+    ) -> Request:
         if buffer is None:
             raise TypeError("a writable buffer is required, not None")
+        if awaited:
+            return self._core.receive_into(self._source(source), self._filter(tag), buffer)
         return self._core.receive(self._source(source), self._filter(tag), 0, buffer)
 
     def _started(self, handle: BaseRequest, request: Request) -> Any:

@@ -1,14 +1,17 @@
 """An endpoint gives back what it no longer needs, and says so clearly when the process has too little."""
 
+import contextlib
 import gc
 import subprocess
 import sys
 
 import psutil
+import pytest
 
 from fabric_core.limits import MIB
 from harness.daemons import PATIENCE, until
-from nodefabric import sync
+from harness.programs import Program
+from nodefabric import PeerLost, sync
 
 SHORT_OF_DESCRIPTORS = """
 import os, resource, sys
@@ -67,3 +70,46 @@ def test_many_small_blocks_are_given_back_without_another_alloc(shared_nodes):
         assert mapped() >= 512 * MIB
         del blocks
         until(lambda: mapped() <= 64 * MIB, 5)
+
+
+# It fills its address space with the messages that it receives, frees them on MemoryError, and goes on.
+HOARDER = """
+    import asyncio, re, resource
+
+    async def main():
+        blocking = os.environ["API"] == "blocking"
+        ep = nodefabric.sync.open("hoarder") if blocking else await nodefabric.open("hoarder")
+        ep.probe() if blocking else await ep.probe()
+        count = 20_000
+        kept, numbers, freed, n, errors = [None] * count, list(range(count + 1)), 0, 0, 0
+        used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 18), -1))
+        while n < count:
+            try:
+                kept[n] = ep.recv(timeout=30) if blocking else await ep.recv()
+            except MemoryError:
+                while freed < n:
+                    kept[freed], freed = None, numbers[freed + 1]
+                errors += 1
+                continue
+            if kept[n].size != n % 200:
+                break
+            n = numbers[n + 1]
+        kept = None
+        say(n, errors > 0)
+
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("api", ["blocking", "asyncio"])
+def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api):
+    (node,) = cluster.start("a")
+    with (
+        Program(node, HOARDER, API=api, MALLOC_ARENA_MAX="1") as hoarder,
+        sync.open(socket=node.socket) as ep,
+    ):
+        with contextlib.suppress(PeerLost):
+            for n in range(20_000):
+                ep.send("hoarder", bytes(n % 200), timeout=PATIENCE)
+        assert hoarder.says() == "20000 True"
