@@ -46,6 +46,7 @@ bool direct_connect(struct session *s, struct life *life, const struct record *r
     bool annexed = record->offset && record->offset <= s->pool_size - DIRECT_ANNEX;
     route->annex = annexed ? s->pool + record->offset : NULL;
     if (!writes) atomic_store(&header->annexed, annexed);
+    atomic_store(writes ? &header->offers_again : &header->takes_again, (record->flags & F_AGAIN) != 0);
     route->life = life;
     route->place = record->place;
     route->word = writes ? &header->answers : &header->words.tail;

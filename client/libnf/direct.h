@@ -20,8 +20,8 @@ enum {
 };
 
 /* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a
- * send that is cancelled has never been matched. */
-enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_BITS = 3 };
+ * send that is cancelled has never been matched. After OFFER_AGAIN, the daemon carries the payload. */
+enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_AGAIN, OFFER_BITS = 3 };
 
 struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     struct ring_words words;
@@ -31,8 +31,9 @@ struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t received_bytes;
     _Alignas(64) _Atomic int64_t readable; /* the reader has found `secret` at `address` in the writer */
     _Atomic int64_t pid, address, secret;
-    _Atomic int64_t annexed;              /* the reader takes payloads from the annex */
-    _Alignas(64) _Atomic int64_t answers; /* counts the reader's changes to `offers` */
+    _Atomic int64_t annexed;                   /* the reader takes payloads from the annex */
+    _Atomic int64_t offers_again, takes_again; /* the writer knows OFFER_AGAIN; the reader does */
+    _Alignas(64) _Atomic int64_t answers;      /* counts the reader's changes to `offers` */
     _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
 };
 

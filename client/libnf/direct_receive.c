@@ -14,13 +14,15 @@ static struct iovec remote(int64_t address, int64_t size) {
 }
 
 /* The writer may have died, and its pid be another's. One call reads one process, so each fetches the secret
- * too. Whatever came from a process that lacks the secret is wiped. */
-static bool read_writer(struct session *s, const struct route *route, char *to, int64_t address,
-                        int64_t size) {
+ * too. Whatever came from a process that lacks the secret is wiped. `written` counts the bytes of `to` that
+ * have changed. */
+static bool read_writer(struct session *s, const struct route *route, char *to, int64_t address, int64_t size,
+                        int64_t *written) {
     int64_t found = 0;
     struct iovec here[] = {{&found, sizeof found}, {to, (size_t)size}},
                  there[] = {remote(route->address, sizeof found), remote(address, size)};
     int64_t copied = s->driver->read(route->pid, here, there) - (int64_t)sizeof found;
+    *written = copied > 0 ? copied : 0;
     if (found != route->secret && to && copied > 0) memset(to, 0, (size_t)copied);
     return found == route->secret && copied == size;
 }
@@ -32,10 +34,16 @@ void direct_marked(struct session *s, struct route *route, int64_t epoch) {
         route->pid = atomic_load(&route->header->pid);
         route->address = atomic_load(&route->header->address);
         route->secret = atomic_load(&route->header->secret);
-        atomic_store(&route->header->readable, read_writer(s, route, NULL, 0, 0));
+        atomic_store(&route->header->readable, read_writer(s, route, NULL, 0, 0, &(int64_t){0}));
     }
     route->epoch = epoch;
     route->seen = route->ring.position;
+}
+
+/* A slot is used again only after its offer was taken back. */
+static bool is_free(const struct route *route, int64_t slot) {
+    return slot < DIRECT_OFFERS &&
+           (!route->messages[slot] || route->messages[slot]->state == MESSAGE_EXPOSED);
 }
 
 /* The next record, or NULL if there is none of this epoch. After one that makes no sense there never is, and
@@ -57,7 +65,7 @@ const char *direct_peek(struct session *s, struct route *route, struct record *r
     bool sound = payload && route->arrived - route->count <= DIRECT_WINDOW / MESSAGE_COST &&
                  (record->kind == R_SEND
                       ? annexed || record->length <= DIRECT_EAGER
-                      : record->kind == R_OFFER && record->offset < DIRECT_OFFERS &&
+                      : record->kind == R_OFFER && is_free(route, record->offset) &&
                             record->size <= DIRECT_LONGEST && record->message < NF_NEVER >> OFFER_BITS);
     if (!sound) {
         direct_watch(s, route, false);
@@ -88,7 +96,7 @@ void direct_receipt(struct session *s, struct route *route, int64_t size) {
 /* The writer's process is gone, and all that it wrote has been taken from the ring. */
 void direct_orphaned(struct session *s, struct route *route) {
     for (int slot = 0; slot < DIRECT_OFFERS; slot++)
-        if (route->messages[slot]) receive_drop(s, route->messages[slot]);
+        if (route->messages[slot]) receive_withdraw(s, route->messages[slot], F_REFUSED | F_FAILED);
     if (route->state == ROUTE_CURRENT) route->state = ROUTE_ORPHANED;
     route->seen = atomic_load(route->word);
     release_if_done(s, route);
@@ -115,32 +123,49 @@ void direct_offered(struct session *s, struct message *message, const struct rec
     route->messages[record->offset] = message;
     route->open++;
     message->state = MESSAGE_EXPOSED;
+    message->slotted = true;
     message->slot = (int)record->offset;
     message->number = record->message;
     message->address = record->place;
 }
 
+struct message *direct_find(const struct route *route, int64_t offer) {
+    for (int slot = 0; slot < DIRECT_OFFERS; slot++)
+        if (route->messages[slot] && route->messages[slot]->number == offer) return route->messages[slot];
+    return NULL;
+}
+
 void direct_forget(struct message *message) {
+    message->slotted = false;
     message->life->in->messages[message->slot] = NULL;
     message->life->in->open--;
 }
 
+static bool comes_again(const struct message *message) { return change(message, OFFER_AGAIN, OFFER_AGAIN); }
+
 /* Whether the offer still stands. If we `take` it, its sender can no longer cancel it. */
 bool direct_stands(const struct message *message, bool take) {
-    return change(message, OFFER_OPEN, take ? OFFER_TAKEN : OFFER_OPEN);
+    return change(message, OFFER_OPEN, take ? OFFER_TAKEN : OFFER_OPEN) || comes_again(message);
 }
 
-/* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. */
+/* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. If it cannot
+ * be read, the message is ANNOUNCED, and waits to be offered again. False if it is lost. */
 bool direct_fetch(struct session *s, struct message *message, char *to) {
     struct route *route = message->life->in;
-    bool read = !to || !message->size || read_writer(s, route, to, message->address, message->size);
-    if (!read) atomic_store(&route->header->readable, 0); /* the next ones go through the daemon */
-    read &= change(message, OFFER_TAKEN, read ? OFFER_READ : OFFER_FAILED);
+    struct direct_header *header = route->header;
+    int64_t written = 0;
+    bool read = !to || !message->size || comes_again(message) ||
+                read_writer(s, route, to, message->address, message->size, &written);
+    if (!read) atomic_store(&header->readable, 0); /* the next ones go through the daemon */
+    int failure = atomic_load(&header->offers_again) ? OFFER_AGAIN : OFFER_FAILED;
+    read &= change(message, OFFER_TAKEN, read ? OFFER_READ : failure);
+    bool again = !read && comes_again(message);
     /* Ordered before the look at the flag, as direct_doze sets that before it looks at the count. */
-    atomic_fetch_add(&route->header->answers, 1);
-    _Atomic int64_t *waits = &route->header->words.wants_room;
+    atomic_fetch_add(&header->answers, 1);
+    _Atomic int64_t *waits = &header->words.wants_room;
     if (atomic_load(waits) && atomic_exchange(waits, 0)) direct_tell(s, route, R_NUDGE, 0);
-    direct_forget(message);
-    message->state = MESSAGE_WHOLE;
-    return read;
+    if (!again) direct_forget(message);
+    if (again && !message->data) message->fetched = written;
+    message->state = again ? MESSAGE_ANNOUNCED : MESSAGE_WHOLE;
+    return read || again;
 }

@@ -84,11 +84,43 @@ bool direct_offer(struct session *s, struct route *route, nf_request *send) {
     return true;
 }
 
-static void finish(struct session *s, struct route *route, int slot, enum nf_status status,
-                   const char *reason) {
-    request_finish(s, route->sends[slot], status, reason);
+static nf_request *vacate(struct session *s, struct route *route, int slot) {
+    nf_request *send = route->sends[slot];
     route->sends[slot] = NULL;
     if (!--route->open) direct_watch(s, route, false);
+    return send;
+}
+
+static void finish(struct session *s, struct route *route, int slot, enum nf_status status,
+                   const char *reason) {
+    request_finish(s, vacate(s, route, slot), status, reason);
+}
+
+static void offer_again(struct session *s, struct route *route, int slot) {
+    nf_request *send = vacate(s, route, slot);
+    bool given_up = send->progress;
+    send->progress = 0;
+    request_move(s, send, NF_ANNOUNCED, NULL);
+    send_offer_again(s, send, send->envelope.order);
+    if (given_up) send_cancel(s, send, true);
+}
+
+/* The daemon takes no offer after our CLOSE, so a read that failed then could not be made good. */
+void direct_offer_all_again(struct session *s) {
+    for (struct link *link = s->routes.next, *next; link != &s->routes; link = next) {
+        struct route *route = container_of(link, struct route, watched);
+        next = link->next;
+        if (route != route->life->out || !atomic_load(&route->header->takes_again)) continue;
+        for (int slot = 0; slot < DIRECT_OFFERS; slot++) {
+            const nf_request *send = route->sends[slot];
+            if (!send) continue;
+            _Atomic int64_t *word = &route->header->offers[slot];
+            for (int state = OFFER_OPEN; state <= OFFER_TAKEN; state++)
+                atomic_compare_exchange_strong(word, &(int64_t){offer_word(send, state)},
+                                               offer_word(send, OFFER_AGAIN));
+            if (atomic_load(word) == offer_word(send, OFFER_AGAIN)) offer_again(s, route, slot);
+        }
+    }
 }
 
 /* Finish a send that has been answered. One that has not is taken back, if it is at most in the state
@@ -106,6 +138,10 @@ static void settle(struct session *s, struct route *route, int slot, int latest,
     }
     if (word == offer_word(send, OFFER_READ))
         finish(s, route, slot, NF_OK, NULL);
+    else if (word == offer_word(send, OFFER_AGAIN) && status != NF_CANCELLED) /* the ring is at its end */
+        finish(s, route, slot, status, reason);
+    else if (word == offer_word(send, OFFER_AGAIN) && s->state != SESSION_CLOSED)
+        offer_again(s, route, slot);
     else
         finish(s, route, slot, NF_LOST, "it could not read the message from this process's memory");
 }

@@ -91,7 +91,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
     }
     if (life && record->kind == R_CONNECT) return direct_connect(s, life, record);
     if (life && record->kind == R_LINKS) return pair_connect(s, life, record);
-    if (life && record->kind == R_OFFER) pair_offered_again(s, life, record);
+    if (life && record->kind == R_OFFER) receive_offered_again(s, life, record);
     if (life && life->pair) take_for_pair(s, record, payload, life->pair);
     if (life && record->kind == R_ENDED) ended(s, life, record, payload);
     if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);

@@ -71,7 +71,7 @@ bool pair_replayed(struct pair *pair, struct record *record) {
 
 /* Offers. */
 
-static struct message *find_message(const struct pair *pair, int64_t offer) {
+struct message *pair_find(const struct pair *pair, int64_t offer) {
     struct message *message = pair ? pair->messages[slot_of(offer)] : NULL;
     return message && message->number == offer ? message : NULL;
 }
@@ -105,22 +105,8 @@ void pair_forget(struct session *s, struct message *message) {
 }
 
 void pair_retracted(struct session *s, struct pair *pair, int64_t offer) {
-    struct message *message = find_message(pair, offer);
+    struct message *message = pair_find(pair, offer);
     if (message) receive_withdraw(s, message, F_REFUSED);
-}
-
-/* The daemon offers the rest of a message that was offered on a link. If that offer is no longer open, the
- * message has been received or declined, and only our answer was lost. */
-void pair_offered_again(struct session *s, struct life *life, const struct record *record) {
-    struct message *message = find_message(life->pair, record->tag);
-    if (!message || record->size != message->size - record->context || record->context > message->fetched) {
-        if (s->state == SESSION_OPEN) outbox_tell(s, R_DECLINE, life, record->message, 0);
-        return;
-    }
-    pair_forget(s, message);
-    table_add(&s->tickets, &message->ticket, record->message);
-    message->base = record->context;
-    if (message->state == MESSAGE_MOVING) outbox_tell(s, R_ACCEPT, life, record->message, 0);
 }
 
 /* What the peer has not offered again by now, it has taken back, or died with. */
@@ -134,7 +120,7 @@ void pair_drop_offers(struct session *s, struct pair *pair, int flags) {
 /* Where the rest of the link's chunk goes, or NULL if nowhere. Ask before each write, as a receive may have
  * been given up meanwhile. */
 char *chunk_destination(struct session *s, struct direct_link *link) {
-    struct message *message = find_message(link->pair, link->chunk.offer);
+    struct message *message = pair_find(link->pair, link->chunk.offer);
     if (!message) return NULL;
     int64_t end = link->chunk.offset + link->chunk.size;
     char *buffer = receive_destination(s, message, end);
@@ -145,7 +131,7 @@ char *chunk_destination(struct session *s, struct direct_link *link) {
 void chunk_landed(struct session *s, struct direct_link *link, int64_t size) {
     struct pair *pair = link->pair;
     if ((link->chunk.left -= size) || pair->state == PAIR_BROKEN) return;
-    struct message *message = find_message(pair, link->chunk.offer);
+    struct message *message = pair_find(pair, link->chunk.offer);
     bool whole = message && (message->landed += link->chunk.size) >= message->size;
     if (whole && !receive_complete(s, message)) {
         pair_break(s, pair);
@@ -159,7 +145,7 @@ void chunk_landed(struct session *s, struct direct_link *link, int64_t size) {
 }
 
 static bool begin_chunk(struct session *s, struct direct_link *link, const struct record *part) {
-    const struct message *message = find_message(link->pair, part->message);
+    const struct message *message = pair_find(link->pair, part->message);
     bool fits = !message || (message->state == MESSAGE_MOVING && part->offset <= message->size - part->size);
     if (!fits || link->at != link->packet_end || (link->opener && part->size > MAX_PACKET)) return false;
     link->chunk.offer = part->message;

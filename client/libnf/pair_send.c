@@ -185,16 +185,7 @@ void pair_offer_again(struct session *s, struct pair *pair) {
         if (!send || !(send->flags & LINKED)) continue;
         request_link(s, send, false);
         request_move(s, send, send->state, NULL);
-        send->base = send->progress;
-        outbox_put(s,
-                   &(struct record){.kind = R_OFFER,
-                                    .flags = F_AGAIN,
-                                    .handle = pair->life->handle.key,
-                                    .context = send->base,
-                                    .tag = send->offer,
-                                    .message = request_id(s, send),
-                                    .size = send->size - send->base},
-                   NULL);
+        send_offer_again(s, send, send->offer);
     }
 }
 

@@ -50,12 +50,12 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
 static void forget_ticket(struct session *s, struct message *message) {
     if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
     if (message->linked) pair_forget(s, message);
+    if (message->slotted) direct_forget(message);
 }
 
 /* It is in no queue, and we have finished with it. */
 static void consume(struct session *s, struct message *message) {
     if (message->receipt) receipt(s, message->life, message->receipt, message->size);
-    if (message->state == MESSAGE_EXPOSED) direct_forget(message);
     forget_ticket(s, message);
     if (message->receive) message->receive->message = NULL;
     list_remove(&message->claimed);
@@ -106,7 +106,7 @@ static void deliver(struct session *s, struct message *message) {
     } else if (message->size > receive->capacity) {
         if (message->state == MESSAGE_ANNOUNCED && message->linked)
             pair_answer(s, message, false);
-        else if (message->state == MESSAGE_ANNOUNCED)
+        else if (message->state == MESSAGE_ANNOUNCED && !message->slotted)
             outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
         conclude(s, message, NF_TRUNCATED, NULL);
         return;
@@ -159,9 +159,9 @@ void receive_release(struct session *s) {
 /* Matching. */
 
 static void accept(struct session *s, nf_request *receive, struct message *message) {
-    if (message->linked) {
+    if (message->linked || message->slotted) {
         message->state = MESSAGE_MOVING;
-        pair_answer(s, message, true);
+        if (message->linked) pair_answer(s, message, true);
         return;
     }
     bool direct = !allocates(receive) && !(message->flags & F_TIMED);
@@ -201,7 +201,8 @@ static bool give(struct session *s, nf_request *receive, struct message *message
         deliver_in_order(s, message);
     } else {
         if (message->state == MESSAGE_ANNOUNCED) accept(s, receive, message);
-        if (!(receive->flags & CLAIMED)) request_move(s, receive, NF_TENTATIVE, NULL);
+        bool touched = message->fetched && !message->data; /* by a read that failed half way */
+        if (!(receive->flags & CLAIMED)) request_move(s, receive, touched ? NF_MOVING : NF_TENTATIVE, NULL);
     }
     return true;
 }
@@ -325,6 +326,23 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
     message->envelope.order = ++s->arrivals;
     place(s, message);
     return true;
+}
+
+/* The daemon offers the rest of a message that was offered on a direct ring or link. If that offer is no
+ * longer open, the message has been received or declined, and only our answer was lost. */
+void receive_offered_again(struct session *s, struct life *life, const struct record *record) {
+    struct message *message =
+        life->in ? direct_find(life->in, record->tag) : pair_find(life->pair, record->tag);
+    if (!message || record->size != message->size - record->context || record->context > message->fetched) {
+        if (s->state == SESSION_OPEN) outbox_tell(s, R_DECLINE, life, record->message, 0);
+        return;
+    }
+    forget_ticket(s, message);
+    table_add(&s->tickets, &message->ticket, record->message);
+    message->base = record->context;
+    message->flags = record->flags & F_TIMED;
+    if (message->state == MESSAGE_EXPOSED) message->state = MESSAGE_ANNOUNCED;
+    if (message->state == MESSAGE_MOVING) outbox_tell(s, R_ACCEPT, life, record->message, 0);
 }
 
 /* Transfers. */

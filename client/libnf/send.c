@@ -177,6 +177,20 @@ static bool submit(struct session *s, nf_request *send) {
     return true;
 }
 
+/* Have the daemon carry the rest of a send that was offered on a direct ring or link, as `offer`. */
+void send_offer_again(struct session *s, nf_request *send, int64_t offer) {
+    send->base = send->progress;
+    outbox_put(s,
+               &(struct record){.kind = R_OFFER,
+                                .flags = F_AGAIN | (send->flags & NF_TIMED ? F_TIMED : 0),
+                                .handle = send->life->handle.key,
+                                .context = send->base,
+                                .tag = offer,
+                                .message = request_id(s, send),
+                                .size = send->size - send->base},
+               NULL);
+}
+
 /* Returned sends to a contact were lost. The next send there, or the next flush, says so once. */
 void report_discard(struct session *s, nf_request *request, struct contact *contact) {
     list_remove(&contact->discard);
@@ -256,7 +270,7 @@ static bool detach(struct session *s, nf_request *send) {
 void send_cancel(struct session *s, nf_request *send, bool abandon) {
     if (send->state == NF_EXPOSED) {
         direct_cancel(s, send, abandon);
-        return;
+        if (send->state != NF_ANNOUNCED) return; /* or it has just been offered again */
     }
     if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
     if (send->flags & LINKED && send->state == NF_ANNOUNCED) {

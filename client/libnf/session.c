@@ -68,6 +68,7 @@ void session_resume(struct session *s) {
     while ((request = first_waiting(&s->gated)) && !request->progress) {
         if (request->kind == NF_FLUSH && s->stray_flush) break; /* retries must not pile up in the daemon */
         if (request->kind == NF_CLOSE && s->state == SESSION_CLOSING) {
+            direct_offer_all_again(s);
             outbox_tell(s, R_CLOSE, NULL, 0, 0);
             s->state = SESSION_CLOSED;
         }

@@ -54,6 +54,7 @@ struct message {
     enum way receipt; /* that is owed for one that came with its payload */
     int slot;         /* these three are of an exposed one */
     int64_t address, number;
+    bool slotted;         /* it has that slot of its life's ring, also while it waits to be offered again */
     bool linked;          /* it is the offer `number` of its life's pair */
     int64_t landed, base; /* the bytes that links have brought; where the daemon's part of it begins */
     int64_t held_until;   /* its own, so that receives which time out sooner do not start it anew */
@@ -225,6 +226,7 @@ bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t
                  int64_t size);
 void report_discard(struct session *s, nf_request *request, struct contact *contact);
 void send_start(struct session *s, nf_request *send);
+void send_offer_again(struct session *s, nf_request *send, int64_t offer);
 void send_resume(struct session *s);
 void send_fill(struct session *s, const struct record *record);
 void send_sent(struct session *s, const struct record *record);
@@ -235,6 +237,7 @@ void send_cancel(struct session *s, nf_request *send, bool abandon);
 void receive_start(struct session *s, nf_request *receive);
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
                     enum way way, nf_request *first);
+void receive_offered_again(struct session *s, struct life *life, const struct record *record);
 bool receive_fetch(struct session *s, const struct record *record, const char *payload);
 struct message *receive_find(struct session *s, int64_t ticket);
 char *receive_destination(struct session *s, struct message *message, int64_t end);
@@ -266,6 +269,7 @@ bool direct_send(struct session *s, struct route *route, int64_t context, int64_
 bool direct_mark(struct session *s, struct route *route);
 bool direct_offer(struct session *s, struct route *route, nf_request *send);
 void direct_answered(struct session *s, struct route *route);
+void direct_offer_all_again(struct session *s);
 void direct_cancel(struct session *s, nf_request *send, bool abandon);
 void direct_disconnect(struct session *s, struct life *life, enum nf_status status, const char *reason);
 
@@ -275,6 +279,7 @@ void direct_advance(struct session *s, struct route *route, const struct record 
 void direct_receipt(struct session *s, struct route *route, int64_t size);
 void direct_orphaned(struct session *s, struct route *route);
 void direct_offered(struct session *s, struct message *message, const struct record *record);
+struct message *direct_find(const struct route *route, int64_t offer);
 void direct_forget(struct message *message);
 bool direct_stands(const struct message *message, bool take);
 bool direct_fetch(struct session *s, struct message *message, char *to);
@@ -325,7 +330,7 @@ void pair_arrived(struct session *s, struct pair *pair, const struct record *rec
 void pair_marked(struct session *s, struct pair *pair, int64_t number);
 void pair_receipt(struct session *s, struct pair *pair, int64_t size);
 void pair_offered(struct message *message, const struct record *record);
-void pair_offered_again(struct session *s, struct life *life, const struct record *record);
+struct message *pair_find(const struct pair *pair, int64_t offer);
 void pair_answer(struct session *s, struct message *message, bool accepts);
 void pair_retracted(struct session *s, struct pair *pair, int64_t offer);
 void pair_drop_offers(struct session *s, struct pair *pair, int flags);

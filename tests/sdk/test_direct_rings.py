@@ -304,6 +304,38 @@ def test_pairs_of_a_user_who_is_short_of_memory_use_the_daemon(cluster):
         del held
 
 
+SANDBOXED = """
+    import ctypes, random
+
+    ep.send("main", random.Random(0).randbytes(1 << 20))
+    ep.recv()
+    # Its secret's page is the one mapping that no child inherits.
+    lines = open("/proc/self/smaps").read().split("VmFlags:")
+    (page,) = [each for each, flags in zip(lines, lines[1:]) if " dc " in flags.partition("\\n")[0]]
+    start = int(page.splitlines()[1].partition("-")[0], 16)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 1, 0)
+    for tag in range(3):
+        ep.isend("main", random.Random(tag).randbytes(1 << 20), tag)
+    ep.send("main", b"last", 3)
+    ep.close() if os.environ["THEN"] == "closes" else hang()
+"""
+
+
+@pytest.mark.parametrize("then", ["waits", "closes"])
+def test_messages_that_cannot_be_read_from_their_sender_come_through_the_daemon(node, opened, then):
+    ep, room = opened("main"), bytearray(1 << 20)
+    with Program(node, ECHO + SANDBOXED, THEN=then):
+        acquaint_with_echo(ep)
+        ep.recv(), ep.send("echo", b""), ep.probe(tag=3, timeout=30)
+        if then == "closes":
+            ep.lost("echo", timeout=30)
+        assert ep.recv_into(room, timeout=30).tag == 0 and room == random.Random(0).randbytes(1 << 20)
+        with pytest.raises(nodefabric.Truncated):
+            ep.recv_into(bytearray(8), timeout=30)
+        assert ep.recv(timeout=30).data == random.Random(2).randbytes(1 << 20)
+        assert ep.recv(timeout=30).data == b"last"
+
+
 HEIR = """
     from pathlib import Path
 

@@ -1,5 +1,7 @@
 """What a receiver meets on its own node, besides honest writers of direct rings."""
 
+import ctypes
+
 from fabric_core.limits import KIB, MIB, NEVER
 from fabric_core.native.memory import borrow
 from fabric_core.ring.layout import DIRECT_HEADER, DIRECT_SLOT, HEAD, TAIL
@@ -10,6 +12,7 @@ from simulation.world import Conditions, World, require
 
 RING = DIRECT_SLOT - DIRECT_HEADER
 READABLE = 384  # the word of a ring's header that says whether its writer's memory can be read
+SECRET_ADDRESS = 400
 ASIDE = 7  # the context of the messages that the ledger is not told of
 
 
@@ -60,6 +63,16 @@ def neighbours(seed, trace=None):
     cluster.discard(ASIDE)
     cluster.finish()
     return world.digest
+
+
+def make_unreadable(sender, receiver):
+    """Change the sender's secret, so that the receiver's next read of its memory fails."""
+    if sender.gone or not receiver.machine.daemon.alive:
+        return
+    pool = receiver.machine.daemon.node.direct.pools[UID].memory
+    for place, ring in _rings_to(receiver).items():
+        if ring.source == sender.address and (address := pool.get(place + SECRET_ADDRESS)):
+            ctypes.c_int64.from_address(address).value += 2
 
 
 def _send_aside(sender, receiver):

@@ -8,6 +8,7 @@ from fabric_core.wire.header import HEADER
 from nodefabric._core import PROBE
 from simulation.cluster import Cluster
 from simulation.collectives import collectives as collectives
+from simulation.direct import make_unreadable
 from simulation.direct import neighbours as neighbours
 from simulation.linked import linked as linked
 from simulation.story import Story
@@ -215,6 +216,8 @@ def routes(seed, trace=None):
             receiver.do(receiver.receive, None, 0, 0, pick((None, 60 * KIB)))
         if world.chance(0.02):
             pick((senders[-1].kill, lambda: receiver.machine.restart(MILLISECOND)))()
+        if world.chance(0.02):
+            make_unreadable(sender, receiver)
         world.run_for(world.up_to(400))
     cluster.finish()
     require(receiver.machine.daemon.node.direct.report()["messages"], "no message took a direct ring")

@@ -22,7 +22,7 @@ from fabric_core.ring.layout import (
     OFFER_OPEN,
     POOL_SLOTS,
 )
-from fabric_core.ring.records import CONNECT, FAILED, GONE, NUDGE, ROOM, SHARED
+from fabric_core.ring.records import AGAIN, CONNECT, FAILED, GONE, NUDGE, ROOM, SHARED
 from fabric_core.ring.ring import Record
 
 
@@ -113,8 +113,8 @@ class DirectRings:
             pool.memory.put4(at, 0, 0, 0, 0)
         pool.add(DirectRing(place, source, writer, reader))
         annex = POOL_SLOTS + place // DIRECT_SLOT * DIRECT_ANNEX  # a client uses it only if its pool has it
-        _tell(reader, CONNECT, place, 0, annex)
-        _tell(writer, CONNECT, place, SHARED, annex)
+        _tell(reader, CONNECT, place, AGAIN, annex)
+        _tell(writer, CONNECT, place, AGAIN | SHARED, annex)
 
     def obey(self, mailbox: Mailbox, record: Record) -> None:
         """A NUDGE or a GONE."""

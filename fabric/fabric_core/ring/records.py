@@ -52,7 +52,8 @@ UNMATCHED: Final = 16  # WITHDRAW from the client: only if no receive has matche
 ONCE: Final = 32  # BIND: wait only for the node, and take its first answer. UNLINK: free the log too
 TIMED: Final = 64  # OFFER: the send has a time limit; the daemons only pass it on
 TOUCHED: Final = 128  # WITHDRAW to the client: part of the message may lie in its shared buffer
-AGAIN: Final = 256  # OFFER: the rest, from `context`, of a link's offer `tag`. REPLAY: it is an OFFER
+# OFFER: the rest, from `context`, of a link's or a ring's offer `tag`. CONNECT: this daemon relays those.
+AGAIN: Final = 256  # REPLAY: it is an OFFER
 MARKED: Final = 512  # in a log: the record is not due before its MARK
 
 SHORT_HEADER: Final = 32  # of a SEND
