@@ -65,6 +65,7 @@ enum nf_flags {
     NF_ALLOCATE = 8,    /* receive: sets `buffer` to memory from malloc, which is the caller's to free */
     NF_ABORT = 16,      /* close: take back the sends that have not returned */
     NF_GATHER = 32,     /* send of over `eager_limit`: `buffer` is an nf_parts of `capacity` bytes in all */
+    NF_KEEP = 64, /* receive: if it is truncated it holds its message, as a claim does, and can be put back */
 };
 
 struct nf_parts {

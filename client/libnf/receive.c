@@ -103,6 +103,11 @@ static void deliver(struct session *s, struct message *message) {
     if (allocates(receive)) {
         receive->buffer = message->data;
         message->data = NULL;
+    } else if (message->size > receive->capacity && receive->flags & NF_KEEP) {
+        message->receive = NULL;
+        list_insert(&s->claimed, &message->claimed);
+        report(s, receive, &message->envelope, message->life, message->size, NF_TRUNCATED, NULL);
+        return;
     } else if (message->size > receive->capacity) {
         if (message->state == MESSAGE_ANNOUNCED && message->linked)
             pair_answer(s, message, false);
@@ -214,7 +219,8 @@ enum pairing { TAKEN, LEFT, GONE };
 static enum pairing pair_exposed(struct session *s, nf_request *receive, struct message *message) {
     bool claims = receive->kind == NF_CLAIM,
          fits = claims || allocates(receive) || message->size <= receive->capacity;
-    bool aside = claims || allocates(receive) || overtakes(s, receive, &message->envelope);
+    bool aside = claims || allocates(receive) || (!fits && receive->flags & NF_KEEP) ||
+                 overtakes(s, receive, &message->envelope);
     char *data = aside ? allocate(message->size) : NULL;
     if (aside && !data) {
         report(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
@@ -508,6 +514,13 @@ void receive_abandon(struct session *s, nf_request *receive) {
 }
 
 bool receive_put_back(struct session *s, nf_request *receive) {
+    struct message *kept = receive->message;
+    if (kept) {
+        receive->message = NULL;
+        list_remove(&kept->claimed);
+        (kept->state == MESSAGE_WITHDRAWN ? consume : place)(s, kept);
+        return true;
+    }
     struct message *message =
         new_message(s, receive->life, receive->envelope.context, receive->envelope.tag, receive->size);
     if (!message) return false;

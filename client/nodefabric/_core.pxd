@@ -15,7 +15,7 @@ cdef extern from "nf.h" nogil:
     enum: NF_PLACE_BITS
     enum: NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
-    enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER
+    enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER, NF_KEEP
     struct nf_part:
         const char* base
         int64_t start, end
@@ -183,7 +183,7 @@ cdef class Core:
     cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline)
     cpdef Request send(self, Contact to, object data, int64_t tag, int64_t context=*, bint synchronous=*, bint timed=*)
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=*, object buffer=*)
-    cpdef Request receive_into(self, Contact source, int64_t tag, object buffer)
+    cpdef Request receive_into(self, Contact source, int64_t tag, int64_t context, object buffer)
     cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context)
     cpdef bint poll(self) except -1
     cpdef bint wait(self, Request request, object timeout=*) except -1
@@ -198,6 +198,7 @@ cdef class Core:
     cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context)
     cdef Request _receive_into(self, Request request, object buffer)
     cdef Request _start(self, Request request, bint bulk=*)
+    cdef int _discard_kept(self, Request truncated) except -1
     cdef list _transfers(self, Request collective)
     cdef int _settle(self, Request request) except -1
     cdef int _collect(self) except -1

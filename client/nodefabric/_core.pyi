@@ -170,8 +170,8 @@ class Core:
     def receive(
         self, source: Contact | None, tag: int, context: int = 0, buffer: object = None
     ) -> Request: ...
-    def receive_into(self, source: Contact | None, tag: int, buffer: object) -> Request:
-        """A receive of the SDK, for a caller who ends it with `hand_over` or `retract`."""
+    def receive_into(self, source: Contact | None, tag: int, context: int, buffer: object) -> Request:
+        """A receive that must end in `hand_over` or `retract`. Only the first truncates a message."""
     def run(self, steps: Steps, buffers: list[Memory], tag: int, context: int) -> Request:
         """A collective. Its `contact` is the peer that it waits for, or the one that it failed on."""
     def probe(self, source: Contact | None, tag: int, context: int = 0, claim: bool = False) -> Request: ...

@@ -306,6 +306,9 @@ cdef class Request:
 
     cpdef object hand_over(self, object cancelled):
         try:
+            if self.c.status == NF_TRUNCATED and self.c.message != NULL:
+                self._failure()  # made first, as it takes memory
+                self.core._discard_kept(self)
             return self.result(cancelled)
         except MemoryError:
             self.core.retract(self)
@@ -521,8 +524,9 @@ cdef class Core:
     cpdef Request receive(self, Contact source, int64_t tag, int64_t context=0, object buffer=None):
         return self._start(self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer))
 
-    cpdef Request receive_into(self, Contact source, int64_t tag, object buffer):
-        cdef Request request = self._receive_into(self._new(NF_RECEIVE, source, tag, 0), buffer)
+    cpdef Request receive_into(self, Contact source, int64_t tag, int64_t context, object buffer):
+        cdef Request request = self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer)
+        request.c.flags = NF_KEEP
         request._envelope = Envelope.__new__(Envelope)  # now, since putting the message back would take a copy
         return self._start(request)
 
@@ -546,6 +550,13 @@ cdef class Core:
             raise ValueError("this probe holds no message")
         request.c.message, claim.c.message = claim.c.message, NULL
         return self._start(request)
+
+    cdef int _discard_kept(self, Request truncated) except -1:
+        """Consume the message that it holds, by a receive that has no room."""
+        cdef Request request = self._new(NF_RECEIVE, truncated.contact, truncated.tag, truncated.context)
+        request.c.message, truncated.c.message = truncated.c.message, NULL
+        nf_start(self._own(), &request.c)  # which is over at once
+        return self._collect()
 
     def probe(self, Contact source, tag, context=0, claim=False):
         return self._start(self._new(NF_CLAIM if claim else NF_PROBE, source, tag, context))
@@ -817,6 +828,9 @@ cdef class Core:
         cdef Memory lent
         if request.c.kind == NF_FLUSH and request.c.status == NF_DISCARDED and not request.cancelled:
             request.cancelled = nf_put_back(self._own(), &request.c)
+        elif request.c.status == NF_TRUNCATED and request.c.message != NULL and not request.cancelled:
+            request.cancelled = request._resolved = nf_put_back(self._own(), &request.c)
+            request._error = None
         elif request.c.kind == NF_RECEIVE and request.c.status == NF_OK and not request.cancelled:
             if request.buffer is not None:
                 lent = request._memory or borrow(request.buffer, False)

@@ -87,7 +87,7 @@ class BaseEndpoint:
         if buffer is None:
             raise TypeError("a writable buffer is required, not None")
         if awaited:
-            return self._core.receive_into(self._source(source), self._filter(tag), buffer)
+            return self._core.receive_into(self._source(source), self._filter(tag), 0, buffer)
         return self._core.receive(self._source(source), self._filter(tag), 0, buffer)
 
     def _started(self, handle: BaseRequest, request: Request) -> Any:

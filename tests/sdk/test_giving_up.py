@@ -255,3 +255,18 @@ def test_a_send_that_races_a_close_is_delivered_or_raises(blocking_pair, shared_
             while True:
                 tags.append(receiver.recv(ep.address).tag)
         assert tags == list(range(sent.result()))
+
+
+@pytest.mark.parametrize("size", [100, 20_000, MIB])
+async def test_a_cancelled_receive_leaves_a_message_that_was_too_large_for_it(pair, size):
+    sender, receiver = pair
+    for _ in range(20):  # enough for a direct ring or link
+        task = asyncio.create_task(receiver.recv_into(bytearray(8)))
+        await asyncio.sleep(0)
+        sends = [sender.isend(receiver.address, BIG[:size]), sender.isend(receiver.address, b"next", 1)]
+        until(lambda: not receiver._core.poll() and not receiver._core.pending())
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert [(await receiver.recv()).data for _ in sends] == [BIG[:size], b"next"]
+        await sender.wait_all(sends)

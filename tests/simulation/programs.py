@@ -164,7 +164,8 @@ class Program:
             self.ledger.mark(call)
         if claim is not None:
             return self._start(call, self.core.receive_claimed(claim.request, call.buffer))
-        return self._start(call, self.core.receive(self._contact(address), tag, context, call.buffer))
+        receive = self.core.receive_into if unseen and room is not None else self.core.receive
+        return self._start(call, receive(self._contact(address), tag, context, call.buffer))
 
     def begin(self, kind, address=None, tag=ANY, context=0):
         """A probe, a claim, a watch or a flush."""

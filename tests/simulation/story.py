@@ -133,7 +133,7 @@ class Story:
 
     def brief_call(self, program):
         """A receive whose task is cancelled, perhaps after its message has come."""
-        room = self.pick((None, LARGEST + KIB))
+        room = self.pick((None, KIB, LARGEST + KIB))
         call = program.receive(*self._pattern(), room, self.world.chance(0.5), None, True)
         self._later(program, program.run, program.time_out(call))
 
