@@ -29,6 +29,7 @@ enum nf_kind {
     NF_CLOSE,      /* cancels receives, ends the life, and is done when all else is */
     NF_CUSTOM,     /* done when its maker cancels it */
     NF_COLLECTIVE, /* runs a schedule */
+    NF_RETIRE, /* done at once. No receive will come for a lower tag of its context, so those are discarded */
 };
 
 /* docs/states.md has the table. */

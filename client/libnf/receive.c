@@ -97,6 +97,15 @@ static bool overtakes(struct session *s, const nf_request *receive, const struct
     return earlier && earlier->order < receive->envelope.order;
 }
 
+/* Let its send succeed without the payload. */
+static void decline(struct session *s, struct message *message) {
+    if (message->state != MESSAGE_ANNOUNCED || message->slotted) return;
+    if (message->linked)
+        pair_answer(s, message, false);
+    else
+        outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
+}
+
 /* For a message that is whole, or too large. */
 static void deliver(struct session *s, struct message *message) {
     nf_request *receive = message->receive;
@@ -109,10 +118,7 @@ static void deliver(struct session *s, struct message *message) {
         report(s, receive, &message->envelope, message->life, message->size, NF_TRUNCATED, NULL);
         return;
     } else if (message->size > receive->capacity) {
-        if (message->state == MESSAGE_ANNOUNCED && message->linked)
-            pair_answer(s, message, false);
-        else if (message->state == MESSAGE_ANNOUNCED && !message->slotted)
-            outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
+        decline(s, message);
         conclude(s, message, NF_TRUNCATED, NULL);
         return;
     } else if (message->data) {
@@ -250,6 +256,47 @@ static bool is_stale(const struct message *message) {
     return message->state == MESSAGE_EXPOSED && !direct_stands(message, false);
 }
 
+/* The tags of a context for which no receive will come. */
+struct retired {
+    struct keyed context;
+    int64_t below;
+};
+
+static struct retired *retired_in(struct session *s, int64_t context) {
+    struct keyed *found = table_find(&s->retired, context);
+    return found ? container_of(found, struct retired, context) : NULL;
+}
+
+/* A send that cannot have returned is left for its sender to take back, so that it does not seem to succeed.
+ */
+static bool is_unwanted(struct session *s, const struct message *message) {
+    const struct retired *retired = retired_in(s, message->envelope.context);
+    if (!retired || message->envelope.tag >= retired->below) return false;
+    return message->state == MESSAGE_WHOLE || message->state == MESSAGE_MOVING ||
+           message->flags & F_BUFFERABLE;
+}
+
+/* Without memory it does nothing, and the next one makes up for that. */
+void receive_retire(struct session *s, nf_request *request) {
+    struct retired *retired = retired_in(s, request->envelope.context);
+    if (!retired && (retired = calloc(1, sizeof *retired)))
+        table_add(&s->retired, &retired->context, request->envelope.context);
+    struct entry pattern = {.context = request->envelope.context};
+    while (retired && retired->below < request->envelope.tag) {
+        pattern.tag = retired->below++;
+        struct entry *first = queue_match(&s->unexpected, &pattern);
+        struct link *link = first ? first->links : &s->unexpected.entries;
+        for (struct link *next; link != &s->unexpected.entries; link = next) {
+            struct message *message = message_of(entry_of(link));
+            next = link->next;
+            if (!is_unwanted(s, message)) continue;
+            decline(s, message);
+            receive_drop(s, message);
+        }
+    }
+    request_finish(s, request, NF_OK, NULL);
+}
+
 static void place(struct session *s, struct message *message) {
     if (is_stale(message)) {
         consume(s, message);
@@ -257,7 +304,12 @@ static void place(struct session *s, struct message *message) {
     }
     for (nf_request *receive; (receive = request_of(queue_match(&s->posted, &message->envelope)));)
         if (pair(s, receive, message) != LEFT) return;
-    queue_add(&s->unexpected, &message->envelope);
+    if (s->retired.count && is_unwanted(s, message)) {
+        decline(s, message);
+        consume(s, message);
+    } else {
+        queue_add(&s->unexpected, &message->envelope);
+    }
 }
 
 /* False if no unexpected message matches. */
@@ -550,6 +602,10 @@ void receive_free(struct session *s) {
         next = link->next;
         free(container_of(link, struct message, claimed)->data);
         free(container_of(link, struct message, claimed));
+    }
+    for (struct keyed *item = table_clear(&s->retired), *next; item; item = next) {
+        next = item->next;
+        free(container_of(item, struct retired, context));
     }
     free((void *)s->tickets.buckets);
     free(s->spare);

@@ -133,6 +133,7 @@ void session_route(struct session *s, nf_request *request) {
         request_move(s, request, NF_QUEUED, &s->gated);
         break;
     case NF_COLLECTIVE: collective_start(s, request); break;
+    case NF_RETIRE: receive_retire(s, request); break;
     case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
     case NF_CUSTOM: request_move(s, request, NF_ANNOUNCED, NULL);
     }
@@ -144,7 +145,8 @@ void session_start(struct session *s, nf_request *request) {
     bool internal = request->kind == NF_SYNC || request->kind == NF_CLOSE,
          sends = request->kind == NF_SEND || request->kind == NF_COLLECTIVE,
          receives = request->kind == NF_RECEIVE || request->kind == NF_COLLECTIVE;
-    if (sends ? ring_ready(&s->inbound) || s->wants_acks : !receives) session_catch_up(s);
+    if (sends ? ring_ready(&s->inbound) || s->wants_acks : !receives && request->kind != NF_RETIRE)
+        session_catch_up(s);
     bool refused = s->state == SESSION_FAILED || (s->state != SESSION_OPEN && !internal);
     if (refused || (s->pending_count >= MAX_REQUESTS && !internal)) {
         request->state = NF_DONE;

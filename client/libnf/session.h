@@ -112,7 +112,7 @@ struct session {
     /* receive.c */
     struct queue posted, unexpected, tentative;
     struct link held, claimed;
-    struct table tickets;
+    struct table tickets, retired;
     struct message *spare;
     nf_request *orphan; /* the earliest receive that has lost its message in this run of WITHDRAWs */
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
@@ -248,6 +248,7 @@ void receive_release(struct session *s);
 void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);
 void receive_drop(struct session *s, struct message *queued);
+void receive_retire(struct session *s, nf_request *request);
 void receive_free(struct session *s);
 
 /* collective.c */

@@ -10,7 +10,7 @@ cdef extern from "nf.h" nogil:
         const char* address
         void* user
         bint has_lived
-    enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE
+    enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE, NF_RETIRE
     enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE
     enum: NF_PLACE_BITS
     enum: NF_CANCELLING
@@ -188,6 +188,7 @@ cdef class Core:
     cpdef bint poll(self) except -1
     cpdef bint wait(self, Request request, object timeout=*) except -1
     cpdef bint wait_until(self, Request request, int64_t deadline) except -1
+    cpdef void retire(self, int64_t context, int64_t below) noexcept
     cpdef retract(self, Request request)
     cpdef bint spin(self) except -1
     cpdef void give_way(self) noexcept

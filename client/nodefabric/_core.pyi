@@ -215,6 +215,8 @@ class Core:
         """Even if it has been matched. It soon finishes, one way or the other, which frees its buffer."""
     def abandon(self, request: Request) -> bool:
         """`release`, and wait. False if it has finished after all."""
+    def retire(self, context: int, below: int) -> None:
+        """Discard the context's messages with a lower tag, now and whenever more come."""
     def retract(self, request: Request) -> None:
         """`release`, for a caller who will never see the result. A message that it took is queued again."""
 

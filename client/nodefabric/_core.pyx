@@ -816,6 +816,13 @@ cdef class Core:
         self.release(request)
         return self.wait(request) and request.cancelled
 
+    cpdef void retire(self, int64_t context, int64_t below) noexcept:
+        cdef nf_request request
+        memset(&request, 0, sizeof(request))
+        request.kind, request.envelope.context, request.envelope.tag = NF_RETIRE, context, below
+        if not self.inherited:
+            nf_start(self.ep, &request)
+
     cpdef retract(self, Request request):
         request._retracted = True
         if request.finished:

@@ -1,6 +1,7 @@
 """The collectives of joined endpoints, with every rank in this process."""
 
 import asyncio
+import contextlib
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -168,3 +169,18 @@ def test_a_time_out_names_the_rank_that_has_not_come(blocking_ranks):
 def test_a_wrong_argument_is_refused_before_anything_is_sent(blocking_ranks, call, error, words):
     with pytest.raises(error, match=words):
         call(blocking_ranks[0])
+
+
+@pytest.mark.parametrize("size", [8, 60_000])
+def test_what_failed_collectives_have_sent_is_discarded(blocking_ranks, size):
+    root, *others = blocking_ranks
+    for _ in range(30):
+        for ep in others:
+            with pytest.raises((TimeoutError, nodefabric.FabricError)):
+                ep.broadcast(bytearray(size), timeout=0)
+        with contextlib.suppress(nodefabric.FabricError):
+            root.broadcast(bytes(size), timeout=30)
+    for ep in blocking_ranks:
+        ep.flush()
+    for ep in blocking_ranks:
+        until(lambda core=ep._core: core.synchronise() and not core.unexpected())

@@ -42,13 +42,25 @@ class Team:
         self.name = name
         self.guarded = guarded
         self.sequence = 0
+        self._running: list[int] = []  # the tags, rising, if it is guarded
         self.programs: dict[Hashable, Any] = {}  # for `tracing`
         register(self, rank)
 
     def begin(self, name: str) -> Run:
         """Take the next number. It tags the collective's messages, so that several can run at once."""
         self.sequence += 1
+        if self.guarded:
+            self._running.append(self.sequence)
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
+
+    def end(self, run: Run) -> None:
+        """No more receives will be posted for it. What others still send would use up their budgets."""
+        if run.tag not in self._running:
+            return
+        self._running.remove(run.tag)
+        below: int = self._running[0] if self._running else self.sequence + 1
+        self.core.retire(self.context, below)
+        self.core.retire(self.context + 1, below)
 
     def complete(self, name: str, steps: Steps, buffers: list[Memory]) -> None:
         """The short way through a collective that is compiled as a whole, for a team with no guard."""
@@ -233,6 +245,7 @@ class Run(Post):
             core.cancel(self._alarm)
             if error is not None:
                 self._raise_alarm(error)
+        self.team.end(self)
         self._error = error
         self._finish(None)
 

@@ -15,10 +15,13 @@ from nodefabric._core import Request
 
 def monitored_barrier(team: Team, timeout: float, group_timeout: float, name_all: bool) -> None:
     run = team.begin("monitored_barrier")
-    if team.layout.rank:
-        _report(team, run.tag, run.label, timeout + group_timeout)
-    else:
-        _collect(team, run.tag, run.label, timeout, name_all)
+    try:
+        if team.layout.rank:
+            _report(team, run.tag, run.label, timeout + group_timeout)
+        else:
+            _collect(team, run.tag, run.label, timeout, name_all)
+    finally:
+        team.end(run)
 
 
 def _expect(team: Team, rank: int, tag: int, label: str) -> Request:
