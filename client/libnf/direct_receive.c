@@ -99,6 +99,7 @@ void direct_orphaned(struct session *s, struct route *route) {
         if (route->messages[slot]) receive_withdraw(s, route->messages[slot], F_REFUSED | F_FAILED);
     if (route->state == ROUTE_CURRENT) route->state = ROUTE_ORPHANED;
     route->seen = atomic_load(route->word);
+    direct_watch(s, route, false);
     release_if_done(s, route);
 }
 

@@ -1,6 +1,8 @@
 /* What names stand for: addresses and their lives, and the regions of shared memory. */
 #include "session.h"
 
+enum { REMEMBERED = 3840 }; /* contacts with no life. The binding lets 256 more come between two calls */
+
 /* An address or a reason, kept once. */
 struct text {
     struct keyed hash;
@@ -28,6 +30,12 @@ const char *directory_intern(struct session *s, const char *text, size_t length)
     return kept ? kept->bytes : "there was no memory to keep the reason";
 }
 
+static void set_departed(struct session *s, struct contact *contact, bool departed) {
+    s->departed_count += departed - !list_empty(&contact->departed);
+    list_remove(&contact->departed);
+    if (departed) list_insert(&s->departed, &contact->departed);
+}
+
 struct contact *directory_contact(struct session *s, const char *address, size_t length) {
     struct text *text = intern(s, address, length);
     if (text && !text->contact && (text->contact = calloc(1, sizeof *text->contact))) {
@@ -35,6 +43,8 @@ struct contact *directory_contact(struct session *s, const char *address, size_t
         list_init(&text->contact->unbound);
         list_init(&text->contact->watchers);
         list_init(&text->contact->discard);
+        list_init(&text->contact->departed);
+        set_departed(s, text->contact, true);
     }
     return text ? text->contact : NULL;
 }
@@ -72,10 +82,79 @@ struct life *directory_bind(struct session *s, struct contact *contact, int64_t 
     struct life *life = calloc(1, sizeof *life);
     if (!life) return NULL;
     life->contact = contact;
+    list_init(&life->superseded);
+    contact->lives++;
+    set_departed(s, contact, false);
     life->ask_at = s->direct_after;
     table_add(&s->lives, &life->handle, handle);
     answered(s, contact);
     return contact->life = life;
+}
+
+/* Forgetting. */
+
+/* For one that has ended. */
+static bool is_idle(const struct life *life) {
+    return !life->uses && !life->pair && !life->out && (!life->in || life->in->state == ROUTE_CORRUPT);
+}
+
+static void free_life(struct session *s, struct life *life) {
+    s->recent = NULL;
+    life->contact->lives--;
+    list_remove(&life->superseded);
+    table_remove(&s->lives, &life->handle);
+    free(life->in);
+    free(life);
+}
+
+/* Looks at the first few, and sends those that are still in use to the back. */
+static void free_superseded(struct session *s, int looks) {
+    struct link *link = s->superseded.next;
+    for (struct link *next; looks-- && link != &s->superseded; link = next) {
+        struct life *life = container_of(link, struct life, superseded);
+        next = link->next;
+        list_remove(link);
+        if (is_idle(life))
+            free_life(s, life);
+        else
+            list_insert(&s->superseded, link);
+    }
+}
+
+/* A contact keeps the latest life that has ended, for its reason, and earlier ones while they are in use. */
+void directory_end(struct session *s, struct life *life) {
+    struct contact *contact = life->contact;
+    if (contact->last) list_insert(&s->superseded, &contact->last->superseded);
+    contact->life = NULL;
+    contact->last = life;
+    set_departed(s, contact, true);
+    free_superseded(s, 4);
+}
+
+/* The latest discard stays, so that a flush still reports a loss. */
+static bool is_forgettable(const struct session *s, const struct contact *contact) {
+    if (contact->public.has_lived || contact->asked || contact->posted || !list_empty(&contact->unbound))
+        return false;
+    if (s->discards.prev == &contact->discard) return false;
+    return !contact->last || (contact->lives == 1 && is_idle(contact->last));
+}
+
+bool directory_forget(struct session *s, bool (*let_go)(nf_contact *, void *), void *argument) {
+    if (s->done) return false;
+    struct link *link = s->departed.next;
+    for (int64_t excess = s->departed_count - REMEMBERED; excess > 0; excess--) {
+        struct contact *contact = container_of(link, struct contact, departed);
+        link = link->next;
+        if (!is_forgettable(s, contact) || !let_go(&contact->public, argument)) continue;
+        struct text *text = container_of(contact->public.address, struct text, bytes);
+        if (contact->last) free_life(s, contact->last);
+        list_remove(&contact->discard);
+        set_departed(s, contact, false);
+        free(contact);
+        table_remove(&s->texts, &text->hash);
+        free(text);
+    }
+    return true;
 }
 
 /* Fail the requests whose time is up, and ask again for the others. */

@@ -168,6 +168,12 @@ nf_contact *nf_contact_at(nf_endpoint *ep, const char *address) {
     return (nf_contact *)contact;
 }
 
+bool nf_forget(nf_endpoint *ep, bool (*let_go)(nf_contact *, void *), void *argument) {
+    bool done = directory_forget(enter(ep), let_go, argument);
+    leave(ep);
+    return done;
+}
+
 bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size) {
     bool kept = directory_region(enter(ep), number, base, size);
     leave(ep);
@@ -177,10 +183,11 @@ bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size) {
 static struct nf_info inspect(const nf_request *request) {
     struct life *life = request->message ? request->message->life : request->life;
     bool listed = request->state != NF_DONE && !list_empty(&request->waiting);
-    return (struct nf_info){
-        request->state, life ? &life->contact->public : request->envelope.source, life ? life->handle.key : 0,
-        .absent = listed && (request->state == NF_UNBOUND || request->state == NF_POSTED),
-        .over_budget = listed && request->state == NF_ANNOUNCED && request->kind == NF_SEND};
+    return (struct nf_info){request->state, life ? &life->contact->public : request->envelope.source,
+                            life ? life->handle.key : request->handle,
+                            .absent = listed && (request->state == NF_UNBOUND || request->state == NF_POSTED),
+                            .over_budget =
+                                listed && request->state == NF_ANNOUNCED && request->kind == NF_SEND};
 }
 
 struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request) {
@@ -233,7 +240,7 @@ bool nf_was_behind(nf_endpoint *ep) {
 const char *nf_ending(nf_endpoint *ep, nf_contact *contact, int64_t handle) {
     struct session *s = enter(ep);
     struct contact *known = (struct contact *)contact;
-    struct life *life = handle ? directory_life(s, handle) : known->life ? NULL : known->last;
+    struct life *life = handle ? directory_life_of(s, known, handle) : known->life ? NULL : known->last;
     const char *ending = life ? life->ending : NULL;
     leave(ep);
     return ending;

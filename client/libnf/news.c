@@ -24,8 +24,7 @@ static bool absent(struct session *s, const char *text, size_t size) {
 static void ended(struct session *s, struct life *life, const struct record *record, const char *reason) {
     struct contact *contact = life->contact;
     life->ending = directory_intern(s, reason, record->length);
-    contact->life = NULL;
-    contact->last = life;
+    directory_end(s, life);
     if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
     if (life->pair) pair_end(s, life->pair);
     if ((record->flags & F_FAILED || life->discarded || life->handed > record->size) &&
@@ -93,7 +92,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
     if (life && record->kind == R_LINKS) return pair_connect(s, life, record);
     if (life && record->kind == R_OFFER) receive_offered_again(s, life, record);
     if (life && life->pair) take_for_pair(s, record, payload, life->pair);
-    if (life && record->kind == R_ENDED) ended(s, life, record, payload);
+    if (life && record->kind == R_ENDED && !life->ending) ended(s, life, record, payload);
     if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);
     if (life && record->kind == R_GONE && !(record->flags & F_SHARED) && life->in)
         direct_orphaned(s, life->in);

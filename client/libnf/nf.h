@@ -1,7 +1,7 @@
 /* The client library: one endpoint's ring, matching, requests, transfers, waiting and background progress.
  *
  * It is private to the project. Any thread may call any function but nf_destroy. Times are microseconds on
- * CLOCK_MONOTONIC. Contacts and every string that is handed out last as long as the endpoint. */
+ * CLOCK_MONOTONIC. Contacts last until nf_forget, and other strings as long as the endpoint. */
 #pragma once
 
 #include "match.h"
@@ -120,8 +120,9 @@ typedef struct nf_request {
 
     /* The library's own. */
     enum nf_state state;
-    struct life *life;
-    struct run *run; /* of a collective, and of its transfers */
+    struct life *life; /* until it is done */
+    int64_t handle;    /* of that life, from then on */
+    struct run *run;   /* of a collective, and of its transfers */
     struct link pending, waiting;
     struct keyed id;
     int64_t progress; /* bytes supplied; sends ahead of a flush; a deadline; or its message's order */
@@ -189,6 +190,9 @@ void nf_destroy(nf_endpoint *ep);
 
 /* `address` is a valid node/name. NULL without memory. */
 nf_contact *nf_contact_at(nf_endpoint *ep, const char *address);
+/* Free the contacts that have no life and no use, but for the latest few thousand, if `let_go` agrees. The
+ * caller knows every reaped request's contact. False if there are requests to reap first. */
+bool nf_forget(nf_endpoint *ep, bool (*let_go)(nf_contact *, void *), void *argument);
 /* Buffers in a region are read and written in place. A size of 0 gives the region back. False without memory.
  */
 bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);

@@ -43,6 +43,7 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
                          .life = life,
                          .size = size};
     list_init(&message->claimed);
+    life->uses++;
     return message;
 }
 
@@ -59,6 +60,7 @@ static void consume(struct session *s, struct message *message) {
     forget_ticket(s, message);
     if (message->receive) message->receive->message = NULL;
     list_remove(&message->claimed);
+    message->life->uses--;
     free(message->data);
     free(s->spare);
     s->spare = message;
@@ -81,7 +83,7 @@ static void report(struct session *s, nf_request *receive, const struct entry *e
     receive->envelope.context = envelope->context;
     receive->envelope.tag = envelope->tag;
     receive->progress = envelope->order;
-    receive->life = life;
+    receive->handle = life->handle.key;
     receive->size = size;
 }
 
@@ -573,8 +575,9 @@ bool receive_put_back(struct session *s, nf_request *receive) {
         (kept->state == MESSAGE_WITHDRAWN ? consume : place)(s, kept);
         return true;
     }
+    struct life *life = directory_life_of(s, peer_of(receive), receive->handle);
     struct message *message =
-        new_message(s, receive->life, receive->envelope.context, receive->envelope.tag, receive->size);
+        new_message(s, life, receive->envelope.context, receive->envelope.tag, receive->size);
     if (!message) return false;
     if (allocates(receive)) {
         message->data = receive->buffer;

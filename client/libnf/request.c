@@ -70,6 +70,11 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
     if (request->id.key) table_remove(&s->ids, &request->id);
     if (request->flags & LINKED) request_link(s, request, false);
     if (request->offer) pair_release(request);
+    if (request->life) {
+        request->handle = request->life->handle.key;
+        request->life->uses--;
+        request->life = NULL;
+    }
     list_remove(&request->pending);
     s->closer_count -= request->kind == NF_CLOSE;
     s->pending_count--;

@@ -203,7 +203,7 @@ void send_start(struct session *s, nf_request *send) {
     send->size = send->capacity;
     if (!list_empty(&to->discard)) {
         report_discard(s, send, to);
-    } else if (!(send->life = to->life)) {
+    } else if (!request_bind(send, to->life)) {
         directory_await(s, send);
     } else if (!list_empty(&s->backlog) || !submit(s, send)) {
         request_move(s, send, NF_QUEUED, &s->backlog);
@@ -256,10 +256,10 @@ static bool detach(struct session *s, nf_request *send) {
                          .buffer = (char *)(copy + 1),
                          .envelope = send->envelope,
                          .size = send->size,
-                         .life = send->life,
                          .progress = send->progress,
                          .base = send->base};
     copy_payload(copy->buffer + send->progress, send, send->progress, send->size - send->progress);
+    request_bind(copy, send->life);
     request_enter(s, copy);
     request_move(s, copy, NF_MOVING, NULL);
     table_add(&s->ids, &copy->id, send->id.key);

@@ -21,10 +21,10 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
         .words = &header->submissions, .data = (char *)header + SUBMISSION_RING, .size = RING_SIZE};
     s->inbound = (struct ring){
         .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
-    struct link *lists[] = {&s->pending, &s->gated,       &s->closers,    &s->discards,
-                            &s->backlog, &s->over_budget, &s->settling,   &s->held,
-                            &s->claimed, &s->routes,      &s->ready_runs, &s->pairs,
-                            &s->talking, &s->corked,      &s->heard,      NULL};
+    struct link *lists[] = {&s->pending,     &s->gated,      &s->closers, &s->discards, &s->backlog,
+                            &s->over_budget, &s->settling,   &s->held,    &s->claimed,  &s->routes,
+                            &s->ready_runs,  &s->pairs,      &s->talking, &s->corked,   &s->heard,
+                            &s->departed,    &s->superseded, NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
     sockets_init(&s->sockets, config->link_after ? config->lender : -1);
     queue_init(&s->posted, true);
@@ -120,7 +120,7 @@ void session_route(struct session *s, nf_request *request) {
     case NF_CLAIM: receive_start(s, request); break;
     case NF_REACH:
     case NF_WATCH:
-        if (!(request->life = peer->life))
+        if (!request_bind(request, peer->life))
             directory_await(s, request);
         else if (request->kind == NF_REACH)
             request_finish(s, request, NF_OK, NULL);

@@ -19,13 +19,16 @@ struct contact {
     struct link unbound, watchers;
     struct link discard; /* in the session's list while a loss has not been reported */
     int64_t asked;       /* while a BIND is unanswered: the order of the last request before it */
-    int64_t posted;
+    int64_t posted, lives;
+    struct link departed; /* in the session's list while it has no life */
 };
 
 struct life {
     struct keyed handle;
     struct contact *contact;
-    int64_t handed;        /* sends that returned on our own word */
+    int64_t uses;           /* by messages and pending requests */
+    struct link superseded; /* in the session's list once a later life has ended too */
+    int64_t handed;         /* sends that returned on our own word */
     int64_t sends, ask_at; /* through the daemon, weighted by size; and at how many to ask for a direct way */
     const char *ending;
     struct route *in, *out; /* direct rings */
@@ -101,7 +104,8 @@ struct session {
     nf_request *done, **done_end;
     /* directory.c */
     struct table texts, lives;
-    struct link discards;
+    struct link discards, departed, superseded;
+    int64_t departed_count;
     struct life *recent;
     int64_t asking;
     struct region *regions;
@@ -196,6 +200,12 @@ void request_move(struct session *s, nf_request *request, enum nf_state state, s
 int64_t request_id(struct session *s, nf_request *request);
 nf_request *request_find(struct session *s, int64_t id);
 void request_finish(struct session *s, nf_request *request, enum nf_status status, const char *reason);
+/* False if there is no life. */
+static inline bool request_bind(nf_request *request, struct life *life) {
+    if (life) life->uses++;
+    request->life = life;
+    return life;
+}
 void request_link(struct session *s, nf_request *send, bool linked);
 enum {
     DETACHED = 1 << 16, /* the library owns it */
@@ -213,6 +223,13 @@ static inline struct life *directory_life(struct session *s, int64_t handle) {
     return s->recent = found ? container_of(found, struct life, handle) : NULL;
 }
 struct life *directory_bind(struct session *s, struct contact *contact, int64_t handle);
+/* A life that is no longer remembered has ended, and the contact's latest stands in for it. */
+static inline struct life *directory_life_of(struct session *s, struct contact *contact, int64_t handle) {
+    struct life *life = directory_life(s, handle);
+    return life ? life : contact->last;
+}
+void directory_end(struct session *s, struct life *life);
+bool directory_forget(struct session *s, bool (*let_go)(nf_contact *, void *), void *argument);
 bool directory_await(struct session *s, nf_request *request);
 void directory_absent(struct session *s, struct contact *contact, const char *reason);
 bool directory_region(struct session *s, int64_t number, void *base, int64_t size);

@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 from fabric_core.native.memory cimport Memory
 
 cdef extern from "nf.h" nogil:
+    ctypedef bint bool
     const int64_t NF_NEVER
     ctypedef struct nf_endpoint
     ctypedef struct nf_contact:
@@ -75,6 +76,7 @@ cdef extern from "nf.h" nogil:
     void nf_stop(nf_endpoint*)
     void nf_destroy(nf_endpoint*)
     nf_contact* nf_contact_at(nf_endpoint*, const char*)
+    bint nf_forget(nf_endpoint*, bool (*)(nf_contact*, void*) noexcept, void*)
     bint nf_region(nf_endpoint*, int64_t, void*, int64_t)
     int nf_inject(nf_endpoint*, nf_contact*, int64_t, int64_t, const void*, int64_t)
     bint nf_start(nf_endpoint*, nf_request*)
@@ -105,6 +107,7 @@ cdef class Contact:
     cdef nf_contact* c
     cdef readonly str address
     cdef readonly object rank
+    cdef object _alias  # its other key among the core's contacts
 
 
 cdef class Envelope:
@@ -146,6 +149,7 @@ cdef class Request:
     cdef Memory _memory
     cdef object _error, _snapshot
     cdef Envelope _envelope
+    cdef Contact _peer  # keeps the source of its envelope from being forgotten
     cdef readonly list _callbacks
     cdef readonly unsigned long thread
     cdef bint _retracted, _resolved
@@ -174,7 +178,7 @@ cdef class Core:
     cdef list _failed_sends
     cdef nf_request* _batch
     cdef nf_request* _owed  # receives whose messages have yet to be put back
-    cdef int64_t _reaped, _eager_limit
+    cdef int64_t _reaped, _eager_limit, _newcomers
     cdef bint _calling_back
 
     cpdef Contact contact(self, object address)
@@ -194,7 +198,7 @@ cdef class Core:
     cpdef void give_way(self) noexcept
     cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1
     cdef inline nf_endpoint* _own(self) except NULL
-    cdef inline nf_contact* _resolved(self, object address) except NULL
+    cdef inline Contact _resolved(self, object address)
     cdef Contact _known(self, nf_contact* contact)
     cdef Request _new(self, nf_kind kind, Contact peer, int64_t tag, int64_t context)
     cdef Request _receive_into(self, Request request, object buffer)
@@ -202,6 +206,7 @@ cdef class Core:
     cdef int _discard_kept(self, Request truncated) except -1
     cdef list _transfers(self, Request collective)
     cdef int _settle(self, Request request) except -1
+    cdef void _hold_peer(self, Request request) noexcept
     cdef int _collect(self) except -1
     cdef int _call_back(self) except -1
     cdef bint _advance(self, int64_t deadline) except -1

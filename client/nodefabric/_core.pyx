@@ -10,7 +10,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_GET_SIZE
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
@@ -27,6 +27,9 @@ import msgspec
 from fabric_core.addresses import split_address
 from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS, MAX_TAG
 from nodefabric._errors import DaemonUnavailable, LimitExceeded, PeerLost, Truncated
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject*)
 
 cdef extern from "spin.h":
     int64_t monotonic()
@@ -57,6 +60,7 @@ DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE = range(NF_DO_REDUCE + 1)
 STARVED = "there is no memory for a message that has arrived; it waits for a later receive"
 
 cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # marks an address that no process has
+cdef int64_t NEWCOMERS = 256  # new contacts, after which the longest departed ones are forgotten
 cdef int64_t BULK = 64 << 10  # a collective that handles more lets other threads run meanwhile
 
 
@@ -102,6 +106,18 @@ cdef str _discarded(str reason):
 cdef class Contact:
     def lost(self, reason):
         return PeerLost(f'lost "{self.address}": {reason}', self.address)
+
+
+cdef bool _let_go(nf_contact* known, void* table) noexcept with gil:
+    """Drop a contact that nothing but the table refers to. This runs no Python code."""
+    if known.user == NULL:
+        return True
+    cdef Contact contact = <Contact>known.user
+    if references(<PyObject*>contact) > 2 + (contact._alias is not None):
+        return False
+    (<dict>table).pop(contact._alias, None)
+    del (<dict>table)[contact.address]
+    return True
 
 
 @cython.no_gc
@@ -162,6 +178,7 @@ cdef class Steps:
         self.core, self._steps, self._sizes = core, allocate(len(steps) * sizeof(nf_step)), allocate(8 * len(sizes))
         for number, size in enumerate(sizes):
             self._sizes.put(8 * number, size)
+        self._steps.owner = {each[1] for each in steps}  # the contacts that they name
         cdef nf_step* step = <nf_step*>self._steps.base
         self.c.steps, self.c.count, self.c.relays = step, len(steps), relays
         self.c.scratch, self.c.buffers, self._bulk = sizes[0], len(sizes) - 1, sum(sizes) > BULK
@@ -362,6 +379,8 @@ cdef class Core:
         if contact is None:
             full = "/".join(split_address(address, self.node)).encode()
             contact = self._contacts[address] = self._known(nf_contact_at(self._own(), full))
+            if address != contact.address:
+                contact._alias = address
         return contact
 
     cpdef Contact resolve(self, object address):
@@ -375,10 +394,10 @@ cdef class Core:
             raise ValueError(f"there is no rank {address} in a job of {len(self.ranks)}")
         return self.ranks[address]
 
-    cdef inline nf_contact* _resolved(self, object address) except NULL:
+    cdef inline Contact _resolved(self, object address):
         if address is self._spelling:
-            return self._recent.c
-        return (<Contact>address).c if type(address) is Contact else self.resolve(address).c
+            return self._recent
+        return <Contact>address if type(address) is Contact else self.resolve(address)
 
     cdef Contact _known(self, nf_contact* known):
         cdef Contact contact
@@ -389,6 +408,7 @@ cdef class Core:
             contact.c, contact.address = known, _text(known.address)
             contact = self._contacts.setdefault(contact.address, contact)
             known.user = <void*>contact
+            self._newcomers += 1
         return <Contact>known.user
 
     def enrol(self, addresses):
@@ -422,7 +442,8 @@ cdef class Core:
     # Without a request. Bytes and bytearrays need no lock, as the GIL is held while they are used.
 
     cpdef bint send_at_once(self, object to, object data, object tag, int64_t context) except -1:
-        cdef nf_contact* peer = self._resolved(to)
+        cdef Contact contact = self._resolved(to)
+        cdef nf_contact* peer = contact.c
         cdef int64_t number = _tag(tag)
         cdef Memory lent
         cdef int sent
@@ -443,7 +464,8 @@ cdef class Core:
         cdef nf_envelope wanted
         if self._owed != NULL:
             return None
-        wanted.source = NULL if source is None else self._resolved(source)
+        cdef Contact contact = None if source is None else self._resolved(source)
+        wanted.source = NULL if contact is None else contact.c
         wanted.context, wanted.tag = context, -1 if tag is None else _tag(tag)
         cdef Envelope result = <Envelope>(Message.__new__(Message) if buffer is None else Envelope.__new__(Envelope))
         cdef Memory lent = None if buffer is None or PyByteArray_CheckExact(buffer) else borrow(buffer, True)
@@ -588,7 +610,7 @@ cdef class Core:
         if tag < -1 or context < 0:
             raise ValueError(f"bad tag {tag} or context {context}")
         cdef Request request = Request.__new__(Request)
-        request.core, request.label = self, ""
+        request.core, request.label, request._peer = self, "", peer
         request.c.kind, request.c.user = kind, <void*>request
         request.c.envelope.source = NULL if peer is None else peer.c
         request.c.envelope.context, request.c.envelope.tag = context, tag
@@ -634,6 +656,8 @@ cdef class Core:
         request.succeeded = request.c.status == NF_OK
         request.cancelled = request.c.status == NF_CANCELLED and not request._resolved
         self.finishes += not request.cancelled
+        if request.c.envelope.source != (NULL if request._peer is None else request._peer.c):
+            self._hold_peer(request)
         if request._callbacks is not None:
             self._due.append(request)
         if request._retracted:
@@ -647,6 +671,13 @@ cdef class Core:
             request.buffer = None
         request._memory = None  # unlocks the caller's buffer
         return 0
+
+    cdef void _hold_peer(self, Request request) noexcept:
+        cdef nf_contact* source = request.c.envelope.source
+        try:
+            request._peer = None if source == NULL else self._known(source)
+        except MemoryError:
+            source.has_lived = True  # and so it is never forgotten
 
     cdef int _collect(self) except -1:
         """Settle what the library has finished. A finalizer may call it again from within."""
@@ -665,6 +696,8 @@ cdef class Core:
                 called = False
                 self._call_back()
             else:
+                if self._newcomers >= NEWCOMERS and nf_forget(self.ep, _let_go, <void*>self._contacts):
+                    self._newcomers = 0
                 return 0
 
     cdef int _call_back(self) except -1:
@@ -906,8 +939,10 @@ cdef class Core:
         cdef int64_t i, room = nf_unexpected(self._own(), NULL, 0)
         cdef Memory scratch = allocate(room * sizeof(nf_envelope))
         cdef nf_envelope* out = <nf_envelope*>scratch.base
-        count = min(room, nf_unexpected(self.ep, out, room))
-        return [(self._known(out[i].source).address, out[i].tag, out[i].context) for i in range(count)]
+        sources = []  # held before a finalizer can run, and have them forgotten
+        for i in range(min(room, nf_unexpected(self.ep, out, room))):
+            sources.append(self._known(out[i].source))
+        return [(source.address, out[i].tag, out[i].context) for i, source in enumerate(sources)]
 
     def fail(self, error):
         self._death = self._death or error

@@ -293,6 +293,19 @@ def test_past_the_cap_pairs_use_the_daemon_and_nothing_is_left_behind(cluster):
     assert node.status()["direct"]["rings"] == 0
 
 
+def test_departed_senders_leave_room_for_rings_though_their_messages_are_unread(cluster):
+    (node,) = cluster.start("a", direct_rings=2)
+    with nodefabric.sync.open(socket=node.socket) as server:
+        for visit in range(1, 5):
+            with nodefabric.sync.open(socket=node.socket) as client:
+                for _ in range(40):
+                    client.send(server.address, b"")
+                    client.flush(), server.recv(tag=0)
+                client.send(server.address, b"unread", 1)
+                assert node.status()["direct"]["rings"] == visit
+            until(lambda: len(node.status()["endpoints"]) == 1)
+
+
 def test_pairs_of_a_user_who_is_short_of_memory_use_the_daemon(cluster):
     (node,) = cluster.start("a", memory_per_user="64MiB")
     with contextlib.ExitStack() as stack:

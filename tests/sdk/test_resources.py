@@ -113,3 +113,53 @@ def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api):
             for n in range(20_000):
                 ep.send("hoarder", bytes(n % 200), timeout=PATIENCE)
         assert hoarder.says() == "20000 True"
+
+
+SERVER = """
+    import ctypes
+
+    class Heap(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 7), ("used", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2)]
+
+    measure = ctypes.CDLL(None).mallinfo2
+    measure.restype = Heap
+    ep = nodefabric.sync.open("server")
+    while True:
+        message = ep.recv(tag=0)
+        ep.send(message.source, b"%d" % measure().used)
+"""
+
+
+def visit(node, name, rounds):
+    with sync.open(name, socket=node.socket) as client:
+        for _ in range(rounds):
+            client.send("server", b"")
+            answer = client.recv(timeout=PATIENCE)
+    return int(answer.data)
+
+
+def test_a_server_does_not_grow_with_the_lives_of_one_name(cluster):
+    (node,) = cluster.start("a")
+    with Program(node, SERVER):
+        sizes = [visit(node, "client", 20) for _ in range(150)]
+    assert sizes[-1] - sizes[50] < 5000
+
+
+def test_an_endpoint_forgets_the_oldest_absent_addresses_that_nothing_holds(cluster):
+    (node,) = cluster.start("a")
+    with sync.open("server", socket=node.socket, connect_timeout=0) as ep:
+        with sync.open("early", socket=node.socket) as early:
+            early.send("server", b"unread")
+        with sync.open("held", socket=node.socket) as held:
+            held.send("server", b"", 1)
+            request = ep.irecv(tag=1)
+            request.wait()
+
+        def blocks_after(names):
+            for name in names:
+                assert ep.probe(f"absent{name}", wait=False) is None
+            return sys.getallocatedblocks()
+
+        before = blocks_after(range(5000))
+        assert blocks_after(range(5000, 25000)) - before < 2000
+        assert (request.wait().source, ep.recv("early").data) == ("a/held", b"unread")

@@ -94,7 +94,8 @@ class DirectRings:
         pool = self.pool_of(writer.mailbox)
         if pool is None or pool is not self.pool_of(reader.mailbox) or writer.mailbox is reader.mailbox:
             return
-        others = [ring.writer.mailbox for ring in pool.read_by(reader.mailbox)]
+        # A departed writer's ring is not polled, and stays only to count what is unreceived.
+        others = [ring.writer.mailbox for ring in pool.read_by(reader.mailbox) if ring.writer.mailbox]
         # As with pieces, half of a user's memory is left for what it cannot do without.
         if (
             writer.mailbox in others
