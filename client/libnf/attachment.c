@@ -36,6 +36,11 @@ static int take_refusal(struct control *control) {
     return control_fail(control, EIO, "the answer of the daemon at %s makes no sense", control->path);
 }
 
+const char *remedy_for(int error) {
+    bool refused = error == EPERM || error == EACCES || error == ENOSYS;
+    return refused ? "The call is refused, as by a sandbox: allow it in the policy" : "See `ulimit -a`";
+}
+
 /* Maps the next descriptor, and closes it. */
 static int take_memory(struct control *control, void **memory, int64_t *size) {
     int fd = control_take_fd(control);
@@ -45,8 +50,9 @@ static int take_memory(struct control *control, void **memory, int64_t *size) {
     int error = errno;
     close(fd);
     if (mapped == MAP_FAILED)
-        return control_fail(control, ENOMEM, "cannot map the daemon's shared memory: %s. See `ulimit -a`",
-                            strerror(error)); // NOLINT(*-mt-unsafe)
+        return control_fail(control, ENOMEM, "cannot map the daemon's shared memory: %s. %s",
+                            strerror(error), // NOLINT(*-mt-unsafe)
+                            remedy_for(error));
     *memory = mapped;
     *size = file.st_size;
     return 0;

@@ -28,3 +28,5 @@ int attachment_hear(struct attachment *attachment, enum news *news);
 void attachment_close(struct attachment *attachment);
 /* After nf_destroy. Unmaps the memory. */
 void attachment_free(struct attachment *attachment);
+/* What to do about the errno of a call that was to give us memory, a descriptor or a thread. */
+const char *remedy_for(int error);

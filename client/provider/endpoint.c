@@ -29,7 +29,7 @@ static int start_threads(struct endpoint *ep) {
     if (!error) error = pthread_create(&ep->watcher, NULL, watch, ep);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     // NOLINTNEXTLINE(*-mt-unsafe)
-    if (error) complain("cannot start the endpoint's threads: %s. See `ulimit -a`", strerror(error));
+    if (error) complain("cannot start the endpoint's threads: %s. %s", strerror(error), remedy_for(error));
     return -error;
 }
 

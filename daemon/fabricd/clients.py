@@ -29,6 +29,7 @@ from fabricd.errors import Refusal, die
 from fabricd.pump import Pump
 from fabricd.quota import DescriptorQuota
 from fabricd.rings import ClientRings
+from fabricd.sandbox import REFUSED, remedy
 from fabricd.server import Caller
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,10 @@ def _resources() -> Iterator[contextlib.ExitStack]:
         with contextlib.ExitStack() as undo:
             yield undo
     except OSError as error:
-        hint = "Raise its `nofile` or memory limit"
-        raise Refusal(f"the daemon is out of resources: {error.strerror}. {hint}", "LimitExceeded") from None
+        cause = f"{error.strerror}. {remedy(error)}"
+        if error.errno in REFUSED:
+            raise Refusal(f"the daemon cannot make shared memory or a doorbell: {cause}") from None
+        raise Refusal(f"the daemon is out of resources: {cause}", "LimitExceeded") from None
 
 
 class Client:

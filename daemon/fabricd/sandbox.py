@@ -11,8 +11,15 @@ from fabricd.errors import StartupError
 REFUSED: Final = (errno.EPERM, errno.EACCES, errno.ENOSYS)
 
 
+def remedy(error: OSError) -> str:
+    """For a call that was to give the daemon a descriptor or memory."""
+    if error.errno in REFUSED:
+        return "The call is refused, as by a sandbox: allow it in the daemon's policy"
+    return "Raise the daemon's `nofile` or memory limit"
+
+
 def require_system_calls() -> None:
-    """Raises `StartupError`. Later, such a refusal would look like a limit that has been reached."""
+    """Raises `StartupError`, so that a refusal is known before the first client meets it."""
     opened: list[int] = []
     try:
         call = "memfd_create"

@@ -17,6 +17,7 @@ from fabric_core.limits import MAX_CALLERS_PER_USER, MAX_CONTROL_REQUEST
 from fabricd.errors import Refusal
 from fabricd.listener import SocketFile
 from fabricd.quota import DescriptorQuota, is_privileged
+from fabricd.sandbox import remedy
 
 log = logging.getLogger(__name__)
 
@@ -148,9 +149,7 @@ class Server:
                 await _ready(listener)
             except OSError as error:
                 if not failing:
-                    log.warning(
-                        "cannot accept a client: %s. Raise the daemon's `nofile` limit", error.strerror
-                    )
+                    log.warning("cannot accept a client: %s. %s", error.strerror, remedy(error))
                 failing = True
                 await asyncio.sleep(ACCEPT_PAUSE)
             else:
