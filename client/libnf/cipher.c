@@ -49,6 +49,7 @@ struct cipher {
         *next;               /* a context for each key; the outer two are NULL until they are needed */
     int64_t first, lifetime; /* the counters that the current key covers */
     int64_t counter;
+    bool primed; /* the current key has begun the message of that counter */
 };
 
 static void *new_key(const void *key) {
@@ -71,6 +72,7 @@ static bool begin(void *key, uint64_t counter, bool seals, struct iovec header) 
 static void *next_key(struct cipher *cipher) {
     uint8_t key[CIPHER_KEY] = {0};
     int written;
+    cipher->primed = false;
     if (!cipher->next && begin(cipher->current, UINT64_MAX, true, (struct iovec){0}) &&
         evp.update(cipher->current, key, &written, key, sizeof key))
         cipher->next = new_key(key);
@@ -105,6 +107,18 @@ void cipher_free(struct cipher *cipher) {
 
 int64_t cipher_counter(const struct cipher *cipher) { return cipher->counter; }
 
+void cipher_prime(struct cipher *cipher, bool seals) {
+    if (!cipher->primed && cipher->counter < cipher->first + cipher->lifetime)
+        cipher->primed = begin(cipher->current, (uint64_t)cipher->counter, seals, (struct iovec){0});
+}
+
+static bool begin_message(struct cipher *cipher, void *key, int64_t counter, bool seals,
+                          struct iovec header) {
+    bool begun = cipher->primed && counter == cipher->counter && !header.iov_len;
+    cipher->primed = false;
+    return begun || begin(key, (uint64_t)counter, seals, header);
+}
+
 int64_t cipher_seal(struct cipher *cipher, char *out, const struct iovec *parts, int count,
                     struct iovec header) {
     if (cipher->counter == cipher->first + cipher->lifetime) {
@@ -112,7 +126,9 @@ int64_t cipher_seal(struct cipher *cipher, char *out, const struct iovec *parts,
         rekey(cipher);
     }
     void *key = cipher->current;
-    if (!begin(key, (uint64_t)cipher->counter++, true, header)) return -1;
+    bool begun = begin_message(cipher, key, cipher->counter, true, header);
+    cipher->counter++;
+    if (!begun) return -1;
     int64_t size = 0;
     int written;
     for (const struct iovec *part = parts; part < parts + count; size += (int64_t)part++->iov_len)
@@ -136,7 +152,7 @@ bool cipher_open(struct cipher *cipher, int64_t counter, char *out, const char *
     int size = (int)length - CIPHER_TAG, written;
     char tag[CIPHER_TAG];
     memcpy(tag, in + size, sizeof tag);
-    if (!begin(key, (uint64_t)counter, false, header) ||
+    if (!begin_message(cipher, key, counter, false, header) ||
         (size && !evp.update(key, out, &written, in, size)) || !evp.control(key, SET_TAG, CIPHER_TAG, tag) ||
         !evp.finish(key, tag, &written)) {
         if (size) explicit_bzero(out, (size_t)size);

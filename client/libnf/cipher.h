@@ -25,6 +25,9 @@ void cipher_free(struct cipher *cipher);
 /* The counter of the next message to seal; or one more than the highest that was authentic. */
 int64_t cipher_counter(const struct cipher *cipher);
 
+/* Do now what the next message needs whatever it holds, which is much of the work for a short one. */
+void cipher_prime(struct cipher *cipher, bool seals);
+
 /* Write the parts as one message, and then its tag, which also covers `header`. Only this function chooses a
  * counter, so no nonce is used twice. Returns the bytes written, or -1 if libcrypto fails. */
 int64_t cipher_seal(struct cipher *cipher, char *out, const struct iovec *parts, int count,

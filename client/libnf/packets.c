@@ -96,6 +96,10 @@ void link_write(struct session *s, struct direct_link *link, struct iovec record
     }
     int64_t written = size < 0 ? -1 : socket_write(&s->sockets, link->socket, parts, count);
     if (written < 0 || written != size) keep_unsent(s, link, parts, count, written, size);
+    if (link->sealer) { /* while the packet travels */
+        cipher_prime(link->sealer, true);
+        cipher_prime(link->opener, false);
+    }
     link->gauge.written += (int64_t)(records.iov_len + chunk.iov_len);
     link->told = link->taken;
     link->owes = false;
