@@ -36,9 +36,13 @@ void *attend(void *endpoint) {
     nf_endpoint *ep = endpoint;
     ask_for_short_slices();
     struct session *s = enter(ep);
+    bool called = true; /* by the daemon or by a link, or the last step left work */
     for (int64_t stirred = -1, acked_at = 0; ep->running;) {
         bool used = tend_links(ep);
-        int found = used ? 0 : session_step(s, false);
+        /* A message that no request waits for is better left where the program's next receive will find it.
+         */
+        bool wanted = called || s->pending_count || s->link_count || s->due != NF_NEVER;
+        int found = wanted && !used ? session_step(s, false) : 0;
         int64_t now = monotonic();
         if (s->owes_acks && (!used || now - acked_at >= LOOK)) {
             pairs_acknowledge(s);
@@ -59,7 +63,7 @@ void *attend(void *endpoint) {
         bool news = s->done;
         leave(ep);
         if (news) ring_eventfd(ep->config.notify);
-        if (found <= 0 && time > 0) sleep_on(ep->config.thread, timer, links, time);
+        called = found > 0 || time <= 0 || sleep_on(ep->config.thread, timer, links, time);
         enter(ep);
     }
     leave(ep);

@@ -151,7 +151,7 @@ void pairs_listen(struct session *s, bool events) {
     s->listens++;
     if (events || (link && link->unsent)) pairs_end_streak(s);
     /* Reading without being told to takes one system call, in place of two. */
-    bool blindly = s->favoured || (s->link_count == 1 && s->streak);
+    bool blindly = link && (s->favoured || (s->link_count == 1 && s->streak));
     bool spoke = blindly && list_empty(&link->heard) && link_fill(s, link);
     if (spoke) link_hear(s, link);
     if (!blindly || (s->link_count > 1 && (!spoke || s->streak % FLOOD_POLLS == 0))) take_events(s);
