@@ -114,12 +114,20 @@ def test_pairs_that_come_and_go_leave_no_descriptor_mapping_or_charge_in_any_pro
             if number % 2:
                 hub.recv(timeout=PATIENCE)
 
+    gc.collect()
+    others = logs_of(os.getpid())  # of closed endpoints that earlier tests still refer to
+
     def held():
         gc.collect()
         return [(len(descriptors(pid)), logs_of(pid)) for pid in (os.getpid(), a.pid, b.pid)]
 
     def settled():
-        return not b.status()["endpoints"] and not lent(a) and not logs_of(os.getpid()) + logs_of(b.pid)
+        return (
+            not b.status()["endpoints"]
+            and not lent(a)
+            and not logs_of(b.pid)
+            and logs_of(os.getpid()) <= others
+        )
 
     come_and_go(1)
     until(settled)

@@ -51,7 +51,7 @@ def test_an_endpoint_whose_pairs_have_ended_gets_the_higher_cap_that_a_restart_b
     link(daemons, hub, first)
     assert a.endpoint(hub.address[2:])["linked_to"] == [first.address]
     first.close()
-    until(lambda: not hub._core.poll() and "nodefabric-logs" not in Path("/proc/self/maps").read_text())
+    until(lambda: not hub._core.poll() and "nodefabric-logs" not in Path(f"/proc/{a.pid}/maps").read_text())
     for daemon in daemons:
         daemon.configure(daemon.config_text.replace("direct_links = 1", "direct_links = 64"))
         restart(daemon)
