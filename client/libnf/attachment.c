@@ -1,5 +1,6 @@
 #include "attachment.h"
 #include "ring.h"
+#include "sockets.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -97,16 +98,11 @@ int attachment_hear(struct attachment *attachment, enum news *news) {
     return 0;
 }
 
-static void close_once(int *fd) {
-    if (*fd >= 0) close(*fd);
-    *fd = -1;
-}
-
 void attachment_close(struct attachment *attachment) {
-    close_once(&attachment->config.own);
-    close_once(&attachment->config.daemon);
-    close_once(&attachment->config.thread);
-    close_once(&attachment->config.lender);
+    close_if_open(&attachment->config.own);
+    close_if_open(&attachment->config.daemon);
+    close_if_open(&attachment->config.thread);
+    close_if_open(&attachment->config.lender);
     control_close(&attachment->control);
 }
 

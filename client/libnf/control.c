@@ -1,4 +1,5 @@
 #include "control.h"
+#include "sockets.h"
 #include "spin.h"
 
 #include <endian.h>
@@ -22,8 +23,7 @@ static void hold_forks(void) { pthread_mutex_lock(&forking); }
 static void allow_forks(void) { pthread_mutex_unlock(&forking); }
 
 static void forget(struct control *control) {
-    if (control->socket >= 0) close(control->socket);
-    control->socket = -1;
+    close_if_open(&control->socket);
     list_remove(&control->open);
 }
 

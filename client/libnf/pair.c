@@ -55,8 +55,7 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
     pair_restart(pair);
     list_insert(&s->pairs, &pair->linked);
     s->listens++; /* so that the background thread learns of the descriptors */
-    pair->links->owes = true;
-    pair_talk(s, pair);
+    link_acknowledge(s, pair->links);
     return true;
 }
 
@@ -169,10 +168,8 @@ void pairs_acknowledge(struct session *s) {
     for (struct link *each = s->pairs.next; each != &s->pairs; each = each->next) {
         struct pair *pair = container_of(each, struct pair, linked);
         for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
-            if (link->taken != link->told || (link == pair->links && pair->refunded != pair->told_refunded)) {
-                link->owes = true;
-                pair_talk(s, pair);
-            }
+            if (link->taken != link->told || (link == pair->links && pair->refunded != pair->told_refunded))
+                link_acknowledge(s, link);
     }
 }
 

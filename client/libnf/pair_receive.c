@@ -8,16 +8,11 @@ enum {
     ACK_FLIGHTS = MAX_FLIGHTS / 4,
 };
 
-static void acknowledge(struct session *s, struct direct_link *link) {
-    link->owes = true;
-    pair_talk(s, link->pair);
-}
-
 static void count_taken(struct session *s, struct direct_link *link, int64_t size, int64_t enough) {
     link->taken += size;
     s->stirred++;
     s->owes_acks = true;
-    if (link->taken - link->told >= (link->pair->count > 1 ? LOADED : enough)) acknowledge(s, link);
+    if (link->taken - link->told >= (link->pair->count > 1 ? LOADED : enough)) link_acknowledge(s, link);
 }
 
 static void settle(struct session *s, struct pair *pair) {
@@ -29,7 +24,8 @@ static void settle(struct session *s, struct pair *pair) {
 void pair_receipt(struct session *s, struct pair *pair, int64_t size) {
     hint(&pair->header->freed, pair->refunded += size + MESSAGE_COST);
     s->owes_acks |= pair->count > 0;
-    if (pair->count && pair->refunded - pair->told_refunded >= PAIR_WINDOW / 4) acknowledge(s, pair->links);
+    if (pair->count && pair->refunded - pair->told_refunded >= PAIR_WINDOW / 4)
+        link_acknowledge(s, pair->links);
     settle(s, pair);
 }
 
@@ -139,9 +135,9 @@ void chunk_landed(struct session *s, struct direct_link *link, int64_t size) {
     }
     if (whole) hint(&pair->header->finished[slot_of(link->chunk.offer)], link->chunk.offer);
     count_taken(s, link, link->chunk.size, ACK_CHUNKS);
-    if (++link->chunk.count % ACK_FLIGHTS == 0) acknowledge(s, link);
+    if (++link->chunk.count % ACK_FLIGHTS == 0) link_acknowledge(s, link);
     for (struct direct_link *each = pair->links; whole && each < pair->links + pair->count; each++)
-        if (each->taken != each->told) acknowledge(s, each);
+        if (each->taken != each->told) link_acknowledge(s, each);
 }
 
 static bool begin_chunk(struct session *s, struct direct_link *link, const struct record *part) {

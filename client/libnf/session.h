@@ -375,6 +375,12 @@ static inline void pair_talk(struct session *s, struct pair *pair) {
     if (list_empty(&pair->talking)) list_insert(&s->talking, &pair->talking);
 }
 
+/* Have it send an ack without waiting for a ride. */
+static inline void link_acknowledge(struct session *s, struct direct_link *link) {
+    link->owes = true;
+    pair_talk(s, link->pair);
+}
+
 static inline void pair_break(struct session *s, struct pair *pair) {
     pair->state = PAIR_BROKEN;
     pair_talk(s, pair);

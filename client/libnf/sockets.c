@@ -20,11 +20,6 @@ __attribute__((constructor)) static void count_forks(void) { pthread_atfork(NULL
 /* A child that wrote to its parent's link would use the parent's next nonce. */
 static bool is_inherited(const struct sockets *sockets) { return sockets->forks != forks; }
 
-static void close_if_open(int *fd) {
-    if (*fd >= 0) syscall(SYS_close, *fd);
-    *fd = -1;
-}
-
 static bool add(int poller, int fd, uint32_t events, void *owner) {
     return !epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){events, {owner}});
 }

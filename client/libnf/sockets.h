@@ -3,6 +3,9 @@
 
 #include "cipher.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 enum { MAX_LINKS = 8 /* of one pair */, MAX_EVENTS = 64 };
 
 /* One endpoint's descriptors. All but the lender are -1 until they are needed. */
@@ -30,6 +33,11 @@ struct socket_event {
     void *owner;
     bool readable, writable;
 };
+
+static inline void close_if_open(int *fd) {
+    if (*fd >= 0) syscall(SYS_close, *fd);
+    *fd = -1;
+}
 
 void sockets_init(struct sockets *sockets, int lender);
 void sockets_free(struct sockets *sockets);
