@@ -107,9 +107,8 @@ class Lending(Lender):
 
     def _keep(self, pair: Pair, beside: Link, sock: socket.socket, agreement: Agreement) -> None:
         try:
-            if not self._clients.descriptors.can_spare(
-                pair.mailbox.uid, 1
-            ):  # other loans were planned meanwhile
+            # Other loans may have been planned meanwhile.
+            if not self._clients.descriptors.can_spare(pair.mailbox.uid, 1):
                 raise Refusal("the daemon is short of descriptors. Raise its `nofile` limit")
             managed = self._network.managing(agreement.theirs.standing.node, beside)
             sockets = self._loans.setdefault(pair, _Loan()).sockets

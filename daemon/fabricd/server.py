@@ -70,15 +70,10 @@ class Caller:
             return True
         try:
             with socket.socket(socket.AF_UNIX) as own:
-                return (
-                    len(
-                        {
-                            each.getsockopt(socket.SOL_SOCKET, SO_NETNS_COOKIE, 8)
-                            for each in (own, self.socket)
-                        }
-                    )
-                    == 1
+                ours, theirs = (
+                    each.getsockopt(socket.SOL_SOCKET, SO_NETNS_COOKIE, 8) for each in (own, self.socket)
                 )
+            return ours == theirs
         except OSError:  # before Linux 5.14
             return False
 

@@ -4,7 +4,6 @@ from typing import Final, Literal
 
 import msgspec
 
-MAX_GROUPS: Final = 128  # of waits, and of queued messages, in one endpoint's report
 MAX_TEXT: Final = 200  # bytes of a label, a name, a path or a line of source
 MAX_STACKS: Final = 32 * 1024  # bytes that one endpoint's stacks take together
 

@@ -122,6 +122,10 @@ class DirectLinks:
     def find(self, life: int, handle: int) -> Pair | None:
         return self.borrowers[life].pairs.get(handle) if life in self.borrowers else None
 
+    def _held_by(self, mailbox: Mailbox) -> list[Pair]:
+        borrower = self.borrowers.get(mailbox.life)
+        return list(borrower.pairs.values()) if borrower else []
+
     def add(self, pair: Pair) -> Borrower:
         mailbox = pair.mailbox
         borrower = self.borrowers.setdefault(mailbox.life, Borrower(self._accounts[mailbox.uid]))
@@ -248,8 +252,7 @@ class DirectLinks:
 
     def closed(self, mailbox: Mailbox) -> None:
         """Its life is over. Call this before the peers are told."""
-        borrower = self.borrowers.get(mailbox.life)
-        for pair in list(borrower.pairs.values()) if borrower else ():
+        for pair in self._held_by(mailbox):
             if pair.state is not PairState.ENDED:
                 self.lender.shut(pair, "")
                 self._count(pair)
@@ -383,15 +386,14 @@ class DirectLinks:
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
         """By the senders' addresses."""
         counts: dict[str, int] = {}
-        for pair in self.borrowers[mailbox.life].pairs.values() if mailbox.life in self.borrowers else ():
+        for pair in self._held_by(mailbox):
             if count := pair.unreceived():
                 counts[pair.address] = counts.get(pair.address, 0) + count
         return counts
 
     def linked_to(self, mailbox: Mailbox) -> list[str]:
         """The addresses to which it has links now."""
-        pairs = self.borrowers[mailbox.life].pairs.values() if mailbox.life in self.borrowers else ()
-        return sorted(pair.address for pair in pairs if pair.state is PairState.LENT)
+        return sorted(pair.address for pair in self._held_by(mailbox) if pair.state is PairState.LENT)
 
     def report(self) -> dict[str, int]:
         """The links now, and the short messages that any has ever carried from this node."""

@@ -77,9 +77,8 @@ class Greeting(msgspec.Struct, frozen=True):
     version: Count = 0  # the speaker's newest. The handshake fills this in, and the keys
     keys: Annotated[tuple[Fingerprint, ...], msgspec.Meta(max_length=MAX_KEYS)] = ()  # the preferred first
     lends: bool = False  # the speaker takes part in lending direct links on this rail
-    loan: tuple[Count, Count, Count] | None = (
-        None  # for such a link: the dialler's life, the other, its number
-    )
+    # For such a link: the dialler's life, the other life, and the loan's number.
+    loan: tuple[Count, Count, Count] | None = None
 
 
 class Agreement(msgspec.Struct, frozen=True):
