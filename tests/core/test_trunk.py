@@ -24,12 +24,17 @@ class Answering(Link):
         self.deliver(frame)
 
 
-def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
+def trunk_of_two_links():
     progress = Progress()
     trunk = Trunk(progress, Sink(), 10 * SECOND, 0)
-    flapping, steady = links = Answering("r0"), Answering("r1")
+    links = Answering("r0"), Answering("r1")
     for link in links:
         trunk.attach(link)
+    return progress, trunk, *links
+
+
+def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
+    progress, trunk, flapping, steady = trunk_of_two_links()
     progress.time += MILLISECOND
     flapping.answer()
     for silence in (SECOND, SUSPECT_AFTER + 30 * MILLISECOND):
@@ -42,12 +47,9 @@ def test_a_link_that_has_had_an_outage_is_suspected_as_soon_in_the_next():
 
 
 def test_a_peer_s_doubt_on_one_link_finds_another_that_is_dead_before_anything_is_sent_on_it():
-    progress = Progress()
-    trunk = Trunk(progress, Sink(), 10 * SECOND, 0)
-    dead, live = links = Answering("r0"), Answering("r1")
-    for link in links:
-        trunk.attach(link)
-        link.answer()
+    progress, trunk, dead, live = trunk_of_two_links()
+    dead.answer()
+    live.answer()
     doubt = new_frame(PING, 0, 0)
     doubt.flags, doubt.ack = DOUBT, live.count
     live.deliver(doubt)

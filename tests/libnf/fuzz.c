@@ -1,7 +1,7 @@
 /* A daemon that writes records which are nearly right, to a program that does anything, with little memory.
  * The sanitizers judge; and every request must come back, once. Arguments: the first seed, and how many. */
-#include "chance.h"
 #include "direct.h"
+#include "program.h"
 
 #include <unistd.h>
 
@@ -34,15 +34,6 @@ static void dispose(nf_endpoint *ep, nf_request *request) {
     }
 }
 
-static void reap(nf_endpoint *ep) {
-    int64_t count;
-    for (nf_request *request, *next; (request = nf_reap(ep, &count));)
-        for (; request; request = next) {
-            next = request->next;
-            dispose(ep, request);
-        }
-}
-
 /* An allreduce with a peer on direct rings and one without. Its buffer is `region`. */
 static void make_collective(nf_endpoint *ep, nf_request *request) {
     enum { SIZE = 5000, STEPS = 7 };
@@ -65,6 +56,8 @@ static void make_collective(nf_endpoint *ep, nf_request *request) {
         .kind = NF_COLLECTIVE, .buffer = (char *)buffers, .schedule = &schedule, .user = request->user};
 }
 
+static int64_t capacity(bool matches __attribute__((unused))) { return size(); }
+
 static void start(nf_endpoint *ep, intptr_t slot) {
     nf_contact *peer = nf_contact_at(ep, ADDRESSES[below(3)]);
     nf_request *request = peer ? calloc(1, sizeof *request) : NULL;
@@ -72,16 +65,7 @@ static void start(nf_endpoint *ep, intptr_t slot) {
     request->kind = below(4) ? below(3) > 0 : below(30) ? below(NF_CLOSE) : NF_CLOSE + below(2);
     request->user = (void *)slot;
     request->flags = (unsigned)below(32) & (NF_SYNCHRONOUS | NF_TIMED | NF_ABORT);
-    bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
-    request->envelope = (struct entry){
-        .source = matches && below(2) ? NULL : peer, .tag = below(2), .ignore = matches ? -below(2) : 0};
-    if (request->kind == NF_RECEIVE && !below(3)) {
-        request->flags |= NF_ALLOCATE;
-    } else if (request->kind <= NF_RECEIVE) {
-        request->capacity = size();
-        request->buffer = below(3) ? calloc(1, (size_t)request->capacity) : NULL;
-        if (!request->buffer) request->buffer = region;
-    }
+    fill_in(request, peer, capacity, region);
     if (!below(10)) make_collective(ep, request);
     slots[slot] = request;
     if (nf_start(ep, request)) dispose(ep, request);
@@ -176,11 +160,7 @@ static void attempt(char *arena, int percent) {
         if (below(2)) nf_poll(ep);
         reap(ep);
     }
-    nf_fail(ep);
-    reap(ep);
-    for (int slot = 0; slot < SLOTS; slot++) CHECK(!slots[slot]);
-    nf_destroy(ep);
-    failing_percent = 0;
+    finish(ep, slots, SLOTS);
 }
 
 int main(int count, char **arguments) {

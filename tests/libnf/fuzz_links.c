@@ -1,7 +1,7 @@
 /* A peer that writes packets and chunks which are nearly right, plain or sealed, and a daemon that does the
  * same with its records about them. The sanitizers judge; every request must come back, once; no forged byte
  * may be delivered; and no descriptor may be left. Arguments: the first seed, and how many. */
-#include "chance.h"
+#include "program.h"
 #include "session.h"
 
 #include <fcntl.h>
@@ -51,7 +51,7 @@ static int64_t wild(int64_t usual) {
 
 /* The program. */
 
-static void dispose(nf_request *request) {
+static void dispose(nf_endpoint *ep __attribute__((unused)), nf_request *request) {
     CHECK(slots[(intptr_t)request->user] == request);
     bool large = request->size > MAX_INLINE;
     if (request->kind == NF_RECEIVE && request->status == NF_OK) {
@@ -65,14 +65,7 @@ static void dispose(nf_request *request) {
     free(request);
 }
 
-static void reap(nf_endpoint *ep) {
-    int64_t count;
-    for (nf_request *request, *next; (request = nf_reap(ep, &count));)
-        for (; request; request = next) {
-            next = request->next;
-            dispose(request);
-        }
-}
+static int64_t capacity(bool matches) { return SIZES[matches && below(2) ? 7 : below(8)]; }
 
 static void start(nf_endpoint *ep, intptr_t slot) {
     nf_contact *peer = nf_contact_at(ep, "b/y");
@@ -81,18 +74,9 @@ static void start(nf_endpoint *ep, intptr_t slot) {
     request->kind = below(10) ? below(3) > 0 : below(30) ? below(NF_CLOSE) : NF_CLOSE;
     request->user = (void *)slot;
     request->flags = below(4) ? 0 : (unsigned)below(32) & (NF_SYNCHRONOUS | NF_TIMED | NF_ABORT);
-    bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
-    request->envelope = (struct entry){
-        .source = matches && below(2) ? NULL : peer, .tag = below(2), .ignore = matches ? -below(2) : 0};
-    if (request->kind == NF_RECEIVE && !below(3)) {
-        request->flags |= NF_ALLOCATE;
-    } else if (request->kind <= NF_RECEIVE) {
-        request->capacity = SIZES[matches && below(2) ? 7 : below(8)];
-        request->buffer = below(3) ? calloc(1, (size_t)request->capacity) : NULL;
-        if (!request->buffer) request->buffer = region;
-    }
+    fill_in(request, peer, capacity, region);
     slots[slot] = request;
-    if (nf_start(ep, request)) dispose(request);
+    if (nf_start(ep, request)) dispose(ep, request);
 }
 
 static void call_without_request(nf_endpoint *ep) {
@@ -402,11 +386,7 @@ static void attempt(char *arena, void (*run)(nf_endpoint *), bool forges, int pe
     nf_endpoint *ep = begin(arena, ends[1]);
     failing_percent = percent;
     run(ep);
-    nf_fail(ep);
-    reap(ep);
-    for (int slot = 0; slot < SLOTS; slot++) CHECK(!slots[slot]);
-    nf_destroy(ep);
-    failing_percent = 0;
+    finish(ep, slots, SLOTS);
     hang_up();
     CHECK(!munmap(far.log, LOG_HEADER) && !close(far.logs) && !close(ends[0]) && !close(ends[1]));
 }
