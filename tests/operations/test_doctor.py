@@ -105,7 +105,6 @@ def test_doctor_judges_the_daemon_and_not_its_own_process(cluster, fabricctl):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_doctor_reports_a_typed_key_with_the_steps_to_change_it(cluster, fabricctl):
     cluster.key_file.write_text("our cluster's key")
     (a,) = cluster.start("a")
@@ -113,6 +112,7 @@ def test_doctor_reports_a_typed_key_with_the_steps_to_change_it(cluster, fabricc
     assert [check for check, _ in problems(done)] == ["key"] and "[NEW, OLD]" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.netns
 def test_doctor_finds_what_is_wrong_with_each_rail(testbed, fabricctl):
     a, b = testbed.start("a", "b", rails=4)
