@@ -177,6 +177,8 @@ static void read_daemon(struct session *s, struct step *step) {
             life = NULL;
         else if (s->orphan)
             receive_match_again(s);
+        /* A wake-up has no place in its sender's order. Behind a busy ring, it would starve all others. */
+        if (record.kind == R_ROOM) life = NULL;
         /* What a life has in its direct ring, it wrote before this. */
         if (life && life->in && !read_direct(s, step, life->in)) break;
         if (life && record.kind == R_REPLAY) {
