@@ -26,9 +26,11 @@ def restart(daemon):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.netns
 @pytest.mark.parametrize("drainer", [0, 1])
-def test_links_leave_a_drained_rail_and_return_when_it_is_resumed(cluster, drainer):
-    a, b = daemons = cluster.start("a", "b", rails=2)
+def test_links_leave_a_drained_rail_and_return_when_it_is_resumed(testbed, drainer):
+    # On loopback one link can carry the whole stream, and then the pair has no use for the other.
+    a, b = daemons = testbed.start("a", "b", rails=2, mbit=400)
 
     def sent_on_r0():
         before = links_of(a, rail="r0")[0]["tx_bytes"]

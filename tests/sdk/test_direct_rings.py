@@ -274,7 +274,9 @@ def test_a_corrupt_ring_ends_its_writer_and_nobody_else(node, opened):
         acquaint_with_echo(ep)
         assert echo.says() == "ready"
         acquaint(ep, bystander)
-        start = int(pools_of(os.getpid())[0].partition("-")[0], 16)
+        inode = pools_of(node.pid)[0].split()[4]  # endpoints of earlier tests may still map other pools
+        ours = next(line for line in pools_of(os.getpid()) if line.split()[4] == inode)
+        start = int(ours.partition("-")[0], 16)
         ctypes.c_int64.from_address(start + 36 * KIB).value += 1 << 30  # the tail of the echo's ring
         with pytest.raises(nodefabric.PeerLost, match='a corrupt record to "main"'):
             ep.recv("echo", timeout=60)
