@@ -36,13 +36,18 @@ void complain(const char *format, ...) {
         usleep(1000);
 }
 
+/* The daemon's words for a node that it has failed to dial go on with the cause and the fix. */
+static bool needs_advice(struct endpoint *ep, nf_contact *lost, const char *cause) {
+    return !nf_ending(ep->attachment.library, lost, 0) && !strstr(cause, "is not connected: ");
+}
+
 /* MPI libraries print an error's number at best. */
 void fault_explain(struct endpoint *ep, nf_contact *lost, const char *cause) {
     if (cause == ep->complaint) return;
     ep->complaint = cause;
     if (lost)
         complain("%s: lost \"%s\": %s%s", ep->attachment.address, lost->address, cause,
-                 nf_ending(ep->attachment.library, lost, 0) ? "" : NEVER_REACHED);
+                 needs_advice(ep, lost, cause) ? NEVER_REACHED : "");
     else
         complain("%s: %s", ep->attachment.address, cause);
 }

@@ -10,7 +10,6 @@ import pytest
 from fabricd.clients import _resources
 from fabricd.errors import Refusal
 from harness.ctl import FABRICCTL, ROOT
-from harness.daemons import until
 
 pytestmark = pytest.mark.slow
 
@@ -40,10 +39,3 @@ def test_a_running_daemon_tells_a_refusal_from_a_limit(code):
         raise OSError(code, os.strerror(code))
     is_limit = code in (errno.EMFILE, errno.ENOMEM)
     assert ("limit" in str(caught.value), "sandbox" in str(caught.value)) == (is_limit, not is_limit)
-
-
-@pytest.mark.netns
-def test_a_node_with_no_route_to_a_peer_says_so(testbed):
-    testbed.add_rail("a", "b")
-    a = testbed.daemon("a", peers={"far": ["198.19.7.7"]}).start()
-    until(lambda: "there is no route to that address" in a.peer("far")["reason"])

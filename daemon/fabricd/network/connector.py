@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Any, Final
 
 from fabric_core.limits import MAX_LINKS
@@ -9,6 +10,7 @@ from fabric_core.reasons import condensed
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement
 from fabricd.network.book import AddressBook, Place, places_of
+from fabricd.network.dead_ends import DeadEnds
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
 from fabricd.network.namesakes import Claims
@@ -40,6 +42,7 @@ class Connector:
         self._local = remote.local
         warn = log.warning if remote.listed else limited_log.add  # any client can name any node
         self.seeds = Seeds(remote, book, warn, self._dial_failed)
+        self._dead_ends = DeadEnds(remote.config.peer_timeout)
         self._try_every_pair = False
         self._try_routed_pairs = False
         self._outage: asyncio.TimerHandle | None = None
@@ -56,6 +59,17 @@ class Connector:
             self._try_every_pair = not any(managed.expected for managed in dialled)
             if self._try_every_pair:
                 self.plan(0)
+        self._give_up_if_unrouted(dialled)
+
+    def _give_up_if_unrouted(self, dialled: list[ManagedLink]) -> None:
+        """A rail that is down may be the one with the route, and a joined peer has its own countdown."""
+        remote = self.remote
+        reasons = self.seeds.route_reasons + [managed.dial_failure for managed in dialled]
+        if remote.joined or any(rail.failure for rail in self._local.rails.values()):
+            reasons = []
+        unrouted = self._dead_ends.persist(reasons, remote.longest_pause(), time.monotonic())
+        if unrouted and self.name in remote.node.peers:
+            remote.node.peers[self.name].directory.unrouted()
 
     # What the network tells it.
 

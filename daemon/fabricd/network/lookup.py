@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Final
 
 from fabric_core.config import Config
+from fabricd.network.dead_ends import ONLY_LOOPBACK
 
 MAX_DOMAINS: Final = 4
 
@@ -19,7 +20,7 @@ async def look_up(host: str, *, loopback_only: bool) -> list[str]:
     if loopback_only:
         if addresses := _hosts_file(host):
             return addresses
-        raise OSError("the name is not in /etc/hosts, and this node has only loopback rails")
+        raise OSError(f"the name is not in /etc/hosts, and {ONLY_LOOPBACK}")
     try:
         answers = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:

@@ -1,14 +1,13 @@
 """Tries one thing until it is no longer needed: patiently as a rule, and hard while a peer is at stake."""
 
 import asyncio
-import errno
 import os
 import random
 from collections.abc import Awaitable, Callable
 from typing import Final, Protocol
 
 from fabric_core.errors import ProtocolError
-from fabricd.rails.base import HANDSHAKE_TIMEOUT
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, UNROUTED
 
 FIRST_PAUSE: Final = 0.02
 
@@ -19,10 +18,8 @@ def cause(error: BaseException) -> str:
         return "connection refused. Is fabricd running there?"
     if isinstance(error, TimeoutError):
         return str(error) or f"no answer in {HANDSHAKE_TIMEOUT:g} s. Is a firewall in the way?"
-    if isinstance(error, OSError) and error.errno == errno.ENETUNREACH:
-        return "network is unreachable: there is no route to that address. Add one, or correct the address"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
+        return UNROUTED.get(error.errno) or os.strerror(error.errno).lower()
     return str(error)
 
 

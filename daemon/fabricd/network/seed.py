@@ -9,6 +9,7 @@ from fabric_core.config import DEFAULT_PORT, HostPort
 from fabric_core.errors import ProtocolError
 from fabric_core.wire.handshake import Advert
 from fabricd.network.book import AddressBook, places_of
+from fabricd.network.dead_ends import ONLY_LOOPBACK, OTHER_VERSION, is_dead_end
 from fabricd.network.lookup import look_up_node
 from fabricd.network.pairing import ip_of
 from fabricd.network.remote import RemoteNode
@@ -63,10 +64,11 @@ class Seed:
                 routed = [rail for rail in able if rail.leads_to(address)]
                 asks += [(rail, address) for rail in near[:1] or routed or able]
         if not asks and loopback_only:
-            keyless = self._remote.config.key_file is None
-            raise OSError("this node has only loopback rails" + keyless * ", since it has no key_file")
+            if self._remote.config.key_file is None:
+                raise OSError(f"{ONLY_LOOPBACK}, since it has no key_file")
+            raise OSError(f"{ONLY_LOOPBACK}. Give it one on a NIC that is up and has an address")
         if not asks:
-            raise OSError("this node has no rail of that IP version")
+            raise OSError(OTHER_VERSION)
         reasons = await asyncio.gather(*(self._ask(*ask) for ask in asks))
         if all(reasons):
             raise OSError("; ".join(dict.fromkeys(reasons)))
@@ -130,6 +132,12 @@ class Seeds:
     def reasons(self) -> list[str]:
         """Why each has failed, or "" while it has not."""
         return [seed.reason for seed in self._seeds.values()]
+
+    @property
+    def route_reasons(self) -> list[str]:
+        """`reasons`, less those of names that have no address, which say nothing of the routes."""
+        seeds = self._seeds.values()
+        return [seed.reason for seed in seeds if seed.located or not seed.reason or is_dead_end(seed.reason)]
 
     @property
     def located(self) -> bool:

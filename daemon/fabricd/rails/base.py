@@ -11,6 +11,7 @@ any other, and `admit` then fails the link; or it may look at `is_introduction` 
 
 from __future__ import annotations
 
+import errno
 import importlib
 import os
 import socket
@@ -38,6 +39,11 @@ FOUND_KINDS: Final = ("tcp", "ud", "rc")  # looked for when the config gives no 
 HANDSHAKE_TIMEOUT: Final = 5.0
 INTRODUCTION: Final = 1 << 16  # in place of the index of a link
 IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use
+UNROUTED: Final = {  # the words for a dial that finds no route
+    errno.ENETUNREACH: "network is unreachable: there is no route to that address. Add one, or correct the "
+    "address. Other nodes do not relay messages",
+    errno.EHOSTUNREACH: "no route to host. See that it is up, and that routes and firewalls lead there",
+}
 INNER: Final = "inner"  # in an advert's detail: the rail leads to its machine's containers or guests
 
 

@@ -1,7 +1,6 @@
 """Opens a rail's UDP socket, and reads and writes the kernel's addresses and error reports."""
 
 import errno
-import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Final
 from fabric_core.config import HostPort
 from fabric_core.limits import MIB
 from fabricd.rails import nics
+from fabricd.rails.base import UNROUTED
 
 BUFFER: Final = 4 * MIB  # asked for in each direction; the kernel may grant less
 MAX_REPORTS: Final = 64  # read in one go
@@ -23,11 +23,7 @@ RECEIVE_ERRORS: Final = (11, 25)
 PMTUDISC_PROBE: Final = 3  # never fragment, and leave the path's MTU to us
 
 # The errors that end a link or a dial. To any other, a datagram is just lost.
-FATAL: Final = {
-    errno.ECONNREFUSED: "connection refused. Is fabricd running there?",
-    errno.EHOSTUNREACH: os.strerror(errno.EHOSTUNREACH).lower(),
-    errno.ENETUNREACH: os.strerror(errno.ENETUNREACH).lower(),
-}
+FATAL: Final = {errno.ECONNREFUSED: "connection refused. Is fabricd running there?", **UNROUTED}
 
 
 def open_socket(address: str, port: int) -> socket.socket:

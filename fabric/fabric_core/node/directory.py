@@ -240,6 +240,16 @@ class Directory:
                 elif lookup.deadline or self.trunk is None:
                     self._give_up(key, lookup)
 
+    def unrouted(self) -> None:
+        """No route has led to the peer for as long as a joined one is waited for.
+
+        That ends the look-ups that wait only for the node, as a rank's do, unless they have no time limit.
+        """
+        for key, waiting in list(self.lookups.items()):
+            for lookup in list(waiting.values()):
+                if lookup.once and lookup.deadline < NEVER:
+                    self._give_up(key, lookup)
+
     def _give_up(self, key: tuple[int, str], lookup: Lookup) -> None:
         waiting = self.lookups[key]
         del waiting[lookup.mailbox.life]
