@@ -53,10 +53,14 @@ static const char *check_launcher(const struct job *job, struct strings env, con
     return NULL;
 }
 
+/* Some of Open MPI's calls come from its lower layer, which has none of MPI's symbols. */
+enum library job_library(const void *caller) {
+    if (symbol_near(caller, "opal_progress")) return OPEN_MPI;
+    return symbol_near(caller, "MPIR_Dup_fn") ? MPICH : OTHER_LIBRARY;
+}
+
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
-    *job = (struct job){.library = symbol_near(caller, "ompi_mpi_comm_world") ? OPEN_MPI
-                                   : symbol_near(caller, "MPIR_Dup_fn")       ? MPICH
-                                                                              : OTHER_LIBRARY};
+    *job = (struct job){.library = job_library(caller)};
     while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
     /* As the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself. */
     struct strings env = strings_read("/proc/self/environ");
@@ -72,7 +76,7 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
 }
 
 void job_digest_name(struct job *job, uint64_t salt) {
-    (void)snprintf(job->name, sizeof job->name, "%08" PRIx32, digest(job->name, salt));
+    (void)snprintf(job->name, sizeof job->name, "%06" PRIx32, digest(job->name, salt) & 0xffffffU);
 }
 
 /* MPICH has, from the bottom, the tag, a context id, and a bit for the answer to a synchronous send. The id's

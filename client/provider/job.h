@@ -23,7 +23,8 @@ struct meaning {
 
 /* The symbol as the shared object that holds the code at `caller` sees it, or NULL. */
 void *symbol_near(const void *caller, const char *name);
+enum library job_library(const void *caller);
 /* `caller` lies in the library. Returns NULL, or why this process must not go on. */
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format);
-void job_digest_name(struct job *job, uint64_t salt); /* replaces the name with a short one */
+void job_digest_name(struct job *job, uint64_t salt); /* replaces the name with 6 hex digits */
 struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore);

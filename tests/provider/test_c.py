@@ -50,7 +50,7 @@ def test_libfabrics_calls_under_the_sanitizers_with_names_that_clash_or_are_long
     for other in (long, a):
         names = succeeds(tmp_path / "calls", a.socket, other.socket, env=env)
         assert re.fullmatch(
-            rf"a/a-job-of-mine--by-name-\w{{8}}\.0 and {other.name}/[0-9a-f]{{8}}\.0\n", names
+            rf"a/a-job-of-mine--by-name-\w{{8}}\.0 and {other.name}/[0-9a-f]{{6}}\.0\n", names
         )
 
 
