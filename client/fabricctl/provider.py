@@ -1,5 +1,6 @@
 """The variables that put MPICH and Open MPI on the libfabric provider, and what would keep them off it."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -38,6 +39,7 @@ NO_UCX_NETMOD: Final = {"MPIR_CVAR_CH4_UCX_MAX_VNIS": "-2"}
 _MPI_LIBRARY: Final = re.compile(r"/.*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
 # The call, or a parameter of a copy that is built in. Every MPICH has an error named "**ofi_getinfo".
 _LIBFABRIC: Final = (rb"fi_getinfo\0(?<!\*\*ofi_getinfo\0)", rb"provider_path\0")
+_SESSION_INIT: Final = (rb"MPI_Session_init\0", rb"mpi_session_init_")  # from C, and from Fortran
 
 
 def for_any_launcher(socket: str | None) -> dict[str, str]:
@@ -73,13 +75,28 @@ def trouble_with_command(command: Sequence[str]) -> str:
 
 
 def trouble_with_process(pid: int) -> str:
+    return _trouble_with(_loaded_by(pid))
+
+
+def needs_every_rank(pid: int) -> bool:
+    """Whether its MPI library waits for all of the job's ranks, perhaps where PMI cannot see it wait.
+
+    A session on some ranks takes group barriers, which MPICH 5.0 uses only through a separate libpmi.
+    """
+    with contextlib.suppress(OSError):
+        if b"/libpmi.so" in Path(f"/proc/{pid}/maps").read_bytes():
+            return not any(_holds(Path(f"/proc/{pid}/exe"), call) for call in _SESSION_INIT)
+    return bool(_loaded_by(pid))
+
+
+def _loaded_by(pid: int) -> list[Path]:
+    """The process's MPI libraries, or its program if that has MPICH built in."""
     try:
         program = Path(f"/proc/{pid}/exe")
         libraries = _named_in(Path(f"/proc/{pid}/maps").read_bytes())
-        static = not libraries and _holds(program, b"MPIR_CVAR_")
-        return _trouble_with([program] if static else libraries)
+        return [program] if not libraries and _holds(program, b"MPIR_CVAR_") else libraries
     except OSError:  # it has ended, or may not be looked into
-        return ""
+        return []
 
 
 def _named_in(listing: bytes) -> list[Path]:

@@ -49,8 +49,8 @@ class Agent:
                     self._spawn(self._prepare(order))
                 case messages.Start():
                     self._spawn(self._start(order))
-                case messages.Release(values) if self._pmi:
-                    self._pmi.server.release(values)
+                case messages.Release() if self._pmi:
+                    self._pmi.server.release(order)
                 case messages.Inspect():
                     self._spawn(self._inspect())
                 case messages.Explain():
@@ -191,9 +191,7 @@ class Agent:
         if self._aborts.get(rank, status) != status:
             self._tell(messages.Aborted(rank, self._aborts[rank]))
         state = pmi.server.states[rank]
-        self._tell(
-            messages.Exited(rank, status, state in (State.RUNNING, State.IN_BARRIER), state is State.UNUSED)
-        )
+        self._tell(messages.Exited(rank, status, state is State.RUNNING, state is State.UNUSED))
 
     async def _relay(
         self, rank: int, stream: int, pipe: IO[bytes], child: Child, caught_up: asyncio.Event

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from fabricctl.common import PROBLEM
 from fabricctl.launch import messages
+from fabricctl.launch.barriers import Barriers
 from fabricctl.launch.children import allow_many_files
 from fabricctl.launch.joins import Joins
 from fabricctl.launch.pmi import process_mapping
@@ -60,11 +61,10 @@ class Launcher:
         self._ready: dict[Site, messages.Ready] = {}
         self._running: dict[int, tuple[Site, str]] = {}
         self._last_errors: dict[int, bytes] = {}
-        self._barrier: dict[Site, messages.InBarrier] = {}
+        self._barriers = Barriers(self._size)
         self._joins = Joins()
         self._deadline: asyncio.TimerHandle | None = None
         self._in_mpi = False
-        self._first_to_leave = ""
         self._first_without_mpi = ""
         self._unreported = set(sites)
         self._outcome = Outcome()
@@ -119,7 +119,8 @@ class Launcher:
                 self._in_mpi = True
                 self._check_barrier()
             case messages.InBarrier():
-                self._barrier[site] = event
+                if release := self._barriers.enter(event):
+                    self._tell_all(release)
                 self._check_barrier()
             case messages.Joining(rank, word):
                 self._joins.note(rank, word)
@@ -164,15 +165,9 @@ class Launcher:
 
     def _check_barrier(self) -> None:
         # MPI_Init is one too, though MPICH 5 waits there in shared memory and not in PMI.
-        missing = (self._barrier and self._first_to_leave) or (self._in_mpi and self._first_without_mpi)
+        missing = self._barriers.missing() or (self._in_mpi and self._first_without_mpi)
         if missing:
             self._fail(PROBLEM, f"{missing} has exited, and other ranks wait for it in MPI")
-        elif sum(entered.everyone for entered in self._barrier.values()) == len(self._sites):
-            values = {
-                key: value for entered in self._barrier.values() for key, value in entered.values.items()
-            }
-            self._barrier.clear()
-            self._tell_all(messages.Release(values))
 
     def _check_joins(self) -> None:
         if not self._ending and (missing := self._joins.missing()):
@@ -204,7 +199,7 @@ class Launcher:
         elif unfinalized and self._running and not self._ending:
             self._blame(rank, PROBLEM, f"{name} exited without calling MPI_Finalize")
         elif not self._ending:
-            self._first_to_leave = self._first_to_leave or name
+            self._barriers.exited(rank, name)
             if uninitialized:
                 self._first_without_mpi = self._first_without_mpi or name
             self._check_barrier()

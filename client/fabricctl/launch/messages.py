@@ -53,9 +53,20 @@ class Start(Message):
         return [self.command, *(command for _, command in self.others)]
 
 
-class Release(Message):
-    """Every rank is in the PMI barrier, and they have put these."""
+class Barrier(msgspec.Struct, frozen=True, array_like=True):
+    """One of PMI's."""
 
+    ranks: frozenset[int]  # empty for all of the job's
+    tag: int
+
+    def has(self, rank: int) -> bool:
+        return not self.ranks or rank in self.ranks
+
+
+class Release(Message):
+    """All of a barrier's ranks are in it. `values` were put since the last release of any."""
+
+    barrier: Barrier
     values: dict[str, str]
 
 
@@ -104,10 +115,11 @@ class InMpi(Message):
 
 
 class InBarrier(Message):
-    """The agent's first rank has entered the PMI barrier, or its last."""
+    """`values` were put by any of the agent's ranks, since it last said so."""
 
+    rank: int
+    barrier: Barrier
     values: dict[str, str]
-    everyone: bool
 
 
 class Joining(Message):

@@ -1,9 +1,10 @@
-"""PMI-1, by which MPICH's ranks learn their places and trade addresses: one host's server, without I/O.
+"""PMI 1.2, by which MPICH's ranks learn their places and trade addresses: one host's server, without I/O.
 
 A request and its reply are each a line of `key=value` words. What ranks put is passed to the other hosts at
-the next barrier, which is when PMI first promises it.
+the next barrier, which is when PMI first promises it. The launcher counts who is in each barrier.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from itertools import groupby
@@ -13,14 +14,14 @@ from fabricctl.launch import messages
 
 MAX_KEY: Final = 64
 MAX_VALUE: Final = 1024
-MAX_LINE: Final = 4 * MAX_VALUE
+MAX_LINE: Final = 4 * MAX_VALUE  # beside the ranks that a barrier lists
+_GROUP: Final = re.compile(r"(WORLD|NODE|\d{1,9}(?:,\d{1,9})*)(?::(-?\d{1,10}))?", re.ASCII)
 NO_SPAWNING: Final = "`fabricctl run` cannot spawn processes. Start the job with `fabricctl exec mpiexec`"
 
 
 class State(Enum):
     UNUSED = auto()
     RUNNING = auto()
-    IN_BARRIER = auto()
     FINALIZED = auto()
 
 
@@ -44,21 +45,20 @@ class PmiServer:
     ) -> None:
         self.states = {rank: State.UNUSED for ranks in order.ranks for rank in ranks}
         self._job, self._size, self._program_of = order.job, order.size, order.program_of
+        self._nodes = order.ranks
         self._reply = reply
         self._tell = tell
         self._values = {"PMI_process_mapping": order.mapping} if order.mapping else {}
         self._fresh: dict[str, str] = {}
-        self._waiting = 0
 
     def handle(self, rank: int, line: str) -> None:
         line, _, value = line.partition(" value=")  # it comes last, and may have spaces
         words = dict(word.partition("=")[::2] for word in line.split())
         match words.get("cmd") or words.get("mcmd"):
             case "init":
-                self._tell(messages.InMpi())
                 self.states[rank] = State.RUNNING
                 refused = words.get("pmi_version") != "1"
-                self._reply(rank, f"cmd=response_to_init pmi_version=1 pmi_subversion=1 rc={-refused}")
+                self._reply(rank, f"cmd=response_to_init pmi_version=1 pmi_subversion=2 rc={-refused}")
             case "get_maxes":
                 self._reply(
                     rank, f"cmd=maxes kvsname_max=256 keylen_max={MAX_KEY} vallen_max={MAX_VALUE} rc=0"
@@ -76,8 +76,9 @@ class PmiServer:
                 self._reply(rank, f"cmd=get_result rc=0 value={self._values[words['key']]}")
             case "get":
                 self._reply(rank, "cmd=get_result rc=-1 msg=key_not_found")
-            case "barrier_in":
-                self._enter_barrier(rank)
+            case "barrier_in" if barrier := self._barrier(rank, words.get("group", "WORLD")):
+                self._tell(messages.InBarrier(rank, barrier, self._fresh))
+                self._fresh = {}
             case "publish_name" | "unpublish_name" | "lookup_name" as name:
                 self._reply(rank, f"cmd={name.removesuffix('_name')}_result rc=1 msg=no_name_service")
             case "finalize":
@@ -93,16 +94,19 @@ class PmiServer:
             case _:
                 self._tell(messages.Refused(rank, f"it sent {line[:60]!r}, which is not PMI-1"))
 
-    def _enter_barrier(self, rank: int) -> None:
-        self._waiting += self.states[rank] is not State.IN_BARRIER
-        self.states[rank] = State.IN_BARRIER
-        everyone = self._waiting == len(self.states)
-        if everyone or self._waiting == 1:
-            self._tell(messages.InBarrier(self._fresh if everyone else {}, everyone))
+    def _barrier(self, rank: int, group: str) -> messages.Barrier | None:
+        """`group` is WORLD, NODE or a list such as `0,4,8`, and then perhaps `:TAG`."""
+        if not (match := _GROUP.fullmatch(group)):
+            return None
+        if match[1] == "NODE":
+            ranks = next(ranks for ranks in self._nodes if rank in ranks)
+        else:
+            ranks = [] if match[1] == "WORLD" else list(map(int, match[1].split(",")))
+        barrier = messages.Barrier(frozenset(ranks), int(match[2] or 0))
+        return barrier if barrier.has(rank) and max(ranks, default=0) < self._size else None
 
-    def release(self, values: dict[str, str]) -> None:
-        self._values |= values
-        self._fresh, self._waiting = {}, 0
-        for rank in self.states:
-            self.states[rank] = State.RUNNING
-            self._reply(rank, "cmd=barrier_out rc=0")
+    def release(self, order: messages.Release) -> None:
+        # What a rank here has put since is newer.
+        self._values |= order.values | self._fresh
+        for rank in filter(order.barrier.has, self.states):
+            self._reply(rank, f"cmd=barrier_out tag={order.barrier.tag} rc=0")

@@ -32,6 +32,7 @@ class PmiSockets:
         self._tell = tell
         self._sockets: dict[int, socket.socket] = {}
         self._unread: dict[int, bytes] = {}
+        self._longest_line = MAX_LINE + order.size * len(f"{order.size},")
         self._program_of = order.program_of
         self._troubles: dict[int, str] = {}  # for each program, with the library of its first rank to speak
 
@@ -53,7 +54,7 @@ class PmiSockets:
             return
         except OSError:
             data = b""
-        if not data or len(self._unread[rank]) > MAX_LINE:
+        if not data or len(self._unread[rank]) > self._longest_line:
             asyncio.get_running_loop().remove_reader(self._sockets[rank])
             self._sockets.pop(rank).close()
             return
@@ -61,6 +62,8 @@ class PmiSockets:
         program = self._program_of(rank)
         if program not in self._troubles and sender:
             self._troubles[program] = provider.trouble_with_process(sender.pid)
+            if provider.needs_every_rank(sender.pid):
+                self._tell(messages.InMpi())
         if trouble := self._troubles.get(program):
             self._tell(messages.Refused(rank, trouble))
             return
