@@ -15,7 +15,7 @@ from nodefabric.MPI import _constants
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
-from nodefabric.MPI._error_classes import ERR_OTHER
+from nodefabric.MPI._error_classes import ERR_OTHER, ERR_PROC_FAILED
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._exit_code import on_system_exit
 from nodefabric.MPI._info import INFO_ENV
@@ -131,7 +131,7 @@ def _end_job_on_uncaught_exception() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         fatal = _failure_is_fatal()
-        if fatal and isinstance(error, Error) and "PeerLost" in str(error):
+        if fatal and isinstance(error, Error) and error.error_class == ERR_PROC_FAILED:
             time.sleep(GRACE)  # this rank is only a victim
         previous(kind, error, traceback)
         if fatal:

@@ -131,7 +131,7 @@ class ManagedLink:
         self.reason = link.failure
         self._told = False
         stuck = link.gauge.in_flight
-        choked = "no answer" in self.reason and stuck > SMALL_PACKET and link.tx_bytes - stuck <= TRICKLE
+        choked = link.timed_out and stuck > SMALL_PACKET and link.tx_bytes - stuck <= TRICKLE
         self._chokes = self._chokes + 1 if choked else 0
         if self.reason != IDLE:
             self._losses += 1

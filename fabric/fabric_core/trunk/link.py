@@ -57,6 +57,7 @@ class Link:
         self.encrypted = False
         self.lends = False  # both ends can run direct links beside it
         self.failure = ""  # why it is down
+        self.timed_out = False  # it is down because the peer's answer never came
         self.blocked = False  # while the kind can take no more; clearing it needs a `request_flush`
         self.drained = False  # takes no new data, on an administrator's word
         self.standby = False  # yields to the other links of its priority

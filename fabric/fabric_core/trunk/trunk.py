@@ -275,6 +275,7 @@ class Trunk(Port):
         silence = now - link.waiting_since
         threshold = SUSPECT_AFTER + 4 * link.gauge.rtt
         if silence >= max(self._link_timeout, 2 * threshold):
+            link.timed_out = True
             link.fail(f"no answer for {silence / SECOND:.1f} s")
             return False
         self._wake_by(now + SUSPECT_AFTER // 4)

@@ -34,9 +34,7 @@ class _Guard:
         try:
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         except RuntimeError as error:  # its wheel has a finder that looks for the library
-            if "cannot load MPI library" in str(error):
-                _refuse(NO_LIBRARY)
-            raise
+            _refuse(f"{error}\n{NO_LIBRARY}")
         if spec and name == "mpi4py.MPI":
             _check_on_loading(spec.loader)
         elif not spec and name == "mpi4py" and os.environ.get("FABRIC_RANK") == "0":
