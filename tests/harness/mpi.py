@@ -1,10 +1,12 @@
-"""MPICH and Open MPI from conda-forge, and their jobs on given daemons."""
+"""MPICH and Open MPI from conda-forge, Intel MPI from PyPI, and their jobs on given daemons."""
 
 import contextlib
 import fcntl
 import os
+import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 
 from fabricctl.provider import VARIABLES
@@ -12,6 +14,8 @@ from harness.ctl import ROOT, environment
 
 CACHE = ROOT / ".cache/mpi"
 PROGRAMS = ROOT / "tests/provider/programs"
+LOCAL_SSH = ROOT / "tests/harness/local_ssh"
+INTEL_MPI = "impi-devel==2021.18.1"  # the headers, which depend on the library, impi-rt
 # Open MPI keeps its own transports on loopback, and may start more ranks than there are cores.
 MODEST = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -27,25 +31,32 @@ class Missing(Exception):
 
 
 class Library:
-    """`name` is mpich or openmpi. With `python`, it has mpi4py, h5py and petsc4py too."""
+    """`name` is mpich, openmpi or intel. With `python`, it has mpi4py, h5py and petsc4py too."""
 
     def __init__(self, name, python=False):
         self.name = name
         self.prefix = CACHE / (name + "-python" * python)
         self.one_host = python  # mpi4py's suite spawns, which MPICH cannot do on make-believe hosts
         self.python = self.prefix / "bin/python"
-        packages = [
-            name if python else f"{name}=5.0",
-            *["python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{name}*"] * python,
-        ]
         CACHE.mkdir(parents=True, exist_ok=True)
         with open(f"{self.prefix}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (self.prefix / "bin/mpiexec").exists():
-                if not shutil.which("micromamba"):
-                    raise Missing("micromamba, to install MPICH and Open MPI")
-                create = ["micromamba", "create", "-qy", "-p", self.prefix, "-c", "conda-forge"]
-                subprocess.run([*create, *packages], check=True)
+                subprocess.run(self._from_pypi() if name == "intel" else self._from_conda(python), check=True)
+
+    def _from_conda(self, python):
+        if not shutil.which("micromamba"):
+            raise Missing("micromamba, to install MPICH and Open MPI")
+        packages = [f"{self.name}=5.0"]
+        if python:
+            packages = [self.name, "python=3.11", "mpi4py=4.1", "petsc4py", f"h5py=*=mpi_{self.name}*"]
+        return ["micromamba", "create", "-qy", "-p", self.prefix, "-c", "conda-forge", *packages]
+
+    def _from_pypi(self):
+        if platform.machine() != "x86_64":
+            raise Missing("an x86-64 machine, for Intel MPI")
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--ignore-installed"]
+        return [*pip, "--prefix", self.prefix, INTEL_MPI]
 
     def build(self, source):
         """With the system's compilers, in place of conda's."""
@@ -56,7 +67,7 @@ class Library:
             compiler, libraries = ["gcc", "-Wall", "-Wextra", "-pthread"], ["-lmpi"]
             if source.suffix == ".f90":
                 compiler = ["gfortran"]
-                libraries.insert(0, "-lmpifort" if self.name == "mpich" else "-lmpi_mpifh")
+                libraries.insert(0, "-lmpi_mpifh" if self.name == "openmpi" else "-lmpifort")
             lib, fresh = self.prefix / "lib", f"{program}.{os.getpid()}"
             places = [f"-I{self.prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib},--allow-shlib-undefined"]
             subprocess.run([*compiler, "-O2", source, *places, *libraries, "-o", fresh], check=True)
@@ -64,9 +75,16 @@ class Library:
         return program
 
     def mpiexec(self, *counts):
-        """For that many ranks on each node. MPICH takes the nodes for hosts, which share no memory."""
+        """For that many ranks on each node. Hydra takes the nodes for hosts, which share no memory."""
         if self.name == "openmpi":
             return [self.prefix / "bin/mpiexec", "--bind-to", "none"]
+        if self.name == "intel":
+            hosts = ",".join(f"127.0.0.{node}" for node in range(1, len(counts) + 1))
+            return [
+                *(self.prefix / "bin/mpiexec", "-bootstrap", "ssh", "-bootstrap-exec", LOCAL_SSH),
+                *("-iface", "lo", "-hosts", hosts, "-ppn", str(counts[0]), "-genv", "I_MPI_PIN", "0"),
+                *("-genv", "LD_LIBRARY_PATH", self.prefix / "lib"),  # where it looks for its own libfabric
+            ]
         if self.one_host:
             return [self.prefix / "bin/mpiexec", "-hosts", "127.0.0.1", "-genv", "MPIR_CVAR_NOLOCAL", "1"]
         hosts = ",".join(f"127.0.0.{node}:{count}" for node, count in enumerate(counts, 1))

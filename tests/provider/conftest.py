@@ -37,6 +37,12 @@ def open_mpi(install):
     return install("openmpi")
 
 
-@pytest.fixture(scope="session", params=["mpich", "openmpi"])
+@pytest.fixture(scope="session")
+def intel_mpi(install):
+    return install("intel")
+
+
+# CI has time for Intel MPI only in the tests that name it.
+@pytest.fixture(scope="session", params=["mpich", "openmpi", pytest.param("intel", marks=pytest.mark.long)])
 def mpi(install, request):
     return install(request.param)
