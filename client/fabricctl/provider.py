@@ -30,6 +30,7 @@ VARIABLES: Final = {
     "OMPI_MCA_mtl": "ofi",
     "OMPI_MCA_mtl_ofi_provider_include": "nodefabric",
     "OMPI_MCA_osc": "^ucx",
+    "OMPI_MCA_btl": "self,ofi",
     "OMPI_MCA_coll_hcoll_enable": "0",
     PASSED_ON: "OMPI_*,FI_PROVIDER*,FABRIC_JOB",
 }

@@ -1,4 +1,6 @@
 /* The background thread, which makes progress while the program computes. */
+#include "background.h"
+
 #include "endpoint.h"
 
 enum {
@@ -31,6 +33,23 @@ static bool tend_links(nf_endpoint *ep) {
     return used;
 }
 
+void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner) {
+    enter(ep);
+    ep->serve = serve;
+    ep->owner = owner;
+    unlock(ep);
+}
+
+/* No poll will come after the owner's answers, so they must not wait for company. */
+static void call_owner(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    ep->listens = s->listens;
+    leave(ep);
+    ep->serve(ep->owner);
+    enter(ep);
+    if (s->link_count) pairs_uncork(s);
+}
+
 /* The daemon wakes this thread when the program has left records lying. */
 void *attend(void *endpoint) {
     nf_endpoint *ep = endpoint;
@@ -43,6 +62,7 @@ void *attend(void *endpoint) {
          */
         bool wanted = called || s->pending_count || s->link_count || s->due != NF_NEVER;
         int found = wanted && !used ? session_step(s, false) : 0;
+        if (s->done && ep->serve) call_owner(ep);
         int64_t now = monotonic();
         if (s->owes_acks && (!used || now - acked_at >= LOOK)) {
             pairs_acknowledge(s);
@@ -60,7 +80,7 @@ void *attend(void *endpoint) {
         int64_t time = !used && !found && pairs_ready(s) ? 0 : ep->alarm - now;
         int timer = s->sockets.timer, links = used ? -1 : s->sockets.poller;
         announce(ep);
-        bool news = s->done;
+        bool news = s->done && !ep->serve;
         leave(ep);
         if (news) ring_eventfd(ep->config.notify);
         called = found > 0 || time <= 0 || sleep_on(ep->config.thread, timer, links, time);

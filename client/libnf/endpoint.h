@@ -48,6 +48,8 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     bool testing;            /* the last pause was amid work, */
     int64_t glanced;         /* and the links were last looked at then */
     int64_t alarm;           /* when the background thread will wake by itself */
+    void (*serve)(void *);   /* which that thread calls with `owner`; or NULL */
+    void *owner;
     /* While the program reads its direct links, that thread keeps off them. */
     bool deserted;     /* it has not read them since the thread's last look, so the thread sleeps on them */
     int64_t listens;   /* the session's count after that look */

@@ -89,6 +89,12 @@ struct packed unpack_field(struct packed map, const char *key) {
     return (struct packed){0};
 }
 
+struct packed unpack_item(struct packed array, uint64_t index) {
+    uint64_t items;
+    bool found = take_head(&array, &items) == ARRAY && index < items && skip(&array, index);
+    return found ? array : (struct packed){0};
+}
+
 bool unpack_integer(struct packed value, int64_t *integer) {
     uint64_t number;
     if (take_head(&value, &number) != UNSIGNED || number > INT64_MAX) return false;

@@ -29,5 +29,6 @@ struct packed {
 };
 
 struct packed unpack_field(struct packed map, const char *key);
+struct packed unpack_item(struct packed array, uint64_t index);
 bool unpack_integer(struct packed value, int64_t *integer);     /* one that is not negative */
 bool unpack_text(struct packed value, char *text, size_t room); /* cut short to fit */

@@ -1,23 +1,21 @@
 /* libfabric's eighteen ways to send and to receive, each put as the most general one. */
 #include "provider.h"
 
-static uint64_t with_completion(const struct direction *direction, uint64_t flags) {
-    return direction->selective ? flags : flags | FI_COMPLETION;
-}
-
 static ssize_t send_as(struct fid_ep *fid, const struct iovec *parts, size_t count, fi_addr_t to,
                        uint64_t tag, uint64_t data, void *context, uint64_t flags) {
     struct endpoint *ep = endpoint_of(fid);
     struct fi_msg_tagged message = {parts, NULL, count, to, tag, 0, context, data};
-    return transmit(ep, &message,
-                    flags & FI_INJECT ? flags : with_completion(&ep->transmit, ep->transmit.flags | flags));
+    flags = default_flags(&ep->transmit, flags);
+    /* MPICH sets this default for the sake of RMA alone. Its sends would each wait for a round trip. */
+    if (ep->domain->library == MPICH) flags &= ~FI_DELIVERY_COMPLETE;
+    return transmit(ep, &message, flags);
 }
 
 static ssize_t receive_as(struct fid_ep *fid, const struct iovec *parts, size_t count, fi_addr_t from,
                           uint64_t tag, uint64_t ignore, void *context, uint64_t flags) {
     struct endpoint *ep = endpoint_of(fid);
     struct fi_msg_tagged message = {parts, NULL, count, from, tag, ignore, context, 0};
-    return receive(ep, &message, with_completion(&ep->receive, ep->receive.flags | flags));
+    return receive(ep, &message, default_flags(&ep->receive, flags));
 }
 
 static struct fi_msg_tagged as_tagged(const struct fi_msg *message) {

@@ -1,30 +1,42 @@
 /* The fabric and the domain, from which all else is opened. */
 #include "provider.h"
 
-int no_bind(struct fid *fid, struct fid *other, uint64_t flags) { return -FI_ENOSYS; }
-int no_control(struct fid *fid, int command, void *argument) { return -FI_ENOSYS; }
-int no_ops_open(struct fid *fid, const char *name, uint64_t flags, void **ops, void *context) {
-    return -FI_ENOSYS;
-}
-
-int free_object(struct fid *fid) {
-    free(fid);
-    return 0;
-}
+/* Open MPI has an endpoint for messages and one for windows, and polls both in one loop. Before 5.0.10 each
+ * has a domain of its own. It gets the same one twice, so that no wait for one endpoint neglects the other.
+ */
+static struct domain *of_open_mpi;
+static pthread_mutex_t sharing = PTHREAD_MUTEX_INITIALIZER;
 
 void domain_count(struct domain *domain, int children) {
     enter(domain)->children += children;
     leave(domain);
 }
 
+int domain_release(struct domain *domain, const int *bindings) {
+    if (*bindings) return -FI_EBUSY;
+    domain->children--;
+    return 0;
+}
+
 static int domain_close(struct fid *fid) {
     struct domain *domain = (struct domain *)fid;
-    if (domain->children || domain->endpoint) return -FI_EBUSY;
+    pthread_mutex_lock(&sharing);
+    bool busy = domain->opened == 1 && domain->children, ends = !busy && !--domain->opened;
+    if (ends && domain == of_open_mpi) of_open_mpi = NULL;
+    pthread_mutex_unlock(&sharing);
+    if (!ends) return busy ? -FI_EBUSY : 0;
     for (struct link *link = domain->spare.next, *next; link != &domain->spare; link = next) {
         next = link->next;
         free(operation_of(link));
     }
-    return free_object(fid);
+    table_clear(&domain->regions);
+    free(domain);
+    return 0;
+}
+
+/* It takes an event queue, to which nothing will happen. Registration is never asynchronous. */
+static int domain_bind(struct fid *fid, struct fid *other, uint64_t flags) {
+    return other->fclass != FI_CLASS_EQ ? -FI_EINVAL : flags ? -FI_EBADFLAGS : 0;
 }
 
 static int no_scalable_ep(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep,
@@ -41,12 +53,14 @@ static int no_stx_ctx(struct fid_domain *domain, struct fi_tx_attr *attr, struct
 static int no_srx_ctx(struct fid_domain *domain, struct fi_rx_attr *attr, struct fid_ep **ep, void *context) {
     return -FI_ENOSYS;
 }
+static int no_collective(struct fid_domain *domain, enum fi_collective_op collective,
+                         struct fi_collective_attr *attr, uint64_t flags) {
+    return -FI_ENOSYS;
+}
 
-static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **result,
-                       void *context) {
-    static struct fi_ops base = ONLY_CLOSE(domain_close);
-    /* libfabric's own wrappers refuse the calls that lie beyond `size`. */
-    static struct fi_ops_domain ops = {.size = offsetof(struct fi_ops_domain, query_atomic),
+static struct domain *domain_new(const struct fi_info *info, enum library library, void *context) {
+    static struct fi_ops base = BASE_CALLS(domain_close, domain_bind, no_control);
+    static struct fi_ops_domain ops = {.size = UP_TO(fi_ops_domain, query_collective),
                                        .av_open = av_open,
                                        .cq_open = cq_open,
                                        .endpoint = endpoint_open,
@@ -54,12 +68,30 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
                                        .cntr_open = counter_open,
                                        .poll_open = no_poll_open,
                                        .stx_ctx = no_stx_ctx,
-                                       .srx_ctx = no_srx_ctx};
+                                       .srx_ctx = no_srx_ctx,
+                                       .query_atomic = atomic_query,
+                                       .query_collective = no_collective};
     struct domain *domain = malloc(sizeof *domain);
-    if (!domain) return -FI_ENOMEM;
-    *domain = (struct domain){{{FI_CLASS_DOMAIN, context, &base}, &ops, &REGISTRATION},
-                              .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (!domain) return NULL;
+    *domain = (struct domain){{{FI_CLASS_DOMAIN, context, &base}, &ops, &REGISTRATION_CALLS},
+                              .basic_regions = info->domain_attr && info->domain_attr->mr_mode == MR_BASIC,
+                              .library = library,
+                              .opening = PTHREAD_MUTEX_INITIALIZER};
     list_init(&domain->spare);
+    return domain;
+}
+
+static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **result,
+                       void *context) {
+    /* fi_domain is inline, so we return straight to the MPI library. */
+    enum library library = job_library(__builtin_return_address(0));
+    pthread_mutex_lock(&sharing);
+    struct domain *domain =
+        library == OPEN_MPI && of_open_mpi ? of_open_mpi : domain_new(info, library, context);
+    if (library == OPEN_MPI) of_open_mpi = domain;
+    if (domain) domain->opened++;
+    pthread_mutex_unlock(&sharing);
+    if (!domain) return -FI_ENOMEM;
     *result = &domain->public;
     return 0;
 }
@@ -68,19 +100,23 @@ static int no_passive_ep(struct fid_fabric *fabric, struct fi_info *info, struct
                          void *context) {
     return -FI_ENOSYS;
 }
-static int no_wait_open(struct fid_fabric *fabric, struct fi_wait_attr *attr, struct fid_wait **set) {
+static int no_wait_set(struct fid_fabric *fabric, struct fi_wait_attr *attr, struct fid_wait **set) {
     return -FI_ENOSYS;
 }
-static int no_trywait(struct fid_fabric *fabric, struct fid **fids, int count) { return -FI_ENOSYS; }
+
+static int fabric_close(struct fid *fid) {
+    free(fid);
+    return 0;
+}
 
 int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
-    static struct fi_ops base = ONLY_CLOSE(free_object);
-    static struct fi_ops_fabric ops = {.size = sizeof ops,
+    static struct fi_ops base = BASE_CALLS(fabric_close, no_bind, no_control);
+    static struct fi_ops_fabric ops = {.size = UP_TO(fi_ops_fabric, trywait),
                                        .domain = domain_open,
                                        .passive_ep = no_passive_ep,
                                        .eq_open = eq_open,
-                                       .wait_open = no_wait_open,
-                                       .trywait = no_trywait};
+                                       .wait_open = no_wait_set,
+                                       .trywait = wait_try};
     if (!(*fabric = malloc(sizeof **fabric))) return -FI_ENOMEM;
     **fabric = (struct fid_fabric){{FI_CLASS_FABRIC, context, &base}, &ops, attr->api_version};
     return 0;

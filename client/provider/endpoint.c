@@ -1,232 +1,292 @@
-/* The endpoint: opening it under its rank's name, binding it, and closing it. */
+/* The endpoint: giving it a number on its domain's port, binding it, and closing it. */
 #include "provider.h"
 
-#include <errno.h>
-#include <signal.h>
-#include <stdio.h>
-#include <unistd.h>
+enum { MIN_MULTI_RECV = 16 << 10 };
+/* Options of libfabric 1.21 and later. */
+enum { OPT_MAX_MSG_SIZE = 12, OPT_INJECT_MSG_SIZE = 16, OPT_LAST_SIZE = 19 };
 
-enum { NAME_ATTEMPTS = 4, MIN_MULTI_RECV = 16 << 10 };
-enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all ranks start at once */
+/* Closing. */
 
-static void *watch(void *argument) {
-    struct endpoint *ep = argument;
-    for (enum news news; !attachment_hear(&ep->attachment, &news);)
-        if (news == NEWS_WHY) testify(ep);
-    ep->failed = true;
-    nf_fail(ep->attachment.library);
-    return NULL;
+static void forget(struct port *port, struct operation *op) {
+    if (op->request.flags & NF_ALLOCATE) free(op->request.buffer);
+    port->lingering--;
+    operation_free(port, op);
 }
 
-/* The thread must take no signal: they are the program's. */
-static int start_threads(struct endpoint *ep) {
-    ep->attachment.config.connect_timeout = PATIENCE;
-    ep->attachment.library = nf_open(&ep->attachment.config);
-    int error = ep->attachment.library ? 0 : errno;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (!error) error = pthread_create(&ep->watcher, NULL, watch, ep);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    // NOLINTNEXTLINE(*-mt-unsafe)
-    if (error) complain("cannot start the endpoint's threads: %s. %s", strerror(error), remedy_for(error));
-    return -error;
-}
-
-/* Ends every request that is still pending. They may be freed afterwards. */
-static void detach(struct attachment *attachment) {
-    if (attachment->library) nf_destroy(attachment->library);
-    attachment->library = NULL;
-    attachment_close(attachment);
-    attachment_free(attachment);
-}
-
-static int attach(struct attachment *attachment, const char *name) {
-    attachment_init(attachment, PATIENCE, NULL);
-    int error = control_find(&attachment->control);
-    if (!error) error = control_connect(&attachment->control, attachment->control.path);
-    return error ? error : attachment_open(attachment, name);
-}
-
-/* The name is `job.rank`. If that is taken, by another endpoint of this rank or by a job of the same name, or
- * makes the address too long, the job's part becomes a digest. */
-static int attach_as_rank(struct endpoint *ep) {
-    static _Atomic uint32_t clashes;
-    struct attachment *attachment = &ep->attachment;
-    struct job job = ep->job; /* `why` must still find the rank under the job's own name */
-    int error = 0;
-    for (int attempt = 0; attempt < NAME_ATTEMPTS; attempt++) {
-        char name[MAX_NAME + 1];
-        (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
-        error = attach(attachment, name);
-        bool fits = !error && strlen(attachment->address) <= (attempt ? MAX_ADDRESS : ADDRESS_SIZE);
-        if (fits && !(error = start_threads(ep))) return 0;
-        detach(attachment);
-        if (fits) return error;
-        if (error && error != EADDRINUSE) break;
-        job_digest_name(&job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
+/* The caller has been told that an injected send is done, and an MPI program may have freed the request of
+ * any send. Those are seen through, until they arrive or their receiver ends. The rest is dropped. */
+static void abandon_operations(struct endpoint *ep) {
+    struct port *port = ep->port;
+    multi_drop(ep);
+    target_abort(port, NULL, ep);
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
+        struct operation *op = operation_of(link);
+        if (op->ep != ep) continue;
+        bool goes_on =
+            op->request.kind == NF_SEND && (op->flags & FI_INJECT || ep->domain->library != OTHER_LIBRARY);
+        if (!goes_on) nf_cancel(port->library, &op->request, true);
+        port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
+        port->injected -= op->flags & FI_INJECT && op->flags & FI_SEND && !op->answer;
+        if (port->youngest == op) port->youngest = NULL;
+        op->ep = NULL;
+        op->then = forget;
+        port->lingering++;
     }
-    if (error)
-        complain("%s%s", attachment->control.cause, error == ECONNREFUSED ? ", or use `fabricctl exec`" : "");
-    else
-        complain("this node's name is too long for an MPI library's addresses. Set `node` in the daemon's "
-                 "config to one of at most 64 characters");
-    return error ? -error : -FI_EINVAL;
+    operation_collect(port);
 }
 
-/* The caller has been told that injected sends are done, so they are seen through. The rest is dropped. */
-static void drain(struct endpoint *ep) {
-    nf_endpoint *library = ep->attachment.library;
-    for (struct link *link = ep->pending.next; link != &ep->pending; link = link->next)
-        if (!(operation_of(link)->flags & FI_INJECT)) nf_cancel(library, &operation_of(link)->request, true);
-    nf_request closing = {.kind = NF_CLOSE};
-    int64_t count;
-    if (nf_start(library, &closing)) return;
-    for (;;) {
-        for (nf_request *done = nf_reap(library, &count); done; done = done->next)
-            if (done == &closing) return;
-        nf_wait(library, count, NF_NEVER);
-    }
-}
-
-static void forget_causes(struct cq *cq) {
+/* The causes of its errors are the port's, which may end with it. */
+static void unbind_cq(struct cq *cq, const struct endpoint *ep) {
     if (!cq) return;
+    cq->bindings--;
     for (struct link *link = cq->completions.next; link != &cq->completions; link = link->next)
-        operation_of(link)->cause = NULL;
+        if (operation_of(link)->ep == ep) operation_of(link)->cause = NULL;
 }
 
 static int endpoint_close(struct fid *fid) {
     struct endpoint *ep = (struct endpoint *)fid;
-    struct domain *domain = enter(ep->domain);
-    domain->endpoint = NULL;
-    leave(domain);
-    drain(ep);
-    control_hang_up(&ep->attachment.control);
-    pthread_join(ep->watcher, NULL);
-    detach(&ep->attachment);
+    struct domain *domain = ep->domain;
+    struct port *port = ep->port;
+    pthread_mutex_lock(&domain->opening);
     enter(domain);
-    while (!list_empty(&ep->pending)) operation_free(domain, operation_of(ep->pending.next));
-    for (size_t i = 0; ep->av && i < ep->av->count; i++) ep->av->peers[i].contact = NULL;
-    forget_causes(ep->transmit.cq);
-    forget_causes(ep->receive.cq);
+    port->endpoints[ep->number] = NULL;
+    bool last = !--port->endpoint_count;
+    abandon_operations(ep);
+    if (!last) receive_sink(port, ep->number);
+    for (operation_collect(port); !last && port->lingering;) progress_wait(port, NF_NEVER);
+    unbind_cq(ep->transmit.cq, ep);
+    unbind_cq(ep->receive.cq, ep);
+    for (int i = 0; i < EVENT_KINDS; i++)
+        if (ep->counters[i]) ep->counters[i]->bindings--;
+    if (ep->av) ep->av->bindings--;
     leave(domain);
-    return free_object(fid);
+    if (last) port_close(port);
+    pthread_mutex_unlock(&domain->opening);
+    domain_count(domain, -1);
+    free(ep);
+    return 0;
 }
+
+/* Binding. */
 
 static int bind_cq(struct endpoint *ep, struct cq *cq, uint64_t flags) {
     if (cq->domain != ep->domain) return -FI_EDOMAIN;
+    if (flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) return -FI_EBADFLAGS;
     if ((flags & FI_TRANSMIT && ep->transmit.cq) || (flags & FI_RECV && ep->receive.cq)) return -FI_EINVAL;
+    int error = wait_attach(&cq->wait, ep->port);
+    if (error) return error;
     bool selective = flags & FI_SELECTIVE_COMPLETION;
     if (flags & FI_TRANSMIT) ep->transmit = (struct direction){cq, ep->transmit.flags, selective};
     if (flags & FI_RECV) ep->receive = (struct direction){cq, ep->receive.flags, selective};
+    cq->bindings += __builtin_popcountll(flags & (FI_TRANSMIT | FI_RECV));
+    return 0;
+}
+
+static int bind_counter(struct endpoint *ep, struct counter *counter, uint64_t flags) {
+    if (counter->domain != ep->domain) return -FI_EDOMAIN;
+    if (flags & ~EVENTS) return -FI_EBADFLAGS;
+    if (flags & ep->counted) return -FI_EINVAL;
+    int error = wait_attach(&counter->wait, ep->port);
+    if (error) return error;
+    for (int i = 0; i < EVENT_KINDS; i++)
+        if (flags & FI_READ << i) ep->counters[i] = counter;
+    counter->bindings += __builtin_popcountll(flags);
+    ep->counted |= flags;
     return 0;
 }
 
 static int bind_av(struct endpoint *ep, struct av *av) {
     if (av->domain != ep->domain) return -FI_EDOMAIN;
     if (ep->av) return -FI_EINVAL;
-    enter(ep->domain);
     ep->av = av;
-    leave(ep->domain);
+    av->bindings++;
     return 0;
 }
 
 static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     struct endpoint *ep = (struct endpoint *)fid;
+    int error = -FI_EINVAL;
+    enter(ep->domain);
     switch (other->fclass) {
-    case FI_CLASS_CQ: return bind_cq(ep, (struct cq *)other, flags);
-    case FI_CLASS_AV: return bind_av(ep, (struct av *)other);
-    case FI_CLASS_CNTR: return flags & (FI_SEND | FI_RECV) ? -FI_ENOSYS : 0;
-    case FI_CLASS_EQ: return 0;
-    default: return -FI_EINVAL;
+    case FI_CLASS_CQ: error = bind_cq(ep, (struct cq *)other, flags); break;
+    case FI_CLASS_CNTR: error = bind_counter(ep, (struct counter *)other, flags); break;
+    case FI_CLASS_AV: error = bind_av(ep, (struct av *)other); break;
+    case FI_CLASS_EQ: error = 0; break;
+    default: break;
     }
+    leave(ep->domain);
+    return error;
 }
 
-static int endpoint_control(struct fid *fid, int command, void *argument) {
-    struct endpoint *ep = (struct endpoint *)fid;
-    if (command != FI_ENABLE) return -FI_ENOSYS;
+/* Settings. */
+
+static int enable(struct endpoint *ep) {
     if (!ep->transmit.cq && !ep->receive.cq) return -FI_ENOCQ;
     if (!ep->av) return -FI_ENOAV;
-    ep->enabled = true;
-    return 0;
-}
-
-static ssize_t cancel(struct fid *fid, void *context) {
-    struct endpoint *ep = (struct endpoint *)fid;
     enter(ep->domain);
-    operation_collect(ep);
-    struct link *link = ep->pending.next;
-    while (link != &ep->pending && operation_of(link)->entry.op_context != context) link = link->next;
-    if (context && link != &ep->pending) {
-        /* If a message has just filled part of a multi-receive buffer, the rest is not posted again. */
-        operation_of(link)->last = true;
-        nf_cancel(ep->attachment.library, &operation_of(link)->request, false);
-        operation_collect(ep);
-    }
+    ep->enabled = true;
     leave(ep->domain);
     return 0;
 }
 
+static int endpoint_control(struct fid *fid, int command, void *argument) {
+    struct endpoint *ep = (struct endpoint *)fid;
+    if (command == FI_ENABLE) return enable(ep);
+    if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
+    uint64_t *flags = argument, side = *flags & (FI_TRANSMIT | FI_RECV);
+    if (side != FI_TRANSMIT && side != FI_RECV) return -FI_EINVAL;
+    struct direction *direction = side == FI_RECV ? &ep->receive : &ep->transmit;
+    if (command == FI_GETOPSFLAG)
+        *flags = direction->flags;
+    else if (*flags & ~(side == FI_RECV ? RECEIVE_FLAGS : TRANSMIT_FLAGS))
+        return -FI_EBADFLAGS;
+    else
+        direction->flags = *flags & ~side;
+    return 0;
+}
+
+/* Of messages, tagged messages, RMA and atomics, first the largest and then the largest to inject; or 0. */
+static size_t size_limit(int option) {
+    if (option < OPT_MAX_MSG_SIZE || option > OPT_LAST_SIZE) return 0;
+    return option >= OPT_INJECT_MSG_SIZE       ? MAX_INJECT
+           : option == OPT_INJECT_MSG_SIZE - 1 ? MAX_ATOMIC
+                                               : MAX_MESSAGE;
+}
+
 static int get_option(struct fid *fid, int level, int option, void *value, size_t *size) {
-    if (level != FI_OPT_ENDPOINT || option != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
-    if (*size < sizeof(size_t)) return -FI_ETOOSMALL;
-    memcpy(value, &((struct endpoint *)fid)->min_multi_recv, *size = sizeof(size_t));
+    bool is_minimum = option == FI_OPT_MIN_MULTI_RECV;
+    size_t answer = is_minimum ? ((struct endpoint *)fid)->min_multi_recv : size_limit(option);
+    if (level != FI_OPT_ENDPOINT || (!is_minimum && !answer)) return -FI_ENOPROTOOPT;
+    if (*size < sizeof answer) return -FI_ETOOSMALL;
+    memcpy(value, &answer, *size = sizeof answer);
     return 0;
 }
 
 static int set_option(struct fid *fid, int level, int option, const void *value, size_t size) {
-    if (level != FI_OPT_ENDPOINT || option != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
-    if (size != sizeof(size_t)) return -FI_EINVAL;
-    memcpy(&((struct endpoint *)fid)->min_multi_recv, value, size);
+    bool is_minimum = option == FI_OPT_MIN_MULTI_RECV;
+    size_t wish;
+    if (level != FI_OPT_ENDPOINT || (!is_minimum && !size_limit(option))) return -FI_ENOPROTOOPT;
+    if (size != sizeof wish) return -FI_EINVAL;
+    memcpy(&wish, value, size);
+    if (is_minimum) ((struct endpoint *)fid)->min_multi_recv = wish;
+    return is_minimum || wish <= size_limit(option) ? 0 : -FI_EINVAL;
+}
+
+static struct operation *find(struct link *list, const struct endpoint *ep, const void *context) {
+    for (struct link *link = list->next; link != list; link = link->next)
+        if (operation_of(link)->ep == ep && operation_of(link)->entry.op_context == context)
+            return operation_of(link);
+    return NULL;
+}
+
+/* What already waits for its peer's answer cannot be taken back. */
+static ssize_t cancel(struct fid *fid, void *context) {
+    struct endpoint *ep = (struct endpoint *)fid;
+    struct port *port = ep->port;
+    if (!context) return 0;
+    enter(ep->domain);
+    operation_collect(port);
+    struct operation *op = find(&port->pending, ep, context);
+    if (op && !op->answer) {
+        /* If a message has just filled part of a multi-receive buffer, the rest is not posted again. */
+        op->last = true;
+        nf_cancel(port->library, &op->request, false);
+    } else if (!op && (op = find(&ep->held, ep, context))) {
+        list_remove(&op->link);
+        op->error = FI_ECANCELED;
+        op->entry.flags |= op->flags & FI_MULTI_RECV;
+        operation_report(port, op);
+    }
+    operation_collect(port);
+    leave(ep->domain);
     return 0;
 }
 
-static int get_name(struct fid *fid, void *address, size_t *size) {
+int endpoint_name(struct fid *fid, void *address, size_t *size) {
+    const struct endpoint *ep = (struct endpoint *)fid;
     size_t room = *size;
     *size = ADDRESS_SIZE;
-    address_write(((struct endpoint *)fid)->attachment.address, address, room);
+    address_write(ep->port->attachment.address, ep->number, address, room);
     return room < ADDRESS_SIZE ? -FI_ETOOSMALL : 0;
 }
 
-static int no_set_name(struct fid *fid, void *address, size_t size) { return -FI_ENOSYS; }
-static ssize_t no_size_left(struct fid_ep *ep) { return -FI_ENOSYS; }
+/* Opening. */
+
+/* Numbers go round, so that a message for a closed endpoint is unlikely to find a new one. */
+static int take_number(struct endpoint *ep, const char *address, int64_t number) {
+    struct port *port = ep->port = ep->domain->port;
+    if (port->endpoint_count == MAX_ENDPOINTS) return -FI_ENOSPC;
+    if (address && strcmp(address, port->attachment.address) != 0) return -FI_EADDRNOTAVAIL;
+    if (address && port->endpoints[number]) return -FI_EADDRINUSE;
+    while (!address && port->endpoints[number = port->next_number++ % MAX_ENDPOINTS]) continue;
+    receive_unsink(port, number);
+    port->endpoints[ep->number = number] = ep;
+    port->endpoint_count++;
+    ep->domain->children++;
+    return 0;
+}
+
+/* Any source address but that of fi_getinfo is one that an endpoint had before, and is to have again. */
+static int join_port(struct endpoint *ep, const struct fi_info *info, const void *caller) {
+    struct domain *domain = ep->domain;
+    char address[MAX_ADDRESS + 1];
+    bool named = info->src_addr && info->src_addrlen == ADDRESS_SIZE &&
+                 memcmp(info->src_addr, ANY_ADDRESS, ADDRESS_SIZE) != 0;
+    int64_t number = named ? address_read(info->src_addr, address) : 0;
+    struct control daemon = {0};
+    int error = number < 0 || (named && !address_resolve(address, &daemon)) ? -FI_EADDRNOTAVAIL : 0;
+    control_free(&daemon);
+    if (!error && !domain->port) {
+        struct job job;
+        const char *problem = job_find(&job, caller, info->ep_attr ? info->ep_attr->mem_tag_format : 0);
+        if (problem) complain("%s", problem);
+        error = problem ? -FI_EINVAL : port_open(domain, &job, named ? strchr(address, '/') + 1 : NULL);
+    }
+    if (error) return error;
+    enter(domain);
+    error = take_number(ep, named ? address : NULL, number);
+    leave(domain);
+    if (!domain->port->endpoint_count) port_close(domain->port);
+    return error;
+}
 
 int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **result, void *context) {
-    static struct fi_ops base = {sizeof base, endpoint_close, endpoint_bind, endpoint_control,
-                                 .ops_open = no_ops_open};
-    static struct fi_ops_ep ops = {sizeof ops,
+    static struct fi_ops base = BASE_CALLS(endpoint_close, endpoint_bind, endpoint_control);
+    static struct fi_ops_ep ops = {UP_TO(fi_ops_ep, tx_size_left),
                                    cancel,
                                    get_option,
                                    set_option,
-                                   .rx_size_left = no_size_left,
+                                   no_tx_context,
+                                   no_rx_context,
+                                   no_size_left,
                                    .tx_size_left = no_size_left};
-    static struct fi_ops_cm naming = {offsetof(struct fi_ops_cm, getpeer), no_set_name, .getname = get_name};
-    struct domain *domain = (struct domain *)fid;
-    if (domain->endpoint) return -FI_EBUSY;
     struct endpoint *ep = malloc(sizeof *ep);
     if (!ep) return -FI_ENOMEM;
     *ep = (struct endpoint){
-        .public = {{FI_CLASS_EP, context, &base}, &ops, &naming, &UNTAGGED_CALLS, .tagged = &TAGGED_CALLS},
-        .domain = domain,
+        .public = {{FI_CLASS_EP, context, &base},
+                   &ops,
+                   &NAMING_CALLS,
+                   &UNTAGGED_CALLS,
+                   &RMA_CALLS,
+                   &TAGGED_CALLS,
+                   &ATOMIC_CALLS,
+                   &COLLECTIVE_CALLS},
+        .domain = (struct domain *)fid,
         .transmit.flags = info->tx_attr ? info->tx_attr->op_flags : 0,
         .receive.flags = info->rx_attr ? info->rx_attr->op_flags : 0,
-        .directed = info->caps & FI_DIRECTED_RECV,
+        .caps = caps_implied(info->caps),
         .min_multi_recv = MIN_MULTI_RECV,
-        .missed.finished = -1,
     };
-    list_init(&ep->pending);
-    /* fi_endpoint is inline, so we return straight to the MPI library. */
-    const char *problem =
-        job_find(&ep->job, __builtin_return_address(0), info->ep_attr ? info->ep_attr->mem_tag_format : 0);
-    if (problem) complain("%s", problem);
-    int error = problem ? -FI_EINVAL : attach_as_rank(ep);
+    list_init(&ep->held);
+    const void *caller = __builtin_return_address(0); /* in the MPI library, as fi_endpoint is inline */
+    pthread_mutex_lock(&ep->domain->opening);
+    int error = join_port(ep, info, caller);
+    pthread_mutex_unlock(&ep->domain->opening);
     if (error) {
         free(ep);
         return error;
     }
-    ep->self = nf_contact_at(ep->attachment.library, ep->attachment.address);
-    enter(domain)->endpoint = ep;
-    leave(domain);
+    if (ep->domain->library == OPEN_MPI) open_mpi_skip_sleep(caller);
     *result = &ep->public;
     return 0;
 }

@@ -1,25 +1,37 @@
-/* Failures: saying their causes, and finding those that no completion would carry.
+/* Failures: turning them into errors of the operations that they concern, and saying their causes.
  *
- * An injected send has no context for an error entry, and the libraries would follow the null pointer. A peek
- * for a dead peer only misses, and a wildcard receive outlives every sender. A rank may be waiting for its
- * launcher when its daemon dies. Each would leave the job to hang, so it is a fault, which the next send or
- * read of a completion queue returns. */
+ * The library fails a send or a receive whose peer has gone. But a peek for a dead peer only misses, a
+ * receive from any source outlives every sender, and a send may be lost after it has returned. Each would
+ * leave a job to hang, so an idle port looks for them now and then. */
 #include "provider.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum {
     RELAY_TIME = 500,   /* milliseconds */
     LOOK_TIME = 100000, /* microseconds between looks for a fault */
     SLICE = 1024,       /* operations, or peers, in one look */
+    /* Looks in which an MPI program has finished nothing, before it is told of a lost send regardless: */
+    IDLE_LOOKS = 10,     /* if it waits for no operation of ours */
+    WAITING_LOOKS = 100, /* if it does */
 };
 
-static const char NEVER_REACHED[] = ". If that rank still runs, its daemon has not joined this one, or has "
-                                    "the same name: see `fabricctl status` on both";
+static const char TWINS[] = ". If that rank runs on another machine, its daemon has the same name: see "
+                            "`fabricctl status` on both";
+
+static const struct {
+    int error;
+    const char *cause;
+} REFUSED[REFUSALS] = {
+    [NO_ENDPOINT] = {FI_EHOSTUNREACH, "the endpoint was closed"},
+    [NO_KEY] = {FI_ENOKEY, "it has registered no memory under that key"},
+    [NO_RIGHT] = {FI_EACCES, "its endpoint or its memory region does not allow that kind of access"},
+    [OUT_OF_RANGE] = {FI_EACCES, "the access reaches outside the memory that it has registered"},
+    [MALFORMED] = {FI_EIO, "the request or its answer makes no sense. Does it run the same provider?"},
+};
 
 void complain(const char *format, ...) {
     char line[4 * MAX_CAUSE];
@@ -36,79 +48,202 @@ void complain(const char *format, ...) {
         usleep(1000);
 }
 
-/* The daemon's words for a node that it has failed to dial go on with the cause and the fix. */
-static bool needs_advice(struct endpoint *ep, nf_contact *lost, const char *cause) {
-    return !nf_ending(ep->attachment.library, lost, 0) && !strstr(cause, "is not connected: ");
+static bool may_be_on_a_twin(struct port *port, nf_contact *peer) {
+    const char *own = port->attachment.address;
+    return !strncmp(own, peer->address, name_length(own) + 1) && !nf_ending(port->library, peer, 0);
 }
 
 /* MPI libraries print an error's number at best. */
-void fault_explain(struct endpoint *ep, nf_contact *lost, const char *cause) {
-    if (cause == ep->complaint) return;
-    ep->complaint = cause;
-    if (lost)
-        complain("%s: lost \"%s\": %s%s", ep->attachment.address, lost->address, cause,
-                 needs_advice(ep, lost, cause) ? NEVER_REACHED : "");
+static void explain(struct port *port, struct loss loss) {
+    if (loss.cause == port->complaint) return;
+    port->complaint = loss.cause;
+    if (loss.peer)
+        complain("%s: lost \"%s\": %s%s", port->attachment.address, loss.peer->address, loss.cause,
+                 may_be_on_a_twin(port, loss.peer) ? TWINS : "");
     else
-        complain("%s: %s", ep->attachment.address, cause);
+        complain("%s: %s", port->attachment.address, loss.cause);
 }
 
-/* A rank that has finalized was free to leave messages unreceived. The words are the daemon's. */
-void fault_raise(struct endpoint *ep, nf_contact *lost, const char *cause) {
-    if (lost && !strcmp(cause, "it was closed")) return;
-    fault_explain(ep, lost, cause);
-    ep->fault = lost ? FI_EHOSTUNREACH : FI_EIO;
+void fault_give(struct port *port, struct operation *op, struct loss loss) {
+    explain(port, loss);
+    op->error = loss.peer ? FI_EHOSTUNREACH : FI_EIO;
+    op->cause = loss.cause;
+    port->told = true;
 }
 
-int fault_take(struct endpoint *ep) {
-    int fault = ep->fault;
-    ep->fault = 0;
-    return -fault;
+void fault_refuse(struct port *port, struct operation *op, enum refusal refusal) {
+    op->error = REFUSED[refusal].error;
+    op->cause = REFUSED[refusal].cause;
+    if (op->cause == port->complaint) return;
+    port->complaint = op->cause;
+    complain("%s: refused by \"%s\": %s", port->attachment.address, op->request.envelope.source->address,
+             op->cause);
 }
 
-static void ask_after(struct endpoint *ep, nf_contact *peer) {
-    struct operation *op = operation_new(ep->domain, NULL, FI_INJECT | FI_PEEK);
+static struct loss loss_of(const struct port *port, const nf_request *request) {
+    bool of_peer = request->status == NF_LOST || request->status == NF_DISCARDED;
+    const char *cause = port->failed ? port->attachment.control.cause : "no reason is known";
+    return (struct loss){of_peer ? request->envelope.source : NULL,
+                         request->reason ? request->reason : cause};
+}
+
+bool fault_take(struct port *port, struct operation *op) {
+    enum nf_status status = op->request.status;
+    if (status == NF_OK) return false;
+    if (status != NF_CANCELLED)
+        fault_give(port, op, loss_of(port, &op->request));
+    else if (!op->error) /* or we have cancelled it ourselves, for a death */
+        op->error = FI_ECANCELED;
+    if (status == NF_LIMIT || status == NF_NO_MEMORY) op->error = FI_ENOMEM;
+    return true;
+}
+
+/* A peer that has closed was free to leave messages unreceived. */
+static bool has_closed(struct port *port, nf_contact *peer) {
+    const char *ending = peer ? nf_ending(port->library, peer, 0) : NULL;
+    return ending && !strcmp(ending, "it was closed");
+}
+
+/* Losses that have no operation. */
+
+static bool has_sent_to(const struct endpoint *ep, const nf_contact *contact) {
+    for (size_t i = 0; i < ep->av->count; i++)
+        if (ep->av->peers[i].contact == contact && ep->av->peers[i].sent_to) return true;
+    return false;
+}
+
+static struct endpoint *sender_to(const struct port *port, const nf_contact *contact) {
+    for (int number = 0; number < MAX_ENDPOINTS; number++) {
+        struct endpoint *ep = port->endpoints[number];
+        if (ep && ep->enabled && ep->transmit.cq && (!contact || has_sent_to(ep, contact))) return ep;
+    }
+    return NULL;
+}
+
+/* As libfabric has it, this is an error completion with no context. */
+static void tell(struct port *port) {
+    struct endpoint *ep = sender_to(port, port->untold.peer);
+    struct operation *op = ep ? operation_new(ep, NULL, FI_SEND) : NULL;
+    if (op) {
+        fault_give(port, op, port->untold);
+        operation_report(port, op);
+    }
+    port->untold.cause = NULL;
+}
+
+/* An MPI library takes that completion for fatal, whatever the program's error handler. So there it waits:
+ * the program's next operation with that peer will fail, and carry the news. */
+static void note_loss(struct port *port, struct loss loss) {
+    if (has_closed(port, loss.peer) || !sender_to(port, loss.peer)) return;
+    explain(port, loss);
+    port->untold = loss;
+    if (port->job.library == OTHER_LIBRARY) tell(port);
+}
+
+/* There may be no such operation, if the rank waits for its launcher, or for a third rank that in turn waits
+ * for the lost message. */
+static void tell_at_last(struct port *port) {
+    port->untold_looks = port->finished == port->untold_finished ? port->untold_looks + 1 : 0;
+    port->untold_finished = port->finished;
+    if (port->untold_looks >= (port->awaited || is_peeking(port) ? WAITING_LOOKS : IDLE_LOOKS)) tell(port);
+}
+
+void fault_note(struct port *port, struct operation *op) {
+    enum nf_status status = op->request.status;
+    if (status != NF_OK && status != NF_CANCELLED) note_loss(port, loss_of(port, &op->request));
+    operation_free(port, op);
+}
+
+/* A rank that has died is not looked for again, since its name may be another job's by now. */
+struct loss fault_foreseen(struct port *port, const struct peer *peer) {
+    if (port->failed) return (struct loss){NULL, port->attachment.control.cause};
+    if (port->untold.cause && port->untold.peer == peer->contact) return port->untold;
+    const char *ending = peer->reopened ? NULL : nf_ending(port->library, peer->contact, 0);
+    return (struct loss){peer->contact, ending && !has_closed(port, peer->contact) ? ending : NULL};
+}
+
+/* Peeks. */
+
+static void asked(struct port *port, struct operation *op) {
+    port->asking = false;
+    if (op->request.status == NF_LOST && !has_closed(port, op->request.envelope.source))
+        port->doom = loss_of(port, &op->request);
+    operation_free(port, op);
+}
+
+static void ask_after(struct port *port, nf_contact *peer) {
+    struct operation *op = operation_own(port, asked);
     if (!op) return;
     op->request = (nf_request){.kind = NF_REACH, .envelope.source = peer};
-    ep->asking = true;
-    operation_start(ep, op);
+    port->asking = true;
+    operation_launch(port, op);
 }
 
-static bool waits_for_anyone(struct endpoint *ep) {
-    struct link *link = ep->pending.next;
-    for (int seen = 0; seen < SLICE && link != &ep->pending; seen++, link = link->next) {
-        const struct operation *op = operation_of(link);
-        if (op->flags & FI_RECV && op->flags & FI_TAGGED && !op->request.user) return true;
-    }
-    return is_peeking(ep) && !ep->missed.envelope.source;
+/* Receives and peeks from any source. */
+
+static bool is_wildcard(const struct operation *op) {
+    return op->ep && op->flags & FI_RECV && op->flags & FI_TAGGED && !op->request.user;
+}
+
+/* The endpoint on which the program waits for any source, if it does. */
+static struct endpoint *open_to_anyone(struct port *port) {
+    struct link *link = port->pending.next;
+    for (int seen = 0; seen < SLICE && link != &port->pending; seen++, link = link->next)
+        if (is_wildcard(operation_of(link))) return operation_of(link)->ep;
+    int64_t number = port->missed.envelope.context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1);
+    return is_peeking(port) && !port->missed.envelope.source ? port->endpoints[number] : NULL;
 }
 
 /* Addresses are `node/job.rank`. */
-static bool is_of_this_job(struct endpoint *ep, const char *address) {
-    const char *own = strchr(ep->attachment.address, '/'), *other = strchr(address, '/');
-    return other && !strncmp(own, other, (size_t)(strrchr(own, '.') - own) + 1);
+static bool is_of_this_job(const struct port *port, const char *address) {
+    const char *own = strchr(port->attachment.address, '/'), *dot = strrchr(own, '.');
+    return address && dot && !strncmp(own, strchr(address, '/'), (size_t)(dot - own) + 1);
 }
 
-/* Only the job's own ranks count: one that has disconnected may die as it likes. */
-static void look_for_the_dead(struct endpoint *ep) {
-    nf_contact *peer;
-    for (size_t seen = 0; seen < SLICE && seen < ep->av->count && !ep->fault; seen++) {
-        fi_addr_t number = ep->next_peer++ % ep->av->count;
-        if (!is_of_this_job(ep, ep->av->peers[number].address) || av_contact(ep, number, &peer)) continue;
-        const char *ending = nf_ending(ep->attachment.library, peer, 0);
-        if (ending) fault_raise(ep, peer, ending);
+static void fail_wildcards(struct endpoint *ep, struct loss loss) {
+    struct port *port = ep->port;
+    if (is_peeking(port) && !port->missed.envelope.source) port->doom = loss;
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
+        struct operation *op = operation_of(link);
+        if (op->ep != ep || !is_wildcard(op)) continue;
+        nf_cancel(port->library, &op->request, false);
+        if (nf_inspect(port->library, &op->request).state == NF_DONE && op->request.status == NF_CANCELLED)
+            fault_give(port, op, loss);
     }
 }
 
-void fault_look(struct endpoint *ep, int64_t now) {
-    ep->next_look = now + LOOK_TIME;
-    nf_contact *lost = NULL;
-    const char *cause = nf_take_discard(ep->attachment.library, &lost);
-    if (ep->failed)
-        fault_raise(ep, NULL, ep->attachment.control.cause);
-    else if (cause)
-        fault_raise(ep, lost, cause);
-    else if (is_peeking(ep) && ep->missed.envelope.source && !ep->asking)
-        ask_after(ep, ep->missed.envelope.source);
-    else if (waits_for_anyone(ep))
+/* Only the job's own ranks count: one that has disconnected may die as it likes. A death fails the receives
+ * that wait at that time. The program may then go on with the survivors, if there are any. */
+static void look_for_the_dead(struct endpoint *ep) {
+    struct port *port = ep->port;
+    for (size_t seen = 0; seen < SLICE && seen < ep->av->count; seen++) {
+        fi_addr_t number = port->next_peer++ % ep->av->count;
+        struct peer *peer;
+        if (!is_of_this_job(port, ep->av->peers[number].address) || av_peer(ep, number, &peer)) continue;
+        const char *ending = nf_ending(port->library, peer->contact, 0);
+        if (!ending || has_closed(port, peer->contact)) continue;
+        if (peer->mourned && port->mourned != port->job.size - 1) continue;
+        port->mourned += !peer->mourned;
+        peer->mourned = true;
+        fail_wildcards(ep, (struct loss){peer->contact, ending});
+        return;
+    }
+}
+
+void fault_look(struct port *port, int64_t now) {
+    port->next_look = now + LOOK_TIME;
+    struct loss loss = {0};
+    struct endpoint *ep;
+    if (port->failed) {
+        if (!port->told) note_loss(port, (struct loss){NULL, port->attachment.control.cause});
+    } else if ((loss.cause = nf_take_discard(port->library, &loss.peer))) {
+        note_loss(port, loss);
+    } else if (is_peeking(port) && port->missed.envelope.source && !port->asking) {
+        ask_after(port, port->missed.envelope.source);
+    } else if ((ep = open_to_anyone(port))) {
         look_for_the_dead(ep);
+        if (port->untold.cause && !port->told) fail_wildcards(ep, port->untold);
+    }
+    if (port->untold.cause && !port->told) tell_at_last(port);
+    operation_collect(port);
 }

@@ -4,12 +4,23 @@
  * headers, under any name or built in. */
 #include "provider.h"
 
-#define SIDE_CAPS (FI_MSG | FI_TAGGED)
-#define TRANSMIT_CAPS (SIDE_CAPS | FI_SEND)
-#define RECEIVE_CAPS (SIDE_CAPS | FI_RECV | FI_MULTI_RECV | FI_DIRECTED_RECV)
+#define MESSAGE_CAPS (FI_MSG | FI_TAGGED)
+#define ACCESS_CAPS (FI_RMA | FI_ATOMIC)
+#define MESSAGE_SIDES (FI_SEND | FI_RECV)
+#define ACCESS_SIDES (FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
+#define TRANSMIT_CAPS (MESSAGE_CAPS | ACCESS_CAPS | FI_SEND | FI_READ | FI_WRITE)
+#define RECEIVE_CAPS                                                                                         \
+    (MESSAGE_CAPS | ACCESS_CAPS | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV |               \
+     FI_DIRECTED_RECV | FI_RMA_EVENT)
 #define DOMAIN_CAPS (FI_LOCAL_COMM | FI_REMOTE_COMM)
 #define CAPS (TRANSMIT_CAPS | RECEIVE_CAPS | DOMAIN_CAPS | FI_REMOTE_CQ_DATA)
+/* Among reads, writes and atomics, the order holds for those of up to MAX_OPERANDS bytes. */
+#define ORDERS                                                                                               \
+    (FI_ORDER_SAS | FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW | FI_ORDER_RMA_RAR |           \
+     FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |    \
+     FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
 
+enum { MANY = 1 << 16 }; /* of the objects that only memory limits */
 enum { ROOMY = 1024 }; /* for any of the structures: a newer libfabric copies them at its own, larger size */
 
 /* libfabric's interface to providers. Not every package of its headers has it. */
@@ -25,29 +36,43 @@ struct fi_provider {
 
 static bool is_ours(const char *name) { return !name || !strcmp(name, PROVIDER_NAME); }
 
+/* A capability that names none of its directions has them all. With no primary one, all are meant. */
+uint64_t caps_implied(uint64_t asked) {
+    if (!asked) return CAPS;
+    if (!(asked & (MESSAGE_CAPS | ACCESS_CAPS))) asked |= MESSAGE_CAPS | ACCESS_CAPS;
+    if (asked & MESSAGE_CAPS && !(asked & MESSAGE_SIDES)) asked |= MESSAGE_SIDES;
+    if (asked & ACCESS_CAPS && !(asked & ACCESS_SIDES)) asked |= ACCESS_SIDES;
+    return asked | DOMAIN_CAPS;
+}
+
 static bool can_transmit(const struct fi_tx_attr *wish) {
-    return !(wish->caps & ~CAPS) && !(wish->msg_order & ~FI_ORDER_SAS) && !wish->comp_order &&
-           wish->inject_size <= MAX_INJECT && wish->size <= QUEUE_SIZE && wish->iov_limit <= MAX_GATHER &&
-           !wish->rma_iov_limit;
+    return !(wish->caps & ~CAPS) && !(wish->op_flags & ~TRANSMIT_FLAGS) && !(wish->msg_order & ~ORDERS) &&
+           !wish->comp_order && wish->inject_size <= MAX_INJECT && wish->size <= QUEUE_SIZE &&
+           wish->iov_limit <= MAX_GATHER && wish->rma_iov_limit <= 1;
 }
 
 static bool can_receive(const struct fi_rx_attr *wish) {
-    return !(wish->caps & ~CAPS) && !(wish->msg_order & ~FI_ORDER_SAS) && !wish->comp_order &&
-           wish->size <= QUEUE_SIZE && wish->iov_limit <= 1;
+    return !(wish->caps & ~CAPS) && !(wish->op_flags & ~RECEIVE_FLAGS) && !(wish->msg_order & ~ORDERS) &&
+           !wish->comp_order && wish->size <= QUEUE_SIZE && wish->iov_limit <= 1;
 }
 
 static bool can_be_endpoint(const struct fi_ep_attr *wish) {
     return (wish->type == FI_EP_UNSPEC || wish->type == FI_EP_RDM) && wish->protocol == FI_PROTO_UNSPEC &&
-           wish->max_msg_size <= MAX_MESSAGE && wish->tx_ctx_cnt <= 1 && wish->rx_ctx_cnt <= 1;
+           wish->max_msg_size <= MAX_MESSAGE && wish->max_order_raw_size <= MAX_OPERANDS &&
+           wish->max_order_war_size <= MAX_OPERANDS && wish->max_order_waw_size <= MAX_OPERANDS &&
+           wish->tx_ctx_cnt <= 1 && wish->rx_ctx_cnt <= 1 && !wish->auth_key_size;
 }
 
 static bool can_be_domain(const struct fi_domain_attr *wish) {
-    return is_ours(wish->name) && wish->cq_data_size <= 4 && wish->ep_cnt <= 1 &&
-           !(wish->caps & ~DOMAIN_CAPS);
+    return is_ours(wish->name) && wish->cq_data_size <= 4 && wish->mr_key_size <= 8 &&
+           wish->mr_iov_limit <= 1 && wish->ep_cnt <= MAX_ENDPOINTS && wish->max_ep_tx_ctx <= 1 &&
+           wish->max_ep_rx_ctx <= 1 && !wish->max_ep_stx_ctx && !wish->max_ep_srx_ctx &&
+           !(wish->caps & ~DOMAIN_CAPS) && !wish->auth_key_size;
 }
 
 static bool can_satisfy(const struct fi_info *hints) {
     return !(hints->caps & ~CAPS) && hints->addr_format == FI_FORMAT_UNSPEC &&
+           (!hints->src_addr || hints->src_addrlen == ADDRESS_SIZE) &&
            (!hints->dest_addr || hints->dest_addrlen == ADDRESS_SIZE) &&
            (!hints->tx_attr || can_transmit(hints->tx_attr)) &&
            (!hints->rx_attr || can_receive(hints->rx_attr)) &&
@@ -58,7 +83,7 @@ static bool can_satisfy(const struct fi_info *hints) {
 
 /* In the pieces that fi_freeinfo expects. */
 static struct fi_info *allocate_info(bool with_destination) {
-    enum { PIECES = 9 };
+    enum { PIECES = 10 };
     void *pieces[PIECES] = {0};
     for (int i = 0; i < PIECES - !with_destination; i++)
         if (!(pieces[i] = calloc(1, ROOMY))) {
@@ -73,12 +98,16 @@ static struct fi_info *allocate_info(bool with_destination) {
     info->fabric_attr = pieces[5];
     info->domain_attr->name = memcpy(pieces[6], PROVIDER_NAME, sizeof PROVIDER_NAME);
     info->fabric_attr->name = memcpy(pieces[7], PROVIDER_NAME, sizeof PROVIDER_NAME);
-    info->dest_addr = pieces[8];
+    info->src_addr = pieces[8];
+    info->dest_addr = pieces[9];
     return info;
 }
 
 /* Where anything will do, it says what was wished. MPICH insists on its own threading model. */
-static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wish) {
+static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wish,
+                            uint32_t version) {
+    int mr_mode = wish ? wish->mr_mode : 0;
+    bool has_mode_bits = version >= FI_VERSION(1, 5) && mr_mode != MR_SCALABLE;
     *domain = (struct fi_domain_attr){
         .name = domain->name,
         .threading = wish && wish->threading ? wish->threading : FI_THREAD_SAFE,
@@ -86,18 +115,22 @@ static void describe_domain(struct fi_domain_attr *domain, const struct fi_domai
         .data_progress = wish && wish->data_progress ? wish->data_progress : FI_PROGRESS_AUTO,
         .resource_mgmt = FI_RM_ENABLED,
         .av_type = wish && wish->av_type ? wish->av_type : FI_AV_TABLE,
+        .mr_mode = mr_mode == MR_BASIC ? MR_BASIC
+                   : has_mode_bits     ? 0
+                                       : MR_SCALABLE,
         .mr_key_size = 8,
         .cq_data_size = 4,
-        .cq_cnt = 2,
-        .ep_cnt = 1,
-        .tx_ctx_cnt = 1,
-        .rx_ctx_cnt = 1,
+        .cq_cnt = MANY,
+        .ep_cnt = MAX_ENDPOINTS,
+        .tx_ctx_cnt = MAX_ENDPOINTS,
+        .rx_ctx_cnt = MAX_ENDPOINTS,
         .max_ep_tx_ctx = 1,
         .max_ep_rx_ctx = 1,
-        .cntr_cnt = 1,
+        .cntr_cnt = MANY,
         .mr_iov_limit = 1,
         .caps = DOMAIN_CAPS,
         .max_err_data = MAX_CAUSE,
+        .mr_cnt = MANY,
     };
 }
 
@@ -108,31 +141,32 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
     if (node || service || !can_satisfy(hints)) return -FI_ENODATA;
     struct fi_info *info = *result = allocate_info(hints->dest_addr);
     if (!info) return -FI_ENOMEM;
-    /* Unless it is asked for, a receive's source address means nothing, and may be anything. */
-    info->caps = hints->caps && !(hints->caps & FI_DIRECTED_RECV) ? CAPS & ~FI_DIRECTED_RECV : CAPS;
+    info->caps = caps_implied(hints->caps);
+    memcpy(info->src_addr, hints->src_addr ? hints->src_addr : ANY_ADDRESS, info->src_addrlen = ADDRESS_SIZE);
     if (hints->dest_addr) memcpy(info->dest_addr, hints->dest_addr, info->dest_addrlen = ADDRESS_SIZE);
-    /* MPICH asks for it only for the sake of RMA, which it will not use. The answer shows that it is not had.
-     */
-    uint64_t op_flags = hints->tx_attr ? hints->tx_attr->op_flags & ~FI_DELIVERY_COMPLETE : 0;
-    *info->tx_attr = (struct fi_tx_attr){.caps = TRANSMIT_CAPS,
-                                         .op_flags = op_flags,
-                                         .msg_order = FI_ORDER_SAS,
+    *info->tx_attr = (struct fi_tx_attr){.caps = info->caps & TRANSMIT_CAPS,
+                                         .op_flags = hints->tx_attr ? hints->tx_attr->op_flags : 0,
+                                         .msg_order = ORDERS,
                                          .inject_size = MAX_INJECT,
                                          .size = QUEUE_SIZE,
-                                         .iov_limit = MAX_GATHER};
+                                         .iov_limit = MAX_GATHER,
+                                         .rma_iov_limit = 1};
     *info->rx_attr = (struct fi_rx_attr){.caps = info->caps & RECEIVE_CAPS,
                                          .op_flags = hints->rx_attr ? hints->rx_attr->op_flags : 0,
-                                         .msg_order = FI_ORDER_SAS,
+                                         .msg_order = ORDERS,
                                          .size = QUEUE_SIZE,
                                          .iov_limit = 1};
     uint64_t format = hints->ep_attr ? hints->ep_attr->mem_tag_format : 0;
     *info->ep_attr = (struct fi_ep_attr){.type = FI_EP_RDM,
                                          .protocol_version = 1,
                                          .max_msg_size = MAX_MESSAGE,
+                                         .max_order_raw_size = MAX_OPERANDS,
+                                         .max_order_war_size = MAX_OPERANDS,
+                                         .max_order_waw_size = MAX_OPERANDS,
                                          .mem_tag_format = format ? format : UINT64_C(0xAAAAAAAAAAAAAAAA),
                                          .tx_ctx_cnt = 1,
                                          .rx_ctx_cnt = 1};
-    describe_domain(info->domain_attr, hints->domain_attr);
+    describe_domain(info->domain_attr, hints->domain_attr, version);
     return 0;
 }
 

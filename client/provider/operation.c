@@ -1,108 +1,127 @@
-/* An operation's way from its start, through the client library, to a completion queue. */
+/* An operation's way from its start, through the client library, to a completion queue.
+ *
+ * When its request is done, its `then` takes it over: to report it, or to launch another request. Those run
+ * one after the other from operation_collect, in the order in which the requests finished. */
 #include "provider.h"
 
-struct operation *operation_new(struct domain *domain, void *context, uint64_t flags) {
-    bool spare = !list_empty(&domain->spare);
-    struct operation *op = spare ? operation_of(domain->spare.prev) : malloc(sizeof *op);
-    if (!op) return NULL;
-    if (spare) list_remove(&op->link);
-    memset(op, 0, offsetof(struct operation, request));
-    list_init(&op->link);
-    op->entry.op_context = context;
-    op->entry.flags = flags & (FI_SEND | FI_RECV | FI_MSG | FI_TAGGED);
-    op->flags = flags;
+bool operation_restock(struct domain *domain) {
+    struct operation *op = malloc(sizeof *op);
+    if (op) list_insert(&domain->spare, &op->link);
     return op;
 }
 
-void operation_free(struct domain *domain, struct operation *op) {
-    if (op->copy) free(op->copy);
+static inline struct operation *take_spare(struct domain *domain) {
+    if (!operation_reserve(domain)) return NULL;
+    struct operation *op = operation_of(domain->spare.prev);
     list_remove(&op->link);
-    list_insert(&domain->spare, &op->link);
+    /* Two short runs of stores. For one long run, the compiler would use a slow string instruction. */
+    op->entry = (struct fi_cq_tagged_entry){0};
+    memset(&op->flags, 0, offsetof(struct operation, room) - offsetof(struct operation, flags));
+    op->answer = 0;
+    return op;
 }
 
-void operation_report(struct endpoint *ep, struct operation *op) {
-    struct direction *direction = op->flags & FI_SEND ? &ep->transmit : &ep->receive;
-    ep->finished += op->error != FI_ENOMSG;
-    if (op->error || op->flags & FI_COMPLETION || op->entry.flags & FI_MULTI_RECV)
-        list_insert(&direction->cq->completions, &op->link);
-    else
-        operation_free(ep->domain, op);
+struct operation *operation_new(struct endpoint *ep, void *context, uint64_t flags) {
+    struct operation *op = take_spare(ep->domain);
+    if (!op) return NULL;
+    op->entry.op_context = context;
+    op->entry.flags = flags & (EVENTS | FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC);
+    op->flags = flags;
+    op->ep = ep;
+    return op;
 }
 
-/* Nobody awaits it: it is an injected send, or the provider's own. */
-static bool is_unreported(const struct operation *op) {
-    return op->flags & FI_INJECT && !(op->flags & FI_COMPLETION) && !op->entry.op_context;
+/* A peer would wait for ever for what we could not do. */
+static void run_out_of_memory(struct port *port) {
+    complain("%s: the process is out of memory", port->attachment.address);
+    control_hang_up(&port->attachment.control);
+    nf_fail(port->library);
 }
 
-static void take_status(struct endpoint *ep, struct operation *op) {
-    const nf_request *request = &op->request;
-    nf_contact *lost = NULL;
-    op->cause = request->reason;
-    switch (request->status) {
-    case NF_OK: return;
-    case NF_CANCELLED: op->error = FI_ECANCELED; return;
-    case NF_TRUNCATED: op->error = FI_ETRUNC; return;
-    case NF_LOST:
-    case NF_DISCARDED:
-        op->error = FI_EHOSTUNREACH;
-        lost = request->envelope.source;
-        break;
-    case NF_LIMIT:
-    case NF_NO_MEMORY: op->error = FI_ENOMEM; break;
-    case NF_FAILED: op->error = FI_EIO; break;
-    }
-    if (!op->cause) op->cause = ep->failed ? ep->attachment.control.cause : "no reason is known";
-    (is_unreported(op) ? fault_raise : fault_explain)(ep, lost, op->cause);
-}
-
-static void count(struct endpoint *ep, struct operation *op, int change) {
-    if (!(op->flags & FI_MULTI_RECV)) ep->awaited += change;
-    if (!(op->flags & FI_INJECT)) return;
-    ep->injected += change;
-    if (change > 0 || ep->youngest == op) ep->youngest = change > 0 ? op : NULL;
-}
-
-/* Returns the operation that follows from it, which is yet to be started. */
-static struct operation *conclude(struct endpoint *ep, struct operation *op) {
-    list_remove(&op->link);
-    count(ep, op, -1);
-    take_status(ep, op);
-    if (op->request.kind == NF_REACH) { /* no work of the program's has finished */
-        ep->asking = false;
-        operation_free(ep->domain, op);
+struct operation *operation_own_with(struct port *port, step *then, size_t size) {
+    char *copy = size ? malloc(size) : NULL;
+    struct operation *op = copy || !size ? take_spare(port->domain) : NULL;
+    if (!op) {
+        free(copy);
+        run_out_of_memory(port);
         return NULL;
     }
-    struct operation *sequel = op->flags & FI_RECV ? receive_conclude(ep, op) : NULL;
-    if (is_unreported(op)) op->error = 0;
-    operation_report(ep, op);
-    return sequel;
+    op->then = then;
+    op->copy = copy;
+    return op;
 }
 
-/* Returns whether it is over already. */
-static bool launch(struct endpoint *ep, struct operation *op) {
-    list_insert(&ep->pending, &op->link);
-    count(ep, op, 1);
-    return nf_start(ep->attachment.library, &op->request);
+void operation_free(struct port *port, struct operation *op) {
+    if (op->copy) free(op->copy);
+    list_insert(&port->domain->spare, &op->link);
 }
 
-/* Concludes what has finished, in the order in which it did. `last` finished as it started. */
-static void conclude_all(struct endpoint *ep, nf_request *last) {
-    nf_request *first = NULL, **end = &first;
-    for (;;) {
-        for (*end = nf_reap(ep->attachment.library, &ep->reaped); *end;) end = &(*end)->next;
-        if ((*end = last)) end = &last->next;
-        if (!first) return;
-        struct operation *op = container_of(first, struct operation, request);
-        if (!(first = first->next)) end = &first;
-        struct operation *sequel = conclude(ep, op);
-        last = sequel && launch(ep, sequel) ? &sequel->request : NULL;
+void operation_report(struct port *port, struct operation *op) {
+    struct endpoint *ep = op->ep;
+    uint64_t event = op->entry.flags & EVENTS;
+    port->finished += op->error != FI_ENOMSG;
+    if (event & ep->counted && !(op->flags & FI_PEEK))
+        counter_count(ep->counters[__builtin_ctzll(event / FI_READ)], op->error);
+    struct cq *cq = event & (FI_RECV | FI_REMOTE_WRITE) ? ep->receive.cq : ep->transmit.cq;
+    if (!cq || !(op->error || op->flags & FI_COMPLETION || op->entry.flags & FI_MULTI_RECV)) {
+        operation_free(port, op);
+        return;
+    }
+    if (op->copy) free(op->copy);
+    list_insert(&cq->completions, &op->link);
+    if (cq->wait.event >= 0) wait_signal(&cq->wait);
+}
+
+static inline void reap(struct port *port) {
+    for (*port->done_end = nf_reap(port->library, &port->reaped); *port->done_end;)
+        port->done_end = &(*port->done_end)->next;
+}
+
+void operation_launch(struct port *port, struct operation *op) {
+    list_insert(&port->pending, &op->link);
+    port->awaited += op->awaited;
+    if (!nf_start(port->library, &op->request)) return;
+    reap(port); /* those finished first */
+    *port->done_end = &op->request;
+    port->done_end = &op->request.next;
+}
+
+void operation_collect(struct port *port) {
+    for (port->served_in_a_row = 0;;) {
+        if (!port->done) reap(port);
+        if (!port->done) return;
+        struct operation *op = container_of(port->done, struct operation, request);
+        if (!(port->done = port->done->next)) port->done_end = &port->done;
+        list_remove(&op->link);
+        port->awaited -= op->awaited;
+        op->then(port, op);
     }
 }
 
-void operation_collect(struct endpoint *ep) { conclude_all(ep, NULL); }
+void operation_start(struct port *port, struct operation *op) {
+    if (!(op->flags & FI_PEEK)) port->idler.empty = 0;
+    port->idler.posted = !(op->flags & FI_PEEK);
+    operation_launch(port, op);
+    operation_collect(port);
+}
 
-void operation_start(struct endpoint *ep, struct operation *op) {
-    if (!(op->flags & FI_PEEK)) ep->idler.empty = 0;
-    ep->idler.posted = !(op->flags & FI_PEEK);
-    if (launch(ep, op)) conclude_all(ep, &op->request);
+void send_own(struct port *port, nf_contact *to, int64_t context, int64_t tag, const void *data,
+              int64_t size) {
+    if (nf_inject(port->library, to, context, tag, data, size)) return;
+    struct operation *op = operation_own_with(port, fault_note, (size_t)size);
+    if (!op) return;
+    if (size) memcpy(op->copy, data, (size_t)size);
+    op->request = (nf_request){.kind = NF_SEND,
+                               .buffer = op->copy,
+                               .capacity = size,
+                               .envelope = {.source = to, .context = context, .tag = tag}};
+    operation_launch(port, op);
+}
+
+void expect_own(nf_request *request, nf_contact *from, int64_t context, int64_t tag, struct nf_room room) {
+    *request = (nf_request){
+        .kind = NF_RECEIVE,
+        .buffer = room.buffer,
+        .capacity = room.capacity,
+        .envelope = {.source = from, .context = context, .tag = tag, .context_ignore = ignored_from(from)}};
 }

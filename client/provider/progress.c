@@ -20,45 +20,65 @@ enum {
     LONG_WAIT = 4000, /* after which polls that are far apart are looked into */
     WORKING = 10000,  /* for which a program is believed to work between tight polls, once it has shown so */
     PATIENCE = 1000,  /* of tight polls in vain, after which even that program waits */
-    REPLY_TIME = 20000, /* after traffic, in which MPICH's one-sided operations may wait for an answer */
+    REPLY_TIME = 20000, /* after traffic, in which a target may be sent its next one-sided operation */
     ECHO_TIME = 100000, /* for a daemon that is slow to answer */
 };
 
 /* A program that sends although its polls have brought it nothing was not waiting for them. */
-void progress_note_send(struct endpoint *ep) {
-    struct idler *idler = &ep->idler;
+void progress_note_send(struct port *port) {
+    struct idler *idler = &port->idler;
     if (idler->empty > BURST) idler->working_until = idler->looked + WORKING;
     idler->empty = 0;
 }
 
-bool progress(struct endpoint *ep) {
-    int64_t finished = ep->finished;
-    bool worked = nf_poll(ep->attachment.library) > 0;
-    operation_collect(ep);
-    worked |= ep->finished != finished;
-    if (worked) ep->idler.empty = 0;
+/* The port stays until its guests have the lock again. */
+static void step_out(struct port *port) {
+    port->guests++;
+    leave(port->domain);
+}
+
+static void step_in(struct port *port) {
+    enter(port->domain);
+    port->guests--;
+}
+
+bool progress(struct port *port) {
+    int64_t finished = port->finished;
+    if (port->listening) nf_listen(port->library, port->listening = false);
+    bool worked = nf_poll(port->library) > 0;
+    operation_collect(port);
+    worked |= port->finished != finished;
+    if (worked) port->idler.empty = 0;
     return worked;
 }
 
-void progress_wait(struct endpoint *ep, int64_t deadline) {
-    int64_t reaped = ep->reaped;
-    ep->polls++;
-    leave(ep->domain);
-    nf_wait(ep->attachment.library, reaped, deadline);
-    enter(ep->domain);
-    operation_collect(ep);
+void progress_wait(struct port *port, int64_t deadline) {
+    int64_t reaped = port->reaped;
+    port->polls++;
+    step_out(port);
+    nf_wait(port->library, reaped, deadline);
+    step_in(port);
+    operation_collect(port);
+}
+
+static void echoed(struct port *port, struct operation *echo) {
+    port->echoing = false;
+    operation_free(port, echo);
 }
 
 /* Programs count on finding what they have sent to themselves within a few polls, but it goes by the daemon.
  */
-static void await_echo(struct endpoint *ep) {
-    struct operation *echo = operation_new(ep->domain, NULL, FI_INJECT);
-    int64_t finished = ep->finished, deadline = monotonic() + ECHO_TIME;
-    ep->looped = false;
+static __attribute__((noinline)) void await_echo(struct port *port) {
+    struct operation *echo = operation_own(port, echoed);
+    int64_t finished = port->finished, deadline = monotonic() + ECHO_TIME;
+    port->looped = false;
     if (!echo) return;
+    port->echoing = true;
     echo->request = (nf_request){.kind = NF_SYNC};
-    operation_start(ep, echo);
-    while (ep->finished == finished && monotonic() < deadline) progress_wait(ep, deadline);
+    operation_start(port, echo);
+    while (port->echoing && port->finished == finished && monotonic() < deadline)
+        progress_wait(port, deadline);
+    port->finished++; /* a peek that has missed may hit now */
 }
 
 /* Polls also come far apart if the library yields after each, as MPICH does, on a core with many ranks. Then
@@ -72,44 +92,45 @@ static bool is_displaced(struct idler *idler) {
            now->time - was.time < YIELD_COST * polls;
 }
 
-static enum nf_idleness idleness_of(const struct endpoint *ep, int64_t now) {
-    const struct idler *idler = &ep->idler;
+static enum nf_idleness idleness_of(const struct port *port, int64_t now) {
+    const struct idler *idler = &port->idler;
     bool works = now < idler->working_until && now - idler->began < PATIENCE;
     if (works || now - idler->looked > TIGHT * idler->stride) return NF_TESTING;
-    bool expects = ep->awaited || ep->missed.finished == ep->finished || now - idler->began < REPLY_TIME;
+    bool expects =
+        port->awaited || port->missed.finished == port->finished || now - idler->began < REPLY_TIME;
     return expects ? NF_AWAITING : NF_GLANCING;
 }
 
 /* Returns whether it slept. */
-static bool pause_as(struct endpoint *ep, enum nf_idleness idleness, int64_t now) {
-    int64_t began = ep->idler.began;
-    leave(ep->domain);
-    bool slept = nf_pause(ep->attachment.library, idleness, began, now);
-    enter(ep->domain);
-    if (slept) ep->polls += NAP_COST;
-    progress(ep);
+static bool pause_as(struct port *port, enum nf_idleness idleness, int64_t now) {
+    int64_t began = port->idler.began;
+    step_out(port);
+    bool slept = nf_pause(port->library, idleness, began, now);
+    step_in(port);
+    if (slept) port->polls += NAP_COST;
+    progress(port);
     return slept;
 }
 
 /* It takes several polls to tell a wait from a test, and a daemon on this core holds our last message for
  * that long. But the stack is as deep as before when the same call waits again. */
-static __attribute__((noinline)) void wait_again(struct endpoint *ep) {
-    struct idler *idler = &ep->idler;
+static __attribute__((noinline)) void wait_again(struct port *port) {
+    struct idler *idler = &port->idler;
     int64_t now = idler->began = monotonic();
-    bool answered = now >= idler->working_until && pause_as(ep, NF_AWAITING, now) && !idler->empty;
+    bool answered = now >= idler->working_until && pause_as(port, NF_AWAITING, now) && !idler->empty;
     idler->trust = answered ? idler->trust - 1 : 0;
 }
 
-static __attribute__((noinline)) void look_up(struct endpoint *ep, const void *depth) {
-    struct idler *idler = &ep->idler;
+static __attribute__((noinline)) void look_up(struct port *port, const void *depth) {
+    struct idler *idler = &port->idler;
     int64_t now = monotonic(), stride = STRIDE;
-    if (now >= ep->next_look) fault_look(ep, now);
+    if (now >= port->next_look) fault_look(port, now);
     if (idler->empty <= FIRST_LOOK) {
         idler->began = now;
     } else if (now - idler->looked <= LOOSE * idler->stride &&
                (idler->empty > BURST || now - idler->began > TIGHT)) {
-        enum nf_idleness idleness = idleness_of(ep, now);
-        bool slept = pause_as(ep, idleness, now);
+        enum nf_idleness idleness = idleness_of(port, now);
+        bool slept = pause_as(port, idleness, now);
         if (!slept) stride = min(2 * idler->stride, idleness == NF_AWAITING ? BURST : LONG_STRIDE);
         if (slept && idleness == NF_AWAITING && !idler->empty) {
             idler->waits_at = depth;
@@ -117,7 +138,7 @@ static __attribute__((noinline)) void look_up(struct endpoint *ep, const void *d
         }
         now = monotonic();
     } else if (now - idler->began > LONG_WAIT && is_displaced(idler)) {
-        pause_as(ep, NF_DISPLACED, now);
+        pause_as(port, NF_DISPLACED, now);
         is_displaced(idler); /* that sleep was ours */
         now = monotonic();
     }
@@ -126,18 +147,19 @@ static __attribute__((noinline)) void look_up(struct endpoint *ep, const void *d
     idler->next = idler->empty + stride;
 }
 
-void progress_idle(struct endpoint *ep) {
-    if (ep->looped) {
-        await_echo(ep);
+void progress_poll(struct port *port) {
+    if (progress(port)) return;
+    if (port->looped) {
+        await_echo(port);
         return;
     }
-    struct idler *idler = &ep->idler;
+    struct idler *idler = &port->idler;
     const void *depth = __builtin_frame_address(0);
-    ep->polls++;
+    port->polls++;
     if (!idler->empty++) {
         idler->next = FIRST_LOOK;
-        if (idler->trust && idler->posted && depth == idler->waits_at) wait_again(ep);
+        if (idler->trust && idler->posted && depth == idler->waits_at) wait_again(port);
     } else if (idler->empty >= idler->next) {
-        look_up(ep, depth);
+        look_up(port, depth);
     }
 }

@@ -1,126 +1,217 @@
-/* Receives, peeks, claims, and buffers that take many messages. */
+/* Receives, peeks and claims. */
 #include "provider.h"
 
-enum { ALIGNMENT = 16 }; /* of each message in a multi-receive buffer, counted from its start */
+static step received;
 
-static void aim(nf_request *request, const struct fi_msg_tagged *message, uint64_t flags,
-                nf_contact *source) {
-    bool peeks = flags & FI_PEEK, takes = flags & (FI_CLAIM | FI_DISCARD);
-    bool fills = message->iov_count && !peeks && !(flags & FI_DISCARD);
-    size_t capacity = fills ? message->msg_iov->iov_len : 0;
-    *request = (nf_request){.kind = !peeks  ? NF_RECEIVE
-                                    : takes ? NF_CLAIM
-                                            : NF_PROBE,
-                            .flags = peeks ? NF_IMMEDIATE : 0,
-                            .user = source, /* the envelope will name the sender instead */
-                            .buffer = fills ? message->msg_iov->iov_base : NULL,
-                            .capacity = (int64_t)(capacity < MAX_MESSAGE ? capacity : MAX_MESSAGE),
-                            .envelope = {.source = source,
-                                         .context = (flags & FI_TAGGED ? CONTEXT_TAGGED : CONTEXT_UNTAGGED) |
-                                                    (message->tag >> 63 ? CONTEXT_TOP_BIT : 0),
-                                         .tag = (int64_t)(message->tag & INT64_MAX),
-                                         .ignore = (int64_t)(message->ignore & INT64_MAX),
-                                         .context_ignore = CONTEXT_DATA | CONTEXT_HAS_DATA |
-                                                           (message->ignore >> 63 ? CONTEXT_TOP_BIT : 0)}};
+static bool has_message(const nf_request *request) {
+    return request->status == NF_OK || request->status == NF_TRUNCATED;
 }
 
 /* A claim's message is kept in the caller's context, as libfabric intends. */
 static void **claim_in(void *context) { return &((struct fi_context *)context)->internal[0]; }
 
+/* The envelope will name the sender, so the request's `user` keeps the source that was asked for. With
+ * NF_KEEP, a message that is too long is left to us. */
+static inline void aim(struct operation *op, nf_contact *source, int64_t context, uint64_t tag,
+                       uint64_t ignore) {
+    op->then = received;
+    op->request = (nf_request){
+        .kind = NF_RECEIVE,
+        .flags = op->room.capacity ? NF_KEEP : 0,
+        .user = source,
+        .buffer = op->room.buffer,
+        .capacity = op->room.capacity,
+        .envelope = {.source = source,
+                     .context = context | (tag >> 63 ? CONTEXT_TOP_BIT : 0),
+                     .tag = (int64_t)(tag & INT64_MAX),
+                     .ignore = (int64_t)(ignore & INT64_MAX),
+                     .context_ignore = ignored_from(source) | (ignore >> 63 ? CONTEXT_TOP_BIT : 0)}};
+}
+
+void receive_again(struct operation *op, nf_contact *source, int64_t context) {
+    aim(op, source, context, 0, 0);
+}
+
+static inline void describe(struct operation *op) {
+    const struct entry *envelope = &op->request.envelope;
+    op->entry.len = (size_t)op->request.size;
+    op->entry.tag = whole_tag(envelope->context, envelope->tag);
+    op->entry.data = (uint64_t)(envelope->context & CONTEXT_DATA);
+    op->entry.flags |= envelope->context & CONTEXT_HAS_DATA ? FI_REMOTE_CQ_DATA : 0;
+}
+
+/* Receives. */
+
+/* The library fills a buffer with a whole message or with none, and libfabric wants as much as fits. So the
+ * message is fetched aside. Returns whether that has yet to happen. */
+static bool cut_short(struct port *port, struct operation *op) {
+    nf_request *request = &op->request;
+    if (request->status == NF_TRUNCATED && request->flags & NF_KEEP) {
+        *request = (nf_request){
+            .kind = NF_RECEIVE, .flags = NF_ALLOCATE, .message = request->message, .user = request->user};
+        operation_launch(port, op);
+        return true;
+    }
+    if (request->flags & NF_ALLOCATE) {
+        memcpy(op->room.buffer, request->buffer, (size_t)op->room.capacity);
+        free(request->buffer);
+    }
+    if (!(op->flags & FI_DISCARD)) {
+        op->error = FI_ETRUNC;
+        op->entry.len = (size_t)op->room.capacity;
+        op->overflow = (size_t)(request->size - op->room.capacity);
+    }
+    if (port->job.library == OPEN_MPI) open_mpi_truncated(port, &request->envelope);
+    return false;
+}
+
+static void received(struct port *port, struct operation *op) {
+    const nf_request *request = &op->request;
+    if (has_message(request)) {
+        describe(op);
+        op->entry.buf = op->room.buffer;
+        if (request->size > op->room.capacity && cut_short(port, op)) return;
+        if (request->envelope.context & CONTEXT_RECEIPT) receipt_give(port, &request->envelope, GRANTED);
+    } else {
+        fault_take(port, op);
+    }
+    if (op->flags & FI_MULTI_RECV) multi_go_on(port, op);
+    operation_report(port, op);
+}
+
+/* Peeks. */
+
 /* MPICH's MPI_Dist_graph_create probes for any source, receives from any source, and takes the two for one
  * message. They differ if the probe finds ours while one to itself is still in MPICH's shared memory. A first
  * miss makes it look there again. Programs' own probes are not concerned. */
-static bool must_miss(struct endpoint *ep, const struct fi_msg_tagged *peek) {
-    return ep->job.library == MPICH && peek->addr == FI_ADDR_UNSPEC && ep->missed.finished != ep->finished &&
-           job_read_tag(&ep->job, peek->tag, 0).collective;
+static bool must_miss(struct port *port, const struct operation *peek) {
+    return port->job.library == MPICH && !peek->request.user && port->missed.finished != port->finished &&
+           job_read_tag(&port->job, peek->entry.tag, 0).collective;
 }
 
-static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
+static void discarded(struct port *port, struct operation *op) {
+    if (has_message(&op->request)) receipt_give(port, &op->request.envelope, GRANTED);
+    operation_free(port, op);
+}
+
+static void note_miss(struct port *port, struct operation *op) {
+    const struct entry *wanted = &op->request.envelope;
+    struct peek *last = &port->missed;
+    bool same_source = last->finished == port->finished && last->envelope.source == wanted->source;
+    *last = (struct peek){{wanted->source, wanted->context, .tag = wanted->tag},
+                          wanted->ignore,
+                          same_source && last->envelope.tag == wanted->tag ? last->since : monotonic(),
+                          port->finished,
+                          port->polls};
+    op->error = FI_ENOMSG;
+    if (!port->doom.cause || (wanted->source && wanted->source != port->doom.peer)) return;
+    fault_give(port, op, port->doom);
+    port->doom.cause = NULL;
+}
+
+static void peeked(struct port *port, struct operation *op) {
+    const nf_request *request = &op->request;
+    if (request->status == NF_CANCELLED)
+        note_miss(port, op);
+    else if (!fault_take(port, op))
+        describe(op);
+    if (op->error && op->error != FI_ENOMSG && port->job.library == OPEN_MPI) {
+        port->peek_error = op->error; /* it exits on a peek's error completion, but not on the call's error */
+        operation_free(port, op);
+        return;
+    }
+    struct operation *rest = !op->error && op->flags & FI_DISCARD ? operation_own(port, discarded) : NULL;
+    if (rest) {
+        rest->request = (nf_request){.kind = NF_RECEIVE, .message = request->message};
+        operation_launch(port, rest);
+    } else if (!op->error && op->flags & FI_CLAIM) {
+        *claim_in(op->entry.op_context) = request->message;
+    }
+    operation_report(port, op);
+}
+
+static __attribute__((noinline)) ssize_t peek(struct port *port, struct operation *op) {
+    op->then = peeked;
+    op->request.kind = op->flags & (FI_CLAIM | FI_DISCARD) ? NF_CLAIM : NF_PROBE;
+    op->request.flags = NF_IMMEDIATE;
+    if (must_miss(port, op)) op->request.envelope.context = own_context(OWN_UNUSED);
+    /* MPI_Probe is a loop of peeks, in which the completion queue is never empty. */
+    if (port->missed.finished == port->finished) progress_poll(port);
+    port->peek_error = 0;
+    operation_start(port, op);
+    return -port->peek_error;
+}
+
+static inline ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
     bool redeems = flags & FI_CLAIM && !(flags & FI_PEEK);
     if (flags & FI_CLAIM && (!message->context || (redeems && !*claim_in(message->context))))
         return -FI_EINVAL;
     nf_contact *source = NULL;
-    int error = ep->directed && !redeems && message->addr != FI_ADDR_UNSPEC
-                    ? av_contact(ep, message->addr, &source)
-                    : 0;
-    if (error) return error;
-    struct operation *op = operation_new(ep->domain, message->context, flags);
+    int64_t context = ep->number << TARGET_SHIFT | (flags & FI_TAGGED ? CONTEXT_TAGGED : 0);
+    if (ep->caps & FI_DIRECTED_RECV && !redeems && message->addr != FI_ADDR_UNSPEC) {
+        struct peer *peer;
+        int error = av_peer(ep, message->addr, &peer);
+        if (error) return error;
+        source = peer->contact;
+        context |= peer->number << SOURCE_SHIFT;
+    }
+    struct operation *op = operation_new(ep, message->context, flags);
     if (!op) return -FI_ENOMEM;
-    aim(&op->request, message, flags, source);
+    const struct iovec *part =
+        message->iov_count && !(flags & (FI_PEEK | FI_DISCARD)) ? message->msg_iov : NULL;
+    op->room.buffer = part ? part->iov_base : NULL;
+    op->room.capacity = !part ? 0 : (int64_t)(part->iov_len < MAX_MESSAGE ? part->iov_len : MAX_MESSAGE);
     op->entry.tag = message->tag;
+    op->awaited = !(flags & FI_MULTI_RECV);
+    aim(op, source, context, message->tag, message->ignore);
+    if (flags & FI_PEEK) return peek(ep->port, op);
     if (redeems) {
         op->request.message = *claim_in(message->context);
         *claim_in(message->context) = NULL;
     }
-    if (flags & FI_PEEK && must_miss(ep, message))
-        op->request.envelope.context = CONTEXT_TAGGED | CONTEXT_UNTAGGED;
-    /* MPI_Probe is a loop of peeks, in which the completion queue is never empty. */
-    if (flags & FI_PEEK && ep->missed.finished == ep->finished && !progress(ep)) progress_idle(ep);
-    operation_start(ep, op);
+    if (flags & FI_TAGGED || multi_admit(ep, op)) operation_start(ep->port, op);
     return 0;
 }
 
 ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
     if (!ep->enabled || !ep->receive.cq) return -FI_EOPBADSTATE;
+    if (flags & ~(RECEIVE_FLAGS | FI_MSG | FI_TAGGED) ||
+        (flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)) == FI_DISCARD)
+        return -FI_EBADFLAGS;
     if (message->iov_count > 1) return -FI_EINVAL;
-    if (flags & FI_TAGGED) flags &= ~FI_MULTI_RECV;
+    if (flags & (FI_TAGGED | FI_PEEK | FI_CLAIM)) flags &= ~FI_MULTI_RECV; /* it may be a default */
     if (flags & FI_PEEK) flags |= FI_COMPLETION;
     enter(ep->domain);
-    ssize_t error = start(ep, message, (flags & ~(FI_SEND | FI_INJECT)) | FI_RECV);
+    ssize_t error = start(ep, message, flags | FI_RECV);
     leave(ep->domain);
     return error;
 }
 
-static void note_miss(struct endpoint *ep, const struct entry *wanted) {
-    struct peek *last = &ep->missed;
-    bool again = last->finished == ep->finished && last->envelope.source == wanted->source &&
-                 last->envelope.tag == wanted->tag;
-    *last = (struct peek){{wanted->source, wanted->context, .tag = wanted->tag},
-                          wanted->ignore,
-                          again ? last->since : monotonic(),
-                          ep->finished,
-                          ep->polls};
-}
+/* While the port goes on, a *sink* takes the messages for an endpoint that has closed. Their senders would
+ * otherwise wait for ever. */
 
-/* The rest of a multi-receive buffer is posted anew after each message, until too little is left. */
-static struct operation *rest_of(struct endpoint *ep, struct operation *op) {
-    const nf_request *done = &op->request;
-    int64_t used = (done->size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT, left = done->capacity - used;
-    bool goes_on = !op->error && !op->last && left > 0 && (size_t)left >= ep->min_multi_recv;
-    struct operation *rest = goes_on ? operation_new(ep->domain, op->entry.op_context, op->flags) : NULL;
-    if (rest) {
-        struct fi_msg_tagged message = {.msg_iov = &(struct iovec){done->buffer + used, (size_t)left},
-                                        .iov_count = 1};
-        aim(&rest->request, &message, op->flags, done->user);
-    } else {
-        op->entry.flags |= FI_MULTI_RECV;
-    }
-    return rest;
-}
-
-static struct operation *discard(struct endpoint *ep, struct message *claimed) {
-    struct operation *op = operation_new(ep->domain, NULL, FI_RECV | FI_TAGGED | FI_DISCARD);
-    if (op) op->request = (nf_request){.kind = NF_RECEIVE, .message = claimed};
-    return op;
-}
-
-struct operation *receive_conclude(struct endpoint *ep, struct operation *op) {
+static void sunk(struct port *port, struct operation *op) {
     const nf_request *request = &op->request;
-    const struct entry *envelope = &request->envelope;
-    if (op->flags & FI_PEEK && op->error == FI_ECANCELED) {
-        op->error = FI_ENOMSG;
-        note_miss(ep, envelope);
+    if (has_message(request)) receipt_give(port, &request->envelope, NO_ENDPOINT);
+    int64_t number = op->pattern >> TARGET_SHIFT;
+    if (has_message(request) && !port->endpoints[number]) receive_sink(port, number);
+    operation_free(port, op);
+}
+
+void receive_sink(struct port *port, int64_t number) {
+    struct operation *op = operation_own(port, sunk);
+    if (!op) return;
+    op->room = (struct nf_room){0};
+    aim(op, NULL, op->pattern = number << TARGET_SHIFT, 0, UINT64_MAX);
+    op->request.envelope.context_ignore |= CONTEXT_TAGGED;
+    op->then = sunk;
+    operation_launch(port, op);
+}
+
+void receive_unsink(struct port *port, int64_t number) {
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
+        struct operation *op = operation_of(link);
+        if (op->then == sunk && op->pattern == number << TARGET_SHIFT)
+            nf_cancel(port->library, &op->request, false);
     }
-    if (!op->error || op->error == FI_ETRUNC) {
-        if (op->flags & FI_DISCARD) op->error = 0;
-        *(op->error ? &op->overflow : &op->entry.len) = (size_t)request->size; /* none of it is delivered */
-        op->entry.buf = request->buffer;
-        op->entry.tag = whole_tag(envelope->context, envelope->tag);
-        op->entry.data = (uint64_t)(envelope->context & CONTEXT_DATA);
-        op->entry.flags |= envelope->context & CONTEXT_HAS_DATA ? FI_REMOTE_CQ_DATA : 0;
-    }
-    if (request->kind == NF_CLAIM && !op->error && op->flags & FI_DISCARD)
-        return discard(ep, request->message);
-    if (request->kind == NF_CLAIM && !op->error) *claim_in(op->entry.op_context) = request->message;
-    return op->flags & FI_MULTI_RECV ? rest_of(ep, op) : NULL;
 }

@@ -3,75 +3,129 @@
 
 enum { BACKLOG = 256 }; /* injected sends that may wait for room in the ring */
 
-static void gather(char *to, const struct fi_msg_tagged *message) {
-    for (const struct iovec *part = message->msg_iov; part < message->msg_iov + message->iov_count; part++)
-        if (part->iov_len) to = mempcpy(to, part->iov_base, part->iov_len);
+struct send {
+    const struct fi_msg_tagged *message;
+    uint64_t flags;
+    struct peer *peer;
+    int64_t context, tag, size;
+    char *payload; /* NULL if it lies in several parts, and is too long to have been gathered */
+};
+
+/* Nothing would carry its error. */
+static bool is_unreported(uint64_t flags, const void *context) {
+    return !(flags & FI_COMPLETION) && !context;
 }
 
 /* Only a wait that ends by itself may be put on the caller, who will retry within MPI_Isend. Sends that wait
  * for their receives are kept, up to the library's limit. */
-static bool must_wait(struct endpoint *ep) {
-    if (ep->injected < BACKLOG || !ep->youngest) return false;
-    enum nf_state state = nf_inspect(ep->attachment.library, &ep->youngest->request).state;
-    return state == NF_UNBOUND || state == NF_QUEUED || ep->injected >= QUEUE_SIZE;
+static bool must_wait(struct port *port) {
+    if (port->injected < BACKLOG || !port->youngest) return false;
+    enum nf_state state = nf_inspect(port->library, &port->youngest->request).state;
+    return state == NF_UNBOUND || state == NF_QUEUED || port->injected >= QUEUE_SIZE;
 }
 
-static ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags, size_t size) {
-    struct nf_envelope to = {.context = flags & FI_TAGGED ? CONTEXT_TAGGED : CONTEXT_UNTAGGED,
-                             .tag = (int64_t)(message->tag & INT64_MAX)};
-    if (message->tag >> 63) to.context |= CONTEXT_TOP_BIT;
-    if (flags & FI_REMOTE_CQ_DATA) to.context |= CONTEXT_HAS_DATA | (uint32_t)message->data;
-    int error = av_contact(ep, message->addr, &to.source);
-    if (error) return error;
-    ep->looped |= to.source == ep->self;
-    bool whole = message->iov_count == 1;
-    char small[MAX_INJECT], *payload = whole ? message->msg_iov->iov_base : small;
-    if (!whole && size <= sizeof small) gather(small, message);
+static void sent(struct port *port, struct operation *op) {
+    port->injected -= (op->flags & FI_INJECT) != 0;
+    if (port->youngest == op) port->youngest = NULL;
+    if (op->request.status != NF_OK && is_unreported(op->flags, op->entry.op_context)) {
+        fault_note(port, op);
+        return;
+    }
+    fault_take(port, op);
+    operation_report(port, op);
+}
 
-    struct operation *op = operation_new(ep->domain, message->context, flags);
-    if (!op) return -FI_ENOMEM;
-    if ((whole || size <= sizeof small) && !(flags & FI_MATCH_COMPLETE) &&
-        nf_inject(ep->attachment.library, to.source, to.context, to.tag, payload, (int64_t)size)) {
-        progress_note_send(ep);
-        operation_report(ep, op);
+/* A send with no completion has only its call to fail in. */
+static ssize_t fail(struct port *port, struct operation *op, struct loss loss) {
+    fault_give(port, op, loss);
+    int error = is_unreported(op->flags, op->entry.op_context) ? op->error : 0;
+    (error ? operation_free : operation_report)(port, op);
+    return -error;
+}
+
+static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, struct send *send) {
+    struct port *port = ep->port;
+    const struct fi_msg_tagged *message = send->message;
+    if (send->flags & FI_INJECT && must_wait(port)) {
+        progress_poll(port);
+        return -FI_EAGAIN;
+    }
+    struct operation *op = operation_new(ep, message->context, send->flags);
+    op->entry.tag = message->tag;
+    op->awaited = true;
+    struct loss loss = fault_foreseen(port, send->peer);
+    if (loss.cause) return fail(port, op, loss);
+    if (send->size && (send->flags & FI_INJECT || message->iov_count > 1)) {
+        if (!(send->payload = op->copy = malloc((size_t)send->size))) {
+            operation_free(port, op);
+            return -FI_ENOMEM;
+        }
+        gather(op->copy, message->msg_iov, message->iov_count);
+    }
+    nf_contact *to = send->peer->contact;
+    progress_note_send(port);
+    if (send->flags & PEER_LEVELS) send->context |= receipt_ask(port, op, send->size);
+    if (op->answer == own_context(OWN_RECEIPT + RECEIPT_PINGED)) {
+        send_own(port, to, send->context, send->tag, send->payload, send->size);
+        receipt_ping(port, send->peer);
+        await_answer(port, op, to);
+        operation_collect(port);
         return 0;
     }
-    /* A rank that has died is not looked for again, since its name may be another job's by now. */
-    const char *ending = nf_ending(ep->attachment.library, to.source, 0);
-    if (ending) fault_raise(ep, to.source, ending);
-    bool copies = size && (flags & FI_INJECT || !whole);
-    error = ep->fault                              ? fault_take(ep)
-            : flags & FI_INJECT && must_wait(ep)   ? -FI_EAGAIN
-            : copies && !(op->copy = malloc(size)) ? -FI_ENOMEM
-                                                   : 0;
-    if (error) {
-        operation_free(ep->domain, op);
-        if (!progress(ep)) progress_idle(ep);
-        return error;
+    if (send->flags & FI_INJECT && !op->answer) {
+        port->injected++;
+        port->youngest = op;
     }
-    if (copies) gather(op->copy, message);
-    op->entry.tag = message->tag;
+    op->then = op->answer ? sent_before_answer : sent;
     op->request = (nf_request){.kind = NF_SEND,
-                               .flags = flags & FI_MATCH_COMPLETE ? NF_SYNCHRONOUS : 0,
-                               .buffer = copies || !size ? op->copy : payload,
-                               .capacity = (int64_t)size,
-                               .envelope = {.source = to.source, .context = to.context, .tag = to.tag}};
-    progress_note_send(ep);
-    operation_start(ep, op);
-    return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT ? fault_take(ep)
-                                                              : 0; /* it may never poll again */
+                               .buffer = send->payload,
+                               .capacity = send->size,
+                               .envelope = {.source = to, .context = send->context, .tag = send->tag}};
+    operation_start(port, op);
+    return 0;
+}
+
+static inline ssize_t start(struct endpoint *ep, struct send *send) {
+    struct port *port = ep->port;
+    const struct fi_msg_tagged *message = send->message;
+    uint64_t flags = send->flags;
+    int error = av_peer(ep, message->addr, &send->peer);
+    if (error) return error;
+    if (!operation_reserve(ep->domain)) return -FI_ENOMEM;
+    nf_contact *to = send->peer->contact;
+    send->peer->sent_to = true;
+    port->looped |= to == port->self;
+    send->context = send->peer->number << TARGET_SHIFT | ep->number << SOURCE_SHIFT |
+                    (flags & FI_TAGGED ? CONTEXT_TAGGED : 0) | (message->tag >> 63 ? CONTEXT_TOP_BIT : 0) |
+                    (flags & FI_REMOTE_CQ_DATA ? CONTEXT_HAS_DATA | (uint32_t)message->data : 0);
+    int injected = flags & PEER_LEVELS || (send->size && !send->payload)
+                       ? 0
+                       : nf_inject(port->library, to, send->context, send->tag, send->payload, send->size);
+    if (!injected) return start_request(ep, send);
+    progress_note_send(port);
+    if (flags & FI_COMPLETION || ep->counted & FI_SEND)
+        operation_report(port, operation_new(ep, message->context, flags));
+    else
+        port->finished++;
+    if (injected > 1) operation_collect(port);
+    return 0;
 }
 
 ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
     if (!ep->enabled || !ep->transmit.cq) return -FI_EOPBADSTATE;
-    if (flags & FI_DELIVERY_COMPLETE) return -FI_EBADFLAGS;
+    if (flags & ~(TRANSMIT_FLAGS | FI_MSG | FI_TAGGED)) return -FI_EBADFLAGS;
     if (message->iov_count > MAX_GATHER) return -FI_EINVAL;
-    size_t size = 0;
-    for (size_t i = 0; i < message->iov_count; i++) size += message->msg_iov[i].iov_len;
+    size_t size = total_size(message->msg_iov, message->iov_count);
     if (size > (flags & FI_INJECT ? MAX_INJECT : MAX_MESSAGE)) return -FI_EMSGSIZE;
+    struct send send = {message, flags | FI_SEND, .tag = (int64_t)(message->tag & INT64_MAX),
+                        .size = (int64_t)size};
+    char small[MAX_INJECT];
+    if (message->iov_count == 1)
+        send.payload = message->msg_iov->iov_base;
+    else if (size && size <= sizeof small)
+        gather(send.payload = small, message->msg_iov, message->iov_count);
     enter(ep->domain);
-    ssize_t error =
-        ep->fault ? fault_take(ep) : start(ep, message, (flags & ~(FI_RECV | FI_MULTI_RECV)) | FI_SEND, size);
+    ssize_t error = start(ep, &send);
     leave(ep->domain);
     return error;
 }

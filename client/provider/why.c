@@ -17,30 +17,37 @@ static struct group described(struct group group, struct meaning meaning) {
     return group;
 }
 
-static void find_waits(struct endpoint *ep, struct report *report, bool polling) {
-    for (struct link *link = ep->pending.next; link != &ep->pending; link = link->next) {
+static struct group as_access(struct group group) {
+    group.context = 1;
+    group.tag = -1;
+    (void)snprintf(group.label, sizeof group.label, "a one-sided operation");
+    return group;
+}
+
+static void find_waits(struct port *port, struct report *report, bool polling) {
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
         const struct operation *op = operation_of(link);
         const nf_request *request = &op->request;
-        if (op->flags & FI_MULTI_RECV || !(op->flags & (FI_SEND | FI_RECV))) continue;
-        struct meaning meaning = job_read_tag(&ep->job, op->entry.tag, (uint64_t)request->envelope.ignore);
-        struct group wait = {.kind =
-                                 request->kind == NF_SEND || meaning.acknowledgement ? NF_SEND : NF_RECEIVE,
-                             .info = nf_inspect(ep->attachment.library, request),
+        if (!op->awaited) continue;
+        struct meaning meaning = job_read_tag(&port->job, op->entry.tag, (uint64_t)request->envelope.ignore);
+        struct group wait = {.kind = !(op->flags & FI_RECV) || meaning.acknowledgement ? NF_SEND : NF_RECEIVE,
+                             .info = nf_inspect(port->library, request),
                              .order = request->envelope.order,
                              .since = request->since,
                              .size = request->kind == NF_SEND ? request->capacity : 0,
                              .blocked = polling};
-        if (wait.info.state != NF_DONE) report_wait(report, described(wait, meaning));
+        if (wait.info.state == NF_DONE) continue;
+        report_wait(report, op->flags & (FI_RMA | FI_ATOMIC) ? as_access(wait) : described(wait, meaning));
     }
-    if (!polling || !is_peeking(ep)) return;
-    const struct peek *peek = &ep->missed;
+    if (!polling || !is_peeking(port)) return;
+    const struct peek *peek = &port->missed;
     uint64_t tag = whole_tag(peek->envelope.context, peek->envelope.tag);
     struct group probe = {NF_PROBE,
                           {.peer = peek->envelope.source},
                           .order = -peek->since,
                           .since = peek->since,
                           .blocked = true};
-    report_wait(report, described(probe, job_read_tag(&ep->job, tag, (uint64_t)peek->ignore)));
+    report_wait(report, described(probe, job_read_tag(&port->job, tag, (uint64_t)peek->ignore)));
 }
 
 static bool translate(struct group *queued, void *job) {
@@ -52,61 +59,63 @@ static bool translate(struct group *queued, void *job) {
 
 /* Which of its operations a program waits for is the MPI library's secret. If it polls, it waits for them
  * all. */
-static bool is_polling(struct endpoint *ep) {
-    int64_t polls = ep->polls;
+static bool is_polling(struct port *port) {
+    int64_t polls = port->polls;
     for (int waited = 0;
-         waited < WATCH && ep->polls == polls && (ep->awaited || ep->missed.finished == ep->finished);
+         waited < WATCH && port->polls == polls && (port->awaited || port->missed.finished == port->finished);
          waited++) {
-        leave(ep->domain);
+        leave(port->domain);
         usleep(1000);
-        enter(ep->domain);
+        enter(port->domain);
     }
-    return ep->polls != polls;
+    return port->polls != polls;
 }
 
 /* The program's processor time, less what it has spent on polling. */
-static double work_done(struct endpoint *ep) {
+static double work_done(struct port *port) {
     struct timespec used;
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
     double cpu = (double)used.tv_sec + (double)used.tv_nsec / 1e9;
-    double work = cpu - ep->testified.cpu - (double)(ep->polls - ep->testified.polls) * POLL_COST;
-    ep->testified.cpu = cpu;
-    ep->testified.polls = ep->polls;
-    return ep->testified.worked += work > 0 ? work : 0;
+    double work = cpu - port->testified.cpu - (double)(port->polls - port->testified.polls) * POLL_COST;
+    port->testified.cpu = cpu;
+    port->testified.polls = port->polls;
+    return port->testified.worked += work > 0 ? work : 0;
 }
 
 /* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
-static void name_job(struct endpoint *ep, struct report *report) {
+static void name_job(struct port *port, struct report *report) {
     char name[MAX_ADDRESS + 1] = "";
-    bool known =
-        ep->job.made_up && ep->job.library == MPICH && ep->av && ep->av->count && ep->av->peers[0].address[0];
-    if (known) (void)snprintf(name, sizeof name, "%s", strchr(ep->av->peers[0].address, '/') + 1);
+    const struct av *av = port->endpoints[0] ? port->endpoints[0]->av : NULL;
+    bool known = port->job.made_up && port->job.library == MPICH && av && av->count && av->peers[0].address;
+    if (known) (void)snprintf(name, sizeof name, "%s", strchr(av->peers[0].address, '/') + 1);
     char *dot = strrchr(name, '.');
     if (dot) *dot = 0;
-    (void)snprintf(report->job, sizeof report->job, "%s", dot ? name : ep->job.name);
-    report->job_size = ep->job.size;
+    (void)snprintf(report->job, sizeof report->job, "%.*s", (int)sizeof report->job - 1,
+                   dot ? name : port->job.name);
+    report->job_size = port->job.size;
 }
 
-void testify(struct endpoint *ep) {
+void testify(struct port *port) {
     struct {
         struct report report;
         uint8_t bytes[MAX_REPORT];
     } *room = calloc(1, sizeof *room);
     if (!room) return;
     struct report *report = &room->report;
-    enter(ep->domain);
-    bool polling = is_polling(ep);
-    nf_poll(ep->attachment.library);
-    find_waits(ep, report, polling);
-    report_queued(report, ep->attachment.library, translate, &ep->job);
-    report->finished = ep->finished;
-    report->cpu = work_done(ep);
-    name_job(ep, report);
-    leave(ep->domain);
+    enter(port->domain);
+    bool polling = is_polling(port);
+    nf_poll(port->library);
+    operation_collect(port);
+    find_waits(port, report, polling);
+    report_queued(report, port->library, translate, &port->job);
+    report->finished = port->finished;
+    report->cpu = work_done(port);
+    name_job(port, report);
+    leave(port->domain);
     struct packer out = {room->bytes, sizeof room->bytes, 0};
     pack_map(&out, 2);
     pack_text(pack_key(&out, "op"), "testify");
     report_pack(report, pack_key(&out, "testimony"));
-    if (out.size <= out.capacity) control_send(&ep->attachment.control, out.bytes, out.size);
+    if (out.size <= out.capacity) control_send(&port->attachment.control, out.bytes, out.size);
     free(room);
 }

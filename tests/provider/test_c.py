@@ -41,17 +41,41 @@ def test_it_exports_only_its_entry_point_and_needs_neither_python_nor_libfabric(
     assert not re.search("libfabric|python|undefined", subprocess.getoutput(f"ldd -r {PROVIDER}"))
 
 
-def test_libfabrics_calls_under_the_sanitizers_with_names_that_clash_or_are_long(
-    sanitized, cluster, tmp_path
-):
-    succeeds("gcc", *STRICT, *SANITIZED, PROGRAMS / "calls.c", "-lfabric", "-o", tmp_path / "calls")
-    a, long = cluster.start("a", "n" * 48)
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Builds a program that calls libfabric itself, and takes the sockets of two daemons."""
+    folder = tmp_path_factory.mktemp("programs")
+
+    def compiled(name):
+        if not (folder / name).exists():
+            succeeds("gcc", *STRICT, *SANITIZED, PROGRAMS / f"{name}.c", "-lfabric", "-o", folder / name)
+        return folder / name
+
+    return compiled
+
+
+def test_messages_under_the_sanitizers_with_names_that_clash_or_are_long(sanitized, compiled, cluster):
+    a, packed, digested = cluster.start("a", "n" * 64, "m" * 65)
     env = environment(**sanitized, FABRIC_JOB="a job of mine, by name")
-    for other in (long, a):
-        names = succeeds(tmp_path / "calls", a.socket, other.socket, env=env)
-        assert re.fullmatch(
-            rf"a/a-job-of-mine--by-name-\w{{8}}\.0 and {other.name}/[0-9a-f]{{6}}\.0\n", names
-        )
+    for other, node in (a, "a"), (packed, packed.name), (digested, "#[0-9a-f]{16}"):
+        names = succeeds(compiled("calls"), a.socket, other.socket, env=env)
+        assert re.fullmatch(rf"a/a-job-of-mine--by-name-\w{{8}}\.0 and {node}/[0-9a-f]{{6}}\.0\n", names)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("program", ["objects", "access", "losses"])
+def test_libfabrics_rules_under_the_sanitizers(sanitized, compiled, shared_nodes, program, nodes):
+    sockets = shared_nodes[0].socket, shared_nodes[nodes - 1].socket
+    succeeds(compiled(program), *sockets, env=environment(**sanitized))
+
+
+@pytest.mark.parametrize(
+    "config", [{"kind": "udp"}, pytest.param({"eager_limit": 0}, marks=pytest.mark.long)], ids=str
+)
+def test_one_sided_operations_through_the_daemons(sanitized, compiled, cluster, config):
+    a, b = cluster.start("a", "b", **config)
+    succeeds(compiled("access"), a.socket, b.socket, env=environment(**sanitized))
+    assert min(carried(a), carried(b)) > 2_000_000
 
 
 def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):

@@ -1,70 +1,7 @@
-/* libfabric's calls, as no MPI library makes them. Two endpoints, on the daemons that the arguments name. */
-#include <rdma/fabric.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_errno.h>
-#include <rdma/fi_tagged.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
+/* libfabric's messages, as no MPI library sends them. */
+#include "sides.h"
 
-#define CHECK(condition) ((condition) ? (void)0 : failed(__LINE__, #condition))
 #define TOP (UINT64_C(1) << 63)
-
-static void failed(int line, const char *condition) {
-    fprintf(stderr, "line %d: %s is false\n", line, condition);
-    _Exit(1);
-}
-
-static struct side {
-    struct fid_fabric *fabric;
-    struct fid_domain *domain;
-    struct fid_av *av;
-    struct fid_cq *sent, *received;
-    struct fid_ep *ep;
-    char name[65];
-    fi_addr_t other;
-} a, b;
-static char large[1 << 20], room[1 << 20];
-
-static void open_side(struct side *side, struct fi_info *info, const char *socket) {
-    struct fi_cq_attr format = {.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
-    size_t size = 1;
-    setenv("FABRIC_SOCKET", socket, 1);
-    CHECK(!fi_fabric(info->fabric_attr, &side->fabric, NULL));
-    CHECK(!fi_domain(side->fabric, info, &side->domain, NULL));
-    CHECK(!fi_av_open(side->domain, &(struct fi_av_attr){0}, &side->av, NULL));
-    CHECK(!fi_cq_open(side->domain, &format, &side->sent, NULL));
-    CHECK(!fi_cq_open(side->domain, &format, &side->received, NULL));
-    CHECK(!fi_endpoint(side->domain, info, &side->ep, NULL));
-    CHECK(fi_send(side->ep, "", 0, NULL, 0, NULL) == -FI_EOPBADSTATE && fi_enable(side->ep) == -FI_ENOCQ);
-    CHECK(!fi_ep_bind(side->ep, &side->sent->fid, FI_TRANSMIT));
-    CHECK(!fi_ep_bind(side->ep, &side->received->fid, FI_RECV));
-    CHECK(!fi_ep_bind(side->ep, &side->av->fid, 0) && !fi_enable(side->ep));
-    CHECK(fi_getname(&side->ep->fid, side->name, &size) == -FI_ETOOSMALL);
-    CHECK(!fi_getname(&side->ep->fid, side->name, &size));
-}
-
-static void close_side(struct side *side) {
-    CHECK(fi_close(&side->domain->fid) == -FI_EBUSY && fi_close(&side->av->fid) == -FI_EBUSY);
-    struct fid *all[] = {&side->ep->fid, &side->sent->fid,   &side->received->fid,
-                         &side->av->fid, &side->domain->fid, &side->fabric->fid};
-    for (int i = 0; i < 6; i++) CHECK(!fi_close(all[i]));
-}
-
-static struct fi_cq_tagged_entry completion(struct fid_cq *cq) {
-    struct fi_cq_tagged_entry entry;
-    CHECK(fi_cq_sread(cq, &entry, 1, NULL, 30000) == 1);
-    return entry;
-}
-
-static struct fi_cq_err_entry failure(struct fid_cq *cq) {
-    struct fi_cq_err_entry entry = {0};
-    CHECK(fi_cq_sread(cq, &entry, 1, NULL, 30000) == -FI_EAVAIL && fi_cq_readerr(cq, &entry, 0) == 1);
-    return entry;
-}
 
 /* Returns once all that `a` has sent is at `b`. */
 static void catch_up(void) {
@@ -96,19 +33,81 @@ static void gathered_parts_arrive_as_one_message(void) {
     }
 }
 
-static void a_multi_receive_buffer_fills_in_order_and_is_then_released(void) {
+static void multi_receive_buffers_fill_one_after_the_other(void) {
     size_t least = 100;
-    struct fi_msg buffer = {&(struct iovec){room, 1024}, .iov_count = 1, .addr = FI_ADDR_UNSPEC,
-                            .context = room};
     CHECK(!fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof least));
-    for (int i = 0; i < 11; i++) CHECK(!fi_inject(a.ep, large + i, 96, a.other));
+    for (char *start = room; start < room + 3 * 1024; start += 1024) {
+        struct fi_msg buffer = {&(struct iovec){start, 1024}, .iov_count = 1, .addr = FI_ADDR_UNSPEC,
+                                .context = start};
+        CHECK(!fi_recvmsg(b.ep, &buffer, FI_MULTI_RECV));
+    }
+    for (int i = 0; i < 11; i++) CHECK(!fi_inject(a.ep, large + i, 97, a.other));
     for (int i = 0; i < 11; i++) {
-        if (i % 10 == 0) CHECK(!fi_recvmsg(b.ep, &buffer, FI_MULTI_RECV));
         struct fi_cq_tagged_entry entry = completion(b.received);
-        CHECK(entry.buf == room + i % 10 * 96 && !memcmp(entry.buf, large + i, 96));
+        CHECK(entry.buf == room + i / 10 * 1024 + i % 10 * 97 && !memcmp(entry.buf, large + i, 97));
         CHECK(!(entry.flags & FI_MULTI_RECV) == (i != 9));
     }
-    CHECK(!fi_cancel(&b.ep->fid, room) && failure(b.received).err == FI_ECANCELED);
+    for (char *start = room + 2 * 1024; start > room; start -= 1024) {
+        CHECK(!fi_cancel(&b.ep->fid, start));
+        struct fi_cq_err_entry entry = failure(b.received);
+        CHECK(entry.err == FI_ECANCELED && entry.op_context == start);
+    }
+}
+
+static void a_message_that_is_too_long_fills_its_buffer(void) {
+    for (size_t size = 100; size <= sizeof large; size *= 100) {
+        memset(room, 0, 64);
+        CHECK(!fi_trecv(b.ep, room, 50, NULL, b.other, 1, 0, NULL));
+        CHECK(!fi_tsend(a.ep, large + 9, size, NULL, a.other, 1, NULL));
+        struct fi_cq_err_entry entry = failure(b.received);
+        CHECK(entry.err == FI_ETRUNC && entry.len == 50 && entry.olen == size - 50 && entry.tag == 1);
+        CHECK(!memcmp(room, large + 9, 50) && !room[50]);
+        completion(a.sent);
+    }
+}
+
+static void send_at_level(size_t size, uint64_t level) {
+    struct fi_msg_tagged message = {&(struct iovec){large, size}, .iov_count = 1, .addr = a.other, .tag = 2};
+    CHECK(!fi_tsendmsg(a.ep, &message, level));
+}
+
+static void only_a_long_send_or_one_that_asks_to_waits_for_its_receive(void) {
+    const struct {
+        size_t size;
+        uint64_t level;
+        bool waits;
+    } CASES[] = {{8, FI_TRANSMIT_COMPLETE, false},
+                 {20000, FI_DELIVERY_COMPLETE, false},
+                 {8, FI_MATCH_COMPLETE, true},
+                 {sizeof large, FI_DELIVERY_COMPLETE, true}};
+    for (int i = 0; i < 4; i++) {
+        send_at_level(CASES[i].size, CASES[i].level);
+        CHECK(CASES[i].waits ? stays_empty(a.sent) : completion(a.sent).flags == (FI_TAGGED | FI_SEND));
+        CHECK(!fi_trecv(b.ep, room, sizeof room, NULL, b.other, 2, 0, NULL));
+        if (CASES[i].waits) completion(a.sent);
+        CHECK(!memcmp(room, large, CASES[i].size) && completion(b.received).len == CASES[i].size);
+    }
+}
+
+static void endpoints_of_one_domain_keep_their_messages_apart(struct fi_info *info) {
+    char names[2][ADDRESS];
+    struct fid_ep *a2 = open_endpoint(&a, info, names[0]), *b2 = open_endpoint(&b, info, names[1]);
+    fi_addr_t to_b2 = insert(&a, names[1]), from_a2 = insert(&b, names[0]);
+    CHECK(!fi_tinject(a.ep, "1", 1, a.other, 6) && !fi_tinject(a2, "2", 1, a.other, 6));
+    CHECK(!fi_tinject(a.ep, "3", 1, to_b2, 6) && !fi_tinject(a2, "4", 1, to_b2, 6));
+    CHECK(!fi_trecv(b2, room, 1, NULL, from_a2, 6, 0, NULL) && completion(b.received).len);
+    CHECK(!fi_trecv(b2, room + 1, 1, NULL, FI_ADDR_UNSPEC, 6, 0, NULL) && completion(b.received).len);
+    CHECK(!fi_trecv(b.ep, room + 2, 1, NULL, from_a2, 6, 0, NULL) && completion(b.received).len);
+    CHECK(!fi_trecv(b.ep, room + 3, 1, NULL, b.other, 6, 0, NULL) && completion(b.received).len);
+    CHECK(!memcmp(room, "4321", 4));
+    /* Closing drops an endpoint's receives and unmatched sends, and leaves no sender waiting. */
+    CHECK(!fi_trecv(b2, room, 1, NULL, from_a2, 7, 0, NULL) && !fi_close(&b2->fid));
+    CHECK(!fi_tsend(a2, large, sizeof large, NULL, a.other, 8, NULL) && !fi_close(&a2->fid));
+    CHECK(!fi_tsend(a.ep, large, sizeof large, NULL, to_b2, 7, room) &&
+          completion(a.sent).op_context == room);
+    struct fi_msg_tagged delivered = {.addr = to_b2};
+    CHECK(!fi_tsendmsg(a.ep, &delivered, FI_DELIVERY_COMPLETE) && failure(a.sent).err == FI_EHOSTUNREACH);
+    CHECK(stays_empty(b.received));
 }
 
 static void a_claimed_message_is_kept_for_its_claimant_or_discarded(void) {
@@ -121,7 +120,7 @@ static void a_claimed_message_is_kept_for_its_claimant_or_discarded(void) {
     CHECK(!fi_trecvmsg(b.ep, &(struct fi_msg_tagged){.addr = b.other, .tag = 1}, FI_PEEK | FI_DISCARD));
     CHECK(completion(b.received).len == sizeof large - 1);
     CHECK(!fi_trecv(b.ep, room, 5, NULL, b.other, 1, 0, NULL) &&
-          failure(b.received).olen == sizeof large - 2);
+          failure(b.received).olen == sizeof large - 7);
     peek.msg_iov = &(struct iovec){room, sizeof room};
     peek.iov_count = 1;
     CHECK(!fi_trecvmsg(b.ep, &peek, FI_CLAIM) && completion(b.received).len == sizeof large);
@@ -130,9 +129,9 @@ static void a_claimed_message_is_kept_for_its_claimant_or_discarded(void) {
 }
 
 static void bad_arguments_are_refused(void) {
-    char junk[64] = "no address";
-    fi_addr_t number;
-    CHECK(fi_av_insert(a.av, junk, 1, &number, 0, NULL) == 0 && number == FI_ADDR_NOTAVAIL);
+    struct fi_msg message = {.addr = a.other};
+    CHECK(fi_sendmsg(a.ep, &message, FI_FENCE) == -FI_EBADFLAGS);
+    CHECK(fi_sendmsg(a.ep, &message, FI_COMMIT_COMPLETE) == -FI_EBADFLAGS);
     CHECK(fi_send(a.ep, "", 0, NULL, 77, NULL) == -FI_EINVAL);
     CHECK(fi_inject(a.ep, large, 1025, a.other) == -FI_EMSGSIZE);
 }
@@ -154,26 +153,24 @@ static void what_was_injected_outlives_its_sender_whose_end_is_then_an_error(voi
 }
 
 int main(int argc, char **argv) {
-    struct fi_info *hints = fi_allocinfo(), *info;
-    hints->caps = FI_RMA;
-    CHECK(argc == 3 && fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info) == -FI_ENODATA);
-    hints->caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV;
-    CHECK(!fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info));
-    for (size_t i = 0; i < sizeof large; i++) large[i] = (char)(i * i >> 5);
-    open_side(&a, info, argv[1]);
-    open_side(&b, info, argv[2]);
-    CHECK(fi_av_insert(a.av, b.name, 1, &a.other, 0, NULL) == 1);
-    CHECK(fi_av_insert(b.av, a.name, 1, &b.other, 0, NULL) == 1);
+    CHECK(argc == 3);
+    struct fi_info *info = info_for(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV);
+    open_both(info, argv);
+    char names[2][300];
+    fi_av_straddr(b.av, a.name, names[0], &(size_t){sizeof *names});
+    fi_av_straddr(b.av, b.name, names[1], &(size_t){sizeof *names});
     if (!fork()) _Exit(0);
     wait(NULL);
     all_of_the_tag_and_the_data_arrive_and_only_the_tag_is_matched();
     gathered_parts_arrive_as_one_message();
-    a_multi_receive_buffer_fills_in_order_and_is_then_released();
+    multi_receive_buffers_fill_one_after_the_other();
+    a_message_that_is_too_long_fills_its_buffer();
+    only_a_long_send_or_one_that_asks_to_waits_for_its_receive();
+    endpoints_of_one_domain_keep_their_messages_apart(info);
     a_claimed_message_is_kept_for_its_claimant_or_discarded();
     bad_arguments_are_refused();
     what_was_injected_outlives_its_sender_whose_end_is_then_an_error();
     close_side(&b);
     fi_freeinfo(info);
-    fi_freeinfo(hints);
-    printf("%s and %s\n", a.name, b.name);
+    printf("%s and %s\n", names[0], names[1]);
 }

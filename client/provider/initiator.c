@@ -1,0 +1,138 @@
+/* The initiator's half of a read, a write or an atomic: it sends a request, and completes on the reply.
+ *
+ * The reply is an ordinary receive from the target, straight into the caller's buffer. So completion means
+ * delivery, and the target's death fails the operation. The library delivers each message once, through cuts
+ * and restarts, and so each atomic is applied once. */
+#include "provider.h"
+
+enum { WINDOW = 1024 }; /* operations that may wait for their replies */
+
+/* A result in several parts comes to the operation's `copy`, which begins with this. */
+struct scattered {
+    struct iovec parts[MAX_GATHER];
+    size_t count;
+    char bytes[];
+};
+
+static void finish(struct port *port, struct operation *op) {
+    if (!op->error && op->scatters) {
+        const struct scattered *result = (void *)op->copy;
+        const char *from = result->bytes;
+        for (const struct iovec *part = result->parts; part < result->parts + result->count; part++) {
+            if (part->iov_len) memcpy(part->iov_base, from, part->iov_len);
+            from += part->iov_len;
+        }
+    }
+    port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
+    port->idler.posted = false; /* the program may next poll another queue than this one's */
+    operation_report(port, op);
+}
+
+static void answered(struct port *port, struct operation *op) {
+    const nf_request *answer = &op->request;
+    int64_t refusal = answer->envelope.context & CONTEXT_DATA;
+    if (!fault_take(port, op) && (refusal || answer->size != op->room.capacity))
+        fault_refuse(port, op, refusal && refusal < REFUSALS ? (enum refusal)refusal : MALFORMED);
+    finish(port, op);
+}
+
+void await_answer(struct port *port, struct operation *op, nf_contact *from) {
+    op->then = answered;
+    expect_own(&op->request, from, op->answer, op->answer_tag, op->room);
+    operation_launch(port, op);
+}
+
+void sent_before_answer(struct port *port, struct operation *op) {
+    if (fault_take(port, op))
+        finish(port, op);
+    else
+        await_answer(port, op, op->request.envelope.source);
+}
+
+static bool make_room(struct operation *op, const struct access *access) {
+    op->room = (struct nf_room){.capacity = access->result_count ? (int64_t)access->head.size : 0};
+    if (access->result_count == 1) op->room.buffer = access->results->iov_base;
+    if (!(op->scatters = access->result_count > 1)) return true;
+    struct scattered *result = malloc(sizeof *result + access->head.size);
+    if (!result) return false;
+    memcpy(result->parts, access->results, access->result_count * sizeof *access->results);
+    result->count = access->result_count;
+    op->copy = (char *)result;
+    op->room.buffer = result->bytes;
+    return true;
+}
+
+/* The payload of a long write stays where it is, if that is one place. NULL without memory. */
+static char *long_payload(struct operation *op, const struct access *access) {
+    if (access->operand_count == 1) return access->operands->iov_base;
+    if ((op->copy = malloc(access->head.size))) gather(op->copy, access->operands, access->operand_count);
+    return op->copy;
+}
+
+static ssize_t start(struct endpoint *ep, struct access *access, uint64_t flags) {
+    struct port *port = ep->port;
+    if (port->accesses >= WINDOW) {
+        progress_poll(port);
+        if (port->accesses >= WINDOW) return -FI_EAGAIN;
+    }
+    struct peer *peer;
+    int error = av_peer(ep, access->target, &peer);
+    if (error) return error;
+    struct operation *op = operation_new(ep, access->context, flags);
+    if (!op) return -FI_ENOMEM;
+    struct full_request request; /* only as much of it is set as is sent */
+    bool is_long = access->head.action == LONG_WRITE;
+    char *payload = is_long ? long_payload(op, access) : request.operands;
+    if (!payload || !make_room(op, access)) {
+        operation_free(port, op);
+        return -FI_ENOMEM;
+    }
+    const char *end = is_long ? request.operands : gather(payload, access->operands, access->operand_count);
+    request.head = access->head;
+    request.head.endpoint = (uint16_t)peer->number;
+    request.head.id = op->answer_tag = ++port->last_id;
+    op->answer = own_context(OWN_REPLY);
+    op->awaited = true;
+    port->accesses++;
+    nf_contact *to = peer->contact;
+    if (to == port->self) {
+        op->request.envelope.source = to;
+        enum refusal refusal = target_apply(port, &request.head, payload, op->room.buffer);
+        if (refusal) fault_refuse(port, op, refusal);
+        finish(port, op);
+        return 0;
+    }
+    int64_t size = end - (const char *)&request;
+    if (!nf_inject(port->library, to, own_context(OWN_REQUEST), 0, &request, size)) {
+        struct loss loss = fault_foreseen(port, peer);
+        if (loss.cause) {
+            fault_give(port, op, loss);
+            finish(port, op);
+            return 0;
+        }
+        send_own(port, to, own_context(OWN_REQUEST), 0, &request, size);
+    }
+    progress_note_send(port);
+    port->idler.posted = true;
+    if (is_long) {
+        op->then = sent_before_answer;
+        op->request = (nf_request){
+            .kind = NF_SEND,
+            .buffer = payload,
+            .capacity = (int64_t)request.head.size,
+            .envelope = {.source = to, .context = own_context(OWN_PAYLOAD), .tag = request.head.id}};
+        operation_launch(port, op);
+    } else {
+        await_answer(port, op, to);
+    }
+    return 0;
+}
+
+ssize_t initiate(struct endpoint *ep, struct access *access, uint64_t flags) {
+    if (!ep->enabled || !ep->transmit.cq) return -FI_EOPBADSTATE;
+    enter(ep->domain);
+    ssize_t error = start(ep, access, flags);
+    operation_collect(ep->port);
+    leave(ep->domain);
+    return error;
+}

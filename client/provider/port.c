@@ -1,0 +1,123 @@
+/* The port: a domain's attachment to the daemon, under its rank's name, and the threads that serve it. */
+#include "provider.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+
+enum { NAME_ATTEMPTS = 4 };
+enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all ranks start at once */
+
+static void *watch(void *argument) {
+    struct port *port = argument;
+    for (enum news news; !attachment_hear(&port->attachment, &news);)
+        if (news == NEWS_WHY) testify(port);
+    port->failed = true;
+    nf_fail(port->library);
+    enter(port->domain);
+    operation_collect(port); /* the program may be asleep on a wait object */
+    leave(port->domain);
+    return NULL;
+}
+
+/* The library's background thread calls this, so a target serves its initiators while it computes. */
+static void serve(void *argument) {
+    struct port *port = argument;
+    enter(port->domain);
+    operation_collect(port);
+    leave(port->domain);
+}
+
+/* The thread must take no signal: they are the program's. */
+static int start_threads(struct port *port) {
+    struct nf_config *config = &port->attachment.config;
+    config->connect_timeout = PATIENCE;
+    port->library = port->attachment.library = nf_open(config);
+    int error = port->library ? 0 : errno;
+    if (!error) nf_serve_with(port->library, serve, port);
+    if (!error && !(port->self = nf_contact_at(port->library, port->attachment.address))) error = ENOMEM;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (!error) error = pthread_create(&port->watcher, NULL, watch, port);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    // NOLINTNEXTLINE(*-mt-unsafe)
+    if (error) complain("cannot start the endpoint's threads: %s. %s", strerror(error), remedy_for(error));
+    return -error;
+}
+
+static void detach(struct attachment *attachment) {
+    if (attachment->library) nf_destroy(attachment->library);
+    attachment->library = NULL;
+    attachment_close(attachment);
+    attachment_free(attachment);
+}
+
+static int attach(struct attachment *attachment, const char *name) {
+    attachment_init(attachment, PATIENCE, NULL);
+    int error = control_find(&attachment->control);
+    if (!error) error = control_connect(&attachment->control, attachment->control.path);
+    return error ? error : attachment_open(attachment, name);
+}
+
+/* The name is `job.rank`. If that is taken, by another domain of this rank or by a job of the same name, or
+ * makes the address too long, the job's part becomes a digest. */
+static int attach_as_rank(struct attachment *attachment, struct job job) {
+    static _Atomic uint32_t clashes;
+    for (int attempt = 1;; attempt++) {
+        char name[MAX_NAME + 1];
+        (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
+        int error = attach(attachment, name);
+        bool too_long = !error && attempt == 1 && !address_is_plain(attachment->address);
+        if (!too_long && (error != EADDRINUSE || attempt == NAME_ATTEMPTS)) return error;
+        detach(attachment);
+        job_digest_name(&job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
+    }
+}
+
+int port_open(struct domain *domain, const struct job *job, const char *name) {
+    struct port *port = calloc(1, sizeof *port);
+    if (!port) return -FI_ENOMEM;
+    port->domain = domain;
+    port->job = *job;
+    port->done_end = &port->done;
+    port->missed.finished = -1;
+    port->last_id = monotonic() << 10; /* so that no reply to an earlier life of this name fits */
+    list_init(&port->pending);
+    list_init(&port->avs);
+    struct attachment *attachment = &port->attachment;
+    int error = -(name ? attach(attachment, name) : attach_as_rank(attachment, *job));
+    if (error)
+        complain("%s%s", attachment->control.cause,
+                 error == -ECONNREFUSED ? ", or use `fabricctl exec`" : "");
+    if (error || (error = start_threads(port))) {
+        detach(attachment);
+        free(port);
+        return error;
+    }
+    enter(domain)->port = port;
+    target_listen(port);
+    operation_collect(port);
+    leave(domain);
+    return 0;
+}
+
+void port_close(struct port *port) {
+    struct domain *domain = enter(port->domain);
+    port->closing = true;
+    struct operation *op = operation_own(port, operation_free);
+    if (op) {
+        op->request = (nf_request){.kind = NF_CLOSE};
+        operation_start(port, op);
+    }
+    while (!list_empty(&port->pending)) progress_wait(port, NF_NEVER);
+    domain->port = NULL;
+    av_forget_contacts(port);
+    leave(domain);
+    control_hang_up(&port->attachment.control);
+    pthread_join(port->watcher, NULL); /* it has failed the library, which ends the waits of other threads */
+    for (; enter(domain), port->guests; sched_yield()) leave(domain);
+    leave(domain);
+    detach(&port->attachment);
+    free(port);
+}

@@ -1,0 +1,199 @@
+/* The target's half of a read, a write or an atomic: it checks a request, carries it out, and replies.
+ *
+ * One receive takes the requests of all initiators, and so keeps the order of each. Whichever thread collects
+ * it serves them: the program's while it polls, and otherwise the library's background thread. A long read or
+ * write is a *transfer*, which the library moves straight from or to the region. */
+#include "provider.h"
+
+enum { LONGEST_TURN = 4096 }; /* requests, so that a flood of them cannot keep a thread from its caller */
+
+struct grant {
+    struct endpoint *ep;
+    struct memory_region *region;
+    char *place;
+};
+
+static bool is_atomic(const struct request *request) { return request->action >= ATOMIC; }
+
+static uint64_t access_of(const struct request *request) {
+    if (request->action == READ || (is_atomic(request) && request->op == FI_ATOMIC_READ))
+        return FI_REMOTE_READ;
+    return request->action > ATOMIC ? FI_REMOTE_READ | FI_REMOTE_WRITE : FI_REMOTE_WRITE;
+}
+
+static struct endpoint *addressed(const struct port *port, const struct request *request) {
+    return request->endpoint < MAX_ENDPOINTS ? port->endpoints[request->endpoint] : NULL;
+}
+
+static enum refusal check(struct port *port, const struct request *request, struct grant *grant) {
+    if (!(grant->ep = addressed(port, request))) return NO_ENDPOINT;
+    uint64_t access = access_of(request);
+    if ((access | (is_atomic(request) ? FI_ATOMIC : FI_RMA)) & ~grant->ep->caps) return NO_RIGHT;
+    return region_find(port->domain, request, access, &grant->region, &grant->place);
+}
+
+/* Counts an access that is over, and gives it a completion if it has brought data for one. */
+static void announce(struct port *port, const struct request *request, const struct grant *grant) {
+    uint64_t event = access_of(request) & FI_REMOTE_WRITE ? FI_REMOTE_WRITE : FI_REMOTE_READ;
+    if (event == FI_REMOTE_WRITE && grant->region->counter) counter_count(grant->region->counter, 0);
+    if (!request->has_data && !(grant->ep->counted & event)) return;
+    struct operation *op = operation_own(port, NULL);
+    if (!op) return;
+    op->ep = grant->ep;
+    op->flags = request->has_data ? FI_COMPLETION : 0;
+    op->entry = (struct fi_cq_tagged_entry){.flags = event | (is_atomic(request) ? FI_ATOMIC : FI_RMA) |
+                                                     FI_REMOTE_CQ_DATA,
+                                            .len = request->size,
+                                            .data = request->data};
+    operation_report(port, op);
+}
+
+static void carry_out(struct port *port, const struct request *request, const struct grant *grant,
+                      const char *operands, char *result) {
+    if (is_atomic(request))
+        atomic_apply(request, grant->place, operands, request->action == ATOMIC ? NULL : result);
+    else if (request->size && request->action == READ)
+        memmove(result, grant->place, request->size);
+    else if (request->size)
+        memmove(grant->place, operands, request->size);
+    announce(port, request, grant);
+}
+
+enum refusal target_apply(struct port *port, const struct request *request, const char *operands,
+                          char *result) {
+    struct grant grant;
+    enum refusal refusal = check(port, request, &grant);
+    if (!refusal) carry_out(port, request, &grant, operands, result);
+    return refusal;
+}
+
+static void reply(struct port *port, nf_contact *to, int64_t id, enum refusal refusal) {
+    send_own(port, to, own_context(OWN_REPLY) | refusal, id, NULL, 0);
+}
+
+/* A receive with no room lets the payload's send end. */
+static void decline_payload(struct port *port, nf_contact *from, int64_t id) {
+    struct operation *op = operation_own(port, operation_free);
+    if (!op) return;
+    expect_own(&op->request, from, own_context(OWN_PAYLOAD), id, (struct nf_room){0});
+    operation_launch(port, op);
+}
+
+/* Transfers. An operation's `copy` is one of these. */
+
+struct transfer {
+    struct request request;
+    struct grant grant;
+    nf_contact *initiator;
+    enum refusal refusal; /* once it is aborted */
+};
+
+static void transferred(struct port *port, struct operation *op) {
+    const struct transfer *transfer = (void *)op->copy;
+    const struct request *request = &transfer->request;
+    enum nf_status status = op->request.status;
+    bool writes = request->action == LONG_WRITE;
+    bool whole = status == NF_OK && (uint64_t)op->request.size == request->size;
+    transfer->grant.region->transfers--;
+    if (whole && transfer->refusal != NO_ENDPOINT) announce(port, request, &transfer->grant);
+    if (writes && status == NF_CANCELLED) decline_payload(port, transfer->initiator, request->id);
+    if (writes || !whole)
+        reply(port, transfer->initiator, request->id,
+              whole               ? GRANTED
+              : transfer->refusal ? transfer->refusal
+                                  : MALFORMED);
+    port->lingering -= transfer->refusal == NO_ENDPOINT;
+    operation_free(port, op);
+}
+
+static void start_transfer(struct port *port, nf_contact *initiator, const struct request *request,
+                           const struct grant *grant) {
+    struct operation *op = operation_own_with(port, transferred, sizeof(struct transfer));
+    if (!op) return;
+    *(struct transfer *)op->copy = (struct transfer){*request, *grant, initiator, GRANTED};
+    grant->region->transfers++;
+    struct nf_room room = {grant->place, .capacity = (int64_t)request->size};
+    if (request->action == LONG_WRITE)
+        expect_own(&op->request, initiator, own_context(OWN_PAYLOAD), request->id, room);
+    else
+        op->request = (nf_request){
+            .kind = NF_SEND,
+            .buffer = room.buffer,
+            .capacity = room.capacity,
+            .envelope = {.source = initiator, .context = own_context(OWN_REPLY), .tag = request->id}};
+    operation_launch(port, op);
+}
+
+void target_abort(struct port *port, const struct memory_region *region, const struct endpoint *ep) {
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
+        struct operation *op = operation_of(link);
+        struct transfer *transfer = op->then == transferred ? (void *)op->copy : NULL;
+        if (!transfer || transfer->refusal == NO_ENDPOINT) continue;
+        if (transfer->grant.region != region && transfer->grant.ep != ep) continue;
+        transfer->refusal = ep ? NO_ENDPOINT : NO_KEY;
+        port->lingering += ep != NULL;
+        nf_cancel(port->library, &op->request, true);
+    }
+    operation_collect(port);
+}
+
+/* Requests. */
+
+/* A peer is not trusted to have checked its own request. */
+static bool is_sound(const struct request *request, uint64_t operand_bytes) {
+    if (request->action > COMPARE_ATOMIC || request->size > MAX_MESSAGE) return false;
+    if (!is_atomic(request)) return operand_bytes == (request->action == WRITE ? request->size : 0);
+    size_t element = atomic_size(request->action, request->datatype, request->op);
+    uint64_t arrays = request->action == COMPARE_ATOMIC ? 2 : request->op != FI_ATOMIC_READ;
+    return element && request->size <= MAX_ATOMIC && request->size % element == 0 &&
+           operand_bytes == arrays * request->size;
+}
+
+static void serve(struct port *port, nf_contact *initiator, uint64_t operand_bytes) {
+    const struct request *request = &port->inbox.head;
+    if (request->action == PING) {
+        receipt_pinged(port, initiator, addressed(port, request) ? GRANTED : NO_ENDPOINT);
+        return;
+    }
+    struct grant grant;
+    enum refusal refusal = is_sound(request, operand_bytes) ? check(port, request, &grant) : MALFORMED;
+    if (refusal) {
+        if (request->action == LONG_WRITE) decline_payload(port, initiator, request->id);
+        reply(port, initiator, request->id, refusal);
+    } else if (request->action == LONG_WRITE || request->size > MAX_OPERANDS) {
+        start_transfer(port, initiator, request, &grant);
+    } else {
+        char result[MAX_OPERANDS];
+        carry_out(port, request, &grant, port->inbox.operands, result);
+        bool returns = request->action == READ || request->action > ATOMIC;
+        send_own(port, initiator, own_context(OWN_REPLY), request->id, result,
+                 returns ? (int64_t)request->size : 0);
+    }
+}
+
+/* After a long turn, it listens again only once the daemon has echoed a record. That gives the thread back to
+ * its caller, and still wakes the background thread if the program goes off to compute. */
+static void requested(struct port *port, struct operation *op) {
+    nf_request *request = &op->request;
+    int64_t operand_bytes = request->size - (int64_t)sizeof(struct request);
+    if (request->kind == NF_RECEIVE && request->status == NF_OK && operand_bytes >= 0 &&
+        port->inbox.head.id >= 0)
+        serve(port, request->envelope.source, (uint64_t)operand_bytes);
+    if (port->closing || request->status == NF_FAILED) {
+        operation_free(port, op);
+    } else if (++port->served_in_a_row < LONGEST_TURN) {
+        operation_free(port, op);
+        target_listen(port);
+    } else {
+        *request = (nf_request){.kind = NF_SYNC};
+        operation_launch(port, op);
+    }
+}
+
+void target_listen(struct port *port) {
+    struct operation *op = operation_own(port, requested);
+    if (!op) return;
+    expect_own(&op->request, NULL, own_context(OWN_REQUEST), 0,
+               (struct nf_room){(char *)&port->inbox, .capacity = sizeof port->inbox});
+    operation_launch(port, op);
+}

@@ -1,0 +1,65 @@
+/* What two providers send each other, as messages of the client library.
+ *
+ * An envelope's tag has the low 63 bits of libfabric's tag. Its context has the rest, from the bottom:
+ *
+ *     data (32) | has data | top bit | tagged | own | target (11) | source (11) | receipt (5)
+ *
+ * `target` and `source` are the numbers of two endpoints on their ports. */
+#pragma once
+
+#include <stdint.h>
+
+enum { MAX_ENDPOINTS = 1 << 11, TARGET_SHIFT = 36, SOURCE_SHIFT = 47, RECEIPT_SHIFT = 58 };
+
+#define CONTEXT_DATA INT64_C(0xFFFFFFFF)
+#define CONTEXT_HAS_DATA (INT64_C(1) << 32)
+#define CONTEXT_TOP_BIT (INT64_C(1) << 33)
+#define CONTEXT_TAGGED (INT64_C(1) << 34)
+#define CONTEXT_OWN (INT64_C(1) << 35)
+#define CONTEXT_SOURCE ((int64_t)(MAX_ENDPOINTS - 1) << SOURCE_SHIFT)
+#define CONTEXT_RECEIPT ((int64_t)(RECEIPT_KINDS - 1) << RECEIPT_SHIFT)
+
+/* A message's `receipt` says how its sender wants to hear of its arrival. See receipt.c. */
+enum { NO_RECEIPT, RECEIPT_PINGED, FIRST_RECEIPT_NUMBER, RECEIPT_KINDS = 32 };
+
+static inline uint64_t whole_tag(int64_t context, int64_t tag) {
+    return (uint64_t)tag | (context & CONTEXT_TOP_BIT ? UINT64_C(1) << 63 : 0);
+}
+
+/* What no receive compares. The library indexes few shapes of pattern, so all of ours use these two. */
+static inline int64_t ignored_from(const void *source) {
+    return CONTEXT_DATA | CONTEXT_HAS_DATA | CONTEXT_RECEIPT | (source ? 0 : CONTEXT_SOURCE);
+}
+
+/* The provider's own messages have their kind in place of a target. */
+enum own_kind {
+    OWN_UNUSED,
+    OWN_REQUEST, /* a `struct request`, and then its operands */
+    OWN_PAYLOAD, /* of a long write, with the request's id as its tag */
+    OWN_REPLY,   /* what was read, with that id as its tag, and a `refusal` as its data */
+    OWN_RECEIPT, /* and the kinds above it: one for each value of a message's `receipt` */
+};
+
+static inline int64_t own_context(int kind) { return CONTEXT_OWN | (int64_t)kind << TARGET_SHIFT; }
+
+enum action { PING, READ, WRITE, LONG_WRITE, ATOMIC, FETCH_ATOMIC, COMPARE_ATOMIC };
+enum refusal { GRANTED, NO_ENDPOINT, NO_KEY, NO_RIGHT, OUT_OF_RANGE, MALFORMED, REFUSALS };
+
+enum {
+    MAX_OPERANDS = 16 << 10,       /* bytes that a request carries. A longer write has its own payload */
+    MAX_ATOMIC = MAX_OPERANDS / 2, /* bytes, which leaves room for the values to compare */
+};
+
+struct request {
+    int64_t id;
+    uint64_t key, address, size;
+    uint32_t data;
+    uint16_t endpoint;
+    uint8_t action, has_data, datatype, op;
+    uint8_t padding[6];
+};
+
+struct full_request {
+    struct request head;
+    char operands[MAX_OPERANDS];
+};
