@@ -26,6 +26,7 @@ from fabric_core.release import VERSION
 from fabric_core.ring.layout import LOGS_REGION, POOL_REGION, POOL_SIZE
 from fabric_core.ring.log import LOG_SLOT
 from fabricd.errors import Refusal, die
+from fabricd.lingering import without_lingering
 from fabricd.pump import Pump
 from fabricd.quota import DescriptorQuota
 from fabricd.rings import ClientRings
@@ -107,8 +108,9 @@ class Client:
         self._held[self.caller.uid] -= BELLS + (self.lender is not None)
         if self.lender is not None:
             self.lender.close()
-        for fd in self.bells:
-            os.close(fd)
+        with without_lingering():
+            for fd in self.bells:
+                os.close(fd)
 
     def close_regions(self, numbers: set[int]) -> None:
         self._held[self.caller.uid] -= REGION_FDS * len(numbers)

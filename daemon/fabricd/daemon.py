@@ -73,7 +73,7 @@ class Daemon(Observer):
         self.network = Network(config, keys, node, self.pump, self.notes)
         self.lending = Lending(self.network, self.clients)
         self._loop = asyncio.get_running_loop()
-        status = Status(self.network, self.clients, self.restarts)
+        status = Status(self.network, self.clients, self.lending, self.restarts)
         self._add_commands(config, status)
         self._exporter = self._bind_metrics(config, status)
         self._inherited = handover.restore_callers(self.server, self.clients) if handover else []
@@ -83,7 +83,9 @@ class Daemon(Observer):
     def _add_commands(self, config: Config, status: Status) -> None:
         server, clients, network, notes = self.server, self.clients, self.network, self.notes
         why = Why(notes, clients, network)
-        restart = self.restart = Restart(config, server, clients, network, self.stopping, self.restarts)
+        restart = self.restart = Restart(
+            config, server, clients, network, self.lending, self.stopping, self.restarts
+        )
         server.command("open", clients.open)
         server.command("region", clients.region)
         server.command("status", status.status)
@@ -99,8 +101,10 @@ class Daemon(Observer):
         server.command("restarted", restart.restarted, privileged=True)
 
     def _bind_metrics(self, config: Config, status: Status) -> Exporter | None:
+        if not config.metrics:
+            return None
         try:
-            return Exporter(config.metrics, status.describe, self.clients) if config.metrics else None
+            return Exporter(config.metrics, status.describe, self.clients, self.lending)
         except StartupError as error:
             if not self.restarts:
                 raise

@@ -1,8 +1,11 @@
 """Dials and accepts direct links, passes them to clients, and holds a duplicate of each."""
 
 import asyncio
+import contextlib
 import socket
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Final
 
 import msgspec
@@ -20,10 +23,12 @@ from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
 from fabricd.network.pairing import link_name
 from fabricd.rails.base import HANDSHAKE_TIMEOUT, Rail
-from fabricd.rails.lent_socket import LentSocket
+from fabricd.rails.lent_socket import LentSocket, Watcher
 from fabricd.rails.tcp import TcpRail
 
 DIALS: Final = 8  # at once, so that an all-to-all leaves the daemon time for its messages
+REPORT_PATIENCE: Final = 1.0  # seconds, with a client that holds a socket up
+RESTART_PATIENCE: Final = 5.0
 
 
 @dataclass
@@ -41,6 +46,8 @@ class Lending(Lender):
         self._node = network.node
         self._links = network.node.links
         self._loans: dict[Pair, _Loan] = {}
+        self._watchers: dict[int, Watcher] = {}  # by uid
+        self._suspended = False
         self._dials = asyncio.Semaphore(DIALS)
         self._log = LimitedLog()
         self._links.lender = network.loans = self
@@ -49,7 +56,8 @@ class Lending(Lender):
         """An idle `rc` link opens when the trunk is busy, which it would never be beside direct links."""
         client = self._clients.by_life.get(pair.mailbox.life)
         if (
-            client is None
+            self._suspended
+            or client is None
             or client.lender is None
             or not self._clients.descriptors.can_spare(client.caller.uid, len(rails))
         ):
@@ -112,8 +120,11 @@ class Lending(Lender):
                 raise Refusal("the daemon is short of descriptors. Raise its `nofile` limit")
             managed = self._network.managing(agreement.theirs.standing.node, beside)
             sockets = self._loans.setdefault(pair, _Loan()).sockets
-            sockets[beside] = LentSocket(sock, agreement.lent_keys), managed
-            managed.lent.add(sockets[beside][0])
+            watcher = self._watcher_for(pair.mailbox.uid)
+            lent = LentSocket(sock, agreement.lent_keys)
+            sockets[beside] = lent, managed
+            watcher.sockets[lent] = partial(self._links.heed, pair)
+            managed.lent.add(lent)
             self._clients.descriptors.held[pair.mailbox.uid] += 1
             if len(sockets) == len(pair.rails):
                 self._links.lend(pair, self._clients.logs(self._clients.by_life[pair.mailbox.life]))
@@ -121,11 +132,19 @@ class Lending(Lender):
             self._links.recall(pair, str(error))
             sock.close()
 
+    def _watcher_for(self, uid: int) -> Watcher:
+        if uid not in self._watchers:
+            try:
+                self._watchers[uid] = Watcher()
+            except RuntimeError:
+                raise Refusal("the daemon cannot start a thread. Raise its limit on tasks") from None
+        return self._watchers[uid]
+
     def hand_over(self, pair: Pair) -> bool:
         client = self._clients.by_life[pair.mailbox.life]
         lent = [self._loans[pair].sockets[rail][0] for rail in pair.rails]
         message = b"".join(terms(rail, each.keys) for rail, each in zip(pair.rails, lent, strict=True))
-        fds = [client.memfds[LOGS_REGION], *(each.socket.fileno() for each in lent)]
+        fds = [client.memfds[LOGS_REGION], *(each.fd for each in lent)]
         for each in lent:
             each.keys = None
         try:
@@ -138,14 +157,20 @@ class Lending(Lender):
     # Watching them, and ending them.
 
     def inspect(self, pair: Pair, now: int) -> Flow:
-        return max(lent.flow(now) for lent, _ in self._loans[pair].sockets.values())
+        watcher = self._watchers[pair.mailbox.uid]
+        quiet = [watcher.is_quiet(lent) for lent, _ in self._loans[pair].sockets.values()]
+        return Flow.QUIET if all(quiet) else Flow.BUSY
+
+    async def catch_up(self, patience: float = REPORT_PATIENCE) -> None:
+        """Bring the links' counts of bytes up to date."""
+        await asyncio.gather(*(watcher.catch_up(patience) for watcher in self._watchers.values()))
 
     def forged(self, pair: Pair, rail: Link) -> None:
         if pair in self._loans:
             self._loans[pair].sockets[rail][1].rail.keyring.failures += 1
 
     def shut(self, pair: Pair, reason: str) -> None:
-        loan = self._loans.pop(pair, _Loan())
+        loan, uid = self._loans.pop(pair, _Loan()), pair.mailbox.uid
         if reason:
             self._log.add(
                 f'took back the direct link from "{pair.mailbox.name}" to "{pair.address}": {reason}'
@@ -153,6 +178,26 @@ class Lending(Lender):
         for dial in loan.dials:
             dial.cancel()
         for lent, managed in loan.sockets.values():
-            managed.returned(lent)
-            lent.close()
-        self._clients.descriptors.held[pair.mailbox.uid] -= len(loan.sockets)
+            self._watchers[uid].close(lent, partial(self._closed, uid, lent, managed))
+
+    def _closed(self, uid: int, lent: LentSocket, managed: ManagedLink) -> None:
+        managed.returned(lent)
+        self._clients.descriptors.held[uid] -= 1
+        if not self._watchers[uid].sockets:
+            self._watchers.pop(uid).stop()
+
+    @contextlib.asynccontextmanager
+    async def suspended(self) -> AsyncIterator[None]:
+        """With no socket on loan, since an `exec` would wait for one that is held. Raises `Refusal`."""
+        self._suspended = True
+        try:
+            self._links.recall_all()
+            await self.catch_up(RESTART_PATIENCE)
+            if self._watchers:
+                raise Refusal(
+                    f"a program of uid {min(self._watchers)} keeps the socket of a direct link from closing, "
+                    "as it does while it waits for a file server. Try again, or end that program"
+                )
+            yield
+        finally:
+            self._suspended = False

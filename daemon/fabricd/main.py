@@ -18,6 +18,7 @@ from fabricd import systemd
 from fabricd.daemon import Daemon
 from fabricd.environment import SYSTEM_CONFIG, Setup, default_config, load_setup
 from fabricd.errors import StartupError
+from fabricd.lingering import handle_alarms
 from fabricd.listener import SocketFile, claim
 from fabricd.logs import start_logging
 from fabricd.restart import check, store
@@ -68,6 +69,7 @@ async def serve(config_path: Path | None, last: check.RunningDaemon | None) -> N
 
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, hear, number)
+        handle_alarms()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         await daemon.start()
         # A full collection stops every message while it runs, and little here is cyclic garbage.

@@ -15,6 +15,7 @@ from fabric_core.control import Body, Unpacker, pack
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_CALLERS_PER_USER, MAX_CONTROL_REQUEST
 from fabricd.errors import Refusal
+from fabricd.lingering import without_lingering
 from fabricd.listener import SocketFile
 from fabricd.quota import DescriptorQuota, is_privileged
 from fabricd.sandbox import remedy
@@ -60,6 +61,14 @@ class Caller:
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+
+    def receive(self) -> bytes:
+        with without_lingering():
+            return self.socket.recv(1 << 16)
+
+    def close(self) -> None:
+        with without_lingering():
+            self.socket.close()
 
     def could_dial(self) -> bool:
         """Whether a TCP socket of the daemon's would give it nothing new, since it could be aimed elsewhere.
@@ -161,7 +170,7 @@ class Server:
             self.descriptors.check(caller.uid, 1)
         except Refusal as refusal:
             caller.tell({"error": refusal.kind, "message": str(refusal)})
-            caller.socket.close()
+            caller.close()
         else:
             self.adopt(caller)
 
@@ -184,7 +193,7 @@ class Server:
             self.descriptors.held[caller.uid] -= 1
             if caller.on_hangup is not None:
                 caller.on_hangup()
-            caller.socket.close()
+            caller.close()
 
     async def _step(self, caller: Caller) -> bool:
         """Write, serve or read. False once the caller has hung up."""
@@ -204,7 +213,7 @@ class Server:
             caller.serving, caller.unsent = None, b"" if reply is None else pack(reply)
             return True
         await _ready(caller.socket)
-        data = caller.socket.recv(1 << 16)
+        data = caller.receive()
         caller.unpacker.feed(data)
         return bool(data)
 

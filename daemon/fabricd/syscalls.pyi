@@ -41,3 +41,9 @@ def scatter(
 
 def ring_client(fd: int) -> int:
     """Write to a socket that a client holds too. Unlike an eventfd, it cannot be made to block the daemon."""
+
+def inspect_sockets(fds: list[int], closing: int, size: int) -> list[tuple[int, bytes]]:
+    """For each socket, the time and `size` bytes of its `TCP_INFO`. It may block, without the GIL.
+
+    The first `closing` sockets are then closed, and what they have not sent is dropped.
+    """

@@ -1,11 +1,11 @@
-"""The system calls of the pump and of TCP links, without a Python object per call."""
+"""The system calls of the pump, of TCP links and of lent sockets, without a Python object per call."""
 
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memmove, memset
-from posix.time cimport CLOCK_MONOTONIC, itimerspec
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, itimerspec, timespec
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
@@ -24,7 +24,10 @@ cdef extern from "<sys/timerfd.h>" nogil:
     int timerfd_settime(int, int, const itimerspec*, itimerspec*)
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_DONTWAIT, MSG_NOSIGNAL
+    enum: MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR, SOL_SOCKET, SO_LINGER
+    ctypedef unsigned socklen_t
+    struct linger:
+        int l_onoff, l_linger
     struct msghdr:
         iovec* msg_iov
         size_t msg_iovlen
@@ -32,6 +35,18 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t recvmsg(int, msghdr*, int)
     ssize_t c_send "send"(int, const void*, size_t, int)
     ssize_t recv(int, void*, size_t, int)
+    int getsockopt(int, int, int, void*, socklen_t*)
+    int setsockopt(int, int, int, const void*, socklen_t)
+    int shutdown(int, int)
+
+cdef extern from "<netinet/tcp.h>":
+    enum: SOL_TCP, TCP_INFO
+
+cdef struct Reading:
+    int fd
+    socklen_t size
+    timespec time
+    char info[256]
 
 
 cdef int _checked(int result) except -1:
@@ -159,3 +174,25 @@ cpdef int64_t scatter(
 cpdef int ring_client(int fd) noexcept:
     cdef char ring = 0
     return c_send(fd, &ring, 1, MSG_DONTWAIT | MSG_NOSIGNAL)
+
+
+def inspect_sockets(list fds, int closing, size_t size):
+    cdef int index, count = len(fds)
+    cdef linger reset = linger(1, 0)
+    cdef bytearray room = bytearray(count * sizeof(Reading))  # zeros, where an old kernel gives less
+    cdef Reading* each = <Reading*><char*>room
+    size = min(size, sizeof(each.info))
+    for index in range(count):
+        each[index].fd, each[index].size = fds[index], size
+    with nogil:  # once for all, since a busy pump gives the GIL back only after milliseconds
+        for index in range(count):
+            getsockopt(each[index].fd, SOL_TCP, TCP_INFO, each[index].info, &each[index].size)
+            clock_gettime(CLOCK_MONOTONIC, &each[index].time)
+            if index < closing:
+                setsockopt(each[index].fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset))
+                shutdown(each[index].fd, SHUT_RDWR)
+                close(each[index].fd)
+    return [
+        (each[index].time.tv_sec * 1000000 + each[index].time.tv_nsec // 1000, each[index].info[:size])
+        for index in range(count)
+    ]

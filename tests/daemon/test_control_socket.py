@@ -1,5 +1,6 @@
 """The control socket is plain msgpack: this client has only that package and docs/formats.md to go by."""
 
+import contextlib
 import mmap
 import os
 import socket
@@ -9,6 +10,7 @@ import msgpack
 import pytest
 
 from harness.daemons import PATIENCE, until
+from harness.links import stopped
 
 RING_VERSION = 1
 ARENA_MAGIC = 0x4E464152
@@ -137,3 +139,21 @@ def test_an_endpoint_lasts_as_long_as_its_connection(connect):
     assert other.ask("open", name="held", ring_version=RING_VERSION, direct=False)["error"] == "NameInUse"
     owner.close()
     until(lambda: not holders())
+
+
+@pytest.mark.parametrize("way", ["control socket", "doorbell"])
+def test_a_lingering_socket_that_a_client_sends_does_not_hold_the_daemon(connect, shared_nodes, way):
+    client, daemon = connect(), shared_nodes[0]
+    assert "ok" in client.ask("open", name="careless", ring_version=RING_VERSION, direct=False)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        with stopped(daemon), socket.create_connection(deaf.getsockname()) as lingering:
+            lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    lingering.send(bytes(1 << 20), socket.MSG_DONTWAIT)
+            fd = client.fds[1] if way == "doorbell" else client.socket.fileno()
+            with socket.socket(fileno=os.dup(fd)) as carrier:
+                socket.send_fds(carrier, [b"\0"], [lingering.fileno()])
+            lingering.close()  # first, so that the last close is the daemon's
+            client.close()
+        until(lambda: daemon.endpoint("careless") is None)

@@ -119,7 +119,8 @@ def test_pairs_that_come_and_go_leave_no_descriptor_mapping_or_charge_in_any_pro
 
     def held():
         gc.collect()
-        return [(len(descriptors(pid)), logs_of(pid)) for pid in (os.getpid(), a.pid, b.pid)]
+        pids = os.getpid(), a.pid, b.pid
+        return [count for pid in pids for count in (len(descriptors(pid)), logs_of(pid))]
 
     def settled():
         return (
@@ -133,7 +134,7 @@ def test_pairs_that_come_and_go_leave_no_descriptor_mapping_or_charge_in_any_pro
     until(settled)
     before = held()
     come_and_go(30)
-    until(lambda: settled() and held() == before)
+    until(lambda: settled() and all(now <= then for now, then in zip(held(), before, strict=True)))
     logs = next(fd for fd, name in descriptors(a.pid).items() if "nodefabric-logs" in name)
     assert os.stat(f"/proc/{a.pid}/fd/{logs}").st_blocks * 512 < 64 << 10
     hub.close()

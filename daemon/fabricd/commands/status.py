@@ -7,6 +7,7 @@ from fabric_core.control import Body
 from fabric_core.release import VERSION
 from fabricd import pump
 from fabricd.clients import Clients
+from fabricd.lending import Lending
 from fabricd.network import Network
 from fabricd.server import Caller
 
@@ -14,9 +15,10 @@ SCHEMA: Final = 1
 
 
 class Status:
-    def __init__(self, network: Network, clients: Clients, restarts: int) -> None:
+    def __init__(self, network: Network, clients: Clients, lending: Lending, restarts: int) -> None:
         self._network = network
         self._clients = clients
+        self._lending = lending
         self._restarts = restarts
 
     def describe(self) -> Body:
@@ -34,4 +36,5 @@ class Status:
         }
 
     async def status(self, caller: Caller, request: Body) -> Body:
+        await self._lending.catch_up()
         return self.describe() | {"endpoints": self._clients.report(caller)}

@@ -13,6 +13,7 @@ from fabric_core.control import Body
 from fabric_core.limits import KIB
 from fabricd.clients import Clients
 from fabricd.errors import StartupError
+from fabricd.lending import Lending
 
 MAX_SCRAPERS: Final = 32  # one more displaces the oldest
 MAX_REQUEST: Final = 8 * KIB
@@ -32,9 +33,12 @@ def listen(place: HostPort) -> socket.socket:
 
 
 class Exporter:
-    def __init__(self, place: HostPort, describe: Callable[[], Body], clients: Clients) -> None:
+    def __init__(
+        self, place: HostPort, describe: Callable[[], Body], clients: Clients, lending: Lending
+    ) -> None:
         self._describe = describe
         self._clients = clients
+        self._lending = lending
         self._listener = listen(place)
         self._scrapers: list[asyncio.StreamWriter] = []
         self._page = b""
@@ -83,6 +87,8 @@ class Exporter:
             await asyncio.to_thread(importlib.import_module, "fabricd.metrics.families")
         from fabricd.metrics.families import render
 
+        if time.monotonic() >= self._fresh_until:
+            await self._lending.catch_up()
         if (began := time.monotonic()) >= self._fresh_until:
             self._page = render(self._describe(), self._clients)
             self._fresh_until = began + REST * (time.monotonic() - began)

@@ -148,7 +148,7 @@ class ManagedLink:
 
     def returned(self, lent: LentSocket) -> None:
         self.lent.remove(lent)
-        sent, received = lent.traffic()
+        sent, received = lent.traffic
         self._tx_bytes += sent
         self._rx_bytes += received
 
@@ -183,7 +183,7 @@ class ManagedLink:
         reason = "" if self.live else self.obstacle() or (link.failure if link else self.reason)
         if reason == IDLE and not self._remote.joined:
             reason = "the peer is down"
-        traffic = [(self._tx_bytes, self._rx_bytes), *(lent.traffic() for lent in self.lent)]
+        traffic = [(self._tx_bytes, self._rx_bytes), *(lent.traffic for lent in self.lent)]
         sent, received = map(sum, zip(*traffic, strict=True))
         return {
             "rail": self.rail.name,

@@ -18,6 +18,7 @@ from fabric_core.release import VERSION
 from fabricd import systemd
 from fabricd.clients import Clients
 from fabricd.errors import Refusal
+from fabricd.lending import Lending
 from fabricd.network import Network
 from fabricd.restart.check import OPTION, RunningDaemon
 from fabricd.restart.handover import capture, execute
@@ -55,6 +56,7 @@ class Restart:
         server: Server,
         clients: Clients,
         network: Network,
+        lending: Lending,
         stopping: asyncio.Event,
         restarts: int,
     ) -> None:
@@ -62,6 +64,7 @@ class Restart:
         self._server = server
         self._clients = clients
         self._network = network
+        self._lending = lending
         self._stopping = stopping
         self._restarts = restarts
         self._node = network.node
@@ -76,7 +79,8 @@ class Restart:
                 config = await self._check(force)
                 if not force:
                     self._check_pause(time.monotonic() - began)
-                await self._leave(caller, config)
+                async with self._lending.suspended():
+                    await self._leave(caller, config)
             except (Refusal, OSError) as cause:
                 log.warning("refused to restart: %s", cause)
                 raise Refusal(f"the daemon has not restarted, and runs as before: {cause}") from None

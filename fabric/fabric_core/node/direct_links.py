@@ -65,6 +65,7 @@ class Lender:
         return False
 
     def inspect(self, pair: Pair, now: int) -> Flow:
+        """It may answer for the time of the last look, and then calls `heed` as soon as it knows more."""
         return Flow.QUIET
 
     def shut(self, pair: Pair, reason: str) -> None:
@@ -371,15 +372,19 @@ class DirectLinks:
             pair.oldest = oldest, now
         elif oldest is not None and now - pair.oldest[1] >= STUCK:
             self._replay(pair)
+        self.heed(pair, flow)
+        if flow is Flow.QUIET and oldest is None:
+            log.doze()
+            return not dozes
+        return True
+
+    def heed(self, pair: Pair, flow: Flow) -> None:
+        """Act on what has been seen of the sockets of a pair that has them on loan."""
         if flow is Flow.STALLED:
             self.recall(pair, "it stalled")
         elif flow is Flow.LATE:
             # The peer's daemon may have nothing in flight, and would send its answers by the dead rail.
             pair.channel.route.trunk.probe(DOUBT, LOOK)
-        elif flow is Flow.QUIET and oldest is None:
-            log.doze()
-            return not dozes
-        return True
 
     # What a daemon reports.
 
