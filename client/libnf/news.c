@@ -82,6 +82,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
     case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->place);
     case R_PART: return receive_fetch(s, record, payload);
     case R_RECEIVED: return !message || receive_complete(s, message);
+    case R_PUSH: return !life || receive_pushed(s, life, record, payload);
     case R_BOUND: return bound(s, record, payload);
     case R_ABSENT: return absent(s, payload, record->length);
     case R_FILL: send_fill(s, record); break;

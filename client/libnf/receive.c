@@ -465,6 +465,28 @@ bool receive_complete(struct session *s, struct message *message) {
     return true;
 }
 
+/* Take the payload of an offer, which has come unasked. From now on the message is like an eager one. */
+bool receive_pushed(struct session *s, struct life *life, const struct record *record, const char *payload) {
+    struct message *message = receive_find(s, record->message);
+    if (!message) { /* we have declined it */
+        outbox_receipt(s, life, record->length);
+        return true;
+    }
+    if (message->size != record->length) {
+        s->broken = "its daemon delivered a payload that differs in size from its message";
+        return true;
+    }
+    if (message->size) {
+        char *to = receive_destination(s, message, message->size);
+        if (!to) return false;
+        copy(to, payload, message->size);
+    }
+    message->receipt = BY_DAEMON;
+    if (receive_complete(s, message)) return true;
+    message->receipt = NO_WAY;
+    return false;
+}
+
 /* Taking back. */
 
 static struct message *unpair(nf_request *receive) {

@@ -37,6 +37,7 @@ struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t receipts;             /* the latest run; whichever side swaps it out has it */
     _Alignas(64) _Atomic int64_t pending; /* these four are hints, by the client */
     _Atomic int64_t posted, attending, client_core;
+    _Atomic int64_t takes_pushes; /* the client knows the PUSH record */
     struct ring_words submissions, completions;
 };
 
@@ -75,6 +76,7 @@ enum record_kind {
     R_REPLAY,
     R_REPLAYED,
     R_RETRACT, /* about direct links */
+    R_PUSH,    /* in */
 };
 
 enum {

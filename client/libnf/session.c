@@ -26,6 +26,7 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
                             &s->ready_runs,  &s->pairs,      &s->talking, &s->corked,   &s->heard,
                             &s->departed,    &s->superseded, NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
+    hint(&header->takes_pushes, 1);
     sockets_init(&s->sockets, config->link_after ? config->lender : -1);
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);

@@ -259,6 +259,7 @@ bool receive_fetch(struct session *s, const struct record *record, const char *p
 struct message *receive_find(struct session *s, int64_t ticket);
 char *receive_destination(struct session *s, struct message *message, int64_t end);
 bool receive_complete(struct session *s, struct message *message);
+bool receive_pushed(struct session *s, struct life *life, const struct record *record, const char *payload);
 void receive_withdraw(struct session *s, struct message *message, unsigned flags);
 void receive_match_again(struct session *s);
 void receive_release(struct session *s);

@@ -54,7 +54,7 @@ class Bad:
             kind = (
                 word(chance, *UNASKED, odds=0.99) & 0xFF
                 if chance.random() < 0.97
-                else chance.randrange(r.RETRACT + 2)
+                else chance.randrange(r.PUSH + 2)
             )
             message, size = chance.choice(self.offers[-2:])
             if kind == r.OFFER:

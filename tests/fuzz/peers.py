@@ -14,7 +14,7 @@ from fuzz.bench import SIZES, UID, Bench
 from fuzz.mangling import in_pieces, mangle, word
 from harness.datagrams import Net
 
-KINDS = [*range(f.ACK, f.GOODBYE), *range(f.CHUNK, f.PAIR + 1), *[f.CHUNK, f.OFFER, f.PULL] * 4]
+KINDS = [*range(f.ACK, f.GOODBYE), *range(f.CHUNK, f.PUSH + 1), *[f.CHUNK, f.OFFER, f.PULL] * 4]
 LIFE = 7
 
 

@@ -51,6 +51,7 @@ def test_the_simulator_keeps_every_promise_on_a_sanitized_build_and_without_memo
         ("taken_back", "100"),
         ("collectives", "20"),
         ("starved", "30"),
+        ("ahead", "5"),
     ):
         succeeds(
             sys.executable, "-m", "simulation", "run", seeds, "--scene", scene, env=env, cwd=TESTS.parent

@@ -16,7 +16,7 @@ from simulation.source import interpret
 
 SCENES = ("story", "crossing_connects", "late_acks", "stray_hellos", "late_proof", "interrupted", "crowd")
 SCENES += ("stopped_senders", "retries", "taken_back", "new_life", "routes", "neighbours", "collectives")
-SCENES += ("starved", "linked")
+SCENES += ("starved", "linked", "ahead")
 PATIENCE = 300  # seeds, for a planted bug
 
 source_option = click.option(

@@ -205,6 +205,13 @@ PLANTS = {
         'link.fail("this daemon is short of memory")',
         "pass",
     ),
+    "push-without-receipt": Plant(
+        "a pushed message is received, and its sender never gets the budget back",
+        "receive.c",
+        "message->receipt = BY_DAEMON;",
+        "",
+        "ahead",
+    ),
     "forgotten-resend": Plant(
         "a restored daemon does not send its unacknowledged frames again",
         "snapshot/rebuild.py",

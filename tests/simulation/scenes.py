@@ -5,7 +5,7 @@ import ctypes
 from fabric_core.crypto.constants import DATAGRAM_TRAILER
 from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
-from nodefabric._core import PROBE
+from nodefabric._core import ANY, PROBE
 from simulation.cluster import Cluster
 from simulation.collectives import collectives as collectives
 from simulation.direct import make_unreadable
@@ -198,6 +198,29 @@ def taken_back(seed, trace=None):
         world.run_for(world.up_to(300))
     cluster.finish()
     _all_succeed(call for call in receives if not call.given_up)
+    return world.digest
+
+
+def ahead(seed, trace=None):
+    """A sender is far past its budget. The payloads are pushed, across accepts, declines and give-ups."""
+    world = World(seed, Conditions(eager_limit=20 * KIB, sloth=200), trace)
+    cluster, receiver, remote = _acquainted(world)
+    pick = world.random.choice
+    sender = pick((remote, cluster.open(receiver.machine, "near")))
+    sizes = [20 * KIB] * 60 + [pick((0, 8, 300, 20 * KIB, 20 * KIB)) for _ in range(200)]
+    for tag, size in enumerate(sizes):
+        sender.do(sender.send, receiver.address, size, tag, 0, False, False, False)
+    if world.chance(0.3):
+        sender.do(sender.run, sender.close())
+    for _ in sizes:
+        room, in_place = pick((None, 20 * KIB, 20 * KIB, 100)), world.chance(0.2)
+        call = receiver.do(receiver.receive, None, ANY, 0, room, in_place and room is not None)
+        if call and world.chance(0.1):
+            world.after(world.up_to(200), receiver.do, receiver.run, receiver.time_out(call))
+        if world.chance(0.005):
+            pick((sender, receiver)).machine.restart(MILLISECOND)
+        world.run_for(world.up_to(pick((10, 400))))
+    cluster.finish()
     return world.digest
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fabric_core.limits import MILLISECOND
+from fabric_core.limits import FREE_PAYLOAD, MILLISECOND
+from fabric_core.ring.layout import PROMISED_BYTES
 from nodefabric._core import FLUSH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
@@ -35,6 +36,23 @@ def test_short_messages_that_queue_up_share_frames(cluster, programs):
     sends = [sender.do(sender.send, receiver.address, 8, tag, 2 * (tag % 2)) for tag in range(97)]
     cluster.settle(sends)
     assert frames_sent(cluster) - before == 1 + 3
+    cluster.finish()
+
+
+@pytest.mark.parametrize("size", [FREE_PAYLOAD, EAGER])
+def test_a_backlog_past_the_budget_is_received_without_a_round_trip_for_each(cluster, programs, size):
+    sender, receiver, _ = programs
+    count = PROMISED_BYTES // size + 1000
+    for tag in range(count):
+        sender.do(sender.send, receiver.address, size, tag)
+    cluster.world.run_for(100 * MILLISECOND)
+    answers = cluster.machines[1].daemon.node.peers["n0"].trunk.scheduler.ordered
+    before = answers.next
+    for _ in range(count):
+        call = receiver.do(receiver.receive)
+        while not call.request.finished:
+            cluster.world.run_for(10)
+    assert answers.next - before < 200
     cluster.finish()
 
 

@@ -68,6 +68,11 @@ def test_sends_that_are_retried_leave_nothing_behind():
         scenes.retries(seed)
 
 
+def test_payloads_that_are_pushed_arrive_whole_and_in_order():
+    for seed in range(20):
+        scenes.ahead(seed)
+
+
 def test_a_send_that_is_taken_back_leaves_no_bytes_and_reorders_nothing():
     for seed in range(100):
         scenes.taken_back(seed)

@@ -48,6 +48,7 @@ UNSAVED = {
     "RingWriter": "_record _head",
     "Block": "start end",
     "Frame": "start ack context offset count tag credit",
+    "Sender": "pushable",
     "Outgoing": "start",
     "Incoming": "start",
     "Stride": "start",

@@ -7,10 +7,12 @@ from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.node.channel import Channel, Reaper
+from fabric_core.node.credits import cost
 from fabric_core.node.direct_links import DirectLinks
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
+from fabric_core.node.route import Route
 from fabric_core.ring.records import MARK
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
@@ -25,6 +27,7 @@ from fabric_core.wire.header import (
     OFFER,
     PAIR,
     PULL,
+    PUSH,
     RELEASE,
     WITHDRAW,
 )
@@ -92,7 +95,7 @@ class Peer(Sink):
             channel = self._channel(frame)
             if channel is None or not channel.receiver.may_spill():
                 return True
-        elif frame.kind not in (MESSAGE, OFFER, PAIR):
+        elif frame.kind not in (MESSAGE, OFFER, PAIR, PUSH):
             return True
         if self._headroom.admit(frame.length):
             return True
@@ -109,7 +112,7 @@ class Peer(Sink):
             channel = self._channel(frame)
             if channel is not None and channel.open:
                 self.strays += not self._links.take(channel, frame)
-        elif kind > RELEASE:
+        elif RELEASE < kind < NOTE:
             self.strays += not self.directory.take(frame)
         else:
             channel = self._recent
@@ -121,6 +124,18 @@ class Peer(Sink):
             elif channel is not None and kind > OFFER:
                 self.strays += not _on_channel(channel, frame)
                 self._reaper.review(channel)
+            elif kind == PUSH:
+                self._release_unwanted(frame)
+
+    def _release_unwanted(self, push: Frame) -> None:
+        """The last message of an ended life was declined, and its channel forgotten, before the push came."""
+        route: Route | None = self.directory.routes.get(push.target)
+        if route is not None:
+            frame = route.frame(RELEASE, push.source, 0)
+            frame.count = 1
+            frame.size = push.length
+            frame.credit = cost(push.length)
+            route.send(frame)
 
     def _channel(self, frame: Frame) -> Channel | None:
         """A first message makes one."""
@@ -214,6 +229,8 @@ def _on_channel(channel: Channel, frame: Frame) -> bool:
         return channel.receiver.take_offer(frame)
     if kind == PULL:
         return channel.sender.take_pull(frame)
+    if kind == PUSH:
+        return channel.receiver.take_push(frame)
     if kind == DONE:
         return channel.sender.take_done(frame)
     if kind == WITHDRAW:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import FLOW_WINDOW, KIB, MAX_INLINE, MAX_MESSAGE, MILLISECOND, NEVER
+from fabric_core.limits import FLOW_WINDOW, FREE_PAYLOAD, KIB, MAX_INLINE, MAX_MESSAGE, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.arena import Arena
@@ -15,6 +15,7 @@ from fabric_core.node.credits import cost
 from fabric_core.node.pending import PendingTable
 from fabric_core.node.route import Remote, Route
 from fabric_core.node.states import IN_PLACE, OVER, REDIRECTED, STAGED, WRITING, ReceiveState
+from fabric_core.ring.layout import TAKES_PUSHES
 from fabric_core.ring.records import (
     AGAIN,
     BUFFERABLE,
@@ -23,6 +24,7 @@ from fabric_core.ring.records import (
     OFFER,
     OFFSET_MASK,
     PART,
+    PUSH,
     RECEIVED,
     REFUSED,
     SEND,
@@ -36,7 +38,7 @@ from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import AGAIN as FRAME_AGAIN
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.header import BUNDLE_ENTRY, DONE, LOST, NOTHING, PULL, RELEASE
+from fabric_core.wire.header import BUNDLE_ENTRY, DONE, LOST, NOTHING, PULL, PUSHABLE, RELEASE
 from fabric_core.wire.header import TIMED as FRAME_TIMED
 
 RELEASE_COUNT: Final = 2048
@@ -71,9 +73,13 @@ class Incoming:
         self.start = 0
         self.asked = -1  # bytes pulled; an empty message is pulled too
         self.strides: dict[int, Stride] = {}  # by offset
+        self.short = False  # it is staged in a record, so that many can be under way where few pieces are
 
     def in_place(self) -> bool:
         return self.state is IN_PLACE or self.state is WRITING
+
+    def pieceless(self) -> bool:
+        return self.short or self.in_place()
 
 
 class Releases:
@@ -117,7 +123,7 @@ class Receiver:
         self.tickets: dict[int, Incoming] = {}
         self.accepted: Fifo[Incoming] = Fifo()  # pulled in turn
         self.staged = 0  # strides that pass through the arena, from their pull until they are drained
-        self.direct = 0  # the cost of those that go in place
+        self.direct = 0  # the cost of those that need no piece
         self.failed = False  # nothing more will come in
         self.untaken_count = 0  # delivered with their payload, and not known to be received
         self.untaken_size = 0
@@ -182,7 +188,7 @@ class Receiver:
     def release(self) -> None:
         if not self.owed_count:
             return
-        frame = self._route.frame(RELEASE, self.remote.life, 0)
+        frame = self._invitation(RELEASE, 0)
         frame.count = self.owed_count
         frame.size = self.owed_size
         frame.credit = self.owed_credit
@@ -190,6 +196,42 @@ class Receiver:
             frame.credit += self._route.grant.grow()
         self.owed_count = self.owed_size = self.owed_credit = 0
         self._route.send(frame)
+
+    def _invitation(self, kind: int, message: int) -> Frame:
+        """A frame that also says whether the client takes pushes."""
+        frame = self._route.frame(kind, self.remote.life, message)
+        header = self._arena.memory
+        frame.flags = PUSHABLE if header.size and header.acquire(TAKES_PUSHES) else 0
+        return frame
+
+    def take_push(self, frame: Frame) -> bool:
+        """False if it makes no sense. It may have crossed a PULL, which its sender ignores, or a DONE."""
+        if self.failed:
+            return True
+        table = self.odd if frame.message & 1 else self.even
+        incoming: Incoming | None = self.transfers.get(frame.message)
+        ticket = 0
+        if table.seek(MESSAGE, frame.message) == frame.message:
+            if table.word(SIZE) != frame.length:
+                return False
+            ticket = table.word(TICKET)
+            table.remove()
+        elif incoming is not None:
+            if incoming.size != frame.length:
+                return False
+            ticket = incoming.ticket
+            self._drop_strides(incoming)
+            self._forget(incoming)
+            self.advance()
+        self.untaken_count += 1
+        self.untaken_size += frame.length
+        if not ticket:
+            self.taken(1, frame.length)
+            return True
+        record = self._arena.writer().start(PUSH, self.remote.handle, ticket)
+        record.carry(frame.memory, frame.start, frame.length)
+        self._arena.completions.put()
+        return True
 
     # Offers, and the client's answers. One that was withdrawn may still be answered.
 
@@ -240,6 +282,8 @@ class Receiver:
             incoming.state = IN_PLACE
             incoming.target = region
             incoming.start = record.place & OFFSET_MASK
+        else:
+            incoming.short = incoming.size <= FREE_PAYLOAD
         table.remove()
         self.transfers[incoming.message] = self.tickets[incoming.ticket] = incoming
         self.accepted.push(incoming)
@@ -280,9 +324,9 @@ class Receiver:
                     offset = max(incoming.asked, 0)
                     incoming.asked = min(incoming.size, offset + piece)
                     incoming.strides[offset] = Stride(incoming.asked - offset)
-                    self.claim(incoming.in_place(), incoming.asked - offset)
+                    self.claim(incoming.pieceless(), incoming.asked - offset)
                 if incoming.asked != before:
-                    frame = self._route.frame(PULL, self.remote.life, incoming.message)
+                    frame = self._invitation(PULL, incoming.message)
                     frame.offset = incoming.asked
                     frame.size = piece
                     self._route.send(frame)
@@ -292,12 +336,12 @@ class Receiver:
 
     def _has_room(self, incoming: Incoming) -> bool:
         """One stride is always allowed, so that senders which have stopped hold up nobody else."""
-        if incoming.in_place():
+        if incoming.pieceless():
             return self.direct < 2 * FLOW_WINDOW
         return self._arena.receive_pool.has_room(self.staged) or not self.staged
 
-    def claim(self, in_place: bool, length: int) -> None:
-        if in_place:
+    def claim(self, pieceless: bool, length: int) -> None:
+        if pieceless:
             self.direct += length + STRIDE_COST
         else:
             self.staged += 1
@@ -334,7 +378,7 @@ class Receiver:
             incoming.state = WRITING
             stride.start = incoming.start + offset
             return incoming.target
-        if self._arena.receive_pool.free:
+        if self._arena.receive_pool.free and not incoming.short:
             stride.start = self._arena.receive_pool.free.pop()
             return self._arena.memory
         return allocate(stride.length)
@@ -348,7 +392,9 @@ class Receiver:
         if stride.missing:
             return
         del incoming.strides[offset]
-        if incoming.in_place():
+        if incoming.short:
+            self._write_parts(incoming.ticket, offset, stride, chunk.memory)
+        if incoming.pieceless():
             self.direct -= stride.length + STRIDE_COST
         else:
             self._hand_over(incoming.ticket, offset, stride, chunk.memory)
@@ -361,18 +407,23 @@ class Receiver:
         """A stride that found no piece goes through the ring, with an empty DRAIN to learn when."""
         writer = self._arena.writer()
         in_piece = memory is self._arena.memory
-        start: int
-        for start in range(0, 0 if in_piece else stride.length, MAX_INLINE):
-            record = writer.start(PART, 0, ticket)
-            record.offset = offset + start
-            record.carry(memory, start, min(stride.length - start, MAX_INLINE))
-            writer.put()
+        if not in_piece:
+            self._write_parts(ticket, offset, stride, memory)
         self._inbox.draining.push((self, stride.start if in_piece else -1))
         record = writer.start(DRAIN, 0, ticket)
         record.offset = offset
         record.size = stride.length if in_piece else 0
         record.place = stride.start if in_piece else self._arena.receive_pool.start
         writer.put()
+
+    def _write_parts(self, ticket: int, offset: int, stride: Stride, memory: Memory) -> None:
+        writer = self._arena.writer()
+        start: int
+        for start in range(0, stride.length, MAX_INLINE):
+            record = writer.start(PART, 0, ticket)
+            record.offset = offset + start
+            record.carry(memory, start, min(stride.length - start, MAX_INLINE))
+            writer.put()
 
     def drained(self, place: int) -> None:
         self.unclaim(place)
@@ -396,26 +447,32 @@ class Receiver:
         if not (flags & REFUSED and self._arena.completions.retract(ticket)):
             self._arena.writer().tell(WITHDRAW, ticket, flags)
 
-    def _drop(self, incoming: Incoming, flags: int) -> None:
-        if incoming.strides:
-            self._route.trunk.stop_landings()
+    def _drop_strides(self, incoming: Incoming) -> None:
         stride: Stride
         for stride in incoming.strides.values():
-            if incoming.in_place():
+            if stride.memory is not None:
+                self._route.trunk.stop_landings()
+            if incoming.pieceless():
                 self.direct -= stride.length + STRIDE_COST
             else:
                 self.unclaim(stride.start if stride.memory is self._arena.memory else -1)
+
+    def _drop(self, incoming: Incoming, flags: int) -> None:
+        self._drop_strides(incoming)
         touched = incoming.state is WRITING or incoming.state is REDIRECTED
         self._finish(incoming, WITHDRAW, flags | (TOUCHED if touched else 0))
         self.advance()
 
     def _finish(self, incoming: Incoming, kind: int, flags: int) -> None:
+        self._forget(incoming)
+        self._arena.writer().tell(kind, incoming.ticket, flags)
+
+    def _forget(self, incoming: Incoming) -> None:
         del self.transfers[incoming.message]
         del self.tickets[incoming.ticket]
         incoming.state = OVER
         incoming.target = NOTHING
         incoming.strides.clear()
-        self._arena.writer().tell(kind, incoming.ticket, flags)
 
     def fail(self) -> None:
         """The sender's node is lost, or the local receiver is gone."""

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MAX_GRANT, MAX_MESSAGE
+from fabric_core.limits import FREE_PAYLOAD, MAX_GRANT, MAX_INLINE, MAX_MESSAGE
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.arena import Arena
@@ -42,7 +42,7 @@ from fabric_core.ring.ring import Record
 from fabric_core.wire.frames import Frame, Owner
 from fabric_core.wire.header import AGAIN as FRAME_AGAIN
 from fabric_core.wire.header import BUFFERABLE as FRAME_BUFFERABLE
-from fabric_core.wire.header import CHUNK, LOST, NOTHING, OFFER
+from fabric_core.wire.header import CHUNK, LOST, NOTHING, OFFER, PUSH, PUSHABLE
 from fabric_core.wire.header import TIMED as FRAME_TIMED
 
 # The columns of a pending send.
@@ -120,6 +120,7 @@ class Sender:
         self.handed = 0  # sends that the client has counted as returned
         self.unreleased_count = 0  # sent with their payload, and not known to be received
         self.unreleased_size = 0
+        self.pushable = False  # the receiver takes a PUSH, as it says in each PULL and RELEASE
         self._route = route
         self.remote = remote
 
@@ -131,9 +132,7 @@ class Sender:
         self.handed += 1
         batch = self.outbox.flushes.current
         if cost(size) <= self.remote.credit:
-            self.remote.credit -= cost(size)
-            self.unreleased_count += 1
-            self.unreleased_size += size
+            self._spend_credit(size)
             send_eagerly(self._route, self.remote.life, batch, record)
             return
         self.outbox.last_own += 2
@@ -141,6 +140,11 @@ class Sender:
         outgoing.source = record.memory.clone(record.start, size)
         self.transfers[outgoing.message] = outgoing
         self._announce(record, outgoing.message, size, FRAME_BUFFERABLE)
+
+    def _spend_credit(self, size: int) -> None:
+        self.remote.credit -= cost(size)
+        self.unreleased_count += 1
+        self.unreleased_size += size
 
     def offer(self, record: Record, place: int) -> None:
         """A send whose payload stays with the client for now."""
@@ -179,6 +183,8 @@ class Sender:
         outgoing.supplied += record.length
         if outgoing.supplied == outgoing.size:
             outgoing.state = BUFFERED
+            if self._awaits_push(outgoing) and cost(outgoing.size) <= self.remote.credit:
+                self._push(outgoing)
         return True
 
     def filled(self, segment: Segment, refused: bool) -> None:
@@ -188,13 +194,22 @@ class Sender:
             if outgoing.supplied == outgoing.size:
                 outgoing.state = SUPPLIED
                 self.handed += 1
-            chunk = self._chunk(segment.message, segment.offset, segment)
-            chunk.carry(self.outbox.arena.memory, segment.place, segment.length)
+            self._send_segment(outgoing, segment)
             return
         if outgoing is not None and outgoing.state is BUFFERED:  # the pull crossed the client's parts
             self._serve(outgoing, segment.offset, segment.length)
         elif outgoing is not None:
             raise ProtocolError(f"the payload of message {outgoing.message} was refused")
+        segment.freed()
+
+    def _send_segment(self, outgoing: Outgoing, segment: Segment) -> None:
+        """A short message leaves as a copy, so that its piece serves the next one without a round trip."""
+        memory = self.outbox.arena.memory
+        if outgoing.size > FREE_PAYLOAD:
+            self._chunk(segment.message, segment.offset, segment).carry(memory, segment.place, segment.length)
+            return
+        copy = memory.clone(segment.place, segment.length)
+        self._chunk(segment.message, segment.offset, outgoing).carry(copy, 0, segment.length)
         segment.freed()
 
     def withdraw(self, record: Record) -> None:
@@ -223,6 +238,8 @@ class Sender:
         outgoing.stride = min(frame.size, MAX_MESSAGE)
         outgoing.wanted = frame.offset
         self.advance()
+        if frame.flags & PUSHABLE and not self.pushable:
+            self._push_buffered()
         return True
 
     def take_done(self, frame: Frame) -> bool:
@@ -236,12 +253,46 @@ class Sender:
             return False
         self.remote.credit = min(self.remote.credit + min(frame.credit, MAX_GRANT), MAX_GRANT)
         self._release(frame.count, frame.size)
+        if frame.flags & PUSHABLE:
+            self._push_buffered()
         return True
 
     def _release(self, count: int, size: int) -> None:
         self.unreleased_count -= count
         self.unreleased_size -= size
         self.outbox.budget.refund(count, size)
+
+    # Pushing. A payload that has missed its envelope, for want of budget or of credit, follows as soon as it
+    # has both. Otherwise each receive of a long backlog would wait a round trip for its own.
+
+    def _awaits_push(self, outgoing: Outgoing) -> bool:
+        whole = outgoing.state is BUFFERED and outgoing.size <= MAX_INLINE
+        return self.pushable and whole and not outgoing.stride
+
+    def _push_buffered(self) -> None:
+        """The oldest first, as far as the credit goes."""
+        self.pushable = True
+        credit = self.remote.credit
+        due: list[Outgoing] = []
+        outgoing: Outgoing
+        for outgoing in self.transfers.values():
+            if self._awaits_push(outgoing):
+                credit -= cost(outgoing.size)
+                if credit < 0:
+                    break
+                due.append(outgoing)
+        for outgoing in due:
+            self._push(outgoing)
+
+    def _push(self, outgoing: Outgoing) -> None:
+        """It ends as a transfer, and stays in the budget until a RELEASE, like any eager message."""
+        self._spend_credit(outgoing.size)
+        frame = self._route.frame(PUSH, self.remote.life, outgoing.message)
+        frame.carry(outgoing.source, outgoing.start, outgoing.size)
+        outgoing.batch.lend(frame)
+        self._route.send(frame)
+        del self.transfers[outgoing.message]
+        self._report(outgoing, 0)
 
     # Moving payloads.
 
@@ -323,7 +374,7 @@ class Sender:
         return outgoing
 
     def _finish(self, outgoing: Outgoing, outcome: int) -> None:
-        """Every send ends here. `outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
+        """`outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
         del self.transfers[outgoing.message]
         if outcome == REFUSED:
             self._route.withdraw(self.remote.life, outgoing.message, 0 if self._attached() else LOST)

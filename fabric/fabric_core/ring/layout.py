@@ -17,6 +17,7 @@ PENDING: Final = 192  # unfinished requests; by the client
 POSTED: Final = 200  # of those, receives and probes that wait for a match
 ATTENDING: Final = 208  # 1 while a thread waits on the completion ring
 CLIENT_CORE: Final = 216  # where the client last waited or rang, from 1
+TAKES_PUSHES: Final = 224  # 1 if the client knows the PUSH record
 SUBMIT_WORDS: Final = 256
 COMPLETION_WORDS: Final = 512
 

@@ -42,6 +42,8 @@ STIR: Final = 30  # from a client: I have written, so watch them again
 REPLAY: Final = 31  # from a client: send my log by the trunk. From the daemon: a record of the peer's log
 REPLAYED: Final = 32  # from the daemon: the peer has let go, and left the receipts in the payload
 RETRACT: Final = 33  # both ways: the offer `message` is taken back
+# From the daemon, to a client that has set TAKES_PUSHES.
+PUSH: Final = 34  # the whole payload of the offer `message`. It takes a receipt, as a SEND does
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received

@@ -149,7 +149,14 @@ class Capture:
             for offset, s in incoming.strides.items()
         }
         return schema.Incoming(
-            incoming.ticket, incoming.message, incoming.size, incoming.state, target, incoming.asked, strides
+            incoming.ticket,
+            incoming.message,
+            incoming.size,
+            incoming.state,
+            target,
+            incoming.asked,
+            strides,
+            incoming.short,
         )
 
     def _peer(self, peer: Peer) -> schema.Peer:

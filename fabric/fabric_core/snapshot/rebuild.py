@@ -214,11 +214,11 @@ class Rebuild:
         for each in saved.incoming:
             incoming = Incoming(each.ticket, each.message, each.size, each.state)
             incoming.target, incoming.start = self._payload(each.target)
-            incoming.asked = each.asked
+            incoming.asked, incoming.short = each.asked, each.short
             for offset, (missing, payload) in each.strides.items():
                 stride = incoming.strides[offset] = Stride(min(each.size - offset, pool.piece))
                 stride.missing = missing
-                receiver.claim(incoming.in_place(), stride.length)
+                receiver.claim(incoming.pieceless(), stride.length)
                 if payload is not None:
                     stride.memory, stride.start = self._payload(payload)
                 if stride.memory is mailbox.arena.memory:

@@ -57,6 +57,7 @@ class Incoming(Saved):
     target: Payload
     asked: int
     strides: dict[int, tuple[int, Payload | None]]  # by offset: the bytes missing, and where the others are
+    short: bool = False
 
 
 class Channel(Saved):

@@ -14,6 +14,7 @@ from fabric_core.wire.header import (
     NOTHING,
     OFFER,
     PAIR,
+    PUSH,
     RELEASE,
 )
 
@@ -119,7 +120,7 @@ class Frame:
         self.size = data.get(at + 48)
         self.context = self.count = self.offset = data.get(at + 56)
         self.tag = self.credit = data.get(at + 64)
-        if not ACK <= self.kind <= PAIR:
+        if not ACK <= self.kind <= PUSH:
             raise ProtocolError(f"a frame of unknown kind {self.kind}")
         if not 0 <= self.length <= (MAX_CHUNK if self.kind == CHUNK else MAX_INLINE):
             raise ProtocolError(f"a frame of kind {self.kind} with {self.length} bytes is over the limit")

@@ -27,6 +27,7 @@ ABSENT: Final = 13  # that name has no life now; answers the look-up numbered `m
 ENDED: Final = 14  # the life `source` is over, for the reason in the payload
 NOTE: Final = 15  # from one daemon to another; the core does not read it
 PAIR: Final = 16  # about the direct links between two lives; its flags are a `Verb`
+PUSH: Final = 17  # the whole payload of the offer `message`, unasked. From then on it counts as a MESSAGE
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
@@ -37,6 +38,7 @@ TIMED: Final = 16  # OFFER: the send has a time limit
 MARKS: Final = 32  # RELEASE, within a node: stands for a MARK record, and releases nothing
 AGAIN: Final = 64  # OFFER: the rest, from `context`, of what was offered on a direct link as `tag`
 DOUBT: Final = 128  # PING: a rail may have failed, so the receiver should try its links too
+PUSHABLE: Final = 256  # PULL, RELEASE: the life `source` takes a PUSH
 
 NOTHING: Final[Memory] = allocate(0)
 

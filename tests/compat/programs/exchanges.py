@@ -86,6 +86,12 @@ class ABurstTravelsInBundlesAndKeepsItsOrder(Exchange):
             self.take(*message)
 
 
+class ABacklogPastTheBudgetKeepsItsOrder(ABurstTravelsInBundlesAndKeepsItsOrder):
+    """Its payloads are pushed only where both daemons and the receiver know how."""
+
+    SIZES = [60_000] * 160 + [8, 0, 700] * 100
+
+
 class AMessageThatDoesNotFitIsConsumed(Exchange):
     def sender(self):
         for data in (*self.both_kinds(0, MIB), content(0, 9)):
