@@ -1,6 +1,10 @@
 #include "match.h"
 
 enum { SHORT = 8 }; /* a queue this short is quicker to walk than to index */
+/* Past this many, envelopes are indexed as they come, so that the first search need not pause for all. */
+enum { LONG = 4096 };
+
+static const struct entry BY_TAG = {0}; /* the shape that leaves only the source open */
 
 static bool fits(const struct queue *queue, const struct entry *member, const struct entry *other) {
     const struct entry *pattern = queue->of_patterns ? member : other;
@@ -47,7 +51,7 @@ static int index_for(struct queue *queue, const struct entry *pattern) {
     for (int i = 0; i < queue->indexed; i++)
         if (has_shape(&queue->indexes[i], pattern)) return i;
     uint64_t size = 64;
-    while (size < (uint64_t)queue->count) size *= 2;
+    while (size < 2 * (uint64_t)queue->count) size *= 2;
     struct link *buckets = queue->indexed < MAX_INDEXES ? malloc(size * sizeof *buckets) : NULL;
     if (!buckets) return -1;
     for (uint64_t i = 0; i < size; i++) list_init(&buckets[i]);
@@ -66,10 +70,13 @@ void queue_init(struct queue *queue, bool of_patterns) {
 void queue_add(struct queue *queue, struct entry *entry) {
     insert(&queue->entries, entry, 0);
     queue->count++;
-    if (!queue->indexed) return;
+    if (!queue->indexed) {
+        if (queue->count % LONG == 0 && !queue->of_patterns) index_for(queue, &BY_TAG);
+        return;
+    }
     bool filed = false;
     for (int i = 0; i < queue->indexed; i++) filed |= file(queue, entry, i, false);
-    bool outgrown = (uint64_t)queue->count > 2 * queue->indexes[0].mask;
+    bool outgrown = (uint64_t)queue->count > queue->indexes[0].mask;
     if (outgrown || (!filed && index_for(queue, entry) < 0)) drop_indexes(queue);
 }
 
@@ -89,6 +96,18 @@ static struct entry *look_up(struct queue *queue, int i, const struct entry *oth
     return first_fit(queue, bucket(&queue->indexes[i], other), 1 + i, other);
 }
 
+/* An index by tag serves a pattern with a source too, for as long as few senders share the tag. */
+static struct entry *find_envelope(struct queue *queue, const struct entry *pattern) {
+    if (queue->indexed && has_shape(queue->indexes, &BY_TAG) && !pattern->ignore &&
+        !pattern->context_ignore) {
+        struct link *list = bucket(queue->indexes, pattern), *link = list->next;
+        for (int steps = 0; steps < 2 * SHORT && link != list; steps++, link = link->next)
+            if (fits(queue, entry_of(link - 1), pattern)) return entry_of(link - 1);
+        if (link == list) return NULL;
+    }
+    return look_up(queue, index_for(queue, pattern), pattern);
+}
+
 static bool index_patterns(struct queue *queue) {
     for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next)
         if (index_for(queue, entry_of(link)) < 0) {
@@ -102,7 +121,7 @@ struct entry *queue_match(struct queue *queue, const struct entry *other) {
     if (!queue->count) return NULL;
     if (fits(queue, entry_of(queue->entries.next), other)) return entry_of(queue->entries.next);
     if (queue->count <= SHORT) return look_up(queue, -1, other);
-    if (!queue->of_patterns) return look_up(queue, index_for(queue, other), other);
+    if (!queue->of_patterns) return find_envelope(queue, other);
     if (!queue->indexed && !index_patterns(queue)) return look_up(queue, -1, other);
     struct entry *earliest = NULL;
     for (int i = 0; i < queue->indexed; i++) {
