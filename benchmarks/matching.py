@@ -78,7 +78,7 @@ def sends_in_reverse(size: int, most: int, a: Daemon, b: Daemon, queued: int) ->
 TRIALS = {
     "unexpected messages": unexpected_messages,
     "posted receives": posted_receives,
-    # The oldest sends fit in the sender's budget and are not pending: all of SHORT, at this size.
+    # All of these fit in the sender's budget. Of the next, those that are taken lie beyond it.
     "isends of 8 B, all in reverse": partial(sends_in_reverse, 8, LONG),
     "isends of 1 KiB, newest first": partial(sends_in_reverse, KIB, SHORT // 2),
 }

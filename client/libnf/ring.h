@@ -33,6 +33,7 @@ struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Alignas(64) _Atomic int64_t refunded_count; /* of the budget, by the daemon */
     _Atomic int64_t refunded_bytes;
     _Atomic int64_t daemon_core; /* where it last ran, from 1; 0 if a yield would reach it there */
+    _Atomic int64_t tiny;        /* up to this size, a send has a larger budget; or 0 */
     _Alignas(64) _Atomic int64_t wants_refund;
     _Atomic int64_t receipts;             /* the latest run; whichever side swaps it out has it */
     _Alignas(64) _Atomic int64_t pending; /* these four are hints, by the client */

@@ -6,11 +6,14 @@ enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send t
 enum { LONGEST_SILENCE = 1024 }; /* sends between two requests for one, which a limit or a fault may refuse */
 
 /* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
-static inline bool has_budget(const struct session *s) {
+static inline bool has_budget(const struct session *s, int64_t size) {
     uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
     uint64_t bytes = (uint64_t)s->buffered_bytes - (uint64_t)atomic_load(&s->header->refunded_bytes);
-    return count < MAX_BUFFERED &&
-           (bytes < PROMISED_BYTES || bytes + count * MESSAGE_COST < (uint64_t)s->arena_size / 8);
+    uint64_t arena = (uint64_t)s->arena_size;
+    if (count >= MAX_BUFFERED) return false;
+    if (bytes < PROMISED_BYTES || bytes + count * MESSAGE_COST < arena / 8) return true;
+    int64_t tiny = atomic_load(&s->header->tiny);
+    return tiny && size <= tiny && bytes < arena / 8 && count * MESSAGE_COST < arena;
 }
 
 static void charge(struct session *s, int64_t size) {
@@ -61,7 +64,7 @@ bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t
     if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
     enum admission admission = life->pair ? pair_send(s, life->pair, context, tag, data, size) : REFUSED;
     if (admission != REFUSED) return admission == ADMITTED;
-    return has_budget(s) && write_eager(s, life, context, tag, data, size);
+    return has_budget(s, size) && write_eager(s, life, context, tag, data, size);
 }
 
 struct iovec send_span(const nf_request *send, int64_t offset, int64_t size) {
@@ -99,10 +102,10 @@ static void buffer_late(struct session *s) {
             request_move(s, send, NF_ANNOUNCED, NULL);
             continue;
         }
-        if (!has_budget(s)) {
+        if (!has_budget(s, send->size)) {
             /* Ask, then look again: the daemon refunds before it looks for the request. */
             atomic_store(&s->header->wants_refund, 1);
-            if (!has_budget(s)) return;
+            if (!has_budget(s, send->size)) return;
         }
         if (!outbox_reserve(s, send->size + (send->size / MAX_INLINE + 1) * 72)) return;
         struct record part = {
@@ -149,7 +152,7 @@ static bool submit(struct session *s, nf_request *send) {
         request_finish(s, send, NF_OK, NULL);
         return true;
     }
-    if (small && has_budget(s)) {
+    if (small && has_budget(s, send->size)) {
         if (!write_eager(s, life, envelope->context, envelope->tag, send->buffer, send->size)) return false;
         request_finish(s, send, NF_OK, NULL);
         return true;

@@ -11,6 +11,7 @@ import pytest
 
 import nodefabric
 from fabric_core.limits import MAX_REQUESTS
+from fabric_core.ring.layout import MESSAGE_COST, TINY
 from harness.daemons import until
 from harness.programs import Program
 from nodefabric import sync
@@ -40,6 +41,18 @@ def test_a_mebibyte_is_buffered_and_the_next_send_returns_as_soon_as_there_is_ro
     assert [receiver.recv().tag for _ in range(count)] == list(range(count))
     waiting.wait()
     assert receiver.recv().tag == count
+
+
+@pytest.mark.slow
+def test_tiny_messages_are_buffered_until_they_cost_as_much_as_the_arena(cluster):
+    a, b = cluster.start("a", "b", arena_size="12MiB", direct_links=0)
+    with sync.open(socket=a.socket) as sender, sync.open(socket=b.socket) as receiver:
+        sender.send(receiver.address, b"")
+        receiver.recv()
+        waiting, count = flood(sender, receiver.address, TINY)
+        assert count == pytest.approx(12 * MIB // MESSAGE_COST, abs=1)  # the first may yet be in the budget
+        assert [receiver.recv().tag for _ in range(count + 1)] == list(range(count + 1))
+        waiting.wait()
 
 
 def test_a_message_behind_a_full_budget_can_still_be_matched(blocking_pair):

@@ -13,7 +13,14 @@ from fabric_core.errors import ProtocolError
 from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, KIB, MAX_BUFFERED, MAX_GRANT
 from fabric_core.native.memory import fence
 from fabric_core.node.arena import Arena
-from fabric_core.ring.layout import MESSAGE_COST, PROMISED_BYTES, REFUNDED_BYTES, REFUNDED_COUNT, WANTS_REFUND
+from fabric_core.ring.layout import (
+    MESSAGE_COST,
+    PROMISED_BYTES,
+    REFUNDED_BYTES,
+    REFUNDED_COUNT,
+    TINY,
+    WANTS_REFUND,
+)
 from fabric_core.ring.records import ROOM
 
 FIRST_GRANT: Final = 256 * KIB
@@ -37,11 +44,17 @@ class Budget:
 
     def charge(self, size: int) -> None:
         """The client keeps the same count, so only a broken one oversteps."""
-        room = self.size < PROMISED_BYTES or self.size + self.count * MESSAGE_COST < self._arena.size // 8
+        room = self.size < PROMISED_BYTES or self._stretches(size)
         if size > self.eager_limit or self.count >= MAX_BUFFERED or not room:
             raise ProtocolError(f"a buffered send of {size} bytes is over the endpoint's budget")
         self.count += 1
         self.size += size
+
+    def _stretches(self, size: int) -> bool:
+        """Holding a tiny message back saves no memory, so those may cost as much as the whole arena."""
+        if size <= TINY:
+            return self.size < self._arena.size // 8 and self.count * MESSAGE_COST < self._arena.size
+        return self.size + self.count * MESSAGE_COST < self._arena.size // 8
 
     def refund(self, count: int, size: int) -> None:
         self.count -= count

@@ -23,7 +23,7 @@ from fabric_core.node.peer import Peer
 from fabric_core.node.pieces import Account
 from fabric_core.node.receiving import Releases
 from fabric_core.node.states import DETACHED, OPEN
-from fabric_core.ring.layout import IDENTITY, MAGIC, RING_SIZE
+from fabric_core.ring.layout import IDENTITY, MAGIC, RING_SIZE, TINY, TINY_SIZE
 from fabric_core.ring.records import (
     BIND,
     CLOSE,
@@ -207,6 +207,7 @@ class Node:
     def open(self, uid: int, pid: int, name: str, memory: Memory) -> Mailbox:
         """Start a life. The name must be free, and the arena's memory blank."""
         memory.put(IDENTITY, MAGIC)
+        memory.put(TINY_SIZE, TINY)
         arena = self.new_arena(uid, self.mailboxes.next_serial(), memory, memory.size)
         mailbox = Mailbox(uid, pid, name, arena, self.settings.eager_limit, self.releases, self.reaper)
         self.mailboxes.add(mailbox)

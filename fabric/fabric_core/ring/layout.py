@@ -11,6 +11,7 @@ IDENTITY: Final = 0
 REFUNDED_COUNT: Final = 64  # buffered sends that are no longer the sender's burden; by the daemon
 REFUNDED_BYTES: Final = 72
 DAEMON_CORE: Final = 80  # where it last ran, from 1; 0 if the client's yield would reach it there
+TINY_SIZE: Final = 88  # TINY, where a daemon has the rule; by the daemon
 WANTS_REFUND: Final = 128  # set by the client, cleared by the daemon
 RECEIPTS: Final = 136  # a run that is in no record yet; whichever side swaps it out has it
 PENDING: Final = 192  # unfinished requests; by the client
@@ -35,6 +36,7 @@ COMPLETION_RING: Final = SUBMIT_RING + RING_SIZE
 PIECES: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
 
 PROMISED_BYTES: Final = 1 * MIB
+TINY: Final = 32  # a payload that takes the daemons less memory as a message than its envelope as an offer
 MESSAGE_COST: Final = 256  # about what the daemons keep for a buffered message, beside its payload
 
 # A slot of a pool is a header and a direct ring. These are the words of the header that the daemon reads.
