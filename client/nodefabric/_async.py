@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
 from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -88,11 +88,15 @@ class Endpoint(BaseEndpoint):
         self._callbacks: dict[tuple[Request, object], Waker] = {}
         attachment.loop = asyncio.get_running_loop()
 
-    def _ready(self, request: Operation) -> bool:
+    def _waiting(self, request: Operation) -> Awaitable[None] | None:
+        """What to await first, if anything. A receive makes no other coroutine: that may fail for memory."""
         try:
-            return self._waiter.ready(request)
-        except BaseException:
+            return None if self._waiter.ready(request) else self._settle(request)
+        except BaseException as error:
+            if request.finished and isinstance(error, MemoryError):  # putting it back could take more
+                return None
             self._core.retract(request)
+            self._core.wait(request, PATIENCE)
             raise
 
     async def _settle(self, request: Operation) -> None:
@@ -100,29 +104,31 @@ class Endpoint(BaseEndpoint):
             await self._waiter.wait([request])
         except GeneratorExit:
             raise  # the garbage collector ends a forgotten task, on any thread
-        except BaseException:
+        except BaseException as error:
+            if request.finished and isinstance(error, MemoryError):
+                return
             self._core.retract(request)
             await self._waiter.outlast(request)
             raise
 
     async def _complete(self, request: Operation) -> Any:
-        if not self._ready(request):
-            await self._settle(request)
+        if (waiting := self._waiting(request)) is not None:
+            await waiting
         return request.hand_over(TaskCancelled)
 
     async def send(self, to: Address, data: Buffer, tag: Tag = 0) -> None:
         """Returns when `data` may be reused."""
         request = self._send(to, data, tag, False)
-        if not self._ready(request):  # as `_complete` does, less the cost of a second coroutine
-            await self._settle(request)
+        if (waiting := self._waiting(request)) is not None:  # as `_complete`, less a second coroutine
+            await waiting
         request.result(TaskCancelled)
         self._core.give_way()
 
     async def recv(self, source: Address | None = None, tag: Tag | None = None) -> Message:
         """The next message that fits. `None` fits any source or tag."""
         request = self._receive(source, tag)
-        if not self._ready(request):
-            await self._settle(request)
+        if (waiting := self._waiting(request)) is not None:
+            await waiting
         message: Message = request.hand_over(TaskCancelled)
         return message
 
@@ -130,7 +136,10 @@ class Endpoint(BaseEndpoint):
         self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None
     ) -> Envelope:
         """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
-        envelope: Envelope = await self._complete(self._receive_into(buffer, source, tag, True))
+        request = self._receive_into(buffer, source, tag, True)
+        if (waiting := self._waiting(request)) is not None:
+            await waiting
+        envelope: Envelope = request.hand_over(TaskCancelled)
         return envelope
 
     async def send_object(self, to: Address, obj: object, tag: Tag = 0) -> None:
@@ -141,7 +150,9 @@ class Endpoint(BaseEndpoint):
     async def recv_object(self, source: Address | None = None, tag: Tag | None = None) -> Any:
         """The object in the next message that fits. Unpickling it runs whatever code its sender chose."""
         request = self._receive(source, tag)
-        return self._object_in(await self._complete(request), request)
+        if (waiting := self._waiting(request)) is not None:
+            await waiting
+        return self._object_in(request.hand_over(TaskCancelled), request)
 
     async def probe(
         self, source: Address | None = None, tag: Tag | None = None, wait: bool = True
@@ -252,8 +263,8 @@ class Messages:
         if endpoint._attachment.closed:
             raise StopAsyncIteration
         request = endpoint._receive(self._source, self._tag)
-        if not endpoint._ready(request):
-            await endpoint._settle(request)
+        if (waiting := endpoint._waiting(request)) is not None:
+            await waiting
         if request.cancelled:
             raise StopAsyncIteration
         message: Message = request.hand_over(TaskCancelled)

@@ -89,8 +89,10 @@ class Attachment:
         watched.register(self._connection, select.POLLIN)
         try:
             while self.core.bell >= 0:
-                with contextlib.suppress(MemoryError):  # each step can be tried again
+                try:  # noqa: SIM105 (`suppress` needs memory itself)
                     self._hear(watched.poll()[0][0])
+                except MemoryError:
+                    pass  # each step can be tried again
         except (DaemonUnavailable, OSError) as error:
             self.core.fail(DaemonUnavailable(str(error)))  # its traceback would keep the arena mapped
             self._replies.put({"error": "DaemonUnavailable", "message": str(error)})

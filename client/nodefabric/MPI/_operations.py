@@ -58,7 +58,11 @@ class Operation:
         except BaseException:
             self.abandon()
             raise
-        return self.conclude(status, unpickle)
+        try:
+            return self.conclude(status, unpickle)
+        except MemoryError:  # the message waits for the next receive
+            self.abandon()
+            raise
 
     def conclude(self, status: Status | None, unpickle: bool) -> Any:
         """Report on an operation that has ended, and return the object that it brought."""
@@ -157,8 +161,8 @@ class Delivery(Arrival):
     def settle(self, request: Request | None) -> None:
         data = self.data
         if data is not None and request is not None and request.error is None and not request.cancelled:
-            self.data = None
             data.settle(self.room.part(0, request.size))
+            self.data = None
 
     def release(self) -> None:
         if self.data is not None and self.request is not None:

@@ -32,11 +32,18 @@ class Request(Handle[Operation]):
             self._inspect(status)
             return None
         operation.wait()
-        if operation is self._state:
+        state = self._state
+        if operation is state:
             self._state = None
-        elif isinstance(self._state, Persistent):
-            self._state.started = None
-        return operation.conclude(status, unpickle)
+        elif isinstance(state, Persistent):
+            state.started = None
+        try:
+            return operation.conclude(status, unpickle)
+        except MemoryError:  # the request keeps its message for the next wait
+            self._state = state
+            if isinstance(state, Persistent):
+                state.started = operation
+            raise
 
     def _unpickle(self, status: Status | None) -> Any:
         return self._conclude(status, True)
@@ -210,6 +217,7 @@ def _each(requests: Sequence[Request], statuses: Statuses, conclude: Conclusion)
     """Conclude all, even if some fail: each status then holds its own error."""
     if isinstance(statuses, list):
         statuses += [Status() for _ in range(len(requests) - len(statuses))]
+    states = [request._state for request in requests] if conclude is Request._unpickle else []
     results = []
     failure = None
     for index, request in enumerate(requests):
@@ -220,6 +228,11 @@ def _each(requests: Sequence[Request], statuses: Statuses, conclude: Conclusion)
             failure = failure or error
             if status is not None:
                 status.Set_error(error.error_code)
+        except MemoryError:  # the objects so far are not returned, so their requests become active again
+            results.clear()
+            for earlier, state in zip(requests, states, strict=False):
+                earlier._state = state
+            raise
     if failure is not None:
         raise Error(ERR_IN_STATUS, str(failure)) from failure
     return results

@@ -1,0 +1,99 @@
+"""Whichever of Python's allocations fails within a receive, its message is returned or stays queued."""
+
+import asyncio
+import itertools
+import types
+
+import pytest
+
+from nodefabric._objects import dump
+
+testcapi = pytest.importorskip("_testcapi")
+SIZES = [8, 1000, 100_000]
+CALLS = {
+    "recv": lambda ep, room: ep.recv(tag=1000),
+    "recv_into": lambda ep, room: ep.recv_into(room, tag=1000),
+    "recv_object": lambda ep, room: ep.recv_object(tag=1000),
+}
+STARTS = {
+    "irecv": lambda ep, room: ep.irecv(tag=1000),
+    "irecv_into": lambda ep, room: ep.irecv_into(room, tag=1000),
+}
+
+
+def starved(number, call, *arguments):
+    """The call's result, or None if it raised because its allocation `number` failed."""
+    result = None
+    testcapi.set_nomemory(number, number + 1)
+    try:
+        result = call(*arguments)
+    except MemoryError:
+        pass
+    finally:
+        testcapi.remove_mem_hooks()
+    return result
+
+
+@types.coroutine
+def starving(number, call, *arguments):
+    """As `starved`, for an awaitable. Its steps are starved, and the loop between them is not."""
+    outcome = [None]
+
+    async def run():
+        outcome[0] = await call(*arguments)
+        testcapi.remove_mem_hooks()
+
+    steps = run()
+    while True:
+        testcapi.set_nomemory(number, number + 1)
+        try:
+            future = steps.send(None)
+        except (StopIteration, MemoryError):
+            return outcome[0]
+        except TypeError as error:  # as Cython reports a failure to begin an `await`
+            testcapi.remove_mem_hooks()
+            assert isinstance(error.__cause__, MemoryError)
+            return None
+        finally:
+            testcapi.remove_mem_hooks()
+        yield future
+
+
+def trials():
+    return itertools.product(SIZES, range(25), (False, True))
+
+
+@pytest.mark.parametrize("name", [*CALLS, *STARTS])
+def test_a_blocking_receive_loses_no_message(blocking_pair, name):
+    sender, receiver = blocking_pair
+    room, failures = bytearray(2 * max(SIZES)), 0
+    for size, number, queued in trials():
+        sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
+        if queued:
+            receiver.probe(tag=1000)
+        result = starved(number, (CALLS | STARTS)[name], receiver, room)
+        if result is None:
+            failures += 1
+            assert receiver.recv_object(tag=1000, timeout=5) == bytes(size)
+        elif name in STARTS and starved(number, result.wait) is None:
+            assert result.wait(5).size > size
+        sent.wait(5)
+        assert receiver.probe(wait=False) is None
+    assert failures or name == "recv_into"  # whose objects come from a free list
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("name", CALLS)
+async def test_an_awaited_receive_loses_no_message(pair, name):
+    sender, receiver = pair
+    room, failures = bytearray(2 * max(SIZES)), 0
+    for size, number, queued in trials():
+        sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
+        if queued:
+            await receiver.probe(tag=1000)
+        if await starving(number, CALLS[name], receiver, room) is None:
+            failures += 1
+            assert await asyncio.wait_for(receiver.recv_object(tag=1000), 5) == bytes(size)
+        await sent
+        assert await receiver.probe(wait=False) is None
+    assert failures
