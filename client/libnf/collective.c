@@ -79,7 +79,7 @@ void collective_cancel(struct session *s, nf_request *request) {
 
 static void examine(struct session *s, struct run *run, const nf_request *transfer) {
     nf_request *request = run->request;
-    bool whole = transfer->size == transfer->capacity || run->schedule->relays;
+    bool whole = transfer->size == transfer->capacity;
     if (request->status != NF_OK || (transfer->status == NF_OK && whole)) return;
     request->envelope.source = transfer->envelope.source;
     request->size = transfer->size;
@@ -93,7 +93,7 @@ static void start_transfer(struct session *s, struct run *run, const struct nf_s
     nf_request *transfer = &run->transfers[run->started++];
     bool sends = step->action == NF_DO_SEND;
     char *buffer = at(run, sends ? step->from : step->to);
-    int64_t size = step->size - (sends ? min(run->request->size, step->size) : 0);
+    int64_t size = step->size;
     /* No send here need return before it is received. So what does not fit a direct ring is read from our
      * memory, and not buffered by the daemon, which also keeps a root from running far ahead. */
     bool near = sends && peer->life && direct_is_readable(peer->life->out);
@@ -114,6 +114,20 @@ static void start_transfer(struct session *s, struct run *run, const struct nf_s
     (sends ? send_start : receive_start)(s, transfer);
 }
 
+static void note(char *notice, const struct nf_step *step) {
+    memset(notice, 0, (size_t)step->size);
+    memcpy(notice, &step->transfer, sizeof step->transfer);
+}
+
+static void expect(struct session *s, struct run *run, const struct nf_step *step) {
+    int64_t theirs;
+    memcpy(&theirs, at(run, step->from), sizeof theirs);
+    if (theirs == step->transfer) return;
+    run->request->size = theirs;
+    run->request->capacity = step->transfer;
+    fail(s, run, NF_TRUNCATED, NULL);
+}
+
 /* False if it must wait. */
 static bool perform(struct session *s, struct run *run, const struct nf_step *step) {
     switch (step->action) {
@@ -121,12 +135,11 @@ static bool perform(struct session *s, struct run *run, const struct nf_step *st
     case NF_DO_RECEIVE: start_transfer(s, run, step); break;
     case NF_DO_COPY: memmove(at(run, step->to), at(run, step->from), (size_t)step->size); break;
     case NF_DO_REDUCE: run->schedule->reduce(at(run, step->from), at(run, step->to), step->size); break;
-    case NF_DO_WAIT: {
-        const nf_request *transfer = &run->transfers[step->transfer];
+    case NF_DO_NOTE: note(at(run, step->to), step); break;
+    case NF_DO_EXPECT: expect(s, run, step); break;
+    case NF_DO_WAIT:
         run->request->envelope.source = step->peer;
-        if (transfer->state != NF_DONE) return false;
-        if (step->size) run->request->size = step->size - transfer->size;
-    }
+        return run->transfers[step->transfer].state == NF_DONE;
     }
     return true;
 }

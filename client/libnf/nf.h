@@ -80,26 +80,25 @@ struct nf_parts {
 /* right[i] = left[i] op right[i], over `size` bytes. */
 typedef void nf_reducer(const char *left, char *right, int64_t size);
 
-enum nf_action { NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE };
+enum nf_action { NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT };
 
 /* A place is a buffer's number above an offset. Buffer 0 is the schedule's scratch memory. */
 enum { NF_PLACE_BITS = 44 };
 
-/* Sends and receives are *transfers*, numbered as they start. A wait for a receive has the size of that. */
+/* Sends and receives are *transfers*, numbered as they start.
+ * A note writes a notice of the size in `transfer`, and an expect checks that another rank's has the same. */
 struct nf_step {
     enum nf_action action;
     nf_contact *peer;
     int64_t transfer, size, from, to;
 };
 
-/* One rank's part in a collective. It waits for each transfer. A message of the wrong size ends it with
- * NF_TRUNCATED, unless it `relays`: then a short one shortens the sends after it, and the request's `size`
- * says by how much. */
+/* One rank's part in a collective. It waits for each transfer. A message or a notice of the wrong size ends
+ * it with NF_TRUNCATED. */
 struct nf_schedule {
     const struct nf_step *steps;
     int64_t count, transfers, buffers, scratch;
     nf_reducer *reduce;
-    bool relays;
 };
 
 /* The caller zeroes it, fills in the first group, and keeps it and its buffer until nf_reap returns it. */

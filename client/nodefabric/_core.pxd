@@ -12,7 +12,7 @@ cdef extern from "nf.h" nogil:
         void* user
         bint has_lived
     enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE, NF_RETIRE
-    enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE
+    enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT
     enum: NF_PLACE_BITS
     enum: NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
@@ -35,7 +35,6 @@ cdef extern from "nf.h" nogil:
         const nf_step* steps
         int64_t count, transfers, buffers, scratch
         nf_reducer* reduce
-        bint relays
     ctypedef struct nf_request:
         nf_kind kind
         unsigned flags

@@ -27,6 +27,8 @@ DO_RECEIVE: int
 DO_WAIT: int
 DO_COPY: int
 DO_REDUCE: int
+DO_NOTE: int
+DO_EXPECT: int
 
 def check_tag(tag: object) -> int: ...
 def deadline_after(timeout: float | None) -> int: ...
@@ -80,7 +82,6 @@ class Steps:
         steps: list[tuple[int, Contact | None, int, int, Memory | None, Memory | None]],
         sizes: list[int],
         reducer: Reducer | None,
-        relays: bool,
     ) -> None: ...
 
 @final

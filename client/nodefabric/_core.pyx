@@ -56,7 +56,7 @@ cdef extern from "report.h":
 
 ANY = -1
 SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM, COLLECTIVE = range(NF_COLLECTIVE + 1)
-DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE = range(NF_DO_REDUCE + 1)
+DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE, DO_NOTE, DO_EXPECT = range(NF_DO_EXPECT + 1)
 STARVED = "there is no memory for a message that has arrived; it waits for a later receive"
 
 cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # marks an address that no process has
@@ -173,14 +173,14 @@ cdef class Steps:
         span.base, span.size = <char*>(PLACEHOLDER | number << NF_PLACE_BITS), size
         return span
 
-    def __init__(self, Core core, list steps, list sizes, Reducer reducer, bint relays):
+    def __init__(self, Core core, list steps, list sizes, Reducer reducer):
         cdef Contact peer
         self.core, self._steps, self._sizes = core, allocate(len(steps) * sizeof(nf_step)), allocate(8 * len(sizes))
         for number, size in enumerate(sizes):
             self._sizes.put(8 * number, size)
         self._steps.owner = {each[1] for each in steps}  # the contacts that they name
         cdef nf_step* step = <nf_step*>self._steps.base
-        self.c.steps, self.c.count, self.c.relays = step, len(steps), relays
+        self.c.steps, self.c.count = step, len(steps)
         self.c.scratch, self.c.buffers, self._bulk = sizes[0], len(sizes) - 1, sum(sizes) > BULK
         self.c.reduce = NULL if reducer is None else reducer.c
         for step.action, peer, step.transfer, step.size, source, target in steps:

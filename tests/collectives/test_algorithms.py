@@ -12,7 +12,7 @@ from nodefabric._collectives import algorithms, patterns
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.numeric import numeric
 from nodefabric._collectives.schedule import Post, Reduction
-from nodefabric._collectives.spans import SizeMismatch, joined, shares
+from nodefabric._collectives.spans import NOTICE_SIZE, SizeMismatch, joined, shares
 from simulation.collectives import Job
 from simulation.world import Conditions, World
 
@@ -133,7 +133,8 @@ def test_broadcast_crosses_the_network_once_per_node(nodes):
         expected = data[root].copy()
         network.run(lambda post, rank, d=data, r=root: algorithms.broadcast(post, borrow(d[rank]), r))
         assert (data == expected).all()
-        assert network.crossed == expected.nbytes * (len(set(nodes)) - 1)
+        notice = NOTICE_SIZE if expected.nbytes > algorithms.BULK else 0
+        assert network.crossed == (notice + expected.nbytes) * (len(set(nodes)) - 1)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -103,7 +103,7 @@ async def test_a_piece_of_a_larger_array_never_passes_for_a_smaller_one(ranks, n
 @pytest.mark.parametrize("name", ["allreduce", "broadcast"])
 async def test_ranks_on_either_side_of_bulk_neither_hang_nor_return_what_nobody_gave(ranks, name, odd):
     async def call(ep, count):
-        array = np.ones(count, np.int64)
+        array = np.ones(count, np.uint8)
         try:
             await (ep.allreduce(array) if name == "allreduce" else ep.broadcast(array, root=1))
         except (ValueError, nodefabric.FabricError) as error:
@@ -111,8 +111,8 @@ async def test_ranks_on_either_side_of_bulk_neither_hang_nor_return_what_nobody_
             return None
         return array
 
-    for small in (0, 2, 4, 2 * SIZE, NOTICE_SIZE // 8):
-        for usual, other in ((small, 10_000), (10_000, small)):
+    for small in (0, 2, 4, 2 * SIZE, NOTICE_SIZE):
+        for usual, other in ((small, 80_000), (80_000, small)):
             counts = [other if rank == odd else usual for rank in range(SIZE)]
             arrays = await asyncio.wait_for(asyncio.gather(*map(call, ranks, counts)), 30)
             for array in (array for array in arrays if array is not None):
@@ -120,9 +120,9 @@ async def test_ranks_on_either_side_of_bulk_neither_hang_nor_return_what_nobody_
 
 
 async def test_an_array_as_large_as_a_notice_is_reduced_like_any_other(ranks):
-    arrays = [np.arange(NOTICE_SIZE // 8) for _ in ranks]
+    arrays = [np.arange(NOTICE_SIZE, dtype=np.uint8) for _ in ranks]
     await asyncio.gather(*(ep.allreduce(array) for ep, array in zip(ranks, arrays, strict=True)))
-    assert all((array == SIZE * np.arange(len(array))).all() for array in arrays)
+    assert all((array == SIZE * np.arange(len(array), dtype=np.uint8)).all() for array in arrays)
 
 
 async def test_a_cancelled_collective_fails_on_the_ranks_that_wait_for_it(ranks):

@@ -329,3 +329,37 @@ def test_why_names_the_collective_the_missing_rank_and_the_lines(job):
             assert text.startswith("rank 2 (") and "not entered all_reduce #1 on torch group 0" in text
             assert f":{reduce.__code__.co_firstlineno + 1}. Meanwhile rank 2 is idle" in text
         reduce()
+
+
+def test_collectives_whose_ranks_disagree_on_the_size_raise_and_give_no_wrong_result(job):
+    @job(3)
+    def _(rank):
+        def calls(count):
+            """Each with its result, and what that must hold if the call returns."""
+            one, all_three = torch.ones(count), torch.ones(3 * count)
+            part, whole = torch.zeros(count), torch.zeros(3 * count)
+            parts, root = list(whole.view(3, count)), rank == 0
+            return [
+                (lambda: dist.broadcast(one if root else part, 0), part, 0 if root else 1),
+                (lambda: dist.all_reduce(one), one, 3),
+                (lambda: dist.reduce(one, 0), one, 3 if root else 1),
+                (lambda: dist.all_gather(parts, one), whole, 1),
+                (lambda: dist.all_gather_into_tensor(whole, one), whole, 1),
+                (lambda: dist.gather(one, parts if root else None, 0), whole, 1 if root else 0),
+                (lambda: dist.scatter(part, [one] * 3 if root else None, 0), part, 1),
+                (lambda: dist.reduce_scatter_tensor(part, all_three), part, 3),
+                (lambda: dist.all_to_all_single(whole, all_three), whole, 1),
+            ]
+
+        for usual, other in (2, 3), (2, 50_000), (50_000, 2), (1 << 18, 1 << 19):
+            for number in range(len(calls(0))):
+                call, result, expected = calls(other if rank == 1 else usual)[number]
+                failures = torch.zeros(1)
+                try:
+                    call()
+                    assert result.eq(expected).all()
+                except dist.DistBackendError as error:
+                    assert "must agree on sizes" in str(error)
+                    failures += 1
+                dist.all_reduce(failures)
+                assert failures, (number, usual, other)

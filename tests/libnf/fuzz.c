@@ -36,21 +36,24 @@ static void dispose(nf_endpoint *ep, nf_request *request) {
 
 /* An allreduce with a peer on direct rings and one without. Its buffer is `region`. */
 static void make_collective(nf_endpoint *ep, nf_request *request) {
-    enum { SIZE = 5000, STEPS = 7 };
+    enum { SIZE = 5000, STEPS = 9 };
     static char *buffers[] = {region};
     static struct nf_step steps[STEPS];
     static struct nf_schedule schedule = {steps, STEPS, .transfers = 3, .buffers = 1, .scratch = SIZE};
     nf_contact *near = nf_contact_at(ep, ADDRESSES[1]), *far = nf_contact_at(ep, ADDRESSES[2]);
     if (!near || !far) return;
     int64_t own = INT64_C(1) << NF_PLACE_BITS;
-    const struct nf_step written[STEPS] = {
-        {NF_DO_RECEIVE, far, 0, SIZE, 0, 0},   {NF_DO_SEND, near, 1, SIZE, own, 0},
-        {NF_DO_WAIT, near, 1, 0, 0, 0},        {NF_DO_WAIT, far, 0, SIZE, 0, 0},
-        {NF_DO_REDUCE, NULL, 0, SIZE, 0, own}, {NF_DO_SEND, far, 2, SIZE, own, 0},
-        {NF_DO_WAIT, far, 2, 0, 0, 0}};
+    const struct nf_step written[STEPS] = {{NF_DO_RECEIVE, far, 0, SIZE, 0, 0},
+                                           {NF_DO_SEND, near, 1, SIZE, own, 0},
+                                           {NF_DO_WAIT, near, 1, 0, 0, 0},
+                                           {NF_DO_WAIT, far, 0, SIZE, 0, 0},
+                                           {NF_DO_REDUCE, NULL, 0, SIZE, 0, own},
+                                           {NF_DO_SEND, far, 2, SIZE, own, 0},
+                                           {NF_DO_WAIT, far, 2, 0, 0, 0},
+                                           {NF_DO_NOTE, NULL, 1, SIZE, 0, 0},
+                                           {NF_DO_EXPECT, NULL, below(2), SIZE, 0, 0}};
     memcpy(steps, written, sizeof steps);
     schedule.reduce = nf_reducer_for("sum", "i4");
-    schedule.relays = below(2);
     if (request->buffer != region) free(request->buffer);
     *request = (nf_request){
         .kind = NF_COLLECTIVE, .buffer = (char *)buffers, .schedule = &schedule, .user = request->user};

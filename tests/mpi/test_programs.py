@@ -30,6 +30,15 @@ def test_programs_behave_as_the_standard_says(cluster, module, ranks, nodes, eag
     keep_promises(cluster.start(*nodes, eager_limit=eager_limit), ranks, module, cyclic=ranks == 7)
 
 
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, "a"), (5, "ab")])
+def test_collectives_whose_ranks_disagree_on_the_size_raise(cluster, ranks, nodes):
+    keep_promises(cluster.start(*nodes), ranks, "sizes")
+
+
+def test_a_receive_that_raises_memory_error_loses_no_object(cluster):
+    keep_promises(cluster.start("a"), 1, "no_memory")
+
+
 def test_intercommunicators_join_two_groups(cluster):
     keep_promises(cluster.start("a", "b"), 5, "intercomms")
 

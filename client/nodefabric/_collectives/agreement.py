@@ -1,57 +1,62 @@
-"""Collectives for a guarded team, in which ranks that disagree on the size raise.
+"""Lets the ranks of a collective find out that they disagree on its size.
 
-A small buffer travels whole, so its receiver sees a wrong size. Bulk travels in pieces and along other trees,
-so its ranks first compare sizes. They do that with notices that take the very paths of a small buffer: a rank
-with a small one then meets a message of the wrong size, and waits for nobody in vain.
+Small buffers travel whole, so their receivers see a wrong size. Bulk travels in pieces and along other paths,
+where a piece could pass for a whole, or nobody would meet. So a rank with bulk first *rehearses* the small
+algorithm, with a notice of its size in place of each message. A rank with a small buffer then gets a message
+of the wrong size, and one with other bulk gets a notice that differs from its own.
 """
 
 from __future__ import annotations
 
-from struct import Struct
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from fabric_core.native.memory import Memory, borrow
-from nodefabric._collectives import algorithms
-from nodefabric._collectives.schedule import Post, Reduction, Schedule
-from nodefabric._collectives.spans import NOTICE_SIZE, SizeMismatch
-from nodefabric._core import Reducer
-
-NOTICE = Struct(f"qq{NOTICE_SIZE - 16}x")  # a size and its negative, whose maxima give the range of all sizes
+from fabric_core.native.memory import Memory
+from nodefabric._collectives.schedule import EMPTY, Post, Schedule, Ticket
+from nodefabric._collectives.spans import NOTICE_SIZE
 
 
-def _maximum() -> Reduction:
-    reducer = Reducer.find("max", "i8")
-    assert reducer is not None
-    return Reduction(reducer, 8, commutative=True)
+class Rehearsal(Post):
+    """Carries notices for an algorithm that runs on empty buffers."""
+
+    def __init__(self, post: Post, size: int) -> None:
+        self.layout = post.layout
+        self._post, self._size = post, size
+        self._notice = post.room(NOTICE_SIZE)
+        self._unchecked: dict[int, Ticket] = {}  # by id
+        post.note(size, self._notice)
+
+    def send(self, rank: int, data: Memory) -> Ticket:
+        return self._post.send(rank, self._notice)
+
+    def receive(self, rank: int, buffer: Memory | None) -> Ticket:
+        ticket = self._post.receive(rank, self._post.room(NOTICE_SIZE))
+        self._unchecked[id(ticket)] = ticket
+        return ticket
+
+    def payload(self, ticket: Ticket) -> Memory:
+        return EMPTY
+
+    def wait(self, ticket: Ticket | None) -> Schedule[None]:
+        yield ticket
+        for key in list(self._unchecked) if ticket is None else [id(ticket)]:
+            if key in self._unchecked:
+                self._post.expect(self._size, self._post.payload(self._unchecked.pop(key)))
 
 
-MAXIMUM = _maximum()
+def agree(post: Post, size: int, small: Callable[[Post], Schedule[Any]]) -> Schedule[None]:
+    """A rank gets past this only if all from which `small` would bring it data have the same `size`."""
+    rehearsal = Rehearsal(post, size)
+    for ticket in small(rehearsal):
+        yield from rehearsal.wait(ticket)
+    yield from rehearsal.wait(None)
 
 
-def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:
-    if _needs_notice(data):
-        yield from algorithms.broadcast(post, borrow(bytearray(NOTICE_SIZE), True), root)
-        yield from _compare(post, data.size)
-    return (yield from algorithms.broadcast(post, data, root))
+def may_pass_for_notice(block: int, most: int = 1) -> bool:
+    """Whether a message of up to `most` blocks can be as large as a notice. Its ranks must rehearse too."""
+    return block > 0 and NOTICE_SIZE % block == 0 and block * most >= NOTICE_SIZE
 
 
-def allreduce(
-    post: Post, data: Memory, reduction: Reduction, scratch: Memory | None = None
-) -> Schedule[Memory]:
-    """In place."""
-    if _needs_notice(data):
-        yield from _compare(post, data.size)
-    return (yield from algorithms.allreduce(post, data, data, reduction, scratch))
-
-
-def _needs_notice(data: Memory) -> bool:
-    """A buffer that is just as large as a notice would take one for its data."""
-    return data.size > algorithms.BULK or data.size == NOTICE_SIZE
-
-
-def _compare(post: Post, size: int) -> Schedule[None]:
-    notice = bytearray(NOTICE.pack(size, -size))
-    memory = borrow(notice, True)
-    yield from algorithms.allreduce(post, memory, memory, MAXIMUM)
-    largest, negated_smallest = NOTICE.unpack(notice)
-    if largest != -negated_smallest:
-        raise SizeMismatch(largest if largest != size else -negated_smallest, size)
+def summary(sizes: Sequence[int]) -> int:
+    """The size of equal blocks, or else a negative digest of all their sizes."""
+    return sizes[0] if min(sizes) == max(sizes) else -1 - hash(tuple(sizes)) % (1 << 62)

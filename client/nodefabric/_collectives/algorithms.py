@@ -1,7 +1,8 @@
 """Each collective, as a choice of patterns by size and by node.
 
-All ranks must reach the same choice, so it rests only on what they all know. A target of None takes
-data of any size, and the schedule returns it. A source is never written, and may be the target itself.
+All ranks must reach the same choice, so it rests only on what they all know, and `agree` finds out if they
+do not. A target of None takes data of any size, and the schedule returns it. A source is never written, and
+may be the target itself.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import Memory, borrow
+from nodefabric._collectives.agreement import agree, may_pass_for_notice, summary
 from nodefabric._collectives.layout import CHAIN, Layout, Tree
 from nodefabric._collectives.patterns import (
     RING_PIECE,
@@ -42,6 +44,15 @@ NOTHING = Reduction(lambda left, right: right, 1, commutative=True)
 CONCATENATION = Reduction(lambda left, right: joined((left, right)), commutative=True)  # in `Layout.order`
 
 
+def _must_agree(data: Memory) -> bool:
+    return data.size > BULK or may_pass_for_notice(data.size)
+
+
+def _nothing_like(reduction: Reduction) -> Reduction:
+    """One for a rehearsal, which takes the same paths."""
+    return Reduction(NOTHING.combine, 1, reduction.commutative)
+
+
 @Compiled
 def barrier(post: Post) -> Schedule[None]:
     yield from allreduce(post, EMPTY, EMPTY, NOTHING)
@@ -51,7 +62,8 @@ def barrier(post: Post) -> Schedule[None]:
 def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:
     """The data crosses the network once for each node."""
     layout = post.layout
-    post.relays = not post.guarded
+    if _must_agree(data):
+        yield from agree(post, data.size, lambda small: broadcast(small, EMPTY, root))
     if data.size <= BULK:
         return (yield from fan_out(post, layout.tree(root, WITHIN, ACROSS), data))
     pieces = segments(data, PIECE)
@@ -70,6 +82,9 @@ def reduce(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, root: int
 ) -> Schedule[Memory | None]:
     """Only the root gets the result."""
+    if reduction.itemsize and _must_agree(source):
+        nothing = _nothing_like(reduction)
+        yield from agree(post, source.size, lambda small: reduce(small, EMPTY, EMPTY, nothing, root))
     layout, top = (post.layout, root) if reduction.commutative else (post.layout.in_rank_order(), 0)
     bulk = reduction.itemsize and source.size > BULK
     tree = layout.tree(top, BINARY, BINARY) if bulk else layout.tree(top, WITHIN, ACROSS)
@@ -98,6 +113,9 @@ def allreduce(
 
     Every rank gets the same bits.
     """
+    if reduction.itemsize and _must_agree(source):
+        nothing = _nothing_like(reduction)
+        yield from agree(post, source.size, lambda small: allreduce(small, EMPTY, EMPTY, nothing))
     if source.size > BULK and reduction.commutative and reduction.itemsize and target is not None:
         if source.size != target.size:
             raise SizeMismatch(source.size, target.size)
@@ -132,6 +150,10 @@ def reduce_scatter(
 ) -> Schedule[None]:
     """Rank i gets the i-th part of the result, of `sizes[i]` bytes."""
     layout = post.layout
+    block = summary(sizes)
+    if source.size > BULK or block < 0 or may_pass_for_notice(block, layout.size):
+        zeros, nothing = [0] * layout.size, _nothing_like(reduction)
+        yield from agree(post, block, lambda small: reduce_scatter(small, EMPTY, zeros, EMPTY, nothing))
     if source.size > BULK and reduction.commutative:
         blocks = cut(source, sizes)
         in_order = [blocks[rank] for rank in layout.order]
@@ -180,7 +202,10 @@ def allgather(post: Post, source: Memory, targets: Sequence[Memory]) -> Schedule
     layout = post.layout
     own = post.place(source, targets[layout.rank])
     blocks = [targets[rank] for rank in layout.order]
-    if total_size(blocks) > RING_BLOCK * layout.size:
+    bulk, block = total_size(blocks) > RING_BLOCK * layout.size, summary([each.size for each in targets])
+    if bulk or block < 0 or may_pass_for_notice(block, layout.size):
+        yield from agree(post, block, lambda small: allgather(small, EMPTY, [EMPTY] * layout.size))
+    if bulk:
         yield from ring_gather(post, layout.order, blocks)
         return
 
@@ -236,7 +261,10 @@ def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[None]:
     if source.size != target.size:
         raise SizeMismatch(source.size, target.size)
     block = source.size // layout.size
-    if block <= BUNDLED_BLOCK and layout.widest > 2 and source.size * layout.widest <= BUNDLED_TOTAL:
+    small = block <= BUNDLED_BLOCK and source.size * layout.widest <= BUNDLED_TOTAL
+    if layout.widest > 2 and (not small or may_pass_for_notice(block, layout.size * layout.widest)):
+        yield from agree(post, block, lambda rehearsal: alltoall(rehearsal, EMPTY, EMPTY))
+    if layout.widest > 2 and small:
         yield from _alltoall_bundled(post, source, target, block)
     else:
         yield from alltoallv(post, shares(source, layout.size), shares(target, layout.size))

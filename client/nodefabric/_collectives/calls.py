@@ -7,7 +7,7 @@ from operator import index
 from typing import TYPE_CHECKING, Any
 
 from fabric_core.native.memory import Memory, borrow
-from nodefabric._collectives import agreement, algorithms
+from nodefabric._collectives import algorithms
 from nodefabric._collectives.numeric import numeric
 from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.team import Run, Team
@@ -36,14 +36,14 @@ class Calls:
             raise ValueError(f"there is no rank {root} in a job of {self._size}")
         data = borrow(buffer, root != self._rank)
         run = self._team.begin("broadcast")
-        return run, agreement.broadcast(run, data, index(root))
+        return run, algorithms.broadcast(run, data, index(root))
 
     def allreduce(self, array: Buffer, op: str) -> Call:
         import numpy
 
         data, reduction = borrow(array, True), numeric(op, numpy.asarray(array).dtype)
         run = self._team.begin("allreduce")
-        return run, agreement.allreduce(run, data, reduction)
+        return run, algorithms.allreduce(run, data, data, reduction)
 
     def allgather(self, data: Buffer) -> Call:
         source = borrow(data)

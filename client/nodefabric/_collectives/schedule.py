@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from fabric_core.native.memory import Memory, allocate
+from fabric_core.native.memory import Memory, allocate, zeroed
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._core import Reducer
@@ -27,8 +27,6 @@ class Post:
     """Carries the messages of one collective. Those between two ranks match in the order started."""
 
     layout: Layout
-    guarded: bool
-    relays: bool  # the schedule passes a short message on, where the team allows one
 
     def send(self, rank: int, data: Memory) -> Ticket:
         raise NotImplementedError
@@ -48,14 +46,22 @@ class Post:
         """To the start of `target`."""
         target.copy(0, data, 0, data.size)
 
+    def note(self, size: int, notice: Memory) -> None:
+        notice.copy(0, zeroed(notice.size), 0, notice.size)
+        notice.put(0, size)
+
+    def expect(self, size: int, notice: Memory) -> None:
+        if notice.get(0) != size:
+            raise SizeMismatch(notice.get(0), size)
+
     def combine(self, reduction: Reduction, left: Memory, right: Memory) -> Memory:
         return reduction.apply(left, right)
 
     def place(self, data: Memory, target: Memory | None) -> Memory:
-        """Copy `data` to the start of `target`, if there is one, as a receive would."""
+        """Copy `data` to `target`, if there is one, as a receive would."""
         if target is None or target is data:
             return data
-        if data.size > target.size:
+        if data.size != target.size:
             raise SizeMismatch(data.size, target.size)
         self.copy(data, target)
         return target

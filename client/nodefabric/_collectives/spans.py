@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fabric_core.native.memory import Memory, allocate
 
-NOTICE_SIZE = 184  # of the messages in which ranks compare sizes: a size that few buffers have
+NOTICE_SIZE = 181  # of the messages in which ranks compare sizes: a prime, so that few others are as large
 
 
 class SizeMismatch(ValueError):
@@ -16,7 +16,16 @@ class SizeMismatch(ValueError):
         fact = f"a rank gave {given} bytes where {expected} were expected"
         if NOTICE_SIZE in (given, expected):  # which may stand for any size
             fact = f"one rank gave {expected if given == NOTICE_SIZE else given} bytes, and another did not"
+        if min(given, expected) < 0:  # a digest
+            fact = "the ranks' lists of sizes differ"
         super().__init__(f"{fact}; all must agree on sizes")
+
+
+class ReportedMismatch(SizeMismatch):
+    """Another rank has noticed it."""
+
+    def __init__(self, report: str) -> None:
+        ValueError.__init__(self, report)
 
 
 def total_size(parts: Iterable[Memory]) -> int:

@@ -5,23 +5,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
-from fabric_core.limits import NEVER
+from fabric_core.limits import MILLISECOND, SECOND
 from fabric_core.native.memory import Memory
+from fabric_core.native.system import clock
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Result, Schedule, Ticket
-from nodefabric._collectives.spans import SizeMismatch
+from nodefabric._collectives.spans import ReportedMismatch, SizeMismatch
 from nodefabric._core import CUSTOM, Contact, Core, Request, Steps
 from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
 from nodefabric._teams import register
+
+ALARM_DELAY: Final = 50 * MILLISECOND  # after which a team with no guard listens to the other ranks
 
 
 class Team:
     """Ranks that start the same collectives in the same order. It uses `context` and the one after.
 
-    In a guarded team, sizes must agree exactly, and a rank whose collective fails tells the others, who
-    might else wait for it for ever. MPI does without, as a failed rank ends its whole job.
+    In a guarded team, a rank whose collective fails raises an *alarm*: it tells the others, who might else
+    wait for it for ever. In MPI a lost rank ends its whole job. So there the only alarm is for sizes that
+    disagree, and a blocking collective listens for it only once it has waited a while.
     """
 
     __weakref__: object
@@ -42,7 +46,7 @@ class Team:
         self.name = name
         self.guarded = guarded
         self.sequence = 0
-        self._running: list[int] = []  # the tags, rising, if it is guarded
+        self._running: list[int] = []  # the tags, rising
         self.programs: dict[Hashable, Any] = {}  # for `tracing`
         register(self, rank)
 
@@ -53,11 +57,18 @@ class Team:
             self._running.append(self.sequence)
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
 
-    def end(self, run: Run) -> None:
+    def open(self, run: Run) -> None:
+        """With no guard, a number may also be taken for a collective that never runs."""
+        if not self.guarded:
+            self._running.append(run.tag)
+
+    def end(self, run: Run, failed: bool = False) -> None:
         """No more receives will be posted for it. What others still send would use up their budgets."""
         if run.tag not in self._running:
             return
         self._running.remove(run.tag)
+        if not (self.guarded or failed):
+            return
         below: int = self._running[0] if self._running else self.sequence + 1
         self.core.retire(self.context, below)
         self.core.retire(self.context + 1, below)
@@ -70,12 +81,13 @@ class Team:
         if not request.finished:
             try:
                 request.label = f"{name} #{tag} on {self.name}"
-                self.core.wait_until(request, NEVER)
+                self.core.wait_until(request, clock() + ALARM_DELAY)
             except BaseException:
                 self.core.abandon(request)
                 raise
         if not request.succeeded:
-            _raise_failure(request, name)
+            run = Run(self, tag, f"{name} #{tag} on {self.name}")
+            run.complete(_await(run._track(request)))
 
 
 class Run(Post):
@@ -84,7 +96,6 @@ class Run(Post):
     def __init__(self, team: Team, tag: int, label: str) -> None:
         self.team = team
         self.layout = team.layout
-        self.guarded = team.guarded
         self.steps: Steps | None = None  # the last that it launched, and the address and size of each buffer
         self.spans: list[tuple[int, int]] = []
         self.tag = tag
@@ -118,7 +129,7 @@ class Run(Post):
         if request.memory is not None:
             return request.memory
         buffer: Memory = request.buffer  # type: ignore[assignment]
-        return buffer if buffer.size == request.size else buffer.part(0, request.size)
+        return buffer
 
     def _track(self, request: Request) -> Request:
         if request is not self.team.core.sent:
@@ -144,17 +155,19 @@ class Run(Post):
         return self.result
 
     def _wait(self, request: Request, timeout: float | None) -> bool:
-        if self._alarm is None:
-            return self.team.core.wait(request, timeout)
-        return self.team.core.wait_any([request, self._alarm], timeout) is not None
+        if self._alarm is not None:
+            return self.team.core.wait_any([request, self._alarm], timeout) is not None
+        if not self.team.core.wait(request, ALARM_DELAY / SECOND):
+            self._listen()
+        return True
 
     def start(self, schedule: Schedule[Any]) -> Request:
         """Run the schedule wherever progress is made. Once the request has finished, `result` is set."""
         whole = self._whole = self.team.core.begin(CUSTOM, None, self.label)
         self._open(schedule)
+        alarm = self._listen()
         self._resume(None)
-        if self._alarm is not None:
-            self.team.core.on_done(self._alarm, self._resume)
+        self.team.core.on_done(alarm, self._resume)
         return whole
 
     def abandon(self, error: BaseException) -> None:
@@ -193,9 +206,15 @@ class Run(Post):
 
     def _open(self, schedule: Any) -> None:
         self._schedule = schedule
+        self.team.open(self)
         if self.team.guarded:
+            self._listen()
+
+    def _listen(self) -> Request:
+        if self._alarm is None:
             self._alarm = self.team.core.receive(None, self.tag, self.team.context + 1, None)
             self._alarm.label = f"watch over {self.label}"
+        return self._alarm
 
     def _advance(self) -> Request | None:
         """Go as far as possible. Returns the request in the way, or None at the end."""
@@ -203,10 +222,12 @@ class Run(Post):
         while True:
             while self._awaited:
                 request = self._awaited[-1]
-                if not request.finished or isinstance(request.error, PeerLost):
-                    self._heed_alarm()  # a rank that has failed and left has said who is to blame
                 if not request.finished:
+                    self._heed_alarm()
                     return request
+                if isinstance(request.error, PeerLost):  # a rank that has failed and left has said why
+                    self._listen()
+                    self._heed_alarm()
                 self._check(self._awaited.pop())
             if self._ended:
                 return None
@@ -222,7 +243,7 @@ class Run(Post):
     def _check(self, request: Request) -> None:
         if not request.succeeded or request.cancelled:
             _raise_failure(request, self.label)
-        if self.guarded and request.buffer is not None and request.size != request.capacity:
+        if request.buffer is not None and request.size != request.capacity:
             raise SizeMismatch(request.size, request.capacity)
 
     def _heed_alarm(self) -> None:
@@ -232,6 +253,8 @@ class Run(Post):
         self._check(alarm)
         lost, _, reason = str(alarm.data, "utf-8").partition(" ")
         text = f"{self.label} failed on {_address(alarm)}: {reason}"
+        if not self.team.guarded:
+            raise ReportedMismatch(text)
         raise PeerLost(text, lost) if lost else FabricError(text)
 
     def _close(self, error: BaseException | None) -> None:
@@ -241,11 +264,12 @@ class Run(Post):
         self._posted = []
         for request in self._awaited:
             core.release(request)
-        if self._alarm is not None and not self._alarm.finished:
-            core.cancel(self._alarm)
-            if error is not None:
+        if self._alarm is None or not self._alarm.finished:
+            if self._alarm is not None:
+                core.cancel(self._alarm)
+            if error is not None and (self.team.guarded or isinstance(error, SizeMismatch)):
                 self._raise_alarm(error)
-        self.team.end(self)
+        self.team.end(self, error is not None)
         self._error = error
         self._finish(None)
 
@@ -278,6 +302,10 @@ Plan: TypeAlias = Callable[[Run], Schedule[Result]]  # a collective whose argume
 
 def spans_of(buffers: list[Memory]) -> list[tuple[int, int]]:
     return [(buffer.address() if buffer.size else 0, buffer.size) for buffer in buffers]
+
+
+def _await(request: Request) -> Schedule[None]:
+    yield request
 
 
 def _raise_failure(request: Request, label: str) -> None:

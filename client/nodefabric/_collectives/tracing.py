@@ -12,7 +12,18 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from fabric_core.native.memory import Memory, allocate
 from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
 from nodefabric._collectives.team import Run, Team
-from nodefabric._core import DO_COPY, DO_RECEIVE, DO_REDUCE, DO_SEND, DO_WAIT, Contact, Reducer, Steps
+from nodefabric._core import (
+    DO_COPY,
+    DO_EXPECT,
+    DO_NOTE,
+    DO_RECEIVE,
+    DO_REDUCE,
+    DO_SEND,
+    DO_WAIT,
+    Contact,
+    Reducer,
+    Steps,
+)
 
 MAX_PROGRAMS = 128  # that a team keeps
 ALIGNMENT = 64  # of scratch memory
@@ -36,7 +47,7 @@ class Recorder(Post):
     """A `Post` that does nothing but take notes. Its spans are placeholders, which hold no bytes."""
 
     def __init__(self, team: Team) -> None:
-        self.layout, self.guarded, self.relays = team.layout, team.guarded, False
+        self.layout = team.layout
         self.steps: list[tuple[int, Contact | None, int, int, Memory | None, Memory | None]] = []
         self.scratch = 0
         self.reducer: Reducer | None = None
@@ -54,9 +65,9 @@ class Recorder(Post):
                 return result
 
     def _wait(self, ticket: Transfer | None) -> None:
-        for number, peer, buffer in list(self._unawaited.values()) if ticket is None else [ticket]:
+        for number, peer, _ in list(self._unawaited.values()) if ticket is None else [ticket]:
             if self._unawaited.pop(number, None):
-                self.steps.append((DO_WAIT, peer, number, 0 if buffer is None else buffer.size, None, None))
+                self.steps.append((DO_WAIT, peer, number, 0, None, None))
 
     def _start(self, action: int, rank: int, size: int, data: Memory | None, buffer: Memory | None) -> Ticket:
         transfer = self._unawaited[self._started] = Transfer(self._started, self._contacts[rank], buffer)
@@ -84,6 +95,12 @@ class Recorder(Post):
     def copy(self, data: Memory, target: Memory) -> None:
         if data.size and data.address() != target.address():
             self.steps.append((DO_COPY, None, 0, data.size, data, target))
+
+    def note(self, size: int, notice: Memory) -> None:
+        self.steps.append((DO_NOTE, None, size, notice.size, None, notice))
+
+    def expect(self, size: int, notice: Memory) -> None:
+        self.steps.append((DO_EXPECT, None, size, notice.size, notice, None))
 
     def combine(self, reduction: Reduction, left: Memory, right: Memory) -> Memory:
         if reduction.reducer is None or left.size != right.size:
@@ -121,12 +138,8 @@ class Compiled(Generic[Arguments, Result]):
             return (yield from self._pattern(run, *args, **kwargs))
         if program.extra is not None:
             buffers.append(allocate(program.extra))
-        request = run.launch(program.steps, buffers)
-        yield request
-        if program.result is None:
-            return None
-        result = buffers[program.result]
-        return result.part(0, result.size - request.size) if request.size else result
+        yield run.launch(program.steps, buffers)
+        return None if program.result is None else buffers[program.result]
 
     def _program(
         self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], buffers: list[Memory]
@@ -166,7 +179,7 @@ class Compiled(Generic[Arguments, Result]):
             spans.append(Steps.placeholder(1 + len(spans), extra))
             result = recorder.place(result, spans[-1])
         sizes = [recorder.scratch, *(span.size for span in spans)]
-        steps = Steps(team.core, recorder.steps, sizes, recorder.reducer, recorder.relays)
+        steps = Steps(team.core, recorder.steps, sizes, recorder.reducer)
         return Program(steps, None if result is None else spans.index(result), extra)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fabric_core.native.memory import Memory
-from nodefabric._collectives import agreement, algorithms
+from nodefabric._collectives import algorithms
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Schedule
 from nodefabric._collectives.spans import cut, joined, shares
@@ -63,7 +63,7 @@ def broadcast(layout: Layout, outputs: Outputs, tensor: Tensor, root: int) -> Pl
     if layout.rank == root:
         outputs.tensors.append(tensor)
     data = source(tensor) if layout.rank == root else outputs.target(tensor)
-    return lambda post: agreement.broadcast(post, data, root)
+    return lambda post: algorithms.broadcast(post, data, root)
 
 
 def allreduce(
@@ -78,7 +78,7 @@ def allreduce(
     scratch = borrow_scratch(algorithms.SCRATCH) if algorithms.needs_scratch(layout, data.size) else None
 
     def plan(post: Post) -> Schedule[None]:
-        yield from agreement.allreduce(post, data, operation.reduction, scratch)
+        yield from algorithms.allreduce(post, data, data, operation.reduction, scratch)
         yield None
         operation.conclude(data, layout.size)
 

@@ -78,13 +78,6 @@ def check_a_call_that_resembles_an_earlier_one_does_what_it_says(comm):
         comm.Allreduce(np.ones(size, "l"), np.ones(size, "d"))
 
 
-def check_a_broadcast_may_be_shorter_than_its_buffers(comm):
-    for _ in range(2):
-        data = np.full(2 if comm.rank == 0 else 5, comm.rank)
-        comm.Bcast(data)
-        assert data.tolist() == [0, 0] + [comm.rank] * (len(data) - 2)
-
-
 def check_columns_are_scattered_and_gathered_by_datatype(comm):
     matrix = np.arange(5.0 * comm.size).reshape(5, comm.size)
     column = MPI.DOUBLE.Create_vector(5, 1, comm.size).Create_resized(0, 8).Commit()
