@@ -1,4 +1,5 @@
 #include "attachment.h"
+#include "launcher.h"
 #include "ring.h"
 #include "sockets.h"
 
@@ -81,6 +82,7 @@ int attachment_open(struct attachment *attachment, const char *name) {
     config->daemon = control_take_fd(control);
     config->thread = control_take_fd(control);
     if (pooled && (error = take_memory(control, &config->pool, &config->pool_size))) return error;
+    if (pooled) launcher_admit_ranks();
     if (lending) config->lender = control_take_fd(control);
     return 0;
 }

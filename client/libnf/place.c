@@ -156,24 +156,29 @@ static bool open_mpi(struct search *s) {
     return true;
 }
 
-static struct strings read_process(long pid, const char *file) {
+struct strings strings_of_process(long pid, const char *file) {
     char path[64];
     PRINT(path, "/proc/%ld/%s", pid, file);
     return strings_read(path);
 }
 
+long parent_of(long pid) {
+    struct strings status = strings_of_process(pid, "status");
+    const char *line = status.text ? strstr(status.text, "\nPPid:") : NULL;
+    long parent = line ? strtol(line + strlen("\nPPid:"), NULL, 10) : 0;
+    free(status.text);
+    return parent;
+}
+
 /* Hydra names no job, but the proxy on each host is told the `host:port` of the one mpiexec. */
 static void find_mpiexec(char address[MAX_HOST]) {
     static const char OPTION[] = "\0--control-port";
-    for (long pid = getppid(); pid > 0 && !*address;) {
-        struct strings words = read_process(pid, "cmdline"), status = read_process(pid, "status");
+    for (long pid = getppid(); pid > 0 && !*address; pid = parent_of(pid)) {
+        struct strings words = strings_of_process(pid, "cmdline");
         bool proxy = words.text && strstr(words.text, "pmi_proxy");
         const char *option = proxy ? memmem(words.text, words.size, OPTION, sizeof OPTION) : NULL;
         if (option) (void)snprintf(address, MAX_HOST, "%s", option + sizeof OPTION);
-        const char *parent = status.text ? strstr(status.text, "\nPPid:") : NULL;
-        pid = parent ? strtol(parent + strlen("\nPPid:"), NULL, 10) : 0;
         free(words.text);
-        free(status.text);
     }
 }
 

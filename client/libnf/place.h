@@ -32,6 +32,8 @@ const char *place_rank_variable(size_t index);
 
 /* The text is the caller's to free. It is NULL if the file cannot be read. */
 struct strings strings_read(const char *path);
+struct strings strings_of_process(long pid, const char *file); /* in its folder of /proc */
+long parent_of(long pid);                                      /* 0 if it is not known */
 /* NULL if it is not set. With no text, the environment is this process's present one. */
 const char *strings_variable(struct strings environment, const char *name);
 size_t name_length(const char *text); /* how much of it could name a node or an endpoint */
