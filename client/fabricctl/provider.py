@@ -75,6 +75,19 @@ def trouble_with_command(command: Sequence[str]) -> str:
     return _trouble_with(libraries)
 
 
+def slurm_plugins(words: Sequence[str]) -> tuple[str, ...]:
+    """Slurm's MPI plugins that suit an MPI program among the words, or else the `mpiexec` on the path."""
+    libraries = [library for word in words for library in _linked(word)]
+    if not libraries and (launcher := shutil.which("mpiexec")):
+        libraries = _beside(Path(launcher).resolve())
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        if _holds(libraries[0], rb"libopen-rte"):  # until Open MPI 4
+            return "pmix", "pmi2"
+        needs_pmix = _holds(libraries[0], b"ompi_mpi_comm_world") or b"libpmix.so" in _ldd(libraries[0])
+        return ("pmix",) if needs_pmix else ("pmi2",)
+    return ()
+
+
 def trouble_with_process(pid: int) -> str:
     return _trouble_with(_loaded_by(pid))
 
@@ -117,9 +130,14 @@ def _trouble_with(libraries: Iterable[Path]) -> str:
 
 def _linked(word: str) -> Iterator[Path]:
     program = shutil.which(word)
-    if program and os.access(program, os.R_OK) and shutil.which("ldd"):
-        listing = subprocess.run(["ldd", "--", program], stdin=subprocess.DEVNULL, capture_output=True).stdout
-        yield from _named_in(listing)
+    if program and os.access(program, os.R_OK):
+        yield from _named_in(_ldd(program))
+
+
+def _ldd(file: str | Path) -> bytes:
+    if not shutil.which("ldd"):
+        return b""
+    return subprocess.run(["ldd", "--", file], stdin=subprocess.DEVNULL, capture_output=True).stdout
 
 
 def _beside(launcher: Path) -> list[Path]:

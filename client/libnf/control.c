@@ -81,10 +81,19 @@ static bool serves_this_user(int probe, const char *path) {
     return peer.uid == 0 || peer.uid == geteuid();
 }
 
+const char *control_named_socket(void) {
+    const char *named = secure_getenv("FABRIC_SOCKET"), *private = secure_getenv("FABRIC_PRIVATE_SOCKET");
+    if (!named || !private || strcmp(named, private) != 0) return named ? named : "";
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    bool here = probe < 0 || serves_this_user(probe, named);
+    close_if_open(&probe);
+    return here ? named : "";
+}
+
 int control_find(struct control *control) {
-    const char *named = secure_getenv("FABRIC_SOCKET"), *runtime = secure_getenv("XDG_RUNTIME_DIR");
+    const char *named = control_named_socket(), *runtime = secure_getenv("XDG_RUNTIME_DIR");
     char own[sizeof(struct sockaddr_un){0}.sun_path];
-    if (!named || !*named) {
+    if (!*named) {
         if (!runtime || !*runtime ||
             snprintf(own, sizeof own, "%s/fabricd/fabricd.sock", runtime) >= (int)sizeof own)
             (void)snprintf(own, sizeof own, "/tmp/fabricd-%u/fabricd.sock", geteuid());

@@ -24,7 +24,10 @@ struct control {
 };
 
 void control_init(struct control *control, int64_t patience, bool (*interrupted)(void));
-/* Sets `path` to $FABRIC_SOCKET, else the user's own daemon if it runs, else the system's. Never waits. */
+/* $FABRIC_SOCKET, or "". It does not count if it has come from another machine, where it named the private
+ * daemon of `fabricctl exec`. */
+const char *control_named_socket(void);
+/* Sets `path` to that socket, else the user's own daemon if it runs, else the system's. Never waits. */
 int control_find(struct control *control);
 int control_connect(struct control *control, const char *path);
 /* If the message cannot be sent, the next receive says why: a daemon that refuses us leaves its reason. */

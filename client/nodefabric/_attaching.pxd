@@ -20,6 +20,7 @@ cdef extern from "attachment.h" nogil:
     enum news: NEWS_REPLY, NEWS_WHY
     ctypedef bool (*interruption)() noexcept
     void control_init(control*, int64_t, interruption)
+    const char* control_named_socket()
     int control_find(control*)
     int control_connect(control*, const char*)
     int control_send(control*, const void*, size_t)

@@ -57,7 +57,7 @@ def unwrap(reply):
 
 
 def named_socket(socket):
-    return os.environ.get("FABRIC_SOCKET", "") if socket is None else os.fspath(socket)
+    return os.fsdecode(<bytes>control_named_socket()) if socket is None else os.fspath(socket)
 
 
 def find_socket(socket=None):

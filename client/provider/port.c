@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/utsname.h>
 
 enum { NAME_ATTEMPTS = 4 };
 enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all ranks start at once */
@@ -75,6 +76,17 @@ static int attach_as_rank(struct attachment *attachment, struct job job) {
     }
 }
 
+/* The private daemon of `fabricctl exec` is no help to a rank that was sent to this machine from another. */
+static void complain_of_no_daemon(const char *cause) {
+    struct place place;
+    place_find(&place, (struct strings){0}, true);
+    struct utsname host;
+    if ((place.spread || secure_getenv("SLURM_STEP_ID")) && !uname(&host))
+        complain("on %s, %s. Every node of the job needs a daemon", host.nodename, cause);
+    else
+        complain("%s, or use `fabricctl exec`", cause);
+}
+
 int port_open(struct domain *domain, const struct job *job, const char *name) {
     struct port *port = calloc(1, sizeof *port);
     if (!port) return -FI_ENOMEM;
@@ -87,9 +99,10 @@ int port_open(struct domain *domain, const struct job *job, const char *name) {
     list_init(&port->avs);
     struct attachment *attachment = &port->attachment;
     int error = -(name ? attach(attachment, name) : attach_as_rank(attachment, *job));
-    if (error)
-        complain("%s%s", attachment->control.cause,
-                 error == -ECONNREFUSED ? ", or use `fabricctl exec`" : "");
+    if (error == -ECONNREFUSED)
+        complain_of_no_daemon(attachment->control.cause);
+    else if (error)
+        complain("%s", attachment->control.cause);
     if (error || (error = start_threads(port))) {
         detach(attachment);
         free(port);

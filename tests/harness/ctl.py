@@ -13,7 +13,8 @@ FABRICCTL = (sys.executable, "-m", "fabricctl")
 
 def environment(**more):
     """Ours, without whatever would lead to a daemon or a job that the test did not make."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("FABRIC_")} | more
+    ours = {name: value for name, value in os.environ.items() if not name.startswith(("FABRIC_", "SLURM_"))}
+    return ours | more
 
 
 def fabricctl(*arguments, prefix=(), env=None, **options):

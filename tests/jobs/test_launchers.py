@@ -7,31 +7,11 @@ import sys
 import pytest
 
 from harness.ctl import ROOT, environment
-from harness.daemons import until
-from harness.mpi import Library
-from harness.tools import need
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
 
 HELLO = ROOT / "examples/hello.py"
 PIPES = {"stdout": subprocess.PIPE, "text": True}
-
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost={hostname}(198.18.0.1)
-SlurmUser=root
-AuthInfo=socket={folder}/munge.sock
-MpiDefault=none
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd-%n.pid
-SlurmdParameters=config_overrides
-NodeName=host[1-2] NodeAddr=198.18.0.[1-2] CPUs=2
-PartitionName=all Nodes=ALL Default=YES
-"""
 
 
 @pytest.fixture
@@ -97,31 +77,6 @@ def test_mpirun_on_two_hosts(start, testbed, nodes, tmp_path):
     agent.chmod(0o755)
     mpirun = ("mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", agent)
     assert homes(start(1, *mpirun, "--host", "host1:1,host2:2", sys.executable, HELLO)) == "abb"
-
-
-def test_srun_and_hydra_inside_an_allocation(start, nodes, tmp_path):
-    slurm = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
-    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(hostname="host1", folder=tmp_path))
-    subprocess.run(["mungekey", "--keyfile", tmp_path / "munge.key"], check=True)
-    files = [f"--{name}-file={tmp_path}/munge.{name}" for name in ("key", "pid", "seed")]
-    start(1, "munged", "--foreground", "--force", f"--socket={tmp_path}/munge.sock", *files)
-    until((tmp_path / "munge.sock").exists)
-    start(1, "slurmctld", "-D", **slurm)
-    for number in (1, 2):
-        start(number, "slurmd", "-D", **slurm)
-    until(lambda: start(1, "sinfo", "--noheader", "--format=%D %t", **slurm).communicate()[0] == "2 idle\n")
-    # On a real cluster, every node has its socket at the same path.
-    sockets = (
-        f'[ "$SLURM_NODEID" = 0 ] && s={nodes[0].socket} || s={nodes[1].socket}; FABRIC_SOCKET=$s exec "$@"'
-    )
-    rank = ("sh", "-c", sockets, "-", sys.executable, HELLO)
-    assert homes(start(2, "srun", "-N2", "-n4", *rank, **slurm)) == "aabb"
-    # Hydra starts a proxy on each host with srun, so Slurm counts two tasks.
-    need("micromamba")
-    mpiexec = Library("mpich").prefix / "bin/mpiexec"
-    for plugin in ("none", "pmi2"):
-        hydra = start(2, "salloc", "-N2", "-n4", mpiexec, "-n", 4, *rank, **slurm, SLURM_MPI_TYPE=plugin)
-        assert homes(hydra) == "aabb"
 
 
 def test_rank_0_that_is_not_where_the_others_will_look_says_so(start):

@@ -7,6 +7,7 @@ import click
 
 from fabricctl import provider
 from fabricctl.common import Failure, plain, socket_option
+from fabricctl.launch import slurm
 
 
 @click.command()
@@ -16,7 +17,7 @@ def command(socket: str | None) -> None:
 
     Use it as `eval "$(fabricctl env)"`. It needs no daemon.
     """
-    for name, value in provider.for_any_launcher(socket).items():
+    for name, value in (provider.for_any_launcher(socket) | slurm.variables()).items():
         click.echo(os.fsencode(f"export {name}={shlex.quote(value)}"))
     # They are printed even so: `eval` ignores our status, and the job must not use another transport.
     if trouble := provider.trouble():

@@ -11,6 +11,7 @@ import click
 
 from fabricctl import provider
 from fabricctl.common import Failure, NoDaemon, plain, socket_option
+from fabricctl.launch import slurm
 from fabricctl.launch.children import Children, start_failure
 from fabricctl.launch.choice import daemon_answers, plan_private
 from fabricctl.launch.launcher import ENDING_SIGNALS
@@ -26,14 +27,16 @@ FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 def command(socket: str | None, program: tuple[str, ...]) -> None:
     """Run a command, such as mpiexec, with a daemon and the variables of `env`.
 
-    If no daemon answers, it gets a private one. The exit status is the command's.
+    If no daemon answers, it gets a private one, unless Slurm runs it on other machines. The exit status is
+    the command's.
     """
     open_closed_streams()
     if trouble := provider.trouble_with_command(program):
         raise Failure(trouble)
     if trouble := provider.trouble():  # the command may have no use for it
         click.echo(f"fabricctl: {plain(trouble)}", err=True)
-    if not daemon_answers(socket):
+    os.environ.update(slurm.variables(program))
+    if not slurm.submits_elsewhere(program) and not daemon_answers(socket):
         sys.exit(asyncio.run(_beside_private_daemon(program)))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a command would inherit that
         signal.signal(number, signal.SIG_DFL)
@@ -62,6 +65,7 @@ async def _beside_private_daemon(program: Sequence[str]) -> int:
         if not signals.empty():
             return 128 + signals.get_nowait()
         env = os.environ | provider.for_any_launcher(daemons.sockets["node0"])
+        env["FABRIC_PRIVATE_SOCKET"] = env["FABRIC_SOCKET"]  # a rank on another machine then looks further
         with _starting(program):  # in our process group, so that it can read the terminal
             child = children.start(program, env=env, process_group=None, close_fds=False)
         child.exited.add_done_callback(lambda _: signals.put_nowait(0))

@@ -12,6 +12,7 @@ import click
 
 from fabric_core.limits import MIB
 from fabricctl.common import console, plain, read_text, socket_option
+from fabricctl.launch import slurm
 from fabricctl.launch.choice import daemon_answers, plan_private
 from fabricctl.launch.hosts import Host, parse_hostfile, parse_hosts, place_ranks
 from fabricctl.launch.launcher import Job, Launcher
@@ -96,6 +97,7 @@ def command(
     """Start the ranks of a job, here or on other hosts.
 
     They use the running daemon, or else a private one. A rank that fails ends the job, with its status.
+    Inside a Slurm allocation, they go to its nodes.
     """
     open_closed_streams()
     if math.isnan(grace + (timeout or 0)):
@@ -105,27 +107,38 @@ def command(
         {"--nodes": nodes, "--config": config}, {"--hosts": hosts, "--hostfile": hostfile, "--socket": socket}
     )
     listed = _listed_hosts(hosts, hostfile)
-    if size is None and ppn is None and not (listed or nodes):
+    allocated = [] if listed or nodes or config else _allocated_hosts()
+    if size is None and ppn is None and not (listed or allocated or nodes):
         raise click.UsageError("Say how many ranks to start, with -n.")
     try:
         programs = split_programs(size, program)
         size = size and sum(each.size or 0 for each in programs)
-        placed = place_ranks(listed or [Host(f"node{n}") for n in range(nodes or 1)], size, ppn)
+        if allocated and size:
+            allocated = slurm.share_out(allocated, size)
+        here = [Host(f"node{n}") for n in range(nodes or 1)]
+        placed = place_ranks(listed or allocated or here, size, ppn)
         ssh_command = shlex.split(ssh)
     except ValueError as error:
         raise click.UsageError(plain(error)) from None
-    ranks = _by_site(listed, placed) if listed else {HERE: list(placed.values())}
+    if allocated:
+        ranks = {Host(name, len(own)): [own] for name, own in placed.items()}
+    else:
+        ranks = _by_site(listed, placed) if listed else {HERE: list(placed.values())}
     private = None
     if nodes or config or (list(ranks) == [HERE] and not daemon_answers(socket)):
         private = plan_private(nodes or 1, config)
     variables = _variables(exports) | (
         {b"FABRIC_SOCKET": os.fsencode(os.path.abspath(socket))} if socket else {}
     )
+    if allocated:
+        variables = slurm.variables_for_ranks() | variables
     sites = [
         Site(
             host.name,
-            agent_command(host, ssh_command, remote_python),
-            Prepare(variables, os.getcwdb(), private, host != HERE, mpi4py),
+            slurm.agent_command(host, remote_python)
+            if allocated
+            else agent_command(host, ssh_command, remote_python),
+            Prepare(variables, os.getcwdb(), private, host != HERE and not allocated, mpi4py),
             own,
         )
         for host, own in ranks.items()
@@ -159,6 +172,19 @@ def _listed_hosts(hosts: str | None, hostfile: str | None) -> list[Host]:
         return [] if hosts is None else parse_hosts(hosts)
     except ValueError as error:
         raise click.UsageError(plain(f"{hostfile or '--hosts'}: {error}")) from None
+
+
+def _allocated_hosts() -> list[Host]:
+    try:
+        hosts = slurm.allocation()
+    except ValueError as error:
+        raise click.UsageError(plain(error)) from None
+    if hosts and not shutil.which("srun"):
+        click.echo(
+            "fabricctl: no `srun` is on the path, so all ranks run here, not on Slurm's nodes", err=True
+        )
+        return []
+    return hosts
 
 
 def _by_site(listed: list[Host], placed: dict[str, list[int]]) -> dict[Host, list[list[int]]]:

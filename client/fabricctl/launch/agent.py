@@ -247,6 +247,8 @@ async def main() -> None:
     )
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, transport.close)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends them to every process, for the ranks' sake
+        loop.add_signal_handler(number, lambda: None)
     events = await _writer(sys.stdout.buffer)
     events.write(messages.GREETING)
     agent = Agent(events)

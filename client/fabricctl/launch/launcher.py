@@ -18,7 +18,7 @@ from fabricctl.launch.children import allow_many_files
 from fabricctl.launch.joins import Joins
 from fabricctl.launch.pmi import process_mapping
 from fabricctl.launch.programs import Program
-from fabricctl.launch.site import Site
+from fabricctl.launch.site import HERE, Site
 from fabricctl.launch.terminal import Terminal
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -102,7 +102,7 @@ class Launcher:
             self._forget(site)
 
     async def _handle(self, site: Site, event: messages.Event) -> None:
-        where = f"{site.host}: " if site.prepare.remote else ""
+        where = f"{site.host}: " if site.host != HERE.name else ""
         match event:
             case messages.Ready():
                 self._ready[site] = event
