@@ -143,7 +143,9 @@ class ClientRings(Source):
             return
         ring = self._arena.completions
         read = ring.read()
-        if read < self._watched and (ring.overflow or header.acquire(PENDING)):
+        # A FILL may have crossed the parts of a send that has now returned, and so is pending no more.
+        needed = ring.overflow or header.acquire(PENDING) != 0 or self._mailbox.outbox.filling.count > 0
+        if read < self._watched and needed:
             if not header.acquire(ATTENDING):
                 ring_client(self._to_thread)
         elif self._watched <= read < ring.tail:
