@@ -11,6 +11,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from packaging.version import Version
@@ -103,6 +104,30 @@ def test_the_version_rises_with_every_commit_in_a_clone_and_in_its_archives(sour
     commit(source)
     assert version_of(source).public == version_of(archive_of(source, tmp_path / "third")).public
     assert version_of(source).public == "0.3.0.post1"
+
+
+@pytest.mark.parametrize("way", ["git URL", "sdist", "archive", "Containerfile"])
+def test_pip_builds_the_version_of_the_commit_from(source, tmp_path, way):
+    commit(source, GIT_COMMITTER_DATE="2099-01-01T00:00:00Z")
+    expected = "0.2.0.post2+g" + run("git", "rev-parse", "--short=9", "HEAD", cwd=source).strip()
+    quick = {"NODEFABRIC_METADATA_ONLY": "1"}
+    if way == "git URL":
+        wanted = f"git+file://{source}"
+    elif way == "sdist":
+        run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=source, **quick)
+        (wanted,) = source.glob("dist/*.tar.gz")
+    elif way == "archive":
+        wanted, expected = archive_of(source, tmp_path / "archive"), "0.2.0.dev4070908800"
+    else:  # its `COPY . .` leaves out what .dockerignore names
+        patterns = (source / ".dockerignore").read_text().split()
+        ignored = {str(path) for pattern in patterns for path in source.glob(pattern)}
+        wanted = shutil.copytree(
+            source, tmp_path / "src", ignore=lambda at, names: [n for n in names if f"{at}/{n}" in ignored]
+        )
+    run(*PIP, "wheel", "--no-build-isolation", "--no-deps", wanted, cwd=tmp_path, **quick)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.name.split("-")[1] == expected
+    assert zipfile.Path(wheel, "fabric_core/_version.py").read_text() == f'version = "{expected}"\n'
 
 
 def test_pip_has_the_version_of_the_code_and_brings_mpi4py_only_on_request():
