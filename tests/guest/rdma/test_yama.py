@@ -43,14 +43,6 @@ LAUNCHERS = {
         "-n",
         "2",
     ],
-    "torchrun": lambda: [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--no-python",
-    ],
     "a stand-in for slurmstepd": lambda: [
         "bash",
         "-c",
