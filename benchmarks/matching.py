@@ -88,7 +88,7 @@ def run(report: Report) -> None:
     with pairs.nodes("a", "b") as (a, b):
         for what, trial in TRIALS.items():
             times = take_turns(
-                {queued: partial(trial, a, b, queued) for queued in (SHORT, LONG)}, 3, warm_up=0
+                {queued: partial(trial, a, b, queued) for queued in (SHORT, LONG)}, 9, warm_up=0
             )
             peer = {f"among {SHORT:,}": times[SHORT]}
             report.compare(f"a match among {LONG:,} {what}", MICROSECONDS, times[LONG], peer, at_most=2)
