@@ -1,4 +1,4 @@
-"""The variables that put MPICH and Open MPI on the libfabric provider, and what would keep them off it."""
+"""The variables that put MPI libraries on the libfabric provider, and what would keep them off it."""
 
 import contextlib
 import ctypes
@@ -26,6 +26,7 @@ VARIABLES: Final = {
     "FI_PROVIDER": "nodefabric",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "MPIR_CVAR_NEMESIS_NETMOD": "ofi",
+    "I_MPI_OFI_PROVIDER": "nodefabric",
     "OMPI_MCA_pml": "cm",
     "OMPI_MCA_mtl": "ofi",
     "OMPI_MCA_mtl_ofi_provider_include": "nodefabric",

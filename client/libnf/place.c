@@ -191,6 +191,8 @@ static bool hydra(struct search *s) {
     s->place.spread = number(s, "MPI_LOCALNRANKS") != s->place.size;
     if (*mpiexec)
         PRINT(s->job, "hydra-%s", mpiexec);
+    else if (has(s, "I_MPI_HYDRA_UUID")) /* Intel's proxies are not told that address */
+        PRINT(s->job, "hydra-%s", get(s, "I_MPI_HYDRA_UUID"));
     else if (!s->place.spread)
         PRINT(s->job, "hydra-%d", getppid());
     else if (has(s, "SLURM_STEP_ID"))

@@ -7,6 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Intel MPI divides 40 bits between the tag and the sender's rank, which lies above the context id. */
+enum { INTEL_SHARED_BITS = 40, INTEL_ACK_BIT = 60 };
+
 /* Python loads MPI libraries with RTLD_LOCAL, so the global scope would not do. */
 void *symbol_near(const void *caller, const char *name) {
     Dl_info place;
@@ -48,8 +51,10 @@ static const char *check_launcher(const struct job *job, struct strings env, con
                "run alone as rank 0. Start it with `fabricctl exec mpirun` (Open MPI's own), or "
                "`srun --mpi=pmix`";
     if (job->library == MPICH && !pmi && !(pmix && symbol_near(caller, "PMIx_Init")))
-        return "this program uses MPICH, which does not understand its launcher, so each process would run "
-               "alone as rank 0. Start it with `fabricctl run`, MPICH's own `mpiexec`, or `srun --mpi=pmi2`";
+        return "this program uses MPICH or Intel MPI, which does not understand its launcher, so each "
+               "process "
+               "would run alone as rank 0. Start it with `fabricctl run`, the library's own `mpiexec`, or "
+               "`srun --mpi=pmi2`";
     return NULL;
 }
 
@@ -59,9 +64,42 @@ enum library job_library(const void *caller) {
     return symbol_near(caller, "MPIR_Dup_fn") ? MPICH : OTHER_LIBRARY;
 }
 
+static int number_in(const char *variable) {
+    const char *text = secure_getenv(variable);
+    long number = text ? strtol(text, NULL, 10) : 0;
+    return number > 0 && number < INTEL_SHARED_BITS ? (int)number : 0;
+}
+
+static bool is_enabled(const char *variable) {
+    static const char *const YES[] = {"1", "yes", "on", "enable", "true"};
+    const char *text = secure_getenv(variable);
+    for (size_t i = 0; text && i < sizeof YES / sizeof *YES; i++)
+        if (!strcasecmp(text, YES[i])) return true;
+    return false;
+}
+
+/* Intel MPI does not tell a provider the format of its tags, so this reads the variables that set it. */
+static int intel_tag_bits(long ranks) {
+    int tag_bits = number_in("MPIR_CVAR_CH4_OFI_TAG_BITS"),
+        rank_bits = number_in("MPIR_CVAR_CH4_OFI_RANK_BITS");
+    if (!tag_bits && !rank_bits && is_enabled("I_MPI_OFI_TAG_DYNAMIC"))
+        for (rank_bits = 1; ranks >> rank_bits;) rank_bits++;
+    if (!tag_bits) tag_bits = rank_bits ? INTEL_SHARED_BITS - rank_bits : INTEL_SHARED_BITS / 2;
+    return tag_bits < 32 ? tag_bits : 32;
+}
+
+static void find_tag_layout(struct job *job, const void *caller, uint64_t tag_format) {
+    if (symbol_near(caller, "I_MPI_Check_image_status")) {
+        job->tag_bits = intel_tag_bits(job->size);
+        job->ack_bit = INTEL_ACK_BIT;
+        return;
+    }
+    while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
+    job->ack_bit = job->tag_bits + (job->tag_bits == 31 ? 20 : 16);
+}
+
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     *job = (struct job){.library = job_library(caller)};
-    while (job->tag_bits < 31 && tag_format >> job->tag_bits & 1) job->tag_bits++;
     /* As the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself. */
     struct strings env = strings_read("/proc/self/environ");
     struct place place;
@@ -69,6 +107,7 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     job->rank = place.rank;
     job->size = place.size;
     choose_name(job, place.job, env);
+    find_tag_layout(job, caller, tag_format);
     const char *problem =
         place.of_mpi && (place.size > 1 || place.rank) ? check_launcher(job, env, caller) : NULL;
     free(env.text);
@@ -91,7 +130,7 @@ struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore
         meaning.tag = (int64_t)(tag - (above << job->tag_bits));
         meaning.collective = above & 1;
         communicator = (above & 0xFFFF) >> 4;
-        meaning.acknowledgement = above >> (job->tag_bits == 31 ? 20 : 16) & 1;
+        meaning.acknowledgement = tag >> job->ack_bit & 1;
     } else {
         meaning.tag = (int64_t)(tag & INT32_MAX);
         meaning.collective = tag >> 31 & 1;

@@ -3,14 +3,15 @@
 
 #include "place.h"
 
-enum library { OTHER_LIBRARY, MPICH, OPEN_MPI };
+enum library { OTHER_LIBRARY, MPICH /* or Intel MPI, which derives from it */, OPEN_MPI };
 
 struct job {
     enum library library;
     char name[MAX_JOB_NAME + 1];
     bool made_up;    /* the name is this rank's alone */
     long rank, size; /* the size is 0 if the launcher does not give it */
-    int tag_bits;    /* MPICH's */
+    int tag_bits;    /* how many of the lowest bits of a libfabric tag are MPICH's own tag */
+    int ack_bit;     /* the bit that marks MPICH's answer to a synchronous send */
 };
 
 /* What a libfabric tag means to the library. */

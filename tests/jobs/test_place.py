@@ -22,6 +22,7 @@ MPIRUN = {
 }
 # Slurm's task is Hydra's proxy, whose PMI_JOBID the ranks inherit.
 HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2", "PMI_JOBID": "41.2"}
+INTEL = HYDRA | {"I_MPI_HYDRA_UUID": "82700000-7c3e-6b84-2064-06005a42f163", "FABRIC_ROOT": "a"}
 TOLD = {"FABRIC_SIZE": "4", "FABRIC_JOB": "j", "FABRIC_ROOT": "a"}
 
 
@@ -49,6 +50,7 @@ def test_our_variables_come_before_any_launchers():
         (TOLD | {"PMIX_RANK": "3"}, (3, 4, "a")),
         (TOLD | {"PMI_ID": "2"}, (2, 4, "a")),
         (SRUN | TORCHRUN, (3, 4, "fd00::1")),
+        (INTEL, (3, 4, "a")),
         (MPIRUN, (1, 2, "gpu-07")),
         (SRUN | MPIRUN | {"SLURM_JOB_NODELIST": "n[3-4]"}, (1, 2, "n3")),
         (MPIRUN | {"FABRIC_ROOT": "b"}, (1, 2, "b")),
@@ -68,6 +70,7 @@ def test_a_slurm_script_or_shell_waits_for_no_other_task(step):
 
 def test_different_jobs_get_different_names():
     jobs = [SRUN, SRUN | {"SLURM_STEP_ID": "3"}, TORCHRUN, TORCHRUN | {"MASTER_PORT": "29501"}]
+    jobs += [INTEL, INTEL | {"I_MPI_HYDRA_UUID": "a0700000-f4e7-6d84-2064-060066c4d962"}]
     jobs += [SRUN | {"FABRIC_JOB": job} for job in ("a b", "a/b", "x" * 200, "x" * 201)]
     names = {find_place(env).name_of(10**9) for env in jobs}
     assert len(names) == len(jobs)

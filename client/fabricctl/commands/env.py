@@ -13,7 +13,7 @@ from fabricctl.launch import slurm
 @click.command()
 @socket_option
 def command(socket: str | None) -> None:
-    """Print the variables that make MPICH and Open MPI use the fabric, or fail.
+    """Print the variables that make MPICH, Open MPI and Intel MPI use the fabric, or fail.
 
     Use it as `eval "$(fabricctl env)"`. It needs no daemon.
     """
