@@ -19,7 +19,14 @@ PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
 # Besides `_core`, which has all of the client library, these have some of its files.
 BINDINGS = {
-    "nodefabric._attaching": ("attachment.c", "control.c", "launcher.c", "msgpack.c", "place.c"),
+    "nodefabric._attaching": (
+        "attachment.c",
+        "control.c",
+        "launcher.c",
+        "membership.c",
+        "msgpack.c",
+        "place.c",
+    ),
     "fabric_core.crypto.cipher": ("cipher.c",),
 }
 STAGE = Path("build/cython")

@@ -16,15 +16,16 @@ void attachment_init(struct attachment *attachment, int64_t patience, bool (*int
     control_init(&attachment->control, patience, interrupted);
 }
 
-static int ask_to_open(struct control *control, const char *name) {
-    uint8_t bytes[4 * MAX_NAME];
+static int ask_to_open(struct control *control, const char *name, const struct membership *membership) {
+    uint8_t bytes[2 * (sizeof *membership + MAX_NAME)];
     struct packer request = {bytes, sizeof bytes, 0};
-    pack_map(&request, 5);
+    pack_map(&request, 6);
     pack_text(pack_key(&request, "op"), "open");
     pack_integer(pack_key(&request, "ring_version"), (uint32_t)ARENA_MAGIC);
     pack_bool(pack_key(&request, "direct"), true);
     pack_bool(pack_key(&request, "links"), true);
     pack_text(pack_key(&request, "name"), name);
+    membership_pack(pack_key(&request, "job"), membership);
     if (request.size > sizeof bytes) return control_fail(control, EINVAL, "the endpoint's name is too long");
     int error = control_send(control, bytes, request.size);
     return error ? error : control_receive(control);
@@ -63,7 +64,7 @@ static int take_memory(struct control *control, void **memory, int64_t *size) {
 int attachment_open(struct attachment *attachment, const char *name) {
     struct control *control = &attachment->control;
     struct nf_config *config = &attachment->config;
-    int error = ask_to_open(control, name);
+    int error = ask_to_open(control, name, &attachment->membership);
     if (error) return error;
     struct packed welcome = unpack_field(control->message, "ok");
     char node[MAX_NAME + 1], given[MAX_NAME + 1];

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "control.h"
+#include "membership.h"
 #include "nf.h"
 
 enum { MAX_NAME = 128 };
@@ -10,6 +11,7 @@ enum { MAX_NAME = 128 };
 struct attachment {
     struct control control;
     struct nf_config config; /* all that the daemon decides; the caller adds `connect_timeout` and `notify` */
+    struct membership membership; /* the caller's to find, before it opens */
     char address[2 * MAX_NAME + 2];
     nf_endpoint *library; /* the caller's, from nf_open */
 };

@@ -79,6 +79,7 @@ static void report(struct session *s, nf_request *receive, const struct entry *e
                    int64_t size, enum nf_status status, const char *reason) {
     request_finish(s, receive, status, reason);
     note_taker(s, receive);
+    if (status == NF_OK && receive->kind == NF_RECEIVE) count_received(s, size);
     receive->envelope.source = envelope->source;
     receive->envelope.context = envelope->context;
     receive->envelope.tag = envelope->tag;
@@ -612,6 +613,7 @@ bool receive_put_back(struct session *s, nf_request *receive) {
     }
     message->state = MESSAGE_WHOLE;
     message->envelope.order = receive->progress;
+    count_received(s, -message->size); /* the next receive counts it again */
     place(s, message);
     return true;
 }

@@ -40,6 +40,10 @@ struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t posted, attending, client_core;
     _Atomic int64_t takes_pushes; /* the client knows the PUSH record */
     struct ring_words submissions, completions;
+    /* For the job's accounts. Only the holder of the endpoint's lock writes them, and the daemon may read a
+     * stale value, so they are plain words: each count is then one instruction. */
+    _Alignas(64) int64_t sent_bytes;
+    int64_t sent_messages, received_bytes;
 };
 
 enum record_kind {

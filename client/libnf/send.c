@@ -54,17 +54,26 @@ static inline bool needs_no_request(const struct session *s, const struct contac
 /* For a peer to which we have a direct ring. */
 bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size) {
-    return needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
+    bool sent = needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
+    if (sent) count_sent(s, size);
+    return sent;
 }
 
-bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
-                 int64_t size) {
+ALWAYS_INLINE bool inject(struct session *s, struct contact *to, int64_t context, int64_t tag,
+                          const void *data, int64_t size) {
     struct life *life = to->life;
     if (!needs_no_request(s, to, size)) return false;
     if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
     enum admission admission = life->pair ? pair_send(s, life->pair, context, tag, data, size) : REFUSED;
     if (admission != REFUSED) return admission == ADMITTED;
     return has_budget(s, size) && write_eager(s, life, context, tag, data, size);
+}
+
+bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size) {
+    bool sent = inject(s, to, context, tag, data, size);
+    if (sent) count_sent(s, size);
+    return sent;
 }
 
 struct iovec send_span(const nf_request *send, int64_t offset, int64_t size) {

@@ -157,6 +157,12 @@ static inline void hint(_Atomic int64_t *word, int64_t value) {
     atomic_store_explicit(word, value, memory_order_relaxed);
 }
 
+static inline void count_sent(struct session *s, int64_t size) {
+    s->header->sent_bytes += size;
+    s->header->sent_messages++;
+}
+static inline void count_received(struct session *s, int64_t size) { s->header->received_bytes += size; }
+
 /* While this is not 0, the daemon has the background thread read what the program leaves lying. */
 static inline void hint_pending(struct session *s) {
     hint(&s->header->pending, s->pending_count + (s->overflow_end != 0));

@@ -13,7 +13,10 @@ cdef extern from "attachment.h" nogil:
         char* path
         char* cause
         packed_ message
+    struct membership:
+        pass
     struct attachment:
+        membership membership
         control control
         nf_config config
         char* address
@@ -30,6 +33,7 @@ cdef extern from "attachment.h" nogil:
     void control_close(control*)
     int control_lacks_fds(control*)
     void attachment_init(attachment*, int64_t, interruption)
+    void membership_find(membership*, const char*, int64_t)
     int attachment_open(attachment*, const char*)
     int attachment_hear(attachment*, news*)
     void attachment_close(attachment*)

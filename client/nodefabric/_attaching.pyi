@@ -40,8 +40,11 @@ class Connection:
         """If it has an endpoint, only after `Core.stop`."""
 
     # With an endpoint.
-    def open(self, name: str | None, connect_timeout: int, notify: int) -> Core:
-        """The numbers are those of `nf_config`. From here on, the connection has no time-out."""
+    def open(self, name: str | None, connect_timeout: int, notify: int, job: str, size: int) -> Core:
+        """The numbers are those of `nf_config`. From here on, the connection has no time-out.
+
+        The endpoint's traffic counts for `job`, of `size` ranks; or with none, for the launcher's job.
+        """
     address: str
     def hear(self, replies: SimpleQueue[Body]) -> bool:
         """Take the daemon's next message. Returns whether it asks `why`."""

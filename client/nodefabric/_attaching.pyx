@@ -132,7 +132,8 @@ cdef class Connection:
             _check(&self.c.control, control_lacks_fds(&self.c.control))
         return self.fds.popleft()
 
-    def open(self, name, int64_t connect_timeout, int notify):
+    def open(self, name, int64_t connect_timeout, int notify, job, int64_t size):
+        membership_find(&self.c.membership, job.encode(), size)  # with the GIL, which guards the variables
         encoded = None if name is None else name.encode()
         cdef const char* wanted = NULL if name is None else <const char*>encoded
         cdef int error

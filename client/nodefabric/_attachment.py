@@ -40,7 +40,14 @@ def _map(fd: int) -> Memory:
 class Attachment:
     """Its thread hears the daemon, and runs callbacks while the program computes."""
 
-    def __init__(self, name: str | None, socket: SocketPath, connect_timeout: float | None) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        socket: SocketPath,
+        connect_timeout: float | None,
+        job: str = "",
+        size: int = 0,
+    ) -> None:
         if name is not None:
             check_name(name, "endpoint name")
         if connect_timeout is not None and not connect_timeout >= 0:
@@ -59,7 +66,7 @@ class Attachment:
             undo.callback(self._connection.close)
             self._notify = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, self._notify)
-            self.core = self._connection.open(name, patience, self._notify)
+            self.core = self._connection.open(name, patience, self._notify, job, size)
             undo.callback(self.core.stop)
             self.address = self._connection.address
             self._heap = Heap(self.core, self._notify)

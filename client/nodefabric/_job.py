@@ -32,7 +32,9 @@ CONNECT_TIMEOUT = _Default(30.0)
 def attach_rank(socket: SocketPath, connect_timeout: float | None) -> tuple[Attachment, Place]:
     with contextlib.ExitStack() as claim:
         place = claim.enter_context(claim_place())
-        attachment = Attachment(place.name, find_or_start_daemon(socket), connect_timeout)
+        attachment = Attachment(
+            place.name, find_or_start_daemon(socket), connect_timeout, place.job, place.size
+        )
         attachment.hold(claim.pop_all())
     return attachment, place
 

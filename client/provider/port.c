@@ -54,8 +54,9 @@ static void detach(struct attachment *attachment) {
     attachment_free(attachment);
 }
 
-static int attach(struct attachment *attachment, const char *name) {
+static int attach(struct attachment *attachment, const char *name, const struct job *job) {
     attachment_init(attachment, PATIENCE, NULL);
+    membership_find(&attachment->membership, job->name, job->size);
     int error = control_find(&attachment->control);
     if (!error) error = control_connect(&attachment->control, attachment->control.path);
     return error ? error : attachment_open(attachment, name);
@@ -63,16 +64,17 @@ static int attach(struct attachment *attachment, const char *name) {
 
 /* The name is `job.rank`. If that is taken, by another domain of this rank or by a job of the same name, or
  * makes the address too long, the job's part becomes a digest. */
-static int attach_as_rank(struct attachment *attachment, struct job job) {
+static int attach_as_rank(struct attachment *attachment, const struct job *job) {
     static _Atomic uint32_t clashes;
+    struct job renamed = *job;
     for (int attempt = 1;; attempt++) {
         char name[MAX_NAME + 1];
-        (void)snprintf(name, sizeof name, "%s.%ld", job.name, job.rank);
-        int error = attach(attachment, name);
+        (void)snprintf(name, sizeof name, "%s.%ld", renamed.name, job->rank);
+        int error = attach(attachment, name, job);
         bool too_long = !error && attempt == 1 && !address_is_plain(attachment->address);
         if (!too_long && (error != EADDRINUSE || attempt == NAME_ATTEMPTS)) return error;
         detach(attachment);
-        job_digest_name(&job, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
+        job_digest_name(&renamed, error ? (uint64_t)getpid() << 32 | ++clashes : 0);
     }
 }
 
@@ -98,7 +100,7 @@ int port_open(struct domain *domain, const struct job *job, const char *name) {
     list_init(&port->pending);
     list_init(&port->avs);
     struct attachment *attachment = &port->attachment;
-    int error = -(name ? attach(attachment, name) : attach_as_rank(attachment, *job));
+    int error = -(name ? attach(attachment, name, job) : attach_as_rank(attachment, job));
     if (error == -ECONNREFUSED)
         complain_of_no_daemon(attachment->control.cause);
     else if (error)

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Final
 
+import msgspec
+
 from fabric_core.addresses import check_name
 from fabric_core.config import Config
 from fabric_core.control import Body
@@ -25,6 +27,7 @@ from fabric_core.node.states import OPEN
 from fabric_core.release import VERSION
 from fabric_core.ring.layout import LOGS_REGION, POOL_REGION, POOL_SIZE
 from fabric_core.ring.log import LOG_SLOT
+from fabricd.accounting import Ledger, Membership
 from fabricd.errors import Refusal, die
 from fabricd.lingering import without_lingering
 from fabricd.pump import Pump
@@ -119,11 +122,14 @@ class Client:
 
 
 class Clients:
-    def __init__(self, config: Config, node: Node, pump: Pump, descriptors: DescriptorQuota) -> None:
+    def __init__(
+        self, config: Config, node: Node, pump: Pump, descriptors: DescriptorQuota, ledger: Ledger
+    ) -> None:
         self.config = config
         self.node = node
         self.pump = pump
         self.descriptors = descriptors
+        self.ledger = ledger
         self.by_caller: dict[Caller, Client] = {}
         self.by_life: dict[int, Client] = {}
         self.evictions = 0
@@ -147,6 +153,7 @@ class Clients:
         name = (
             f"pid{caller.pid}-{secrets.token_hex(6)}" if name is None else check_name(name, "endpoint name")
         )
+        membership = msgspec.convert(request.get("job", {}), Membership)
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, least_charge(self.config.arena_size))
@@ -170,6 +177,7 @@ class Clients:
             self.node.join_pool(mailbox, pool[1])
             memfds[POOL_REGION] = pool[0]
             fds.append(pool[0])
+        self.ledger.enter(mailbox, membership)
         self.attach(caller, mailbox, bells, memfds, lending[0] if lending else None)
         welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
         welcome |= {"spin_us": self.config.spin_us} | ({"direct_after": DIRECT_AFTER} if pool else {})
@@ -213,6 +221,7 @@ class Clients:
     ) -> None:
         client = Client(self, caller, mailbox, bells, lender)
         self.by_caller[caller] = self.by_life[mailbox.life] = client
+        self.ledger.watch(mailbox)
         for number, memfd in memfds.items():
             client.keep(number, memfd)
 
@@ -284,6 +293,7 @@ class Clients:
         if self.by_caller.pop(client.caller, None) is None:
             return
         del self.by_life[client.mailbox.life]
+        self.ledger.leave(client.mailbox)
         try:
             self.node.close(client.mailbox, reason, sound)
         except Exception as error:

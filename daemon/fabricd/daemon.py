@@ -18,6 +18,7 @@ from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
+from fabricd.accounting import Ledger
 from fabricd.clients import Clients
 from fabricd.commands.bench import Bench
 from fabricd.commands.examine import Examination
@@ -69,8 +70,10 @@ class Daemon(Observer):
         self.pump = Pump(node, config.spin_us)
         self.notes = Notes(node)
         self.server = Server(socket_file)
-        self.clients = Clients(config, node, self.pump, self.server.descriptors)
+        self.ledger = Ledger(node.name, config.peer_timeout, handover.accounts if handover else None)
+        self.clients = Clients(config, node, self.pump, self.server.descriptors, self.ledger)
         self.network = Network(config, keys, node, self.pump, self.notes)
+        self.network.on_link_failure = self._count_link_failure
         self.lending = Lending(self.network, self.clients)
         self._loop = asyncio.get_running_loop()
         status = Status(self.network, self.clients, self.lending, self.restarts)
@@ -123,12 +126,16 @@ class Daemon(Observer):
         if self._exporter is not None:
             self._exporter.stop()
         await self.server.stop()
+        self.ledger.close_books()
         deadline = self._loop.time() + LINGER
         while self.node.delivering() and self._loop.time() < deadline:
             await asyncio.sleep(0.002)
         self.node.say_goodbye()
         self.network.stop()
         self.pump.stop()
+
+    def _count_link_failure(self, peer_name: str) -> None:
+        self.ledger.link_failed(peer_name, self.node.peers[peer_name].directory.routes)
 
     # The node calls these in the middle of its work, so whatever may call it back is put off.
 
@@ -140,6 +147,7 @@ class Daemon(Observer):
 
     def peer_lost(self, peer_name: str, reason: str) -> None:
         self.network.peer_lost(peer_name, reason)
+        self.ledger.peer_lost(peer_name)
 
     def freed(self, memory: Memory) -> None:
         self.network.forget(memory)

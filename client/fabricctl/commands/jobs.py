@@ -1,22 +1,21 @@
 """`fabricctl jobs`."""
 
 import contextlib
+import json
 import pwd
-import re
 import shlex
 import time
-from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
-from typing import Final
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any, Final
 
 import click
-import psutil
+from rich.console import Group, RenderableType
 
-from fabric_core.waits import EndpointReport
 from fabricctl.common import (
     PROBLEM,
-    NoDaemon,
-    ask,
+    Failure,
+    bytes_text,
     console,
     json_option,
     plain,
@@ -24,126 +23,106 @@ from fabricctl.common import (
     socket_option,
     table,
 )
-from fabricctl.daemons import private_sockets
-from fabricctl.hangs.graph import node_of
 from fabricctl.hangs.phrases import duration
-from fabricctl.hangs.survey import look, nodes_in
+from fabricctl.job_list import Job, Lister, Listing
+from fabricctl.watch import display, interval_option
 
 NODES_SHOWN: Final = 4
 COMMAND_SHOWN: Final = 60
 
 
-@dataclass
-class Job:
-    job: str
-    uid: int
-    size: int | None  # unknown until its ranks have met
-    ranks: int  # those that are open
-    nodes: list[str]
-    states: dict[str, int]  # how many ranks are in each
-    command: list[str] | None  # of a rank on this node
-    age: float | None
-    socket: str | None  # of its private daemon
-
-
 @click.command()
+@click.option("--job", metavar="NAME|ID", help="Show only the job of this name, or of this scheduler's id.")
+@click.option("--finished", is_flag=True, help="List the jobs that have ended, newest first.")
+@click.option("--watch", "-w", is_flag=True, help="Keep watching.")
+@interval_option
 @socket_option
 @json_option
-def command(socket: str | None, as_json: bool) -> None:
-    """List your jobs on this node and its peers, and on your private daemons.
+def command(
+    job: str | None, finished: bool, watch: bool, interval: float, socket: str | None, as_json: bool
+) -> None:
+    """List your jobs and their traffic, on this node and its peers, and on your private daemons.
 
     Exits with 1 if a node does not answer.
     """
-    jobs: list[Job] = []
-    silent: dict[str, str] = {}
-    private = private_sockets(socket)
-    try:
-        jobs += _list(socket, silent, private=False)
-    except NoDaemon:
-        if not private:
-            raise
-    for path in private:
-        with contextlib.suppress(NoDaemon):  # it has just ended, with its job
-            jobs += _list(path, silent, private=True)
+    lister = Lister(socket, job, finished)
+    listing = lister.take()
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            updates = _updates(listing, lister, interval)
+            if as_json:
+                for each in updates:
+                    each.show() if isinstance(each, Failure) else click.echo(json.dumps(_as_json(each)))
+            display(each if isinstance(each, Failure) else _render(each, job, finished) for each in updates)
+        return
     if as_json:
-        print_json({"schema": 1, "jobs": [asdict(job) for job in jobs], "silent_nodes": silent})
+        print_json(_as_json(listing))
     else:
-        _show(jobs, silent)
-    if silent:
+        console().print(_render(listing, job, finished))
+    if listing.silent:
         raise SystemExit(PROBLEM)
 
 
-def _list(socket: str | None, silent: dict[str, str], private: bool) -> list[Job]:
-    nodes = nodes_in(ask("status", socket))
-    members: defaultdict[tuple[str, int], list[EndpointReport]] = defaultdict(list)
-    for report in look(socket, nodes, silent):
-        for endpoint in report.endpoints:
-            if name := _job_of(endpoint):
-                members[name, endpoint.uid].append(endpoint)
-    jobs = []
-    for (name, uid), endpoints in sorted(members.items()):
-        # A process may have more endpoints than the one that makes it a rank.
-        sized = [each for each in endpoints if each.answer and each.answer.job_size]
-        ranks = list({(node_of(each.address), each.pid): each for each in endpoints + sized}.values())
-        size = max((each.answer.job_size for each in sized if each.answer), default=None)
-        its_nodes = sorted({node_of(each.address) for each in ranks})
-        states = dict(Counter(map(_state, ranks)).most_common())
-        here = [each.pid for each in ranks if private or node_of(each.address) == nodes[0]]
-        words, age = _describe_process(here)
-        jobs.append(
-            Job(name, uid, size, len(ranks), its_nodes, states, words, age, socket if private else None)
-        )
-    return jobs
+def _updates(first: Listing, lister: Lister, interval: float) -> Iterator[Listing | Failure]:
+    """A watch outlasts the daemon."""
+    yield first
+    while True:
+        time.sleep(interval)
+        try:
+            yield lister.take()
+        except Failure as failure:
+            yield failure
 
 
-def _job_of(endpoint: EndpointReport) -> str:
-    """A rank that is joining, or cannot answer, is known by its name."""
-    if endpoint.answer and endpoint.answer.job:
-        return endpoint.answer.job
-    named = re.fullmatch(r"[^/]*/(.+)\.\d+", endpoint.address)
-    return named[1] if named and (endpoint.answer is None or _state(endpoint) == "joining") else ""
+def _as_json(listing: Listing) -> dict[str, Any]:
+    return {"schema": 1, "jobs": [asdict(job) for job in listing.jobs], "silent_nodes": listing.silent}
 
 
-def _state(rank: EndpointReport) -> str:
-    if rank.answer is None:
-        return "stopped" if rank.stopped else "running"  # it holds the GIL
-    if any(wait.label.startswith("join()") for wait in rank.answer.waits):
-        return "joining"
-    return "waiting" if any(wait.blocked for wait in rank.answer.waits) else "running"
-
-
-def _describe_process(pids: list[int]) -> tuple[list[str] | None, float | None]:
-    """The command and the age of the first that can be seen."""
-    for pid in sorted(pids):
-        with contextlib.suppress(psutil.Error, ValueError):
-            process = psutil.Process(pid)
-            return process.cmdline(), round(time.time() - process.create_time(), 1)
-    return None, None
-
-
-def _show(jobs: list[Job], silent: dict[str, str]) -> None:
-    any_private = any(job.socket for job in jobs)
-    rows = table("JOB", "USER", ">RANKS", "NODES", "STATE", ">AGE", *["SOCKET"] * any_private, "COMMAND")
-    for job in jobs:
-        cells = (
-            job.job,
-            _user(job.uid),
-            job.ranks if job.size in (None, job.ranks) else f"{job.ranks} of {job.size}",
-            ", ".join(job.nodes) if len(job.nodes) <= NODES_SHOWN else f"{len(job.nodes)} nodes",
-            ", ".join(f"{count} {state}" for state, count in job.states.items()),
-            "" if job.age is None else duration(job.age),
-            *[job.socket or ""] * any_private,
-            shlex.join([job.command[0].rpartition("/")[2], *job.command[1:]])[:COMMAND_SHOWN]
-            if job.command
-            else "",
-        )
+def _render(listing: Listing, wanted: str | None, finished: bool) -> RenderableType:
+    # A column that no job has anything for is left out.
+    columns = {heading: [cell(job) for job in listing.jobs] for heading, cell in COLUMNS.items()}
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    rows = table(*columns)
+    for cells in zip(*columns.values(), strict=True):
         rows.add_row(*map(plain, cells))
-    console().print(rows if jobs else "No jobs.")
-    for node, reason in silent.items():
-        console().print(plain(f"node {node} is left out: {reason}"))
+    if wanted is None:
+        nothing = "No finished jobs." if finished else "No jobs."
+    else:
+        nothing = f'No job "{wanted}" ' + ("has ended." if finished else "is running. Try --finished.")
+    left_out = [plain(f"node {node} is left out: {reason}") for node, reason in listing.silent.items()]
+    return Group(rows if listing.jobs else plain(nothing), *left_out)
 
 
-def _user(uid: int) -> str:
+def _user(job: Job) -> str:
     with contextlib.suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return str(uid)
+        return pwd.getpwuid(job.uid).pw_name
+    return str(job.uid)
+
+
+def _command(job: Job) -> str:
+    words = [job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else []
+    return shlex.join(words)[:COMMAND_SHOWN]
+
+
+def _bytes(count: int | None, unit: str = "") -> str:
+    return "" if count is None else bytes_text(count) + unit
+
+
+COLUMNS: Final[dict[str, Callable[[Job], str]]] = {
+    "JOB": lambda job: job.job,
+    "ID": lambda job: job.scheduler_id or "",
+    "USER": _user,
+    ">RANKS": lambda job: f"{job.ranks} of {job.size}" if job.ranks < (job.size or 0) else str(job.ranks),
+    "NODES": lambda job: ", ".join(job.nodes) if len(job.nodes) <= NODES_SHOWN else f"{len(job.nodes)} nodes",
+    "STATE": lambda job: ", ".join(f"{count} {state}" for state, count in job.states.items()),
+    ">AGE": lambda job: "" if job.ended or job.age is None else duration(job.age),
+    "ENDED": lambda job: time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.ended)) if job.ended else "",
+    ">TOOK": lambda job: duration(job.age or 0) if job.ended else "",
+    ">SENT": lambda job: _bytes(job.tx_bytes),
+    ">RECEIVED": lambda job: _bytes(job.rx_bytes),
+    ">MESSAGES": lambda job: "" if job.messages is None else f"{job.messages:,}",
+    ">RATE": lambda job: "" if job.ended else _bytes(job.tx_bytes_per_s, "/s"),
+    ">LINK FAILURES": lambda job: str(job.link_failures or ""),
+    "SOCKET": lambda job: job.socket or "",
+    "COMMAND": _command,
+}

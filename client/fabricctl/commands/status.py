@@ -7,17 +7,15 @@ import time
 from collections.abc import Iterator
 
 import click
-from rich.console import RenderableType
-from rich.live import Live
-from rich.text import Text
 
 from fabricctl.common import PROBLEM, Failure, ask, console, json_option, print_json, socket_option
 from fabricctl.status_view import Rates, Status, keyed_links, link_rates, problems, render
+from fabricctl.watch import display, interval_option
 
 
 @click.command()
 @click.option("--watch", "-w", is_flag=True, help="Keep watching, with each link's live rates.")
-@click.option("--interval", type=click.FloatRange(0.05, 3600), default=1.0, help="Seconds between updates.")
+@interval_option
 @click.option("--all", "everything", is_flag=True, help="List every peer and endpoint, however many.")
 @json_option
 @socket_option
@@ -71,14 +69,4 @@ def _stream(updates: Iterator[Update]) -> None:
 
 
 def _display(updates: Iterator[Update], everything: bool) -> None:
-    frames: Iterator[RenderableType] = (
-        Text(update.message, "bold red") if isinstance(update, Failure) else render(*update, everything)
-        for update in updates
-    )
-    screen = console()
-    if not screen.is_terminal:
-        for frame in frames:
-            screen.print(frame, "")
-    with Live(console=screen, screen=True, auto_refresh=False) as live:
-        for frame in frames:
-            live.update(frame, refresh=True)
+    display(update if isinstance(update, Failure) else render(*update, everything) for update in updates)

@@ -62,7 +62,7 @@ class FabricBackend:
         self._pending: dict[Request, FabricWork] = {}
         self._destroyed = False
         try:
-            runtime = self._runtime = Runtime.acquire(rank)
+            runtime = self._runtime = Runtime.acquire(rank, store)
             try:
                 addresses, context = meet(runtime.core, runtime.address, store, rank, size, self._timeout)
             except BaseException:

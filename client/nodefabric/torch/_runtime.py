@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import secrets
 import threading
 from collections import deque
@@ -13,10 +14,15 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import ClassVar, Final, Protocol
 
+from torch.distributed import Store
+
 from fabric_core.native.memory import Memory, allocate, borrow
 from nodefabric import FabricError, sync
+from nodefabric._attachment import Attachment
 from nodefabric._core import Core, Request
 from nodefabric._endpoint import core_of
+from nodefabric._job import CONNECT_TIMEOUT
+from nodefabric._place import RANK_VARIABLES
 from nodefabric._private import find_or_start_daemon
 
 TICK: Final = 0.1  # seconds between looks for overdue work
@@ -30,14 +36,27 @@ class Driven(Protocol):
     def expire(self, now: float) -> bool: ...
 
 
+def _job_name(store: Store) -> str:
+    """Ranks that no launcher has started, as under `mp.spawn`, have only their store in common."""
+    if any(name in os.environ for name in ("FABRIC_JOB", *RANK_VARIABLES)):
+        return ""
+    while inner := getattr(store, "underlying_store", None):
+        store = inner
+    place = [str(getattr(store, field)) for field in ("host", "port", "path") if hasattr(store, field)]
+    return re.sub(r"[^\w.]+", "-", "-".join(["torch", *place]), flags=re.ASCII)
+
+
 class Runtime:
     """Opened with the first group, and closed with the last."""
 
     _lock: ClassVar[threading.Lock] = threading.Lock()
     _current: ClassVar[Runtime | None] = None
 
-    def __init__(self, rank: int) -> None:
-        self._endpoint = sync.open(f"torch-{rank}-{secrets.token_hex(4)}", socket=find_or_start_daemon())
+    def __init__(self, rank: int, store: Store) -> None:
+        name = f"torch-{rank}-{secrets.token_hex(4)}"
+        self._endpoint = sync.Endpoint(
+            Attachment(name, find_or_start_daemon(), CONNECT_TIMEOUT, _job_name(store))
+        )
         self.address = self._endpoint.address
         self.core: Core = core_of(self._endpoint)
         self._groups = 0
@@ -50,10 +69,10 @@ class Runtime:
         atexit.register(self._close)
 
     @classmethod
-    def acquire(cls, rank: int) -> Runtime:
+    def acquire(cls, rank: int, store: Store) -> Runtime:
         with cls._lock:
             if cls._current is None or cls._current.core.failure is not None:
-                cls._current = cls(rank)
+                cls._current = cls(rank, store)
             cls._current._groups += 1
             return cls._current
 

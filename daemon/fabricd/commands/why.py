@@ -1,4 +1,4 @@
-"""`why`: collects the waits of one node's endpoints, here or through a peer's daemon."""
+"""`why`: collects the waits of one node's endpoints, or its accounts, here or through a peer's daemon."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class _Question(msgspec.Struct):
     number: int
     uid: int
     start: int
+    history: float | None = None  # asks for the accounts, of running jobs and those that ended so recently
 
 
 class _Page(msgspec.Struct):
@@ -50,12 +51,13 @@ class Why:
 
     async def why(self, caller: Caller, request: Body) -> Body:
         node = msgspec.convert(request["node"], str)
+        history = msgspec.convert(request.get("history"), float | None)
+        question = _Question(random.getrandbits(63), caller.uid, 0, history)
         if node == self._node.name:
-            return {"report": await self._collect(caller.uid)}
+            return {"report": await self._answer(question)}
         peer = self._node.peers.get(node)
         if peer is None or not peer.joined:
             raise Refusal((peer and peer.failure) or "it is not connected")
-        question = _Question(random.getrandbits(63), caller.uid, 0)
         report = b""
         while (page := await self._rpc.ask(node, question, PEER_TIMEOUT)) is not None:
             report += page.data
@@ -69,14 +71,21 @@ class Why:
     def _page(self, peer: str, question: _Question) -> _Page:
         key = peer, question.number
         if key not in self._reports:
-            self._reports[key] = asyncio.create_task(self._collect(question.uid))
+            self._reports[key] = asyncio.create_task(self._answer(question))
             asyncio.get_running_loop().call_later(KEEP, self._reports.pop, key)
         if not self._reports[key].done():
             return _Page(0)
         report = self._reports[key].result()
         return _Page(len(report), report[question.start : question.start + PAGE])
 
-    async def _collect(self, uid: int) -> bytes:
+    async def _answer(self, question: _Question) -> bytes:
+        if question.history is None:
+            report: msgspec.Struct = await self._collect(question.uid)
+        else:
+            report = self._clients.ledger.report(question.uid, question.history)
+        return zlib.compress(msgspec.msgpack.encode(report), 1)
+
+    async def _collect(self, uid: int) -> NodeReport:
         self._clients.collect_receipts()
         clients = [client for client in self._clients.by_caller.values() if uid in (0, client.caller.uid)]
         endpoints = await asyncio.gather(
@@ -90,7 +99,7 @@ class Why:
                 report.dead_links[peer["node"]] = reasons
             if not any(link["state"] == "up" and not link["suspect"] for link in peer["links"]):
                 report.cut_off.append(peer["node"])
-        return zlib.compress(msgspec.msgpack.encode(report), 1)
+        return report
 
     async def _examine(self, caller: Caller, mailbox: Mailbox) -> EndpointReport:
         address = f"{self._node.name}/{mailbox.name}"

@@ -1,4 +1,4 @@
-"""The metrics. Anyone who reaches the port can read them, so none names a user or an endpoint."""
+"""The metrics. Anyone who reaches the port can read them, so by default none names a user."""
 
 from __future__ import annotations
 
@@ -46,6 +46,12 @@ DIRECT: Final[Table] = {
     "direct_links": ("Sockets that endpoints of this node have been lent.", itemgetter("links")),
     "direct_link_messages_total": ("Short messages that were sent on them.", itemgetter("link_messages")),
     "direct_link_bytes_total": ("The bytes of those messages.", itemgetter("link_bytes")),
+}
+USER: Final[Table] = {
+    "user_sent_bytes_total": ("The payload that the user has sent.", lambda user: user[0].tx_bytes),
+    "user_received_bytes_total": ("The payload that the user has received.", lambda user: user[0].rx_bytes),
+    "user_messages_total": ("The messages that the user has sent.", lambda user: user[0].messages),
+    "user_jobs": ("The user's jobs that are running here.", itemgetter(1)),
 }
 RAIL: Final[Table] = {
     "rail_up": ("Whether the rail is open.", lambda rail: rail["state"] == "up"),
@@ -98,6 +104,9 @@ class _Reading(Collector):
         yield from _families(CLIENTS, [], [([], clients)])
         yield from _families(MAILBOXES, [], [([], clients.node)])
         yield from _families(DIRECT, [], [([], status["direct"])])
+        if clients.config.metrics_by_user:
+            users, jobs = clients.ledger.by_user(), clients.ledger.jobs_by_user()
+            yield from _families(USER, ["uid"], (([str(uid)], (users[uid], jobs[uid])) for uid in users))
         yield from _families(RAIL, ["rail", "kind"], (([r["name"], r["kind"]], r) for r in status["rails"]))
         yield from _families(PEER, ["peer"], (([peer["node"]], peer) for peer in status["peers"]))
         links = (

@@ -137,6 +137,7 @@ class ManagedLink:
             self._losses += 1
             if self._remote.joined:  # else the loss of the peer is the news
                 log.warning("%s is down: %s", self, self.reason)
+                self._remote.on_link_failure(self._remote.name)
         steady = time.monotonic() - self._up_since >= STEADY
         self.retry.failures = 0 if steady else self.retry.failures + 1
         return True

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -63,10 +64,11 @@ class Network:
         self.node = node
         self.pump = pump
         self.notes = notes
+        self.on_link_failure: Callable[[str], None] = lambda peer: None  # while that peer is still joined
         self.local = LocalRails(self, self._rail_closing, self._rails_reviewed)
         self.book = AddressBook(node.name)
         self._gossip = Gossip(config, node, notes, self.book, self._heard_of)
-        self._own_entry = OwnEntry(RemoteNode(node.name, config, node, self.local))
+        self._own_entry = OwnEntry(RemoteNode(node.name, config, node, self.local, self.on_link_failure))
         self._limited_log = LimitedLog()
         self._connectors: dict[str, Connector] = {}
         self._strays: Counter[str] = Counter()
@@ -277,7 +279,7 @@ class Network:
         if name not in self._connectors:
             if len(self._connectors) >= self._sweep_at and self.local.running:
                 self._sweep()
-            remote = RemoteNode(name, self.config, self.node, self.local)
+            remote = RemoteNode(name, self.config, self.node, self.local, self.on_link_failure)
             self._connectors[name] = Connector(remote, self.book, self._limited_log)
         return self._connectors[name]
 

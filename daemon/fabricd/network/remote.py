@@ -15,11 +15,14 @@ PEERS_PER_SECOND: Final = 100  # how many absent peers are tried, on a large clu
 
 
 class RemoteNode:
-    def __init__(self, name: str, config: Config, node: Node, local: LocalRails) -> None:
+    def __init__(
+        self, name: str, config: Config, node: Node, local: LocalRails, on_link_failure: Callable[[str], None]
+    ) -> None:
         self.name = name
         self.config = config
         self.node = node
         self.local = local
+        self.on_link_failure = on_link_failure
         self.listed = name in config.peers
         self.we_are_lower = node.name < name
         self.adverts: tuple[Advert, ...] = ()

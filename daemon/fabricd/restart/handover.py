@@ -17,6 +17,7 @@ from fabric_core.native.system import clock
 from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
 from fabric_core.snapshot import SnapshotError, restore, snapshot
+from fabricd.accounting import Accounts
 from fabricd.clients import Clients, map_shared
 from fabricd.errors import StartupError
 from fabricd.listener import SocketFile
@@ -55,6 +56,7 @@ class Handover(msgspec.Struct):
     node: bytes
     network: dict[str, Any]
     restarts: int
+    accounts: Accounts | None = None
 
     def descriptors(self) -> Iterator[int]:
         yield self.listener
@@ -114,6 +116,7 @@ def capture(config: str, server: Server, clients: Clients, network: Network, res
         node,
         network.snapshot(),
         restarts + 1,
+        clients.ledger.close_books(),
     )
 
 

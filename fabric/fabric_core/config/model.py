@@ -73,6 +73,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     spin_us: Annotated[int, whole(0, limits.SECOND)] = 50
     peer_timeout: Timeout = 10.0
     metrics: Annotated[HostPort, lambda value: values.host_port(value, METRICS_PORT)] | None = None
+    metrics_by_user: Annotated[bool, values.switch] = False
     rails: tuple[RailConfig, ...] = ()
     peers: dict[str, tuple[HostPort, ...]] = {}
 

@@ -52,6 +52,12 @@ def name(value: object) -> str:
     return word
 
 
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError("expected true or false, without quotes")
+    return value
+
+
 def key_files(value: object) -> tuple[str, ...]:
     paths = value if isinstance(value, list) else [value]
     if not 1 <= len(paths) <= MAX_KEYS:

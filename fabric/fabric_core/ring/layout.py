@@ -21,6 +21,9 @@ CLIENT_CORE: Final = 216  # where the client last waited or rang, from 1
 TAKES_PUSHES: Final = 224  # 1 if the client knows the PUSH record
 SUBMIT_WORDS: Final = 256
 COMPLETION_WORDS: Final = 512
+SENT_BYTES: Final = 768  # the payload of the sends that have finished, by any route; by the client
+SENT_MESSAGES: Final = 776
+RECEIVED_BYTES: Final = 784
 
 # The words of one ring, from its base.
 TAIL: Final = 0  # bytes ever written
