@@ -44,11 +44,16 @@ void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner) {
 static void call_owner(nf_endpoint *ep) {
     struct session *s = &ep->session;
     ep->listens = s->listens;
+    ep->on_call = true;
     leave(ep);
     ep->serve(ep->owner);
     enter(ep);
     if (s->link_count) pairs_uncork(s);
 }
+
+/* More requests are likely to follow the one that was served, and the daemon would wake us for each only once
+ * it has lain unread for long. So ask for the program's own doorbell. False if a record came first. */
+static bool stand_by(struct session *s) { return ring_doze(&s->inbound) && direct_doze(s); }
 
 /* The daemon wakes this thread when the program has left records lying. */
 void *attend(void *endpoint) {
@@ -78,13 +83,17 @@ void *attend(void *endpoint) {
         stirred = s->stirred;
         ep->alarm = watching ? min(s->due, now + LOOK) : s->due;
         int64_t time = !used && !found && pairs_ready(s) ? 0 : ep->alarm - now;
-        int timer = s->sockets.timer, links = used ? -1 : s->sockets.poller;
+        bool stands_by = ep->on_call && !ep->leader && !ep->listening && s->state != SESSION_FAILED;
+        if (stands_by && !found && !stand_by(s)) time = 0;
+        int bells[] = {ep->config.thread, s->sockets.timer, stands_by ? ep->config.own : -1};
+        int links = used ? -1 : s->sockets.poller;
         announce(ep);
         bool news = s->done && !ep->serve;
         leave(ep);
         if (news) ring_eventfd(ep->config.notify);
-        called = found > 0 || time <= 0 || sleep_on(ep->config.thread, timer, links, time);
+        called = found > 0 || time <= 0 || sleep_on(bells, links, time);
         enter(ep);
+        if (stands_by && has_sleeper(ep)) ring_peer_of(ep->config.thread); /* we may have taken its ring */
     }
     leave(ep);
     return NULL;

@@ -76,9 +76,10 @@ static inline bool direct_is_readable(const struct route *route) {
 }
 
 static inline bool route_ready(const struct route *route) {
-    /* The record's cache line then comes from the writer's core together with the tail's, and not after it.
-     */
+    /* A short record's cache lines then come from the writer's core with the tail's, and not after it. */
+    enum { SHORT_RECORD = 40 };
     __builtin_prefetch(route->ring.data + (route->ring.position & (DIRECT_RING - 1)));
+    __builtin_prefetch(route->ring.data + ((route->ring.position + SHORT_RECORD - 1) & (DIRECT_RING - 1)));
     /* Pairs with the other side's release of the tail, or of an answer. */
     return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;
 }

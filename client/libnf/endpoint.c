@@ -95,17 +95,6 @@ int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, con
     return sent;
 }
 
-/* A neighbour's answer takes less time than it would take the caller to give up its locks, and regain them.
- */
-static __attribute__((noinline)) bool linger(nf_endpoint *ep) {
-    if (!ep->alone || ep->leader || list_empty(&ep->session.routes)) return false;
-    for (int spins = EAGER_SPINS; spins; spins--) {
-        if (session_ready(&ep->session)) return true;
-        spin_relax();
-    }
-    return false;
-}
-
 int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room) {
     int taken = session_take(enter(ep), envelope, room);
     if (!taken && !(room->flags & NF_IMMEDIATE) && linger(ep))
@@ -151,11 +140,8 @@ bool nf_put_back(nf_endpoint *ep, nf_request *request) {
 nf_request *nf_reap(nf_endpoint *ep, int64_t *count) {
     *count = atomic_load_explicit(&ep->reaped, memory_order_relaxed);
     if (*count == atomic_load_explicit(&ep->completions, memory_order_relaxed)) return NULL;
-    struct session *s = enter(ep);
-    nf_request *batch = s->done;
-    s->done = NULL;
-    s->done_end = &s->done;
-    atomic_store_explicit(&ep->reaped, *count = s->completions, memory_order_relaxed);
+    enter(ep);
+    nf_request *batch = reap(ep, count);
     unlock(ep);
     return batch;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "crowd.h"
+#include "lock.h"
 #include "session.h"
 
 #include <linux/futex.h>
@@ -25,7 +26,7 @@ struct path {
 struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by their use
     struct session session;
     struct nf_config config;
-    _Atomic uint32_t lock;       /* 1 while it is held, and 2 if others may wait for it */
+    struct lock lock;
     _Atomic int64_t completions; /* the session's, for those who look without the lock */
     _Atomic int64_t reaped;
     /* Of the threads that wait, one leads: it spins, and then sleeps on the doorbell. The rest sleep on
@@ -45,11 +46,13 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     struct crowd crowd;
     int64_t yielded, misses; /* nf_pause's: its last yield, and the waits since one ended without a nap */
     int64_t paused, napped;  /* the start of the last wait, and of the last in which it slept */
+    int impatience;          /* patient polls to go, before one lingers again */
     bool testing;            /* the last pause was amid work, */
     int64_t glanced;         /* and the links were last looked at then */
     int64_t alarm;           /* when the background thread will wake by itself */
     void (*serve)(void *);   /* which that thread calls with `owner`; or NULL */
     void *owner;
+    bool on_call; /* the thread has served since the program last polled, so it listens for the doorbell */
     /* While the program reads its direct links, that thread keeps off them. */
     bool deserted;     /* it has not read them since the thread's last look, so the thread sleeps on them */
     int64_t listens;   /* the session's count after that look */
@@ -58,12 +61,13 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
 };
 
 /* waking.c */
-bool sleep_on(int one, int other, int links, int64_t time);
+bool sleep_on(const int bells[3], int links, int64_t time);
 void wake_followers(nf_endpoint *ep);
 void tell_threads(nf_endpoint *ep);
 void tell_of_links(nf_endpoint *ep);
 
 /* waiting.c */
+bool linger(nf_endpoint *ep);
 void dismiss_leader(nf_endpoint *ep);
 
 /* background.c */
@@ -75,30 +79,35 @@ static inline void ring_peer_of(int socket) {
     syscall(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 }
 
-/* A futex of our own, since pthread's mutex would be a tenth of a message's cost. */
-static inline void contend(nf_endpoint *ep) {
-    while (atomic_exchange(&ep->lock, 2)) syscall(SYS_futex, &ep->lock, FUTEX_WAIT_PRIVATE, 2, NULL);
-}
-
 static inline struct session *enter(nf_endpoint *ep) {
-    if (!atomic_compare_exchange_strong(&ep->lock, &(uint32_t){0}, 1)) contend(ep);
+    lock_take(&ep->lock);
     return &ep->session;
 }
 
-static inline void unlock(nf_endpoint *ep) {
-    if (atomic_exchange(&ep->lock, 0) == 2) syscall(SYS_futex, &ep->lock, FUTEX_WAKE_PRIVATE, 1);
-}
+static inline void unlock(nf_endpoint *ep) { lock_give(&ep->lock); }
 
 /* The daemon does not see what lies unread in a direct ring, so the background thread must look. */
 static inline bool needs_a_look(const struct session *s) {
     return !list_empty(&s->routes) && s->pending_count && !s->dozing;
 }
 
+static inline bool has_sleeper(const nf_endpoint *ep) { return ep->listening || ep->leader == SLEEPING; }
+
+/* With the lock: see nf_reap. */
+static inline nf_request *reap(nf_endpoint *ep, int64_t *count) {
+    struct session *s = &ep->session;
+    nf_request *batch = s->done;
+    s->done = NULL;
+    s->done_end = &s->done;
+    atomic_store_explicit(&ep->reaped, *count = s->completions, memory_order_relaxed);
+    return batch;
+}
+
 /* Tell everyone who is concerned by what the session has done. Most messages concern only the daemon. */
 ALWAYS_INLINE void announce(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken || s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed) ||
-        s->due < ep->alarm || needs_a_look(s))
+        s->due < ep->alarm || ((has_sleeper(ep) || ep->alarm == NF_NEVER) && needs_a_look(s)))
         tell_threads(ep);
     if (s->link_count) tell_of_links(ep);
     if (!s->urgent) return;

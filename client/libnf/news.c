@@ -24,6 +24,7 @@ static bool absent(struct session *s, const char *text, size_t size) {
 static void ended(struct session *s, struct life *life, const struct record *record, const char *reason) {
     struct contact *contact = life->contact;
     life->ending = directory_intern(s, reason, record->length);
+    contact->public.died = record->message != 0;
     directory_end(s, life);
     if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
     if (life->pair) pair_end(s, life->pair);

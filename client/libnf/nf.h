@@ -15,6 +15,7 @@ typedef struct nf_contact {
     const char *address;
     void *user;
     bool has_lived; /* set it before first use if it is known to have been open: absent, it has then left */
+    _Atomic bool died; /* the latest of its lives that has ended was never closed */
 } nf_contact;
 
 enum nf_kind {
@@ -221,6 +222,9 @@ nf_reducer *nf_reducer_for(const char *operation, const char *type);
 
 /* These return 1 if they found work, 0 if not, and -1 if a message waits in the ring for want of memory. */
 int nf_poll(nf_endpoint *ep);
+/* nf_poll and nf_reap at once. It sets `batch` and `count` only if requests are done. For a caller that is
+ * `patient`, it may first wait a few microseconds for a neighbour's answer. */
+int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *count);
 /* Until more than `count` requests are done, or `deadline`. It also returns for signals, and now and then. */
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
 

@@ -14,8 +14,9 @@ enum {
 
 /* For a caller that polls. */
 enum {
-    MISSES = 4,   /* yielding has failed that often in a row, before it is given up */
-    RETRIAL = 64, /* waits after which it gets another chance */
+    MISSES = 4,      /* yielding has failed that often in a row, before it is given up */
+    RETRIAL = 64,    /* waits after which it gets another chance */
+    IMPATIENCE = 32, /* the same for lingering, once that has been in vain */
     /* Microseconds: */
     PROBE = 10,      /* between the yields that find out whether anyone else wants the core */
     GLANCE = 8,      /* between looks at direct links, while the caller tests amid work */
@@ -120,7 +121,7 @@ static bool sleep_for(nf_endpoint *ep, int64_t time, bool hand_over) {
         if (hand_over) ep->session.urgent = true;
         int links = ep->session.sockets.poller;
         leave(ep);
-        woken = time > 0 && sleep_on(ep->config.own, ep->poke, links, time);
+        woken = time > 0 && sleep_on((int[]){ep->config.own, ep->poke, -1}, links, time);
         enter(ep);
     }
     hint(&ep->session.inbound.words->asleep, 0);
@@ -168,6 +169,7 @@ void dismiss_leader(nf_endpoint *ep) {
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
     struct session *s = enter(ep);
     int found = 0;
+    ep->on_call = false;
     for (int round = 0; round < LONGEST_WORK && s->completions == count && s->state != SESSION_FAILED;
          round++) {
         session_poll(s);
@@ -195,19 +197,49 @@ static void glance_at_links(nf_endpoint *ep) {
     pairs_listen(&ep->session, false);
 }
 
-int nf_poll(nf_endpoint *ep) {
+/* A neighbour's answer takes less time than it would take the caller to give up its locks, and regain them.
+ */
+bool linger(nf_endpoint *ep) {
+    if (!ep->alone || ep->leader || list_empty(&ep->session.routes)) return false;
+    for (int spins = EAGER_SPINS; spins; spins--) {
+        if (session_ready(&ep->session)) return true;
+        spin_relax();
+    }
+    return false;
+}
+
+ALWAYS_INLINE int poll_once(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    ep->on_call = false;
+    if (s->link_count && ep->testing)
+        glance_at_links(ep);
+    else
+        session_poll(s);
     int found = 0, last = 1;
-    for (int round = 0; round < LONGEST_WORK && last > 0; round++) {
-        struct session *s = enter(ep);
-        if (s->link_count && ep->testing && !round)
-            glance_at_links(ep);
-        else
-            session_poll(s);
+    for (int round = 1;; round++) {
         if (ep->config.clock && s->owes_acks) pairs_acknowledge(s);
         found |= last = session_step(s, false);
-        if (last > 0 && !session_ready(s)) last = 0;
+        if (last <= 0 || round == LONGEST_WORK || !session_ready(s)) return found;
         leave(ep);
+        session_poll(enter(ep));
     }
+}
+
+int nf_poll(nf_endpoint *ep) {
+    enter(ep);
+    int found = poll_once(ep);
+    leave(ep);
+    return found;
+}
+
+int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *count) {
+    struct session *s = enter(ep);
+    if (patient && !list_empty(&s->routes) && !s->link_count && !s->done && --ep->impatience < 0)
+        ep->impatience = linger(ep) ? 0 : IMPATIENCE;
+    int found = poll_once(ep);
+    announce(ep);
+    if (s->done) *batch = reap(ep, count);
+    unlock(ep);
     return found;
 }
 

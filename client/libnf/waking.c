@@ -9,15 +9,15 @@ enum {
 };
 
 /* Returns whether a bell was rung, and takes its rings; or whether a direct link has stirred. */
-bool sleep_on(int one, int other, int links, int64_t time) {
-    struct pollfd bells[] = {{one, POLLIN, 0}, {other, POLLIN, 0}, {links, POLLIN, 0}};
+bool sleep_on(const int bells[3], int links, int64_t time) {
+    struct pollfd all[] = {
+        {bells[0], POLLIN, 0}, {bells[1], POLLIN, 0}, {bells[2], POLLIN, 0}, {links, POLLIN, 0}};
     struct timespec span = {time / 1000000, time % 1000000 * 1000};
     char rings[512];
     bool rung = false;
-    ppoll(bells, 3, &span, NULL);
-    for (int i = 0; i < 2; i++)
-        rung |= bells[i].revents & POLLIN && read(bells[i].fd, rings, sizeof rings) > 0;
-    return rung || bells[2].revents;
+    ppoll(all, 4, &span, NULL);
+    for (int i = 0; i < 3; i++) rung |= all[i].revents & POLLIN && read(bells[i], rings, sizeof rings) > 0;
+    return rung || all[3].revents;
 }
 
 void wake_followers(nf_endpoint *ep) {
@@ -29,7 +29,7 @@ void wake_followers(nf_endpoint *ep) {
 void tell_threads(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
-    if ((ep->listening || ep->leader == SLEEPING) && needs_a_look(s) && !direct_doze(s))
+    if (has_sleeper(ep) && needs_a_look(s) && !direct_doze(s))
         ring_peer_of(ep->config.thread); /* a sleeper's request for wake-ups must cover every ring */
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
         /* Only a hint to take the lock, which orders the requests themselves. */
@@ -57,7 +57,7 @@ void tell_of_links(nf_endpoint *ep) {
         ep->deserted = false;
         ring_peer_of(ep->config.own);
     }
-    bool sleeper = ep->listening || ep->leader == SLEEPING;
+    bool sleeper = has_sleeper(ep);
     if (!sleeper && !ep->deserted && s->streak >= STREAK && !s->favoured) pairs_favour(s);
     /* No socket will signal for what we have read from it, or have yet to write. */
     if (sleeper && pairs_ready(s)) ring_peer_of(ep->config.thread);

@@ -10,7 +10,16 @@ enum { OPT_MAX_MSG_SIZE = 12, OPT_INJECT_MSG_SIZE = 16, OPT_LAST_SIZE = 19 };
 static void forget(struct port *port, struct operation *op) {
     if (op->request.flags & NF_ALLOCATE) free(op->request.buffer);
     port->lingering--;
-    operation_free(port, op);
+    const nf_request *request = &op->request;
+    if (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED)) {
+        /* Its answer is still to come, and must not be left lying. */
+        op->then = operation_free;
+        op->awaited = false;
+        expect_own(&op->request, request->envelope.source, op->answer, op->answer_tag, (struct nf_room){0});
+        operation_launch(port, op);
+    } else {
+        operation_free(port, op);
+    }
 }
 
 /* The caller has been told that an injected send is done, and an MPI program may have freed the request of
@@ -24,13 +33,17 @@ static void abandon_operations(struct endpoint *ep) {
         if (op->ep != ep) continue;
         bool goes_on =
             op->request.kind == NF_SEND && (op->flags & FI_INJECT || ep->domain->library != OTHER_LIBRARY);
-        if (!goes_on) nf_cancel(port->library, &op->request, true);
+        /* Receipts go to whoever has waited longest, so one that is awaited keeps its place in that line. */
+        bool keeps_place = op->answer && op->request.kind == NF_RECEIVE && !op->room.capacity;
+        if (!goes_on && !keeps_place) nf_cancel(port->library, &op->request, true);
         port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
         port->injected -= op->flags & FI_INJECT && op->flags & FI_SEND && !op->answer;
         if (port->youngest == op) port->youngest = NULL;
         op->ep = NULL;
-        op->then = forget;
-        port->lingering++;
+        op->then = keeps_place ? operation_free : forget;
+        port->lingering += !keeps_place;
+        port->awaited -= op->awaited && keeps_place;
+        op->awaited &= !keeps_place;
     }
     operation_collect(port);
 }

@@ -100,8 +100,7 @@ bool fault_take(struct port *port, struct operation *op) {
 
 /* A peer that has closed was free to leave messages unreceived. */
 static bool has_closed(struct port *port, nf_contact *peer) {
-    const char *ending = peer ? nf_ending(port->library, peer, 0) : NULL;
-    return ending && !strcmp(ending, "it was closed");
+    return peer && nf_ending(port->library, peer, 0) && !peer->died;
 }
 
 /* Losses that have no operation. */
@@ -159,7 +158,7 @@ struct loss fault_foreseen(struct port *port, const struct peer *peer) {
     if (port->failed) return (struct loss){NULL, port->attachment.control.cause};
     if (port->untold.cause && port->untold.peer == peer->contact) return port->untold;
     const char *ending = peer->reopened ? NULL : nf_ending(port->library, peer->contact, 0);
-    return (struct loss){peer->contact, ending && !has_closed(port, peer->contact) ? ending : NULL};
+    return (struct loss){peer->contact, ending && peer->contact->died ? ending : NULL};
 }
 
 /* Peeks. */
@@ -221,7 +220,7 @@ static void look_for_the_dead(struct endpoint *ep) {
         struct peer *peer;
         if (!is_of_this_job(port, ep->av->peers[number].address) || av_peer(ep, number, &peer)) continue;
         const char *ending = nf_ending(port->library, peer->contact, 0);
-        if (!ending || has_closed(port, peer->contact)) continue;
+        if (!ending || !peer->contact->died) continue;
         if (peer->mourned && port->mourned != port->job.size - 1) continue;
         port->mourned += !peer->mourned;
         peer->mourned = true;

@@ -33,10 +33,10 @@ class Channel:
         self.receiver.release()
         self.receiver.fail()
 
-    def remote_ended(self, reason: str) -> None:
+    def remote_ended(self, reason: str, died: bool) -> None:
         self.open = False
         writer = self.sender.outbox.arena.writer()
-        record = writer.start(ENDED, self.remote.handle, 0)
+        record = writer.start(ENDED, self.remote.handle, int(died))
         record.size = self.sender.handed
         record.flags = FAILED if self.sender.any_returned() else 0
         writer.put_text(reason[:1000])

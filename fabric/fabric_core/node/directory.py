@@ -7,12 +7,12 @@ from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.credits import CreditPool, Grant
 from fabric_core.node.mailbox import Mailbox, Registry
 from fabric_core.node.route import Remote, Route
-from fabric_core.node.states import OPEN
+from fabric_core.node.states import CLOSING, OPEN
 from fabric_core.ring.records import ABSENT as ABSENT_RECORD
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Trunk
 from fabric_core.wire.frames import Frame, new_frame
-from fabric_core.wire.header import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP
+from fabric_core.wire.header import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP, LOST
 
 
 class Lookup:
@@ -56,7 +56,7 @@ class Directory:
         elif frame.kind == ABSENT:
             self._found_absent(key, frame.message)
         elif frame.kind == ENDED and frame.source in self.remotes:
-            self._reaper.sweep(self._ended(self.remotes[frame.source], key[1]))
+            self._reaper.sweep(self._ended(self.remotes[frame.source], key[1], frame.flags & LOST != 0))
         elif frame.kind == INTRODUCE and is_name(key[1]):
             return self._introduced(key, frame)
         else:
@@ -140,7 +140,9 @@ class Directory:
         route = self.routes.pop(mailbox.life, None)
         if route is not None:
             route.grant.revoke()
-            self._send(route.lane, new_frame(ENDED, mailbox.life, 0), reason)
+            frame = new_frame(ENDED, mailbox.life, 0)
+            frame.flags = 0 if mailbox.state is CLOSING else LOST
+            self._send(route.lane, frame, reason)
             self.farewells = {key: lane for key, lane in self.farewells.items() if lane.in_turn}
             self.farewells[mailbox.uid, mailbox.name] = route.lane
 
@@ -164,14 +166,14 @@ class Directory:
             self.connect(frame.source, lookup.mailbox.life)
         return True
 
-    def _ended(self, remote: Remote, reason: str) -> list[Channel]:
+    def _ended(self, remote: Remote, reason: str, died: bool) -> list[Channel]:
         """What it left behind can still be received. Returns its channels."""
         channels = list(self.channels[remote.life].values())
         if not remote.ended:
             remote.ended = True
             del self.names[remote.uid, remote.name]
             for channel in channels:
-                channel.remote_ended(reason)
+                channel.remote_ended(reason, died)
         self._forget_if_unused(remote)
         return channels
 
@@ -188,7 +190,7 @@ class Directory:
         self.failure = reason
         channels: list[Channel] = []
         for remote in list(self.remotes.values()):
-            channels += self._ended(remote, f'node "{self._node}" was lost: {reason}')
+            channels += self._ended(remote, f'node "{self._node}" was lost: {reason}', True)
         for channel in channels:
             channel.receiver.fail()
         self._reaper.sweep(channels)

@@ -23,6 +23,7 @@ CLOSE: Final = 15  # end the life; the sends already offered go on
 # From the daemon.
 BOUND: Final = 16  # the address in the payload has the life `handle`
 ABSENT: Final = 17  # the payload is an address, a space, and why it has no life
+# Its `message` is 1 if the life was never closed: its process died or was evicted, or its node was lost.
 ENDED: Final = 18  # the life is over, for the reason in the payload, after `size` returned sends
 FILL: Final = 19  # copy `size` bytes of `message`, from `offset`, to `place`
 DRAIN: Final = 20  # copy them from `place`

@@ -31,7 +31,7 @@ PUSH: Final = 17  # the whole payload of the offer `message`, unasked. From then
 
 # Flags.
 BUFFERABLE: Final = 1  # OFFER: the send may return before it is received
-LOST: Final = 2  # WITHDRAW: the sender died
+LOST: Final = 2  # WITHDRAW: the sender died. ENDED: the life was never closed
 FORGET: Final = 4  # LOOKUP: nobody waits for the name any more
 BUNDLE: Final = 8  # MESSAGE: the payload is `size` short messages, as `node/eager.py` packs them
 TIMED: Final = 16  # OFFER: the send has a time limit

@@ -25,6 +25,11 @@ int main(int argc, char **argv) {
     open_both(info, argv);
     struct fi_msg_tagged empty = {.addr = insert(&a, name), .context = contexts};
     fi_addr_t lost = empty.addr;
+
+    /* The receipt for an endpoint that has closed must not complete another's send. */
+    struct fid_ep *hasty = open_endpoint(&a, info, name);
+    CHECK(!fi_tsendmsg(hasty, &empty, FI_DELIVERY_COMPLETE) && !fi_close(&hasty->fid));
+    while (!stays_empty(a.sent)) continue;
     CHECK(!fi_tsendmsg(a.ep, &empty, FI_DELIVERY_COMPLETE) && completion(a.sent).op_context == contexts);
 
     /* Nothing is delivered to a process that is stopped. */

@@ -1,4 +1,5 @@
-/* A domain's lock. Every poll takes it and hardly any finds it held, so giving it back is a plain store. */
+/* A lock for what every poll takes and hardly any finds held, so giving it back is a plain store. pthread's
+ * mutex would be a tenth of a message's cost. */
 #pragma once
 
 #include <linux/futex.h>
