@@ -27,6 +27,8 @@ VARIABLES: Final = {
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "MPIR_CVAR_NEMESIS_NETMOD": "ofi",
     "I_MPI_OFI_PROVIDER": "nodefabric",
+    # Its documented default. Unless it is spelled out, a job on one node has no endpoint for `why` to ask.
+    "I_MPI_FABRICS": os.environ.get("I_MPI_FABRICS") or "shm:ofi",
     "OMPI_MCA_pml": "cm",
     "OMPI_MCA_mtl": "ofi",
     "OMPI_MCA_mtl_ofi_provider_include": "nodefabric",

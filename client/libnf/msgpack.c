@@ -28,6 +28,11 @@ void pack_text(struct packer *out, const char *text) {
     put(out, text, strlen(text));
 }
 
+void pack_bytes(struct packer *out, const void *bytes, size_t size) {
+    put_head(out, 0xC6, size, 4);
+    if (size) put(out, bytes, size);
+}
+
 void pack_real(struct packer *out, double value) {
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);

@@ -14,6 +14,7 @@ struct packer {
 void pack_map(struct packer *out, uint32_t pairs);
 void pack_array(struct packer *out, uint32_t items);
 void pack_text(struct packer *out, const char *text); /* nil for NULL */
+void pack_bytes(struct packer *out, const void *bytes, size_t size);
 void pack_integer(struct packer *out, int64_t value);
 void pack_real(struct packer *out, double value);
 void pack_bool(struct packer *out, bool value);

@@ -65,7 +65,7 @@ static void pack_wait(struct packer *out, const struct group *wait) {
 }
 
 void report_pack(const struct report *report, struct packer *out) {
-    pack_map(out, 7);
+    pack_map(out, 7 + report->more_fields);
     pack_array(pack_key(out, "waits"), report->waits.count);
     for (uint32_t i = 0; i < report->waits.count; i++) pack_wait(out, &report->waits.all[i]);
     pack_array(pack_key(out, "queued"), report->queued.count);

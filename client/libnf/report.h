@@ -27,6 +27,7 @@ struct report {
     int64_t finished, job_size;
     double cpu;
     char job[128];
+    uint32_t more_fields; /* that the caller packs itself, after report_pack */
 };
 
 /* Kinds of request that no peer can hold up are left out. */

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
-from fabric_core.waits import MAX_STACKS, MAX_TEXT, Frame, Stack
+from fabric_core.waits import INSTALLED, MAX_STACKS, MAX_TEXT, Frame, Stack
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
@@ -32,7 +31,6 @@ HIDDEN: Final = {
 }  # packages whose frames tell a user nothing
 NOT_THE_PROGRAM: Final = HIDDEN | {"mpi4py", "torch", "uvloop"}
 STANDARD_LIBRARY: Final = (os.path.dirname(threading.__file__), "<frozen ")
-INSTALLED: Final = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$")
 MAX_DEPTH: Final = 64
 MAX_TASKS: Final = 1000
 

@@ -1,4 +1,5 @@
 /* The endpoint: giving it a number on its domain's port, binding it, and closing it. */
+#include "callers.h"
 #include "provider.h"
 
 enum { MIN_MULTI_RECV = 16 << 10 };
@@ -250,6 +251,7 @@ static int join_port(struct endpoint *ep, const struct fi_info *info, const void
     int error = number < 0 || (named && !address_resolve(address, &daemon)) ? -FI_EADDRNOTAVAIL : 0;
     control_free(&daemon);
     if (!error && !domain->port) {
+        callers_start();
         struct job job;
         const char *problem = job_find(&job, caller, info->ep_attr ? info->ep_attr->mem_tag_format : 0);
         if (problem) complain("%s", problem);

@@ -123,6 +123,7 @@ static __attribute__((noinline)) void wait_again(struct port *port) {
 
 static __attribute__((noinline)) void look_up(struct port *port, const void *depth) {
     struct idler *idler = &port->idler;
+    if (port->asked) note_caller(port);
     int64_t now = monotonic(), stride = STRIDE;
     if (now >= port->next_look) fault_look(port, now);
     if (idler->empty <= FIRST_LOOK) {

@@ -224,6 +224,7 @@ struct port {
     bool told;   /* the program has had an error for some loss */
     bool asking; /* whether the peer that the program peeks for is still there */
     /* why.c */
+    int64_t asked; /* when `why` asked, until a poll has noted its caller */
     struct {
         int64_t polls;
         double cpu, worked;
@@ -437,5 +438,6 @@ int atomic_query(struct fid_domain *domain, enum fi_datatype datatype, enum fi_o
 void open_mpi_skip_sleep(const void *caller);
 void open_mpi_truncated(struct port *port, const struct entry *message);
 
-/* why.c. It takes the lock itself. */
-void testify(struct port *port);
+/* why.c */
+void testify(struct port *port);     /* it takes the lock itself */
+void note_caller(struct port *port); /* in a poll, if `asked` is set */

@@ -108,6 +108,7 @@ bool wait_turn(struct domain *domain, int64_t deadline) {
     struct port *port = domain->port;
     int64_t now = monotonic(), end = min(deadline, now + LONGEST_WAIT);
     if (now >= deadline) return false;
+    if (port && port->asked) note_caller(port);
     if (port && now >= port->next_look) {
         fault_look(port, now);
     } else if (port && !port->failed) {

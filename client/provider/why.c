@@ -1,11 +1,16 @@
 /* Answers `fabricctl why` in MPI's terms. */
+#include "callers.h"
 #include "provider.h"
 #include "report.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
-enum { WATCH = 200 };                  /* milliseconds in which a waiting program polls */
+enum {
+    WATCH = 200000,        /* microseconds in which a waiting program polls */
+    WATCH_OTHERS = 20000,  /* for its other threads, after the first */
+    MAX_PROCESS = 60 << 10 /* bytes. With MAX_REPORT, that is as much as a daemon takes */
+};
 static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
 
 static struct group described(struct group group, struct meaning meaning) {
@@ -24,6 +29,7 @@ static struct group as_access(struct group group) {
     return group;
 }
 
+/* If the program polls, each is reported as blocking it. `fabricctl` narrows that down by the MPI call. */
 static void find_waits(struct port *port, struct report *report, bool polling) {
     for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
         const struct operation *op = operation_of(link);
@@ -57,18 +63,31 @@ static bool translate(struct group *queued, void *job) {
     return tagged && !meaning.collective;
 }
 
-/* Which of its operations a program waits for is the MPI library's secret. If it polls, it waits for them
- * all. */
-static bool is_polling(struct port *port) {
-    int64_t polls = port->polls;
-    for (int waited = 0;
-         waited < WATCH && port->polls == polls && (port->awaited || port->missed.finished == port->finished);
-         waited++) {
+void note_caller(struct port *port) {
+    callers_note(port->asked);
+    port->asked = 0;
+}
+
+/* Has a poll note its caller every few milliseconds, for long enough to meet each thread that waits. If none
+ * comes, the request stands, and a late one serves the next question. Returns whether the program polls. */
+static bool watch_polls(struct port *port, int64_t asked) {
+    int64_t polls = port->polls, end = asked + WATCH;
+    for (int64_t now = asked; now < end; now = monotonic()) {
+        port->asked = asked;
+        port->idler.next = 0; /* so an empty poll needs no test of its own */
         leave(port->domain);
-        usleep(1000);
+        usleep(now - asked < WATCH_OTHERS ? 1000 : 4000);
         enter(port->domain);
+        if (!port->asked) end = min(end, now + WATCH_OTHERS);
     }
     return port->polls != polls;
+}
+
+static struct reach reach_of(const struct port *port) {
+    const struct av *av = port->endpoints[0] ? port->endpoints[0]->av : NULL;
+    const char *no_local = secure_getenv("MPIR_CVAR_NOLOCAL");
+    return (struct reach){.shares_memory = port->job.library != OPEN_MPI && !(no_local && *no_local == '1'),
+                          .connected = av && port->job.size && av->count > (size_t)port->job.size};
 }
 
 /* The program's processor time, less what it has spent on polling. */
@@ -98,12 +117,15 @@ static void name_job(struct port *port, struct report *report) {
 void testify(struct port *port) {
     struct {
         struct report report;
-        uint8_t bytes[MAX_REPORT];
+        uint8_t bytes[MAX_REPORT + MAX_PROCESS];
     } *room = calloc(1, sizeof *room);
     if (!room) return;
     struct report *report = &room->report;
+    bool is_mpi = port->job.library != OTHER_LIBRARY;
+    callers_prepare();
+    int64_t asked = monotonic();
     enter(port->domain);
-    bool polling = is_polling(port);
+    bool polling = watch_polls(port, asked);
     nf_poll(port->library);
     operation_collect(port);
     find_waits(port, report, polling);
@@ -111,11 +133,21 @@ void testify(struct port *port) {
     report->finished = port->finished;
     report->cpu = work_done(port);
     name_job(port, report);
+    report->more_fields = is_mpi;
+    struct reach reach = reach_of(port);
     leave(port->domain);
     struct packer out = {room->bytes, sizeof room->bytes, 0};
     pack_map(&out, 2);
     pack_text(pack_key(&out, "op"), "testify");
     report_pack(report, pack_key(&out, "testimony"));
+    if (is_mpi) {
+        struct packer without = *pack_key(&out, "process");
+        callers_pack(&out, asked, reach);
+        if (out.size > out.capacity) {
+            out = without;
+            pack_text(&out, NULL);
+        }
+    }
     if (out.size <= out.capacity) control_send(&port->attachment.control, out.bytes, out.size);
     free(room);
 }

@@ -1,22 +1,25 @@
 """What an endpoint says of its waits when `fabricctl why` asks, and what its node adds."""
 
+import re
 from typing import Final, Literal
 
 import msgspec
 
 MAX_TEXT: Final = 200  # bytes of a label, a name, a path or a line of source
 MAX_STACKS: Final = 32 * 1024  # bytes that one endpoint's stacks take together
+INSTALLED: Final = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$")  # Python that is not the user's own
 
 Kind = Literal["send", "receive", "probe", "lost", "flush"]
 
 
-class Frame(msgspec.Struct, frozen=True, array_like=True):
-    """A line of a Python program."""
+class Frame(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A line of a program. For compiled code without debug information, it is line 0 of the binary."""
 
     file: str
     line: int
     function: str
     source: str = ""  # given only in stacks, for the program's own lines
+    offset: int = 0  # in that binary
 
 
 class Stack(msgspec.Struct, omit_defaults=True):
@@ -59,6 +62,56 @@ class Queued(msgspec.Struct, omit_defaults=True):
     collective: bool = False  # so no receive of the program's own could take it
 
 
+class Binary(msgspec.Struct, frozen=True, array_like=True):
+    """A program or a shared library. Names that C reports are bytes, as they need not be UTF-8."""
+
+    path: bytes
+    build_id: bytes
+    size: int  # with the time, it tells one build from the next if there is no id
+    modified: int
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    """Of a call instruction."""
+
+    binary: Binary
+    offset: int
+    symbol: bytes  # of the function, if the binary exports it
+
+
+class PythonFrame(msgspec.Struct, frozen=True, array_like=True):
+    file: bytes
+    line: int
+    function: bytes
+
+
+class Call(msgspec.Struct):
+    """A thread that has polled the provider, with its stack at that moment, the innermost frame first."""
+
+    thread: int
+    main: bool  # it is the one that started MPI
+    cpu: float  # seconds that it has used
+    seen: float  # seconds ago
+    age: float | None  # for so long it has not returned to the program; None if that cannot be told
+    inside: tuple[bytes, ...]  # the symbols of the MPI library's frames
+    outside: tuple[Address, ...]
+    python: tuple[PythonFrame, ...] = ()
+
+
+class Process(msgspec.Struct):
+    """A rank of a real MPI library. `activity`, `io` and `python` are of the thread that started MPI."""
+
+    # "poll", or else what the kernel says: "run", "sleep", "disk", "child", "launcher", "input", "output",
+    # "file lock", "thread", "blocked" or "unknown".
+    activity: str
+    io: int = 0  # bytes read and written
+    cpu: float = 0.0
+    calls: list[Call] = []
+    python: tuple[PythonFrame, ...] = ()  # if it does not poll
+    shares_memory: bool = False  # its messages within the node bypass the fabric
+    connected: bool = False  # to processes outside its job
+
+
 class WaitReport(msgspec.Struct, omit_defaults=True):
     waits: list[Wait] = []
     queued: list[Queued] = []
@@ -71,6 +124,7 @@ class WaitReport(msgspec.Struct, omit_defaults=True):
     frame: Frame | None = None  # where the program is, whether it waits or not
     stacks: list[Stack] = []
     origins: dict[str, Frame] = {}  # where it made the communicators that are named above
+    process: Process | None = None
 
 
 class EndpointReport(msgspec.Struct, omit_defaults=True):

@@ -58,10 +58,10 @@ class Library:
         pip = [sys.executable, "-m", "pip", "install", "-q", "--ignore-installed"]
         return [*pip, "--prefix", self.prefix, INTEL_MPI]
 
-    def build(self, source):
+    def build(self, source, *flags):
         """With the system's compilers, in place of conda's."""
         source = PROGRAMS / source
-        program = CACHE / f"{source.name}-{self.name}"
+        program = CACHE / f"{source.name}{''.join(flags)}-{self.name}"
         newest = max(path.stat().st_mtime for path in (source, *PROGRAMS.glob("*.h")))
         if not program.exists() or program.stat().st_mtime < newest:
             compiler, libraries = ["gcc", "-Wall", "-Wextra", "-pthread"], ["-lmpi"]
@@ -70,7 +70,7 @@ class Library:
                 libraries.insert(0, "-lmpi_mpifh" if self.name == "openmpi" else "-lmpifort")
             lib, fresh = self.prefix / "lib", f"{program}.{os.getpid()}"
             places = [f"-I{self.prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib},--allow-shlib-undefined"]
-            subprocess.run([*compiler, "-O2", source, *places, *libraries, "-o", fresh], check=True)
+            subprocess.run([*compiler, "-O2", *flags, source, *places, *libraries, "-o", fresh], check=True)
             os.replace(fresh, program)
         return program
 

@@ -35,12 +35,13 @@ def test_why_names_job_rank_communicator_and_tag(mpi, two_nodes):
     said = "\n".join(f"{found['kind']}: {found['text']}" for found in report["findings"] if found["problem"])
     assert status == 1 and said.count("deadlock: a cycle of 2") >= 2, said
     # A cycle is told from whichever of its ranks opened first, and only that one gets its address.
-    assert re.search(r"rank ([01]) \(a/solver\.\1\) waits in receive", said)
+    assert re.search(r"rank ([01]) \(a/solver\.\1\) waits at deadlock \(", said)
+    said = re.sub(r" at deadlock \(\S+\)", "", said)
     said = re.sub(r" \(./solver\.\d\)", "", said)
-    assert "rank 0 waits in receive from rank 1, tag 70, MPI_COMM_WORLD" in said
-    assert "rank 3 waits in send to rank 2, tag 71, communicator " in said
+    assert "rank 0 waits in MPI_Recv (pending: receive from rank 1, tag 70, MPI_COMM_WORLD)" in said
+    assert "rank 3 waits in MPI_Ssend (pending: send to rank 2, tag 71, communicator " in said
     assert "probe from rank 5, tag 72, MPI_COMM_WORLD, beside a message from rank 5 with tag 73" in said
-    assert "rank 5 waits in a collective on MPI_COMM_WORLD" in said
+    assert "rank 5 waits in MPI_Barrier" in said
     assert len(said.splitlines()) == 3, said
 
 

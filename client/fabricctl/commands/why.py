@@ -1,6 +1,7 @@
 """`fabricctl why`."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
@@ -13,10 +14,19 @@ from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.findings import examine
 from fabricctl.hangs.graph import Endpoint, compare, node_of
 from fabricctl.hangs.survey import look, nodes_in
+from fabricctl.hangs.symbols import Symbols
 from fabricctl.hangs.view import show
 
 
 def _line_as_json(frame: Frame | None) -> dict[str, Any]:
+    if frame and frame.offset:
+        return {
+            "file": None,
+            "line": None,
+            "function": frame.function or None,
+            "binary": frame.file,
+            "offset": frame.offset,
+        }
     return {name: getattr(frame, name, None) for name in ("file", "line", "function")}
 
 
@@ -33,6 +43,7 @@ def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
         "job": endpoint.job or None,
         "rank": endpoint.rank,
         "state": endpoint.state,
+        "call": endpoint.stays[0].site.call if endpoint.stays else None,
         **_line_as_json(endpoint.frame),
         "waits": [
             {name: value for name, value in asdict(wait).items() if name not in ("order", "frame")}
@@ -44,8 +55,7 @@ def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
     }
     if stacks:
         described["stacks"] = [
-            asdict(stack) | {"frames": list(map(_line_as_json, stack.frames))}
-            for stack in endpoint.said.stacks
+            asdict(stack) | {"frames": list(map(_line_as_json, stack.frames))} for stack in endpoint.stacks
         ]
     return described
 
@@ -60,7 +70,9 @@ def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
     show_default=True,
     help="Seconds between the two looks. A shorter wait is not reported.",
 )
-@click.option("--stacks", is_flag=True, help="Also show the Python stacks, with like ranks merged.")
+@click.option(
+    "--stacks", is_flag=True, help="Also show the stacks, native or Python, with like ranks merged."
+)
 @socket_option
 @json_option
 def command(
@@ -74,10 +86,15 @@ def command(
     status = ask("status", socket)
     silent: dict[str, str] = {}
     first = second = look(socket, nodes_in(status), silent)
-    if any(seen.answer and seen.answer.waits for report in first for seen in report.endpoints):
-        time.sleep(interval)
-        second = look(socket, [report.node for report in first], silent)
-    graphs = compare(first, second, silent, interval).values()
+    symbols = Symbols()
+    answers = [seen.answer for report in first for seen in report.endpoints if seen.answer]
+    if any(answer.waits or answer.process for answer in answers):
+        with ThreadPoolExecutor(1) as meanwhile:
+            meanwhile.submit(symbols.learn, first)
+            time.sleep(interval)
+            second = look(socket, [report.node for report in first], silent)
+        symbols.learn(first + second)
+    graphs = compare(first, second, silent, interval, symbols).values()
 
     ranks = [each for graph in graphs for each in graph.endpoints.values() if each.job == job]
     # A stopped rank of torch cannot say which job it is in, but those that wait for it can.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
 from fabricctl.hangs.graph import WaitGraph, behind
+from fabricctl.hangs.groups import pid_of
 from fabricctl.hangs.phrases import is_programs_own
 
 
@@ -31,6 +32,7 @@ class Finding:
     seats: list[str]  # those of them at which the trouble lies
     certainty: Certainty
     alike: Sequence[object] = ()  # findings that share one of these are one mistake
+    whole_job: Sequence[str] = ()  # if the text tells what all of these endpoints do
     held_up: list[str] = field(default_factory=list)  # the other endpoints that wait because of it
 
 
@@ -52,6 +54,11 @@ def root_causes(graph: WaitGraph, findings: list[Finding]) -> list[Finding]:
         if repeats[finding]:
             finding.text = _added(finding.text, f"Likewise {graph.names.brief(repeats[finding], job)}")
         finding.held_up = sorted((held.get(finding, set()) & graph.endpoints.keys()) - set(finding.endpoints))
+        if finding.whole_job:
+            finding.held_up = sorted(
+                a for a in set(finding.whole_job) - set(finding.seats) if graph.endpoints[a].stuck
+            )
+            continue
         if finding in held and finding.kind != "deadlock" and deadlocked.intersection(finding.seats):
             finding.text = _added(
                 finding.text,
@@ -59,6 +66,8 @@ def root_causes(graph: WaitGraph, findings: list[Finding]) -> list[Finding]:
             )
         elif finding.held_up and finding.kind != "collective":
             finding.text = _added(finding.text, f"It holds up {graph.names.brief(finding.held_up, job)}")
+        if (seat := graph.endpoints[finding.seats[0]]).mpi:
+            finding.text = _added(finding.text, f"Rank {seat.rank} is {pid_of(seat)}")
     return [finding for finding in findings if finding not in consequences]
 
 
@@ -91,6 +100,8 @@ def _waiters(graph: WaitGraph) -> dict[str, set[str]]:
     for endpoint in graph.endpoints.values():
         if endpoint.job:
             waiters.setdefault(endpoint.address, set()).add(endpoint.job)
+        if endpoint.stays and not endpoint.blocked:
+            waiters.setdefault(endpoint.job, set()).add(endpoint.address)
         for wait in endpoint.blocked:
             if wait.kind == "flush":
                 awaited = [send.peer for send in endpoint.waits if send.kind == "send" and send.peer]

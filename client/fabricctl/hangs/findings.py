@@ -8,16 +8,22 @@ from typing import Final
 from fabric_core.reasons import cause_of
 from fabric_core.waits import Queued, Wait
 from fabricctl.hangs.causes import Certainty, Finding, root_causes
-from fabricctl.hangs.graph import Endpoint, WaitGraph, behind, node_of
+from fabricctl.hangs.graph import LONG, Endpoint, WaitGraph, behind, node_of
+from fabricctl.hangs.odd_ones import odd_ones
 from fabricctl.hangs.phrases import at, collective_of, duration, have, is_programs_own
+from fabricctl.hangs.ranks import is_collective
 
-LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer taken for load imbalance
 STEPS_SHOWN: Final = 4
 
 
 def examine(graph: WaitGraph) -> list[Finding]:
-    finders = (_dead_links, _mismatches, _backlogs, _collectives, _cycles, _absences, _stopped)
-    return root_causes(graph, [finding for finder in finders for finding in finder(graph)])
+    finders = (_dead_links, odd_ones, _mismatches, _backlogs, _collectives, _cycles, _absences, _stopped)
+    findings = [finding for finder in finders for finding in finder(graph)]
+    # The lines of a whole job say more than a cycle within the library's algorithm for a collective.
+    told = {address for each in findings if each.problem for address in each.whole_job}
+    return root_causes(
+        graph, [each for each in findings if each.certainty < Certainty.IMPLIED or each.seats[0] not in told]
+    )
 
 
 def _blocked(graph: WaitGraph) -> Iterator[tuple[Endpoint, Wait]]:
@@ -90,13 +96,19 @@ def _wants_a_message(wait: Wait) -> bool:
     return wait.kind in ("receive", "probe") and not wait.matched and is_programs_own(wait)
 
 
+def _waits_for_one_unseen(endpoint: Endpoint) -> bool:
+    return not endpoint.blocked and not all(is_collective(stay.site.call) for stay in endpoint.stays)
+
+
 def _mismatch(graph: WaitGraph, endpoint: Endpoint, wait: Wait, field: str, queued: Queued) -> Finding:
     names, job = graph.names, endpoint.job
     awaited = graph.endpoints.get(wait.peer or queued.source)
     within = f" on {queued.communicator}" if queued.communicator else " outside any communicator"
-    frame = wait.frame if wait.blocked else endpoint.blocked[0].frame
+    frame = wait.frame if wait.blocked else next((its.frame for its in endpoint.blocked), endpoint.frame)
+    call = f" in {endpoint.stays[0].site.call}" if endpoint.stays else ""
     text = (
-        f"{endpoint.name} has waited {duration(wait.age)}{at(frame)} to {names.operation([wait], job)}, "
+        f"{endpoint.name} has waited {duration(wait.age)}{at(frame)}{call} to "
+        f"{names.operation([wait], job)}, "
         f"beside a message from {names.brief([queued.source], job)} with tag {queued.tag}"
         f"{within * (field == 'communicator')}: only the {field} differs"
     )
@@ -105,7 +117,7 @@ def _mismatch(graph: WaitGraph, endpoint: Endpoint, wait: Wait, field: str, queu
     # Messages often overtake the one that is wanted first, while its own sender is held up by a third party.
     if field == "source":
         certainty = Certainty.GUESSED
-    elif awaited is None or awaited.report.answer is None:
+    elif awaited is None or awaited.report.answer is None or _waits_for_one_unseen(awaited):
         certainty = Certainty.LIKELY
     elif all(collective_of(its) or its.peer == endpoint.address for its in awaited.blocked):
         certainty = Certainty.SEEN
@@ -149,7 +161,7 @@ def _collectives(graph: WaitGraph) -> Iterator[Finding]:
     inside: dict[tuple[str, int, str], set[str]] = {}
     missing: dict[tuple[str, int, str], dict[Endpoint, Wait]] = {}
     for endpoint, wait in _blocked(graph):
-        if not collective_of(wait):
+        if not collective_of(wait) or endpoint.mpi:  # its peer may be in the same call, in shared memory
             continue
         key = endpoint.job, wait.context, collective_of(wait)
         inside.setdefault(key, set()).add(endpoint.address)
@@ -178,7 +190,9 @@ def _deadlocked(graph: WaitGraph) -> dict[Endpoint, list[Wait]]:
     doomed = {
         endpoint: endpoint.blocked
         for endpoint in graph.endpoints.values()
-        if endpoint.stuck and not any(wait.matched or wait.absent for wait in endpoint.blocked)
+        if endpoint.stuck
+        and endpoint.blocked
+        and not any(wait.matched or wait.absent for wait in endpoint.blocked)
     }
     while True:
         places = {(each.job, each.rank) for each in doomed if each.said.job_size}
@@ -218,11 +232,15 @@ def _cycles(graph: WaitGraph) -> Iterator[Finding]:
             endpoint = graph.peer_of(path[endpoint])
         if endpoint in path:
             members = list(path)[list(path).index(endpoint) :]
-            yield _cycle(graph, {member: path[member] for member in members})
+            found = _cycle(graph, {member: path[member] for member in members})
+            if found.problem or found.certainty is Certainty.CYCLE:
+                yield found
     wildcards = {
         each.job: each for each, waits in doomed.items() for w in waits if w.peer is None and w.context
     }
     for job, one in wildcards.items():
+        if one.mpi:  # `odd_ones` judges such a job as a whole
+            continue
         names = [endpoint.address for endpoint in doomed if endpoint.job == job]
         text = (
             f"every rank waits, so none will send: {graph.names.full(names)}. "
@@ -248,6 +266,9 @@ def _cycle(graph: WaitGraph, cycle: dict[Endpoint, Wait]) -> Finding:
         text += ". A send may wait for its receive, so post the receives first"
     shape = frozenset((wait.kind, wait.context, wait.frame or wait.tag) for wait in cycle.values())
     certainty = Certainty.IMPLIED if in_collective else Certainty.CYCLE
+    if any(member.mpi and member.address in graph.hopeful for member in cycle):
+        text = f"{text}. But one of these calls may be waiting for a rank or thread that is at work instead"
+        return Finding("cycle", False, text, names, names, certainty, [(first.job, shape)])
     return Finding("deadlock", True, text, names, names, certainty, [(first.job, shape)])
 
 

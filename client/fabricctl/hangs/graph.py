@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
 
-from fabric_core.waits import EndpointReport, Frame, NodeReport, Queued, Wait, WaitReport
+from fabric_core.waits import EndpointReport, Frame, NodeReport, Queued, Stack, Wait, WaitReport
 from fabricctl.hangs.phrases import Names, at, communicator_of
+from fabricctl.hangs.ranks import BUSY, Rank, Stay, awaited_by, is_collective, mark_blocked, observe
+from fabricctl.hangs.sites import Sites
+from fabricctl.hangs.symbols import Symbols
 
-BUSY: Final = 0.02  # of a core
+LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer taken for load imbalance
 
 
 @dataclass(eq=False)
@@ -21,6 +24,7 @@ class Endpoint:
     computing: bool
     said: WaitReport  # empty if it did not answer
     names: Names  # for all of its user's endpoints
+    mpi: Rank | None = None  # if it is a real MPI library's
 
     @property
     def address(self) -> str:
@@ -46,11 +50,24 @@ class Endpoint:
 
     @property
     def frame(self) -> Frame | None:
-        return self.said.frame
+        return self.mpi.frame if self.mpi else self.said.frame
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return self.mpi.stacks if self.mpi else self.said.stacks
+
+    @property
+    def stays(self) -> list[Stay]:
+        return self.mpi.stays if self.mpi else []
 
     @property
     def active(self) -> bool:
-        return self.progressing or self.computing
+        return self.progressing or (self.mpi.at_work if self.mpi else self.computing)
+
+    @property
+    def at_work(self) -> bool:
+        """Perhaps only beside a thread that waits in MPI."""
+        return self.active or bool(self.mpi and self.mpi.other_threads)
 
     @property
     def blocked(self) -> list[Wait]:
@@ -58,7 +75,12 @@ class Endpoint:
 
     @property
     def stuck(self) -> bool:
-        return bool(self.blocked) and not self.active
+        return bool(self.blocked or self.stays) and not self.active
+
+    @property
+    def waited(self) -> float:
+        ages = [stay.age for stay in self.stays] + [wait.age for wait in self.blocked]
+        return max(ages, default=0.0)
 
     @property
     def state(self) -> str:
@@ -66,16 +88,36 @@ class Endpoint:
             return f"is stopped (process {self.report.pid})"
         if self.report.answer is None:
             return f"does not answer (process {self.report.pid} is stopped, starved of CPU, or holds the GIL)"
+        if self.mpi and self.stuck:
+            return "is itself waiting"
+        if self.mpi:
+            within = f" within {self.stays[0].site.call}" if self.stays and self.stays[0].proven else ""
+            return ("is exchanging messages" if self.progressing else self.mpi.state) + within
         if self.active:
             return "is exchanging messages" if self.progressing else "is computing"
         return "is itself waiting" if self.blocked else "is idle, outside the fabric"
 
     @property
     def doing(self) -> str:
-        return self.waiting(self.blocked[0]) if self.stuck else self.state + at(self.frame)
+        if not self.stuck:
+            return self.state + at(self.frame)
+        return (
+            self.waiting(self.blocked[0])
+            if self.blocked
+            else f"waits{at(self.frame)} in {self.stays[0].site.call}"
+        )
+
+    def call_for(self, wait: Wait) -> str:
+        """The MPI call that waits for it, if any."""
+        return next(
+            (stay.site.call for stay in self.stays if wait in awaited_by(stay.site.call, self.waits)), ""
+        )
 
     def waiting(self, wait: Wait) -> str:
-        return f"waits{at(wait.frame)} in {self.names.operation([wait], self.job)}"
+        what = self.names.operation([wait], self.job)
+        if call := self.call_for(wait):
+            what = call if is_collective(call) else f"{call} (pending: {what})"
+        return f"waits{at(wait.frame)} in {what}"
 
 
 @dataclass
@@ -101,8 +143,16 @@ class WaitGraph:
 
     @cached_property
     def hopeful(self) -> set[str]:
-        """Those that are at work, or wait for one that is."""
-        return behind([each.address for each in self.endpoints.values() if each.active], self.waiters)
+        """Those that are at work, or may be waiting for one that is. A name with no slash is a group."""
+        waiters = {address: set(those) for address, those in self.waiters.items()}
+        for each in self.endpoints.values():
+            neighbours = f"{each.job} on {each.node}"
+            waiters.setdefault(each.address, set()).update([each.job, neighbours] * bool(each.job))
+            if each.stays and not (each.blocked and all(wait.peer for wait in each.blocked)):
+                waiters.setdefault(each.job, set()).add(each.address)
+            elif each.stays and each.mpi and each.mpi.shares_memory:
+                waiters.setdefault(neighbours, set()).add(each.address)
+        return behind([each.address for each in self.endpoints.values() if each.at_work], waiters)
 
 
 def behind(seats: list[str], waiters: dict[str, set[str]]) -> set[str]:
@@ -138,16 +188,42 @@ def _endpoint(before: EndpointReport | None, now: EndpointReport, interval: floa
     return Endpoint(now, waits, said.queued, progressing, computing, said, names)
 
 
+def _observe(ports: list[tuple[Endpoint, WaitReport | None]], interval: float, sites: Sites) -> None:
+    """For the endpoints of one MPI process, each with its first report. Only one of them may be polled."""
+    work = min(each.said.cpu - (earlier or each.said).cpu for each, earlier in ports)
+    progressing = any(each.progressing or earlier is None for each, earlier in ports)
+    main, earlier = max(ports, key=lambda port: port[0].said.finished)
+    now = main.said.process
+    assert now is not None
+    rank = observe(main.report.uid, (earlier and earlier.process) or now, now, work, interval, sites)
+    for each, _ in ports:
+        each.mpi, each.progressing = rank, progressing
+        mark_blocked(rank, each.waits)
+
+
 def compare(
-    first: list[NodeReport], second: list[NodeReport], silent: dict[str, str], interval: float
+    first: list[NodeReport],
+    second: list[NodeReport],
+    silent: dict[str, str],
+    interval: float,
+    symbols: Symbols | None = None,
 ) -> dict[int, WaitGraph]:
     """A graph for each uid, since an address means something else to each user."""
     before = {(seen.uid, seen.address): seen for report in first for seen in report.endpoints}
     nodes = {report.node: report for report in second}
     graphs: dict[int, WaitGraph] = {}
+    ranks: dict[object, list[tuple[Endpoint, WaitReport | None]]] = {}
     for report in second:
         for seen in report.endpoints:
             graph = graphs.setdefault(seen.uid, WaitGraph(nodes, silent))
             earlier = before.get((seen.uid, seen.address))
-            graph.endpoints[seen.address] = _endpoint(earlier, seen, interval, graph.names)
+            endpoint = graph.endpoints[seen.address] = _endpoint(earlier, seen, interval, graph.names)
+            if endpoint.said.process:
+                said = earlier.answer if earlier and earlier.pid == seen.pid else None
+                ranks.setdefault((report.node, seen.uid, seen.pid, endpoint.rank), []).append(
+                    (endpoint, said)
+                )
+    sites = Sites(symbols or Symbols())
+    for ports in ranks.values():
+        _observe(ports, interval, sites)
     return graphs

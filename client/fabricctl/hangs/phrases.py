@@ -56,9 +56,17 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def at_least(seconds: float) -> str:
+    """A duration that is rounded down."""
+    return duration(int(seconds)) if seconds >= 1 else f"{int(seconds * 10) / 10:g} s"
+
+
 def line(frame: Frame) -> str:
-    """`solver.py:3`, or `package/__init__.py:3`."""
+    """`solver.py:3`, or `package/__init__.py:3`, or without debug information `halo (solver+0x11c4)`."""
     path = PurePath(frame.file)
+    if frame.offset:
+        code = f"{path.name}+{frame.offset:#x}"
+        return f"{frame.function} ({code})" if frame.function else code
     return f"{'/'.join(path.parts[-2:]) if path.name.startswith('__') else path.name}:{frame.line}"
 
 

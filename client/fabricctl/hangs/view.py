@@ -11,7 +11,8 @@ from fabric_core.waits import Frame, Stack, Wait
 from fabricctl.common import console, plain, table
 from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.graph import Endpoint
-from fabricctl.hangs.phrases import collective_of, duration, line
+from fabricctl.hangs.groups import by_site, calls_of, place_of, processes
+from fabricctl.hangs.phrases import at_least, collective_of, duration, line
 
 FINDINGS_OF_A_KIND: Final = 3
 ROWS: Final = 12
@@ -30,7 +31,7 @@ def show(
     _show_findings(out, findings)
     for node, reason in list(silent.items())[:FINDINGS_OF_A_KIND]:
         out.print(plain(f'node "{node}" was not examined: {reason}'), style="yellow")
-    if any(endpoint.waits for endpoint in endpoints):
+    if any(endpoint.waits or endpoint.mpi for endpoint in endpoints):
         if findings or silent:
             out.print()
         _show_waits(out, endpoints)
@@ -38,7 +39,9 @@ def show(
         _show_stacks(out, endpoints)
     problems = sum(finding.problem for finding in findings)
     verdict = f"{problems} found" if problems else "none found"
-    waiting = sum(bool(endpoint.blocked) for endpoint in endpoints)
+    if not problems and any(finding.whole_job for finding in findings):
+        verdict = "none certain; ask again to see whether the job moves"
+    waiting = sum(bool(endpoint.blocked or (endpoint.stays and endpoint.stuck)) for endpoint in endpoints)
     out.print(
         f"Endpoints: {len(endpoints)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}."
     )
@@ -57,7 +60,8 @@ def _show_findings(out: Console, findings: list[Finding]) -> None:
 
 
 def _show_waits(out: Console, endpoints: list[Endpoint]) -> None:
-    every = [*_bystanders(endpoints)][: ROWS // 3] + [_row(members) for members in _groups(endpoints)]
+    every = [*_bystanders(endpoints)][: ROWS // 3]
+    every += [*_calls(endpoints), *map(_row, _groups(endpoints))]
     columns = [0, 1, 2, 3] if any(row[2] for row in every) else [0, 1, 3]
     rows = table(*(("WHO", "WAITING IN", "AT", ">FOR")[column] for column in columns))
     for row in every[:ROWS]:
@@ -68,6 +72,9 @@ def _show_waits(out: Console, endpoints: list[Endpoint]) -> None:
     origins = {name: frame for each in endpoints for name, frame in each.said.origins.items()}
     for name, frame in list(origins.items())[:FINDINGS_OF_A_KIND]:
         out.print(plain(f"{name} was made at {line(frame)}"), style="dim")
+    troubles = {stay.site.trouble: None for each in endpoints for stay in each.stays if stay.site.trouble}
+    for trouble in list(troubles)[:FINDINGS_OF_A_KIND]:
+        out.print(plain(trouble), style="dim")
 
 
 def _who(endpoints: list[Endpoint]) -> str:
@@ -82,21 +89,39 @@ def _lines(frames: Iterable[Frame | None]) -> str:
 
 
 def _bystanders(endpoints: list[Endpoint]) -> Iterator[Row]:
-    """Those that do not wait, while others wait for them or their job."""
+    """Those that do not wait, while others wait for them or their job. Of a real MPI's, all that do not."""
     awaited = {wait.peer for endpoint in endpoints for wait in endpoint.blocked}
-    jobs = {endpoint.job for endpoint in endpoints if endpoint.blocked and endpoint.job}
+    jobs = {endpoint.job for endpoint in endpoints if (endpoint.blocked or endpoint.mpi) and endpoint.job}
     waiting = {
         (endpoint.node, endpoint.report.pid, endpoint.rank) for endpoint in endpoints if endpoint.blocked
     }
     groups: dict[object, list[Endpoint]] = {}
-    for each in endpoints:
+    for each in [each for each in endpoints if not each.mpi] + processes(
+        each for each in endpoints if each.mpi
+    ):
         concerned = each.job in jobs and (each.node, each.report.pid, each.rank) not in waiting
-        if not each.blocked and (each.address in awaited or (concerned and each.rank is not None)):
+        free = not each.blocked and (each.address in awaited or (concerned and each.rank is not None))
+        if not each.stuck if each.mpi else free:
             place = None if each.active else each.frame  # one at work is at another line each time
             groups.setdefault((each.report.uid, each.job, each.state, place), []).append(each)
     for members in sorted(groups.values(), key=len):
         state = members[0].state.removeprefix("is ")
-        yield _who(members), f"nothing: {state}", _lines(each.frame for each in members), ""
+        # A real MPI's rank may be waiting where it does not poll, so it is not said to wait for nothing.
+        what = f"({state})" if members[0].mpi else f"nothing: {state}"
+        yield _who(members), what, _lines(each.frame for each in members), ""
+
+
+def _calls(endpoints: list[Endpoint]) -> Iterator[Row]:
+    """The ranks that wait in a real MPI library, by job and line."""
+    jobs: dict[object, list[Endpoint]] = {}
+    for each in endpoints:
+        if each.stays and each.stuck:
+            jobs.setdefault((each.report.uid, each.job), []).append(each)
+    for members in jobs.values():
+        groups = by_site(processes(members))
+        for group in groups:
+            waited = at_least(max(each.waited for each in group))
+            yield _who(group), calls_of(group), place_of(group, groups), f">{waited}"
 
 
 def _groups(endpoints: list[Endpoint]) -> list[list[tuple[Endpoint, Wait]]]:
@@ -105,6 +130,8 @@ def _groups(endpoints: list[Endpoint]) -> list[list[tuple[Endpoint, Wait]]]:
     crowded = sum(len(endpoint.waits) for endpoint in endpoints) > ROWS
     for endpoint in endpoints:
         for wait in endpoint.waits:
+            if endpoint.mpi and (wait.blocked or collective_of(wait)):
+                continue  # the row of its call stands for it
             form = wait.kind, wait.label, wait.context, wait.blocked, wait.absent, wait.matched, wait.frame
             detail = (wait.peer is None, wait.tag is None) if crowded else (wait.peer, wait.tag)
             key = (
@@ -129,14 +156,14 @@ def _row(members: list[tuple[Endpoint, Wait]]) -> Row:
 
 def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
     groups: dict[object, list[tuple[Endpoint, Stack]]] = {}
-    processes: dict[object, Endpoint] = {}
+    tellers: dict[object, Endpoint] = {}
     # Each endpoint of a process tells the same story, and one that is a rank has the best name for it.
     for endpoint in sorted(endpoints, key=lambda each: (each.rank is None, not each.blocked)):
-        processes.setdefault((endpoint.node, endpoint.report.pid or endpoint.address), endpoint)
-    for endpoint in processes.values():
-        for stack in endpoint.said.stacks:
-            key = endpoint.report.uid, endpoint.job, tuple((frame.file, frame.line) for frame in stack.frames)
-            groups.setdefault(key, []).append((endpoint, stack))
+        tellers.setdefault((endpoint.node, endpoint.report.pid or endpoint.address), endpoint)
+    for endpoint in tellers.values():
+        for stack in endpoint.stacks:
+            lines = tuple((frame.file, frame.line, frame.offset, frame.function) for frame in stack.frames)
+            groups.setdefault((endpoint.report.uid, endpoint.job, lines), []).append((endpoint, stack))
     for members in sorted(groups.values(), key=len):
         stack = members[0][1]
         others = max(each.count for _, each in members) - 1
@@ -144,10 +171,18 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
         out.print()
         out.print(plain(heading + f" and {others} like it" * bool(others)), style="bold")
         for frame in stack.frames:
-            out.print(plain(f"  {frame.file}:{frame.line} in {frame.function}"), soft_wrap=True)
+            out.print(plain(f"  {_in_stack(frame)}"), soft_wrap=True)
             if frame.source:
                 out.print(plain(f"    {frame.source}"), style="cyan", soft_wrap=True)
-    if mute := [endpoint for endpoint in processes.values() if not endpoint.said.stacks]:
+    if mute := [endpoint for endpoint in tellers.values() if not endpoint.stacks]:
         out.print()
-        out.print(plain(f"No Python stack from {_who(mute)}."), style="dim")
+        out.print(plain(f"No stack from {_who(mute)}."), style="dim")
+        if rank := next((each for each in mute if each.mpi), None):
+            hint = f"A rank gives it only while MPI polls. On {rank.node}, try `gdb -p {rank.report.pid}`."
+            out.print(plain(hint), style="dim")
     out.print()
+
+
+def _in_stack(frame: Frame) -> str:
+    place = f"{frame.file}+{frame.offset:#x}" if frame.offset else frame.file and f"{frame.file}:{frame.line}"
+    return " in ".join(filter(None, (place, frame.function)))

@@ -1,0 +1,84 @@
+"""Reads a thread's stack as the user would: which MPI call is this, and which line of mine made it?"""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Final
+
+from fabric_core.waits import INSTALLED, Address, Call, Frame, PythonFrame
+from fabricctl.hangs.symbols import INTERPRETER, SYSTEM, Symbols, path_of, text_of
+
+UNNAMED: Final = "an MPI call"
+# `PMPI_Recv`, `pmpi_recv_`, `mpi_recv_f08ts_`, `ompi_recv_f`, and what Open MPI's MPI_Finalize jumps to.
+ENTRY: Final = re.compile(
+    r"(?i)(?:p?mpir?(?=_\w+_f08)|p?mpi|ompi_mpi|ompi(?=_\w+_f$))_(\w+?)(?:_f|_f08\w*|_c)?_*"
+)
+RESERVED: Final = re.compile(r"P?MPI_[A-Z][a-z_]+")  # outside the library, `mpi_halo_` is the program's own
+PYTHONS_OWN: Final = re.compile(r"^<frozen |/lib(64)?/python[\d.]+/(?!(site|dist)-packages/)|/mpi4py/")
+HEADERS: Final = re.compile(r"^/usr/(include|lib)/|/include/(c\+\+|boost)/")
+
+
+@dataclass(frozen=True)
+class Site:
+    call: str  # "MPI_Allreduce"; empty for a thread of the library's own
+    frame: Frame | None
+    stack: tuple[Frame, ...]  # the program's, the outermost first
+    trouble: str = ""  # why `frame` has no line
+    in_python: bool = False
+
+
+def _entry(symbol: str) -> str:
+    match = ENTRY.fullmatch(symbol)
+    return f"MPI_{match[1].capitalize()}" if match else ""
+
+
+def python_stack(frames: tuple[PythonFrame, ...]) -> tuple[Frame, ...]:
+    """The outermost first."""
+    return tuple(Frame(text_of(each.file), each.line, text_of(each.function)) for each in reversed(frames))
+
+
+def python_line(stack: tuple[Frame, ...]) -> Frame | None:
+    """The innermost of the program's own, or of an installed package if the whole program is installed."""
+    own = [frame for frame in reversed(stack) if not PYTHONS_OWN.search(frame.file)]
+    return next((frame for frame in own if not INSTALLED.search(frame.file)), own[0] if own else None)
+
+
+class Sites:
+    """Most ranks have the same stack, which is read once."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._known: dict[object, Site] = {}
+
+    def of(self, uid: int, call: Call) -> Site:
+        key = uid, call.inside, call.outside, call.python
+        if key not in self._known:
+            self._known[key] = self._read(uid, call)
+        return self._known[key]
+
+    def _read(self, uid: int, call: Call) -> Site:
+        name = next(filter(None, (_entry(text_of(symbol)) for symbol in reversed(call.inside))), "")
+        addresses = [each for each in call.outside if not SYSTEM.search(path_of(each.binary))]
+        native = [(each, frame) for each in addresses for frame in self._symbols.frames(uid, each)]
+        # A profiler may wrap the call under the same name, and a static library is part of the program.
+        for index, (_, frame) in reversed(list(enumerate(native))):
+            if RESERVED.fullmatch(frame.function) and name in ("", _entry(frame.function)):
+                name, native = _entry(frame.function), native[index + 1 :]
+                break
+        name = name or UNNAMED * bool(native)
+        if python := python_stack(call.python):
+            extensions = takewhile(lambda pair: not _interprets(pair[0]), native)
+            compiled = [frame for _, frame in extensions if frame.line and "mpi4py" not in frame.file]
+            return Site(name, python_line(python), python + tuple(reversed(compiled)), in_python=True)
+        stack = tuple(frame for _, frame in reversed(native) if frame.function != "_start")
+        if own := next((frame for _, frame in native if frame.line and not HEADERS.search(frame.file)), None):
+            return Site(name, own, stack)
+        if not native:
+            return Site(name, None, ())
+        address, frame = native[0]
+        interpreted = any(map(_interprets, addresses))
+        return Site(name, frame, stack, "" if interpreted else self._symbols.trouble(uid, address.binary))
+
+
+def _interprets(address: Address) -> bool:
+    return bool(INTERPRETER.search(path_of(address.binary)))

@@ -1,0 +1,158 @@
+"""Turns a rank's return addresses into functions and lines, with binutils.
+
+This happens here, as the daemon cannot see its users' files, and a rank should do no more than it must.
+"""
+
+import contextlib
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from fabric_core.waits import Address, Binary, Frame, NodeReport
+
+TIME_LIMIT: Final = 8.0  # seconds for the binaries of one look
+AT_ONCE: Final = 8
+SYSTEM: Final = re.compile(
+    r"/(libc|libpthread|ld(-linux[\w-]*)?|libgomp|libiomp5|libomp|libstdc\+\+)[-.][^/]*$"
+)
+INTERPRETER: Final = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$")
+
+
+def text_of(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def path_of(binary: Binary) -> str:
+    return text_of(binary.path).removesuffix(" (deleted)")
+
+
+class Unreadable(Exception):
+    """Its text completes "no lines from FILE: "."""
+
+
+@dataclass
+class _Table:
+    """What is known of one binary."""
+
+    pid: int  # of a process that has loaded it, perhaps on another node
+    frames: dict[int, list[Frame]] = field(default_factory=dict)  # by offset; several if some were inlined
+    trouble: str = "it has no debug information there. Compile it with -g"
+
+
+class Symbols:
+    def __init__(self) -> None:
+        self._tables: dict[tuple[int, Binary], _Table] = {}
+
+    def learn(self, reports: Iterable[NodeReport]) -> None:
+        """Reads each binary once, for all of its addresses that are new."""
+        new: dict[tuple[int, Binary], set[int]] = {}
+        for endpoint in (endpoint for report in reports for endpoint in report.endpoints):
+            process = endpoint.answer and endpoint.answer.process
+            for address in (each for call in (process.calls if process else ()) for each in call.outside):
+                key = endpoint.uid, address.binary
+                if key not in self._tables:
+                    self._tables[key] = _Table(endpoint.pid)
+                if address.offset not in self._tables[key].frames:
+                    new.setdefault(key, set()).add(address.offset)
+        deadline = time.monotonic() + TIME_LIMIT
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            list(pool.map(lambda key: self._read(key[0], key[1], sorted(new[key]), deadline), new))
+
+    def _read(self, uid: int, binary: Binary, offsets: list[int], deadline: float) -> None:
+        table = self._tables[uid, binary]
+        table.frames |= {offset: [] for offset in offsets}
+        if SYSTEM.search(path_of(binary)) or INTERPRETER.search(path_of(binary)):
+            return
+        try:
+            table.frames |= _Binutils(uid, deadline).frames(binary, table.pid, offsets)
+        except Unreadable as trouble:
+            table.trouble = str(trouble)
+
+    def frames(self, uid: int, address: Address) -> list[Frame]:
+        """The innermost first. There is at least one."""
+        table = self._tables.get((uid, address.binary))
+        known = table and table.frames.get(address.offset)
+        return known or [Frame(path_of(address.binary), 0, text_of(address.symbol), offset=address.offset)]
+
+    def trouble(self, uid: int, binary: Binary) -> str:
+        """Why an address in it has no line."""
+        table = self._tables.get((uid, binary))
+        return f"No line from {path_of(binary)}: {table.trouble}." if table else ""
+
+
+class _Binutils:
+    """A rank may name any file. So root has it read by the rank's own user, who can also reach it on NFS."""
+
+    def __init__(self, uid: int, deadline: float) -> None:
+        self._deadline = deadline
+        self._identity: dict[str, Any] = {}
+        if os.geteuid() == 0 != uid:
+            groups = [uid]
+            with contextlib.suppress(KeyError):
+                user = pwd.getpwuid(uid)
+                groups = [user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)]
+            self._identity = {"user": uid, "group": groups[0], "extra_groups": groups}
+
+    def _run(self, tool: str, *arguments: str | bytes) -> str:
+        program = shutil.which(tool)
+        if program is None:
+            raise Unreadable(f"`{tool}` is not installed here. Install binutils")
+        try:
+            done = subprocess.run(
+                [program, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env={"LC_ALL": "C"},
+                timeout=max(self._deadline - time.monotonic(), 0),
+                **self._identity,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unreadable(f"`{tool}` took over {TIME_LIMIT:g} s") from None
+        except (OSError, ValueError) as error:
+            raise Unreadable(f"cannot run `{tool}`: {error}") from None
+        return text_of(done.stdout)
+
+    def _find(self, binary: Binary, pid: int) -> tuple[bytes, str]:
+        """The file that the rank loaded, and its headers. If deleted or in a container, it is in /proc."""
+        path, exists = b"/" + binary.path.lstrip(b"/"), False
+        for candidate in (path, b"/proc/%d/root%s" % (pid, path), b"/proc/%d/exe" % pid):
+            headers = self._run("readelf", "--wide", "--sections", "--notes", candidate)
+            if headers and _is_same(binary, candidate, headers):
+                return candidate, headers
+            exists |= bool(headers) and candidate is path
+        if exists or binary.path.endswith(b" (deleted)"):
+            raise Unreadable("the file here is not the one that the rank has loaded")
+        raise Unreadable("it cannot be read here. Run `why` on the rank's own node")
+
+    def frames(self, binary: Binary, pid: int, offsets: list[int]) -> dict[int, list[Frame]]:
+        path, headers = self._find(binary, pid)
+        options = "--addresses", "--functions", "--inlines", "--demangle", "--exe"
+        said = self._run("addr2line", *options, path, *map(hex, offsets))
+        found = {}
+        for offset, answer in zip(offsets, re.split(r"(?m)^0x[0-9a-f]+\n", said)[1:], strict=False):
+            rows = answer.splitlines()
+            found[offset] = [
+                Frame(os.path.normpath(place[1]), int(place[2]), function)
+                for function, where in zip(rows[::2], rows[1::2], strict=False)
+                if (place := re.fullmatch(r"(.+):([1-9]\d{0,8})( \(discriminator \d+\))?", where))
+            ]
+            # Of a stripped file, addr2line names the nearest exported function, which may be another.
+            if not found[offset] and rows and rows[0] != "??" and " .symtab " in headers:
+                found[offset] = [Frame(path_of(binary), 0, rows[0], offset=offset)]
+        return found
+
+
+def _is_same(binary: Binary, path: bytes, headers: str) -> bool:
+    if binary.build_id:
+        return f"Build ID: {binary.build_id.hex()}" in headers
+    with contextlib.suppress(OSError):
+        file = os.stat(path)
+        return (file.st_size, int(file.st_mtime)) == (binary.size, binary.modified)
+    return False

@@ -1,0 +1,12 @@
+/* What the kernel says that a thread of this process is doing, for a rank that does not poll. */
+#pragma once
+
+#include <stdint.h>
+#include <sys/types.h>
+
+struct activity {
+    const char *name; /* as in the Process of fabric_core/waits.py */
+    int64_t io;       /* bytes that it has read and written */
+};
+
+struct activity activity_of(pid_t thread);

@@ -1,0 +1,220 @@
+#include "callers.h"
+#include "activity.h"
+#include "code.h"
+#include "list.h"
+#include "python.h"
+#include "spin.h"
+
+#include <errno.h>
+#include <execinfo.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    MAX_CALLERS = PYTHON_THREADS - 1, /* the main thread may be none of them */
+    MAX_DEPTH = 128,
+    MAX_OUTSIDE = 64,     /* frames of the program's that are packed */
+    STACK_ROOM = 5 << 10, /* bytes, after which no more of them are */
+    REMEMBERED = 5000000, /* microseconds for which a call that has returned is still reported */
+};
+
+struct thread {
+    pthread_t handle;
+    pid_t id;
+};
+
+/* A thread that has polled. Its frames are return addresses, the innermost first. */
+struct caller {
+    struct thread thread;
+    int64_t noted; /* when; 0 if this entry is free */
+    void *frames[MAX_DEPTH];
+    int depth, outside; /* the frames before `outside` are the provider's and the MPI library's */
+    const char *entry;  /* the function of the library that the program has called, or NULL */
+    int64_t since;      /* the call has not returned since then; 0 if that cannot be told */
+    long faults;        /* of this thread, when it was noted */
+    bool doubtful;      /* another thread runs the code that the call returns to */
+    clockid_t clock;
+    struct python_stack python;
+};
+
+/* For the whole process, since one call may poll several ports. */
+static struct caller callers[MAX_CALLERS];
+static struct thread starter;
+static pthread_mutex_t noting = PTHREAD_MUTEX_INITIALIZER;
+
+static struct thread this_thread(void) { return (struct thread){pthread_self(), (pid_t)syscall(SYS_gettid)}; }
+
+void callers_start(void) {
+    pthread_mutex_lock(&noting);
+    if (!starter.id) starter = this_thread();
+    pthread_mutex_unlock(&noting);
+}
+
+void callers_prepare(void) {
+    void *frame;
+    backtrace(&frame, 1);
+    python_prepare();
+}
+
+static bool is_mpi(const char *path) {
+    static const char *const NAMES[] = {"libmpi.",   "libmpi_", "libmpich", "libmpifort",
+                                        "libmpicxx", "libpmpi", "libopen-", "mca_"};
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    for (size_t i = 0; i < sizeof NAMES / sizeof *NAMES; i++)
+        if (!strncmp(name, NAMES[i], strlen(NAMES[i]))) return true;
+    return false;
+}
+
+/* How many frames there are up to the MPI library's outermost. 0 if that is linked statically. */
+static int count_inside(void *const *frames, int depth) {
+    while (depth && !is_mpi(code_binary(frames[depth - 1]).path)) depth--;
+    return depth;
+}
+
+static long faults_of_thread(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_minflt + usage.ru_majflt;
+}
+
+/* The thread's own entry, or else the one that was noted longest ago. */
+static struct caller *entry_of(pid_t id) {
+    struct caller *oldest = callers;
+    for (struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
+        if (caller->thread.id == id) return caller;
+        if (caller->noted < oldest->noted) oldest = caller;
+    }
+    oldest->noted = oldest->since = 0;
+    return oldest;
+}
+
+static const void *return_address(const struct caller *caller) {
+    return caller->outside && caller->outside < caller->depth ? caller->frames[caller->outside] : NULL;
+}
+
+/* A healthy loop around one call has the same stack at every look as a call that never returns. To tell them
+ * apart, the page that the call returns to is unmapped: a return brings it back, by a page fault. If the page
+ * is back and this thread has had no fault, another thread has run there, and nothing can be told. */
+static void note(struct caller *caller, struct thread thread) {
+    const void *before = return_address(caller);
+    bool stayed = caller->since && code_is_unmapped(before);
+    caller->doubtful = caller->since && !stayed && faults_of_thread() == caller->faults;
+    caller->thread = thread;
+    pthread_getcpuclockid(thread.handle, &caller->clock);
+    caller->depth = backtrace(caller->frames, MAX_DEPTH);
+    caller->outside = count_inside(caller->frames, caller->depth);
+    python_read_own(&caller->python);
+    caller->noted = monotonic();
+    const void *after = return_address(caller);
+    /* Intel's MPI_Recv only jumps to a function without a name, and so leaves no frame of its own. */
+    caller->entry = after ? code_callee(after) : NULL;
+    if (!is_mpi(code_binary(caller->entry).path)) caller->entry = NULL;
+    if (!stayed || after != before) caller->since = caller->noted;
+    if (!after || !code_unmap(after)) caller->since = 0;
+    caller->faults = faults_of_thread();
+}
+
+/* A poll never waits for the lock. The next one is asked again. */
+void callers_note(int64_t asked) {
+    if (pthread_mutex_trylock(&noting)) return;
+    int error = errno;
+    struct thread thread = this_thread();
+    struct caller *caller = entry_of(thread.id);
+    if (caller->noted < asked) note(caller, thread);
+    errno = error;
+    pthread_mutex_unlock(&noting);
+}
+
+static double seconds_of(clockid_t clock) {
+    struct timespec used;
+    return clock_gettime(clock, &used) ? -1 : (double)used.tv_sec + (double)used.tv_nsec / 1e9;
+}
+
+/* Copies the entries that still say something: a call may stop polling, and yet not return. */
+static int copy_callers(struct caller *copies, int64_t asked) {
+    int count = 0;
+    pthread_mutex_lock(&noting);
+    for (const struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
+        if (!caller->noted || seconds_of(caller->clock) < 0) continue; /* its thread has ended */
+        bool stayed = caller->since && (caller->noted >= asked || code_is_unmapped(return_address(caller)));
+        if (!stayed && monotonic() - caller->noted > REMEMBERED) continue;
+        copies[count] = *caller;
+        if (caller->since && !stayed) copies[count].since = monotonic();
+        count++;
+    }
+    pthread_mutex_unlock(&noting);
+    return count;
+}
+
+static void pack_outside(struct packer *out, const struct caller *caller) {
+    int count = 0;
+    struct packer trial = {0};
+    for (; count < min(MAX_OUTSIDE, caller->depth - caller->outside) && trial.size < STACK_ROOM; count++)
+        code_pack_address(&trial, caller->frames[caller->outside + count]);
+    pack_array(out, (uint32_t)count);
+    for (int i = 0; i < count; i++) code_pack_address(out, caller->frames[caller->outside + i]);
+}
+
+static void pack_call(struct packer *out, const struct caller *caller, bool is_main) {
+    int64_t now = monotonic();
+    pack_map(out, 8);
+    pack_integer(pack_key(out, "thread"), caller->thread.id);
+    pack_bool(pack_key(out, "main"), is_main);
+    pack_real(pack_key(out, "cpu"), seconds_of(caller->clock));
+    pack_real(pack_key(out, "seen"), (double)(now - caller->noted) / 1e6);
+    if (caller->since && !caller->doubtful)
+        pack_real(pack_key(out, "age"), (double)(now - caller->since) / 1e6);
+    else
+        pack_text(pack_key(out, "age"), NULL);
+    pack_array(pack_key(out, "inside"), (uint32_t)caller->outside + !!caller->entry);
+    for (int i = 0; i < caller->outside; i++) code_pack_symbol(out, caller->frames[i]);
+    if (caller->entry) code_pack_symbol(out, caller->entry + 1); /* as if it were a return address */
+    /* In a small binary, the headers that this reads may lie on the very page that is watched. */
+    bool watched = caller->since && code_is_unmapped(return_address(caller));
+    pack_outside(pack_key(out, "outside"), caller);
+    if (watched) code_unmap(return_address(caller));
+    python_pack(pack_key(out, "python"), &caller->python);
+}
+
+/* The processor time of the whole process, less that of the threads that answer `why`. */
+static double seconds_of_program(void) {
+    static _Thread_local double counted;
+    static double answering;
+    pthread_mutex_lock(&noting);
+    double own = seconds_of(CLOCK_THREAD_CPUTIME_ID);
+    answering += own - counted;
+    counted = own;
+    double rest = seconds_of(CLOCK_PROCESS_CPUTIME_ID) - answering;
+    pthread_mutex_unlock(&noting);
+    return rest;
+}
+
+void callers_pack(struct packer *out, int64_t asked, struct reach reach) {
+    struct caller *copies = calloc(MAX_CALLERS + 1, sizeof *copies);
+    if (!copies) {
+        pack_text(out, NULL);
+        return;
+    }
+    int count = copy_callers(copies, asked);
+    bool polls = false;
+    for (int i = 0; i < count; i++) polls |= copies[i].thread.id == starter.id && copies[i].noted >= asked;
+    /* Before Python is asked for its stacks, which makes a thread that computes wait for the GIL. */
+    struct activity activity = activity_of(starter.id);
+    struct python_stack *stacks[MAX_CALLERS + 1];
+    copies[count].python.thread = starter.handle;
+    for (int i = 0; i <= count; i++) stacks[i] = &copies[i].python;
+    python_read(stacks, count + !polls);
+
+    pack_map(out, 7);
+    pack_text(pack_key(out, "activity"), polls ? "poll" : activity.name);
+    pack_integer(pack_key(out, "io"), activity.io);
+    pack_real(pack_key(out, "cpu"), seconds_of_program());
+    pack_bool(pack_key(out, "shares_memory"), reach.shares_memory);
+    pack_bool(pack_key(out, "connected"), reach.connected);
+    python_pack(pack_key(out, "python"), stacks[count]);
+    pack_array(pack_key(out, "calls"), (uint32_t)count);
+    for (int i = 0; i < count; i++) pack_call(out, &copies[i], copies[i].thread.id == starter.id);
+    free(copies);
+}

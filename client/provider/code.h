@@ -1,0 +1,28 @@
+/* The code that this process has loaded: which file an address lies in, and whether it has been run. */
+#pragma once
+
+#include "msgpack.h"
+
+struct binary {
+    const char *path; /* "" for the program itself, and for an address that lies in no file */
+    bool found;
+    uintptr_t base;
+    const void *build_id;
+    size_t build_id_size;
+};
+
+struct binary code_binary(const void *address);
+
+/* The function in another binary that the instruction before a return address calls. NULL if that cannot be
+ * told, as of a call through a variable, or on any processor but x86-64. */
+const void *code_callee(const void *address);
+
+/* These take a return address. The first packs the Address of fabric_core/waits.py, and the second only the
+ * name of the exported function that it lies in, if any. Both take the dynamic loader's lock. */
+void code_pack_address(struct packer *out, const void *address);
+void code_pack_symbol(struct packer *out, const void *address);
+
+/* Takes the address's page out of the page table, if the kernel will put the same bytes back on first use.
+ * Returns whether the page is now unmapped. */
+bool code_unmap(const void *address);
+bool code_is_unmapped(const void *address);

@@ -1,0 +1,171 @@
+/* A thread in an MPI call may hold the library's locks, so it must never wait for the GIL. If it has kept the
+ * GIL, as under petsc4py, it reads its own stack. If it has let go, as under mpi4py, a helper thread does. */
+#include "python.h"
+
+#include <dlfcn.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+enum { PATIENCE = 400000000 }; /* nanoseconds for the helper */
+
+typedef struct object object;
+
+static struct {
+    int (*Py_IsInitialized)(void);
+    int (*PyGILState_Ensure)(void);
+    void (*PyGILState_Release)(int state);
+    void *(*PyGILState_GetThisThreadState)(void);
+    object *(*PySys_GetObject)(const char *name);
+    object *(*PyObject_CallObject)(object *function, object *arguments);
+    object *(*PyObject_GetAttrString)(object *owner, const char *name);
+    object *(*PyDict_GetItem)(object *dictionary, object *key);
+    object *(*PyLong_FromUnsignedLong)(unsigned long number);
+    long (*PyLong_AsLong)(object *number);
+    object *(*PyUnicode_EncodeFSDefault)(object *text);
+    char *(*PyBytes_AsString)(object *bytes);
+    object *(*PyErr_Occurred)(void);
+    void (*PyErr_Clear)(void);
+    void (*Py_IncRef)(object *any);
+    void (*Py_DecRef)(object *any);
+    void *(*PyThreadState_GetUnchecked)(void);
+    int (*PyGC_Disable)(void), (*PyGC_Enable)(void); /* NULL before 3.10 */
+} api;
+static _Atomic bool found;
+
+#define LOAD_AS(name, symbol) (*(void **)&api.name = dlsym(RTLD_DEFAULT, symbol))
+#define LOAD(name) LOAD_AS(name, #name)
+
+/* An interpreter without a GIL is left alone: nothing would hold its frames still while they are read. */
+static void load(void) {
+    LOAD(PyGC_Disable);
+    LOAD(PyGC_Enable);
+    found = LOAD(Py_IsInitialized) && LOAD(PyGILState_Ensure) && LOAD(PyGILState_Release) &&
+            LOAD(PyGILState_GetThisThreadState) && LOAD(PySys_GetObject) && LOAD(PyObject_CallObject) &&
+            LOAD(PyObject_GetAttrString) && LOAD(PyDict_GetItem) && LOAD(PyLong_FromUnsignedLong) &&
+            LOAD(PyLong_AsLong) && LOAD(PyUnicode_EncodeFSDefault) && LOAD(PyBytes_AsString) &&
+            LOAD(PyErr_Occurred) && LOAD(PyErr_Clear) && LOAD(Py_IncRef) && LOAD(Py_DecRef) &&
+            (LOAD(PyThreadState_GetUnchecked) ||
+             LOAD_AS(PyThreadState_GetUnchecked, "_PyThreadState_UncheckedGet")) &&
+            !dlsym(RTLD_DEFAULT, "_Py_MergeZeroLocalRefcount");
+}
+
+void python_prepare(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+}
+
+/* With the GIL. None of this runs Python code, so the GIL is held throughout and the frames stand still. */
+
+static object *attribute(object *owner, const char *name) {
+    return owner && !api.PyErr_Occurred() ? api.PyObject_GetAttrString(owner, name) : NULL;
+}
+
+/* Keeps the end of a text that is too long. */
+static void read_text(object *code, const char *name, char *text, size_t most) {
+    object *value = attribute(code, name), *bytes = value ? api.PyUnicode_EncodeFSDefault(value) : NULL;
+    const char *whole = bytes ? api.PyBytes_AsString(bytes) : "";
+    size_t length = strlen(whole);
+    (void)snprintf(text, most + 1, "%s", whole + (length > most ? length - most : 0));
+    api.Py_DecRef(bytes);
+    api.Py_DecRef(value);
+}
+
+/* Fails at the None that follows the outermost frame. */
+static bool read_frame(object *frame, struct python_frame *read) {
+    object *code = attribute(frame, "f_code"), *line = attribute(frame, "f_lineno");
+    read_text(code, "co_filename", read->file, PYTHON_FILE);
+    read_text(code, "co_name", read->function, PYTHON_FUNCTION);
+    read->line = line && !api.PyErr_Occurred() ? api.PyLong_AsLong(line) : 0;
+    api.Py_DecRef(line);
+    api.Py_DecRef(code);
+    return !api.PyErr_Occurred();
+}
+
+static void read_stack(struct python_stack *stack) {
+    bool collects = api.PyGC_Disable && api.PyGC_Disable(); /* finalizers must not run here */
+    object *function = api.PySys_GetObject("_current_frames");
+    object *threads = function ? api.PyObject_CallObject(function, NULL) : NULL;
+    object *key = threads ? api.PyLong_FromUnsignedLong((unsigned long)stack->thread) : NULL;
+    object *frame = key ? api.PyDict_GetItem(threads, key) : NULL;
+    api.Py_IncRef(frame);
+    while (frame && stack->depth < PYTHON_DEPTH && read_frame(frame, &stack->frames[stack->depth])) {
+        object *outer = attribute(frame, "f_back");
+        api.Py_DecRef(frame);
+        frame = outer;
+        stack->depth++;
+    }
+    api.PyErr_Clear();
+    api.Py_DecRef(frame);
+    api.Py_DecRef(key);
+    api.Py_DecRef(threads);
+    if (collects) api.PyGC_Enable();
+}
+
+void python_read_own(struct python_stack *stack) {
+    stack->thread = pthread_self();
+    stack->depth = 0;
+    void *own = found && api.Py_IsInitialized() ? api.PyGILState_GetThisThreadState() : NULL;
+    if (own && own == api.PyThreadState_GetUnchecked() && !api.PyErr_Occurred()) read_stack(stack);
+}
+
+/* The helper may get the GIL long after the question has been answered, so it works on copies. */
+static struct {
+    sem_t done;
+    bool running; /* until `done` has been taken */
+    int count;
+    struct python_stack stacks[PYTHON_THREADS];
+} errand;
+
+/* An interpreter that shuts down meanwhile ends or parks this thread, as it does its own daemon threads. */
+static void *help(void *unused) {
+    if (api.Py_IsInitialized()) {
+        int state = api.PyGILState_Ensure();
+        for (int i = 0; i < errand.count; i++) read_stack(&errand.stacks[i]);
+        api.PyGILState_Release(state);
+    }
+    sem_post(&errand.done);
+    return unused;
+}
+
+static bool run_errand(void) {
+    pthread_t helper;
+    struct timespec end;
+    if (sem_init(&errand.done, 0, 0) || pthread_create(&helper, NULL, help, NULL)) return false;
+    pthread_detach(helper);
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_sec += (end.tv_nsec + PATIENCE) / 1000000000;
+    end.tv_nsec = (end.tv_nsec + PATIENCE) % 1000000000;
+    errand.running = sem_timedwait(&errand.done, &end);
+    return !errand.running;
+}
+
+static void read_by_helper(struct python_stack *const *stacks, int count) {
+    errand.count = 0;
+    for (int i = 0; i < count; i++)
+        if (!stacks[i]->depth) errand.stacks[errand.count++] = *stacks[i];
+    if (!errand.count || !run_errand()) return;
+    for (int i = 0, next = 0; i < count; i++)
+        if (!stacks[i]->depth) *stacks[i] = errand.stacks[next++];
+}
+
+void python_read(struct python_stack *const *stacks, int count) {
+    static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER; /* each port of the process is asked */
+    if (!found) return;
+    pthread_mutex_lock(&reading);
+    if (errand.running && !sem_trywait(&errand.done)) errand.running = false;
+    if (!errand.running) read_by_helper(stacks, count);
+    pthread_mutex_unlock(&reading);
+}
+
+void python_pack(struct packer *out, const struct python_stack *stack) {
+    pack_array(out, (uint32_t)stack->depth);
+    for (const struct python_frame *frame = stack->frames; frame < stack->frames + stack->depth; frame++) {
+        pack_array(out, 3);
+        pack_bytes(out, frame->file, strlen(frame->file));
+        pack_integer(out, frame->line);
+        pack_bytes(out, frame->function, strlen(frame->function));
+    }
+}
