@@ -92,4 +92,3 @@ def run(report: Report) -> None:
             assert screen.startswith(f"odd one out: rank {RANKS - 1} ") and "hangs.c:" in screen, screen
         report.figure("the answer, with its interval of 1 s", max(times), "s", at_most=5.0)
         report.figure("its length, with --stacks", len(screen.splitlines()), "lines", at_most=24)
-        print(screen)

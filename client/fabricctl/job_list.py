@@ -177,4 +177,5 @@ def _state(rank: EndpointReport) -> str:
         return "stopped" if rank.stopped else "running"  # it holds the GIL
     if any(wait.label.startswith("join()") for wait in rank.answer.waits):
         return "joining"
-    return "waiting" if any(wait.blocked for wait in rank.answer.waits) else "running"
+    polls = rank.answer.process and rank.answer.process.activity == "poll"  # perhaps for shared memory
+    return "waiting" if polls or any(wait.blocked for wait in rank.answer.waits) else "running"

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from fabricctl import provider
+from fabricctl.hangs.survey import look
 from harness.ctl import fabricctl
 from harness.daemons import until
 from harness.mpi import PROGRAMS
@@ -186,6 +187,20 @@ def test_asking_neither_wakes_a_sleeper_nor_harms_those_that_wait(hang, mpich):
     job = hang(mpich, "sleeping=2")
     assert "deadlock" not in job.why()[1].lower()
     assert job.job.wait(30) == 0 and "sleeping passed on 4 ranks" in job.job.output()
+
+
+@long
+def test_questions_without_pause_do_not_harm_python_ranks_as_they_work_and_end(mpi, shared_nodes):
+    source = "from mpi4py import MPI\nfor n in range(2000): assert MPI.COMM_WORLD.allreduce([n]) == [n] * 2"
+    env = provider.VARIABLES | {"MPI4PY_LIBMPI": str(mpi.prefix / "lib/libmpi.so")}
+    answers = 0
+    for _ in range(4):
+        with mpi.started(shared_nodes, 2, sys.executable, "-c", source, env=env) as job:
+            while job.process.poll() is None:
+                reports = look(shared_nodes[0].socket, ["a", "b"], {})
+                answers += sum(bool(each.answer) for report in reports for each in report.endpoints)
+            assert job.wait() == 0, job.output()
+    assert answers
 
 
 def test_without_debug_information_it_gives_function_and_offset_and_never_another_builds_line(

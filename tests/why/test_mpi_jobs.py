@@ -97,6 +97,10 @@ def test_ranks_of_a_silent_node_are_not_taken_to_have_ended():
     assert verdicts(look, silent={"n1": "no answer"}) == [("missing rank", False)]
 
 
+def test_rank_that_never_reaches_mpi_init_is_named_though_no_other_polls():
+    assert verdicts(reports([Process("launcher"), Process("run")], size=3)) == [("missing rank", False)]
+
+
 def test_collective_on_the_librarys_own_communicators_is_one_row(capsys):
     parts = [
         Wait(

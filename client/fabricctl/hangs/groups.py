@@ -74,7 +74,8 @@ def calls_of(group: list[Endpoint]) -> str:
 
 
 def pid_of(rank: Endpoint) -> str:
-    return f"pid {rank.report.pid} on {rank.node}"
+    """A daemon in a container is not told the pids of other containers."""
+    return f"pid {rank.report.pid} on {rank.node}" if rank.report.pid else f"on {rank.node}"
 
 
 def with_pids(group: list[Endpoint]) -> str:

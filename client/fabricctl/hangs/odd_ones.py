@@ -48,10 +48,21 @@ class _Job:
             return self._some_wait()
         if self._waiting:
             return self._some_are_missing() if self._missing else self._all_wait()
-        if any(each.active for each in self._others):
+        return self._none_waits()
+
+    def _none_waits(self) -> Finding | None:
+        """MPI_Init does not poll. It blocks, sleeps or spins until every rank has come."""
+        blocked = [each for each in self._others if not each.active]
+        if self._missing and (blocked or not any(each.said.finished for each in self._others)):
+            text = (
+                f"{self._absence()}, while {self._describe_others(lead=False)}. "
+                "They may be waiting in MPI_Init, which needs every rank"
+            )
+            return self._finding("missing rank", False, text, self._others, Certainty.ABSENT)
+        if len(blocked) < len(self._others):
             return None
         text = f"no rank is at work: {self._describe_others(lead=True)}"
-        return self._finding("stall", not self._missing, text, self._others, Certainty.STOPPED)
+        return self._finding("stall", True, text, self._others, Certainty.STOPPED)
 
     def _some_wait(self) -> Finding:
         hopeful = any(each.at_work for each in self._endpoints)
@@ -65,9 +76,12 @@ class _Job:
             text += ". The job may only be slow"
         return self._finding("odd one out", problem, text, self._others, Certainty.STOPPED)
 
-    def _some_are_missing(self) -> Finding:
+    def _absence(self) -> str:
         missing = f"rank{'s' * (len(self._missing) > 1)} {ranges(self._missing)}"
-        absence = f"{missing} {have(self._missing)} no endpoint on the nodes examined"
+        return f"{missing} {have(self._missing)} no endpoint on the nodes examined"
+
+    def _some_are_missing(self) -> Finding:
+        absence = self._absence()
         if len(self._missing) < len(self._waiting):
             text = f"{absence}, while {self._describe_waiting(lead=False)}"
         else:

@@ -11,6 +11,7 @@ from fabricctl.hangs.sites import UNNAMED, Site, Sites, python_line, python_stac
 
 BUSY: Final = 0.02  # of a core
 BUSY_BESIDE_POLLS: Final = 0.1  # polling takes time too, which is only estimated
+BUSY_BESIDE_NAPS: Final = 0.25  # so does waking often, as Open MPI does in MPI_Init
 LEAST_IO: Final = 1024  # bytes
 ANSWER_TIME: Final = 0.5  # seconds that a look may add to the interval
 
@@ -33,7 +34,7 @@ AT_WORK: Final = {
     "child": "is waiting for a child process",
 }
 BLOCKED: Final = {
-    "launcher": "is waiting for its launcher, as MPI_Init and MPI_Finalize do",
+    "launcher": "is waiting for the launcher, as MPI_Init and MPI_Finalize do",
     "input": "is blocked reading a terminal, pipe or socket",
     "output": "is blocked writing to a terminal, pipe or socket",
     "file lock": "is waiting for a file lock",
@@ -134,7 +135,8 @@ def _judge_free(
 ) -> None:
     main = _main_work(rank, now, interval)
     rank.at_work = True
-    if main != FILES and min(work, now.cpu - before.cpu) > BUSY * interval:
+    busy = (BUSY_BESIDE_NAPS if now.activity == "sleep" else BUSY) * interval
+    if main != FILES and min(work, now.cpu - before.cpu) > busy:
         rank.state = COMPUTING
     elif main != FILES and calling:
         rank.state = CALLING

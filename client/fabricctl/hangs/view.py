@@ -41,7 +41,7 @@ def show(
     verdict = f"{problems} found" if problems else "none found"
     if not problems and any(finding.whole_job for finding in findings):
         verdict = "none certain; ask again to see whether the job moves"
-    waiting = sum(bool(endpoint.blocked or (endpoint.stays and endpoint.stuck)) for endpoint in endpoints)
+    waiting = sum(endpoint.stuck if endpoint.mpi else bool(endpoint.blocked) for endpoint in endpoints)
     out.print(
         f"Endpoints: {len(endpoints)}, {waiting} waiting. Nodes examined: {nodes}. Problems: {verdict}."
     )
@@ -159,7 +159,8 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
     tellers: dict[object, Endpoint] = {}
     # Each endpoint of a process tells the same story, and one that is a rank has the best name for it.
     for endpoint in sorted(endpoints, key=lambda each: (each.rank is None, not each.blocked)):
-        tellers.setdefault((endpoint.node, endpoint.report.pid or endpoint.address), endpoint)
+        process = (endpoint.job, endpoint.rank) if endpoint.mpi else endpoint.report.pid or endpoint.address
+        tellers.setdefault((endpoint.node, process), endpoint)
     for endpoint in tellers.values():
         for stack in endpoint.stacks:
             lines = tuple((frame.file, frame.line, frame.offset, frame.function) for frame in stack.frames)
@@ -177,7 +178,7 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
     if mute := [endpoint for endpoint in tellers.values() if not endpoint.stacks]:
         out.print()
         out.print(plain(f"No stack from {_who(mute)}."), style="dim")
-        if rank := next((each for each in mute if each.mpi), None):
+        if rank := next((each for each in mute if each.mpi and each.report.pid), None):
             hint = f"A rank gives it only while MPI polls. On {rank.node}, try `gdb -p {rank.report.pid}`."
             out.print(plain(hint), style="dim")
     out.print()
