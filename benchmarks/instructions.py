@@ -48,7 +48,7 @@ def profiles(runs: list[tuple[bytes, int]]) -> list[Counter[str]]:
     """Of each run of (order, hops). All are padded to as many orders, so that the orders' cost cancels."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        pairs.nodes("a", "b") as (a, b),
+        pairs.nodes("a", "b", direct_links=0) as (a, b),  # the hop is the one through the daemons
         nodefabric.sync.open(socket=a.socket) as peer,
     ):
         command = [*CALLGRIND.split(), f"--callgrind-out-file={folder}/profile", sys.executable]

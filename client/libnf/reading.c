@@ -47,6 +47,7 @@ ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, s
     }
     *wanted = (struct nf_envelope){source, record->context, record->tag, record->length};
     memcpy(room->buffer, payload, record->length);
+    count_received(s, record->length);
     s->latest_taker = ++s->serial;
     return true;
 }

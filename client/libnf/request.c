@@ -79,6 +79,7 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
     s->closer_count -= request->kind == NF_CLOSE;
     s->pending_count--;
     hint_pending(s);
+    if (request->kind == NF_SEND && status == NF_OK) count_sent(s, request->size);
     request->status = status;
     request->reason = reason;
     if (request->flags & DETACHED) {

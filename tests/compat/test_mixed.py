@@ -93,6 +93,16 @@ def test_either_fabricctl_explains_a_hang_on_either_daemon(cluster, client, mix)
             assert not report["silent_nodes"]
 
 
+def test_a_job_on_an_old_daemon_is_listed_with_its_traffic_unknown(cluster, client):
+    a, b = start(cluster, [OLD, NEW], "tcp")
+    for daemon, name, peer in ((a, "one", "b/two"), (b, "two", "a/one")):
+        client(NEW, daemon, "hang", name, peer, FABRIC_JOB=name)
+    until(lambda: (a.endpoint("one") or {}).get("posted") and (b.endpoint("two") or {}).get("posted"))
+    for daemon, sent in ((a, None), (b, 5)):  # an old daemon does not pass the question on either
+        listed = ask(NEW, daemon, "jobs", "--json")["jobs"]
+        assert [(job["job"], job["tx_bytes"]) for job in listed] == [("one", None), ("two", sent)]
+
+
 @pytest.mark.parametrize("kind", ["tcp", "udp"])
 def test_either_fabricctl_shows_and_pings_either_daemon(cluster, client, kind):
     a, b = start(cluster, [OLD, NEW], kind)

@@ -85,6 +85,18 @@ def test_another_device_keeps_a_backend_of_its_own(job, backend):
             assert total == 4 and group._get_sequence_number_for_group() == 1
 
 
+def test_ranks_that_no_launcher_started_are_one_job_by_their_store(job):
+    @job(2)
+    def _(rank):
+        from fabricctl.job_list import Lister
+
+        dist.all_reduce(torch.ones(1000))
+        dist.barrier()
+        (found,) = (each for each in Lister(None, None, False).take().jobs if each.tx_bytes)
+        assert found.job.startswith("torch-") and found.ranks == 2 and found.tx_bytes >= 8000
+        dist.barrier()
+
+
 def test_being_installed_changes_nothing_for_gloo(job):
     @job(1, join=False)
     def _(rank, store):

@@ -1,5 +1,6 @@
 """Jobs under a real Slurm whose MpiDefault is none, from a login node that has no daemon."""
 
+import json
 import re
 import shlex
 import shutil
@@ -128,6 +129,26 @@ def test_run_names_an_allocated_node_that_has_no_daemon(slurm):
     assert status == 3 and "host2: no daemon answers" in said and not ranks_said(said), said
 
 
+def test_why_and_jobs_take_slurms_id_also_from_the_login_node(slurm):
+    program = "import nodefabric.sync as s; ep = s.join(); ep.recv(1 - ep.rank)"
+    number = slurm.succeed("sbatch", "--parsable", "-N2", "--wrap", f"srun python -c '{program}'").split()[-1]
+
+    def listed(*options):
+        return json.loads(slurm.succeed("fabricctl", "jobs", "--json", *options, host="host1"))["jobs"]
+
+    try:
+        until(lambda: [job["states"] for job in listed("--job", f"{number}.0")] == [{"waiting": 2}])
+        assert not listed("--job", f"{number}0")
+        inside = "srun", f"--jobid={number}", "--overlap", "-N1", "-n1"
+        status, said = slurm.run(*inside, "fabricctl", "why", "--job", number, "--interval", 0.1)
+        assert status == 1 and "DEADLOCK" in said, said
+    finally:
+        slurm.succeed("scancel", number)
+    (job,) = until(lambda: listed("--finished", "--job", number))
+    assert (job["job"], job["scheduler_id"], job["ranks"]) == (f"slurm-{number}-0", number, 2)
+    until(lambda: f"ended: scheduler_id={number} " in slurm.daemons["host2"].log())
+
+
 def test_ranks_in_rootless_containers_need_only_the_socket_and_the_provider(slurm):
     mpich, before = Library("mpich"), carried(slurm.daemons["host1"])
     program = mpich.build("messages.c")
@@ -136,6 +157,8 @@ def test_ranks_in_rootless_containers_need_only_the_socket_and_the_provider(slur
     env = {"BOUND": f"/run/fabricd {PROVIDER.parent} {CACHE}", "LD_LIBRARY_PATH": f"{mpich.prefix}/lib"}
     said = slurm.succeed(*srun, *container, program, "sizes=1000000", **env, MPIR_CVAR_NOLOCAL="1")
     assert "passed on 4 ranks" in said and carried(slurm.daemons["host1"]) > before + 1_000_000
+    job = json.loads(slurm.succeed("fabricctl", "jobs", "--finished", "--json", host="host1"))["jobs"][0]
+    assert (job["uid"], job["ranks"]) == (61001, 4) and job["tx_bytes"] > 4_000_000
 
 
 def test_the_health_check_drains_a_node_without_a_daemon_and_resumes_only_its_own_drain(slurm):

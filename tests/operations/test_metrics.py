@@ -1,5 +1,6 @@
 import contextlib
 import http.client
+import os
 import re
 import socket
 import subprocess
@@ -80,6 +81,23 @@ def test_metrics_see_what_goes_through_a_direct_ring(watched):
         metrics = scrape(place)
     assert (metrics["fabricd_direct_rings"], metrics["fabricd_unexpected_messages"]) == (1, 5)
     assert (metrics["fabricd_direct_messages_total"], metrics["fabricd_direct_bytes_total"]) == (6, 600)
+
+
+def test_traffic_by_user_is_there_only_once_it_is_turned_on_and_outlasts_its_endpoints(watched):
+    a, b, place = watched
+    with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=b.socket) as receiver:
+        sender.send(receiver.address, bytes(700))
+    assert "uid=" not in get(place)[1]
+    a.configure("metrics_by_user = true\n" + a.config_text)
+    request("restart", socket=a.socket, force=True, timeout=120)
+    page = get(place)[1]
+    for name, value in {
+        "sent_bytes_total": 700,
+        "received_bytes_total": 0,
+        "messages_total": 1,
+        "jobs": 0,
+    }.items():
+        assert f'fabricd_user_{name}{{uid="{os.getuid()}"}} {value}.0\n' in page
 
 
 def test_bad_and_idle_callers_do_not_keep_a_scraper_out(watched):

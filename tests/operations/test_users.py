@@ -79,6 +79,17 @@ def test_user_can_neither_reach_nor_list_the_endpoints_of_another(nodes, users, 
     assert {endpoint["uid"] for endpoint in nodes[0].status()["endpoints"]} == {ALICE, BOB}
 
 
+def test_user_sees_the_traffic_of_no_job_but_their_own(nodes, users, fabricctl):
+    for user, size in zip(users, (10, 20), strict=True):
+        user("import os; os.environ['FABRIC_JOB'] = 'ocean'")
+        user(
+            f"with open(socket=A) as ep, open(socket=B) as to: ep.send(to.address, bytes({size})); to.recv()"
+        )
+    for uid, visible in ((BOB, [(BOB, 20)]), (0, [(BOB, 20), (ALICE, 10)])):
+        listed = fabricctl(nodes[1], "jobs", "--finished", "--json", prefix=as_user(uid)).stdout
+        assert [(job["uid"], job["tx_bytes"]) for job in json.loads(listed)["jobs"]] == visible
+
+
 def test_only_root_and_the_daemons_own_user_may_change_it(cluster, folder, fabricctl):
     for path in (folder, cluster.key_file):
         os.chown(path, ALICE, ALICE)

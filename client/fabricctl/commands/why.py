@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from fabric_core.waits import Frame
+from fabricctl.accounts import addresses_of
 from fabricctl.common import PROBLEM, Failure, ask, json_option, print_json, socket_option
 from fabricctl.daemons import socket_with_jobs
 from fabricctl.hangs.causes import Finding
@@ -61,7 +62,7 @@ def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
 
 
 @click.command()
-@click.option("--job", help="Show only this job's ranks.")
+@click.option("--job", metavar="NAME|ID", help="Show only this job's ranks. It may be the scheduler's id.")
 @click.option("--local", is_flag=True, help="Show only this node's endpoints, and what concerns them.")
 @click.option(
     "--interval",
@@ -96,7 +97,13 @@ def command(
         symbols.learn(first + second)
     graphs = compare(first, second, silent, interval, symbols).values()
 
-    ranks = [each for graph in graphs for each in graph.endpoints.values() if each.job == job]
+    accounted = addresses_of(job, socket, [report.node for report in second]) if job else set()
+    ranks = [
+        each
+        for graph in graphs
+        for each in graph.endpoints.values()
+        if each.job == job or each.address in accounted
+    ]
     # A stopped rank of torch cannot say which job it is in, but those that wait for it can.
     awaited = {wait.peer for each in ranks for wait in each.waits if wait.context}
     members = {each.address for each in ranks} | awaited
