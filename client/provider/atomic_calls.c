@@ -137,22 +137,26 @@ static ssize_t compare_message(struct fid_ep *ep, const struct fi_msg_atomic *me
 
 /* What is offered. */
 
-static int most_elements(enum action action, enum fi_datatype datatype, enum fi_op op, size_t *count) {
+/* Intel MPI splits an accumulate that exceeds the limit, but allocates descriptors for one piece only, and
+ * overruns its heap. Offered no atomics, it sends accumulates as its own messages. */
+static int most_elements(const struct port *port, enum action action, enum fi_datatype datatype,
+                         enum fi_op op, size_t *count) {
+    if (port && port->job.intel) return -FI_EOPNOTSUPP;
     size_t size = atomic_size(action, datatype, op);
     if (size) *count = MAX_ATOMIC / size;
     return size ? 0 : -FI_EOPNOTSUPP;
 }
 
 static int plain_valid(struct fid_ep *ep, enum fi_datatype datatype, enum fi_op op, size_t *count) {
-    return most_elements(ATOMIC, datatype, op, count);
+    return most_elements(endpoint_of(ep)->port, ATOMIC, datatype, op, count);
 }
 
 static int fetch_valid(struct fid_ep *ep, enum fi_datatype datatype, enum fi_op op, size_t *count) {
-    return most_elements(FETCH_ATOMIC, datatype, op, count);
+    return most_elements(endpoint_of(ep)->port, FETCH_ATOMIC, datatype, op, count);
 }
 
 static int compare_valid(struct fid_ep *ep, enum fi_datatype datatype, enum fi_op op, size_t *count) {
-    return most_elements(COMPARE_ATOMIC, datatype, op, count);
+    return most_elements(endpoint_of(ep)->port, COMPARE_ATOMIC, datatype, op, count);
 }
 
 int atomic_query(struct fid_domain *domain, enum fi_datatype datatype, enum fi_op op,
@@ -161,7 +165,7 @@ int atomic_query(struct fid_domain *domain, enum fi_datatype datatype, enum fi_o
     if (flags && flags != FI_FETCH_ATOMIC && flags != FI_COMPARE_ATOMIC) return -FI_EBADFLAGS;
     enum action action = !flags ? ATOMIC : flags == FI_FETCH_ATOMIC ? FETCH_ATOMIC : COMPARE_ATOMIC;
     attr->size = atomic_size(action, datatype, op);
-    return most_elements(action, datatype, op, &attr->count);
+    return most_elements(((struct domain *)domain)->port, action, datatype, op, &attr->count);
 }
 
 struct fi_ops_atomic ATOMIC_CALLS = {.size = UP_TO(fi_ops_atomic, compwritevalid),

@@ -88,8 +88,8 @@ static int intel_tag_bits(long ranks) {
     return tag_bits < 32 ? tag_bits : 32;
 }
 
-static void find_tag_layout(struct job *job, const void *caller, uint64_t tag_format) {
-    if (symbol_near(caller, "I_MPI_Check_image_status")) {
+static void find_tag_layout(struct job *job, uint64_t tag_format) {
+    if (job->intel) {
         job->tag_bits = intel_tag_bits(job->size);
         job->ack_bit = INTEL_ACK_BIT;
         return;
@@ -99,7 +99,8 @@ static void find_tag_layout(struct job *job, const void *caller, uint64_t tag_fo
 }
 
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
-    *job = (struct job){.library = job_library(caller)};
+    *job = (struct job){.library = job_library(caller),
+                        .intel = symbol_near(caller, "I_MPI_Check_image_status")};
     /* As the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself. */
     struct strings env = strings_read("/proc/self/environ");
     struct place place;
@@ -107,7 +108,7 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     job->rank = place.rank;
     job->size = place.size;
     choose_name(job, place.job, env);
-    find_tag_layout(job, caller, tag_format);
+    find_tag_layout(job, tag_format);
     const char *problem =
         place.of_mpi && (place.size > 1 || place.rank) ? check_launcher(job, env, caller) : NULL;
     free(env.text);

@@ -8,6 +8,7 @@ enum library { OTHER_LIBRARY, MPICH /* or Intel MPI, which derives from it */, O
 struct job {
     enum library library;
     char name[MAX_JOB_NAME + 1];
+    bool intel;      /* the library is Intel's MPICH */
     bool made_up;    /* the name is this rank's alone */
     long rank, size; /* the size is 0 if the launcher does not give it */
     int tag_bits;    /* how many of the lowest bits of a libfabric tag are MPICH's own tag */

@@ -22,6 +22,10 @@ def test_messages_and_windows_go_over_our_links(intel_mpi, shared_nodes):
     assert carried(shared_nodes[0]) - before > 3_000_000
 
 
+def test_an_accumulate_may_be_longer_than_the_providers_atomics(intel_mpi, shared_nodes):
+    assert "passed" in intel_mpi.run(shared_nodes, 2, intel_mpi.build("windows.c"), "accumulates=20000")
+
+
 def test_a_provider_that_the_site_has_chosen_is_overruled(intel_mpi, shared_nodes):
     job = intel_mpi.command(shared_nodes, 2, intel_mpi.build(ROOT / "examples/ring.c"))
     done = fabricctl("exec", "--socket", shared_nodes[0].socket, *job, env={"I_MPI_OFI_PROVIDER": "mlx"})

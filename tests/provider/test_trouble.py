@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 RING = ROOT / "examples/ring.c"
 SRUN_WITHOUT_PMI = "SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=2"
-NO_SHARED_MEMORY = provider.VARIABLES | {"MPIR_CVAR_NOLOCAL": "1"}
+NO_SHARED_MEMORY = provider.VARIABLES | {"MPIR_CVAR_NOLOCAL": "1", "I_MPI_FABRICS": "ofi"}
 
 
 def why(daemon, *options):
@@ -114,6 +114,7 @@ def test_run_blames_the_killed_rank_and_not_those_that_lost_it(mpich, two_nodes)
 
 def test_without_a_daemon_the_job_fails_and_says_what_to_start(mpi, folder):
     env = environment(**MODEST | provider.VARIABLES, FABRIC_SOCKET=f"{folder}/none.sock")
+    env["I_MPI_FABRICS"] = "ofi"  # on one node, Intel MPI would not load libfabric at all
     done = subprocess.run(
         [*mpi.mpiexec(1), "-n", "1", mpi.build(RING)], env=env, capture_output=True, text=True
     )
