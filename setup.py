@@ -94,7 +94,7 @@ def provider() -> list[Extension]:
         print("libfabric's headers are missing, so MPI programs will have no provider", file=sys.stderr)
         return []
     tuning = [] if "CFLAGS" in os.environ else ["-O2", "-g0", "-fno-plt"]
-    # A message passes through a dozen small files. Inlining across them takes a tenth off a hop within a node.
+    # A message passes through a dozen small files, so inlining across them shortens its way.
     if tuning and compiles("int main(void) { return 0; }", "-flto=auto"):
         tuning.append("-flto=auto")
     return [

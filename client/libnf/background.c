@@ -1,6 +1,4 @@
 /* The background thread, which makes progress while the program computes. */
-#include "background.h"
-
 #include "endpoint.h"
 
 enum {

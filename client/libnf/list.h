@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 /* The head of a circular list, or a member. A member of no list points to itself. */

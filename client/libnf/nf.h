@@ -187,6 +187,9 @@ void nf_fail(nf_endpoint *ep);
 /* nf_fail, and then wait until no thread uses the descriptors. */
 void nf_stop(nf_endpoint *ep);
 void nf_destroy(nf_endpoint *ep);
+/* From now on the background thread calls `serve(owner)` in place of writing to `notify`, without the
+ * library's lock. So the caller can answer its peers while the program computes. */
+void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner);
 
 /* `address` is a valid node/name. NULL without memory. */
 nf_contact *nf_contact_at(nf_endpoint *ep, const char *address);

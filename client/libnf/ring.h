@@ -9,7 +9,6 @@
 #include <stdint.h>
 #include <string.h>
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define ARENA_MAGIC (INT64_C(0x4E464152) << 32 | 1)
 
 enum {

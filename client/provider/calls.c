@@ -52,7 +52,7 @@ static ssize_t tagged_sendmsg(struct fid_ep *ep, const struct fi_msg_tagged *mes
 }
 
 static ssize_t tagged_inject(struct fid_ep *ep, const void *buffer, size_t size, fi_addr_t to, uint64_t tag) {
-    return send_as(ep, &(struct iovec){(void *)buffer, size}, 1, to, tag, 0, NULL, FI_TAGGED | FI_INJECT);
+    return transmit_inject(endpoint_of(ep), (struct iovec){(void *)buffer, size}, to, tag, NULL);
 }
 
 static ssize_t tagged_senddata(struct fid_ep *ep, const void *buffer, size_t size, void *desc, uint64_t data,
@@ -63,8 +63,7 @@ static ssize_t tagged_senddata(struct fid_ep *ep, const void *buffer, size_t siz
 
 static ssize_t tagged_injectdata(struct fid_ep *ep, const void *buffer, size_t size, uint64_t data,
                                  fi_addr_t to, uint64_t tag) {
-    return send_as(ep, &(struct iovec){(void *)buffer, size}, 1, to, tag, data, NULL,
-                   FI_TAGGED | FI_INJECT | FI_REMOTE_CQ_DATA);
+    return transmit_inject(endpoint_of(ep), (struct iovec){(void *)buffer, size}, to, tag, &data);
 }
 
 struct fi_ops_tagged TAGGED_CALLS = {sizeof TAGGED_CALLS, tagged_recv,      tagged_recvv,   tagged_recvmsg,

@@ -72,9 +72,13 @@ void operation_report(struct port *port, struct operation *op) {
     if (cq->wait.event >= 0) wait_signal(&cq->wait);
 }
 
+static inline void find_end(struct port *port) {
+    while (*port->done_end) port->done_end = &(*port->done_end)->next;
+}
+
 static inline void reap(struct port *port) {
-    for (*port->done_end = nf_reap(port->library, &port->reaped); *port->done_end;)
-        port->done_end = &(*port->done_end)->next;
+    *port->done_end = nf_reap(port->library, &port->reaped);
+    find_end(port);
 }
 
 void operation_launch(struct port *port, struct operation *op) {
@@ -96,6 +100,14 @@ void operation_collect(struct port *port) {
         port->awaited -= op->awaited;
         op->then(port, op);
     }
+}
+
+bool operation_poll(struct port *port, bool patient) {
+    bool worked = nf_progress(port->library, patient, port->done_end, &port->reaped) > 0;
+    if (!port->done) return worked;
+    find_end(port);
+    operation_collect(port);
+    return worked;
 }
 
 void operation_start(struct port *port, struct operation *op) {

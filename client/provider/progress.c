@@ -45,8 +45,8 @@ static void step_in(struct port *port) {
 bool progress(struct port *port) {
     int64_t finished = port->finished;
     if (port->listening) nf_listen(port->library, port->listening = false);
-    bool worked = nf_poll(port->library) > 0;
-    operation_collect(port);
+    /* The first poll after an operation has started is likely to wait for it. */
+    bool worked = operation_poll(port, port->idler.posted && !port->idler.empty);
     worked |= port->finished != finished;
     if (worked) port->idler.empty = 0;
     return worked;

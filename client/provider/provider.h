@@ -6,7 +6,6 @@
 #pragma once
 
 #include "attachment.h"
-#include "background.h"
 #include "job.h"
 #include "lock.h"
 #include "spin.h"
@@ -356,6 +355,7 @@ step operation_free;
 void operation_launch(struct port *port, struct operation *op);
 void operation_start(struct port *port, struct operation *op);
 void operation_collect(struct port *port);
+bool operation_poll(struct port *port, bool patient); /* nf_progress, and then it collects */
 void operation_report(struct port *port, struct operation *op);
 /* Sends a message that nobody awaits, from a copy if need be. */
 void send_own(struct port *port, nf_contact *to, int64_t context, int64_t tag, const void *data,
@@ -381,6 +381,8 @@ void fault_look(struct port *port, int64_t now);                        /* once 
 
 /* transmit.c, receive.c and initiator.c take the lock themselves. */
 ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags);
+ssize_t transmit_inject(struct endpoint *ep, struct iovec part, fi_addr_t to, uint64_t tag,
+                        const uint64_t *data);
 ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags);
 void receive_again(struct operation *op, nf_contact *source, int64_t context); /* aims at its `room` */
 void receive_sink(struct port *port, int64_t number); /* drops what comes for a closed endpoint */

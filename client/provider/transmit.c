@@ -4,7 +4,7 @@
 enum { BACKLOG = 256 }; /* injected sends that may wait for room in the ring */
 
 struct send {
-    const struct fi_msg_tagged *message;
+    struct fi_msg_tagged message;
     uint64_t flags;
     struct peer *peer;
     int64_t context, tag, size;
@@ -43,51 +43,51 @@ static ssize_t fail(struct port *port, struct operation *op, struct loss loss) {
     return -error;
 }
 
-static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, struct send *send) {
+static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, struct send send) {
     struct port *port = ep->port;
-    const struct fi_msg_tagged *message = send->message;
-    if (send->flags & FI_INJECT && must_wait(port)) {
+    const struct fi_msg_tagged *message = &send.message;
+    if (send.flags & FI_INJECT && must_wait(port)) {
         progress_poll(port);
         return -FI_EAGAIN;
     }
-    struct operation *op = operation_new(ep, message->context, send->flags);
+    struct operation *op = operation_new(ep, message->context, send.flags);
     op->entry.tag = message->tag;
     op->awaited = true;
-    struct loss loss = fault_foreseen(port, send->peer);
+    struct loss loss = fault_foreseen(port, send.peer);
     if (loss.cause) return fail(port, op, loss);
-    if (send->size && (send->flags & FI_INJECT || message->iov_count > 1)) {
-        if (!(send->payload = op->copy = malloc((size_t)send->size))) {
+    if (send.size && (send.flags & FI_INJECT || message->iov_count > 1)) {
+        if (!(send.payload = op->copy = malloc((size_t)send.size))) {
             operation_free(port, op);
             return -FI_ENOMEM;
         }
         gather(op->copy, message->msg_iov, message->iov_count);
     }
-    nf_contact *to = send->peer->contact;
+    nf_contact *to = send.peer->contact;
     progress_note_send(port);
-    if (send->flags & PEER_LEVELS) send->context |= receipt_ask(port, op, send->size);
+    if (send.flags & PEER_LEVELS) send.context |= receipt_ask(port, op, send.size);
     if (op->answer == own_context(OWN_RECEIPT + RECEIPT_PINGED)) {
-        send_own(port, to, send->context, send->tag, send->payload, send->size);
-        receipt_ping(port, send->peer);
+        send_own(port, to, send.context, send.tag, send.payload, send.size);
+        receipt_ping(port, send.peer);
         await_answer(port, op, to);
         operation_collect(port);
         return 0;
     }
-    if (send->flags & FI_INJECT && !op->answer) {
+    if (send.flags & FI_INJECT && !op->answer) {
         port->injected++;
         port->youngest = op;
     }
     op->then = op->answer ? sent_before_answer : sent;
     op->request = (nf_request){.kind = NF_SEND,
-                               .buffer = send->payload,
-                               .capacity = send->size,
-                               .envelope = {.source = to, .context = send->context, .tag = send->tag}};
+                               .buffer = send.payload,
+                               .capacity = send.size,
+                               .envelope = {.source = to, .context = send.context, .tag = send.tag}};
     operation_start(port, op);
     return 0;
 }
 
-static inline ssize_t start(struct endpoint *ep, struct send *send) {
+ALWAYS_INLINE ssize_t start(struct endpoint *ep, struct send *send) {
     struct port *port = ep->port;
-    const struct fi_msg_tagged *message = send->message;
+    const struct fi_msg_tagged *message = &send->message;
     uint64_t flags = send->flags;
     int error = av_peer(ep, message->addr, &send->peer);
     if (error) return error;
@@ -101,7 +101,7 @@ static inline ssize_t start(struct endpoint *ep, struct send *send) {
     int injected = flags & PEER_LEVELS || (send->size && !send->payload)
                        ? 0
                        : nf_inject(port->library, to, send->context, send->tag, send->payload, send->size);
-    if (!injected) return start_request(ep, send);
+    if (!injected) return start_request(ep, *send);
     progress_note_send(port);
     if (flags & FI_COMPLETION || ep->counted & FI_SEND)
         operation_report(port, operation_new(ep, message->context, flags));
@@ -111,13 +111,14 @@ static inline ssize_t start(struct endpoint *ep, struct send *send) {
     return 0;
 }
 
-ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
+ALWAYS_INLINE ssize_t check_and_start(struct endpoint *ep, const struct fi_msg_tagged *message,
+                                      uint64_t flags) {
     if (!ep->enabled || !ep->transmit.cq) return -FI_EOPBADSTATE;
     if (flags & ~(TRANSMIT_FLAGS | FI_MSG | FI_TAGGED)) return -FI_EBADFLAGS;
     if (message->iov_count > MAX_GATHER) return -FI_EINVAL;
     size_t size = total_size(message->msg_iov, message->iov_count);
     if (size > (flags & FI_INJECT ? MAX_INJECT : MAX_MESSAGE)) return -FI_EMSGSIZE;
-    struct send send = {message, flags | FI_SEND, .tag = (int64_t)(message->tag & INT64_MAX),
+    struct send send = {*message, flags | FI_SEND, .tag = (int64_t)(message->tag & INT64_MAX),
                         .size = (int64_t)size};
     char small[MAX_INJECT];
     if (message->iov_count == 1)
@@ -128,4 +129,15 @@ ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint6
     ssize_t error = start(ep, &send);
     leave(ep->domain);
     return error;
+}
+
+ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
+    return check_and_start(ep, message, flags);
+}
+
+/* Most of MPI's short messages come this way. It has a copy of the code, without all that does not apply. */
+ssize_t transmit_inject(struct endpoint *ep, struct iovec part, fi_addr_t to, uint64_t tag,
+                        const uint64_t *data) {
+    struct fi_msg_tagged message = {&part, .iov_count = 1, .addr = to, .tag = tag, .data = data ? *data : 0};
+    return check_and_start(ep, &message, FI_TAGGED | FI_INJECT | (data ? FI_REMOTE_CQ_DATA : 0));
 }
