@@ -203,6 +203,12 @@ static void trim_log(struct pair *pair, int64_t arrived) {
     set_head(pair, rest.position);
 }
 
+/* Links that are lent amid a flood come with round trips that include the flood's queues. */
+static void review_round_trips(struct pair *pair) {
+    for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
+        link->gauge.round_trip = min(link->gauge.round_trip, socket_round_trip(link->socket));
+}
+
 void pair_acked(struct session *s, struct direct_link *link, const struct acks *acks) {
     struct pair *pair = link->pair;
     struct gauge *gauge = &link->gauge;
@@ -215,7 +221,9 @@ void pair_acked(struct session *s, struct direct_link *link, const struct acks *
     if (acks->arrived > pair->acked) trim_log(pair, acks->arrived);
     if (acks->freed > pair->freed) pair->freed = acks->freed;
     if (acks->taken == gauge->acked) return;
+    int64_t period_end = gauge->period_end;
     gauge_ack(gauge, acks->taken, pair->count > 1 ? s->driver->now(s) : 0);
+    if (pair->count > 1 && gauge->period_end != period_end) review_round_trips(pair);
     for (; link->landed < link->flown && link->flights[link->landed % MAX_FLIGHTS].end <= acks->taken;
          link->landed++) {
         nf_request *send = find_send(pair, link->flights[link->landed % MAX_FLIGHTS].offer);

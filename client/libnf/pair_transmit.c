@@ -4,8 +4,8 @@
 #include <math.h>
 
 enum {
-    PLAIN_CHUNK = 512 << 10,
-    TURN = 512 << 10, /* bytes of chunks, before the links are read again */
+    PLAIN_CHUNK = 1 << 20,
+    TURN = 1 << 20, /* bytes of chunks, before the links are read again */
 };
 
 static const struct iovec NOTHING;

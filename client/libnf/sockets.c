@@ -2,6 +2,8 @@
 #include "sockets.h"
 
 #include <errno.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -130,6 +132,12 @@ int64_t socket_write(const struct sockets *sockets, int socket, struct iovec *pa
 
 int64_t socket_read(const struct sockets *sockets, int socket, struct iovec *parts, int count) {
     return transfer(sockets, SYS_recvfrom, SYS_recvmsg, socket, parts, count);
+}
+
+int64_t socket_round_trip(int socket) {
+    struct tcp_info info = {.tcpi_min_rtt = UINT32_MAX};
+    getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_min_rtt;
 }
 
 int sockets_poll(const struct sockets *sockets, struct socket_event *events) {

@@ -58,6 +58,8 @@ void socket_close(struct sockets *sockets, int socket);
 /* These two return the bytes moved, 0 if the socket is full or empty, or -1 if it has ended. */
 int64_t socket_write(const struct sockets *sockets, int socket, struct iovec *parts, int count);
 int64_t socket_read(const struct sockets *sockets, int socket, struct iovec *parts, int count);
+/* The shortest that the kernel has seen, in microseconds; or more than any, if it knows of none. */
+int64_t socket_round_trip(int socket);
 /* Fills in up to MAX_EVENTS, and returns how many. */
 int sockets_poll(const struct sockets *sockets, struct socket_event *events);
 /* Make `timer` readable after so many microseconds. */
