@@ -26,8 +26,10 @@ static struct {
 static const char *load_failure = "OpenSSL's libcrypto is not installed. Install libssl3, or openssl-libs";
 
 static void load(void) {
-    void *library = dlopen("libcrypto.so.3", RTLD_NOW | RTLD_NODELETE);
-    if (!library) library = dlopen("libcrypto.so.1.1", RTLD_NOW | RTLD_NODELETE);
+    static const char *const NAMES[] = {"libcrypto.so.4", "libcrypto.so.3", "libcrypto.so.1.1", NULL};
+    void *library = NULL;
+    for (const char *const *name = NAMES; *name && !library; name++)
+        library = dlopen(*name, RTLD_NOW | RTLD_NODELETE);
     if (library && (evp.new_context = dlsym(library, "EVP_CIPHER_CTX_new")) &&
         (evp.free_context = dlsym(library, "EVP_CIPHER_CTX_free")) &&
         (evp.algorithm = dlsym(library, "EVP_aes_256_gcm")) &&

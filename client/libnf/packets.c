@@ -6,7 +6,7 @@ enum {
     LONGEST = MAX_PACKET + FRAMING,
     PAGE = 4 << 10,
     CAPACITY = (2 * LONGEST / PAGE + 1) * PAGE,
-    COPY_LIMIT = 2 << 10, /* a shorter plain packet is put together here, which beats a list of its parts */
+    COPY_LIMIT = 2 << 10, /* a shorter packet is put together here, which beats a list of its parts */
     LOOK_AHEAD = 1 << 10, /* read beyond what is needed, while chunks are expected */
 };
 
@@ -69,6 +69,20 @@ void link_flush(struct session *s, struct direct_link *link) {
     }
 }
 
+/* Returns the bytes that it has put in `out`, or -1. A short packet is sealed in one call to the cipher. */
+static int64_t seal_packet(struct direct_link *link, char *out, struct acks *acks, struct iovec records,
+                           struct iovec chunk) {
+    struct iovec parts[] = {{acks, sizeof *acks}, records};
+    if (records.iov_len && records.iov_len <= COPY_LIMIT) {
+        parts[0] = (struct iovec){out + RECORD_PREFIX, sizeof *acks + records.iov_len};
+        memcpy(mempcpy(parts[0].iov_base, acks, sizeof *acks), records.iov_base, records.iov_len);
+        parts[1].iov_len = 0;
+    }
+    int64_t size = record_seal(link->sealer, out, parts, 2);
+    int64_t more = size > 0 && chunk.iov_len ? record_seal(link->sealer, out + size, &chunk, 1) : 0;
+    return more < 0 ? -1 : size + more;
+}
+
 /* For a link that is free. It has finished with both spans when it returns. */
 void link_write(struct session *s, struct direct_link *link, struct iovec records, struct iovec chunk) {
     struct pair *pair = link->pair;
@@ -80,11 +94,7 @@ void link_write(struct session *s, struct direct_link *link, struct iovec record
     int64_t size = (int64_t)(sizeof head + records.iov_len + chunk.iov_len);
     int count = 3;
     if (link->sealer) {
-        parts[0] = (struct iovec){&head.acks, sizeof head.acks};
-        size = record_seal(link->sealer, s->scratch, parts, 2);
-        int64_t more =
-            size > 0 && chunk.iov_len ? record_seal(link->sealer, s->scratch + size, &chunk, 1) : 0;
-        size = more < 0 ? -1 : size + more;
+        size = seal_packet(link, s->scratch, &head.acks, records, chunk);
     } else if (size <= COPY_LIMIT) {
         char *end = s->scratch;
         for (int i = 0; i < count; i++)
