@@ -53,10 +53,8 @@ def take(name: str, report: Report) -> bool:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(MEASUREMENTS)), metavar="[NAME]...")
 @click.option("--list", "only_list", is_flag=True, help="List the measurements.")
-@click.option(
-    "--only", default="", metavar="PART,...", help="Of full_nodes or direct_links, only these parts."
-)
-@click.option("--rounds", type=click.IntRange(1), help="How many rounds full_nodes takes. Default: 3.")
+@click.option("--only", default="", metavar="PART,...", help="Of a measurement that has parts, only these.")
+@click.option("--rounds", type=click.IntRange(1), help="Of full_nodes or one_sided. Default: 3.")
 @click.option("--json", "json_file", type=click.Path(path_type=Path), help="Write the results to this file.")
 @click.option("--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots in this folder.")
 def main(
