@@ -1,5 +1,7 @@
 """MPI's one-sided operations on both libraries, with the links' counters as proof."""
 
+import json
+
 import pytest
 
 from fabricctl.provider import VARIABLES
@@ -27,6 +29,10 @@ def test_windows_go_over_our_links_even_while_their_target_computes(mpi, shared_
     output = mpi.run(shared_nodes, ranks, mpi.build("windows.c"), *cases)
     assert output.count(f" passed on {ranks} ranks") == len(cases) and "nodefabric:" not in output, output
     assert all(carried(daemon) - sent > 2_000_000 for daemon, sent in zip(shared_nodes, before, strict=True))
+    listed = fabricctl("jobs", "--finished", "--json", "--socket", shared_nodes[0].socket).stdout
+    job = json.loads(listed)["jobs"][0]
+    assert (job["ranks"], job["nodes"]) == (ranks, ["a", "b"])
+    assert min(job["tx_bytes"], job["rx_bytes"]) > 4_000_000
 
 
 def test_mpich_reads_a_strided_message_above_its_eager_threshold(mpich, shared_nodes):

@@ -39,6 +39,7 @@ def test_the_socket_that_lends_links_comes_last_and_is_held_until_close(shared_n
         opening = pool.submit(sync.open, socket=server.getsockname())
         with server.accept()[0] as caller:
             question = question_from(caller)
+            assert question.pop("job").keys() == {"name", "size", "batch", "command"}
             assert question == {
                 "op": "open",
                 "name": None,
