@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 from pathlib import Path
+from typing import Final
 
 import msgspec
 import uvloop
@@ -26,7 +27,18 @@ from fabricd.restart.handover import Handover, inherit
 from fabricd.sandbox import require_system_calls
 from fabricd.signals import RESTART_SIGNAL, STOP_SIGNALS
 
+SWITCH_INTERVAL: Final = 0.0002  # seconds, well under a turn of the pump
+
 log = logging.getLogger("fabricd")
+
+
+def share_the_gil() -> None:
+    """Let the other threads run while the pump is busy.
+
+    A thread claims the GIL only once that has been held for a whole interval. A busy pump lets go of it for
+    an instant after each turn, so with CPython's 5 ms, a thread on another core waits until the pump rests.
+    """
+    sys.setswitchinterval(SWITCH_INTERVAL)
 
 
 def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup, SocketFile]:
@@ -113,6 +125,7 @@ def main() -> None:
         else:
             last = store.withdraw()
             require_system_calls()
+            share_the_gil()
             uvloop.run(serve(path, last))
     except StartupError as error:
         log.error("%s", error)

@@ -16,6 +16,7 @@ from typing import Final, NamedTuple
 
 from fabric_core.limits import MILLISECOND
 from fabric_core.node.direct_links import Flow
+from fabricd.errors import die
 from fabricd.syscalls import inspect_sockets
 
 TCP_INFO: Final = struct.Struct("=16xI4xI40xI48xQQ8xI80xI")
@@ -112,18 +113,23 @@ class Watcher:
             closing = list(self._to_close)
             staying = list(self._to_read.intersection(self.sockets).difference(closing))
             self._to_read.clear()
-            if not closing and not staying:
-                return
-            fds = [lent.fd for lent in closing + staying]
-            loop = asyncio.get_running_loop()
-            found = await loop.run_in_executor(
-                self._thread, inspect_sockets, fds, len(closing), TCP_INFO.size
-            )
-            for lent, reading in zip(closing + staying, found, strict=True):
-                lent.update(*reading)
-            for lent in closing:
-                del self.sockets[lent]
-                self._to_close.pop(lent)()
-            for lent in staying:
-                if lent not in self._to_close:
-                    self.sockets[lent](lent.flow)
+            try:
+                if closing or staying:
+                    await self._visit(closing, staying)
+            except (
+                Exception
+            ) as error:  # a socket may be closed already, or the node half-way through a change
+                die(error)
+
+    async def _visit(self, closing: list[LentSocket], staying: list[LentSocket]) -> None:
+        fds = [lent.fd for lent in closing + staying]
+        loop = asyncio.get_running_loop()
+        found = await loop.run_in_executor(self._thread, inspect_sockets, fds, len(closing), TCP_INFO.size)
+        for lent, reading in zip(closing + staying, found, strict=True):
+            lent.update(*reading)
+        for lent in closing:
+            del self.sockets[lent]
+            self._to_close.pop(lent)()
+        for lent in staying:
+            if lent not in self._to_close:
+                self.sockets[lent](lent.flow)
