@@ -10,7 +10,7 @@ cdef extern from "nf.h" nogil:
     ctypedef struct nf_contact:
         const char* address
         void* user
-        bint has_lived
+        bint has_lived, died
     enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE, NF_RETIRE
     enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT
     enum: NF_PLACE_BITS

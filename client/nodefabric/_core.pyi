@@ -39,6 +39,9 @@ class Contact:
 
     address: str
     rank: int | None
+    @property
+    def died(self) -> bool:
+        """Whether the latest life that we have seen end was never closed."""
     def lost(self, reason: str) -> PeerLost: ...
 
 class Envelope:

@@ -104,6 +104,10 @@ cdef str _discarded(str reason):
 @cython.final
 @cython.no_gc
 cdef class Contact:
+    @property
+    def died(self):
+        return self.c.died
+
     def lost(self, reason):
         return PeerLost(f'lost "{self.address}": {reason}', self.address)
 

@@ -38,6 +38,35 @@ def test_a_failed_rank_ends_every_other_and_is_named(cluster, culprit, failure, 
     assert [ending.status for ending in ended] == [status if rank == culprit else 1 for rank in range(4)]
 
 
+@pytest.mark.parametrize(
+    ("failure", "status", "words"),
+    [
+        ("os.kill(os.getpid(), 9)", -9, "rank 3 ended without finalizing"),
+        ("comm.isend(bytes(1 << 20), 1, tag=5); sys.exit(3)", 3, "rank 3 exited with status 3"),
+    ],
+)
+def test_a_failure_ends_the_job_after_rank_0_and_a_neighbour_have_finished(
+    shared_nodes, failure, status, words
+):
+    program = f"""{PRELUDE}
+from nodefabric.MPI._session import session
+if comm.rank in (0, 2):
+    sys.exit()
+if comm.rank == 1:
+    while not any(each.contact is session.contacts[3] for each in session.core.pending()):
+        time.sleep(0.01)
+    comm.send("I watch you now", 3)
+elif comm.rank == 3:
+    comm.recv(source=1)
+    session.endpoint.lost(0)
+    {failure}
+comm.recv(tag=1)
+"""
+    ended = endings(shared_nodes, 5, "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [0, 1, 0, status, 1]
+    assert words in "".join(output for _, output in ended)
+
+
 def test_waiting_for_a_rank_that_has_exited_raises(cluster):
     ended = endings(
         cluster.start("a"), 2, "-c", f"{PRELUDE}sys.exit(0) if comm.rank else comm.recv(source=1)", timeout=20

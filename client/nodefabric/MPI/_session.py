@@ -2,6 +2,9 @@
 
 Rank 0 keeps a receive posted from every other rank, and each of them one from rank 0. A rank that ends
 in good order says so. If the receive fails instead, that rank has died, and rank 0 tells the rest.
+
+Rank 0 may finish first. So each of the others also watches the next that still runs, round a ring, and once
+rank 0 has finished, it tells the rest if that neighbour has died.
 """
 
 from __future__ import annotations
@@ -10,9 +13,10 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from nodefabric._core import CUSTOM, SEND, deadline_after
+from nodefabric._core import ANY, CUSTOM, SEND, deadline_after
 from nodefabric._endpoint import core_of
 from nodefabric._errors import FabricError, PeerLost
 from nodefabric._launcher import tell_launcher
@@ -34,6 +38,7 @@ class Session(Lifetime):
     endpoint: JoinedEndpoint
     core: Core
     contacts: list[Contact]
+    _word_of_rank_0: Request
 
     def __init__(self) -> None:
         self.rank = -1
@@ -47,15 +52,17 @@ class Session(Lifetime):
         self.core, self.rank = core_of(self.endpoint), self.endpoint.rank
         self.contacts = self.core.ranks
         self.initialized, self.main_thread, self.pid = True, threading.get_ident(), os.getpid()
-        for contact in self._watched():
-            request = self.core.receive(contact, -1, WATCH_CONTEXT)
-            request.label = "watch over the job"
-            self.core.on_done(request, self._heard)
+        if self.rank == 0:
+            for contact in self._watched():
+                self._listen(contact, ANY, self._heard)
+        else:
+            self._word_of_rank_0 = self._listen(self.contacts[0], ANY, self._heard_rank_0)
+            self._watch_next_after(self.rank)
 
     def leave(self) -> None:
         """Waits for this rank's own sends, and not for the other ranks."""
         self.finalized = self.left = True
-        self._tell(FAREWELL)
+        self._tell(self._watched(), FAREWELL)
         for request in self.core.pending():
             if request.kind == CUSTOM:  # the program will never complete it now
                 self.core.finish(request)
@@ -75,12 +82,16 @@ class Session(Lifetime):
 
     def fail_if_stuck(self, status: int) -> None:
         """The rank is exiting with a failure, so sends that nobody receives must not hold it up."""
-        deadline = deadline_after(GRACE)
-        sends = [request for request in self.core.pending() if request.kind == SEND]
-        if not all(self.core.wait_until(request, deadline) for request in sends):
+        if not self._complete_soon([request for request in self.core.pending() if request.kind == SEND]):
             self.finalized = self.left = True
             self._announce_failure(status, f"rank {self.rank} exited with status {status}")
+            if self._rank_0_has_finished():  # the ring would take our closing for a good end
+                self._complete_soon(self._report(self.rank))
             self.endpoint._close(True, GRACE)
+
+    def _complete_soon(self, requests: list[Request]) -> bool:
+        deadline = deadline_after(GRACE)
+        return all(self.core.wait_until(request, deadline) for request in requests)
 
     def _announce_failure(self, status: int, reason: str) -> int:
         status = status % 256 or 1
@@ -98,29 +109,63 @@ class Session(Lifetime):
     def _watched(self) -> list[Contact]:
         return self.contacts[:1] if self.rank else self.contacts[1:]
 
-    def _tell(self, tag: int) -> None:
-        for contact in self._watched():
+    def _listen(self, contact: Contact | None, tag: int, callback: Callable[[Request], None]) -> Request:
+        request = self.core.receive(contact, tag, WATCH_CONTEXT)
+        request.label = "watch over the job"
+        self.core.on_done(request, callback)
+        return request
+
+    def _tell(self, contacts: list[Contact], tag: int) -> list[Request]:
+        sends = []
+        for contact in contacts:
             with contextlib.suppress(FabricError):
-                self.core.send(contact, b"", tag, WATCH_CONTEXT)
+                sends.append(self.core.send(contact, b"", tag, WATCH_CONTEXT))
+        return sends
+
+    def _report(self, dead: int) -> list[Request]:
+        others = [contact for contact in self.contacts[1:] if contact.rank not in (self.rank, dead)]
+        return self._tell(others, dead + 1)
+
+    def _rank_0_has_finished(self) -> bool:
+        return self.rank != 0 and _is_farewell(self._word_of_rank_0)
+
+    def _heard_rank_0(self, request: Request) -> None:
+        self._heard(request)
+        if _is_farewell(request) and not self.finalized:
+            self._listen(None, ANY, self._heard)
+
+    def _watch_next_after(self, rank: int) -> None:
+        """A neighbour bids us no farewell, so the receive only fails, when that rank's endpoint ends."""
+        following = rank % (len(self.contacts) - 1) + 1
+        if following != self.rank and not self.finalized:
+            self._listen(self.contacts[following], FAREWELL, self._neighbour_ended)
+
+    def _neighbour_ended(self, request: Request) -> None:
+        neighbour = request.contact
+        if neighbour is None or not isinstance(request.error, PeerLost):
+            return
+        if neighbour.died:  # while rank 0 runs, it is the one to say so
+            self.core.on_done(self._word_of_rank_0, lambda _: self._heard(request))
+        else:
+            self._watch_next_after(self.contacts.index(neighbour))
 
     def _heard(self, request: Request) -> None:
-        if (
-            self.finalized
-            or self.doomed
-            or request.cancelled
-            or (request.error is None and request.tag == FAREWELL)
-        ):
+        if self.finalized or self.doomed or request.cancelled or _is_farewell(request):
             return
         self.doomed = True
-        reason = ""  # rank 0 has said it
+        reason = ""  # the rank that told us has said it
         if isinstance(request.error, PeerLost):
             dead = self.endpoint.addresses.index(request.error.address)
             reason = f"rank {dead} ended without finalizing (PeerLost: {request.error})"
-            if self.rank == 0:
-                self._tell(dead + 1)
+            if dead != 0:  # every rank sees the death of rank 0 for itself
+                self._report(dead)
         elif request.error is not None:
             reason = f"rank {self.rank} cannot go on: {request.error}"
         threading.Timer(GRACE, self.abort, (1, reason)).start()
+
+
+def _is_farewell(request: Request) -> bool:
+    return request.finished and request.succeeded and not request.cancelled and request.tag == FAREWELL
 
 
 session = Session()
