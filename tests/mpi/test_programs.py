@@ -35,7 +35,8 @@ def test_collectives_whose_ranks_disagree_on_the_size_raise(cluster, ranks, node
     keep_promises(cluster.start(*nodes), ranks, "sizes")
 
 
-def test_a_receive_that_raises_memory_error_loses_no_object(cluster):
+def test_a_receive_that_raises_memory_error_loses_no_message(cluster):
+    pytest.importorskip("_testcapi")
     keep_promises(cluster.start("a"), 1, "no_memory")
 
 

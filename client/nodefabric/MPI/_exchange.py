@@ -73,4 +73,8 @@ def exchange(
         if spec is PICKLE
         else receive(channel, spec, source, recvtag)
     )
-    return Exchange(incoming, transmit(channel, payload, dest, sendtag, STANDARD))
+    try:
+        return Exchange(incoming, transmit(channel, payload, dest, sendtag, STANDARD))
+    except MemoryError:
+        incoming.abandon()
+        raise

@@ -41,13 +41,17 @@ class Message(Handle[Arrival]):
         self._take(buf, False).finish(status, False)
 
     def Irecv(self, buf: Any) -> Request:
-        return Request._of(self._take(buf, False))
+        handle = Request()
+        handle._state = self._take(buf, False)
+        return handle
 
     def recv(self, status: Status | None = None) -> Any:
         return self._take(None, True).finish(status, True)
 
     def irecv(self) -> Request:
-        return Request._of(self._take(None, True))
+        handle = Request()
+        handle._state = self._take(None, True)
+        return handle
 
     def _take(self, spec: Any, pickled: bool) -> Operation:
         operation = self._live

@@ -3,6 +3,8 @@
 
 Ranks finalize without waiting for each other, so a program that is correct may still name one that is
 gone. Only a call that would block for it raises. If that rank died instead, the session ends the job.
+
+A receive's operation and handle are made before it starts: a `MemoryError` afterwards would lose its message.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from nodefabric._errors import PeerLost
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._data import Data
-from nodefabric.MPI._error_classes import ERR_REQUEST
+from nodefabric.MPI._error_classes import ERR_REQUEST, SUCCESS
 from nodefabric.MPI._pickle import dumped, loaded
 from nodefabric.MPI._raw import Holder
 from nodefabric.MPI._session import session
@@ -175,10 +177,13 @@ class Delivered(Transfer):
     envelope: Envelope
 
     def report(self, status: Status | None) -> None:
+        """As `Status._fill`, but it needs no memory, since this message cannot be put back."""
         if status is not None:
             channel, envelope = self.channel, self.envelope
-            source = channel.ranks.get(channel.core.contact(envelope.source), ANY_SOURCE)
-            status._fill(source, envelope.tag, envelope.size, False)
+            source: int = channel.ranks.get(channel.core.contact(envelope.source), ANY_SOURCE)
+            words: Memory = status._words
+            words.put4(0, source, envelope.tag, SUCCESS, envelope.size)
+            words.put(32, False)
 
 
 class Persistent(Operation):
@@ -296,7 +301,9 @@ def receive_object(channel: Channel, source: int, tag: int) -> Operation:
     if source == PROC_NULL:
         return Arrival(channel, None)
     contact = source_contact(channel, source, tag)
-    return Arrival(channel, channel.core.receive(contact, tag, channel.context, None))
+    operation = Arrival(channel, None)
+    operation.request = channel.core.receive(contact, tag, channel.context, None)
+    return operation
 
 
 def probe(

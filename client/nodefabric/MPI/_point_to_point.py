@@ -187,7 +187,9 @@ class PointToPoint(Attributed[Channel]):
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """`buf` is not needed: an object of any size is received."""
-        return Request._of(receive_object(self._live, source, tag))
+        handle = Request()
+        handle._state = receive_object(self._live, source, tag)
+        return handle
 
     def sendrecv(
         self,

@@ -217,7 +217,7 @@ def _each(requests: Sequence[Request], statuses: Statuses, conclude: Conclusion)
     """Conclude all, even if some fail: each status then holds its own error."""
     if isinstance(statuses, list):
         statuses += [Status() for _ in range(len(requests) - len(statuses))]
-    states = [request._state for request in requests] if conclude is Request._unpickle else []
+    states = [request._state for request in requests]
     results = []
     failure = None
     for index, request in enumerate(requests):
@@ -228,9 +228,9 @@ def _each(requests: Sequence[Request], statuses: Statuses, conclude: Conclusion)
             failure = failure or error
             if status is not None:
                 status.Set_error(error.error_code)
-        except MemoryError:  # the objects so far are not returned, so their requests become active again
+        except MemoryError:  # nothing is returned, so the requests that were concluded become active again
             results.clear()
-            for earlier, state in zip(requests, states, strict=False):
+            for earlier, state in zip(requests, states, strict=True):
                 earlier._state = state
             raise
     if failure is not None:

@@ -91,14 +91,13 @@ def _receive(channel: Channel, spec: object, source: int, tag: int, blocking: bo
         return receive(channel, spec, source, tag)
     contact: Contact | None = None if source == ANY_SOURCE else channel.contacts[source]
     wanted = None if tag == ANY_TAG else tag
+    operation: Delivered | None = Delivered.__new__(Delivered) if reports else None
     found = channel.core.receive_at_once(contact, wanted, channel.context, room, NEVER if blocking else 0)
     if found is None:
         return receive_bare(channel, room, contact, tag)
-    if not reports:
-        return None
-    operation: Delivered = Delivered.__new__(Delivered)
-    operation.channel = channel
-    operation.envelope = found
+    if operation is not None:
+        operation.channel = channel
+        operation.envelope = found
     return operation
 
 
@@ -128,7 +127,9 @@ def Isend(self: Holder, buf: Any, dest: int, tag: int = 0) -> Any:
 
 
 def Irecv(self: Holder, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Any:
-    return holding(_REQUEST, _receive(_channel_of(self), buf, source, tag, False, True))
+    handle: Holder = holding(_REQUEST, None)
+    handle._state = _receive(_channel_of(self), buf, source, tag, False, True)
+    return handle
 
 
 def Barrier(self: Holder) -> None:

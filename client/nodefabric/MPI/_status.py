@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from typing import Any, Self
 
+from fabric_core.native.memory import Memory, borrow
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from nodefabric.MPI._datatype import Datatype
 from nodefabric.MPI._error_classes import SUCCESS
@@ -17,6 +18,7 @@ class Status:
     """The source, tag and size of a message."""
 
     _fields: array[int]
+    _words: Memory  # the same, which compiled code can fill without making an object
 
     def __new__(cls, status: Status | None = None) -> Self:
         if not (status is None or isinstance(status, Status)):
@@ -25,6 +27,7 @@ class Status:
         self._fields = array(
             "q", (ANY_SOURCE, ANY_TAG, SUCCESS, 0, False) if status is None else status._fields
         )
+        self._words = borrow(self._fields, True)
         return self
 
     def _fill(

@@ -1,7 +1,8 @@
-"""Receives that run out of memory while they unpickle. In nodefabric.MPI they can be tried again."""
+"""Receives that run out of memory. In nodefabric.MPI they can be tried again."""
 
 import contextlib
 import itertools
+import pickle
 
 from mpi4py import MPI
 
@@ -32,6 +33,45 @@ def check_a_blocking_receive_leaves_its_message_first_in_the_queue(comm):
     comm.send("next", comm.rank)
     assert at_the_second_attempt(comm.recv) == "large"
     assert comm.recv() == "next"
+
+
+def starved(number, call, *arguments):
+    """The call's result, or `MemoryError` if it raised that because its allocation `number` failed."""
+    from _testcapi import remove_mem_hooks, set_nomemory
+
+    set_nomemory(number, number + 1)
+    try:
+        return call(*arguments)
+    except MemoryError:
+        return MemoryError
+    finally:
+        remove_mem_hooks()
+
+
+def check_no_allocation_that_fails_in_a_receive_loses_its_message(comm):
+    payload, anyone = pickle.dumps(bytes(1000)), MPI.ANY_SOURCE
+    receives = {
+        "Recv": lambda room, status: comm.Recv(room, anyone, 1000, status),
+        "Irecv": lambda room, status: comm.Irecv(room, anyone, 1000),
+        "irecv": lambda room, status: comm.irecv(None, anyone, 1000),
+        "Sendrecv": lambda room, status: comm.Sendrecv(b"", MPI.PROC_NULL, 0, room, anyone, 1000, status),
+    }
+    for (name, receive), number, queued in itertools.product(receives.items(), range(20), (False, True)):
+        room, status = bytearray(len(payload)), MPI.Status()
+        comm.Send(payload, comm.rank, 1000)
+        if queued:
+            comm.Probe()
+        result = starved(number, receive, room, status)
+        if result is MemoryError:
+            comm.Send(b"next", comm.rank, 1000)
+            comm.Recv(room, status=status)
+            assert status.count == len(payload), f"{name} lost its message at allocation {number}"
+            comm.Recv(bytearray(4))
+        elif result is not None and starved(number, result.Wait, status) is MemoryError:
+            result.Wait(status)
+        assert (status.source, status.tag, status.count) == (comm.rank, 1000, len(payload)), (name, number)
+        assert name == "irecv" or room == payload
+        assert not comm.Iprobe()
 
 
 def check_a_request_keeps_its_message(comm):
