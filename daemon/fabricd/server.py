@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 SO_NETNS_COOKIE: Final = 71
 ACCEPT_PAUSE: Final = 0.1  # seconds, when the daemon is out of descriptors
+ROLL_CALL: Final = 2.0  # seconds between looks at whether the processes that have endpoints still run
 
 Handler = Callable[["Caller", Body], Awaitable[Body | None]]
 
@@ -103,6 +104,19 @@ async def _ready(sock: socket.socket, writing: bool = False) -> None:
         remove(sock.fileno())
 
 
+def _has_exited(pid: int) -> bool:
+    """False if that cannot be told, as for the pid 0 of a process in another PID namespace."""
+    try:
+        process = os.pidfd_open(pid)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    watched = select.poll()
+    watched.register(process, select.POLLIN)
+    exited = bool(watched.poll(0))  # its parent has yet to reap it
+    os.close(process)
+    return exited
+
+
 class Server:
     def __init__(self, socket_file: SocketFile) -> None:
         self.socket_file = socket_file
@@ -112,7 +126,7 @@ class Server:
         self.descriptors = DescriptorQuota()
         self._per_user: Counter[int] = Counter()
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by uid
-        self._accepting: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     def command(self, op: str, handler: Handler, privileged: bool = False) -> None:
         """A handler returns the reply, or None if it has dealt with that itself. It may raise `Refusal`.
@@ -136,10 +150,11 @@ class Server:
         loop.add_reader(exited, reap)
 
     def start(self) -> None:
-        self._accepting = asyncio.create_task(self._accept(self.socket_file.listen()))
+        accepting = self._accept(self.socket_file.listen())
+        self._tasks = [asyncio.create_task(accepting), asyncio.create_task(self._hang_up_on_the_dead())]
 
     async def stop(self) -> None:
-        tasks = [*self.callers.values(), *filter(None, [self._accepting])]
+        tasks = [*self.callers.values(), *self._tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -159,6 +174,15 @@ class Server:
             else:
                 failing = False
                 self._admit(Caller(sock))
+                await asyncio.sleep(0)
+
+    async def _hang_up_on_the_dead(self) -> None:
+        """A child of `_Fork` or `clone` runs no fork handler, so it keeps its parent's connections open."""
+        while True:
+            await asyncio.sleep(ROLL_CALL)
+            for caller in list(self.callers):
+                if caller.on_hangup is not None and _has_exited(caller.pid):
+                    caller.hang_up()
                 await asyncio.sleep(0)
 
     def _admit(self, caller: Caller) -> None:

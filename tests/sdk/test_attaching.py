@@ -1,6 +1,7 @@
 """Finding the daemon and opening an endpoint, also when a stand-in for the daemon answers oddly."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -121,12 +122,16 @@ def test_the_users_own_daemon_is_found_while_it_runs_however_busy(folder, monkey
     assert find_socket() == SYSTEM_SOCKET
 
 
-def test_a_child_that_c_code_forked_does_not_keep_a_killed_process_alive(shared_nodes):
+@pytest.mark.parametrize("fork", ["fork", pytest.param("_Fork", marks=pytest.mark.slow)])
+def test_a_child_that_c_code_forked_does_not_keep_a_killed_process_alive(shared_nodes, fork):
+    """`_Fork` runs no handlers."""
+    if not hasattr(ctypes.CDLL(None), fork):
+        pytest.skip(f"this C library has no {fork}")
     a, _ = shared_nodes
-    code = """
+    code = f"""
         import ctypes
         ep, libc = nodefabric.sync.open("forker"), ctypes.PyDLL(None)
-        if not libc.fork():
+        if not libc.{fork}():
             libc.getchar(), libc._exit(0)
         say("forked")
         hang()
