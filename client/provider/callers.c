@@ -17,7 +17,7 @@ enum {
     MAX_DEPTH = 128,
     MAX_OUTSIDE = 64,     /* frames of the program's that are packed */
     STACK_ROOM = 5 << 10, /* bytes, after which no more of them are */
-    REMEMBERED = 5000000, /* microseconds for which a call that has returned is still reported */
+    REMEMBERED = 5000000, /* microseconds for which a call is still reported after its last poll */
 };
 
 struct thread {
@@ -34,6 +34,7 @@ struct caller {
     const char *entry;  /* the function of the library that the program has called, or NULL */
     int64_t since;      /* the call has not returned since then; 0 if that cannot be told */
     long faults;        /* of this thread, when it was noted */
+    bool remapped;      /* the page that it returns to has been back since then */
     bool doubtful;      /* another thread runs the code that the call returns to */
     clockid_t clock;
     struct python_stack python;
@@ -94,12 +95,23 @@ static const void *return_address(const struct caller *caller) {
     return caller->outside && caller->outside < caller->depth ? caller->frames[caller->outside] : NULL;
 }
 
+static bool has_stayed(const struct caller *caller) {
+    return caller->since && !caller->remapped && code_is_unmapped(return_address(caller));
+}
+
+/* Several threads may return to one page. Unmapping it for one must not hide that another has returned. */
+static void record_returns(void) {
+    for (struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++)
+        caller->remapped = !has_stayed(caller);
+}
+
 /* A healthy loop around one call has the same stack at every look as a call that never returns. To tell them
  * apart, the page that the call returns to is unmapped: a return brings it back, by a page fault. If the page
  * is back and this thread has had no fault, another thread has run there, and nothing can be told. */
 static void note(struct caller *caller, struct thread thread) {
     const void *before = return_address(caller);
-    bool stayed = caller->since && code_is_unmapped(before);
+    record_returns();
+    bool stayed = !caller->remapped;
     caller->doubtful = caller->since && !stayed && faults_of_thread() == caller->faults;
     caller->thread = thread;
     pthread_getcpuclockid(thread.handle, &caller->clock);
@@ -113,6 +125,7 @@ static void note(struct caller *caller, struct thread thread) {
     if (!is_mpi(code_binary(caller->entry).path)) caller->entry = NULL;
     if (!stayed || after != before) caller->since = caller->noted;
     if (!after || !code_unmap(after)) caller->since = 0;
+    caller->remapped = false;
     caller->faults = faults_of_thread();
 }
 
@@ -132,14 +145,15 @@ static double seconds_of(clockid_t clock) {
     return clock_gettime(clock, &used) ? -1 : (double)used.tv_sec + (double)used.tv_nsec / 1e9;
 }
 
-/* Copies the entries that still say something: a call may stop polling, and yet not return. */
+/* Copies the recent entries: a call may stop polling, and yet not return. An old one proves nothing, since
+ * the kernel too unmaps a page that has long been unused. */
 static int copy_callers(struct caller *copies, int64_t asked) {
     int count = 0;
     pthread_mutex_lock(&noting);
     for (const struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
-        if (!caller->noted || seconds_of(caller->clock) < 0) continue; /* its thread has ended */
-        bool stayed = caller->since && (caller->noted >= asked || code_is_unmapped(return_address(caller)));
-        if (!stayed && monotonic() - caller->noted > REMEMBERED) continue;
+        if (!caller->noted || monotonic() - caller->noted > REMEMBERED) continue;
+        if (seconds_of(caller->clock) < 0) continue; /* its thread has ended */
+        bool stayed = (caller->since && caller->noted >= asked) || has_stayed(caller);
         copies[count] = *caller;
         if (caller->since && !stayed) copies[count].since = monotonic();
         count++;
@@ -172,7 +186,7 @@ static void pack_call(struct packer *out, const struct caller *caller, bool is_m
     for (int i = 0; i < caller->outside; i++) code_pack_symbol(out, caller->frames[i]);
     if (caller->entry) code_pack_symbol(out, caller->entry + 1); /* as if it were a return address */
     /* In a small binary, the headers that this reads may lie on the very page that is watched. */
-    bool watched = caller->since && code_is_unmapped(return_address(caller));
+    bool watched = has_stayed(caller);
     pack_outside(pack_key(out, "outside"), caller);
     if (watched) code_unmap(return_address(caller));
     python_pack(pack_key(out, "python"), &caller->python);

@@ -34,11 +34,10 @@ class Hang:
 
     def __init__(self, job, daemons):
         self.job, self._daemons = job, daemons
+        self.socket = daemons[0].socket
 
     def why(self, *options, env=None):
-        done = fabricctl(
-            "why", "--interval", 0.3, "--socket", self._daemons[0].socket, *options, env=env or {}
-        )
+        done = fabricctl("why", "--interval", 0.3, "--socket", self.socket, *options, env=env or {})
         assert not done.stderr and "idle" not in done.stdout
         return done.returncode, done.stdout
 
@@ -50,6 +49,12 @@ class Hang:
         finally:
             print(answers[-1][1])
         return answers[-1]
+
+    def ask_and_release(self):
+        """The screen while rank 0 waits for rank 1, which is then told to send."""
+        screen = self.explained(r"odd one out: rank 1 .* is asleep.* while rank 0 .* in MPI_Recv")[1]
+        os.kill(self.pid(1), signal.SIGUSR1)
+        return screen
 
     def pid(self, rank):
         endpoints = (each for daemon in self._daemons for each in daemon.status()["endpoints"])
@@ -150,6 +155,39 @@ def test_rank_at_work_leads_and_is_no_deadlock(hang, mpich, case, rank, state):
 def test_job_that_cannot_go_on_is_one_problem(hang, mpich, case, lead):
     status, screen = hang(mpich, case).explained(lead)
     assert status == 1 and "Problems: 1 found" in screen
+
+
+def test_call_that_has_returned_is_not_shown_because_another_thread_waits_beside_it(hang, mpich):
+    job = hang(mpich, "released=1")
+    job.ask_and_release()
+    until(lambda: job.job.has_said("released"))
+    status, screen = job.explained(r"stall: .* But other threads of rank 0 are at work")
+    assert status == 0 and "deadlock" not in screen.lower()
+
+
+@long
+def test_call_that_has_returned_is_not_shown_because_the_kernel_has_evicted_its_code(hang, mpich):
+    job = hang(mpich, "evicted=1")
+    job.ask_and_release()
+    until(lambda: job.job.has_said("released"))
+    job.explained(r"ODD ONE OUT: rank 0 .* is blocked in a system call")
+
+
+def test_asking_keeps_a_patch_to_the_programs_code(hang, mpich):
+    job = hang(mpich, "patched=1")
+    assert line("patched") in job.ask_and_release()
+    assert job.job.wait(30) == 0 and "patched passed on 4 ranks" in job.job.output()
+
+
+def test_job_option_reads_no_other_jobs_binaries(hang, mpich, tmp_path):
+    job = hang(mpich, "stray_barrier=2")
+    job.explained(rf"DEADLOCK: rank 2 .* at {line('barrier')} ", "--job", "job")
+    (tmp_path / "readelf").write_text(f"#!/bin/sh\n: >{tmp_path}/read\n")
+    (tmp_path / "readelf").chmod(0o755)
+    done = fabricctl(
+        "why", "--interval", 0.05, "--job", "other", "--socket", job.socket, env={"PATH": str(tmp_path)}
+    )
+    assert 'no rank of a job "other"' in done.stderr and not (tmp_path / "read").exists()
 
 
 def test_rank_that_has_left_early_is_named(hang, mpi):

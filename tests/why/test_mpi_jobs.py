@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,8 @@ from fabricctl.hangs.symbols import Symbols
 from fabricctl.hangs.view import show
 
 SOLVER = Binary(b"/nowhere/solver", b"", 0, 0)
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0 and not os.environ.get("CI"), reason="it needs root")
 
 
 def waiting(symbol=b"PMPI_Allreduce", offset=0x10, age=9.0, **process):
@@ -77,6 +81,23 @@ def test_a_thousand_ranks_fit_a_screen_and_the_odd_one_leads(capsys, process_of,
 )
 def test_deadlock_is_claimed_only_if_no_rank_can_go_on(other, verdict):
     assert verdicts(reports([waiting(), other])) == verdict
+
+
+@pytest.mark.parametrize(("call", "advised"), [(b"PMPI_Win_fence", True), (b"PMPI_Win_lock", False)])
+def test_only_a_call_that_all_ranks_must_make_gets_the_advice_on_collectives(call, advised):
+    look = reports([waiting(), waiting(call, 0x20)])
+    (graph,) = compare(look, look, {}, 1.0).values()
+    (finding,) = examine(graph)
+    assert finding.kind == "deadlock" and ("the same collectives" in finding.text) == advised
+
+
+def test_job_whose_ranks_are_all_stopped_is_not_said_to_be_well(capsys):
+    ranks = [EndpointReport(f"a/job.{rank}", 0, 5000 + rank, 0, {}, stopped=True) for rank in range(2)]
+    look = [NodeReport("a", ranks, {}, [])]
+    (graph,) = compare(look, look, {}, 1.0).values()
+    show(examine(graph), list(graph.endpoints.values()), {}, 1)
+    screen = capsys.readouterr().out
+    assert "is stopped" in screen and "none found" not in screen
 
 
 def test_ranks_that_all_only_test_may_be_healthy():
@@ -151,7 +172,7 @@ def read(binary, offset, uid=None):
     uid, address = os.geteuid() if uid is None else uid, Address(binary, offset, b"")
     said = WaitReport(process=Process("poll", calls=[Call(1, True, 0.0, 0.0, 1.0, (), (address,))]))
     symbols = Symbols()
-    symbols.learn([NodeReport("a", [EndpointReport("a/job.0", uid, 0, 0, {}, answer=said)], {}, [])])
+    symbols.learn([EndpointReport("a/job.0", uid, 0, 0, {}, answer=said)])
     return symbols.frames(uid, address), symbols.trouble(uid, binary)
 
 
@@ -189,7 +210,42 @@ def test_pipe_that_a_rank_names_as_its_binary_is_not_opened(tmp_path):
     assert "cannot be read here" in read(as_loaded(pipe), 1)[1]
 
 
-@pytest.mark.skipif(os.geteuid() != 0 and not os.environ.get("CI"), reason="it needs root")
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Puts a script in the place of a tool, where any user can run it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        monkeypatch.setenv("PATH", folder, prepend=":")
+
+        def install(tool, script):
+            Path(folder, tool).write_text(f"#!/bin/sh\n{script}\n")
+            Path(folder, tool).chmod(0o755)
+
+        yield install
+
+
+def test_endless_output_of_a_tool_is_cut_short(stand_in):
+    stand_in("readelf", "echo Build ID: 01; exec yes")
+    stand_in("addr2line", "printf '0x1\\nstep\\n/solver.c:7\\n'")
+    assert [frame.line for frame in read(Binary(b"/solver", b"\1", 0, 0), 1)[0]] == [7]
+
+
+def test_tool_that_hangs_is_given_up(stand_in, monkeypatch):
+    monkeypatch.setattr("fabricctl.hangs.symbols.TIME_LIMIT", 0.1)
+    stand_in("readelf", "exec sleep 100")
+    assert "`readelf` took over 0.1 s" in read(SOLVER, 1)[1]
+
+
+@needs_root
+def test_tool_has_none_of_roots_session_folder_or_groups_and_root_looks_at_no_file(stand_in):
+    stand_in("readelf", "echo headers")
+    stand_in("stat", "echo 0 0")
+    facts = "$(id -u) $(id -G) $(pwd -P) $(($(cut -d ' ' -f 6 /proc/$$/stat) == $$))"
+    stand_in("addr2line", f'echo 0x1; echo "{facts}"; echo /solver.c:7')
+    assert [frame.function for frame in read(SOLVER, 1, uid=54321)[0]] == ["54321 65534 / 1"]
+
+
+@needs_root
 def test_root_reads_a_ranks_files_as_that_ranks_user(library):
     path, offset = library
     path.chmod(0o600)

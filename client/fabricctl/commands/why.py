@@ -7,7 +7,7 @@ from typing import Any
 import click
 import msgspec
 
-from fabric_core.waits import Frame
+from fabric_core.waits import EndpointReport, Frame, NodeReport
 from fabricctl.accounts import addresses_of
 from fabricctl.common import PROBLEM, Failure, ask, json_option, print_json, socket_option
 from fabricctl.daemons import socket_with_jobs
@@ -61,6 +61,16 @@ def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
     return described
 
 
+def _of_job(reports: list[NodeReport], job: str | None, accounted: set[str]) -> list[EndpointReport]:
+    """On a busy cluster, other jobs' binaries would use up the time that there is for reading lines."""
+    return [
+        each
+        for report in reports
+        for each in report.endpoints
+        if each.answer and (job in (None, each.answer.job) or each.address in accounted)
+    ]
+
+
 @click.command()
 @click.option("--job", metavar="NAME|ID", help="Show only this job's ranks. It may be the scheduler's id.")
 @click.option("--local", is_flag=True, help="Show only this node's endpoints, and what concerns them.")
@@ -87,17 +97,17 @@ def command(
     status = ask("status", socket)
     silent: dict[str, str] = {}
     first = second = look(socket, nodes_in(status), silent)
+    accounted = addresses_of(job, socket, [report.node for report in first]) if job else set()
     symbols = Symbols()
     answers = [seen.answer for report in first for seen in report.endpoints if seen.answer]
     if any(answer.waits or answer.process for answer in answers):
         with ThreadPoolExecutor(1) as meanwhile:
-            meanwhile.submit(symbols.learn, first)
+            meanwhile.submit(symbols.learn, _of_job(first, job, accounted))
             time.sleep(interval)
             second = look(socket, [report.node for report in first], silent)
-        symbols.learn(first + second)
+        symbols.learn(_of_job(first + second, job, accounted))
     graphs = compare(first, second, silent, interval, symbols).values()
 
-    accounted = addresses_of(job, socket, [report.node for report in second]) if job else set()
     ranks = [
         each
         for graph in graphs

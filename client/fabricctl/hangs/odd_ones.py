@@ -18,6 +18,11 @@ GROUPS_SHOWN: Final = 3
 PLURAL: Final = {"is": "are", "does": "do", "shows": "show"}
 # What may be waiting for a process that is no rank of the job, or none yet.
 OPEN_ENDED: Final = re.compile(r"MPI_(Init\w*|Session_init|Comm_(accept|connect|join|spawn\w*)|Lookup_name)")
+# One-sided calls that not every rank has to make.
+NOT_FOR_ALL: Final = re.compile(
+    r"MPI_(Win_((un)?lock|flush|sync|post|start|complete|wait)\w*"
+    r"|Put|Rput|Get\w*|Rget\w*|Accumulate|Raccumulate|Fetch_and_op|Compare_and_swap)"
+)
 
 
 def odd_ones(graph: WaitGraph) -> Iterator[Finding]:
@@ -124,7 +129,8 @@ class _Job:
         return ""
 
     def _advice(self) -> str:
-        if not all(is_collective(stay.site.call) for each in self._waiting for stay in each.stays):
+        calls = {stay.site.call for each in self._waiting for stay in each.stays}
+        if not all(is_collective(call) and not NOT_FOR_ALL.fullmatch(call) for call in calls):
             return ""
         if len(self._sites) > 1:
             return ". All ranks must call the same collectives in the same order"

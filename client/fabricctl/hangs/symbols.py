@@ -7,18 +7,22 @@ import contextlib
 import os
 import pwd
 import re
+import select
 import shutil
 import subprocess
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import IO, Any, Final
 
-from fabric_core.waits import Address, Binary, Frame, NodeReport
+from fabric_core.limits import MIB
+from fabric_core.waits import Address, Binary, EndpointReport, Frame
 
 TIME_LIMIT: Final = 8.0  # seconds for the binaries of one look
 AT_ONCE: Final = 8
+MAX_OUTPUT: Final = 4 * MIB  # of one tool. What is wanted comes first
+NO_GROUP: Final = 65534
 SYSTEM: Final = re.compile(
     r"/(libc|libpthread|ld(-linux[\w-]*)?|libgomp|libiomp5|libomp|libstdc\+\+)[-.][^/]*$"
 )
@@ -50,10 +54,10 @@ class Symbols:
     def __init__(self) -> None:
         self._tables: dict[tuple[int, Binary], _Table] = {}
 
-    def learn(self, reports: Iterable[NodeReport]) -> None:
+    def learn(self, endpoints: Iterable[EndpointReport]) -> None:
         """Reads each binary once, for all of its addresses that are new."""
         new: dict[tuple[int, Binary], set[int]] = {}
-        for endpoint in (endpoint for report in reports for endpoint in report.endpoints):
+        for endpoint in endpoints:
             process = endpoint.answer and endpoint.answer.process
             for address in (each for call in (process.calls if process else ()) for each in call.outside):
                 key = endpoint.uid, address.binary
@@ -88,13 +92,16 @@ class Symbols:
 
 
 class _Binutils:
-    """A rank may name any file. So root has it read by the rank's own user, who can also reach it on NFS."""
+    """A rank may name any file. So root has it read by the rank's own user, who can also reach it on NFS.
+
+    That user may take control of such a process, so it gets none of root's terminal, folder or environment.
+    """
 
     def __init__(self, uid: int, deadline: float) -> None:
         self._deadline = deadline
         self._identity: dict[str, Any] = {}
         if os.geteuid() == 0 != uid:
-            groups = [uid]
+            groups = [NO_GROUP]
             with contextlib.suppress(KeyError):
                 user = pwd.getpwuid(uid)
                 groups = [user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)]
@@ -105,26 +112,40 @@ class _Binutils:
         if program is None:
             raise Unreadable(f"`{tool}` is not installed here. Install binutils")
         try:
-            done = subprocess.run(
-                [program, *arguments],
+            child = subprocess.Popen(
+                [os.path.abspath(program), *arguments],
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
                 env={"LC_ALL": "C"},
-                timeout=max(self._deadline - time.monotonic(), 0),
+                start_new_session=True,
                 **self._identity,
             )
-        except subprocess.TimeoutExpired:
-            raise Unreadable(f"`{tool}` took over {TIME_LIMIT:g} s") from None
         except (OSError, ValueError) as error:
             raise Unreadable(f"cannot run `{tool}`: {error}") from None
-        return text_of(done.stdout)
+        assert child.stdout is not None
+        try:
+            return text_of(_read_lines(child.stdout, self._deadline))
+        except TimeoutError:
+            raise Unreadable(f"`{tool}` took over {TIME_LIMIT:g} s") from None
+        finally:
+            child.stdout.close()
+            child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a file system may not let it go
+                child.wait(1)
+
+    def _is_same(self, binary: Binary, path: bytes, headers: str) -> bool:
+        if binary.build_id:
+            return f"Build ID: {binary.build_id.hex()}" in headers
+        return self._run("stat", "-L", "-c", "%s %Y", path) == f"{binary.size} {binary.modified}\n"
 
     def _find(self, binary: Binary, pid: int) -> tuple[bytes, str]:
         """The file that the rank loaded, and its headers. If deleted or in a container, it is in /proc."""
         path, exists = b"/" + binary.path.lstrip(b"/"), False
         for candidate in (path, b"/proc/%d/root%s" % (pid, path), b"/proc/%d/exe" % pid):
             headers = self._run("readelf", "--wide", "--sections", "--notes", candidate)
-            if headers and _is_same(binary, candidate, headers):
+            if headers and self._is_same(binary, candidate, headers):
                 return candidate, headers
             exists |= bool(headers) and candidate is path
         if exists or binary.path.endswith(b" (deleted)"):
@@ -149,10 +170,13 @@ class _Binutils:
         return found
 
 
-def _is_same(binary: Binary, path: bytes, headers: str) -> bool:
-    if binary.build_id:
-        return f"Build ID: {binary.build_id.hex()}" in headers
-    with contextlib.suppress(OSError):
-        file = os.stat(path)
-        return (file.st_size, int(file.st_mtime)) == (binary.size, binary.modified)
-    return False
+def _read_lines(pipe: IO[bytes], deadline: float) -> bytes:
+    """Until its end, or as many whole lines as `MAX_OUTPUT` holds. Raises `TimeoutError`."""
+    said = bytearray()
+    while len(said) < MAX_OUTPUT:
+        if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
+            raise TimeoutError
+        if not (more := os.read(pipe.fileno(), MAX_OUTPUT - len(said))):
+            break
+        said += more
+    return bytes(said[: said.rfind(b"\n") + 1])

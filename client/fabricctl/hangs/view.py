@@ -39,7 +39,8 @@ def show(
         _show_stacks(out, endpoints)
     problems = sum(finding.problem for finding in findings)
     verdict = f"{problems} found" if problems else "none found"
-    if not problems and any(finding.whole_job for finding in findings):
+    unseen = any(endpoint.report.answer is None for endpoint in endpoints)
+    if not problems and (unseen or any(finding.whole_job for finding in findings)):
         verdict = "none certain; ask again to see whether the job moves"
     waiting = sum(endpoint.stuck if endpoint.mpi else bool(endpoint.blocked) for endpoint in endpoints)
     out.print(

@@ -3,6 +3,10 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static double one = 1, sum;
@@ -119,6 +123,63 @@ static void threaded(int tag) {
     add_up();
 }
 
+static volatile sig_atomic_t woken;
+static void wake(int number) { woken = number; }
+
+/* Rank 0's receive returns once the test has sent rank 1 a signal. */
+static void send_at_signal(int tag) {
+    signal(SIGUSR1, wake);
+    announce();
+    while (rank == 1 && !woken) usleep(10000);
+    if (rank == 1) CHECK(!MPI_Send(&one, 1, MPI_DOUBLE, 0, tag, WORLD));
+}
+
+/* Both of rank 0's threads wait at one line, and then only one of them. */
+static void released(int tag) {
+    pthread_t thread;
+    int never = tag + 1;
+    send_at_signal(tag);
+    if (!rank) {
+        CHECK(!pthread_create(&thread, NULL, listen_for, &never));
+        listen_for(&tag);
+        puts("released"), fflush(stdout);
+        sleep(100);
+    }
+    add_up();
+}
+
+/* As the kernel does when memory is short. It ends in a tail call, so that none of this code runs again. */
+static void *evict_code(void *unused) {
+    extern char __executable_start[], etext[];
+    (void)unused;
+    usleep(100000);
+    puts("released"), fflush(stdout);
+    return (void *)syscall(SYS_madvise, __executable_start, etext - __executable_start, MADV_DONTNEED);
+}
+
+static void evicted(int tag) {
+    pthread_t thread;
+    send_at_signal(tag);
+    if (!rank) {
+        listen_for(&tag);
+        CHECK(!pthread_create(&thread, NULL, evict_code, NULL) && !pause());
+    }
+    add_up();
+}
+
+/* Writes to the page that its call returns to, as a breakpoint or a hook does. The byte has already run. */
+static __attribute__((aligned(4096))) void patched(int tag) {
+    volatile char *first = (volatile char *)patched, patch = (char)~*first;
+    void *page = (void *)((uintptr_t)first & -(uintptr_t)getpagesize());
+    CHECK(!mprotect(page, 1, PROT_READ | PROT_WRITE | PROT_EXEC));
+    *first = patch;
+    CHECK(!mprotect(page, 1, PROT_READ | PROT_EXEC));
+    send_at_signal(tag);
+    if (!rank) CHECK(!MPI_Recv(&sum, 1, MPI_DOUBLE, 1, tag, WORLD, MPI_STATUS_IGNORE)); /* patched */
+    add_up();
+    CHECK(*first == patch);
+}
+
 static void window(int culprit) {
     MPI_Win win;
     MPI_Win_create(&sum, sizeof sum, 1, MPI_INFO_NULL, WORLD, &win);
@@ -140,6 +201,9 @@ int main(int argc, char **argv) {
                                              {"testing", testing},
                                              {"posted_ahead", posted_ahead},
                                              {"threaded", threaded},
+                                             {"released", released},
+                                             {"evicted", evicted},
+                                             {"patched", patched},
                                              {"window", window},
                                              {0}};
     return run_cases(argc, argv, CASES);
