@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from _thread import get_ident
 from collections.abc import Callable
 from typing import Final
@@ -15,6 +16,7 @@ from nodefabric._core import Core, Request
 TURN: Final = 1 * MILLISECOND  # the longest that a task keeps the loop because its requests are always ready
 MAX_SKIPS: Final = 256
 RETRY: Final = 0.01  # seconds, while there is no memory for the next message
+MAX_RETRIES: Final = 100
 
 
 class Waker:
@@ -26,6 +28,18 @@ class Waker:
         self._thread: object = get_ident()
 
     def __call__(self, request: object) -> None:
+        """Nothing else would wake the task, so this outlasts a brief shortage of memory."""
+        retries: int = MAX_RETRIES
+        while True:
+            try:
+                return self._wake(request)
+            except MemoryError:
+                if not retries:
+                    raise
+            retries -= 1
+            time.sleep(RETRY)
+
+    def _wake(self, request: object) -> None:
         if get_ident() != self._thread:
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self, request)

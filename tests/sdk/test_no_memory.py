@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from nodefabric._loop import Waker
 from nodefabric._objects import dump
 
 testcapi = pytest.importorskip("_testcapi")
@@ -97,3 +98,10 @@ async def test_an_awaited_receive_loses_no_message(pair, name):
         await sent
         assert await receiver.probe(wait=False) is None
     assert failures
+
+
+@pytest.mark.parametrize("number", range(3))
+async def test_a_task_is_woken_though_an_allocation_fails_in_its_waker(number):
+    waker = Waker(asyncio.get_running_loop())
+    starved(number, waker, None)
+    assert waker.future.done()
