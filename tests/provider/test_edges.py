@@ -31,14 +31,10 @@ def test_finalize_waits_for_a_freed_send_unless_its_receiver_dies(mpich, two_nod
     program = *HIDING_ITS_END, mpich.build("errors.c"), "freed_send=4000000"
     with mpich.started(two_nodes, 2, *program, env=VARIABLES | {"GO": f"{folder}/go"}) as job:
         until(lambda: job.has_said("waiting"))
-        until(lambda: not is_open(two_nodes[0]))
+        until(lambda: not two_nodes[0].status()["endpoints"])
         if receiver == "receives":
             (folder / "go").touch()
         else:
             os.kill(two_nodes[1].status()["endpoints"][0]["pid"], signal.SIGKILL)
         until(lambda: job.output().count("ended with") == 2)
         assert job.output().count("ended with 0") == (2 if receiver == "receives" else 1), job.output()
-
-
-def is_open(daemon):
-    return any(endpoint["state"] == "open" for endpoint in daemon.status()["endpoints"])

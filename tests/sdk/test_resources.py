@@ -140,7 +140,8 @@ def visit(node, name, rounds):
 
 def test_a_server_does_not_grow_with_the_lives_of_one_name(cluster):
     (node,) = cluster.start("a")
-    with Program(node, SERVER):
+    # glibc counts the freed blocks in each thread's cache as used.
+    with Program(node, SERVER, GLIBC_TUNABLES="glibc.malloc.tcache_count=0"):
         sizes = [visit(node, "client", 20) for _ in range(150)]
     assert sizes[-1] - sizes[50] < 5000
 
