@@ -167,9 +167,9 @@ def test_call_goes_by_its_name_in_c_and_the_line_is_its_callers(inside, outside,
     assert (site.call, site.frame.function) == (call, "mpi_halo_")
 
 
-def read(binary, offset, uid=None):
+def read(binary, offset, uid=None, symbol=b""):
     """The frames at this address, and the reason that would be given for the lack of a line."""
-    uid, address = os.geteuid() if uid is None else uid, Address(binary, offset, b"")
+    uid, address = os.geteuid() if uid is None else uid, Address(binary, offset, symbol)
     said = WaitReport(process=Process("poll", calls=[Call(1, True, 0.0, 0.0, 1.0, (), (address,))]))
     symbols = Symbols()
     symbols.learn([EndpointReport("a/job.0", uid, 0, 0, {}, answer=said)])
@@ -203,6 +203,15 @@ def test_stripped_file_does_not_lend_a_neighbours_name(library):
     path, offset = library
     subprocess.run(["strip", path], check=True)
     assert [frame.function for frame in read(as_loaded(path), offset)[0]] == [""]
+
+
+@pytest.mark.parametrize(
+    ("symbol", "shown"), [(b"_ZN4Grid8exchangeEi", "Grid::exchange(int)"), (b"--version", "--version")]
+)
+def test_exported_cpp_function_of_a_stripped_file_has_the_name_in_its_source(library, symbol, shown):
+    path, offset = library
+    subprocess.run(["strip", path], check=True)
+    assert [frame.function for frame in read(as_loaded(path), offset, symbol=symbol)[0]] == [shown]
 
 
 def test_pipe_that_a_rank_names_as_its_binary_is_not_opened(tmp_path):

@@ -27,6 +27,7 @@ SYSTEM: Final = re.compile(
     r"/(libc|libpthread|ld(-linux[\w-]*)?|libgomp|libiomp5|libomp|libstdc\+\+)[-.][^/]*$"
 )
 INTERPRETER: Final = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$")
+MANGLED: Final = re.compile(rb"_Z\w+")
 
 
 def text_of(data: bytes) -> str:
@@ -56,7 +57,7 @@ class Symbols:
 
     def learn(self, endpoints: Iterable[EndpointReport]) -> None:
         """Reads each binary once, for all of its addresses that are new."""
-        new: dict[tuple[int, Binary], set[int]] = {}
+        new: dict[tuple[int, Binary], dict[int, bytes]] = {}
         for endpoint in endpoints:
             process = endpoint.answer and endpoint.answer.process
             for address in (each for call in (process.calls if process else ()) for each in call.outside):
@@ -64,20 +65,27 @@ class Symbols:
                 if key not in self._tables:
                     self._tables[key] = _Table(endpoint.pid)
                 if address.offset not in self._tables[key].frames:
-                    new.setdefault(key, set()).add(address.offset)
+                    new.setdefault(key, {})[address.offset] = address.symbol
         deadline = time.monotonic() + TIME_LIMIT
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            list(pool.map(lambda key: self._read(key[0], key[1], sorted(new[key]), deadline), new))
+            list(pool.map(lambda key: self._read(key[0], key[1], new[key], deadline), new))
 
-    def _read(self, uid: int, binary: Binary, offsets: list[int], deadline: float) -> None:
-        table = self._tables[uid, binary]
-        table.frames |= {offset: [] for offset in offsets}
+    def _read(self, uid: int, binary: Binary, symbols: dict[int, bytes], deadline: float) -> None:
+        """`symbols` has the name that the rank knows of each offset."""
+        table, tools = self._tables[uid, binary], _Binutils(uid, deadline)
+        table.frames |= {offset: [] for offset in symbols}
         if SYSTEM.search(path_of(binary)) or INTERPRETER.search(path_of(binary)):
             return
         try:
-            table.frames |= _Binutils(uid, deadline).frames(binary, table.pid, offsets)
+            table.frames |= tools.frames(binary, table.pid, sorted(symbols))
         except Unreadable as trouble:
             table.trouble = str(trouble)
+        mangled = {
+            at: name for at, name in symbols.items() if not table.frames[at] and MANGLED.fullmatch(name)
+        }
+        with contextlib.suppress(Unreadable):
+            for offset, name in zip(mangled, tools.demangle(list(mangled.values())), strict=False):
+                table.frames[offset] = [Frame(path_of(binary), 0, name, offset=offset)]
 
     def frames(self, uid: int, address: Address) -> list[Frame]:
         """The innermost first. There is at least one."""
@@ -168,6 +176,9 @@ class _Binutils:
             if not found[offset] and rows and rows[0] != "??" and " .symtab " in headers:
                 found[offset] = [Frame(path_of(binary), 0, rows[0], offset=offset)]
         return found
+
+    def demangle(self, symbols: list[bytes]) -> list[str]:
+        return self._run("c++filt", *symbols).splitlines() if symbols else []
 
 
 def _read_lines(pipe: IO[bytes], deadline: float) -> bytes:
