@@ -5,8 +5,13 @@
  * decides what to do with the core, once it is told which of these the polls look like. */
 #include "provider.h"
 
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
 enum {
     TRUST = 15, /* waits that are known by their depth, before one must show itself again */
+    THRONG = 6, /* runnable threads for each core of the machine */
     /* Polls: */
     FIRST_LOOK = 3,   /* a library that drains its queue polls once in vain after each completion */
     STRIDE = 4,       /* between looks at the clock */
@@ -21,6 +26,8 @@ enum {
     WORKING = 10000,  /* for which a program is believed to work between tight polls, once it has shown so */
     PATIENCE = 1000,  /* of tight polls in vain, after which even that program waits */
     REPLY_TIME = 20000, /* after traffic, in which a target may be sent its next one-sided operation */
+    RECOUNT = 100000,   /* between counts of the runnable threads */
+    THRONG_MEMORY = 60000000,
     ECHO_TIME = 100000, /* for a daemon that is slow to answer */
 };
 
@@ -92,6 +99,29 @@ static bool is_displaced(struct idler *idler) {
            now->time - was.time < YIELD_COST * polls;
 }
 
+/* Where the kernel will not say, it is taken to be very many. */
+static long runnable_per_core(void) {
+    char line[128], *slash = NULL;
+    FILE *load = fopen("/proc/loadavg", "re"); /* three averages, and then "runnable/all" */
+    if (load && fgets(line, sizeof line, load)) slash = strchr(line, '/');
+    if (load) (void)fclose(load);
+    if (!slash) return LONG_MAX;
+    *slash = 0;
+    const char *runnable = strrchr(line, ' ');
+    return runnable ? strtol(runnable, NULL, 10) / sysconf(_SC_NPROCESSORS_ONLN) : LONG_MAX;
+}
+
+/* So many ranks that yield to each other would starve the daemon, and must sleep. A few must not: their
+ * library may be passing messages through its shared memory, which we neither see nor are woken by. Those
+ * that sleep are not counted, so a throng is remembered for a while. */
+static bool is_thronged(struct idler *idler, int64_t now) {
+    if (now - idler->counted > RECOUNT) {
+        idler->counted = now;
+        if (runnable_per_core() > THRONG) idler->thronged_until = now + THRONG_MEMORY;
+    }
+    return now < idler->thronged_until;
+}
+
 static enum nf_idleness idleness_of(const struct port *port, int64_t now) {
     const struct idler *idler = &port->idler;
     bool works = now < idler->working_until && now - idler->began < PATIENCE;
@@ -138,7 +168,7 @@ static __attribute__((noinline)) void look_up(struct port *port, const void *dep
             idler->trust = TRUST;
         }
         now = monotonic();
-    } else if (now - idler->began > LONG_WAIT && is_displaced(idler)) {
+    } else if (now - idler->began > LONG_WAIT && is_displaced(idler) && is_thronged(idler, now)) {
         pause_as(port, NF_DISPLACED, now);
         is_displaced(idler); /* that sleep was ours */
         now = monotonic();

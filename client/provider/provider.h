@@ -173,7 +173,8 @@ struct idler {
     int64_t working_until; /* its polls are taken for tests amid work */
     const void *waits_at;  /* the stack's depth in the last wait that slept until its answer came */
     int trust;
-    bool posted; /* an operation has started since the program last took a completion */
+    int64_t counted, thronged_until; /* when the runnable threads were last counted, and what came of it */
+    bool posted;                     /* an operation has started since the program last took a completion */
 };
 
 /* A peer, or with none the port itself, and why it has gone. */
