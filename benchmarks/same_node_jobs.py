@@ -1,4 +1,4 @@
-"""Whole jobs on one node: the memory of all to all, examples/heat.py beside Open MPI, and DDP beside gloo."""
+"""Whole jobs on one node: the memory of all to all, heat.py and LAMMPS beside Open MPI, DDP beside gloo."""
 
 import os
 import subprocess
@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks import PROGRAMS, ROOT
-from benchmarks.kit import engines, open_mpi, pairs
+from benchmarks.kit import applications, engines, open_mpi, pairs
+from benchmarks.kit.full_nodes import OneNode, full_nodes
 from benchmarks.kit.report import MIB, MILLISECONDS, SECONDS, Report, size_text
 from benchmarks.kit.testbed import cores, testbed
 from benchmarks.kit.turns import take_turns
@@ -58,6 +59,16 @@ def heat(report: Report, ranks: int) -> None:
     report.compare(f"heat.py on {ranks} ranks, start to exit", SECONDS, times.pop("ours"), times)
 
 
+def lammps(report: Report) -> None:
+    with full_nodes() as (bed, daemons):
+        systems = ("Lennard-Jones", "lj", 5, 8000), ("Lennard-Jones", "lj", 10, 1000)
+        job = applications.lammps(OneNode(bed, daemons), *systems)
+        rounds = [(job(True).seconds, job(False).seconds) for _ in range(5)]
+    for what in rounds[0][0]:
+        ours, theirs = ([both[side][what] for both in rounds] for side in (0, 1))
+        report.compare(what, MILLISECONDS, ours, {"Open MPI's shared memory": theirs}, at_most=1.05)
+
+
 def training(report: Report) -> None:
     works = [("DDP step, 16 MiB of gradients", "train", {"width": 1024, "batch": 64, "steps": 8})]
     for size, count in ((4, 200), (MIB, 50), (32 * MIB, 4)):
@@ -80,3 +91,4 @@ def run(report: Report) -> None:
     for ranks in (2, 16):
         heat(report, ranks)
     training(report)
+    lammps(report)
