@@ -85,6 +85,16 @@ void queue_remove(struct queue *queue, struct entry *entry) {
     if (!--queue->count) drop_indexes(queue);
 }
 
+void queue_change_context(struct queue *queue, struct entry *envelope, int64_t context) {
+    int64_t changed = envelope->context ^ context;
+    envelope->context = context;
+    for (int i = 0; i < queue->indexed; i++) {
+        if (!(changed & ~queue->indexes[i].context_ignore)) continue;
+        list_remove(&envelope->links[1 + i]);
+        file(queue, envelope, i, false);
+    }
+}
+
 static struct entry *first_fit(struct queue *queue, struct link *list, int slot, const struct entry *other) {
     for (struct link *link = list->next; link != list; link = link->next)
         if (fits(queue, entry_of(link - slot), other)) return entry_of(link - slot);

@@ -35,5 +35,6 @@ static inline struct entry *entry_of(struct link *link) { return container_of(li
 void queue_init(struct queue *queue, bool of_patterns);
 void queue_add(struct queue *queue, struct entry *entry); /* at the place that its order gives it */
 void queue_remove(struct queue *queue, struct entry *entry);
+void queue_change_context(struct queue *queue, struct entry *envelope, int64_t context);
 /* The earliest pattern that an envelope fits, or the earliest envelope that fits a pattern. */
 struct entry *queue_match(struct queue *queue, const struct entry *other);

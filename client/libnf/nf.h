@@ -31,6 +31,10 @@ enum nf_kind {
     NF_CUSTOM,     /* done when its maker cancels it */
     NF_COLLECTIVE, /* runs a schedule */
     NF_RETIRE, /* done at once. No receive will come for a lower tag of its context, so those are discarded */
+    /* Finds the earliest message with exactly this envelope that waits for a receive, and clears the bits of
+     * its context that are set in `capacity`. Done when its payload is here too, or will never come.
+     * Cancelled at once if there is no such message. */
+    NF_ARRIVAL,
 };
 
 /* docs/states.md has the table. */

@@ -49,7 +49,11 @@ static struct message *new_message(struct session *s, struct life *life, int64_t
 
 /* No more of it will come. */
 static void forget_ticket(struct session *s, struct message *message) {
-    if (message->ticket.key) table_remove(&s->tickets, &message->ticket);
+    if (message->ticket.key) {
+        table_remove(&s->tickets, &message->ticket);
+        nf_request *arrival = message->arrival ? request_find(s, message->arrival) : NULL;
+        if (arrival) request_finish(s, arrival, NF_OK, NULL);
+    }
     if (message->linked) pair_forget(s, message);
     if (message->slotted) direct_forget(message);
 }
@@ -343,6 +347,37 @@ void receive_start(struct session *s, nf_request *receive) {
         directory_await(s, receive);
     } else {
         request_move(s, receive, NF_POSTED, NULL);
+    }
+}
+
+static struct entry *find_claimed(struct session *s, const struct entry *wanted) {
+    for (struct link *link = s->claimed.next; link != &s->claimed; link = link->next) {
+        struct entry *found = &container_of(link, struct message, claimed)->envelope;
+        if (found->source == wanted->source && found->context == wanted->context && found->tag == wanted->tag)
+            return found;
+    }
+    return NULL;
+}
+
+void receive_await_arrival(struct session *s, nf_request *request) {
+    struct entry *claimed = find_claimed(s, &request->envelope);
+    struct entry *found = claimed ? claimed : queue_match(&s->unexpected, &request->envelope);
+    struct message *message = found ? message_of(found) : NULL;
+    /* A payload that waits on a direct ring or link comes only for a receive. */
+    if (!message || (message->state != MESSAGE_WHOLE && !message->ticket.key)) {
+        request_finish(s, request, NF_CANCELLED, NULL);
+        return;
+    }
+    int64_t context = found->context & ~request->capacity;
+    if (claimed)
+        found->context = context;
+    else
+        queue_change_context(&s->unexpected, found, context);
+    if (message->state == MESSAGE_WHOLE) {
+        request_finish(s, request, NF_OK, NULL);
+    } else {
+        message->arrival = request_id(s, request);
+        request_move(s, request, NF_ANNOUNCED, NULL);
     }
 }
 

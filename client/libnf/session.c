@@ -108,7 +108,8 @@ static void begin_close(struct session *s, bool abort) {
         next = link->next;
         request->flags |= abort ? NF_ABORT : 0;
         bool awaited = request->kind == NF_SEND && !abort && !(request->flags & DETACHED);
-        if (request->kind < NF_SYNC && !awaited) session_withdraw(s, request, true);
+        bool ends = request->kind < NF_SYNC || request->kind == NF_ARRIVAL;
+        if (ends && !awaited) session_withdraw(s, request, true);
     }
 }
 
@@ -135,6 +136,7 @@ void session_route(struct session *s, nf_request *request) {
         break;
     case NF_COLLECTIVE: collective_start(s, request); break;
     case NF_RETIRE: receive_retire(s, request); break;
+    case NF_ARRIVAL: receive_await_arrival(s, request); break;
     case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
     case NF_CUSTOM: request_move(s, request, NF_ANNOUNCED, NULL);
     }

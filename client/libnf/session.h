@@ -63,6 +63,7 @@ struct message {
     int64_t held_until;   /* its own, so that receives which time out sooner do not start it anew */
     struct life *life;
     struct keyed ticket; /* the daemon's name for it, until it is whole */
+    int64_t arrival;     /* the id of an NF_ARRIVAL that waits for that; or 0 */
     struct link claimed;
     int64_t size,
         fetched; /* the bytes so far lie below `fetched`: in `data`, or else in the receive's buffer */
@@ -273,6 +274,7 @@ void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);
 void receive_drop(struct session *s, struct message *queued);
 void receive_retire(struct session *s, nf_request *request);
+void receive_await_arrival(struct session *s, nf_request *request);
 void receive_free(struct session *s);
 
 /* collective.c */

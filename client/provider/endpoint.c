@@ -11,7 +11,13 @@ enum { OPT_MAX_MSG_SIZE = 12, OPT_INJECT_MSG_SIZE = 16, OPT_LAST_SIZE = 19 };
 static void forget(struct port *port, struct operation *op) {
     if (op->request.flags & NF_ALLOCATE) free(op->request.buffer);
     port->lingering--;
-    const nf_request *request = &op->request;
+    nf_request *request = &op->request;
+    /* A receive may have had its message just before it was cancelled. Its sender must not be left waiting.
+     */
+    if (op->flags & FI_RECV && request->status == NF_TRUNCATED && request->message)
+        nf_put_back(port->library, request);
+    else if (op->flags & FI_RECV && (request->status == NF_OK || request->status == NF_TRUNCATED))
+        receipt_give(port, &request->envelope, NO_ENDPOINT);
     if (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED)) {
         /* Its answer is still to come, and must not be left lying. */
         op->then = operation_free;
@@ -34,17 +40,17 @@ static void abandon_operations(struct endpoint *ep) {
         if (op->ep != ep) continue;
         bool goes_on =
             op->request.kind == NF_SEND && (op->flags & FI_INJECT || ep->domain->library != OTHER_LIBRARY);
-        /* Receipts go to whoever has waited longest, so one that is awaited keeps its place in that line. */
-        bool keeps_place = op->answer && op->request.kind == NF_RECEIVE && !op->room.capacity;
-        if (!goes_on && !keeps_place) nf_cancel(port->library, &op->request, true);
+        /* An answer that needs no buffer is still awaited, or it would be left for another operation. */
+        bool stays_posted = op->answer && op->request.kind == NF_RECEIVE && !op->room.capacity;
+        if (!goes_on && !stays_posted) nf_cancel(port->library, &op->request, true);
         port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
         port->injected -= op->flags & FI_INJECT && op->flags & FI_SEND && !op->answer;
         if (port->youngest == op) port->youngest = NULL;
         op->ep = NULL;
-        op->then = keeps_place ? operation_free : forget;
-        port->lingering += !keeps_place;
-        port->awaited -= op->awaited && keeps_place;
-        op->awaited &= !keeps_place;
+        op->then = stays_posted ? operation_free : forget;
+        port->lingering += !stays_posted;
+        port->awaited -= op->awaited && stays_posted;
+        op->awaited &= !stays_posted;
     }
     operation_collect(port);
 }

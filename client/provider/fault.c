@@ -148,9 +148,17 @@ static void tell_at_last(struct port *port) {
 }
 
 void fault_note(struct port *port, struct operation *op) {
-    enum nf_status status = op->request.status;
-    if (status != NF_OK && status != NF_CANCELLED) note_loss(port, loss_of(port, &op->request));
-    operation_free(port, op);
+    nf_request *send = &op->request;
+    if (send->status != NF_OK && send->status != NF_CANCELLED) note_loss(port, loss_of(port, send));
+    if (send->status != NF_DISCARDED || !(send->envelope.context & CONTEXT_OWN)) {
+        operation_free(port, op);
+        return;
+    }
+    /* It has only brought the news of an earlier life of its peer. An operation depends on it, so it goes
+     * again. */
+    *send = (nf_request){
+        .kind = NF_SEND, .buffer = send->buffer, .capacity = send->capacity, .envelope = send->envelope};
+    operation_launch(port, op);
 }
 
 /* A rank that has died is not looked for again, since its name may be another job's by now. */

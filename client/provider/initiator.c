@@ -36,17 +36,20 @@ static void answered(struct port *port, struct operation *op) {
     finish(port, op);
 }
 
-void await_answer(struct port *port, struct operation *op, nf_contact *from) {
+static void await_answer(struct port *port, struct operation *op, nf_contact *from) {
     op->then = answered;
     expect_own(&op->request, from, op->answer, op->answer_tag, op->room);
     operation_launch(port, op);
 }
 
 void sent_before_answer(struct port *port, struct operation *op) {
-    if (fault_take(port, op))
+    const struct entry *sent = &op->request.envelope;
+    if (fault_take(port, op)) {
         finish(port, op);
-    else
-        await_answer(port, op, op->request.envelope.source);
+        return;
+    }
+    if (sent->context & CONTEXT_PINGED) receipt_ping(port, sent);
+    await_answer(port, op, sent->source);
 }
 
 static bool make_room(struct operation *op, const struct access *access) {

@@ -62,7 +62,7 @@ void operation_report(struct port *port, struct operation *op) {
     port->finished += op->error != FI_ENOMSG;
     if (event & ep->counted && !(op->flags & FI_PEEK))
         counter_count(ep->counters[__builtin_ctzll(event / FI_READ)], op->error);
-    struct cq *cq = event & (FI_RECV | FI_REMOTE_WRITE) ? ep->receive.cq : ep->transmit.cq;
+    struct cq *cq = event & (FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE) ? ep->receive.cq : ep->transmit.cq;
     if (!cq || !(op->error || op->flags & FI_COMPLETION || op->entry.flags & FI_MULTI_RECV)) {
         operation_free(port, op);
         return;

@@ -260,9 +260,11 @@ static inline uint64_t with_completion(const struct direction *direction, uint64
 static inline uint64_t default_flags(const struct direction *direction, uint64_t flags) {
     return flags & FI_INJECT ? flags : with_completion(direction, direction->flags | flags);
 }
+/* SIZE_MAX if the sum would wrap. */
 static inline size_t total_size(const struct iovec *parts, size_t count) {
     size_t size = 0;
-    for (size_t i = 0; i < count; i++) size += parts[i].iov_len;
+    for (size_t i = 0; i < count; i++)
+        if (__builtin_add_overflow(size, parts[i].iov_len, &size)) return SIZE_MAX;
     return size;
 }
 static inline char *gather(char *to, const struct iovec *parts, size_t count) {
@@ -395,9 +397,9 @@ void multi_go_on(struct port *port, struct operation *op);   /* before a buffer'
 void multi_drop(struct endpoint *ep);
 
 /* receipt.c */
-int64_t receipt_ask(struct port *port, struct operation *op, int64_t size); /* bits for the context */
-void receipt_ping(struct port *port, const struct peer *peer);
-void receipt_pinged(struct port *port, nf_contact *from, enum refusal refusal);
+int64_t receipt_ask(struct port *port, struct operation *op, int64_t context, int64_t size); /* marks it */
+void receipt_ping(struct port *port, const struct entry *message);
+void receipt_pinged(struct port *port, nf_contact *from, const struct request *ping);
 void receipt_give(struct port *port, const struct entry *message, enum refusal refusal);
 
 /* initiator.c */
@@ -409,7 +411,6 @@ struct access {
     void *context;
 };
 ssize_t initiate(struct endpoint *ep, struct access *access, uint64_t flags);
-void await_answer(struct port *port, struct operation *op, nf_contact *from);
 step sent_before_answer;
 
 /* target.c */

@@ -1,47 +1,52 @@
 /* Receipts, which complete the sends that ask for FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE or
  * FI_MATCH_COMPLETE. The receiver gives one when a receive has taken the message.
  *
- * A short message must not wait for its receive, unless it asks to be matched. So a *ping* follows it, and
- * shows that the message has arrived. The first of the two events gives the receipt, since a receiver may
- * take its last message and close before the ping comes. */
+ * A short message must not wait for its receive, unless it asks to be matched. So a *ping* follows it. If the
+ * ping finds the message still waiting, it takes over the duty, and gives the receipt as soon as the payload
+ * is there. Flow control may hold that back for longer than the envelope. */
 #include "provider.h"
 
-enum { LONGEST_EAGER = 64 << 10 }; /* bytes that travel with their envelope */
+/* Messages that share this are matched in the order in which they were sent. */
+static int64_t receipt_tag(int64_t context, int64_t tag) {
+    return ((int64_t)hash_mix((uint64_t)context) ^ tag) & INT64_MAX;
+}
 
-int64_t receipt_ask(struct port *port, struct operation *op, int64_t size) {
-    bool pinged =
-        size <= min(port->attachment.config.eager_limit, LONGEST_EAGER) && !(op->flags & FI_MATCH_COMPLETE);
-    /* Long messages of one tag may become whole out of order, so their receipts are numbered. */
-    int64_t kind = pinged ? RECEIPT_PINGED
-                          : FIRST_RECEIPT_NUMBER + port->receipts++ % (RECEIPT_KINDS - FIRST_RECEIPT_NUMBER);
-    op->answer = own_context(OWN_RECEIPT + (int)kind);
-    op->answer_tag = pinged ? 0 : (int64_t)(op->entry.tag & INT64_MAX);
+int64_t receipt_ask(struct port *port, struct operation *op, int64_t context, int64_t size) {
+    /* Messages of one tag may become whole out of order, so their receipts are numbered. */
+    context |= (1 + port->receipts++ % RECEIPT_NUMBERS) << RECEIPT_SHIFT;
+    if (size <= port->attachment.config.eager_limit && !(op->flags & FI_MATCH_COMPLETE))
+        context |= CONTEXT_PINGED;
+    op->answer = own_context(OWN_RECEIPT);
+    op->answer_tag = receipt_tag(context, (int64_t)(op->entry.tag & INT64_MAX));
     op->room = (struct nf_room){0};
-    return kind << RECEIPT_SHIFT;
+    return context;
 }
 
-void receipt_ping(struct port *port, const struct peer *peer) {
-    struct request ping = {.action = PING, .endpoint = (uint16_t)peer->number};
-    send_own(port, peer->contact, own_context(OWN_REQUEST), 0, &ping, sizeof ping);
+void receipt_ping(struct port *port, const struct entry *message) {
+    struct request ping = {
+        .action = PING, .key = (uint64_t)message->context, .address = (uint64_t)message->tag};
+    send_own(port, message->source, own_context(OWN_REQUEST), 0, &ping, sizeof ping);
 }
 
-/* A contact's `user` counts its pings, less its pinged messages that were received. Whichever kind of event
- * is ahead gives the receipts. */
-static void count_event(struct port *port, nf_contact *from, intptr_t change, enum refusal refusal) {
-    intptr_t lead = (intptr_t)from->user + change;
-    from->user = (void *)lead; // NOLINT(performance-no-int-to-ptr)
-    if (lead * change > 0)
-        send_own(port, from, own_context(OWN_RECEIPT + RECEIPT_PINGED) | refusal, 0, NULL, 0);
+static void arrived(struct port *port, struct operation *op) {
+    const struct entry *message = &op->request.envelope;
+    bool is_open = port->endpoints[message->context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1)];
+    if (op->request.status == NF_OK) receipt_give(port, message, is_open ? GRANTED : NO_ENDPOINT);
+    operation_free(port, op);
 }
 
-void receipt_pinged(struct port *port, nf_contact *from, enum refusal refusal) {
-    count_event(port, from, 1, refusal);
+void receipt_pinged(struct port *port, nf_contact *from, const struct request *ping) {
+    struct operation *op = operation_own(port, arrived);
+    if (!op) return;
+    op->request = (nf_request){
+        .kind = NF_ARRIVAL,
+        .capacity = CONTEXT_RECEIPT,
+        .envelope = {.source = from, .context = (int64_t)ping->key, .tag = (int64_t)ping->address}};
+    operation_launch(port, op);
 }
 
 void receipt_give(struct port *port, const struct entry *message, enum refusal refusal) {
-    int kind = (int)(message->context >> RECEIPT_SHIFT);
-    if (kind == RECEIPT_PINGED)
-        count_event(port, message->source, -1, refusal);
-    else if (kind != NO_RECEIPT)
-        send_own(port, message->source, own_context(OWN_RECEIPT + kind) | refusal, message->tag, NULL, 0);
+    if (message->context & CONTEXT_RECEIPT)
+        send_own(port, message->source, own_context(OWN_RECEIPT) | refusal,
+                 receipt_tag(message->context, message->tag), NULL, 0);
 }

@@ -6,6 +6,7 @@
 #include "provider.h"
 
 enum { LONGEST_TURN = 4096 }; /* requests, so that a flood of them cannot keep a thread from its caller */
+enum { ACK_TIME = 100000 };   /* microseconds */
 
 struct grant {
     struct endpoint *ep;
@@ -15,18 +16,19 @@ struct grant {
 
 static bool is_atomic(const struct request *request) { return request->action >= ATOMIC; }
 
+static bool returns_data(const struct request *request) {
+    return request->action == READ || request->action > ATOMIC;
+}
+
 static uint64_t access_of(const struct request *request) {
     if (request->action == READ || (is_atomic(request) && request->op == FI_ATOMIC_READ))
         return FI_REMOTE_READ;
     return request->action > ATOMIC ? FI_REMOTE_READ | FI_REMOTE_WRITE : FI_REMOTE_WRITE;
 }
 
-static struct endpoint *addressed(const struct port *port, const struct request *request) {
-    return request->endpoint < MAX_ENDPOINTS ? port->endpoints[request->endpoint] : NULL;
-}
-
 static enum refusal check(struct port *port, const struct request *request, struct grant *grant) {
-    if (!(grant->ep = addressed(port, request))) return NO_ENDPOINT;
+    if (request->endpoint >= MAX_ENDPOINTS || !(grant->ep = port->endpoints[request->endpoint]))
+        return NO_ENDPOINT;
     uint64_t access = access_of(request);
     if ((access | (is_atomic(request) ? FI_ATOMIC : FI_RMA)) & ~grant->ep->caps) return NO_RIGHT;
     return region_find(port->domain, request, access, &grant->region, &grant->place);
@@ -34,8 +36,9 @@ static enum refusal check(struct port *port, const struct request *request, stru
 
 /* Counts an access that is over, and gives it a completion if it has brought data for one. */
 static void announce(struct port *port, const struct request *request, const struct grant *grant) {
-    uint64_t event = access_of(request) & FI_REMOTE_WRITE ? FI_REMOTE_WRITE : FI_REMOTE_READ;
-    if (event == FI_REMOTE_WRITE && grant->region->counter) counter_count(grant->region->counter, 0);
+    if (access_of(request) & FI_REMOTE_WRITE && grant->region->counter)
+        counter_count(grant->region->counter, 0);
+    uint64_t event = returns_data(request) ? FI_REMOTE_READ : FI_REMOTE_WRITE;
     if (!request->has_data && !(grant->ep->counted & event)) return;
     struct operation *op = operation_own(port, NULL);
     if (!op) return;
@@ -124,10 +127,29 @@ static void start_transfer(struct port *port, nf_contact *initiator, const struc
     operation_launch(port, op);
 }
 
+static struct transfer *transfer_of(const struct operation *op) {
+    return op->then == transferred ? (void *)op->copy : NULL;
+}
+
+static bool is_being_read(struct port *port, const struct memory_region *region) {
+    for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
+        const struct transfer *transfer = transfer_of(operation_of(link));
+        if (transfer && transfer->grant.region == region && transfer->request.action == READ) return true;
+    }
+    return false;
+}
+
 void target_abort(struct port *port, const struct memory_region *region, const struct endpoint *ep) {
+    /* A read completes at its initiator before the acknowledgement is here. Aborting it would cost the pair
+     * its direct links, and send a refusal that nobody takes. */
+    int64_t deadline = monotonic() + ACK_TIME;
+    while (region && is_being_read(port, region)) {
+        progress_wait(port, deadline);
+        if (monotonic() >= deadline) break;
+    }
     for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
         struct operation *op = operation_of(link);
-        struct transfer *transfer = op->then == transferred ? (void *)op->copy : NULL;
+        struct transfer *transfer = transfer_of(op);
         if (!transfer || transfer->refusal == NO_ENDPOINT) continue;
         if (transfer->grant.region != region && transfer->grant.ep != ep) continue;
         transfer->refusal = ep ? NO_ENDPOINT : NO_KEY;
@@ -152,7 +174,7 @@ static bool is_sound(const struct request *request, uint64_t operand_bytes) {
 static void serve(struct port *port, nf_contact *initiator, uint64_t operand_bytes) {
     const struct request *request = &port->inbox.head;
     if (request->action == PING) {
-        receipt_pinged(port, initiator, addressed(port, request) ? GRANTED : NO_ENDPOINT);
+        receipt_pinged(port, initiator, request);
         return;
     }
     struct grant grant;
@@ -165,9 +187,8 @@ static void serve(struct port *port, nf_contact *initiator, uint64_t operand_byt
     } else {
         char result[MAX_OPERANDS];
         carry_out(port, request, &grant, port->inbox.operands, result);
-        bool returns = request->action == READ || request->action > ATOMIC;
         send_own(port, initiator, own_context(OWN_REPLY), request->id, result,
-                 returns ? (int64_t)request->size : 0);
+                 returns_data(request) ? (int64_t)request->size : 0);
     }
 }
 
@@ -177,7 +198,7 @@ static void requested(struct port *port, struct operation *op) {
     nf_request *request = &op->request;
     int64_t operand_bytes = request->size - (int64_t)sizeof(struct request);
     if (request->kind == NF_RECEIVE && request->status == NF_OK && operand_bytes >= 0 &&
-        port->inbox.head.id >= 0)
+        port->inbox.head.id >= 0 /* or it could not be the reply's tag */)
         serve(port, request->envelope.source, (uint64_t)operand_bytes);
     if (port->closing || request->status == NF_FAILED) {
         operation_free(port, op);

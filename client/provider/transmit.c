@@ -64,14 +64,7 @@ static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, stru
     }
     nf_contact *to = send.peer->contact;
     progress_note_send(port);
-    if (send.flags & PEER_LEVELS) send.context |= receipt_ask(port, op, send.size);
-    if (op->answer == own_context(OWN_RECEIPT + RECEIPT_PINGED)) {
-        send_own(port, to, send.context, send.tag, send.payload, send.size);
-        receipt_ping(port, send.peer);
-        await_answer(port, op, to);
-        operation_collect(port);
-        return 0;
-    }
+    if (send.flags & PEER_LEVELS) send.context = receipt_ask(port, op, send.context, send.size);
     if (send.flags & FI_INJECT && !op->answer) {
         port->injected++;
         port->youngest = op;

@@ -2,7 +2,7 @@
  *
  * An envelope's tag has the low 63 bits of libfabric's tag. Its context has the rest, from the bottom:
  *
- *     data (32) | has data | top bit | tagged | own | target (11) | source (11) | receipt (5)
+ *     data (32) | has data | top bit | tagged | own | target (11) | source (11) | receipt (4) | pinged
  *
  * `target` and `source` are the numbers of two endpoints on their ports. */
 #pragma once
@@ -17,10 +17,11 @@ enum { MAX_ENDPOINTS = 1 << 11, TARGET_SHIFT = 36, SOURCE_SHIFT = 47, RECEIPT_SH
 #define CONTEXT_TAGGED (INT64_C(1) << 34)
 #define CONTEXT_OWN (INT64_C(1) << 35)
 #define CONTEXT_SOURCE ((int64_t)(MAX_ENDPOINTS - 1) << SOURCE_SHIFT)
-#define CONTEXT_RECEIPT ((int64_t)(RECEIPT_KINDS - 1) << RECEIPT_SHIFT)
+#define CONTEXT_PINGED (INT64_C(1) << 62)
+#define CONTEXT_RECEIPT (CONTEXT_PINGED | (int64_t)RECEIPT_NUMBERS << RECEIPT_SHIFT)
 
-/* A message's `receipt` says how its sender wants to hear of its arrival. See receipt.c. */
-enum { NO_RECEIPT, RECEIPT_PINGED, FIRST_RECEIPT_NUMBER, RECEIPT_KINDS = 32 };
+/* A message's `receipt` is 0, or a number up to this if its sender waits to hear of it. See receipt.c. */
+enum { RECEIPT_NUMBERS = 15 };
 
 static inline uint64_t whole_tag(int64_t context, int64_t tag) {
     return (uint64_t)tag | (context & CONTEXT_TOP_BIT ? UINT64_C(1) << 63 : 0);
@@ -37,7 +38,7 @@ enum own_kind {
     OWN_REQUEST, /* a `struct request`, and then its operands */
     OWN_PAYLOAD, /* of a long write, with the request's id as its tag */
     OWN_REPLY,   /* what was read, with that id as its tag, and a `refusal` as its data */
-    OWN_RECEIPT, /* and the kinds above it: one for each value of a message's `receipt` */
+    OWN_RECEIPT, /* with a digest of its message's envelope as its tag, and a `refusal` as its data */
 };
 
 static inline int64_t own_context(int kind) { return CONTEXT_OWN | (int64_t)kind << TARGET_SHIFT; }
@@ -52,7 +53,7 @@ enum {
 
 struct request {
     int64_t id;
-    uint64_t key, address, size;
+    uint64_t key, address, size; /* a ping has its message's context and tag in the first two */
     uint32_t data;
     uint16_t endpoint;
     uint8_t action, has_data, datatype, op;

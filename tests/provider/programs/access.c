@@ -183,6 +183,28 @@ static void an_endpoint_reaches_its_own_memory(void) {
     CHECK(completion(b.sent).flags && !memcmp(window.bytes, large + 1, sizeof large - 1));
 }
 
+static void a_target_counts_fetches_as_reads_and_reads_whose_region_closes_at_once(struct fi_info *info) {
+    char name[ADDRESS];
+    struct fid_cntr *reads, *writes;
+    struct fi_cntr_attr attr = {0};
+    struct fid_ep *ep = open_endpoint(&b, info, name);
+    CHECK(!fi_cntr_open(b.domain, &attr, &reads, NULL) && !fi_cntr_open(b.domain, &attr, &writes, NULL));
+    CHECK(!fi_ep_bind(ep, &reads->fid, FI_REMOTE_READ) && !fi_ep_bind(ep, &writes->fid, FI_REMOTE_WRITE));
+    fi_addr_t to = insert(&a, name);
+    CHECK(!fi_atomic(a.ep, large, 1, NULL, to, 0, KEY, FI_UINT8, FI_SUM, NULL) && completion(a.sent).flags);
+    for (int i = 0; i < 2; i++) {
+        CHECK(!fi_fetch_atomic(a.ep, large, 1, NULL, room, NULL, to, 0, KEY, FI_UINT8, FI_SUM, NULL));
+        completion(a.sent);
+    }
+    CHECK(fi_cntr_read(reads) == 2 && fi_cntr_read(writes) == 1);
+    for (uint64_t count = 3; count < 100; count++) {
+        struct fid_mr *region = expose(sizeof large, FI_REMOTE_READ, READ_ONLY_KEY);
+        CHECK(!fi_read(a.ep, room, 100000, NULL, to, 0, READ_ONLY_KEY, NULL) && completion(a.sent).flags);
+        CHECK(!fi_close(&region->fid) && fi_cntr_read(reads) == count);
+    }
+    CHECK(!fi_close(&ep->fid) && !fi_close(&reads->fid) && !fi_close(&writes->fid));
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 3);
     struct fi_info *info = info_for(FI_RMA | FI_ATOMIC | FI_RMA_EVENT);
@@ -197,6 +219,7 @@ int main(int argc, char **argv) {
         a_region_may_close_under_a_transfer();
     }
     an_endpoint_reaches_its_own_memory();
+    a_target_counts_fetches_as_reads_and_reads_whose_region_closes_at_once(info);
     a_flood_is_counted_at_both_ends_and_keeps_its_order(region);
     a.ep = open_endpoint(&a, info, a.name);
     close_side(&a);

@@ -89,6 +89,34 @@ static void only_a_long_send_or_one_that_asks_to_waits_for_its_receive(void) {
     }
 }
 
+/* Flow control lets only the envelope of the last one through, until others are received. */
+static void a_short_send_is_delivered_only_once_its_payload_is(void) {
+    struct fi_msg_tagged message = {&(struct iovec){large, 60000}, .iov_count = 1, .addr = a.other,
+                                    .tag = 100};
+    do {
+        CHECK(++message.tag < 2000 && !fi_tsendmsg(a.ep, &message, FI_DELIVERY_COMPLETE));
+    } while (!stays_empty(a.sent));
+    for (uint64_t tag = 101; tag <= message.tag; tag++) {
+        if (tag == message.tag) completion(a.sent);
+        CHECK(!fi_trecv(b.ep, room, sizeof room, NULL, b.other, tag, 0, NULL));
+        CHECK(completion(b.received).len == 60000 && !memcmp(room, large, 60000));
+    }
+}
+
+static void a_receipt_completes_the_send_that_it_is_for(struct fi_info *info) {
+    char name[ADDRESS];
+    struct fid_ep *b2 = open_endpoint(&b, info, name);
+    struct fi_msg_tagged first = {.addr = insert(&a, name), .context = &first};
+    struct fi_msg_tagged later = {.addr = a.other, .context = &later};
+    CHECK(!fi_tsendmsg(a.ep, &first, FI_MATCH_COMPLETE));
+    for (int i = 0; i < 40; i++) {
+        CHECK(!fi_tsendmsg(a.ep, &later, i < 30 ? FI_MATCH_COMPLETE : FI_DELIVERY_COMPLETE));
+        CHECK(!fi_trecv(b.ep, NULL, 0, NULL, b.other, 0, 0, NULL) && completion(b.received).flags);
+        CHECK(completion(a.sent).op_context == &later);
+    }
+    CHECK(!fi_close(&b2->fid) && failure(a.sent).op_context == &first);
+}
+
 static void endpoints_of_one_domain_keep_their_messages_apart(struct fi_info *info) {
     char names[2][ADDRESS];
     struct fid_ep *a2 = open_endpoint(&a, info, names[0]), *b2 = open_endpoint(&b, info, names[1]);
@@ -133,6 +161,9 @@ static void bad_arguments_are_refused(void) {
     CHECK(fi_sendmsg(a.ep, &message, FI_FENCE) == -FI_EBADFLAGS);
     CHECK(fi_sendmsg(a.ep, &message, FI_COMMIT_COMPLETE) == -FI_EBADFLAGS);
     CHECK(fi_send(a.ep, "", 0, NULL, 77, NULL) == -FI_EINVAL);
+    struct iovec wrapping[] = {{large, SIZE_MAX}, {large, 2}};
+    CHECK(fi_sendv(a.ep, wrapping, NULL, 2, a.other, NULL) == -FI_EMSGSIZE);
+    CHECK(fi_writev(a.ep, wrapping, NULL, 2, a.other, 0, 0, NULL) == -FI_EMSGSIZE);
     CHECK(fi_inject(a.ep, large, 1025, a.other) == -FI_EMSGSIZE);
 }
 
@@ -162,10 +193,12 @@ int main(int argc, char **argv) {
     if (!fork()) _Exit(0);
     wait(NULL);
     all_of_the_tag_and_the_data_arrive_and_only_the_tag_is_matched();
+    a_short_send_is_delivered_only_once_its_payload_is();
     gathered_parts_arrive_as_one_message();
     multi_receive_buffers_fill_one_after_the_other();
     a_message_that_is_too_long_fills_its_buffer();
     only_a_long_send_or_one_that_asks_to_waits_for_its_receive();
+    a_receipt_completes_the_send_that_it_is_for(info);
     endpoints_of_one_domain_keep_their_messages_apart(info);
     a_claimed_message_is_kept_for_its_claimant_or_discarded();
     bad_arguments_are_refused();
