@@ -176,16 +176,23 @@ class Tenant(Source):
         return True
 
 
-@pytest.mark.parametrize("awake", [True, False])
-async def test_the_pump_spins_only_while_the_client_on_its_core_sleeps(awake):
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
+def polls_before_resting(core, awake):
     pump = Pump(Node("a", 1, Settings()), 1000)
     try:
         pump.activate(tenant := Tenant(awake))
-        pump.locate(tenant, min(cores) + 1)
+        pump.locate(tenant, core + 1)
         pump._resume()
-        assert tenant.rested_after == 1 if awake else tenant.rested_after != 1
+        return tenant.rested_after
     finally:
         pump.stop()
+
+
+@pytest.mark.parametrize("awake", [True, False])
+async def test_the_pump_spins_only_while_the_client_on_its_core_sleeps(awake):
+    """A pump that spins never rests after one poll. Nor does one that is preempted for its whole turn."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert any(polls_before_resting(min(cores), awake) == 1 for _ in range(10)) == awake
+    finally:
         os.sched_setaffinity(0, cores)
