@@ -76,7 +76,12 @@ static ssize_t cq_wait_from(struct fid_cq *cq, void *entries, size_t room, fi_ad
 /* The cause goes to the caller's buffer if there is one. MPICH 3 and its kin leave those two fields unset. */
 static void give_cause(struct cq *cq, const char *cause, struct fi_cq_err_entry *entry) {
     bool has_room = cq->domain->library != MPICH && entry->err_data_size && entry->err_data;
-    size_t room = has_room ? entry->err_data_size : sizeof cq->cause, length = cause ? strlen(cause) : 0;
+    if (!cause) { /* as for a peek that misses, on which libfabric's own tests leave them unset too */
+        entry->err_data = NULL;
+        if (has_room) entry->err_data_size = 0;
+        return;
+    }
+    size_t room = has_room ? entry->err_data_size : sizeof cq->cause, length = strlen(cause);
     char *text = has_room ? entry->err_data : cq->cause;
     if (length >= room) length = room - 1;
     if (length) memcpy(text, cause, length);

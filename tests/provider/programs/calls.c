@@ -141,7 +141,9 @@ static void endpoints_of_one_domain_keep_their_messages_apart(struct fi_info *in
 static void a_claimed_message_is_kept_for_its_claimant_or_discarded(void) {
     struct fi_context claim;
     struct fi_msg_tagged peek = {.addr = b.other, .tag = 1, .context = &claim};
-    CHECK(!fi_trecvmsg(b.ep, &peek, FI_PEEK) && failure(b.received).err == FI_ENOMSG);
+    struct fi_cq_err_entry miss = {.err_data = "not to be written", .err_data_size = 18};
+    CHECK(!fi_trecvmsg(b.ep, &peek, FI_PEEK) && fi_cq_readerr(b.received, &miss, 0) == 1);
+    CHECK(miss.err == FI_ENOMSG && !miss.err_data_size);
     for (size_t i = 0; i < 3; i++) CHECK(!fi_tsend(a.ep, large, sizeof large - i, NULL, a.other, 1, NULL));
     catch_up();
     CHECK(!fi_trecvmsg(b.ep, &peek, FI_PEEK | FI_CLAIM) && completion(b.received).len == sizeof large);
