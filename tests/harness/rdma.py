@@ -114,7 +114,10 @@ def counting(daemon, peer, counter="tx_bytes"):
     before, carried = links(daemon, peer), {}
     yield carried
     carried.update(
-        {name: link[counter] - before[name][counter] for name, link in links(daemon, peer).items()}
+        {
+            name: link[counter] - before.get(name, {}).get(counter, 0)
+            for name, link in links(daemon, peer).items()
+        }
     )
 
 

@@ -99,6 +99,7 @@ def test_a_notebook_joins_again_after_ctrl_c_and_after_the_daemon_is_killed(bare
     source = """
 import os, signal, time, nodefabric.sync
 os.setpgid(0, 0)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 ep = nodefabric.sync.join()
 try:
     os.killpg(0, signal.SIGINT)
