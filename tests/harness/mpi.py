@@ -11,6 +11,7 @@ import tempfile
 
 from fabricctl.provider import VARIABLES
 from harness.ctl import ROOT, environment
+from harness.daemons import until
 
 CACHE = ROOT / ".cache/mpi"
 PROGRAMS = ROOT / "tests/provider/programs"
@@ -130,6 +131,13 @@ class Job:
         ended = self.process.poll() is not None
         assert text in self.output() or not ended, self.output()
         return text in self.output()
+
+    def streams_on(self, rail, size):
+        """Waits until the running job has sent so many more bytes from node "a" on that rail."""
+        goal = rail.sent_bytes("a") + size
+        until(
+            lambda: self.has_said("streaming") and self.process.poll() is None and rail.sent_bytes("a") > goal
+        )
 
     def wait(self, timeout=150):
         """Ends rank 0's input. The status is None if the job outlasts the time-out."""

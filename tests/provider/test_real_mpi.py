@@ -3,7 +3,6 @@
 import pytest
 
 from harness.ctl import fabricctl
-from harness.daemons import until
 from harness.mpi import carried
 from harness.namespaces import links_of
 
@@ -83,18 +82,12 @@ def test_job_goes_on_while_a_rail_is_cut_and_the_daemons_restart(mpi, testbed):
         "a", "b", rails=3, kind=["tcp", "tcp", "udp"], mbit=400, priority=1, peer_timeout=60
     )
 
-    def advances(rail):
-        goal = rail.sent_bytes("a") + 2_000_000
-        until(
-            lambda: job.has_said("streaming") and job.process.poll() is None and rail.sent_bytes("a") > goal
-        )
-
     with mpi.started(daemons, 2, mpi.build("messages.c"), "stream=1000000") as job:
-        advances(testbed.rails[1])
+        job.streams_on(testbed.rails[1], 2_000_000)
         testbed.rails[1].black_hole()
-        advances(testbed.rails[0])
+        job.streams_on(testbed.rails[0], 2_000_000)
         for daemon in daemons:
             assert fabricctl("restart", "--force", "--socket", daemon.socket).returncode == 0
-            advances(testbed.rails[2])
+            job.streams_on(testbed.rails[2], 2_000_000)
         assert not links_of(daemons[0], rail="r1", state="up")
         assert job.wait() == 0 and "stream passed" in job.output(), job.output()

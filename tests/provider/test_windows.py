@@ -6,7 +6,6 @@ import pytest
 
 from fabricctl.provider import VARIABLES
 from harness.ctl import fabricctl
-from harness.daemons import until
 from harness.mpi import carried
 from harness.namespaces import links_of
 
@@ -44,18 +43,12 @@ def test_mpich_reads_a_strided_message_above_its_eager_threshold(mpich, shared_n
 def test_each_atomic_is_applied_once_while_a_rail_is_cut_and_the_daemons_restart(install, library, testbed):
     mpi, daemons = install(library), testbed.start("a", "b", rails=2, mbit=400, peer_timeout=60)
 
-    def advances(rail):
-        goal = rail.sent_bytes("a") + 1_000_000
-        until(
-            lambda: job.has_said("streaming") and job.process.poll() is None and rail.sent_bytes("a") > goal
-        )
-
     with mpi.started(daemons, 2, mpi.build("windows.c"), "counting=100000") as job:
-        advances(testbed.rails[0])
+        job.streams_on(testbed.rails[0], 1_000_000)
         testbed.rails[0].black_hole()
         for daemon in daemons:
-            advances(testbed.rails[1])
+            job.streams_on(testbed.rails[1], 1_000_000)
             assert fabricctl("restart", "--force", "--socket", daemon.socket).returncode == 0
-        advances(testbed.rails[1])
+        job.streams_on(testbed.rails[1], 1_000_000)
         assert not links_of(daemons[0], rail="r0", state="up")
         assert job.wait() == 0 and "counting passed" in job.output(), job.output()
