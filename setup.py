@@ -18,9 +18,9 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
 PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
-# Besides `_core`, which has all of the client library, these have some of its files.
+# Besides `core`, which has all of the client library, these have some of its files.
 BINDINGS = {
-    "nodefabric._attaching": (
+    "nodefabric._libnf.attaching": (
         "attachment.c",
         "control.c",
         "launcher.c",
@@ -40,7 +40,7 @@ HOTTEST = (
     "fabric_core.crypto.",
     "fabricd.pump",
     "fabricd.rails.tcp",
-    "nodefabric._blocking",
+    "nodefabric._endpoint.blocking",
     "nodefabric.MPI._shortcuts",
 )
 # These spend their time in calls to CPython, where more than -Og buys little and takes much longer.
@@ -65,7 +65,7 @@ def flags(name: str, source: Path) -> list[str]:
 
 def extension(name: str, source: Path) -> Extension:
     """A binding has the client library linked in."""
-    files = ("*.c",) if name == "nodefabric._core" else BINDINGS.get(name, ())
+    files = ("*.c",) if name == "nodefabric._libnf.core" else BINDINGS.get(name, ())
     library = sorted(str(path) for pattern in files for path in LIBRARY.glob(pattern))
     return Extension(
         name,

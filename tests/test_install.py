@@ -138,11 +138,11 @@ def test_pip_has_the_version_of_the_code_and_brings_mpi4py_only_on_request():
 
 def test_a_build_drops_what_an_earlier_one_made_of_modules_that_have_changed(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    modules = {"ext_modules": [Extension("nodefabric._core", [])]}
+    modules = {"ext_modules": [Extension("nodefabric._libnf.core", [])]}
     build = runpy.run_path("setup.py")["Build"](Distribution(modules))
     build.build_lib, build.build_extensions = str(tmp_path), lambda: None
     build.ensure_finalized()
-    kept = {build.get_ext_filename("nodefabric._core"), "nodefabric/sync.py"}
+    kept = {build.get_ext_filename("nodefabric._libnf.core"), "nodefabric/sync.py"}
     (tmp_path / "nodefabric").mkdir()
     for name in (*kept, build.get_ext_filename("nodefabric.sync"), "nodefabric/deleted.py"):
         (tmp_path / name).touch()

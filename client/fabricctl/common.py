@@ -55,7 +55,7 @@ def fabric_errors() -> Iterator[None]:
 
 def ask(op: str, socket: str | None, **arguments: Any) -> dict[str, Any]:
     """One question to the daemon."""
-    from nodefabric._control import request
+    from nodefabric._daemon.control import request
 
     with fabric_errors():
         return request(op, socket=socket, **arguments)

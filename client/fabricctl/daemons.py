@@ -6,8 +6,8 @@ import os
 import tempfile
 
 from fabricctl.common import Failure
-from nodefabric._control import find_socket, is_served, named_socket
-from nodefabric._private import FOLDER_PREFIX, runtime_folder, usable_folder
+from nodefabric._daemon.control import find_socket, is_served, named_socket
+from nodefabric._daemon.private import FOLDER_PREFIX, runtime_folder, usable_folder
 
 
 def job_folder_prefix() -> str:

@@ -11,7 +11,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from nodefabric import sync
-from nodefabric._core import Envelope, Message
 from nodefabric._errors import (
     BadObject,
     Cancelled,
@@ -22,6 +21,7 @@ from nodefabric._errors import (
     PeerLost,
     Truncated,
 )
+from nodefabric._libnf.core import Envelope, Message
 
 __all__ = [
     "BadObject",
@@ -44,16 +44,16 @@ __all__ = [
 
 # Importing asyncio would double the start-up time of a rank that only blocks.
 _LAZY = {
-    "Endpoint": "_async",
-    "Request": "_async",
-    "JoinedEndpoint": "_joined_async",
+    "Endpoint": "_endpoint.asynchronous",
+    "Request": "_endpoint.asynchronous",
+    "JoinedEndpoint": "_job.asynchronous",
     "join": "_opening",
     "open": "_opening",
 }
 
 if TYPE_CHECKING:
-    from nodefabric._async import Endpoint, Request
-    from nodefabric._joined_async import JoinedEndpoint
+    from nodefabric._endpoint.asynchronous import Endpoint, Request
+    from nodefabric._job.asynchronous import JoinedEndpoint
     from nodefabric._opening import join, open
 else:
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
-from nodefabric._async import Endpoint
-from nodefabric._attachment import Attachment
-from nodefabric._control import SocketPath
-from nodefabric._job import CONNECT_TIMEOUT, attach_rank, meet
-from nodefabric._joined_async import JoinedEndpoint
+from nodefabric._daemon.control import SocketPath
+from nodefabric._endpoint.asynchronous import Endpoint
+from nodefabric._endpoint.attachment import Attachment
+from nodefabric._job.asynchronous import JoinedEndpoint
+from nodefabric._job.joining import CONNECT_TIMEOUT, attach_rank, meet
 
 E = TypeVar("E", bound=Endpoint)
 T = TypeVar("T")

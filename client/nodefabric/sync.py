@@ -1,12 +1,12 @@
 """The SDK without `await`. Blocking calls take `timeout=` seconds, release the GIL and answer Ctrl-C."""
 
-from nodefabric._attachment import Attachment as _Attachment
-from nodefabric._blocking import Endpoint, Request
-from nodefabric._control import SocketPath as _SocketPath
-from nodefabric._job import CONNECT_TIMEOUT as _CONNECT_TIMEOUT
-from nodefabric._job import attach_rank as _attach_rank
-from nodefabric._job import meet as _meet
-from nodefabric._joined import JoinedEndpoint
+from nodefabric._daemon.control import SocketPath as _SocketPath
+from nodefabric._endpoint.attachment import Attachment as _Attachment
+from nodefabric._endpoint.blocking import Endpoint, Request
+from nodefabric._job.blocking import JoinedEndpoint
+from nodefabric._job.joining import CONNECT_TIMEOUT as _CONNECT_TIMEOUT
+from nodefabric._job.joining import attach_rank as _attach_rank
+from nodefabric._job.joining import meet as _meet
 
 __all__ = ["Endpoint", "JoinedEndpoint", "Request", "join", "open"]
 

@@ -92,7 +92,7 @@ def test_bench_serves_a_user_who_is_not_the_daemons(cluster, folder):
     folder.chmod(0o755)
     # That user may be unable to read this Python, so everything is imported first.
     source = """
-import os, fabricctl.commands.bench as bench, nodefabric._control
+import os, fabricctl.commands.bench as bench, nodefabric._daemon.control
 os.setuid(54321)
 bench.command()
 """

@@ -70,7 +70,7 @@ def test_abort_is_seen_through_a_wrapper_that_hides_it_and_goes_on(run):
 
 # With the default limit cut short, each in turn comes later than it allows.
 LATE = """
-import os, time, nodefabric._job as job
+import os, time, nodefabric._job.joining as job
 job.CONNECT_TIMEOUT = job._Default(0.05)
 import nodefabric.sync
 for late in "01":

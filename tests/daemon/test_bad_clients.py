@@ -15,7 +15,7 @@ from fabric_core.limits import MAX_ENDPOINTS_PER_USER, RING_VERSION
 from fabric_core.ring import layout, records
 from harness.daemons import until
 from nodefabric import sync
-from nodefabric._control import Connection, request
+from nodefabric._daemon.control import Connection, request
 
 
 def assert_healthy(daemon):

@@ -4,7 +4,7 @@ from fabric_core.limits import CREDIT_POOL, KIB, MIB, MILLISECOND, SECOND
 from fabric_core.native.memory import borrow, zeroed
 from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from nodefabric._core import ANY, RECEIVE, SEND, Core
+from nodefabric._libnf.core import ANY, RECEIVE, SEND, Core
 
 UID = 1000
 SIZES = (0, 5, 300, 2000, 20 * KIB, 70 * KIB)

@@ -5,7 +5,7 @@ import pytest
 from fabric_core.limits import MAX_STRANGERS
 from fuzz.bench import Bench
 from fuzz.targets import TARGETS
-from nodefabric._core import RECEIVE
+from nodefabric._libnf.core import RECEIVE
 
 
 @pytest.mark.slow

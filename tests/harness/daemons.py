@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from nodefabric import DaemonUnavailable
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 PATIENCE = 120 if os.environ.get("GUEST_RUN") else 30
 KEY = "5d1c8e07b94fa2367ec0d85b13f9a64c27e08bd5419f6a3cb72e5d80c4196fa3"

@@ -6,9 +6,9 @@ import pytest
 
 import nodefabric.sync
 from nodefabric import FabricError, PeerLost
-from nodefabric._control import request
-from nodefabric._job import gather_addresses
-from nodefabric._place import Place
+from nodefabric._daemon.control import request
+from nodefabric._job.joining import gather_addresses
+from nodefabric._job.place import Place
 
 
 def gather(node, place, timeout=30):

@@ -3,7 +3,7 @@ import zlib
 import pytest
 
 from fabric_core.addresses import is_name
-from nodefabric._place import Place, find_place, needs_other_nodes
+from nodefabric._job.place import Place, find_place, needs_other_nodes
 
 SRUN = {
     "SLURM_JOB_ID": "41",

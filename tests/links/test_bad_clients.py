@@ -17,7 +17,7 @@ from fabric_core.ring.log import LOG_HEADER, LOG_SIZE
 from fabric_core.ring.ring import RingReader, RingWriter
 from harness.daemons import PATIENCE, until
 from harness.links import lent, ping_pong, stopped
-from nodefabric._control import Connection
+from nodefabric._daemon.control import Connection
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ import pytest
 from harness.daemons import PATIENCE, until
 from harness.links import borrowed, descriptors, lent, link, ping_pong
 from nodefabric import FabricError
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from harness.daemons import PATIENCE, until
 from harness.links import Partner, advance_on_links, lent, link, ping_pong, sent_on_links, stopped
 from harness.namespaces import links_of
 from harness.streams import CheckedStream
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 SIZES = 0, 8, 8, 1000, 8193, 70_000, 300_000
 

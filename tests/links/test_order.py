@@ -13,8 +13,8 @@ from harness.daemons import PATIENCE, eventually, until
 from harness.jobs import environment
 from harness.links import advance_on_links, bytes_received, lent, link, sent_on_links, sever, stopped
 from harness.streams import CheckedStream
-from nodefabric._core import ANY
-from nodefabric._endpoint import core_of
+from nodefabric._endpoint.base import core_of
+from nodefabric._libnf.core import ANY
 
 KIB = 1 << 10
 # Where a send changes from one way of copying, packing or cutting up to the next.

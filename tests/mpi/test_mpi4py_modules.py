@@ -61,7 +61,7 @@ def test_the_runner_takes_its_options_and_runs_a_benchmark(shared_nodes):
     benchmark = ["-m", "mpi4py.bench", "ringtest"]
     assert "time for 1 loops" in succeed(shared_nodes, 2, "-m", "mpi4py", "-rc", "threads=False", *benchmark)
     assert succeed(shared_nodes, 1, "-m", "mpi4py", "--mpi-lib-version").startswith("nodefabric ")
-    assert "nodefabric/_core." in succeed(shared_nodes, 1, "-m", "mpi4py.run", "--mpi-library")
+    assert "nodefabric/_libnf/core." in succeed(shared_nodes, 1, "-m", "mpi4py.run", "--mpi-library")
 
 
 @pytest.mark.parametrize("module", ["futures", "run"])

@@ -12,7 +12,7 @@ from fabricd.rails.nics import Nic
 from harness.daemons import until
 from harness.namespaces import links_of, problems_of, start_all
 from harness.streams import CheckedStream, exchange
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 SMALL = [8, 100_000]
 long = pytest.mark.long

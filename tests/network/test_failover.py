@@ -9,7 +9,7 @@ import nodefabric.sync
 from harness.daemons import until
 from harness.namespaces import links_of
 from harness.streams import CheckedStream
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 pytestmark = [pytest.mark.netns, pytest.mark.slow]
 

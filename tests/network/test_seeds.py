@@ -9,7 +9,7 @@ from fabricd.network.gossip import FOLLOWED
 from harness.daemons import until
 from harness.namespaces import links_of, problems_of, start_all
 from harness.streams import CheckedStream, exchange
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 SEED = {"head": ["198.18.0.1"]}
 SMALL = [8]

@@ -26,7 +26,7 @@ from harness.daemons import PATIENCE, until
 from harness.jobs import started
 from harness.links import lent
 from harness.namespaces import links_of
-from nodefabric._control import Connection, request
+from nodefabric._daemon.control import Connection, request
 
 slow = pytest.mark.slow
 SIZES = [0, 8, 5000, 40_000, 70_000, 3 * MIB]

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import nodefabric.sync
 from harness.daemons import PATIENCE, until
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy/alerts.yml"

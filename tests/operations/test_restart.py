@@ -16,7 +16,7 @@ from fabricctl.speed import dismiss
 from harness.daemons import PATIENCE, Daemon, until
 from harness.streams import CheckedStream
 from nodefabric import FabricError, PeerLost
-from nodefabric._control import Connection, request, unwrap
+from nodefabric._daemon.control import Connection, request, unwrap
 
 pytestmark = pytest.mark.slow
 

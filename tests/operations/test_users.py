@@ -18,7 +18,7 @@ SHELL = """
 import json, socket, sys
 from fabric_core.limits import RING_VERSION
 from nodefabric import *
-from nodefabric._control import Connection, request
+from nodefabric._daemon.control import Connection, request
 from nodefabric.sync import open
 A, B = sys.argv[1:]
 for line in sys.stdin:

@@ -13,7 +13,7 @@ from harness.libnf import STRICT
 from harness.mpi import PROGRAMS
 from harness.tools import succeeds
 from nodefabric import sync
-from nodefabric._place import RANK_VARIABLES, find_place
+from nodefabric._job.place import RANK_VARIABLES, find_place
 
 pytestmark = pytest.mark.slow
 

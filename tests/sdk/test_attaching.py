@@ -14,8 +14,8 @@ from fabric_core.limits import MAX_CONTROL_REQUEST, RING_VERSION
 from harness.daemons import PATIENCE, until
 from harness.programs import Program
 from nodefabric import DaemonUnavailable, sync
-from nodefabric._attaching import Connection, find_socket
-from nodefabric._control import request
+from nodefabric._daemon.control import request
+from nodefabric._libnf.attaching import Connection, find_socket
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from fabric_core.ring.layout import MESSAGE_COST, TINY
 from harness.daemons import until
 from harness.programs import Program
 from nodefabric import sync
-from nodefabric._endpoint import core_of
+from nodefabric._endpoint.base import core_of
 
 KIB, MIB = 1 << 10, 1 << 20
 

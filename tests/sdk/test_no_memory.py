@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from nodefabric._loop import Waker
-from nodefabric._objects import dump
+from nodefabric._endpoint.loop import Waker
+from nodefabric._endpoint.objects import dump
 
 testcapi = pytest.importorskip("_testcapi")
 SIZES = [8, 1000, 100_000]

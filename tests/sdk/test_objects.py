@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nodefabric
-from nodefabric import _objects
+from nodefabric._endpoint import objects
 
 MIB = 1 << 20
 BIG = np.arange(3 * MIB, dtype=np.int64)
@@ -134,8 +134,8 @@ def test_a_receive_that_is_interrupted_while_it_unpickles_loses_nothing(blocking
 
 def test_a_message_that_is_no_object_is_named_and_handed_over(blocking_pair):
     sender, receiver = blocking_pair
-    whole = b"".join(_objects.dump("text"))
-    for data in b"", pickle.dumps(1), whole[:-1], whole + b"x", _objects.HEAD.pack(_objects.MAGIC, 1 << 60):
+    whole = b"".join(objects.dump("text"))
+    for data in b"", pickle.dumps(1), whole[:-1], whole + b"x", objects.HEAD.pack(objects.MAGIC, 1 << 60):
         sender.send(receiver.address, data, 5)
         with pytest.raises(nodefabric.BadObject, match=r"with tag 5 was not sent by send_object") as caught:
             receiver.recv_object()

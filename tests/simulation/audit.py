@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from nodefabric import PeerLost
-from nodefabric._core import CLAIM, FLUSH, RECEIVE, SEND
+from nodefabric._libnf.core import CLAIM, FLUSH, RECEIVE, SEND
 from simulation.world import require
 
 

@@ -1,7 +1,7 @@
 """Machines and programs in one world, and the ending that every run shares."""
 
 from fabric_core.limits import KIB, MIB
-from nodefabric._core import FLUSH, SEND
+from nodefabric._libnf.core import FLUSH, SEND
 from simulation import invariants
 from simulation.audit import audit
 from simulation.daemons import Machine

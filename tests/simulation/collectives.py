@@ -9,7 +9,7 @@ from nodefabric import PeerLost
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Reduction
 from nodefabric._collectives.team import Team
-from nodefabric._core import RECEIVE, SEND, Reducer
+from nodefabric._libnf.core import RECEIVE, SEND, Reducer
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World, require
 

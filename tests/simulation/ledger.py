@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fabric_core.limits import MIB
 from fabric_core.native.memory import borrow
 from nodefabric import PeerLost, Truncated
-from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH
+from nodefabric._libnf.core import ANY, CLAIM, FLUSH, PROBE, RECEIVE, SEND, WATCH
 from simulation.world import require
 
 NOISE = random.Random(0).randbytes(3 * MIB)

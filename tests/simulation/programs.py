@@ -19,7 +19,7 @@ from fabric_core.ring.layout import (
     TAIL,
 )
 from nodefabric import DaemonUnavailable
-from nodefabric._core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
+from nodefabric._libnf.core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
 from simulation.lending import Loans
 

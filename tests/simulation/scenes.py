@@ -5,7 +5,7 @@ import ctypes
 from fabric_core.crypto.constants import DATAGRAM_TRAILER
 from fabric_core.limits import KIB, MILLISECOND, NEVER, SECOND
 from fabric_core.wire.header import HEADER
-from nodefabric._core import ANY, PROBE
+from nodefabric._libnf.core import ANY, PROBE
 from simulation.cluster import Cluster
 from simulation.collectives import collectives as collectives
 from simulation.direct import make_unreadable

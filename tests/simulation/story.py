@@ -4,7 +4,7 @@ Leaving most kinds out of a run lets the rest go deep; all of them at once would
 """
 
 from fabric_core.limits import FREE_PAYLOAD, KIB, MAX_INLINE, MIB, MILLISECOND, NEVER, SECOND
-from nodefabric._core import ANY, CLAIM, FLUSH, PROBE, SEND, WATCH
+from nodefabric._libnf.core import ANY, CLAIM, FLUSH, PROBE, SEND, WATCH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 

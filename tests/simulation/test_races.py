@@ -4,7 +4,7 @@ import pytest
 
 from fabric_core.limits import KIB, MILLISECOND, SECOND
 from fabric_core.ring.layout import COMPLETION_WORDS, HEAD, TAIL
-from nodefabric._core import CLAIM, FLUSH, PROBE, SYNC
+from nodefabric._libnf.core import CLAIM, FLUSH, PROBE, SYNC
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
 

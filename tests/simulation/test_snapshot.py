@@ -16,7 +16,7 @@ from fabric_core.snapshot.capture import header_of
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import ENDED, MESSAGE
-from nodefabric._core import FLUSH
+from nodefabric._libnf.core import FLUSH
 from simulation.cluster import Cluster
 from simulation.linked import LinkedStory
 from simulation.story import Story

@@ -17,8 +17,8 @@ from fabric_core.control import pack
 from fabric_core.limits import MAX_CONTROL_REQUEST
 from fabric_core.waits import WaitReport
 from harness.daemons import eventually, until
-from nodefabric import _waits
-from nodefabric._waits import describe
+from nodefabric._diagnostics import waits
+from nodefabric._diagnostics.waits import describe
 
 
 def report(ep):
@@ -180,7 +180,7 @@ def test_what_other_endpoints_spend_on_answering_is_not_the_programs_work(ep, mo
             pass
         return WaitReport()
 
-    monkeypatch.setattr(_waits, "_report", costly)
+    monkeypatch.setattr(waits, "_report", costly)
     before = describe(ep._core, None)["cpu"]
     report(ep)
     assert describe(ep._core, None)["cpu"] - before < 0.05

@@ -23,8 +23,8 @@ from fabricctl.launch.joins import RankSocket
 from fabricctl.launch.pmi import State
 from fabricctl.launch.pmi_sockets import PmiSockets
 from fabricctl.launch.private import DaemonFailed, PrivateDaemons
-from nodefabric import _launcher
-from nodefabric._control import find_socket, request
+from nodefabric._daemon.control import find_socket, request
+from nodefabric._job import launcher
 
 ABORT_TIME = 0.5  # for a rank that aborts to exit with its code, unless a wrapper hides that
 
@@ -148,7 +148,7 @@ class Agent:
             for local_rank, rank in enumerate(ranks):
                 command = order.commands[order.program_of(rank)]
                 env = environment.for_rank(order, node, local_rank) | {"FABRIC_SOCKET": self._sockets[node]}
-                env[_launcher.VARIABLE] = words.name
+                env[launcher.VARIABLE] = words.name
                 try:
                     with pmi.open(rank) as its_end:
                         child = self._children.start(

@@ -36,7 +36,7 @@ class Joins:
 
 
 class RankSocket:
-    """The agent's end of `nodefabric._launcher`."""
+    """The agent's end of `nodefabric._job.launcher`."""
 
     def __init__(self, job: str, hear: Callable[[int, str, int], None]) -> None:
         self.name = f"{job}.{secrets.token_hex(4)}"

@@ -21,7 +21,7 @@ from fabric_core.config import VERBS_KINDS
 from fabricctl.launch.children import Child, Children
 from fabricctl.launch.messages import Private
 from nodefabric import DaemonUnavailable
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 LOOPBACK = "127.0.0.1"
 START_TIME = 60.0

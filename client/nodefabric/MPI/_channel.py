@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
-from nodefabric._core import Contact, Core
 from nodefabric._errors import FabricError, LimitExceeded, PeerLost, Truncated
+from nodefabric._libnf.core import Contact, Core
 from nodefabric.MPI._constants import _LARGEST_TAG
 from nodefabric.MPI._errhandler import ERRORS_RETURN
 from nodefabric.MPI._error_classes import (

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Any
 
 from fabric_core.native.memory import Memory
-from nodefabric._core import CUSTOM, Request
+from nodefabric._libnf.core import CUSTOM, Request
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._operations import (
     STANDARD,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from nodefabric._core import CUSTOM
+from nodefabric._libnf.core import CUSTOM
 from nodefabric.MPI._errors import call_back
 from nodefabric.MPI._operations import Operation
 from nodefabric.MPI._request import Request

@@ -14,8 +14,8 @@ from typing import Any, Final
 
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
-from nodefabric._core import Contact, Envelope, Request
 from nodefabric._errors import PeerLost
+from nodefabric._libnf.core import Contact, Envelope, Request
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._data import Data

@@ -16,14 +16,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from nodefabric._core import ANY, CUSTOM, SEND, deadline_after
-from nodefabric._endpoint import core_of
+from nodefabric._endpoint.base import core_of
 from nodefabric._errors import FabricError, PeerLost
-from nodefabric._launcher import tell_launcher
+from nodefabric._job.launcher import tell_launcher
+from nodefabric._libnf.core import ANY, CUSTOM, SEND, deadline_after
 from nodefabric.MPI._raw import Lifetime
 
 if TYPE_CHECKING:
-    from nodefabric._core import Contact, Core, Request
+    from nodefabric._libnf.core import Contact, Core, Request
     from nodefabric.sync import JoinedEndpoint
 
 WATCH_CONTEXT = 4

@@ -13,8 +13,8 @@ from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Plan, Run, spans_of
-from nodefabric._core import Contact, Steps
 from nodefabric._errors import FabricError
+from nodefabric._libnf.core import Contact, Steps
 from nodefabric.MPI import _moving, _reducing
 from nodefabric.MPI._buffer import IN_PLACE
 from nodefabric.MPI._channel import Channel

@@ -13,7 +13,7 @@ from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.team import Run, Team
 
 if TYPE_CHECKING:
-    from nodefabric._core import Contact, Core
+    from nodefabric._libnf.core import Contact, Core
     from nodefabric._types import Buffer
 
 CONTEXT = 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.schedule import Reduction
-from nodefabric._core import Reducer
+from nodefabric._libnf.core import Reducer
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 from fabric_core.native.memory import Memory, allocate, zeroed
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._core import Reducer
+from nodefabric._libnf.core import Reducer
 
 Result = TypeVar("Result")
 Ticket: TypeAlias = Any

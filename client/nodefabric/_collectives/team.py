@@ -13,9 +13,9 @@ from fabric_core.native.system import clock
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.schedule import Post, Result, Schedule, Ticket
 from nodefabric._collectives.spans import ReportedMismatch, SizeMismatch
-from nodefabric._core import CUSTOM, Contact, Core, Request, Steps
+from nodefabric._diagnostics.teams import register
 from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
-from nodefabric._teams import register
+from nodefabric._libnf.core import CUSTOM, Contact, Core, Request, Steps
 
 ALARM_DELAY: Final = 50 * MILLISECOND  # after which a team with no guard listens to the other ranks
 

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from fabric_core.native.memory import Memory, allocate
 from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
 from nodefabric._collectives.team import Run, Team
-from nodefabric._core import (
+from nodefabric._libnf.core import (
     DO_COPY,
     DO_EXPECT,
     DO_NOTE,

@@ -13,8 +13,8 @@ from distributed.comm.core import CommClosedError
 
 from fabric_core.limits import KIB, MIB
 from nodefabric import FabricError
-from nodefabric._core import Contact, Request
-from nodefabric._loop import Waker
+from nodefabric._endpoint.loop import Waker
+from nodefabric._libnf.core import Contact, Request
 from nodefabric.dask._frames import Frame, pack, unpack
 from nodefabric.dask._station import BODIES, HEADS, Station, receive_each
 

@@ -16,8 +16,8 @@ from typing import Any, Final
 from distributed.comm.core import CommClosedError, Connector, FatalCommClosedError
 
 from nodefabric import DaemonUnavailable, FabricError
-from nodefabric._core import WATCH, Contact, Request
-from nodefabric._loop import Waker
+from nodefabric._endpoint.loop import Waker
+from nodefabric._libnf.core import WATCH, Contact, Request
 from nodefabric.dask._addresses import PREFIX, endpoint_name, join, refuse_encryption, split
 from nodefabric.dask._channel import Channel
 from nodefabric.dask._comm import FabricComm

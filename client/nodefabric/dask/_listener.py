@@ -15,8 +15,8 @@ from typing import Any
 from distributed.comm.core import BaseListener, Comm, CommClosedError
 
 from nodefabric import FabricError, NameInUse, sync
-from nodefabric._core import ANY, Contact, Core, Request
-from nodefabric._endpoint import core_of
+from nodefabric._endpoint.base import core_of
+from nodefabric._libnf.core import ANY, Contact, Core, Request
 from nodefabric.dask._addresses import (
     MAX_FIXED_PORT,
     PREFIX,

@@ -13,11 +13,11 @@ from queue import SimpleQueue
 from typing import Final
 
 from nodefabric import DaemonUnavailable, FabricError, NameInUse, sync
-from nodefabric._control import request
-from nodefabric._core import Contact, Core, Request
-from nodefabric._endpoint import core_of
-from nodefabric._loop import answer_bell
-from nodefabric._private import find_or_start_daemon
+from nodefabric._daemon.control import request
+from nodefabric._endpoint.base import core_of
+from nodefabric._endpoint.loop import answer_bell
+from nodefabric._job.joining import find_or_start_daemon
+from nodefabric._libnf.core import Contact, Core, Request
 from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
 
 # Contexts. A greeting's tag is the port, and every other tag is one direction of one comm.

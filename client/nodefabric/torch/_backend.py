@@ -15,7 +15,7 @@ from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Post, Schedule
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
-from nodefabric._core import Contact, Request
+from nodefabric._libnf.core import Contact, Request
 from nodefabric.torch import _plans as plans
 from nodefabric.torch._meeting import meet
 from nodefabric.torch._monitor import monitored_barrier

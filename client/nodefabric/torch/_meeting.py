@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 
 from torch.distributed import DistBackendError, Store
 
-from nodefabric._core import ANY, Core, Request
+from nodefabric._libnf.core import ANY, Core, Request
 
 KEY: Final = "nodefabric"
 LABEL: Final = "the forming of a torch group"

@@ -10,7 +10,7 @@ from time import monotonic
 from torch.distributed import DistBackendError
 
 from nodefabric._collectives.team import Team
-from nodefabric._core import Request
+from nodefabric._libnf.core import Request
 
 
 def monitored_barrier(team: Team, timeout: float, group_timeout: float, name_all: bool) -> None:

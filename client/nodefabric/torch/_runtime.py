@@ -18,12 +18,11 @@ from torch.distributed import Store
 
 from fabric_core.native.memory import Memory, allocate, borrow
 from nodefabric import FabricError, sync
-from nodefabric._attachment import Attachment
-from nodefabric._core import Core, Request
-from nodefabric._endpoint import core_of
-from nodefabric._job import CONNECT_TIMEOUT
-from nodefabric._place import RANK_VARIABLES
-from nodefabric._private import find_or_start_daemon
+from nodefabric._endpoint.attachment import Attachment
+from nodefabric._endpoint.base import core_of
+from nodefabric._job.joining import CONNECT_TIMEOUT, find_or_start_daemon
+from nodefabric._job.place import RANK_VARIABLES
+from nodefabric._libnf.core import Core, Request
 
 TICK: Final = 0.1  # seconds between looks for overdue work
 CLOSE_TIMEOUT: Final = 10.0

@@ -14,7 +14,7 @@ from torch.distributed import DistBackendError, Work
 from torch.futures import Future
 
 from nodefabric._collectives.team import Run
-from nodefabric._core import Contact, Request
+from nodefabric._libnf.core import Contact, Request
 from nodefabric.torch._options import seconds
 from nodefabric.torch._runtime import Runtime
 from nodefabric.torch._tensors import Outputs

@@ -3,7 +3,7 @@ import pytest
 from fabric_core.limits import KIB
 from harness.rdma import PATIENCE, await_links, counting, links, share, shell, until
 from harness.streams import CheckedStream
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 pytestmark = pytest.mark.usefixtures("guest_only")
 

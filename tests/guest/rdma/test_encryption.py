@@ -3,7 +3,7 @@ import pytest
 from fabric_core.limits import KIB
 from harness.rdma import PATIENCE, Site, await_links, counting, links, rails, share, until, verbs_rails
 from harness.streams import CheckedStream
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 SIZES = (0, 8, 200, 4096, 9000, 64 * KIB + 1, 300 * KIB)
 

@@ -14,8 +14,8 @@ from fabric_core.rc.constants import SEND_SIZE, WORD, WORTH_LENDING
 from fabric_core.wire.header import HEADER
 from harness.rdma import PATIENCE, SIDES, await_links, counting, links, rails, share, until
 from harness.streams import CheckedStream
-from nodefabric._control import request
-from nodefabric._heap import MIN_REGION
+from nodefabric._daemon.control import request
+from nodefabric._endpoint.heap import MIN_REGION
 
 EAGER_LIMIT = 64 * KIB
 RC, UD = ([f"{kind}{number}" for number in range(len(SIDES[0]))] for kind in ("rc", "ud"))

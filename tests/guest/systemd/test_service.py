@@ -14,7 +14,7 @@ import pytest
 import nodefabric.sync
 from harness.daemons import KEY, PATIENCE, until
 from nodefabric import DaemonUnavailable
-from nodefabric._control import request
+from nodefabric._daemon.control import request
 
 ROOT = Path(__file__).parents[3]
 UNITS = Path("/run/systemd/system")

@@ -10,9 +10,9 @@ run_command_line, set_abort_status = _run.run_command_line, _run.set_abort_statu
 
 def main() -> None:
     if sys.argv[1:2] in (["--mpi-library"], ["-mpi-library"]):
-        from nodefabric import _core
+        from nodefabric._libnf import core
 
-        print(_core.__file__)
+        print(core.__file__)
     else:
         _run.main()
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from weakref import ref
 
 from fabric_core.waits import Frame
-from nodefabric._core import Contact, Core
-from nodefabric._stacks import own_frame, thread_frames
+from nodefabric._diagnostics.stacks import own_frame, thread_frames
+from nodefabric._libnf.core import Contact, Core
 
 
 class Team(Protocol):

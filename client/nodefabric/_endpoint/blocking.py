@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from fabric_core.limits import NEVER
-from nodefabric._attachment import ABORT_TIMEOUT
-from nodefabric._core import FLUSH, REACH, WATCH, deadline_after
-from nodefabric._core import Request as Operation
-from nodefabric._endpoint import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._endpoint.attachment import ABORT_TIMEOUT
+from nodefabric._endpoint.base import Address, BaseEndpoint, BaseRequest, Tag
 from nodefabric._errors import Cancelled
+from nodefabric._libnf.core import FLUSH, REACH, WATCH, deadline_after
+from nodefabric._libnf.core import Request as Operation
 
 if TYPE_CHECKING:
-    from nodefabric._core import Envelope, Message
+    from nodefabric._libnf.core import Envelope, Message
     from nodefabric._types import Buffer
 
 

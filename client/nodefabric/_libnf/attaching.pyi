@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import final
 
 from fabric_core.control import Body
-from nodefabric._core import Core
+from nodefabric._libnf.core import Core
 
 def read_place(environment: bytes) -> tuple[str, int, int, str, bool, bool] | None:
     """The fields of a `Place`, or None for a process alone. Each `NAME=VALUE` ends in a NUL."""

@@ -6,10 +6,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nodefabric._async import Endpoint, TaskCancelled
 from nodefabric._collectives.calls import Call
+from nodefabric._endpoint.asynchronous import Endpoint, TaskCancelled
 from nodefabric._errors import Cancelled
-from nodefabric._member import Member
+from nodefabric._job.base import Member
 
 if TYPE_CHECKING:
     from nodefabric._types import Buffer

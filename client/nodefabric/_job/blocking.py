@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nodefabric._blocking import Endpoint
 from nodefabric._collectives.calls import Call
-from nodefabric._member import Member
+from nodefabric._endpoint.blocking import Endpoint
+from nodefabric._job.base import Member
 
 if TYPE_CHECKING:
     from nodefabric._types import Buffer

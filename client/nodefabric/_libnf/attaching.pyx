@@ -1,9 +1,9 @@
-"""Binds the parts of the C library that come before an endpoint. `_attaching.pyi` describes the interface."""
+"""Binds the parts of the C library that come before an endpoint. `attaching.pyi` describes the interface."""
 
 cimport cython
 from libc.errno cimport EADDRINUSE, ECONNREFUSED, EINTR, EIO, EMFILE, EPERM
 
-from nodefabric._core cimport NF_NEVER, Core
+from nodefabric._libnf.core cimport NF_NEVER, Core
 
 import os
 from collections import deque

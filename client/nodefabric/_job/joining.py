@@ -9,14 +9,14 @@ import time
 import zlib
 from itertools import islice
 
-from nodefabric._attachment import Attachment
-from nodefabric._claim import claim_place
-from nodefabric._control import SocketPath, request
-from nodefabric._core import ANY, Contact, Core, Request
+from nodefabric._daemon.control import SocketPath, find_socket, is_served, named_socket, needing_fds, request
+from nodefabric._daemon.private import start_private_daemon
+from nodefabric._endpoint.attachment import Attachment
 from nodefabric._errors import FabricError, PeerLost
-from nodefabric._launcher import tell_launcher
-from nodefabric._place import Place
-from nodefabric._private import find_or_start_daemon
+from nodefabric._job.claim import claim_place
+from nodefabric._job.launcher import tell_launcher
+from nodefabric._job.place import Place, needs_other_nodes
+from nodefabric._libnf.core import ANY, Contact, Core, Request
 
 CONTEXT = 1
 LATE_RANK = 300.0  # seconds for a rank to import its packages, under a launcher that we cannot ask
@@ -27,6 +27,14 @@ class _Default(float):
 
 
 CONNECT_TIMEOUT = _Default(30.0)
+
+
+def find_or_start_daemon(socket: SocketPath = None) -> SocketPath:
+    """`socket`, unless none is named, no daemon runs, and a private one will do."""
+    with needing_fds():
+        if named_socket(socket) or is_served(find_socket()) or needs_other_nodes():
+            return socket
+    return start_private_daemon()
 
 
 def attach_rank(socket: SocketPath, connect_timeout: float | None) -> tuple[Attachment, Place]:

@@ -1,4 +1,4 @@
-"""Binds the C library. `_core.pyi` describes the interface.
+"""Binds the C library. `core.pyi` describes the interface.
 
 A request's state changes for Python only in `_settle`, which runs no Python code until it is complete. So no
 signal handler, finalizer or other thread ever sees half a change.

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fabric_core.control import Body
-from nodefabric._attaching import Connection, find_socket, named_socket, unwrap
 from nodefabric._errors import LimitExceeded
+from nodefabric._libnf.attaching import Connection, find_socket, named_socket, unwrap
 
 __all__ = ["Connection", "find_socket", "is_served", "named_socket", "needing_fds", "request", "unwrap"]
 

@@ -1,7 +1,7 @@
 """The daemon of programs that need only this machine, when none has been set up.
 
 A user's programs share one, so that ranks which start apart still meet. Each holds a shared lock on its
-folder until it exits, and `_supervisor.py` stops the daemon once it can take that lock itself. The daemon
+folder until it exits, and `supervisor.py` stops the daemon once it can take that lock itself. The daemon
 drops what it can of its first program's settings. Programs that differ in the rest do not share one.
 """
 
@@ -20,9 +20,8 @@ import time
 import zlib
 
 from fabric_core.addresses import is_name
-from nodefabric._control import SocketPath, find_socket, is_served, named_socket, needing_fds
+from nodefabric._daemon.control import is_served, needing_fds
 from nodefabric._errors import DaemonUnavailable
-from nodefabric._place import needs_other_nodes
 
 FOLDER_PREFIX = "fabricd-private-"
 START_TIME = 60.0
@@ -47,11 +46,8 @@ SWITCHES = ("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE")
 _leases: dict[str, int] = {}  # by folder
 
 
-def find_or_start_daemon(socket: SocketPath = None) -> SocketPath:
-    """`socket`, unless none is named, no daemon runs, and a private one will do."""
-    with needing_fds():
-        if named_socket(socket) or is_served(find_socket()) or needs_other_nodes():
-            return socket
+def start_private_daemon() -> str:
+    """Starts it unless it runs already, keeps it running until this process exits, and returns its socket."""
     path = private_socket()
     folder = os.path.dirname(path)
     try:
@@ -145,7 +141,7 @@ def _holds(folder: str) -> bool:
 def _start(folder: str, path: str) -> None:
     import subprocess
 
-    supervisor = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "_supervisor.py")]
+    supervisor = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "supervisor.py")]
     daemon = [sys.executable, "-P", "-m", "fabricd", "--config", f"{folder}/fabricd.toml"]
     with sockets.socket() as holder, open(f"{folder}/fabricd.log", "w+", errors="replace") as log:
         # Bound but never listening, the port is given to nobody else, yet the daemon may bind it too.

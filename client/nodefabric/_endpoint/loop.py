@@ -11,7 +11,7 @@ from typing import Final
 
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.system import clock
-from nodefabric._core import Core, Request
+from nodefabric._libnf.core import Core, Request
 
 TURN: Final = 1 * MILLISECOND  # the longest that a task keeps the loop because its requests are always ready
 MAX_SKIPS: Final = 256

@@ -9,15 +9,15 @@ from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from nodefabric._attachment import ABORT_TIMEOUT, Attachment
-from nodefabric._core import FLUSH, REACH, SYNC, WATCH
-from nodefabric._core import Request as Operation
-from nodefabric._endpoint import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._endpoint.attachment import ABORT_TIMEOUT, Attachment
+from nodefabric._endpoint.base import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._endpoint.loop import LoopWaiter, Waker
 from nodefabric._errors import Cancelled
-from nodefabric._loop import LoopWaiter, Waker
+from nodefabric._libnf.core import FLUSH, REACH, SYNC, WATCH
+from nodefabric._libnf.core import Request as Operation
 
 if TYPE_CHECKING:
-    from nodefabric._core import Envelope, Message
+    from nodefabric._libnf.core import Envelope, Message
     from nodefabric._types import Buffer
 
 PATIENCE = 0.5  # seconds that `alloc` and `cancel`, which are not awaited, may hold the loop for the daemon

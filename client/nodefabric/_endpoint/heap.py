@@ -11,8 +11,8 @@ from typing import Final
 
 from fabric_core.limits import MIB
 from fabric_core.native.memory import Memory
-from nodefabric._core import Core
 from nodefabric._errors import LimitExceeded
+from nodefabric._libnf.core import Core
 
 ALIGNMENT: Final = 64
 MIN_REGION: Final = 16 * MIB

@@ -14,7 +14,7 @@ from nodefabric._errors import BadObject
 if TYPE_CHECKING:
     from pickle import PickleBuffer
 
-    from nodefabric._core import Message
+    from nodefabric._libnf.core import Message
     from nodefabric._types import Buffer
 
 MAGIC: Final = b"\x93nfobj\x00\x01"

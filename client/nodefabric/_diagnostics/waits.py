@@ -13,9 +13,9 @@ import msgspec
 
 from fabric_core.control import Body
 from fabric_core.waits import Frame, Queued, Wait, WaitReport
-from nodefabric._core import Core, Request
-from nodefabric._stacks import Snapshot, clipped
-from nodefabric._teams import Entry, teams_of
+from nodefabric._diagnostics.stacks import Snapshot, clipped
+from nodefabric._diagnostics.teams import Entry, teams_of
+from nodefabric._libnf.core import Core, Request
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

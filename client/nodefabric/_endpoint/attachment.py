@@ -15,10 +15,10 @@ from fabric_core.addresses import check_name
 from fabric_core.control import Body
 from fabric_core.limits import MAX_MESSAGE, NEVER, SECOND
 from fabric_core.native.memory import Memory, borrow, zeroed
-from nodefabric._control import Connection, SocketPath, needing_fds, unwrap
-from nodefabric._core import Request
+from nodefabric._daemon.control import Connection, SocketPath, needing_fds, unwrap
+from nodefabric._endpoint.heap import Heap
 from nodefabric._errors import DaemonUnavailable, FabricError
-from nodefabric._heap import Heap
+from nodefabric._libnf.core import Request
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -110,7 +110,7 @@ class Attachment:
             self.core.poll()
             self._heap.collect()
         elif self._connection.hear(self._replies):
-            from nodefabric._waits import describe
+            from nodefabric._diagnostics.waits import describe
 
             self._send({"op": "testify", "testimony": describe(self.core, self.loop)})
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint8_t
 
-from nodefabric._core cimport nf_config
+from nodefabric._libnf.core cimport nf_config
 
 cdef extern from "attachment.h" nogil:
     ctypedef bint bool

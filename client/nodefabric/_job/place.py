@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nodefabric._attaching import rank_variables, read_place
+from nodefabric._libnf.attaching import rank_variables, read_place
 
 Environment = Mapping[str, str]
 

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 
-from nodefabric._place import JOB_VARIABLES, RANK_VARIABLES, Environment, Place, alone, find_place
+from nodefabric._job.place import JOB_VARIABLES, RANK_VARIABLES, Environment, Place, alone, find_place
 
 VARIABLE = "FABRIC_CLAIM"  # `DIGEST PID held` or `DIGEST PID left`
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")

@@ -1,4 +1,4 @@
-"""`_supervisor.py FOLDER COMMAND...`: runs a private daemon until no process holds a lock on its folder.
+"""`supervisor.py FOLDER COMMAND...`: runs a private daemon until no process holds a lock on its folder.
 
 The kernel drops a lock however its holder ends. This runs by its path, so that it imports no package.
 """

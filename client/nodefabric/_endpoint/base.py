@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any, SupportsIndex
 
-from nodefabric._attachment import Attachment
-from nodefabric._core import Contact, Core, Request, check_tag
+from nodefabric._endpoint.attachment import Attachment
+from nodefabric._endpoint.objects import dump, load
 from nodefabric._errors import BadObject
-from nodefabric._objects import dump, load
+from nodefabric._libnf.core import Contact, Core, Request, check_tag
 
 Tag = int  # stays a Python object when compiled, so that one out of range gets our error
 Address = str | int  # in a job, also a rank

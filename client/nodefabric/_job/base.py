@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nodefabric._attachment import Attachment
 from nodefabric._collectives.calls import Calls
+from nodefabric._endpoint.attachment import Attachment
 
 # Compiled classes allow one line of descent, so this is a mixin. Only the type checker sees its base.
 if TYPE_CHECKING:
-    from nodefabric._endpoint import BaseEndpoint
+    from nodefabric._endpoint.base import BaseEndpoint
 else:
     BaseEndpoint = object
 

@@ -1,0 +1,1 @@
+"""Reaching the daemon on its control socket, or starting a private one."""

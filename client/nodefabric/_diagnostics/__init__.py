@@ -1,0 +1,1 @@
+"""What a process tells `fabricctl why` about its waits."""

@@ -1,0 +1,1 @@
+"""An endpoint: its attachment to the daemon, and its blocking and asyncio interfaces."""
