@@ -1,4 +1,4 @@
-# Prometheus alert rules, for a scrape job named fabricd. docs/operations.md says what to do about each.
+# Prometheus alert rules, for a scrape job named fabricd. docs/reference/monitoring.md explains each.
 groups:
   - name: fabricd
     rules:

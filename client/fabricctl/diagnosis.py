@@ -171,7 +171,7 @@ def _rails(facts: Facts) -> Iterator[Finding]:
     for notice in facts["status"]["notices"]:
         if not notice.startswith(("RDMA is off", "UDP sockets")):  # those have checks of their own
             text, _, fix = notice.partition(". ") if ". " in notice else notice.partition(": ")
-            yield Finding("advice", "rail", text, fix or "see docs/networking.md")
+            yield Finding("advice", "rail", text, fix or "see docs/reference/networking.md")
 
 
 def _rdma(facts: Facts) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 /* The record layer of every encrypted link, the daemon's and a client's: AES-256-GCM from OpenSSL's
- * libcrypto, with the nonces and the rekeying of Noise's transport messages. docs/formats.md has the format.
+ * libcrypto, with the nonces and the rekeying of Noise's transport messages. docs/internals/formats.md
+ * has the format.
  */
 #pragma once
 

@@ -37,7 +37,7 @@ enum nf_kind {
     NF_ARRIVAL,
 };
 
-/* docs/states.md has the table. */
+/* docs/internals/states.md has the table. */
 enum nf_state {
     NF_NEW,
     NF_UNBOUND,   /* waits for its peer to have a life */

@@ -1,5 +1,5 @@
 /* Direct links: an endpoint talks to one on another node through sockets that their daemons have lent, one
- * on each rail. docs/direct-links.md tells the whole story.
+ * on each rail. docs/internals/direct-links.md tells the whole story.
  *
  * Envelopes are the records of a ring, numbered from 1. Each stays in a log, which the daemon can read, until
  * the peer acknowledges it. Whenever anything goes wrong, or a message must go through the daemon, the daemon

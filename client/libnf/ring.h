@@ -1,5 +1,5 @@
 /* An arena's layout, and the two ends of a ring: one writer, one reader, and no trust between them.
- * docs/formats.md describes the format. */
+ * docs/internals/formats.md describes the format. */
 #pragma once
 
 #include "list.h"

@@ -1,4 +1,4 @@
-"""Every fixed limit and format version. docs/limits.md explains them to users."""
+"""The format versions, and the limits that several parts share. docs/reference/limits.md is for users."""
 
 from typing import Final
 

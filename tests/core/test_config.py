@@ -53,7 +53,7 @@ rail = [
     {name = "rc2", kind = "rc", max_pairs = 64, idle_timeout = 30.0, max_registered = "1GiB"},
 ]
 """
-MANUAL = Path(__file__).parents[2] / "docs" / "config.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/config.md"
 
 
 def test_rails_and_peers_take_their_defaults_from_the_file_and_their_kind():

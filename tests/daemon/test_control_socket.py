@@ -1,4 +1,4 @@
-"""The control socket is plain msgpack: this client has only that package and docs/formats.md to go by."""
+"""The control socket is plain msgpack: this client needs only that package and docs/internals/formats.md."""
 
 import contextlib
 import mmap

@@ -13,7 +13,7 @@ FURTHER = (
     "buffer comm comm_topo datatype environ errhandler errorcode exceptions grequest group info mpimem "
     "msgspec op pack pickle threads"
 )
-# These demand what is mpi4py's own rather than MPI's, or what docs/mpi.md lists as missing.
+# These demand what is mpi4py's own rather than MPI's, or what docs/reference/mpi4py.md lists as missing.
 EXPECTED_FAILURES = {
     "test_op.TestOp.testCreateMany",  # that a 33rd operation is refused
     "test_errhandler.TestErrhandlerComm.testCreate",  # and a 33rd error handler

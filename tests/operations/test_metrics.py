@@ -124,6 +124,6 @@ def test_alert_rules_fire_on_metrics_that_exist(watched, tool):
     promtool = tool("promtool")
     subprocess.run([promtool, "check", "metrics"], input=page, text=True, check=True)
     subprocess.run([promtool, "test", "rules", Path(__file__).with_name("alerts_test.yml")], check=True)
-    rules, manual = ALERTS.read_text(), (ROOT / "docs/operations.md").read_text()
+    rules, manual = ALERTS.read_text(), (ROOT / "docs/reference/monitoring.md").read_text()
     assert set(re.findall(r"\b(?:fabricd|process)_\w+", rules)) <= set(scrape(watched[2]))
     assert all(f"`{name}`" in manual for name in re.findall(r"alert: (\w+)", rules))

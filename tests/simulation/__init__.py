@@ -1,1 +1,1 @@
-"""The real core on virtual time, under faults that a seed chooses. docs/testing.md says how to run it."""
+"""The real core on virtual time, under faults that a seed chooses. See docs/internals/testing.md."""

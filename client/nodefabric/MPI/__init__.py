@@ -1,4 +1,4 @@
-"""The interface of `mpi4py.MPI`, on the fabric. Importing it joins the job. See docs/mpi.md."""
+"""The interface of `mpi4py.MPI`, on the fabric. Importing it joins the job. See docs/reference/mpi4py.md."""
 
 # ruff: noqa: F401, F403
 from nodefabric.MPI import _basic_types, _world

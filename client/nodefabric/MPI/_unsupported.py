@@ -20,7 +20,7 @@ def unsupported(feature: str, advice: str = "") -> Callable[..., NoReturn]:
         raise NotImplementedError(
             f"nodefabric.MPI has no {feature}. {advice}To run the real mpi4py on the fabric's libfabric "
             "provider, install MPICH or Open MPI and use `fabricctl exec mpiexec -n N python PROGRAM`; "
-            "see docs/provider.md"
+            "see docs/guide/mpi.md"
         )
 
     return refuse

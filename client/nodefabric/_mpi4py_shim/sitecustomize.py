@@ -32,7 +32,7 @@ def _create_unless_mpi(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleTyp
         raise ImportError(
             f"{spec.name} links a real MPI library, which cannot share a job with `--mpi4py`. Leave that "
             "option out, and the real library runs on the fabric: `fabricctl run` for MPICH, or "
-            "`fabricctl exec mpiexec` for any. See docs/provider.md",
+            "`fabricctl exec mpiexec` for any. See docs/guide/mpi.md",
             name=spec.name,
         )
     return module

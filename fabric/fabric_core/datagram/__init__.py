@@ -1,1 +1,4 @@
-"""Links over unreliable datagrams, for the `udp` and `ud` rails. docs/datagrams.md describes the protocol."""
+"""Links over unreliable datagrams, for the `udp` and `ud` rails.
+
+docs/internals/datagrams.md describes the protocol.
+"""

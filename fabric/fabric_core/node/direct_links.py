@@ -1,4 +1,6 @@
-"""Lends direct links to pairs of endpoints on two nodes, and takes them back. docs/states.md has the table.
+"""Lends direct links to pairs of endpoints on two nodes, and takes them back.
+
+docs/internals/states.md has the states of a loan.
 
 The sockets are the `Lender`'s. `client/libnf/pair.h` has the clients' half of the protocol.
 """

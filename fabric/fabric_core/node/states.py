@@ -1,4 +1,4 @@
-"""The states of mailboxes, transfers and pairs. docs/states.md has the transitions."""
+"""The states of mailboxes, transfers and pairs. docs/internals/states.md has the transitions."""
 
 from enum import Enum
 from typing import Final

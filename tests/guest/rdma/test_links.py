@@ -1,4 +1,4 @@
-"""What must hold on any RDMA device. docs/rdma.md says how to run this file on a real card."""
+"""What must hold on any RDMA device. docs/internals/testing.md says how to run this file on a real card."""
 
 import contextlib
 import random
