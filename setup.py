@@ -18,17 +18,11 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
 PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
+ATTACHING = ("attachment", "control", "launcher", "membership", "place")
 # Besides `core`, which has all of the client library, these have some of its files.
 BINDINGS = {
-    "nodefabric._libnf.attaching": (
-        "attachment.c",
-        "control.c",
-        "launcher.c",
-        "membership.c",
-        "msgpack.c",
-        "place.c",
-    ),
-    "fabric_core.crypto.cipher": ("cipher.c",),
+    "nodefabric._libnf.attaching": ("base/msgpack.c", *(f"control/{name}.c" for name in ATTACHING)),
+    "fabric_core.crypto.cipher": ("base/cipher.c",),
 }
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))
@@ -65,13 +59,13 @@ def flags(name: str, source: Path) -> list[str]:
 
 def extension(name: str, source: Path) -> Extension:
     """A binding has the client library linked in."""
-    files = ("*.c",) if name == "nodefabric._libnf.core" else BINDINGS.get(name, ())
+    files = ("*/*.c",) if name == "nodefabric._libnf.core" else BINDINGS.get(name, ())
     library = sorted(str(path) for pattern in files for path in LIBRARY.glob(pattern))
     return Extension(
         name,
         [str(source), *library],
         include_dirs=[str(LIBRARY)],
-        depends=sorted(map(str, LIBRARY.glob("*.h"))) if library else [],
+        depends=sorted(map(str, LIBRARY.rglob("*.h"))) if library else [],
         extra_compile_args=[*flags(name, source), "-fwrapv", "-D_GNU_SOURCE=1", "-fvisibility=hidden"],
     )
 
@@ -100,9 +94,9 @@ def provider() -> list[Extension]:
     return [
         Extension(
             f"nodefabric.{PROVIDER_NAME}",
-            sorted(map(str, [*PROVIDER.glob("*.c"), *LIBRARY.glob("*.c")])),
+            sorted(map(str, [*PROVIDER.glob("*.c"), *LIBRARY.rglob("*.c")])),
             include_dirs=[str(LIBRARY)],
-            depends=sorted(map(str, [*PROVIDER.glob("*.h"), *LIBRARY.glob("*.h")])),
+            depends=sorted(map(str, [*PROVIDER.glob("*.h"), *LIBRARY.rglob("*.h")])),
             libraries=["dl", "pthread"],
             extra_compile_args=[*flags, *tuning, "-fvisibility=hidden", "-fno-semantic-interposition"],
             # libfabric unloads its providers as the process exits, when our threads may still run.

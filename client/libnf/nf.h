@@ -4,7 +4,7 @@
  * CLOCK_MONOTONIC. Contacts last until nf_forget, and other strings as long as the endpoint. */
 #pragma once
 
-#include "match.h"
+#include "base/match.h"
 
 #define NF_NEVER (INT64_C(1) << 62)
 

@@ -1,9 +1,9 @@
 #include "callers.h"
 #include "activity.h"
+#include "base/list.h"
+#include "base/spin.h"
 #include "code.h"
-#include "list.h"
 #include "python.h"
-#include "spin.h"
 
 #include <errno.h>
 #include <execinfo.h>

@@ -5,7 +5,7 @@
  * stack. That takes no signal and no ptrace, either of which would interrupt the program's system calls. */
 #pragma once
 
-#include "msgpack.h"
+#include "base/msgpack.h"
 
 /* Whom else a call may be waiting for, unseen. */
 struct reach {

@@ -1,7 +1,7 @@
 /* The code that this process has loaded: which file an address lies in, and whether it has been run. */
 #pragma once
 
-#include "msgpack.h"
+#include "base/msgpack.h"
 
 struct binary {
     const char *path; /* "" for the program itself, and for an address that lies in no file */

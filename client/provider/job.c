@@ -1,5 +1,5 @@
 #include "job.h"
-#include "list.h"
+#include "base/list.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>

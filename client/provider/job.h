@@ -1,7 +1,7 @@
 /* What libfabric does not tell a provider: which MPI library calls it, and for which rank of which job. */
 #pragma once
 
-#include "place.h"
+#include "control/place.h"
 
 enum library { OTHER_LIBRARY, MPICH /* or Intel MPI, which derives from it */, OPEN_MPI };
 

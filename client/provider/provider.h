@@ -5,10 +5,10 @@
  * a port or an operation needs the lock, unless it says otherwise. */
 #pragma once
 
-#include "attachment.h"
+#include "base/lock.h"
+#include "base/spin.h"
+#include "control/attachment.h"
 #include "job.h"
-#include "lock.h"
-#include "spin.h"
 #include "wire.h"
 
 #include <pthread.h>

@@ -4,7 +4,7 @@
  * structure of it, so one build serves every version. Without an interpreter, all stacks stay empty. */
 #pragma once
 
-#include "msgpack.h"
+#include "base/msgpack.h"
 
 #include <pthread.h>
 

@@ -1,7 +1,7 @@
 /* Answers `fabricctl why` in MPI's terms. */
 #include "callers.h"
+#include "control/report.h"
 #include "provider.h"
-#include "report.h"
 
 #include <stdio.h>
 #include <unistd.h>

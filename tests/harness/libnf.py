@@ -11,13 +11,13 @@ CHANCY = [str(TESTS / "chance.c"), "-Wl,--wrap=malloc,--wrap=calloc"]  # allocat
 
 
 def build(target, *arguments, change=None, compiler="gcc"):
-    """`change` is a file's name, a passage that it has once, and what to compile in its place."""
-    sources = {path.name: path for path in SOURCE.glob("*.c")}
+    """`change` is a path in the library, a passage that it has once, and what to compile instead."""
+    sources = {str(path.relative_to(SOURCE)): path for path in SOURCE.rglob("*.c")}
     if change:
         name, right, wrong = change
         text = sources[name].read_text()
         assert text.count(right) == 1, f"{name} no longer has this once, so update its plant: {right}"
-        sources[name] = target.with_name(name)
+        sources[name] = target.with_name(Path(name).name)
         sources[name].write_text(text.replace(right, wrong))
     subprocess.run([compiler, *STRICT, "-pthread", *sources.values(), *arguments, "-o", target], check=True)
     return target

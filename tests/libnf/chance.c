@@ -1,5 +1,5 @@
 #include "chance.h"
-#include "list.h"
+#include "base/list.h"
 
 uint64_t chance_state;
 int failing_percent;

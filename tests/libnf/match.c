@@ -1,5 +1,5 @@
 /* Queues and tables, beside models that search everything. */
-#include "match.h"
+#include "base/match.h"
 #include "chance.h"
 
 enum { MOST = 600 };

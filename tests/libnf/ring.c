@@ -1,7 +1,7 @@
 /* A writer and a reader on two threads, each of which sleeps whenever it may. A missed wake-up is a hang. */
-#include "ring.h"
+#include "base/ring.h"
+#include "base/list.h"
 #include "chance.h"
-#include "list.h"
 
 #include <pthread.h>
 #include <semaphore.h>

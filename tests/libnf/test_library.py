@@ -14,10 +14,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_it_is_formatted():
-    succeeds(need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.glob("*.[ch]"), *TESTS.glob("*.[ch]"))
+    succeeds(need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.rglob("*.[ch]"), *TESTS.glob("*.[ch]"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SOURCE.glob("*.c")))
+@pytest.mark.parametrize("name", sorted(str(path.relative_to(SOURCE)) for path in SOURCE.rglob("*.c")))
 def test_clang_tidy_finds_nothing(name):
     succeeds(need("clang-tidy-14"), "--quiet", SOURCE / name, "--", *STRICT)
 
@@ -35,7 +35,9 @@ def test_it_passes_under_the_sanitizers(tmp_path, program):
 
 
 def test_the_reader_of_msgpack_skips_what_it_does_not_know_and_stays_in_bounds(tmp_path):
-    succeeds("gcc", *STRICT, *SANITIZED, TESTS / "unpack.c", SOURCE / "msgpack.c", "-o", tmp_path / "unpack")
+    succeeds(
+        "gcc", *STRICT, *SANITIZED, TESTS / "unpack.c", SOURCE / "base/msgpack.c", "-o", tmp_path / "unpack"
+    )
     new = [None, True, -1, -300, 1.5, b"bytes", "x" * 40, {"ok": [*range(20)]}]
     reply = msgspec.msgpack.encode({"new": new, "ok": {"text": "too long to fit", "number": 1 << 40}})
     assert subprocess.check_output([tmp_path / "unpack"], input=reply) == b"too lon %d" % (1 << 40)

@@ -1,5 +1,5 @@
 /* Reads a reply from its input, whole, cut short at every place, and with every byte changed. */
-#include "msgpack.h"
+#include "base/msgpack.h"
 
 #include <inttypes.h>
 #include <stdio.h>

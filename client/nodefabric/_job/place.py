@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 def find_place(env: Environment = os.environ) -> Place:
-    """What the variables say, as libnf/place.c reads them. Raises `ValueError` if they say too little."""
+    """What the variables say, as libnf reads them. Raises `ValueError` if they say too little."""
     found = read_place(os.fsencode("".join(f"{name}={value}\0" for name, value in env.items())))
     return alone() if found is None else Place(*found)
 

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint8_t
 
 from nodefabric._libnf.core cimport nf_config
 
-cdef extern from "attachment.h" nogil:
+cdef extern from "control/attachment.h" nogil:
     ctypedef bint bool
     struct packed_ "packed":
         const uint8_t* at
@@ -39,7 +39,7 @@ cdef extern from "attachment.h" nogil:
     void attachment_close(attachment*)
     void attachment_free(attachment*)
 
-cdef extern from "place.h":
+cdef extern from "control/place.h":
     struct strings:
         char* text
         size_t size

@@ -31,10 +31,10 @@ from nodefabric._errors import DaemonUnavailable, LimitExceeded, PeerLost, Trunc
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
 
-cdef extern from "spin.h":
+cdef extern from "base/spin.h":
     int64_t monotonic()
 
-cdef extern from "report.h":
+cdef extern from "control/report.h":
     enum: MAX_REPORT
     struct packer:
         unsigned char* bytes

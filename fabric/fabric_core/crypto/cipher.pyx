@@ -1,11 +1,11 @@
-"""Binds the record layer, `client/libnf/cipher.h`. `cipher.pyi` describes the interface."""
+"""Binds the record layer, `client/libnf/base/cipher.h`. `cipher.pyi` describes the interface."""
 
 cimport cython
 from libc.stdint cimport uint8_t
 from posix.uio cimport iovec
 
 
-cdef extern from "cipher.h":
+cdef extern from "base/cipher.h":
     enum: CIPHER_KEY, CIPHER_TAG, RECORD_PREFIX
     const char* cipher_load()
     void* cipher_new(const uint8_t* key, int64_t lifetime)

@@ -1,7 +1,7 @@
 """Lends direct rings to pairs of local endpoints, and holds each until both ends have let go of it.
 
 The daemon is not on their path. It relays their wake-ups, tells each end of the other's end, and reads the
-counters in their headers. `client/libnf/direct.h` has the rest of the protocol.
+counters in their headers. `client/libnf/state/direct_ring.h` has the rest of the protocol.
 """
 
 from collections.abc import Iterable

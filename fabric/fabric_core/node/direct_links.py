@@ -2,7 +2,7 @@
 
 docs/internals/states.md has the states of a loan.
 
-The sockets are the `Lender`'s. `client/libnf/pair.h` has the clients' half of the protocol.
+The sockets are the `Lender`'s. `client/libnf/state/pair.h` has the clients' half of the protocol.
 """
 
 import contextlib

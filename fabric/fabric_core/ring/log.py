@@ -1,4 +1,4 @@
-"""The daemon's view of a pair's log, which `client/libnf/pair.h` lays out. The client writes it meanwhile."""
+"""The daemon's view of a pair's log, which the client writes meanwhile. See `client/libnf/state/pair.h`."""
 
 from collections.abc import Iterator
 from typing import Final

@@ -1,0 +1,34 @@
+/* One endpoint's tie to its daemon: the connection, and the memory and descriptors that come with `open`.
+ * Errors are those of control.h. */
+#pragma once
+
+#include "control/control.h"
+#include "control/membership.h"
+#include "nf.h"
+
+enum { MAX_NAME = 128 };
+
+struct attachment {
+    struct control control;
+    struct nf_config config; /* all that the daemon decides; the caller adds `connect_timeout` and `notify` */
+    struct membership membership; /* the caller's to find, before it opens */
+    char address[2 * MAX_NAME + 2];
+    nf_endpoint *library; /* the caller's, from nf_open */
+};
+
+void attachment_init(struct attachment *attachment, int64_t patience, bool (*interrupted)(void));
+/* Opens an endpoint on `control`, which is connected, and whose patience then has no end. With no `name`, the
+ * daemon makes one up. A refusal, which is left in `control.message`, is EADDRINUSE if another endpoint has
+ * the name, and otherwise EPERM. */
+int attachment_open(struct attachment *attachment, const char *name);
+
+enum news { NEWS_REPLY, NEWS_WHY, NEWS_OTHER };
+
+/* Receives the daemon's next message to an open endpoint. After an error there will be no more. */
+int attachment_hear(struct attachment *attachment, enum news *news);
+/* After nf_stop, or a failure to open. It may be called again. */
+void attachment_close(struct attachment *attachment);
+/* After nf_destroy. Unmaps the memory. */
+void attachment_free(struct attachment *attachment);
+/* What to do about the errno of a call that was to give us memory, a descriptor or a thread. */
+const char *remedy_for(int error);

@@ -1,0 +1,98 @@
+/* The background thread, which makes progress while the program computes. */
+#include "endpoint/endpoint.h"
+
+enum {
+    LOOK = 10000, /* between its looks at direct rings and links that are in use */
+    SLICE = 100,  /* microseconds, the least that Linux grants */
+};
+
+/* From Linux 6.12 it then takes the core from a rank that computes, at once. Where that is refused, it waits
+ * for its turn. libc has no wrappers for these calls. */
+static void ask_for_short_slices(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes;
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0)) return;
+    attributes.runtime = SLICE * UINT64_C(1000);
+    if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+/* The background thread's part in direct links. Returns whether the program is reading them itself. */
+static bool tend_links(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (!s->link_count) return false;
+    bool used = s->listens != ep->listens;
+    pairs_uncork(s);
+    if (!used) pairs_listen(s, true);
+    return used;
+}
+
+void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner) {
+    enter(ep);
+    ep->serve = serve;
+    ep->owner = owner;
+    unlock(ep);
+}
+
+/* No poll will come after the owner's answers, so they must not wait for company. */
+static void call_owner(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    ep->listens = s->listens;
+    ep->on_call = true;
+    leave(ep);
+    ep->serve(ep->owner);
+    enter(ep);
+    if (s->link_count) pairs_uncork(s);
+}
+
+/* More requests are likely to follow the one that was served, and the daemon would wake us for each only once
+ * it has lain unread for long. So ask for the program's own doorbell. False if a record came first. */
+static bool stand_by(struct session *s) { return ring_doze(&s->inbound) && direct_doze(s); }
+
+/* The daemon wakes this thread when the program has left records lying. */
+void *attend(void *endpoint) {
+    nf_endpoint *ep = endpoint;
+    ask_for_short_slices();
+    struct session *s = enter(ep);
+    bool called = true; /* by the daemon or by a link, or the last step left work */
+    for (int64_t stirred = -1, acked_at = 0; ep->running;) {
+        bool used = tend_links(ep);
+        /* A message that no request waits for is better left where the program's next receive will find it.
+         */
+        bool wanted = called || s->pending_count || s->link_count || s->due != NF_NEVER;
+        int found = wanted && !used ? session_step(s, false) : 0;
+        if (s->done && ep->serve) call_owner(ep);
+        int64_t now = monotonic();
+        if (s->owes_acks && (!used || now - acked_at >= LOOK)) {
+            pairs_acknowledge(s);
+            session_resume(s);
+            acked_at = now;
+        }
+        ep->deserted = !used;
+        ep->listens = s->listens;
+        /* Rings that are in use are left alone, since each wake-up that we ask for costs the daemon one. */
+        if (!found && s->stirred == stirred && needs_a_look(s)) direct_doze(s);
+        /* It stays on the watch while they are, or each of the program's receives would wake it anew. */
+        bool watching = used || needs_a_look(s) || (s->stirred != stirred && !list_empty(&s->routes));
+        stirred = s->stirred;
+        ep->alarm = watching ? min(s->due, now + LOOK) : s->due;
+        int64_t time = !used && !found && pairs_ready(s) ? 0 : ep->alarm - now;
+        bool stands_by = ep->on_call && !ep->leader && !ep->listening && s->state != SESSION_FAILED;
+        if (stands_by && !found && !stand_by(s)) time = 0;
+        int bells[] = {ep->config.thread, s->sockets.timer, stands_by ? ep->config.own : -1};
+        int links = used ? -1 : s->sockets.poller;
+        announce(ep);
+        bool news = s->done && !ep->serve;
+        leave(ep);
+        if (news) ring_eventfd(ep->config.notify);
+        called = found > 0 || time <= 0 || sleep_on(bells, links, time);
+        enter(ep);
+        if (stands_by && has_sleeper(ep)) ring_peer_of(ep->config.thread); /* we may have taken its ring */
+    }
+    leave(ep);
+    return NULL;
+}

@@ -1,0 +1,64 @@
+/* Sleeping on doorbells, and waking each thread that a change in the session concerns. */
+#include "endpoint/endpoint.h"
+
+#include <poll.h>
+
+enum {
+    CORK_TIME = 120, /* the longest that a send of a stream waits for the program's next poll */
+    STREAK = 16,     /* reads of one link in a row, after which it is favoured */
+};
+
+/* Returns whether a bell was rung, and takes its rings; or whether a direct link has stirred. */
+bool sleep_on(const int bells[3], int links, int64_t time) {
+    struct pollfd all[] = {
+        {bells[0], POLLIN, 0}, {bells[1], POLLIN, 0}, {bells[2], POLLIN, 0}, {links, POLLIN, 0}};
+    struct timespec span = {time / 1000000, time % 1000000 * 1000};
+    char rings[512];
+    bool rung = false;
+    ppoll(all, 4, &span, NULL);
+    for (int i = 0; i < 3; i++) rung |= all[i].revents & POLLIN && read(bells[i], rings, sizeof rings) > 0;
+    return rung || all[3].revents;
+}
+
+void wake_followers(nf_endpoint *ep) {
+    if (!ep->followers) return;
+    ep->turn++;
+    syscall(SYS_futex, &ep->turn, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+void tell_threads(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (s->broken) session_fail(s, s->broken);
+    if (has_sleeper(ep) && needs_a_look(s) && !direct_doze(s))
+        ring_peer_of(ep->config.thread); /* a sleeper's request for wake-ups must cover every ring */
+    if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
+        /* Only a hint to take the lock, which orders the requests themselves. */
+        atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
+        if (ep->leader == SLEEPING) ring_eventfd(ep->poke);
+        wake_followers(ep);
+    }
+    if (s->due < ep->alarm || (ep->alarm == NF_NEVER && needs_a_look(s))) {
+        ep->alarm = min(s->due, NF_NEVER - 1);
+        ring_peer_of(ep->config.own);
+    }
+}
+
+void tell_of_links(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    if (!list_empty(&s->corked) && !ep->corked) {
+        int64_t now = container_of(s->corked.next, struct pair, corked)->last_send;
+        if (ep->uncork_at < now + CORK_TIME / 2) {
+            ep->uncork_at = now + CORK_TIME;
+            sockets_set_timer(&s->sockets, CORK_TIME);
+        }
+    }
+    ep->corked = !list_empty(&s->corked);
+    if (ep->deserted && s->listens != ep->listens) {
+        ep->deserted = false;
+        ring_peer_of(ep->config.own);
+    }
+    bool sleeper = has_sleeper(ep);
+    if (!sleeper && !ep->deserted && s->streak >= STREAK && !s->favoured) pairs_favour(s);
+    /* No socket will signal for what we have read from it, or have yet to write. */
+    if (sleeper && pairs_ready(s)) ring_peer_of(ep->config.thread);
+}

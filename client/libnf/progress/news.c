@@ -1,0 +1,106 @@
+/* Takes each record from the daemon that is not a message to its rule. */
+#include "state/session.h"
+
+static bool bound(struct session *s, const struct record *record, const char *address) {
+    struct contact *contact = directory_contact(s, address, record->length);
+    if (!contact || !directory_bind(s, contact, record->handle)) return false;
+    for (nf_request *request; (request = first_waiting(&contact->unbound));)
+        if (request->state == NF_POSTED)
+            request_move(s, request, NF_POSTED, NULL);
+        else
+            session_route(s, request);
+    return true;
+}
+
+/* The payload is an address, a space, and why it has no life. */
+static bool absent(struct session *s, const char *text, size_t size) {
+    const char *space = memchr(text, ' ', size);
+    size_t length = space ? (size_t)(space - text) : size, skip = length + (space != NULL);
+    struct contact *contact = directory_contact(s, text, length);
+    if (contact) directory_absent(s, contact, directory_intern(s, text + skip, size - skip));
+    return contact;
+}
+
+static void ended(struct session *s, struct life *life, const struct record *record, const char *reason) {
+    struct contact *contact = life->contact;
+    life->ending = directory_intern(s, reason, record->length);
+    contact->public.died = record->message != 0;
+    directory_end(s, life);
+    if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
+    if (life->pair) pair_end(s, life->pair);
+    if ((record->flags & F_FAILED || life->discarded || life->handed > record->size) &&
+        list_empty(&contact->discard))
+        list_insert(&s->discards, &contact->discard);
+    nf_request *fresh = NULL, *request;
+    for (struct link *link = s->posted.entries.next, *next; contact->posted; link = next) {
+        next = link->next;
+        request = container_of(entry_of(link), nf_request, envelope);
+        if (peer_of(request) != contact) continue;
+        if (request == s->starting)
+            request_move(s, fresh = request, NF_NEW, NULL);
+        else
+            request_finish(s, request, NF_LOST, life->ending);
+    }
+    if (fresh) session_route(s, fresh);
+    while ((request = first_waiting(&contact->watchers))) request_finish(s, request, NF_OK, NULL);
+}
+
+static void echoed(struct session *s, nf_request *request) {
+    if (request->kind == NF_RECEIVE)
+        receive_abandon(s, request);
+    else if (request->kind == NF_SEND) /* its SENT would have come first, had it been taken back */
+        request_move(s, request, NF_MOVING, NULL);
+    else if (request->kind == NF_CLOSE)
+        request_move(s, request, NF_SETTLING, &s->closers);
+    else if (request->kind == NF_FLUSH && !list_empty(&s->discards))
+        report_discard(s, request, container_of(s->discards.next, struct contact, discard));
+    else
+        request_finish(s, request, NF_OK, NULL);
+}
+
+static void take_for_pair(struct session *s, const struct record *record, const char *payload,
+                          struct pair *pair) {
+    switch (record->kind) {
+    case R_MARK: pair_marked(s, pair, record->message); break;
+    case R_RETRACT: pair_retracted(s, pair, record->message); break;
+    case R_UNLINK: pair_unlink(s, pair); break;
+    case R_REPLAYED: pair_returned(s, pair, record, payload); break;
+    default: break;
+    }
+}
+
+/* Any record but a message. False without memory, and then nothing has changed. */
+bool news_take(struct session *s, const struct record *record, const char *payload, struct life *life) {
+    nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
+    if ((record->kind == R_FILL || record->kind == R_DRAIN) && record->place > s->arena_size - record->size) {
+        s->broken = "its daemon named a place outside the shared memory";
+        return true;
+    }
+    struct message *message =
+        record->kind == R_RECEIVED || record->kind == R_WITHDRAW ? receive_find(s, record->message) : NULL;
+    if (message && record->kind == R_WITHDRAW) receive_withdraw(s, message, record->flags);
+    switch (record->kind) {
+    case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->place);
+    case R_PART: return receive_fetch(s, record, payload);
+    case R_RECEIVED: return !message || receive_complete(s, message);
+    case R_PUSH: return !life || receive_pushed(s, life, record, payload);
+    case R_BOUND: return bound(s, record, payload);
+    case R_ABSENT: return absent(s, payload, record->length);
+    case R_FILL: send_fill(s, record); break;
+    case R_SENT: send_sent(s, record); break;
+    default: break;
+    }
+    if (life && record->kind == R_CONNECT) return direct_connect(s, life, record);
+    if (life && record->kind == R_LINKS) return pair_connect(s, life, record);
+    if (life && record->kind == R_OFFER) receive_offered_again(s, life, record);
+    if (life && life->pair) take_for_pair(s, record, payload, life->pair);
+    if (life && record->kind == R_ENDED && !life->ending) ended(s, life, record, payload);
+    if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);
+    if (life && record->kind == R_GONE && !(record->flags & F_SHARED) && life->in)
+        direct_orphaned(s, life->in);
+    if (life && record->kind == R_GONE && record->flags & F_SHARED && life->out)
+        direct_disconnect(s, life, NF_LOST, "it was closed, or its process ended");
+    if (record->kind == R_ECHO && record->message == s->stray_flush) s->stray_flush = 0;
+    if (request) echoed(s, request);
+    return true;
+}

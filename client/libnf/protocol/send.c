@@ -1,0 +1,303 @@
+/* Sends: eager while the budget lasts, and otherwise by rendezvous, supplying the payload on demand. */
+#include "state/session.h"
+
+enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20 };
+enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct way */
+enum { LONGEST_SILENCE = 1024 }; /* sends between two requests for one, which a limit or a fault may refuse */
+
+/* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
+static inline bool has_budget(const struct session *s, int64_t size) {
+    uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
+    uint64_t bytes = (uint64_t)s->buffered_bytes - (uint64_t)atomic_load(&s->header->refunded_bytes);
+    uint64_t arena = (uint64_t)s->arena_size;
+    if (count >= MAX_BUFFERED) return false;
+    if (bytes < PROMISED_BYTES || bytes + count * MESSAGE_COST < arena / 8) return true;
+    int64_t tiny = atomic_load(&s->header->tiny);
+    return tiny && size <= tiny && bytes < arena / 8 && count * MESSAGE_COST < arena;
+}
+
+static void charge(struct session *s, int64_t size) {
+    s->buffered_count++;
+    s->buffered_bytes += size;
+}
+
+static bool fits_a_record(const struct session *s, int64_t size) {
+    return size <= s->eager_limit && size <= MAX_INLINE;
+}
+
+/* An envelope has gone through the daemon, at the cost of so many `sends`. */
+static inline void passed(struct session *s, struct life *life, int64_t sends) {
+    if (life->out) life->out->state = ROUTE_PASSED;
+    if ((life->sends += sends) < life->ask_at) return;
+    life->ask_at = life->sends + min(life->sends, LONGEST_SILENCE);
+    if (!life->out && !(life->pair && life->pair->count)) outbox_tell(s, R_CONNECT, life, 0, 0);
+}
+
+/* False if the ring is full. */
+ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
+                               const void *data, int64_t size) {
+    struct record record = {
+        .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
+    if (life->pair) pair_pass(s, life->pair);
+    if (!outbox_try(s, &record, data)) return false;
+    charge(s, size);
+    life->handed++;
+    passed(s, life, 1);
+    return true;
+}
+
+static inline bool needs_no_request(const struct session *s, const struct contact *to, int64_t size) {
+    return s->state == SESSION_OPEN && to->life && list_empty(&to->discard) && list_empty(&s->backlog) &&
+           fits_a_record(s, size);
+}
+
+/* For a peer to which we have a direct ring. */
+bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size) {
+    bool sent = needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
+    if (sent) count_sent(s, size);
+    return sent;
+}
+
+ALWAYS_INLINE bool inject(struct session *s, struct contact *to, int64_t context, int64_t tag,
+                          const void *data, int64_t size) {
+    struct life *life = to->life;
+    if (!needs_no_request(s, to, size)) return false;
+    if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
+    enum admission admission = life->pair ? pair_send(s, life->pair, context, tag, data, size) : REFUSED;
+    if (admission != REFUSED) return admission == ADMITTED;
+    return has_budget(s, size) && write_eager(s, life, context, tag, data, size);
+}
+
+bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
+                 int64_t size) {
+    bool sent = inject(s, to, context, tag, data, size);
+    if (sent) count_sent(s, size);
+    return sent;
+}
+
+struct iovec send_span(const nf_request *send, int64_t offset, int64_t size) {
+    if (!size) return (struct iovec){0};
+    if (!(send->flags & NF_GATHER)) return (struct iovec){send->buffer + offset, (size_t)size};
+    const struct nf_parts *parts = (const void *)send->buffer;
+    const struct nf_part *part = parts->part;
+    for (int64_t left = parts->count; left > 1; left -= left / 2)
+        if (part[left / 2].start <= offset) part += left / 2;
+    return (struct iovec){(char *)part->base + (offset - part->start), (size_t)min(part->end - offset, size)};
+}
+
+static void copy_payload(char *to, const nf_request *send, int64_t offset, int64_t size) {
+    for (int64_t done = 0; done < size;) {
+        struct iovec span = send_span(send, offset + done, size - done);
+        if (span.iov_len) memcpy(to + done, span.iov_base, span.iov_len);
+        done += (int64_t)span.iov_len;
+    }
+}
+
+/* Its last byte is in a record. It may return once that would outlive this process. */
+static void hand_over(struct session *s, nf_request *send) {
+    send->life->handed++;
+    table_remove(&s->ids, &send->id);
+    if (s->overflow_end)
+        request_move(s, send, NF_SETTLING, &s->settling);
+    else
+        request_finish(s, send, NF_OK, NULL);
+}
+
+/* Hand over the sends that were announced only for want of budget, or of room in one record. */
+static void buffer_late(struct session *s) {
+    for (nf_request *send; !s->overflow_end && (send = first_waiting(&s->over_budget));) {
+        if (send->life->ending) { /* the daemon's SENT is on its way */
+            request_move(s, send, NF_ANNOUNCED, NULL);
+            continue;
+        }
+        if (!has_budget(s, send->size)) {
+            /* Ask, then look again: the daemon refunds before it looks for the request. */
+            atomic_store(&s->header->wants_refund, 1);
+            if (!has_budget(s, send->size)) return;
+        }
+        if (!outbox_reserve(s, send->size + (send->size / MAX_INLINE + 1) * 72)) return;
+        struct record part = {
+            .kind = R_PART, .handle = send->life->handle.key, .message = send->id.key, .size = send->size};
+        do {
+            part.length =
+                (uint32_t)(send->size - part.offset < MAX_INLINE ? send->size - part.offset : MAX_INLINE);
+            outbox_put(s, &part, part.length ? send->buffer + part.offset : NULL);
+        } while ((part.offset += part.length) < send->size);
+        charge(s, send->size);
+        hand_over(s, send);
+    }
+}
+
+/* A link's send returns when the peer acknowledges it, and until then nobody knows whether it has arrived. So
+ * one that must be able to time out without a trace is left to the daemon. */
+static enum admission submit_to_pair(struct session *s, struct pair *pair, nf_request *send) {
+    const struct entry *envelope = &send->envelope;
+    if (send->flags & NF_SYNCHRONOUS || send->size > s->eager_limit)
+        return send->flags & NF_TIMED ? REFUSED : pair_offer(s, pair, send);
+    if (send->size > MAX_INLINE) return REFUSED;
+    enum admission admission = pair_send(s, pair, envelope->context, envelope->tag, send->buffer, send->size);
+    if (admission == ADMITTED) request_finish(s, send, NF_OK, NULL);
+    return admission;
+}
+
+/* False if the ring or the log is full. */
+static bool submit(struct session *s, nf_request *send) {
+    struct life *life = send->life;
+    const struct entry *envelope = &send->envelope;
+    if (life->ending) {
+        request_finish(s, send, NF_LOST, life->ending);
+        return true;
+    }
+    send->progress = 0;
+    if (life->pair) {
+        enum admission admission = submit_to_pair(s, life->pair, send);
+        if (admission != REFUSED) return admission == ADMITTED;
+        pair_pass(s, life->pair);
+    }
+    bool standard = !(send->flags & NF_SYNCHRONOUS), small = standard && fits_a_record(s, send->size);
+    if (small && life->out &&
+        direct_send(s, life->out, envelope->context, envelope->tag, send->buffer, send->size)) {
+        request_finish(s, send, NF_OK, NULL);
+        return true;
+    }
+    if (small && has_budget(s, send->size)) {
+        if (!write_eager(s, life, envelope->context, envelope->tag, send->buffer, send->size)) return false;
+        request_finish(s, send, NF_OK, NULL);
+        return true;
+    }
+    /* For a small one, a copy costs less than the round trips of sending in place. */
+    bool gathered = send->flags & NF_GATHER;
+    int64_t place = small || gathered ? -1 : directory_place(s, send->buffer, send->size);
+    bool bufferable = standard && send->size <= s->eager_limit && place < 0;
+    if (life->out && !bufferable && !gathered && place < 0 && direct_offer(s, life->out, send)) return true;
+    struct record offer = {.kind = R_OFFER,
+                           .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
+                                    (send->flags & NF_TIMED ? F_TIMED : 0),
+                           .handle = life->handle.key,
+                           .context = envelope->context,
+                           .tag = envelope->tag,
+                           .message = s->last_id + 2,
+                           .size = send->size,
+                           .place = place < 0 ? 0 : place};
+    if (!outbox_try(s, &offer, NULL)) return false;
+    request_id(s, send);
+    passed(s, life, place < 0 ? 1 + send->size / BYTES_LIKE_A_SEND : 1);
+    send->flags |= place >= 0 ? IN_PLACE : 0;
+    request_move(s, send, NF_ANNOUNCED, bufferable ? &s->over_budget : NULL);
+    buffer_late(s);
+    return true;
+}
+
+/* Have the daemon carry the rest of a send that was offered on a direct ring or link, as `offer`. */
+void send_offer_again(struct session *s, nf_request *send, int64_t offer) {
+    send->base = send->progress;
+    outbox_put(s,
+               &(struct record){.kind = R_OFFER,
+                                .flags = F_AGAIN | (send->flags & NF_TIMED ? F_TIMED : 0),
+                                .handle = send->life->handle.key,
+                                .context = send->base,
+                                .tag = offer,
+                                .message = request_id(s, send),
+                                .size = send->size - send->base},
+               NULL);
+}
+
+/* Returned sends to a contact were lost. The next send there, or the next flush, says so once. */
+void report_discard(struct session *s, nf_request *request, struct contact *contact) {
+    list_remove(&contact->discard);
+    request_finish(s, request, NF_DISCARDED, contact->last->ending);
+    request->envelope.source = &contact->public;
+}
+
+void send_start(struct session *s, nf_request *send) {
+    struct contact *to = peer_of(send);
+    send->size = send->capacity;
+    if (!list_empty(&to->discard)) {
+        report_discard(s, send, to);
+    } else if (!request_bind(send, to->life)) {
+        directory_await(s, send);
+    } else if (!list_empty(&s->backlog) || !submit(s, send)) {
+        request_move(s, send, NF_QUEUED, &s->backlog);
+    }
+}
+
+/* Go on with what waited for room, in the ring or in the budget. */
+void send_resume(struct session *s) {
+    nf_request *send;
+    if (s->overflow_end) outbox_retry(s);
+    while (!s->overflow_end && (send = first_waiting(&s->settling))) request_finish(s, send, NF_OK, NULL);
+    while ((send = first_waiting(&s->backlog)) && submit(s, send)) continue;
+    if (!list_empty(&s->over_budget)) buffer_late(s);
+}
+
+static nf_request *find_send(struct session *s, int64_t id) {
+    nf_request *request = request_find(s, id);
+    return request && request->kind == NF_SEND ? request : NULL;
+}
+
+void send_fill(struct session *s, const struct record *record) {
+    nf_request *send = find_send(s, record->message);
+    if (send && record->offset > send->size - send->base - record->size) {
+        s->broken = "its daemon asked for bytes beyond the end of a message";
+        return;
+    }
+    if (send && record->size)
+        copy_payload((char *)s->header + record->place, send, send->base + record->offset, record->size);
+    outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
+    if (!send) return;
+    request_move(s, send, NF_MOVING, NULL);
+    if ((send->progress += record->size) == send->size) hand_over(s, send);
+}
+
+void send_sent(struct session *s, const struct record *record) {
+    nf_request *send = find_send(s, record->message);
+    if (!send) return;
+    enum nf_status status = record->flags & F_REFUSED  ? NF_CANCELLED
+                            : record->flags & F_FAILED ? NF_LOST
+                                                       : NF_OK;
+    request_finish(s, send, status, send->life->ending);
+}
+
+/* Go on from a copy, since the receiver has the start of the message in its buffer. */
+static bool detach(struct session *s, nf_request *send) {
+    nf_request *copy = malloc(sizeof *copy + (size_t)send->size);
+    if (!copy) return false;
+    *copy = (nf_request){.kind = NF_SEND,
+                         .flags = DETACHED,
+                         .buffer = (char *)(copy + 1),
+                         .envelope = send->envelope,
+                         .size = send->size,
+                         .progress = send->progress,
+                         .base = send->base};
+    copy_payload(copy->buffer + send->progress, send, send->progress, send->size - send->progress);
+    request_bind(copy, send->life);
+    request_enter(s, copy);
+    request_move(s, copy, NF_MOVING, NULL);
+    table_add(&s->ids, &copy->id, send->id.key);
+    return true;
+}
+
+/* For a send that has been announced. */
+void send_cancel(struct session *s, nf_request *send, bool abandon) {
+    if (send->state == NF_EXPOSED) {
+        direct_cancel(s, send, abandon);
+        if (send->state != NF_ANNOUNCED) return; /* or it has just been offered again */
+    }
+    if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
+    if (send->flags & LINKED && send->state == NF_ANNOUNCED) {
+        pair_retract(s, send);
+        return;
+    }
+    if (send->flags & LINKED) pair_unlink(s, send->life->pair);
+    if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
+        outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
+        outbox_tell(s, R_ECHO, NULL, send->id.key, 0);
+        request_move(s, send, NF_CANCELLING, NULL);
+        return;
+    }
+    bool goes_on =
+        send->state == NF_MOVING && !(send->flags & (NF_TIMED | NF_ABORT | DETACHED)) && detach(s, send);
+    if (!goes_on) outbox_tell(s, R_WITHDRAW, send->life, send->id.key, 0);
+    request_finish(s, send, NF_CANCELLED, NULL);
+}

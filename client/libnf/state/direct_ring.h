@@ -1,0 +1,85 @@
+/* Direct rings: one endpoint writes to another on its node, with no daemon on the path.
+ *
+ * The daemon lends each a slot of the pool that one user's endpoints share. Short messages are copied through
+ * the ring, or its annex. For a long one only the envelope is, and the reader fetches the payload from the
+ * writer's own memory. Whatever does not suit a ring goes through the daemon, so records carry an epoch,
+ * which the writer raises after each such message, and announces behind it with a MARK. */
+#pragma once
+
+#include "base/ring.h"
+#include "nf.h"
+
+enum {
+    DIRECT_HEADER = 4 << 10,
+    DIRECT_RING = 32 << 10,
+    DIRECT_EAGER = 8 << 10,   /* the longest payload in a record */
+    DIRECT_ANNEX = 128 << 10, /* beside a ring, for the payloads that are longer than that */
+    DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
+    DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
+    DIRECT_OFFERS = 64,
+};
+
+/* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a
+ * send that is cancelled has never been matched. After OFFER_AGAIN, the daemon carries the payload. */
+enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_AGAIN, OFFER_BITS = 3 };
+
+struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
+    struct ring_words words;
+    _Alignas(64) _Atomic int64_t sent; /* by the writer */
+    _Atomic int64_t sent_bytes;
+    _Alignas(64) _Atomic int64_t received; /* by the reader */
+    _Atomic int64_t received_bytes;
+    _Alignas(64) _Atomic int64_t readable; /* the reader has found `secret` at `address` in the writer */
+    _Atomic int64_t pid, address, secret;
+    _Atomic int64_t annexed;                   /* the reader takes payloads from the annex */
+    _Atomic int64_t offers_again, takes_again; /* the writer knows OFFER_AGAIN; the reader does */
+    _Alignas(64) _Atomic int64_t answers;      /* counts the reader's changes to `offers` */
+    _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
+};
+
+_Static_assert(offsetof(struct direct_header, offers) == 512, "the daemon reads these words too");
+
+/* One end of a direct ring. */
+struct route {
+    struct ring ring;
+    struct direct_header *header;
+    struct life *life;
+    int64_t place, epoch;
+    char *annex;        /* or NULL */
+    int64_t annex_used; /* the writer's: since the ring was last empty */
+    int64_t peeked;     /* the reader's: the bytes that its next record takes */
+    /* There is work for us once `word` differs from `seen`. It is in the session's list while there can be.
+     */
+    struct link watched;
+    _Atomic int64_t *word;
+    int64_t seen;
+    int64_t count, bytes; /* that we have sent, or received */
+    int64_t allowance;    /* the writer's: what is left of the window, as last read */
+    int64_t arrived;      /* the reader's, as are the copies of the header's words */
+    int64_t pid, address, secret;
+    int open; /* offers */
+    enum {
+        ROUTE_CURRENT,
+        ROUTE_PASSED /* by a message through the daemon */,
+        ROUTE_ORPHANED,
+        ROUTE_CORRUPT
+    } state;
+    union {
+        nf_request *sends[DIRECT_OFFERS];
+        struct message *messages[DIRECT_OFFERS];
+    };
+};
+
+/* Whether there is such a ring, and its reader can fetch payloads from our memory. */
+static inline bool direct_is_readable(const struct route *route) {
+    return route && atomic_load(&route->header->readable);
+}
+
+static inline bool route_ready(const struct route *route) {
+    /* A short record's cache lines then come from the writer's core with the tail's, and not after it. */
+    enum { SHORT_RECORD = 40 };
+    __builtin_prefetch(route->ring.data + (route->ring.position & (DIRECT_RING - 1)));
+    __builtin_prefetch(route->ring.data + ((route->ring.position + SHORT_RECORD - 1) & (DIRECT_RING - 1)));
+    /* Pairs with the other side's release of the tail, or of an answer. */
+    return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;
+}

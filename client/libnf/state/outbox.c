@@ -1,0 +1,73 @@
+/* The way to the daemon. Records that find the ring full wait, in order, in private memory. */
+#include "state/session.h"
+
+enum { QUIET = 32 << 10 }; /* the budget that receipts must give back to be worth a doorbell */
+
+/* Make sure that `size` bytes of records can be put. */
+bool outbox_reserve(struct session *s, int64_t size) {
+    if (s->overflow_end + size <= s->overflow_size) return true;
+    int64_t used = s->overflow_end - s->overflow_start;
+    char *more = malloc((size_t)(2 * used + size));
+    if (!more) return false;
+    if (used) memcpy(more, s->overflow + s->overflow_start, (size_t)used);
+    free(s->overflow);
+    s->overflow = more;
+    s->overflow_start = 0;
+    s->overflow_end = used;
+    s->overflow_size = 2 * used + size;
+    return true;
+}
+
+void outbox_put(struct session *s, const struct record *record, const void *payload) {
+    if (s->broken || outbox_try(s, record, payload)) return;
+    if (outbox_reserve(s, footprint(record))) {
+        record_encode(s->overflow + s->overflow_end, record, payload);
+        s->overflow_end += footprint(record);
+        hint_pending(s);
+    } else {
+        s->broken = "the process ran out of memory while its daemon was not reading";
+    }
+}
+
+void outbox_tell(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
+                 int flags) {
+    int64_t handle = life ? life->handle.key : 0;
+    outbox_put(s, &(struct record){.kind = kind, .flags = flags, .handle = handle, .message = message}, NULL);
+}
+
+void outbox_retry(struct session *s) {
+    while (s->overflow_start < s->overflow_end) {
+        const struct record *record = (const struct record *)(s->overflow + s->overflow_start);
+        if (!ring_write(&s->submissions, record, (const char *)record + header_size(record->kind))) return;
+        s->overflow_start += footprint(record);
+        s->urgent = true;
+    }
+    s->overflow_start = s->overflow_end = 0;
+    hint_pending(s);
+}
+
+/* A run is a number of received messages of one sender and size: handle, size and count, from the top. */
+static int64_t weight(int64_t run) { return (run & 0xFF) * ((run >> 8 & 0x1FFFF) + MESSAGE_COST); }
+
+static void post_run(struct session *s, int64_t run) {
+    bool urgent = s->urgent;
+    outbox_tell(s, R_TAKEN, NULL, run, 0);
+    s->quiet += weight(run);
+    s->urgent = urgent || s->quiet >= QUIET;
+    if (s->urgent) s->quiet = 0;
+}
+
+/* Receipts ring no doorbell until there are many: the daemon collects them on a timer. */
+void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
+    int64_t alike = (int64_t)((uint64_t)life->handle.key << 25) | size << 8;
+    /* Pairs with the daemon's exchange, so that each run is counted by one of us. */
+    int64_t run = atomic_exchange(&s->header->receipts, 0);
+    if ((run & ~0xFF) != alike) {
+        if (run) post_run(s, run);
+        run = alike;
+    }
+    if (weight(run + 1) < QUIET)
+        atomic_store_explicit(&s->header->receipts, run + 1, memory_order_release);
+    else
+        post_run(s, run + 1);
+}
