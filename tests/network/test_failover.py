@@ -1,5 +1,6 @@
 """Real daemons lose nothing while their rails are cut."""
 
+import re
 import time
 
 import pytest
@@ -101,9 +102,19 @@ def test_shares_follow_a_rail_whose_speed_changes(testbed):
 
 def test_a_lossy_rail_corrupts_nothing(testbed):
     a, b = testbed.start("a", "b", rails=2, mbit=200)
-    testbed.rails[0].lose(10)
-    with CheckedStream(a, b, count=300):
-        pass
+    rail = testbed.rails[0]
+    rail.single_packets()
+    rail.filter("numgen random mod 10 == 0 counter drop")  # a tenth of the packets, in both directions
+
+    def dropped_at_b():
+        counted = re.search(r"counter packets \d+ bytes (\d+)", rail.hosts["b"].run("nft", "list", "ruleset"))
+        return int(counted[1])
+
+    with CheckedStream(a, b) as stream:
+        stream.advance(300)
+        until(
+            lambda: dropped_at_b() > 5000
+        )  # in bytes: far more than lost heartbeats and acks could add up to
 
 
 def test_both_ends_leave_a_drained_rail_until_it_is_resumed(testbed):
