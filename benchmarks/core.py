@@ -19,11 +19,11 @@ def run(report: Report) -> None:
             },
             rounds=7,
         )
-    for what, work, face, goal in (
+    for what, work, api, goal in (
         ("8 B latency", LATENCY, "blocking", {"at_most": 0.9}),
         ("8 B message rate", RATE, "blocking", {"at_least": 7}),
         ("1 MiB bandwidth, ordinary buffers", BANDWIDTH, "blocking", {"at_least": 0.8}),
         ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.1}),
     ):
         peers = {name: times[work][name] for name in PEERS}
-        report.compare(what, work.unit, times[work][face], peers, **goal)
+        report.compare(what, work.unit, times[work][api], peers, **goal)

@@ -1,8 +1,10 @@
 """Real MPI programs on two nodes with a rank on every core, beside their library's own TCP.
 
 All of it takes long, so `--only` chooses among the settings and the programs: `--only plain,lammps`.
+With `--plots DIR`, the whole programs' ratios are drawn in DIR/whole-programs.png.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
@@ -10,8 +12,8 @@ from typing import Any, Final
 from benchmarks import PROGRAMS
 from benchmarks.kit import applications, real_mpi
 from benchmarks.kit.applications import Outcome, Run
-from benchmarks.kit.full_nodes import FullNodes, full_nodes
-from benchmarks.kit.report import MICROSECONDS, MILLISECONDS, Report, Unavailable
+from benchmarks.kit.full_nodes import PLAIN, UDP, FullNodes, full_nodes, printed_figures
+from benchmarks.kit.report import MICROSECONDS, MILLISECONDS, Plot, Report, Rounds, Unavailable
 from benchmarks.unequal_rails import SPEEDS
 from fabricctl import provider
 from harness.namespaces import links_of
@@ -20,10 +22,12 @@ ROUNDS: Final = 3
 PEER: Final = "its own TCP"
 SETTINGS: Final[dict[str, dict[str, Any]]] = {
     "encrypted": {},
-    "plain": {"encryption": "off"},
-    "udp": {"rails": [{"name": "r0", "interface": "r0", "kind": "udp"}]},
+    "plain": PLAIN,
+    "udp": UDP,
     "unequal": {"mbit": SPEEDS},
 }
+# The settings that the plot shows, with their labels.
+PLOTTED: Final = {"encrypted": "default (encrypted)", "plain": "plain"}
 # The most that a ratio of times may be.
 GOALS: Final = {
     "LAMMPS, Lennard-Jones, 500 atoms": {"encrypted": 1.1, "plain": 1.0, "udp": 2.7},
@@ -36,7 +40,7 @@ GOALS: Final = {
     "8 B in a stream": {"encrypted": 0.3, "plain": 0.25},
     "1 MiB in a stream": {"encrypted": 2.2, "plain": 1.05},
 }
-# Of programs/patterns.c. These two have goals of their own, wherever direct links can be had.
+# Two figures of programs/patterns.c, with goals of their own in the settings that have direct links.
 SECOND_SEND: Final = "delay of the second send before computing"
 DAEMON: Final = "the busier daemon during the hops"
 
@@ -45,12 +49,7 @@ def patterns(nodes: FullNodes) -> Run:
     """On MPICH, whose own TCP is libfabric's provider for it."""
     mpi, folder = real_mpi.library("mpich"), nodes.folder()
     command = mpi.build(PROGRAMS / "patterns.c"), *(daemon.pid for daemon in nodes.daemons)
-
-    def run(ours: bool) -> Outcome:
-        lines = [line.split(" = ") for line in nodes.mpich(mpi, ours, folder, *command).splitlines()]
-        return Outcome({line[0]: float(line[1]) for line in lines if len(line) == 2})
-
-    return run
+    return lambda ours: Outcome(printed_figures(nodes.mpich(mpi, ours, folder, *command)))
 
 
 WORKS: Final[dict[str, Callable[[FullNodes], Run]]] = {
@@ -60,25 +59,19 @@ WORKS: Final[dict[str, Callable[[FullNodes], Run]]] = {
     "lammps-solids": lambda nodes: applications.lammps(
         nodes, ("copper", "copper", 6, 1000), ("silicon", "silicon", 4, 2500)
     ),
-    "hpcc": partial(applications.hpcc, order=1000, block=80, grid=(1, 2)),
-    "hpcc-600": partial(applications.hpcc, order=600, block=32, grid=(2, 1)),
-    "hpcc-1300": partial(applications.hpcc, order=1300, block=128, grid=(1, 2)),
     "gromacs": applications.gromacs,
     "espresso": applications.espresso,
     "scalapack": applications.scalapack,
+    "hpcc-600": partial(applications.hpcc, order=600, block=32, grid=(2, 1)),
+    "hpcc": partial(applications.hpcc, order=1000, block=80, grid=(1, 2)),
+    "hpcc-1300": partial(applications.hpcc, order=1300, block=128, grid=(1, 2)),
     "patterns": patterns,
 }
 
 
-def race(report: Report, setting: str, nodes: FullNodes, run: Run) -> int:
-    """Returns the bytes that the fabric carried for one of its jobs."""
-    before = nodes.carried()
-    rounds = [(run(True), run(False)) for _ in range(report.rounds or ROUNDS)]
-    if len({outcome.result for both in rounds for outcome in both}) > 1:
-        raise RuntimeError(f"the results of {', '.join(rounds[0][0].seconds)} differ from run to run")
-    for what in rounds[0][0].seconds:
-        ours, theirs = ([both[side].seconds[what] for both in rounds] for side in (0, 1))
-        direct = setting in ("encrypted", "plain")
+def record(report: Report, setting: str, times: dict[str, tuple[Rounds, Rounds]]) -> None:
+    direct = setting in ("encrypted", "plain")
+    for what, (ours, theirs) in times.items():
         if what == DAEMON:
             report.figure(what, [100 * share for share in ours], "%", at_most=5 if direct else None)
             continue
@@ -88,24 +81,39 @@ def race(report: Report, setting: str, nodes: FullNodes, run: Run) -> int:
         )
         if what == SECOND_SEND and direct:
             report.figure("... by itself", [1e6 * delay for delay in ours], "µs", at_most=200)
-    return (nodes.carried() - before) // len(rounds)
+
+
+def measure(report: Report, setting: str, nodes: FullNodes, works: list[str]) -> dict[str, Rounds]:
+    """Returns the whole programs' ratios, round by round."""
+    rounds, carried, ratios = report.rounds or ROUNDS, [], {}
+    for work in works:
+        before = nodes.carried()
+        try:
+            times = applications.race(WORKS[work](nodes), rounds)
+        except Unavailable as reason:
+            print(f"  {work} is not run: {reason}")
+            continue
+        carried.append((nodes.carried() - before) / rounds)
+        record(report, setting, times)
+        if work != "patterns":
+            ratios |= {what: list(map(operator.truediv, *both)) for what, both in times.items()}
+    if carried:  # so a job that went past the fabric cannot pass for a fast one
+        report.figure("the least that the fabric carried in a round", min(carried) / 1e6, "MB", at_least=1)
+    return ratios
 
 
 def run(report: Report) -> None:
     if trouble := provider.trouble():
         raise Unavailable(trouble)
     settings, works = report.choose(SETTINGS, WORKS)
+    series = {}
     for setting in settings:
         with full_nodes(**SETTINGS[setting]) as (bed, daemons), report.section(setting):
             if {link["encrypted"] for link in links_of(daemons[0])} != {setting != "plain"}:
                 raise RuntimeError(f"the links are not as configured: {links_of(daemons[0])}")
-            nodes, carried = FullNodes(bed, daemons), []
-            for work in works:
-                try:
-                    carried.append(race(report, setting, nodes, WORKS[work](nodes)))
-                except Unavailable as reason:
-                    print(f"  {work} is not run: {reason}")
-            if carried:  # so a job that went past the fabric cannot pass for a fast one
-                report.figure(
-                    "the least that the fabric carried in a round", min(carried) / 1e6, "MB", at_least=1
-                )
+            ratios = measure(report, setting, FullNodes(bed, daemons), works)
+        if ratios and setting in PLOTTED:
+            series[PLOTTED[setting]] = ratios
+    if series:
+        label = "time, as a ratio to the MPI library's own TCP (less is better)"
+        report.plots.append(Plot("whole-programs", label, series))

@@ -17,10 +17,8 @@ from harness.streams import CheckedStream
 
 RAILS = 4
 SPEED = 250
-STEP = 0.2
 SIZE = 256 << 10
-MARKS = {"black hole": 2.0, "repair": 4.0}
-END = 8.0
+CUT_AT, REPAIR_AT = 2.0, 4.0  # seconds into a stream
 CUTS = {
     "downed": lambda rail: rail.down("b"),
     "reset": lambda rail: rail.reset(),
@@ -48,6 +46,15 @@ def longest_stall(bed: Testbed, a: Daemon, b: Daemon, how: str) -> float:
             until(lambda: len(links_of(a, state="up", suspect=False)) == RAILS)
             stream.advance()
     return float(stream.longest_stall(start))
+
+
+def trunk_stalls(report: Report, label: str, encryption: str) -> None:
+    for kind, hows in WAYS.items():
+        with testbed() as bed:
+            a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind, encryption=encryption)
+            for how in hows:
+                stall = longest_stall(bed, a, b, how)
+                report.figure(f"{label}longest stall, each {kind} rail {how}", stall, "s", at_most=0.5)
 
 
 def direct_stall(bed: Testbed, a: Daemon, b: Daemon, how: str, size: int) -> float:
@@ -101,10 +108,9 @@ def direct_stalls(report: Report) -> None:
 def cut_and_repair(rail: Rail) -> float:
     """Returns when it began."""
     start = time.monotonic()
-    for moment, act in zip((*MARKS.values(), END), (rail.black_hole, rail.heal, None), strict=True):
+    for moment, act in (CUT_AT, rail.black_hole), (REPAIR_AT, rail.heal):
         time.sleep(start + moment - time.monotonic())
-        if act:
-            act()
+        act()
     return start
 
 
@@ -131,26 +137,15 @@ def theirs(transport: str) -> list[float]:
                 job.terminate()  # its ranks may complain that each has lost the other
 
 
-def mbit(arrivals: list[float], start: float, end: float) -> float:
-    return sum(start <= moment < end for moment in arrivals) * SIZE / (end - start) / MBIT
-
-
 def run(report: Report) -> None:
     direct_stalls(report)
-    for kind, hows in WAYS.items():
-        with testbed() as bed:
-            a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, kind=kind, encryption="off")
-            for how in hows:
-                stall = longest_stall(bed, a, b, how)
-                report.figure(f"longest stall, each {kind} rail {how}", stall, "s", at_most=0.5)
-            if kind == "tcp":
-                arrivals = {"nodefabric": ours(bed, a, b)}
+    trunk_stalls(report, "", "off")
+    with testbed() as bed:
+        a, b = bed.start("a", "b", rails=RAILS, mbit=SPEED, encryption="off")
+        arrivals = {"nodefabric": ours(bed, a, b)}
     arrivals |= {"Open MPI ob1": theirs("ob1"), "Open MPI on UCX": theirs("ucx")}
-    moments = [step * STEP for step in range(round(END / STEP))]
-    lines = {name: [(at, mbit(times, at, at + STEP)) for at in moments] for name, times in arrivals.items()}
-    report.plot("link-cut", "seconds", "Mbit/s", lines, marks=MARKS)
     for name, times in arrivals.items():
-        rate = mbit(times, *MARKS.values())
+        rate = sum(CUT_AT <= moment < REPAIR_AT for moment in times) * SIZE / (REPAIR_AT - CUT_AT) / MBIT
         report.figure(
             f"rate during a cut, {name}", rate, "Mbit/s", peer=("the rails left", (RAILS - 1) * SPEED)
         )

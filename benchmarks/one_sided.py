@@ -4,20 +4,17 @@
 """
 
 from functools import partial
-from typing import Any, Final
+from typing import Final
 
 from benchmarks import PROGRAMS
 from benchmarks.kit import real_mpi
-from benchmarks.kit.full_nodes import FullNodes, full_nodes
+from benchmarks.kit.full_nodes import PLAIN, UDP, FullNodes, full_nodes, printed_figures
 from benchmarks.kit.report import MICROSECONDS, Report
 from harness.mpi import Library
 
 ROUNDS: Final = 3
 LIBRARIES: Final = {"mpich": "MPICH", "openmpi": "Open MPI"}
-SETTINGS: Final[dict[str, dict[str, Any]]] = {
-    "plain": {"encryption": "off"},
-    "udp": {"rails": [{"name": "r0", "interface": "r0", "kind": "udp"}]},
-}
+SETTINGS: Final = {"plain": PLAIN, "udp": UDP}
 # The most that a ratio of times may be, on a plain link.
 GOALS: Final = {"8 B put": 1.0, "8 B get": 1.0, "fetch-and-add": 1.0, "1 MiB put": 1.1, "1 MiB get": 1.1}
 WHILE_COMPUTING: Final = 10.0
@@ -25,9 +22,7 @@ WHILE_COMPUTING: Final = 10.0
 
 def times(nodes: FullNodes, mpi: Library, ours: bool, target: str) -> dict[str, float]:
     start = nodes.mpich if mpi.name == "mpich" else nodes.open_mpi_5
-    output = start(mpi, ours, nodes.folder(), mpi.build(PROGRAMS / "one_sided.c"), target)
-    lines = [line.split(" = ") for line in output.splitlines()]
-    return {line[0]: float(line[1]) for line in lines if len(line) == 2}
+    return printed_figures(start(mpi, ours, nodes.folder(), mpi.build(PROGRAMS / "one_sided.c"), target))
 
 
 def race(report: Report, nodes: FullNodes, name: str, judged: bool) -> None:

@@ -15,11 +15,11 @@ def run(report: Report) -> None:
                 "pyzmq": (lambda: pairs.zmq("zmq"), [LATENCY, RATE, BANDWIDTH]),
             }
         )
-    for what, work, face, peer, goal in (
+    for what, work, api, peer, goal in (
         ("8 B latency", LATENCY, "asyncio", "pyzmq on asyncio", {"at_most": 0.3}),
         ("8 B message rate", RATE, "asyncio", "pyzmq on asyncio", {"at_least": 15}),
         ("8 B latency", LATENCY, "blocking", "pyzmq", {}),
         ("8 B message rate", RATE, "blocking", "pyzmq", {}),
         ("1 MiB bandwidth", BANDWIDTH, "blocking", "pyzmq", {}),
     ):
-        report.compare(f"{what}, {face}", work.unit, times[work][face], {peer: times[work][peer]}, **goal)
+        report.compare(f"{what}, {api}", work.unit, times[work][api], {peer: times[work][peer]}, **goal)

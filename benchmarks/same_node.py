@@ -28,7 +28,7 @@ def run(report: Report) -> None:
             daemon.cpu_percent()
             pair.time(LATENCY, 3)
             report.figure("the daemon's CPU during a ping-pong", daemon.cpu_percent(), "%", at_most=2)
-    for what, work, face, goal in (
+    for what, work, api, goal in (
         ("8 B latency, mpi4py", LATENCY, "mpi", {"at_most": 1.25}),
         ("8 B message rate, mpi4py", RATE, "mpi", {"at_least": 1}),
         ("1 MiB bandwidth, mpi4py", BANDWIDTH, "mpi", {"at_least": 0.9}),
@@ -37,6 +37,4 @@ def run(report: Report) -> None:
         ("1 MiB bandwidth, SDK", BANDWIDTH, "blocking", {}),
         ("1 MiB bandwidth, alloc()", BANDWIDTH, "alloc", {"at_least": 1.5}),
     ):
-        report.compare(
-            what, work.unit, times[work][face], {name: times[work][name] for name in PEERS}, **goal
-        )
+        report.compare(what, work.unit, times[work][api], {name: times[work][name] for name in PEERS}, **goal)

@@ -62,10 +62,8 @@ def heat(report: Report, ranks: int) -> None:
 def lammps(report: Report) -> None:
     with full_nodes() as (bed, daemons):
         systems = ("Lennard-Jones", "lj", 5, 8000), ("Lennard-Jones", "lj", 10, 1000)
-        job = applications.lammps(OneNode(bed, daemons), *systems)
-        rounds = [(job(True).seconds, job(False).seconds) for _ in range(5)]
-    for what in rounds[0][0]:
-        ours, theirs = ([both[side][what] for both in rounds] for side in (0, 1))
+        times = applications.race(applications.lammps(OneNode(bed, daemons), *systems), rounds=5)
+    for what, (ours, theirs) in times.items():
         report.compare(what, MILLISECONDS, ours, {"Open MPI's shared memory": theirs}, at_most=1.05)
 
 

@@ -20,14 +20,10 @@ def run(report: Report) -> None:
             PEER: (lambda: pairs.mpi("ob1"), WORKS),
         }
         times = pairs.race(contenders, rounds=5, seconds=0.06)
-    lines = {
-        name: [(work.size, work.unit.of_seconds(median(times[work][name]))) for work in WORKS]
-        for name in contenders
-    }
     for work in WORKS:
         report.compare(size_text(work.size), work.unit, times[work][OURS], {PEER: times[work][PEER]})
     for name in (OURS, f"{OURS}, alloc()"):
-        before, after = min(itertools.pairwise(lines[name]), key=lambda step: step[1][1] / step[0][1])
+        speeds = [(work.size, work.unit.of_seconds(median(times[work][name]))) for work in WORKS]
+        before, after = min(itertools.pairwise(speeds), key=lambda step: step[1][1] / step[0][1])
         what = f"{name}: worst step, to {size_text(after[0])}"
         report.figure(what, after[1], "MB/s", peer=(size_text(before[0]), before[1]), at_least=0.8)
-    report.plot("bandwidth", "message size", "MB/s", lines, sizes=True)

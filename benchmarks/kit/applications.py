@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from benchmarks import PROGRAMS
 from benchmarks.kit.full_nodes import FullNodes
-from benchmarks.kit.report import Unavailable
+from benchmarks.kit.report import Rounds, Unavailable
 
 INPUTS: Final = PROGRAMS / "inputs"
 
@@ -23,6 +23,18 @@ class Outcome(NamedTuple):
 
 
 Run = Callable[[bool], Outcome]
+
+
+def race(run: Run, rounds: int) -> dict[str, tuple[Rounds, Rounds]]:
+    """Our seconds and the library's own, by what was timed. The two transports take turns."""
+    pairs = [(run(True), run(False)) for _ in range(rounds)]
+    timed = pairs[0][0].seconds
+    if len({outcome.result for pair in pairs for outcome in pair}) > 1:
+        raise RuntimeError(f"the results of {', '.join(timed)} differ from run to run")
+    return {
+        what: ([ours.seconds[what] for ours, _ in pairs], [theirs.seconds[what] for _, theirs in pairs])
+        for what in timed
+    }
 
 
 def _installed(program: str | Path, package: str) -> str:

@@ -97,13 +97,13 @@ def _program(python: str, transport: str, *arguments: object) -> list[str]:
     return [python, PROGRAM, transport, ",".join(map(str, cores())), *map(str, arguments)]
 
 
-def fabric(first: Daemon, second: Daemon, face: str = "blocking") -> Pair:
-    """`face` is blocking, alloc, asyncio, array-bytes or array-object."""
+def fabric(first: Daemon, second: Daemon, api: str = "blocking") -> Pair:
+    """`api` is blocking, alloc, asyncio, array-bytes or array-object."""
     number = next(_numbers)
     lead, follow = f"lead-{number}", f"follow-{number}"
     return Pair(
-        _program(sys.executable, face, 0, first.socket, lead, f"{second.name}/{follow}"),
-        _program(sys.executable, face, 1, second.socket, follow, f"{first.name}/{lead}"),
+        _program(sys.executable, api, 0, first.socket, lead, f"{second.name}/{follow}"),
+        _program(sys.executable, api, 1, second.socket, follow, f"{first.name}/{lead}"),
     )
 
 

@@ -81,12 +81,11 @@ class Figure:
 
 @dataclass(frozen=True)
 class Plot:
+    """Ratios to a peer, to be drawn as rows of bars with a line at 1."""
+
     name: str
-    x_label: str
-    y_label: str
-    lines: dict[str, list[tuple[float, float]]]
-    sizes: bool
-    marks: dict[str, float]
+    axis_label: str
+    series: dict[str, dict[str, Rounds]]  # by the label in the legend, then by the row
 
 
 @dataclass
@@ -152,19 +151,6 @@ class Report:
             slower_peers={name: unit.of_seconds(median(peers[name])) for name in slower},
             **goal,
         )
-
-    def plot(
-        self,
-        name: str,
-        x_label: str,
-        y_label: str,
-        lines: dict[str, list[tuple[float, float]]],
-        *,
-        sizes: bool = False,
-        marks: dict[str, float] | None = None,
-    ) -> None:
-        """Record named series of (x, y). With `sizes`, x is in bytes. `marks` names moments on the x axis."""
-        self.plots.append(Plot(name, x_label, y_label, lines, sizes, marks or {}))
 
     def as_json(self) -> dict[str, Any]:
         return {

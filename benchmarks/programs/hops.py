@@ -1,7 +1,7 @@
 """The client that callgrind watches: hops.py SOCKET NAME PEER.
 
 It reads orders from stdin, a byte each. `i` and `r` are a hop with recv_into() and with recv(), and `m` marks
-a place in the profile. Any other byte does nothing. Each order is answered with a byte on stdout.
+a point in the profile. Any other byte does nothing. Each order is answered with a byte on stdout.
 """
 
 import os

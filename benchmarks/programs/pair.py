@@ -18,7 +18,7 @@ BATCH_TIME = 0.02
 CURVE_SECRET = b"0123456789" * 4  # in Z85
 
 
-class Channel:
+class Transport:
     """A transport, driven as its users would drive it. Each loop holds only the transport's own calls."""
 
     def buffer(self, size: int) -> Any:
@@ -43,7 +43,7 @@ class Channel:
         raise NotImplementedError
 
 
-class Mpi(Channel):
+class Mpi(Transport):
     def __init__(self, rank: int) -> None:
         from mpi4py import MPI
 
@@ -81,7 +81,7 @@ class Mpi(Channel):
             self.tell(b"")
 
 
-class Fabric(Channel):
+class Fabric(Transport):
     def __init__(self, rank: int, socket: str, name: str, peer: str) -> None:
         import nodefabric.sync
 
@@ -154,7 +154,7 @@ class FabricArrayObject(FabricArrayBytes):
         return self.endpoint.send_object, self.endpoint.recv_object
 
 
-class Zmq(Channel):
+class Zmq(Transport):
     curve = False
 
     def __init__(self, rank: int, address: str) -> None:
@@ -207,7 +207,7 @@ def _zmq_socket(context: Any, rank: int, address: str, curve: bool = False) -> A
     return socket
 
 
-class Awaited(Channel):
+class Awaited(Transport):
     """A transport on asyncio, which is `await send(data)` and `await receive()`."""
 
     send: Any
@@ -277,7 +277,7 @@ class ZmqAsyncio(Awaited):
         self.send, self.receive = self.socket.send, self.socket.recv
 
 
-CHANNELS: dict[str, Any] = {
+TRANSPORTS: dict[str, Any] = {
     "mpi": Mpi,
     "blocking": Fabric,
     "alloc": FabricAlloc,
@@ -290,21 +290,21 @@ CHANNELS: dict[str, Any] = {
 }
 
 
-def make_buffers(channel: Channel, size: int, window: int) -> list[Any]:
-    buffers = [channel.buffer(size) for _ in range(window or 1)]
+def make_buffers(transport: Transport, size: int, window: int) -> list[Any]:
+    buffers = [transport.buffer(size) for _ in range(window or 1)]
     for buffer in buffers:
         buffer[:] = b"\1" * size  # untouched memory would all be read from one page
     return buffers
 
 
-def batches(channel: Channel, size: int, window: int) -> Iterator[tuple[int, float]]:
+def batches(transport: Transport, size: int, window: int) -> Iterator[tuple[int, float]]:
     """Messages and seconds, of batches that grow to `BATCH_TIME`."""
-    buffers, rounds = make_buffers(channel, size, window), 1
+    buffers, rounds = make_buffers(transport, size, window), 1
     while True:
-        channel.tell(ORDER.pack(size, window, rounds))
-        channel.hear()
+        transport.tell(ORDER.pack(size, window, rounds))
+        transport.hear()
         began = time.perf_counter()
-        channel.push(rounds, buffers) if window else channel.ping(rounds, buffers[0])
+        transport.push(rounds, buffers) if window else transport.ping(rounds, buffers[0])
         spent = time.perf_counter() - began
         yield rounds * (window or 2), spent
         rounds = max(1, min(4 * rounds, round(rounds * BATCH_TIME / spent)))
@@ -317,12 +317,12 @@ def take(source: Iterator[tuple[int, float]], seconds: float) -> list[tuple[int,
     return taken
 
 
-def lead(channel: Channel) -> None:
-    next(batches(channel, 8, 0))
+def lead(transport: Transport) -> None:
+    next(batches(transport, 8, 0))
     print("ready", flush=True)
     while line := sys.stdin.readline().strip():
         size, window, seconds = line.split()
-        source = batches(channel, int(size), int(window))
+        source = batches(transport, int(size), int(window))
         take(source, float(seconds) / 4)  # to warm up
         began = time.monotonic()
         taken = take(source, float(seconds))
@@ -332,24 +332,24 @@ def lead(channel: Channel) -> None:
             "rate": sum(count for count, _ in taken) / (time.monotonic() - began),
         }
         print(json.dumps(result), flush=True)
-    channel.tell(ORDER.pack(0, 0, 0))
-    channel.hear()
+    transport.tell(ORDER.pack(0, 0, 0))
+    transport.hear()
 
 
-def follow(channel: Channel) -> None:
+def follow(transport: Transport) -> None:
     shape, buffers = None, []
     while True:
-        size, window, rounds = ORDER.unpack(channel.hear())
+        size, window, rounds = ORDER.unpack(transport.hear())
         if shape != (size, window) and rounds:
-            shape, buffers = (size, window), make_buffers(channel, size, window)
-        channel.tell(b"")
+            shape, buffers = (size, window), make_buffers(transport, size, window)
+        transport.tell(b"")
         if not rounds:
             return
-        channel.pull(rounds, buffers) if window else channel.pong(rounds, buffers[0])
+        transport.pull(rounds, buffers) if window else transport.pong(rounds, buffers[0])
 
 
 if __name__ == "__main__":
-    transport, cores, *rest = sys.argv[1:]
+    name, cores, *rest = sys.argv[1:]
     rank = int(rest.pop(0) if rest else os.environ["OMPI_COMM_WORLD_RANK"])
     os.sched_setaffinity(0, {int(cores.split(",")[rank])})
-    (follow if rank else lead)(CHANNELS[transport](rank, *rest))
+    (follow if rank else lead)(TRANSPORTS[name](rank, *rest))
