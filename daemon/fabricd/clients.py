@@ -20,9 +20,9 @@ from fabric_core.config import Config
 from fabric_core.control import Body
 from fabric_core.limits import MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER, MAX_MESSAGE, MAX_REGIONS, RING_VERSION
 from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.bounce_buffers import least_charge
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
-from fabric_core.node.pieces import least_charge
 from fabric_core.node.states import OPEN
 from fabric_core.release import VERSION
 from fabric_core.ring.layout import LOGS_REGION, POOL_REGION, POOL_SIZE
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 DIRECT_AFTER: Final = 16  # sends to one endpoint, weighted by size, so that rings and links go to busy pairs
-BELLS: Final = 3
+DOORBELLS: Final = 3
 REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
 
@@ -81,17 +81,17 @@ class Client:
         clients: Clients,
         caller: Caller,
         mailbox: Mailbox,
-        bells: tuple[int, int, int],
+        doorbells: tuple[int, int, int],
         lender: socket.socket | None,
     ) -> None:
         self.caller = caller
         self.mailbox = mailbox
-        self.bells = bells
+        self.doorbells = doorbells
         self.lender = lender  # by which it is passed direct links, if it may have any
         self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
         self._held = clients.descriptors.held
-        self._held[caller.uid] += BELLS + (lender is not None)
-        self.rings = ClientRings(clients.pump, clients.node, mailbox, bells, partial(clients.evict, self))
+        self._held[caller.uid] += DOORBELLS + (lender is not None)
+        self.rings = ClientRings(clients.pump, clients.node, mailbox, doorbells, partial(clients.evict, self))
         caller.on_hangup = partial(
             clients.detach, self, "its process ended, or left without closing it", True
         )
@@ -108,11 +108,11 @@ class Client:
     def close(self) -> None:
         self.rings.close()
         self.close_regions(set(self.memfds))
-        self._held[self.caller.uid] -= BELLS + (self.lender is not None)
+        self._held[self.caller.uid] -= DOORBELLS + (self.lender is not None)
         if self.lender is not None:
             self.lender.close()
         with without_lingering():
-            for fd in self.bells:
+            for fd in self.doorbells:
                 os.close(fd)
 
     def close_regions(self, numbers: set[int]) -> None:
@@ -157,12 +157,12 @@ class Clients:
         self._free_name(caller.uid, name)
         self._check_count(caller.uid)
         self._check_memory(caller.uid, least_charge(self.config.arena_size))
-        self.descriptors.check(caller.uid, BELLS + 1 + 2 * REGION_FDS)
+        self.descriptors.check(caller.uid, DOORBELLS + 1 + 2 * REGION_FDS)
         with _resources() as undo:
             memfd = shared_memory("nodefabric-arena", self.config.arena_size)
             undo.callback(os.close, memfd)
-            bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            undo.callback(os.close, bell)
+            doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.callback(os.close, doorbell)
             ends = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             own, thread = map(undo.enter_context, ends)
             arena = map_shared(memfd)
@@ -170,15 +170,15 @@ class Clients:
             lends = request.get("links") and self.config.direct_links and caller.could_dial()
             lending = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) if lends else None
             undo.pop_all()
-        bells = (own.detach(), bell, thread.detach())
+        doorbells = (own.detach(), doorbell, thread.detach())
         mailbox = self.node.open(caller.uid, caller.pid, name, arena)
-        memfds, fds = {0: memfd}, [memfd, *bells]
+        memfds, fds = {0: memfd}, [memfd, *doorbells]
         if pool is not None:
             self.node.join_pool(mailbox, pool[1])
             memfds[POOL_REGION] = pool[0]
             fds.append(pool[0])
         self.ledger.enter(mailbox, membership)
-        self.attach(caller, mailbox, bells, memfds, lending[0] if lending else None)
+        self.attach(caller, mailbox, doorbells, memfds, lending[0] if lending else None)
         welcome = {"node": self.node.name, "name": name, "eager_limit": self.config.eager_limit}
         welcome |= {"spin_us": self.config.spin_us} | ({"direct_after": DIRECT_AFTER} if pool else {})
         if lending is None:
@@ -215,11 +215,11 @@ class Clients:
         self,
         caller: Caller,
         mailbox: Mailbox,
-        bells: tuple[int, int, int],
+        doorbells: tuple[int, int, int],
         memfds: dict[int, int],
         lender: socket.socket | None,
     ) -> None:
-        client = Client(self, caller, mailbox, bells, lender)
+        client = Client(self, caller, mailbox, doorbells, lender)
         self.by_caller[caller] = self.by_life[mailbox.life] = client
         self.ledger.watch(mailbox)
         for number, memfd in memfds.items():
@@ -301,7 +301,7 @@ class Clients:
         client.close()
 
     def collect_receipts(self) -> None:
-        """They ring no bell, and counts of unreceived messages need them."""
+        """They ring no doorbell, and counts of unreceived messages need them."""
         for client in list(self.by_caller.values()):
             client.rings.audit()
 

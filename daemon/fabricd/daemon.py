@@ -135,7 +135,7 @@ class Daemon(Observer):
         self.pump.stop()
 
     def _count_link_failure(self, peer_name: str) -> None:
-        self.ledger.link_failed(peer_name, self.node.peers[peer_name].directory.routes)
+        self.ledger.link_failed(peer_name, self.node.peers[peer_name].directory.egresses)
 
     # The node calls these in the middle of its work, so whatever may call it back is put off.
 

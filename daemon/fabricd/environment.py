@@ -73,7 +73,7 @@ def _listed_name(config: Config) -> str | None:
 
 
 def _is_at_home(config: Config, name: str) -> bool:
-    for host in [place.host for place in config.peers[name]] or [name]:
+    for host in [host_port.host for host_port in config.peers[name]] or [name]:
         with contextlib.suppress(OSError, UnicodeError, RailDown):
             own = {nic.address for nic in list_nics() if not nic.ip.is_loopback and not nic.inner}
             if any(answer[4][0] in own for answer in socket.getaddrinfo(host, None)):

@@ -14,7 +14,7 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
 from fabric_core.ring.layout import ASLEEP, ATTENDING, CLIENT_CORE, COMPLETION_WORDS, DAEMON_CORE, PENDING
 from fabricd.pump import Pump, Source
-from fabricd.syscalls import ring_client
+from fabricd.syscalls import wake_client
 
 NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
 STALL: Final = 20 * MILLISECOND  # between tries, while the daemon has no memory for a record
@@ -29,7 +29,7 @@ def _shares_our_session(pid: int) -> bool:
 
 
 class ClientRings(Source):
-    """`bells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
+    """`doorbells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
 
     The first and the last are the ends of a socket pair, so each is rung by writing to the other.
     """
@@ -39,7 +39,7 @@ class ClientRings(Source):
         pump: Pump,
         node: Node,
         mailbox: Mailbox,
-        bells: tuple[int, int, int],
+        doorbells: tuple[int, int, int],
         evict: Callable[[str], None],
     ) -> None:
         super().__init__()
@@ -47,9 +47,9 @@ class ClientRings(Source):
         self._node = node
         self._mailbox = mailbox
         self._arena: Arena = mailbox.arena  # it has no memory once the client is gone
-        self._to_thread: int = bells[0]
-        self._bell: int = bells[1]
-        self._to_client: int = bells[2]
+        self._to_thread: int = doorbells[0]
+        self._doorbell: int = doorbells[1]
+        self._to_client: int = doorbells[2]
         self._evict = evict
         self._watched = 0  # the ring's tail when the present watch began
         self._patience = NEGLECT
@@ -57,12 +57,12 @@ class ClientRings(Source):
         if self._apart:
             pump.count_apart(1)
         pump.clients[mailbox.life] = self
-        pump.watch(self._bell, self, False, True)  # on its edge, so that it need never be read
+        pump.watch(self._doorbell, self, False, True)  # on its edge, so that it need never be read
         pump.activate(self)
         self.written()
 
     def close(self) -> None:
-        self._pump.unwatch(self._bell)
+        self._pump.unwatch(self._doorbell)
         if self._apart:
             self._pump.count_apart(-1)
             self._pump.locate(self, 0)
@@ -92,7 +92,7 @@ class ClientRings(Source):
         return header.acquire(COMPLETION_WORDS + ASLEEP) == 0
 
     def audit(self) -> bool:
-        """Take even what rings no bell. Returns whether there was any."""
+        """Take even what rings no doorbell. Returns whether there was any."""
         return self._serve(True)
 
     def _serve(self, thoroughly: bool) -> bool:
@@ -118,9 +118,9 @@ class ClientRings(Source):
             return
         self._exchange_cores()
         if ring.take_sleeper():
-            ring_client(self._to_client)
+            wake_client(self._to_client)
         elif not self.polled_until:
-            self._arena.submissions.rouse()  # it is awake and about to answer, which then needs no bell
+            self._arena.submissions.rouse()  # it is awake and about to answer, which then needs no doorbell
             self._pump.activate(self)
         if not self.due or self._patience > NEGLECT:
             self._watch(NEGLECT)
@@ -147,7 +147,7 @@ class ClientRings(Source):
         needed = ring.overflow or header.acquire(PENDING) != 0 or self._mailbox.outbox.filling.count > 0
         if read < self._watched and needed:
             if not header.acquire(ATTENDING):
-                ring_client(self._to_thread)
+                wake_client(self._to_thread)
         elif self._watched <= read < ring.tail:
             busy = True
         elif not self._mailbox.awaits_receipts():

@@ -41,4 +41,4 @@ cdef class Gather:
 cpdef int64_t scatter(
     int fd, Memory first, int64_t first_at, int64_t first_length, Memory rest, int64_t rest_at, int64_t rest_length
 ) except -2
-cpdef int ring_client(int fd) noexcept
+cpdef int wake_client(int fd) noexcept

@@ -39,7 +39,7 @@ def scatter(
 ) -> int:
     """Read into two spans. Returns the count: 0 at the end of the stream, -1 if nothing is there."""
 
-def ring_client(fd: int) -> int:
+def wake_client(fd: int) -> int:
     """Write to a socket that a client holds too. Unlike an eventfd, it cannot be made to block the daemon."""
 
 def inspect_sockets(fds: list[int], closing: int, size: int) -> list[tuple[int, bytes]]:

@@ -171,9 +171,9 @@ cpdef int64_t scatter(
     return count
 
 
-cpdef int ring_client(int fd) noexcept:
-    cdef char ring = 0
-    return c_send(fd, &ring, 1, MSG_DONTWAIT | MSG_NOSIGNAL)
+cpdef int wake_client(int fd) noexcept:
+    cdef char byte = 0
+    return c_send(fd, &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL)
 
 
 def inspect_sockets(list fds, int closing, size_t size):

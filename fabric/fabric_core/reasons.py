@@ -15,9 +15,11 @@ def cause_of(reason: str) -> str:
 
 def condensed(reasons: Iterable[str]) -> list[str]:
     """Failed dials of one node for one cause become one, with all their addresses."""
-    places: dict[tuple[str, str], list[str]] = {}
+    addresses: dict[tuple[str, str], list[str]] = {}
     for reason in dict.fromkeys(filter(None, reasons)):
         match = re.fullmatch(_FAILED_DIAL, reason)
-        node, place, cause = match.groups() if match else ("", "", reason)
-        places.setdefault((node, cause), []).append(place)
-    return [f"{node} {' or '.join(at)}: {cause}" if node else cause for (node, cause), at in places.items()]
+        node, address, cause = match.groups() if match else ("", "", reason)
+        addresses.setdefault((node, cause), []).append(address)
+    return [
+        f"{node} {' or '.join(at)}: {cause}" if node else cause for (node, cause), at in addresses.items()
+    ]

@@ -12,7 +12,7 @@ INSTALLED: Final = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$")  # Python 
 Kind = Literal["send", "receive", "probe", "lost", "flush"]
 
 
-class Frame(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class SourceLine(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A line of a program. For compiled code without debug information, it is line 0 of the binary."""
 
     file: str
@@ -26,7 +26,7 @@ class Stack(msgspec.Struct, omit_defaults=True):
     """Threads, or asyncio tasks, that are at the same lines. The name is the first one's."""
 
     name: str
-    frames: tuple[Frame, ...]  # outermost first
+    frames: tuple[SourceLine, ...]  # outermost first
     count: int = 1
 
 
@@ -48,7 +48,7 @@ class Wait(msgspec.Struct, omit_defaults=True):
     held_back: bool = False  # a send that would have returned, but for its sender's unreceived messages
     communicator: str = ""  # or torch group: what the context stands for
     peer_rank: int | None = None  # in that communicator
-    frame: Frame | None = None  # where the program waits for it
+    frame: SourceLine | None = None  # where the program waits for it
 
 
 class Queued(msgspec.Struct, omit_defaults=True):
@@ -121,9 +121,9 @@ class WaitReport(msgspec.Struct, omit_defaults=True):
     job: str = ""
     job_size: int = 0
     rank: int | None = None  # if not given, a job's ranks have it at the end of their names
-    frame: Frame | None = None  # where the program is, whether it waits or not
+    frame: SourceLine | None = None  # where the program is, whether it waits or not
     stacks: list[Stack] = []
-    origins: dict[str, Frame] = {}  # where it made the communicators that are named above
+    origins: dict[str, SourceLine] = {}  # where it made the communicators that are named above
     process: Process | None = None
 
 

@@ -5,10 +5,10 @@ import pytest
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import CREDIT_POOL, FLOW_WINDOW, FREE_PAYLOAD, KIB, MAX_GRANT, MIB, NEVER
 from fabric_core.native.memory import zeroed
+from fabric_core.node.bounce_buffers import Account, BounceBuffers
 from fabric_core.node.credits import Budget, CreditPool, Grant, cost
 from fabric_core.node.driver import Settings
 from fabric_core.node.node import Node
-from fabric_core.node.pieces import Account, PiecePool
 from fabric_core.ring import layout
 from fabric_core.ring.records import ROOM
 from fabric_core.ring.ring import RingReader
@@ -83,15 +83,15 @@ def claim_all(pool):
 
 def test_one_flow_gets_a_window_and_leaves_a_piece_for_the_next():
     account = Account(NEVER)
-    pool = PiecePool(account, 64 * MIB, 0)
-    assert claim_all(pool) * pool.piece == FLOW_WINDOW
-    assert account.used == FLOW_WINDOW + pool.piece
+    pool = BounceBuffers(account, 64 * MIB, 0)
+    assert claim_all(pool) * pool.buffer_size == FLOW_WINDOW
+    assert account.used == FLOW_WINDOW + pool.buffer_size
     assert len(set(pool.free)) == pool.charged == pool.claims + 1
 
 
 def test_pieces_beyond_the_first_take_at_most_half_of_a_users_memory():
     account = Account(6 * MIB)
-    first, second = PiecePool(account, 64 * MIB, 0), PiecePool(account, 64 * MIB, 1)
+    first, second = BounceBuffers(account, 64 * MIB, 0), BounceBuffers(account, 64 * MIB, 1)
     claim_all(first)
     assert account.used == 3 * MIB
     assert claim_all(second) == 1 and second.has_room(0) and account.used == 3 * MIB

@@ -90,7 +90,7 @@ def test_flush_cancel_free_and_restart_make_no_object_for_each_send(pair):
     before = len(gc.get_objects())
     sender.tell(r.FLUSH, message=7)
     sender.tell(r.WITHDRAW, sender.handle, COUNT)
-    sender.tell(r.FREE, place=1 << r.OFFSET_BITS)
+    sender.tell(r.FREE, shared_offset=1 << r.OFFSET_BITS)
     memories = {client.life: {0: client.memory, **client.mailbox.arena.regions} for client in pair}
     sender.node = receiver.node = restore(snapshot(sender.node), SETTINGS, memories, 0)
     assert len(gc.get_objects()) - before < COUNT // 4
@@ -117,7 +117,7 @@ def test_time_limit_of_a_send_reaches_its_receiver(pair):
 def test_withdrawal_says_whether_the_shared_buffer_was_written(pair, filled, redirected):
     sender, receiver = pair
     ticket = receiver.offers[0][1]
-    receiver.tell(r.ACCEPT, receiver.handle, ticket, flags=r.SHARED, place=1 << r.OFFSET_BITS)
+    receiver.tell(r.ACCEPT, receiver.handle, ticket, flags=r.SHARED, shared_offset=1 << r.OFFSET_BITS)
     for _ in range(filled):
         sender.tell(r.FILLED)
     if redirected:

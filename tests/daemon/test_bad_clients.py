@@ -24,8 +24,10 @@ def assert_healthy(daemon):
         assert ep.recv().data == b"fine"
 
 
-def record(kind, *, length=0, flags=0, handle=0, tag=0, message=0, size=0, place=0):
-    return struct.pack("<8q", kind | flags << 8 | length << 32, handle, 0, tag, message, size, 0, place)
+def record(kind, *, length=0, flags=0, handle=0, tag=0, message=0, size=0, shared_offset=0):
+    return struct.pack(
+        "<8q", kind | flags << 8 | length << 32, handle, 0, tag, message, size, 0, shared_offset
+    )
 
 
 class RawClient:
@@ -34,13 +36,13 @@ class RawClient:
         self.name = self.connection.ask(
             {"op": "open", "name": None, "ring_version": RING_VERSION, "direct": False}
         )["name"]
-        self.memfd, self.own_bell, self.bell, self.thread_bell = self.connection.fds
+        self.memfd, self.own_doorbell, self.doorbell, self.thread_doorbell = self.connection.fds
         self.arena = mmap.mmap(self.memfd, 0)
 
     def write(self, data, tail=None):
         self.arena[layout.SUBMIT_RING : layout.SUBMIT_RING + len(data)] = data
         struct.pack_into("<q", self.arena, layout.SUBMIT_WORDS, len(data) if tail is None else tail)
-        os.eventfd_write(self.bell, 1)
+        os.eventfd_write(self.doorbell, 1)
 
     def last_words(self):
         return self.connection.receive()["fatal"]
@@ -62,7 +64,11 @@ def raw(shared_nodes):
         (record(records.ROOM), 1 << 40, "corrupt ring record"),
         (record(records.ROOM), -64, "corrupt ring record"),
         (record(records.OFFER, message=2, tag=-5), None, "negative field"),
-        (record(records.OFFER, message=2, size=9, flags=records.SHARED, place=7 << 40), None, "lies outside"),
+        (
+            record(records.OFFER, message=2, size=9, flags=records.SHARED, shared_offset=7 << 40),
+            None,
+            "lies outside",
+        ),
         (record(records.OFFER, message=2, size=1 << 50), None, "corrupt offer"),
         (record(records.FILLED), None, "never made"),
         (record(records.DRAINED), None, "never delivered"),
@@ -81,8 +87,8 @@ def test_a_record_half_written_at_death_is_never_read(shared_nodes, raw):
     assert_healthy(shared_nodes[0])
 
 
-def test_a_client_that_jams_its_bells_does_not_stop_the_daemon(shared_nodes, raw):
-    for fd in (raw.own_bell, raw.thread_bell):
+def test_a_client_that_jams_its_doorbells_does_not_stop_the_daemon(shared_nodes, raw):
+    for fd in (raw.own_doorbell, raw.thread_doorbell):
         with contextlib.suppress(BlockingIOError):
             while os.write(fd, b"x"):
                 pass

@@ -84,7 +84,7 @@ class Bad:
         record.flags = chance.choice((0, 0, r.SHARED, r.BUFFERABLE, chance.randrange(32)))
         record.size = word(chance, size, odds=0.98)
         record.offset = word(chance, 0, 0, 0, 0, 5, odds=0.98)
-        record.place = word(chance, 1 << r.OFFSET_BITS, odds=0.98)
+        record.shared_offset = word(chance, 1 << r.OFFSET_BITS, odds=0.98)
         payload = b""
         if kind == r.BIND:
             payload = chance.choice(self.names)

@@ -67,7 +67,7 @@ class BadBorrower(Bad):
         if chance.random() < 0.05:
             super().act()
         elif pair is not None and pair.log is not None and chance.random() < 0.5:
-            self._log(self.links.borrowers[self.mailbox.life].logs.part(pair.log.place, log.LOG_SLOT))
+            self._log(self.links.borrowers[self.mailbox.life].logs.part(pair.log.offset, log.LOG_SLOT))
         elif pair is not None and (
             pair.state in (PairState.LENT, PairState.RECALLED) or chance.random() < 0.1
         ):

@@ -29,7 +29,7 @@ def mangle(chance, data):
     return bytes(data)
 
 
-def in_pieces(chance, data):
+def bounceds(chance, data):
     while data:
         cut = chance.choice((len(data), chance.randint(1, len(data))))
         yield data[:cut]

@@ -12,7 +12,7 @@ from fabric_core.native.memory import zeroed
 from fabric_core.node.driver import Settings
 from fabric_core.snapshot import SnapshotError, restore, seal, unseal
 from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listener, Refused, Standing
-from fuzz.mangling import in_pieces, mangle
+from fuzz.mangling import bounceds, mangle
 
 KEY = b"k" * 32
 POLICIES = ("off", "preferred", "preferred", "required")
@@ -68,7 +68,7 @@ def control(chance):
     unpacker = Unpacker(4 * KIB)
     read = []
     with contextlib.suppress(ProtocolError):
-        for piece in in_pieces(chance, pack(good) + bad):
+        for piece in bounceds(chance, pack(good) + bad):
             unpacker.feed(piece)
             read.extend(iter(unpacker.next, None))
         assert len(unpacker.buffer) < LENGTH.size + unpacker.limit

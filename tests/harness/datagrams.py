@@ -9,7 +9,7 @@ from fabric_core.crypto.keyring import Keyring
 from fabric_core.crypto.policy import OFF, REQUIRED
 from fabric_core.datagram.buffers import Pool
 from fabric_core.datagram.hub import Hub
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
 from fabric_core.trunk.scheduler import Lane
@@ -110,8 +110,8 @@ class Nic(Wire):
         self._due = NEVER
         self._read_at = 0
 
-    def route(self, name):
-        return Route(name, min(FLOOR, self.pool.size), self.pool.size)
+    def destination(self, name):
+        return Destination(name, min(FLOOR, self.pool.size), self.pool.size)
 
     def time(self):
         return self.net.now
@@ -125,23 +125,23 @@ class Nic(Wire):
         return self.net.now - self.waited
 
     def origin(self):
-        return self.route(self.source)
+        return self.destination(self.source)
 
-    def post(self, route, buffer, inline):
+    def post(self, destination, buffer, inline):
         data = self.pool.memory.read(buffer.start, buffer.length)
         if inline:
-            self.net.carry(self.station, route.label, data)
+            self.net.carry(self.station, destination.label, data)
         else:
             late = self.net.random.randint(0, self.net.weather.lateness)
             self._read_at = max(self._read_at, self.net.now + late)
-            self.net.at(self._read_at, self._read, route, buffer, data)
+            self.net.at(self._read_at, self._read, destination, buffer, data)
 
     def flush(self):
         pass
 
-    def _read(self, route, buffer, posted):
+    def _read(self, destination, buffer, posted):
         assert self.pool.memory.read(buffer.start, len(posted)) == posted, "reused before the NIC had read it"
-        self.net.carry(self.station, route.label, posted)
+        self.net.carry(self.station, destination.label, posted)
         self.pool.complete(buffer.index)
 
     def _tick(self):
@@ -201,7 +201,7 @@ class Station:
         return self.contact(peer).trunk.links
 
     def dial(self, peer, needed=None):
-        return self.hub.dial(self.nic.route(peer), self._greeting(peer), self.outcomes.append, needed)
+        return self.hub.dial(self.nic.destination(peer), self._greeting(peer), self.outcomes.append, needed)
 
     def send(self, peer, payloads):
         contact = self.contact(peer)
@@ -252,5 +252,5 @@ class Station:
         self.contact(agreement.theirs.standing.node).trunk.attach(link)
         return ""
 
-    def refused(self, route, reason):
+    def refused(self, destination, reason):
         self.refusals.append(reason)

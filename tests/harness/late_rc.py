@@ -92,7 +92,7 @@ class LatePair(Pair):
         if signalled:
             yield  # the peer may answer before the completion is seen
             self._unreported -= 8
-            self.outbox.completed()
+            self.send_queue.completed()
 
     def _read(self, address, length, key, remote_address, remote_key):
         for start, end in itertools.pairwise((0, length // 2, length)):

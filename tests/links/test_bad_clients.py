@@ -45,7 +45,7 @@ class RawBorrower(contextlib.ExitStack):
         self.handle = self.read(records.BOUND).handle
         self.write(records.SEND)
         self.write(records.CONNECT)
-        self._place = self.read(records.LINKS).place
+        self._place = self.read(records.LINKS).shared_offset
         with socket.socket(fileno=os.dup(lender)) as loans:
             logs, *sockets = socket.recv_fds(loans, 1000, 9)[1]
         self._logs = mmap.mmap(logs, 0)

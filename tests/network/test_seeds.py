@@ -163,13 +163,13 @@ def test_the_later_word_on_a_node_holds_in_whatever_order_it_is_heard():
         book = AddressBook("a")
         for entry in order:
             book.merge(entry)
-        assert book.places("b") == THERE
+        assert book.locators("b") == THERE
 
 
 def test_a_witness_with_a_slow_clock_still_corrects_an_entry_and_a_repeat_is_no_news():
     book = AddressBook("a")
     book.merge(Entry("b", 1000, 1, HERE, ()))
-    assert book.witness("b", 2, THERE, (), now=5) and book.places("b") == THERE
+    assert book.witness("b", 2, THERE, (), now=5) and book.locators("b") == THERE
     assert not book.witness("b", 2, THERE, (), now=2000)
 
 
@@ -177,4 +177,4 @@ def test_a_full_book_forgets_the_node_that_it_has_heard_of_least_lately():
     book = AddressBook("a")
     for number in range(MAX_KNOWN_NODES + 1):
         book.merge(Entry(f"n{number}", 1, 1, HERE, ()))
-    assert len(book.entries) == MAX_KNOWN_NODES and not book.places("n0") and book.places("n1")
+    assert len(book.entries) == MAX_KNOWN_NODES and not book.locators("n0") and book.locators("n1")

@@ -112,7 +112,10 @@ def playbook(tool, folder, scratch_host, cluster):
 def test_ansible_role_installs_a_node(scratch_host, playbook):
     playbook()
     config = parse_config(scratch_host.run("cat", "/etc/fabricd/fabricd.toml"))
-    assert {name: place.host for name, (place,) in config.peers.items()} == {"n1": "n1", "n2": "198.18.0.2"}
+    assert {name: address.host for name, (address,) in config.peers.items()} == {
+        "n1": "n1",
+        "n2": "198.18.0.2",
+    }
     assert scratch_host.run("stat", "-c", "%U:%G %a", *config.key_file) == "root:fabricd 640\n"
     assert VERSION in scratch_host.run("/opt/nodefabric/bin/fabricd", "--version")
     assert VERSION in scratch_host.run("/usr/local/bin/fabricctl", "--version")

@@ -20,17 +20,17 @@ ALERTS = ROOT / "deploy/alerts.yml"
 pytestmark = pytest.mark.slow
 
 
-def get(place, path="/metrics", method="GET"):
-    with contextlib.closing(http.client.HTTPConnection(*place, timeout=PATIENCE)) as connection:
+def get(address, path="/metrics", method="GET"):
+    with contextlib.closing(http.client.HTTPConnection(*address, timeout=PATIENCE)) as connection:
         connection.request(method, path)
         response = connection.getresponse()
         return response.status, response.read().decode()
 
 
-def scrape(place):
+def scrape(address):
     """The sum of each metric's samples."""
     totals = {}
-    for family in text_string_to_metric_families(get(place)[1]):
+    for family in text_string_to_metric_families(get(address)[1]):
         for sample in family.samples:
             totals[sample.name] = totals.get(sample.name, 0) + sample.value
     return totals
@@ -40,37 +40,37 @@ def scrape(place):
 def watched(cluster):
     """Two daemons, and where the first serves its metrics."""
     a, b = cluster.make("a", "b")
-    place = cluster.address(0, 9)
-    a.configure('metrics = "{}:{}"\n'.format(*place) + a.config_text)
+    address = cluster.address(0, 9)
+    a.configure('metrics = "{}:{}"\n'.format(*address) + a.config_text)
     a.start(wait=False)
     b.start()
     until(lambda: b.peer("a")["state"] == "up")
-    return a.wait_ready(), b, place
+    return a.wait_ready(), b, address
 
 
 def test_metrics_follow_the_node_and_name_no_endpoint(watched):
-    a, b, place = watched
+    a, b, address = watched
     assert [c.laddr.port for c in psutil.Process(b.pid).net_connections("tcp") if c.status == "LISTEN"] == [
-        place[1] - 9
+        address[1] - 9
     ], "a daemon without `metrics` listens on its rail alone"
     with nodefabric.sync.open("secret", socket=a.socket), nodefabric.sync.open(socket=b.socket) as sender:
         sender.send("a/secret", bytes(50_000))
-        until(lambda: scrape(place)["fabricd_unexpected_messages"] == 1)
-        metrics = scrape(place)
+        until(lambda: scrape(address)["fabricd_unexpected_messages"] == 1)
+        metrics = scrape(address)
         assert (metrics["fabricd_endpoints"], metrics["fabricd_link_up"]) == (1, 1)
         assert (
             metrics["fabricd_link_received_bytes_total"] > 50_000 > metrics["fabricd_link_sent_bytes_total"]
         )
         assert (metrics["fabricd_link_encrypted"], metrics["fabricd_rail_auth_failures_total"]) == (0, 0)
-        assert "secret" not in get(place)[1]
+        assert "secret" not in get(address)[1]
     request("restart", socket=a.socket, force=True, timeout=120)
-    assert scrape(place)["fabricd_restarts_total"] == 1
+    assert scrape(address)["fabricd_restarts_total"] == 1
     b.stop()
-    until(lambda: scrape(place)["fabricd_peer_up"] == 0)
+    until(lambda: scrape(address)["fabricd_peer_up"] == 0)
 
 
 def test_metrics_see_what_goes_through_a_direct_ring(watched):
-    a, _, place = watched
+    a, _, address = watched
     with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=a.socket) as receiver:
         while not a.status()["direct"]["messages"]:
             sender.send(receiver.address, bytes(100))
@@ -78,19 +78,19 @@ def test_metrics_see_what_goes_through_a_direct_ring(watched):
         receiver.flush()
         for _ in range(5):
             sender.send(receiver.address, bytes(100))
-        metrics = scrape(place)
+        metrics = scrape(address)
     assert (metrics["fabricd_direct_rings"], metrics["fabricd_unexpected_messages"]) == (1, 5)
     assert (metrics["fabricd_direct_messages_total"], metrics["fabricd_direct_bytes_total"]) == (6, 600)
 
 
 def test_traffic_by_user_is_there_only_once_it_is_turned_on_and_outlasts_its_endpoints(watched):
-    a, b, place = watched
+    a, b, address = watched
     with nodefabric.sync.open(socket=a.socket) as sender, nodefabric.sync.open(socket=b.socket) as receiver:
         sender.send(receiver.address, bytes(700))
-    assert "uid=" not in get(place)[1]
+    assert "uid=" not in get(address)[1]
     a.configure("metrics_by_user = true\n" + a.config_text)
     request("restart", socket=a.socket, force=True, timeout=120)
-    page = get(place)[1]
+    page = get(address)[1]
     for name, value in {
         "sent_bytes_total": 700,
         "received_bytes_total": 0,
@@ -101,20 +101,20 @@ def test_traffic_by_user_is_there_only_once_it_is_turned_on_and_outlasts_its_end
 
 
 def test_bad_and_idle_callers_do_not_keep_a_scraper_out(watched):
-    a, _, place = watched
+    a, _, address = watched
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(socket.create_connection(place)) for _ in range(100)]
+        callers = [stack.enter_context(socket.create_connection(address)) for _ in range(100)]
         for caller, words in zip(callers[-3:], (b"\r\n\r\n", b"\xff" * 20_000, b"GET /met"), strict=True):
             caller.sendall(words)
-        assert [get(place, "/x")[0], get(place, method="POST")[0], get(place)[0]] == [404, 405, 200]
+        assert [get(address, "/x")[0], get(address, method="POST")[0], get(address)[0]] == [404, 405, 200]
         assert psutil.Process(a.pid).num_fds() < 80
         a.stop()
 
 
 def test_taken_metrics_port_is_one_line(cluster):
-    place = cluster.address(0, 9)
-    (daemon,) = cluster.make("a", metrics="{}:{}".format(*place))
-    with socket.create_server(place):
+    address = cluster.address(0, 9)
+    (daemon,) = cluster.make("a", metrics="{}:{}".format(*address))
+    with socket.create_server(address):
         assert daemon.start(wait=False).process.wait(PATIENCE) == 1
     assert re.fullmatch(r"\S+ fabricd: cannot serve metrics on .*: Address already in use.*\n", daemon.log())
 

@@ -23,8 +23,8 @@ ADDRESSES = [
     ("::ffff:198.18.7.1", "eth0.7"),
 ]
 TABLE = [
-    Gid(2 * place + kind - 1, IPv6Address(address), kind, interface)
-    for place, (address, interface) in enumerate(ADDRESSES)
+    Gid(2 * row + kind - 1, IPv6Address(address), kind, interface)
+    for row, (address, interface) in enumerate(ADDRESSES)
     for kind in (1, 2)
 ]
 
@@ -55,7 +55,7 @@ def remote(gid, lid=0, pkey=0xFFFF):
     ],
 )
 def test_the_gid_is_chosen_by_value_and_is_roce_v2(keys, index):
-    assert on_roce(**keys).gid.place == index
+    assert on_roce(**keys).gid.table_index == index
 
 
 def test_a_full_membership_is_preferred_unless_the_config_names_another():
@@ -98,7 +98,7 @@ def test_infiniband_has_a_global_header_only_across_subnets_or_where_the_port_re
 
 
 @pytest.mark.parametrize(
-    ("place", "other", "words"),
+    ("source", "other", "words"),
     [
         (on_roce(), remote("fe80::9", lid=9), "InfiniBand and the other is RoCE"),
         (on_roce(), remote("fd00::9"), "different IP versions"),
@@ -106,9 +106,9 @@ def test_infiniband_has_a_global_header_only_across_subnets_or_where_the_port_re
         (on_infiniband(pkeys=[0x7FFF]), remote("fe80::9", 9, pkey=0x7FFF), "P_Key"),
     ],
 )
-def test_ports_that_cannot_talk_are_told_apart_before_any_packet(place, other, words):
+def test_ports_that_cannot_talk_are_told_apart_before_any_packet(source, other, words):
     with pytest.raises(OSError, match=words):
-        place.hop_to(other)
+        source.hop_to(other)
 
 
 def test_ports_are_listed_from_sysfs_without_iwarp(tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ class Daemon(Observer):
             DatagramRail(self, number) if kind == "ud" else StreamRail(self, number, kind)
             for number, kind in enumerate(world.conditions.rails)
         ]
-        self.rung = dict.fromkeys(machine.programs)  # lives whose submit rings want a look
+        self.signalled = dict.fromkeys(machine.programs)  # lives whose submit rings want a look
         self.scheduled = False
         self._alarm = NEVER
         self._dialling = set()
@@ -168,7 +168,7 @@ class Daemon(Observer):
         return [link for peer in peers if peer.name != self.name for link in peer.trunk.links]
 
     def ring(self, life):
-        self.rung[life] = None
+        self.signalled[life] = None
         self.enter()
 
     def _pass(self):
@@ -176,8 +176,8 @@ class Daemon(Observer):
             return
         node = self.node
         now = node.progress.time = self.world.now
-        rung, self.rung = self.rung, {}
-        for life in rung:
+        signalled, self.signalled = self.signalled, {}
+        for life in signalled:
             self._serve(life)
         if node.progress.due <= now:
             node.tick()
@@ -191,7 +191,7 @@ class Daemon(Observer):
             elif mailbox.arena.completions.take_sleeper():
                 self.machine.programs[mailbox.life].ring()
         self.scheduled = False
-        if self.rung:
+        if self.signalled:
             self.enter()
         if node.progress.due < self._alarm:
             self._alarm = node.progress.due
@@ -204,7 +204,7 @@ class Daemon(Observer):
             if mailbox.stalled:
                 self.machine.expect_receipts(life)
             elif not mailbox.arena.submissions.doze():
-                self.rung[life] = None
+                self.signalled[life] = None
 
     def _wake(self):
         if self.world.now >= self._alarm:
@@ -250,7 +250,7 @@ class Daemon(Observer):
         )
         return refusal
 
-    def refused(self, route, reason):
+    def refused(self, destination, reason):
         raise Violation(f"{self.name} refused an honest handshake: {reason}")
 
     # As the node's observer.

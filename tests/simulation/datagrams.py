@@ -4,7 +4,7 @@ from fabric_core.datagram.buffers import Pool
 from fabric_core.datagram.constants import HELLO
 from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.packet import kind_of
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
 from simulation.world import require
@@ -26,10 +26,10 @@ class DatagramRail(Wire):
         self._read_at = 0
 
     def dial(self, peer, done):
-        self.hub.dial(self._route(peer), self.daemon.greeting(peer, self.number), done)
+        self.hub.dial(self._destination(peer), self.daemon.greeting(peer, self.number), done)
 
-    def _route(self, peer):
-        return Route(peer, self.pool.size, self.pool.size)
+    def _destination(self, peer):
+        return Destination(peer, self.pool.size, self.pool.size)
 
     # The wire.
 
@@ -42,16 +42,16 @@ class DatagramRail(Wire):
             self.world.at(deadline, self._tick)
 
     def origin(self):
-        return self._route(self._source)
+        return self._destination(self._source)
 
-    def post(self, route, buffer, inline):
+    def post(self, destination, buffer, inline):
         world = self.world
         data = self.pool.memory.read(buffer.start, buffer.length)
         if inline:
-            self._carry(route.label, data)
+            self._carry(destination.label, data)
         else:
             self._read_at = max(self._read_at, world.now + world.up_to(world.conditions.lateness))
-            world.at(self._read_at, self._read, route.label, buffer, data)
+            world.at(self._read_at, self._read, destination.label, buffer, data)
 
     def flush(self):
         pass

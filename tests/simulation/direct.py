@@ -42,16 +42,16 @@ def neighbours(seed, trace=None):
     _check_accounts(receiver)
     refused = stranger.do(_send_aside, stranger, receiver)
     pool = machine.daemon.node.direct.pools[UID].memory
-    places = {ring.source: place for place, ring in _rings_to(receiver).items()}
-    if private.address in places:
-        pool.put(places[private.address] + READABLE, 0)
-    if torn.address in places:
+    offsets = {ring.source: offset for offset, ring in _rings_to(receiver).items()}
+    if private.address in offsets:
+        pool.put(offsets[private.address] + READABLE, 0)
+    if torn.address in offsets:
         torn.do(torn.send, receiver.address, 8)
-        _write_half(world, pool, places[torn.address])
+        _write_half(world, pool, offsets[torn.address])
     torn.kill()
-    if vandal.address in places:
+    if vandal.address in offsets:
         vandal.corrupt = True
-        pool.put(places[vandal.address] + TAIL, world.random.getrandbits(40) + (1 << 40))
+        pool.put(offsets[vandal.address] + TAIL, world.random.getrandbits(40) + (1 << 40))
         receiver.ring()
         cluster.settle()
     traffic()
@@ -70,8 +70,8 @@ def make_unreadable(sender, receiver):
     if sender.gone or not receiver.machine.daemon.alive:
         return
     pool = receiver.machine.daemon.node.direct.pools[UID].memory
-    for place, ring in _rings_to(receiver).items():
-        if ring.source == sender.address and (address := pool.get(place + SECRET_ADDRESS)):
+    for offset, ring in _rings_to(receiver).items():
+        if ring.source == sender.address and (address := pool.get(offset + SECRET_ADDRESS)):
             ctypes.c_int64.from_address(address).value += 2
 
 
@@ -81,15 +81,15 @@ def _send_aside(sender, receiver):
 
 def _rings_to(receiver):
     rings = receiver.machine.daemon.node.direct.pools[UID].rings
-    return {place: ring for place, ring in rings.items() if ring.reader.mailbox is receiver.mailbox()}
+    return {offset: ring for offset, ring in rings.items() if ring.reader.mailbox is receiver.mailbox()}
 
 
-def _write_half(world, pool, place):
+def _write_half(world, pool, offset):
     """Fill the ring's free bytes with noise, and leave its tail where it is."""
-    head, tail = pool.get(place + HEAD), pool.get(place + TAIL)
+    head, tail = pool.get(offset + HEAD), pool.get(offset + TAIL)
     start = tail % RING
     size = min(RING - (tail - head), RING - start)
-    pool.copy(place + DIRECT_HEADER + start, borrow(world.random.randbytes(size)), 0, size)
+    pool.copy(offset + DIRECT_HEADER + start, borrow(world.random.randbytes(size)), 0, size)
 
 
 def _check_accounts(receiver):

@@ -1,7 +1,7 @@
 """What must hold of a node's own state: bounds at any time, and nothing left over at rest."""
 
 from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, MAX_GRANT, NEVER
-from fabric_core.node.pieces import least_charge
+from fabric_core.node.bounce_buffers import least_charge
 from fabric_core.node.states import PairState
 from fabric_core.ring.layout import PROMISED_BYTES
 from simulation.datagrams import DatagramRail
@@ -14,10 +14,10 @@ def check_bounds(node, mailbox):
     require(0 <= budget.size <= most, "promise 6: {} has {} bytes buffered", mailbox.name, budget.size)
     for channel in mailbox.channels.values():
         unasked = channel.receiver.untaken_size - FREE_PAYLOAD * channel.receiver.untaken_count
-        within = unasked <= channel.route.grant.size <= MAX_GRANT
+        within = unasked <= channel.egress.grant.size <= MAX_GRANT
         require(within, "promise 6: {} was sent {} bytes beyond its credit", mailbox.name, unasked)
     extra = arena.charge() - least_charge(arena.size)
-    within = extra <= node.settings.memory_per_user // 2 + arena.send_pool.piece
+    within = extra <= node.settings.memory_per_user // 2 + arena.send_pool.buffer_size
     require(not extra or within, "promise 6: {} has {} bytes of pieces to spare", mailbox.name, extra)
 
 
@@ -25,7 +25,7 @@ def busy(world):
     """What is still under way in the cluster, if anything. Heartbeats do not count."""
     for machine in world.machines.values():
         daemon = machine.daemon
-        if not daemon.alive or daemon.rung or machine.auditing or daemon.node.releases.due != NEVER:
+        if not daemon.alive or daemon.signalled or machine.auditing or daemon.node.releases.due != NEVER:
             return f"{machine.name} has work to do"
         stopped = any(program.stopped for program in machine.programs.values())  # and may hold pieces
         if any(channel.unswept() or not stopped for channel in daemon.node.reaper.watched):
@@ -108,7 +108,7 @@ def check_empty(daemon):
             f"{daemon.name}, of {peer.name},",
             remotes=directory.remotes,
             names=directory.names,
-            routes=directory.routes,
+            egresses=directory.egresses,
             lookups=directory.lookups,
             curious=sorted(directory.curious),
             strays=peer.strays,

@@ -175,7 +175,7 @@ PLANTS = {
     ),
     "uncharged-pieces": Plant(
         "an arena's pieces are used whatever room their user has",
-        "node/pieces.py",
+        "node/bounce_buffers.py",
         " and 2 * self._account.used < self._account.limit:",
         ":",
     ),
@@ -188,7 +188,7 @@ PLANTS = {
     ),
     "offer-kept-in-the-lane": Plant(
         "the offers of sends that timed out pile up behind a link that is down",
-        "node/route.py",
+        "node/egress.py",
         "            self._cancel_pairs()",
         "",
         "retries",

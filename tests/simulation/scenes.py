@@ -164,7 +164,7 @@ def retries(seed, trace=None):
             sender.do(sender.run, sender.time_out(send))
         world.run_for(500)
         grown = sum(block.end - block.start for block in overflow) - before
-        queued = channel.route.lane.frames.count
+        queued = channel.egress.lane.frames.count
         require(not grown and queued < 150, "promise 6: {} bytes and {} frames are kept", grown, queued)
     cluster.finish()
     return world.digest

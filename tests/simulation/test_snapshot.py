@@ -43,7 +43,7 @@ UNSAVED = {
     "Outbox": "starved",
     "Flushes": "oldest",
     "Batch": "number",
-    "Route": "_withdrawals",
+    "Egress": "_withdrawals",
     "RingReader": "_record",
     "RingWriter": "_record _head",
     "Block": "start end",
@@ -57,7 +57,7 @@ UNSAVED = {
 # What it keeps in another form.
 ESSENCE = {
     ("Flushes", "batches"): lambda batches: list(batches.values()),
-    ("PiecePool", "free"): sorted,
+    ("BounceBuffers", "free"): sorted,
     ("Sender", "pulled"): lambda queue: {each.message for each in queue.items() if each.served < each.wanted},
     ("Receiver", "accepted"): lambda queue: {each.ticket for each in queue.items() if each.state is not OVER},
 }

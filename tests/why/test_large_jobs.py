@@ -1,6 +1,6 @@
 """A thousand ranks fit on a screen."""
 
-from fabric_core.waits import EndpointReport, Frame, NodeReport, Queued, Stack, Wait, WaitReport
+from fabric_core.waits import EndpointReport, NodeReport, Queued, SourceLine, Stack, Wait, WaitReport
 from fabricctl.hangs.findings import examine
 from fabricctl.hangs.graph import compare
 from fabricctl.hangs.view import show
@@ -47,7 +47,7 @@ def test_the_one_rank_outside_a_collective_stands_out(capsys):
 
 
 def test_a_wrong_tag_on_every_rank_is_one_problem_and_one_stack(capsys):
-    frame = Frame("/project/halo.py", 12, "exchange", "comm.recv(source=left, tag=rank)")
+    frame = SourceLine("/project/halo.py", 12, "exchange", "comm.recv(source=left, tag=rank)")
     output = screen(
         capsys,
         lambda rank: [Wait("receive", 1, 9.0, address(rank - 1), rank, 8, blocked=True, frame=frame)],

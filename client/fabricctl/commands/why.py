@@ -7,7 +7,7 @@ from typing import Any
 import click
 import msgspec
 
-from fabric_core.waits import EndpointReport, Frame, NodeReport
+from fabric_core.waits import EndpointReport, NodeReport, SourceLine
 from fabricctl.accounts import addresses_of
 from fabricctl.common import PROBLEM, Failure, ask, json_option, print_json, socket_option
 from fabricctl.daemons import socket_with_jobs
@@ -19,7 +19,7 @@ from fabricctl.hangs.symbols import Symbols
 from fabricctl.hangs.view import show
 
 
-def _line_as_json(frame: Frame | None) -> dict[str, Any]:
+def _line_as_json(frame: SourceLine | None) -> dict[str, Any]:
     if frame and frame.offset:
         return {
             "file": None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
 
-from fabric_core.waits import EndpointReport, Frame, NodeReport, Queued, Stack, Wait, WaitReport
+from fabric_core.waits import EndpointReport, NodeReport, Queued, SourceLine, Stack, Wait, WaitReport
 from fabricctl.hangs.phrases import Names, at, communicator_of
 from fabricctl.hangs.ranks import BUSY, Rank, Stay, awaited_by, is_collective, mark_blocked, observe
 from fabricctl.hangs.sites import Sites
@@ -49,7 +49,7 @@ class Endpoint:
         return self.names.full([self.address])
 
     @property
-    def frame(self) -> Frame | None:
+    def frame(self) -> SourceLine | None:
         return self.mpi.frame if self.mpi else self.said.frame
 
     @property

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import PurePath
 from typing import Final, NamedTuple
 
-from fabric_core.waits import Frame, Wait
+from fabric_core.waits import SourceLine, Wait
 
 SPELLED_OUT: Final = 4
 
@@ -61,7 +61,7 @@ def at_least(seconds: float) -> str:
     return duration(int(seconds)) if seconds >= 1 else f"{int(seconds * 10) / 10:g} s"
 
 
-def line(frame: Frame) -> str:
+def line(frame: SourceLine) -> str:
     """`solver.py:3`, or `package/__init__.py:3`, or without debug information `halo (solver+0x11c4)`."""
     path = PurePath(frame.file)
     if frame.offset:
@@ -70,7 +70,7 @@ def line(frame: Frame) -> str:
     return f"{'/'.join(path.parts[-2:]) if path.name.startswith('__') else path.name}:{frame.line}"
 
 
-def at(frame: Frame | None) -> str:
+def at(frame: SourceLine | None) -> str:
     return f" at {line(frame)}" if frame else ""
 
 

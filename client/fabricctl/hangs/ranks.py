@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Final
 
-from fabric_core.waits import Call, Frame, Process, Stack, Wait
+from fabric_core.waits import Call, Process, SourceLine, Stack, Wait
 from fabricctl.common import bytes_text
 from fabricctl.hangs.phrases import is_programs_own
 from fabricctl.hangs.sites import UNNAMED, Site, Sites, python_line, python_stack
@@ -63,7 +63,7 @@ class Rank:
     at_work: bool = False
     io_rate: float = 0.0  # bytes a second
     other_threads: bool = False  # are at work, beside those that stay
-    frame: Frame | None = None
+    frame: SourceLine | None = None
     stacks: list[Stack] = field(default_factory=list)
     shares_memory: bool = False
     connected: bool = False
@@ -92,7 +92,7 @@ def observe(uid: int, before: Process, now: Process, work: float, interval: floa
         stay = _stay(call, site, earlier.get(call.thread), interval)
         if site.call and (stay or call.seen <= interval + ANSWER_TIME):
             name = "main thread" if call.main else "another thread"
-            stacks[0 if call.main else call.thread] = Stack(name, (*site.stack, Frame("", 0, site.call)))
+            stacks[0 if call.main else call.thread] = Stack(name, (*site.stack, SourceLine("", 0, site.call)))
             rank.stays += [stay] if stay else []
             calling |= stay is None
     if not rank.main_stays and (python := python_stack(now.python)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Final
 
-from fabric_core.waits import INSTALLED, Address, Call, Frame, PythonFrame
+from fabric_core.waits import INSTALLED, Address, Call, PythonFrame, SourceLine
 from fabricctl.hangs.symbols import INTERPRETER, SYSTEM, Symbols, path_of, text_of
 
 UNNAMED: Final = "an MPI call"
@@ -21,8 +21,8 @@ HEADERS: Final = re.compile(r"^/usr/(include|lib)/|/include/(c\+\+|boost)/")
 @dataclass(frozen=True)
 class Site:
     call: str  # "MPI_Allreduce"; empty for a thread of the library's own
-    frame: Frame | None
-    stack: tuple[Frame, ...]  # the program's, the outermost first
+    frame: SourceLine | None
+    stack: tuple[SourceLine, ...]  # the program's, the outermost first
     trouble: str = ""  # why `frame` has no line
     in_python: bool = False
 
@@ -32,12 +32,14 @@ def _entry(symbol: str) -> str:
     return f"MPI_{match[1].capitalize()}" if match else ""
 
 
-def python_stack(frames: tuple[PythonFrame, ...]) -> tuple[Frame, ...]:
+def python_stack(frames: tuple[PythonFrame, ...]) -> tuple[SourceLine, ...]:
     """The outermost first."""
-    return tuple(Frame(text_of(each.file), each.line, text_of(each.function)) for each in reversed(frames))
+    return tuple(
+        SourceLine(text_of(each.file), each.line, text_of(each.function)) for each in reversed(frames)
+    )
 
 
-def python_line(stack: tuple[Frame, ...]) -> Frame | None:
+def python_line(stack: tuple[SourceLine, ...]) -> SourceLine | None:
     """The innermost of the program's own, or of an installed package if the whole program is installed."""
     own = [frame for frame in reversed(stack) if not PYTHONS_OWN.search(frame.file)]
     return next((frame for frame in own if not INSTALLED.search(frame.file)), own[0] if own else None)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Final
 
 from fabric_core.limits import MIB
-from fabric_core.waits import Address, Binary, EndpointReport, Frame
+from fabric_core.waits import Address, Binary, EndpointReport, SourceLine
 
 TIME_LIMIT: Final = 8.0  # seconds for the binaries of one look
 AT_ONCE: Final = 8
@@ -47,7 +47,7 @@ class _Table:
     """What is known of one binary."""
 
     pid: int  # of a process that has loaded it, perhaps on another node
-    frames: dict[int, list[Frame]] = field(default_factory=dict)  # by offset; several if some were inlined
+    frames: dict[int, list[SourceLine]] = field(default_factory=dict)  # by offset; several if inlined
     trouble: str = "it has no debug information there. Compile it with -g"
 
 
@@ -85,13 +85,15 @@ class Symbols:
         }
         with contextlib.suppress(Unreadable):
             for offset, name in zip(mangled, tools.demangle(list(mangled.values())), strict=False):
-                table.frames[offset] = [Frame(path_of(binary), 0, name, offset=offset)]
+                table.frames[offset] = [SourceLine(path_of(binary), 0, name, offset=offset)]
 
-    def frames(self, uid: int, address: Address) -> list[Frame]:
+    def frames(self, uid: int, address: Address) -> list[SourceLine]:
         """The innermost first. There is at least one."""
         table = self._tables.get((uid, address.binary))
         known = table and table.frames.get(address.offset)
-        return known or [Frame(path_of(address.binary), 0, text_of(address.symbol), offset=address.offset)]
+        return known or [
+            SourceLine(path_of(address.binary), 0, text_of(address.symbol), offset=address.offset)
+        ]
 
     def trouble(self, uid: int, binary: Binary) -> str:
         """Why an address in it has no line."""
@@ -160,7 +162,7 @@ class _Binutils:
             raise Unreadable("the file here is not the one that the rank has loaded")
         raise Unreadable("it cannot be read here. Run `why` on the rank's own node")
 
-    def frames(self, binary: Binary, pid: int, offsets: list[int]) -> dict[int, list[Frame]]:
+    def frames(self, binary: Binary, pid: int, offsets: list[int]) -> dict[int, list[SourceLine]]:
         path, headers = self._find(binary, pid)
         options = "--addresses", "--functions", "--inlines", "--demangle", "--exe"
         said = self._run("addr2line", *options, path, *map(hex, offsets))
@@ -168,13 +170,13 @@ class _Binutils:
         for offset, answer in zip(offsets, re.split(r"(?m)^0x[0-9a-f]+\n", said)[1:], strict=False):
             rows = answer.splitlines()
             found[offset] = [
-                Frame(os.path.normpath(place[1]), int(place[2]), function)
+                SourceLine(os.path.normpath(place[1]), int(place[2]), function)
                 for function, where in zip(rows[::2], rows[1::2], strict=False)
                 if (place := re.fullmatch(r"(.+):([1-9]\d{0,8})( \(discriminator \d+\))?", where))
             ]
             # Of a stripped file, addr2line names the nearest exported function, which may be another.
             if not found[offset] and rows and rows[0] != "??" and " .symtab " in headers:
-                found[offset] = [Frame(path_of(binary), 0, rows[0], offset=offset)]
+                found[offset] = [SourceLine(path_of(binary), 0, rows[0], offset=offset)]
         return found
 
     def demangle(self, symbols: list[bytes]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Final
 from rich.console import Console
 from rich.text import Text
 
-from fabric_core.waits import Frame, Stack, Wait
+from fabric_core.waits import SourceLine, Stack, Wait
 from fabricctl.common import console, plain, table
 from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.graph import Endpoint
@@ -82,7 +82,7 @@ def _who(endpoints: list[Endpoint]) -> str:
     return endpoints[0].names.full(endpoint.address for endpoint in endpoints)
 
 
-def _lines(frames: Iterable[Frame | None]) -> str:
+def _lines(frames: Iterable[SourceLine | None]) -> str:
     """The commonest."""
     counts = Counter(line(frame) for frame in frames if frame)
     more = f" and {len(counts) - 1} more" if len(counts) > 1 else ""
@@ -185,6 +185,6 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
     out.print()
 
 
-def _in_stack(frame: Frame) -> str:
+def _in_stack(frame: SourceLine) -> str:
     place = f"{frame.file}+{frame.offset:#x}" if frame.offset else frame.file and f"{frame.file}:{frame.line}"
     return " in ".join(filter(None, (place, frame.function)))

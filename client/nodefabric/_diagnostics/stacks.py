@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
-from fabric_core.waits import INSTALLED, MAX_STACKS, MAX_TEXT, Frame, Stack
+from fabric_core.waits import INSTALLED, MAX_STACKS, MAX_TEXT, SourceLine, Stack
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
@@ -46,9 +46,11 @@ def _package(frame: FrameType) -> str:
     return str(module).partition(".")[0]
 
 
-def _described(frame: FrameType, source: str = "") -> Frame:
+def _described(frame: FrameType, source: str = "") -> SourceLine:
     code = frame.f_code
-    return Frame(clipped(code.co_filename, True), frame.f_lineno or 0, clipped(code.co_name), clipped(source))
+    return SourceLine(
+        clipped(code.co_filename, True), frame.f_lineno or 0, clipped(code.co_name), clipped(source)
+    )
 
 
 def _is_own(frame: FrameType) -> bool:
@@ -65,7 +67,7 @@ def _own(frames: Iterable[FrameType]) -> FrameType | None:
     )
 
 
-def own_frame(frames: Iterable[FrameType]) -> Frame | None:
+def own_frame(frames: Iterable[FrameType]) -> SourceLine | None:
     """The innermost line that is the program's, and not the fabric's, Python's, mpi4py's or torch's."""
     own = _own(frames)
     return own and _described(own)
@@ -142,7 +144,7 @@ class Snapshot:
 
             self._tasks = sorted(all_tasks(loop), key=lambda task: (len(task.get_name()), task.get_name()))
 
-    def program(self) -> Frame | None:
+    def program(self) -> SourceLine | None:
         """Where the main thread is. If it only runs the loop, where the oldest task is."""
         frames = self._threads.get(self._main, [])
         own = _own(frames)
@@ -150,11 +152,11 @@ class Snapshot:
             own = next(filter(None, (_own(_task_frames(task)) for task in self._tasks)), own)
         return own and _described(own)
 
-    def thread(self, ident: int) -> Frame | None:
+    def thread(self, ident: int) -> SourceLine | None:
         """A thread with no line of the program's works for the main one, as torch's does in `backward`."""
         return own_frame(self._threads.get(ident, ())) or self.program()
 
-    def awaiting(self, future: Future[Any]) -> Frame | None:
+    def awaiting(self, future: Future[Any]) -> SourceLine | None:
         """The nearest line of the program that waits for `future`."""
         from asyncio import Task
 
@@ -171,7 +173,7 @@ class Snapshot:
         threads = sorted(self._threads.items(), key=lambda item: item[0] != self._main)
         walks = [(f"thread {names.get(ident, ident)}", frames) for ident, frames in threads]
         walks += [(f"task {task.get_name()}", _task_frames(task)) for task in self._tasks[:MAX_TASKS]]
-        stacks: dict[tuple[Frame, ...], Stack] = {}
+        stacks: dict[tuple[SourceLine, ...], Stack] = {}
         room = MAX_STACKS
         for name, frames in walks:
             if not any(map(_is_own, frames)):

@@ -9,7 +9,7 @@ import sys
 from typing import NamedTuple, Protocol
 from weakref import ref
 
-from fabric_core.waits import Frame
+from fabric_core.waits import SourceLine
 from nodefabric._diagnostics.stacks import own_frame, thread_frames
 from nodefabric._libnf.core import Contact, Core
 
@@ -24,10 +24,10 @@ class Team(Protocol):
 class Entry(NamedTuple):
     team: Team
     rank: int  # this process's
-    origin: Frame | None  # the line that made it
+    origin: SourceLine | None  # the line that made it
 
 
-_known: dict[ref[Team], tuple[int, Frame | None]] = {}
+_known: dict[ref[Team], tuple[int, SourceLine | None]] = {}
 
 
 def register(team: Team, rank: int) -> None:

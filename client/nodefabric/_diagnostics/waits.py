@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 
 from fabric_core.control import Body
-from fabric_core.waits import Frame, Queued, Wait, WaitReport
+from fabric_core.waits import Queued, SourceLine, Wait, WaitReport
 from nodefabric._diagnostics.stacks import Snapshot, clipped
 from nodefabric._diagnostics.teams import Entry, teams_of
 from nodefabric._libnf.core import Core, Request
@@ -81,7 +81,7 @@ def _mark_blocked(
     return blocked
 
 
-def _waiter(request: Request, snapshot: Snapshot) -> Frame | None:
+def _waiter(request: Request, snapshot: Snapshot) -> SourceLine | None:
     """A task waits through a callback that has a future, and a thread leaves its number."""
     for callback in request._callbacks or ():
         if (future := getattr(callback, "future", None)) is not None:

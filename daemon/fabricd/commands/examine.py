@@ -59,7 +59,7 @@ def _key(key_file: str, loaded: bytes) -> Body:
         return {"path": path, "error": error.strerror}
 
 
-def _place(address: str) -> tuple[str, int]:
+def _split(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
@@ -74,9 +74,9 @@ async def _swallows_full_packets(ours: str, theirs: str) -> bool:
     probe = PREFIX.pack(MAGIC, OLDEST_WIRE_VERSION, WIRE_VERSION, MAX_HANDSHAKE_MESSAGE)
     try:
         with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-            sock.bind((_place(ours)[0], 0))
+            sock.bind((_split(ours)[0], 0))
             async with asyncio.timeout(TIMEOUT):
-                await loop.sock_connect(sock, _place(theirs))
+                await loop.sock_connect(sock, _split(theirs))
             sock.send(probe.ljust(MAX_HANDSHAKE_MESSAGE))
             deadline = loop.time() + TIMEOUT
             while int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder):

@@ -49,7 +49,9 @@ class Locator:
         if name := known.get(host.lower()) or known.get(_short(host).lower()):
             return name
         # Nodes that share a machine are told apart by their addresses, though all of those are "here".
-        listed = [name for name, places in config.peers.items() if any(p.host == host for p in places)]
+        listed = [
+            name for name, host_ports in config.peers.items() if any(p.host == host for p in host_ports)
+        ]
         if len(listed) == 1 and _is_address(host) and all(rail.address != host for rail in config.rails):
             return listed[0]
         machine, confined = _Machine(host), config.key_file is None
@@ -57,8 +59,8 @@ class Locator:
             machine.addresses = await look_up(host, loopback_only=confined)
         if _is_here(machine):
             return node.name
-        for name, places in config.peers.items():
-            if any(place.host.lower() in (host.lower(), *machine.addresses) for place in places):
+        for name, host_ports in config.peers.items():
+            if any(host_port.host.lower() in (host.lower(), *machine.addresses) for host_port in host_ports):
                 return name
         if len(owners := self._book.owners(machine.addresses)) == 1:
             return owners[0]

@@ -22,24 +22,24 @@ REST: Final = 20  # a page is served again for this many times as long as it too
 TEXT: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def listen(place: HostPort) -> socket.socket:
+def listen(host_port: HostPort) -> socket.socket:
     """Raises `StartupError`."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(*place, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = socket.getaddrinfo(*host_port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (")[0]
-        raise StartupError(f"cannot serve metrics on {place}: {cause}. Set another `metrics`") from None
+        raise StartupError(f"cannot serve metrics on {host_port}: {cause}. Set another `metrics`") from None
 
 
 class Exporter:
     def __init__(
-        self, place: HostPort, describe: Callable[[], Body], clients: Clients, lending: Lending
+        self, host_port: HostPort, describe: Callable[[], Body], clients: Clients, lending: Lending
     ) -> None:
         self._describe = describe
         self._clients = clients
         self._lending = lending
-        self._listener = listen(place)
+        self._listener = listen(host_port)
         self._scrapers: list[asyncio.StreamWriter] = []
         self._page = b""
         self._fresh_until = 0.0

@@ -10,14 +10,14 @@ from fabric_core.limits import MAX_KNOWN_NODES
 from fabric_core.wire.handshake import Advert, Count, Name
 from fabricd.rails.base import INNER
 
-MAX_PLACES: Final = 6
+MAX_LOCATORS: Final = 6
 
-Place = tuple[  # the kind of a rail, its IP address and its port
+Locator = tuple[  # the kind of a rail, its IP address and its port
     Annotated[str, msgspec.Meta(max_length=8)],
     Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f.:]{2,45}\Z")],
     Annotated[int, msgspec.Meta(ge=1, le=65535)],
 ]
-Places = Annotated[tuple[Place, ...], msgspec.Meta(max_length=MAX_PLACES)]
+Locators = Annotated[tuple[Locator, ...], msgspec.Meta(max_length=MAX_LOCATORS)]
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, order=True):
@@ -26,11 +26,11 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, order=True):
     node: Name
     stamp: Count  # the witness's time of day in milliseconds, or else above that of the entry before
     incarnation: Count
-    own: Places  # as the node lists them
-    sighted: Places  # where else it has answered or called from, as behind NAT
+    own: Locators  # as the node lists them
+    sighted: Locators  # where else it has answered or called from, as behind NAT
 
 
-def places_of(adverts: Iterable[Advert]) -> tuple[Place, ...]:
+def locators_of(adverts: Iterable[Advert]) -> tuple[Locator, ...]:
     """The places that can be asked for a node's rails, the likeliest first."""
     usable = [advert for advert in adverts if advert.kind in IP_KINDS and advert.address and advert.port]
     usable.sort(key=lambda advert: (advert.address.startswith(("127.", "::1")), INNER in advert.detail))
@@ -42,7 +42,7 @@ class AddressBook:
         self.entries: dict[str, Entry] = {}  # the one that has changed last is last
         self._own_name = own_name
 
-    def places(self, name: str) -> tuple[Place, ...]:
+    def locators(self, name: str) -> tuple[Locator, ...]:
         entry = self.entries.get(name)
         return entry.sighted + entry.own if entry else ()
 
@@ -62,9 +62,9 @@ class AddressBook:
             del self.entries[next(iter(self.entries))]
         return True
 
-    def witness(self, name: str, incarnation: int, own: Places, sighted: Places, now: int) -> bool:
+    def witness(self, name: str, incarnation: int, own: Locators, sighted: Locators, now: int) -> bool:
         """Note a meeting. It is news only if the node has changed, or every link would be news to all."""
-        own, sighted, held = own[:MAX_PLACES], sighted[:MAX_PLACES], self.entries.get(name)
+        own, sighted, held = own[:MAX_LOCATORS], sighted[:MAX_LOCATORS], self.entries.get(name)
         if held and (held.incarnation, held.own) == (incarnation, own) and (held.sighted or not sighted):
             return False
         stamp = max(now, held.stamp + 1 if held else 0)

@@ -9,7 +9,7 @@ from fabric_core.limits import MAX_LINKS
 from fabric_core.reasons import condensed
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement
-from fabricd.network.book import AddressBook, Place, places_of
+from fabricd.network.book import AddressBook, Locator, locators_of
 from fabricd.network.dead_ends import DeadEnds
 from fabricd.network.limited_log import LimitedLog
 from fabricd.network.managed import ManagedLink
@@ -75,15 +75,15 @@ class Connector:
 
     def introduced(self, agreement: Agreement) -> None:
         adverts, answering = agreement.theirs.rails, agreement.theirs.rail
-        place = self.remote.asking.get(agreement.ours.nonce)
-        if place is None:
+        host_port = self.remote.asking.get(agreement.ours.nonce)
+        if host_port is None:
             return
         if not self.remote.linked:  # else its notes are the fresher word
             self.remote.learn(adverts)
         for advert in adverts:
-            elsewhere = advert.name == answering and (advert.address, advert.port) != place
+            elsewhere = advert.name == answering and (advert.address, advert.port) != host_port
             if elsewhere and not self._may_answer_directly(advert):
-                self.remote.routes[answering] = place
+                self.remote.routes[answering] = host_port
         self.plan(0)
 
     def _may_answer_directly(self, theirs: Advert) -> bool:
@@ -226,15 +226,17 @@ class Connector:
         reasons = asked if all(asked) and (self.remote.listed or not self.links) else dialled or asked
         return "; ".join(condensed(reasons)[:3])
 
-    def sightings(self) -> tuple[Place, ...]:
+    def sightings(self) -> tuple[Locator, ...]:
         """Where the peer has been met that it does not list itself, as behind a forwarded port."""
         adverts, routes = self.remote.adverts, self.remote.routes
-        places = list(places_of([self.remote.route(advert) for advert in adverts if advert.name in routes]))
+        locators = list(
+            locators_of([self.remote.route(advert) for advert in adverts if advert.name in routes])
+        )
         own = {advert.address for advert in adverts}
         for managed in self.links.values():
             if managed.live and managed.course.remote not in ("", *own):
-                places.append((managed.theirs.kind, managed.course.remote, managed.theirs.port))
-        return tuple(dict.fromkeys(places))
+                locators.append((managed.theirs.kind, managed.course.remote, managed.theirs.port))
+        return tuple(dict.fromkeys(locators))
 
     def cut_pairs(self) -> tuple[tuple[Advert, str], ...]:
         """Our rail and its rail's name, where links fail while others work: the fault is then the path's."""

@@ -15,7 +15,7 @@ import msgspec
 
 from fabric_core.config import Config
 from fabric_core.node.node import Node
-from fabricd.network.book import AddressBook, Entry, Places
+from fabricd.network.book import AddressBook, Entry, Locators
 from fabricd.notes import Notes
 
 TOPIC: Final = "nodes"
@@ -59,7 +59,7 @@ class Gossip:
         self._followed.discard(name)
         asyncio.get_running_loop().call_soon(self._choose)  # the node is in the middle of its work
 
-    def met(self, name: str, own: Places, sighted: Places) -> None:
+    def met(self, name: str, own: Locators, sighted: Locators) -> None:
         if self._book.witness(name, self._node.peers[name].incarnation, own, sighted, int(time.time() * 1e3)):
             self._spread(name, name)
 

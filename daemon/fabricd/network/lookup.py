@@ -47,7 +47,10 @@ async def _domains(config: Config, address: str) -> list[str]:
             names.append((await loop.getaddrinfo(names[0], None, flags=socket.AI_CANONNAME))[0][3])
         with contextlib.suppress(OSError):
             names.append((await loop.getnameinfo((address, 0), socket.NI_NAMEREQD))[0])
-    names += [*config.peers, *(place.host for places in config.peers.values() for place in places)]
+    names += [
+        *config.peers,
+        *(host_port.host for host_ports in config.peers.values() for host_port in host_ports),
+    ]
     domains = (name.partition(".")[2] for name in names if ":" not in name and not name[-1:].isdigit())
     return list(dict.fromkeys(filter(None, domains)))[:MAX_DOMAINS]
 

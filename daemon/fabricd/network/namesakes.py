@@ -17,7 +17,7 @@ MEMORY: Final = 10.0  # seconds for which a clash is reported after the second m
 PAUSE: Final = 30.0  # at most, between calls to this node's own entry under [peers]
 
 
-def _places(adverts: tuple[Advert, ...]) -> set[str]:
+def _addresses(adverts: tuple[Advert, ...]) -> set[str]:
     return {where(advert) for advert in adverts if advert.address and INNER not in advert.detail}
 
 
@@ -42,11 +42,11 @@ class Claims:
         remote, incarnation = self._remote, theirs.standing.incarnation
         if not remote.linked or incarnation == remote.node.peers[remote.name].incarnation:
             return False
-        known, claimed = _places(remote.adverts), _places(theirs.rails)
+        known, claimed = _addresses(remote.adverts), _addresses(theirs.rails)
         return incarnation == self._displaced or bool(known and claimed and known.isdisjoint(claimed))
 
     def refusal(self) -> str:
-        holder = min(_places(self._remote.adverts), default="another address")
+        holder = min(_addresses(self._remote.adverts), default="another address")
         return f'the node at {holder} is also named "{self._remote.name}". {RENAME}'
 
     def judge(self, theirs: Greeting) -> str:
@@ -58,7 +58,7 @@ class Claims:
         if theirs.standing.incarnation != self._rival:
             self._rival, self._rival_since = theirs.standing.incarnation, remote.node.progress.now()
         elif any(link.answered_at > self._rival_since for link in links):  # else the node has only moved
-            first, second = (min(_places(rails), default="?") for rails in (remote.adverts, theirs.rails))
+            first, second = (min(_addresses(rails), default="?") for rails in (remote.adverts, theirs.rails))
             self._clash = f"the nodes at {first} and {second} have the same name, and the second is refused"
             self._clashed_at = time.monotonic()
         return self.refusal()
@@ -78,42 +78,42 @@ class OwnEntry:
         self.problem = ""
         self.retry = Retry(self, self._call_all)
         self._remote = remote
-        self._places: list[HostPort] = []
+        self._host_ports: list[HostPort] = []
 
     def start(self) -> None:
-        self._places = []
-        for place in self._remote.config.peers.get(self._remote.name, ()):
+        self._host_ports = []
+        for host_port in self._remote.config.peers.get(self._remote.name, ()):
             with contextlib.suppress(ValueError, RailDown):
-                address = ipaddress.ip_address(place.host)
+                address = ipaddress.ip_address(host_port.host)
                 if not address.is_loopback and all(nic.ip.ip != address for nic in list_nics()):
-                    self._places.append(place)
+                    self._host_ports.append(host_port)
         self.retry.start(0)
 
     async def _call_all(self) -> None:
         problem = ""
         try:
-            for place in self._places[:]:
-                problem = problem or await self._call(place)
+            for host_port in self._host_ports[:]:
+                problem = problem or await self._call(host_port)
         finally:
             self.problem = problem
 
-    async def _call(self, place: HostPort) -> str:
+    async def _call(self, host_port: HostPort) -> str:
         rails = [rail for rail in self._remote.local.rails.values() if rail.introduces and not rail.failure]
-        for rail in [rail for rail in rails if rail.leads_to(place.host)][:1]:
-            target = Advert("", rail.config.kind, *place)
+        for rail in [rail for rail in rails if rail.leads_to(host_port.host)][:1]:
+            target = Advert("", rail.config.kind, *host_port)
             try:
                 await rail.dial(self._remote.call(rail, target, INTRODUCTION, 0, lambda: True))
             except (OSError, ProtocolError) as error:
                 if NAMESAKES in str(error):
-                    return f'the node at {place} is also named "{self._remote.name}". {RENAME}'
+                    return f'the node at {host_port} is also named "{self._remote.name}". {RENAME}'
                 if MISDIALLED in str(error):
-                    self._places.remove(place)
+                    self._host_ports.remove(host_port)
         return ""
 
     # The goal of `retry`.
 
     def needed(self) -> bool:
-        return bool(self._places) and self._remote.local.running
+        return bool(self._host_ports) and self._remote.local.running
 
     def urgent(self) -> bool:
         return False

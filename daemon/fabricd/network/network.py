@@ -17,7 +17,7 @@ from fabric_core.node.node import Node
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Greeting, Name, Refused
 from fabricd.errors import Refusal
-from fabricd.network.book import AddressBook, places_of
+from fabricd.network.book import AddressBook, locators_of
 from fabricd.network.connector import Connector
 from fabricd.network.gossip import Gossip
 from fabricd.network.limited_log import LimitedLog
@@ -306,7 +306,7 @@ class Network:
             connector = self._connector(peer)
             connector.told(note.adverts, note.drained)
             if connector.remote.joined:
-                self._gossip.met(peer, places_of(note.adverts), connector.sightings())
+                self._gossip.met(peer, locators_of(note.adverts), connector.sightings())
 
     def _heard_of(self, name: str) -> None:
         if name in self._connectors:

@@ -46,19 +46,19 @@ def pair_rails(
     if not any(advert.found for advert in (*ours, *theirs)):
         return named
     # A bridge such as docker0 has the same address on every node, so it leads nowhere but home.
-    everywhere = {_place(advert) for advert in ours} & {_place(advert) for advert in theirs}
+    everywhere = {_locator(advert) for advert in ours} & {_locator(advert) for advert in theirs}
     ips = {id(advert): ip_of(advert) for advert in (*ours, *theirs)}
     possible = [
         (one, other)
         for one, other in product(ours, theirs)
         if (one.found or other.found) and one.kind == other.kind and one.address and other.address
         if _alike(ips[id(one)], ips[id(other)])
-        if ips[id(one)] is None or not {_place(one), _place(other)} & everywhere
+        if ips[id(one)] is None or not {_locator(one), _locator(other)} & everywhere
     ]
     return named + (possible if every else _likely(possible, ips) or possible)
 
 
-def _place(advert: Advert) -> tuple[str, str, int]:
+def _locator(advert: Advert) -> tuple[str, str, int]:
     return advert.kind, advert.address, advert.port
 
 

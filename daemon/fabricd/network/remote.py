@@ -64,10 +64,10 @@ class RemoteNode:
 
     def route(self, theirs: Advert) -> Advert:
         """The rail as this node can dial it."""
-        if (place := self.routes.get(theirs.name)) is None:
+        if (host_port := self.routes.get(theirs.name)) is None:
             return theirs
-        prefix = theirs.prefix if (":" in place.host) == (":" in theirs.address) else 32
-        return msgspec.structs.replace(theirs, address=place.host, port=place.port, prefix=prefix)
+        prefix = theirs.prefix if (":" in host_port.host) == (":" in theirs.address) else 32
+        return msgspec.structs.replace(theirs, address=host_port.host, port=host_port.port, prefix=prefix)
 
     def call(self, rail: Rail, target: Advert, index: int, failures: int, needed: Callable[[], bool]) -> Call:
         greeting = self.local.greeting(rail, self.name, index)

@@ -8,7 +8,7 @@ from typing import Final
 from fabric_core.config import DEFAULT_PORT, HostPort
 from fabric_core.errors import ProtocolError
 from fabric_core.wire.handshake import Advert
-from fabricd.network.book import AddressBook, places_of
+from fabricd.network.book import AddressBook, locators_of
 from fabricd.network.dead_ends import ONLY_LOOPBACK, OTHER_VERSION, is_dead_end
 from fabricd.network.lookup import look_up_node
 from fabricd.network.pairing import ip_of
@@ -27,7 +27,7 @@ class Seed:
     def __init__(
         self,
         remote: RemoteNode,
-        place: HostPort,
+        host_port: HostPort,
         kind: str,
         warn: Callable[[str], None],
         on_failure: Callable[[], None],
@@ -38,7 +38,7 @@ class Seed:
         self._remote = remote
         self._warn = warn
         self._on_failure = on_failure
-        self._place = place
+        self._host_port = host_port
         self._kind = kind
         self._told: set[str] = set()
 
@@ -55,7 +55,7 @@ class Seed:
         loopback_only = all(ip.ip.is_loopback for ip in rails.values())
         asks = []
         own = [str(ip.ip) for ip in rails.values() if not ip.is_loopback]
-        for address in await look_up_node(self._place.host, self._remote.config, own):
+        for address in await look_up_node(self._host_port.host, self._remote.config, own):
             self.located = True
             target = ipaddress.ip_address(address)
             able = [rail for rail, ip in rails.items() if ip.version == target.version]
@@ -75,13 +75,13 @@ class Seed:
         self.reason = ""
 
     async def _ask(self, rail: Rail, address: str) -> str:
-        target = Advert("", self._kind, address, self._place.port)
+        target = Advert("", self._kind, address, self._host_port.port)
         call = self._remote.call(rail, target, INTRODUCTION, self.retry.failures, lambda: True)
-        self._remote.asking[call.greeting.nonce] = HostPort(address, self._place.port)
+        self._remote.asking[call.greeting.nonce] = HostPort(address, self._host_port.port)
         try:
             await rail.dial(call)
         except (OSError, ProtocolError) as error:
-            if address == self._place.host:
+            if address == self._host_port.host:
                 return cause(error)
             if address == "127.0.1.1":  # where Debian's installer puts a machine's own name
                 return f"the name resolves to {address}, this machine. Fix /etc/hosts, or use [peers]"
@@ -102,7 +102,7 @@ class Seed:
         return self._remote.longest_pause()
 
     def failed(self, reason: str) -> None:
-        self.reason = f'cannot reach node "{self._remote.name}" ({self._kind} {self._place}): {reason}'
+        self.reason = f'cannot reach node "{self._remote.name}" ({self._kind} {self._host_port}): {reason}'
         if reason not in self._told and len(self._told) < 4 and not self._remote.joined:
             self._told.add(reason)
             self._warn(self.reason)
@@ -177,9 +177,9 @@ class Seeds:
         remote, config = self._remote, self._remote.config
         kinds = sorted({rail.config.kind for rail in remote.local.rails.values() if rail.introduces})
         # Behind NAT, a peer may see itself at our own address. A listed one's rails are dialled as links.
-        spared = places_of(remote.local.adverts) + (places_of(remote.adverts) if remote.listed else ())
-        told = [place for place in self._book.places(remote.name) if place not in spared]
+        spared = locators_of(remote.local.adverts) + (locators_of(remote.adverts) if remote.listed else ())
+        told = [locator for locator in self._book.locators(remote.name) if locator not in spared]
         learned = [(HostPort(host, port), kind) for kind, host, port in told if kind in kinds], STAGGER
-        places = config.peers.get(remote.name) or (HostPort(remote.name, config.port or DEFAULT_PORT),)
-        given = [(place, kind) for kind in kinds for place in places], 0.0
+        host_ports = config.peers.get(remote.name) or (HostPort(remote.name, config.port or DEFAULT_PORT),)
+        given = [(host_port, kind) for kind in kinds for host_port in host_ports], 0.0
         return [given, learned] if remote.listed else [learned, given]

@@ -3,7 +3,7 @@
 import asyncio
 
 from fabric_core.datagram.hub import Hub
-from fabric_core.datagram.wire import Route
+from fabric_core.datagram.wire import Destination
 from fabric_core.rc.demand import prefer_pairs
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Agreement, Greeting
@@ -29,19 +29,19 @@ class HubHost:
             prefer_pairs(self._manager.node.peers[agreement.theirs.standing.node].trunk.links)
         return "" if is_introduction(agreement.ours) else objection
 
-    def refused(self, route: Route, reason: str) -> None:
-        self._manager.reject(self._rail, route.label, reason)
+    def refused(self, destination: Destination, reason: str) -> None:
+        self._manager.reject(self._rail, destination.label, reason)
 
 
-async def dial(hub: Hub, route: Route, call: Call) -> None:
-    """Shake hands over `route`. Raises `OSError` with the reason if that fails."""
+async def dial(hub: Hub, destination: Destination, call: Call) -> None:
+    """Shake hands with `destination`. Raises `OSError` with the reason if that fails."""
     outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def done(reason: str) -> None:
         if not outcome.cancelled():
             outcome.set_result(reason)
 
-    attempt = hub.dial(route, call.greeting, done, call.needed)
+    attempt = hub.dial(destination, call.greeting, done, call.needed)
     try:
         if reason := await outcome:
             raise OSError(reason)

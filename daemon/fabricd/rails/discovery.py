@@ -64,8 +64,10 @@ def _free_name(nic: Nic, taken: Container[str]) -> str:
 
 def _listed_addresses(config: Config) -> Listed:
     addresses: Listed = set()
-    for places in config.peers.values():
-        for place in places:
+    for host_ports in config.peers.values():
+        for host_port in host_ports:
             with contextlib.suppress(ValueError):
-                addresses.add(ipaddress.ip_address("127.0.0.1" if place.host == "localhost" else place.host))
+                addresses.add(
+                    ipaddress.ip_address("127.0.0.1" if host_port.host == "localhost" else host_port.host)
+                )
     return addresses

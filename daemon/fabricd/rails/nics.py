@@ -168,9 +168,9 @@ def shares_subnet(nic: Nic) -> bool:
 
 def bind_failure(error: OSError, config: RailConfig, nic: Nic) -> RailDown:
     """What to raise when a rail cannot bind its address."""
-    place = f"{config.kind} {HostPort(nic.address, config.port)}"
+    binding = f"{config.kind} {HostPort(nic.address, config.port)}"
     if error.errno == errno.EADDRINUSE:
-        return PortTaken(f'{place} is already in use. Stop what listens there, or set another "port"')
+        return PortTaken(f'{binding} is already in use. Stop what listens there, or set another "port"')
     if error.errno == errno.EACCES:
-        return PortTaken(f'{place} needs privileges. Set a "port" above 1023')
-    return RailDown(f"cannot bind {place}: {error.strerror}")
+        return PortTaken(f'{binding} needs privileges. Set a "port" above 1023')
+    return RailDown(f"cannot bind {binding}: {error.strerror}")

@@ -53,18 +53,18 @@ async def receive(sock: socket.socket) -> bytes:
 class Probe:
     """One connection up to its welcome, in packets of at most `mtu` bytes both ways, or of any for 0."""
 
-    def __init__(self, sock: socket.socket, place: tuple[str, int], dialler: Dialler, mtu: int) -> None:
+    def __init__(self, sock: socket.socket, host_port: tuple[str, int], dialler: Dialler, mtu: int) -> None:
         self.sock = sock
         self.dialler = dialler
         self.mtu = mtu
         self._sent_at = 0.0
-        self.welcome = asyncio.create_task(self._run(place))
+        self.welcome = asyncio.create_task(self._run(host_port))
 
-    async def _run(self, place: tuple[str, int]) -> bytes:
+    async def _run(self, host_port: tuple[str, int]) -> bytes:
         if self.mtu:
             headers = 40 if self.sock.family == socket.AF_INET else 60
             self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, self.mtu - headers)
-        await asyncio.get_running_loop().sock_connect(self.sock, place)
+        await asyncio.get_running_loop().sock_connect(self.sock, host_port)
         if self.sock.getsockname() == self.sock.getpeername():  # TCP does that if nothing listens there
             raise ConnectionRefusedError
         await send(self.sock, self.dialler.hello)

@@ -50,12 +50,12 @@ class UdpRail(IpRail):
     async def dial(self, call: Call) -> None:
         self.steer(call.target.address)
         wire = self._wires[self.nic.address]
-        route = wire.route(udp_socket.pack_address(call.target.address, call.target.port))
-        await datagrams.dial(wire.hub, route, call)
+        destination = wire.destination(udp_socket.pack_address(call.target.address, call.target.port))
+        await datagrams.dial(wire.hub, destination, call)
 
     def course(self, link: Link) -> Course:
         assert isinstance(link, DatagramLink)
-        remote = link.route.label.rpartition(":")[0].strip("[]")
+        remote = link.destination.label.rpartition(":")[0].strip("[]")
         self.steer(remote)
         return Course(remote, None if self.pinned else routing.detour(self.nic, remote))
 
@@ -64,7 +64,7 @@ class UdpRail(IpRail):
             return {}
         hubs = [wire.hub for wire in self._wires.values()]
         paths = [
-            {"address": link.route.label, "datagram_size": link.path.mtu, "resent": link.resent}
+            {"address": link.destination.label, "datagram_size": link.path.mtu, "resent": link.resent}
             for hub in hubs
             for link in hub.table.links.values()
         ]

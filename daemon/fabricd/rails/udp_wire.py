@@ -11,7 +11,7 @@ from fabric_core.crypto.keyring import Keyring
 from fabric_core.datagram.buffers import Buffer, Pool
 from fabric_core.datagram.handshake import Host
 from fabric_core.datagram.hub import Hub
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate, borrow
 from fabric_core.native.system import clock
@@ -23,7 +23,7 @@ MAX_DATAGRAM: Final = 8972  # fills a jumbo frame
 BUFFERS: Final = 2048
 
 
-class UdpRoute(Route):
+class UdpDestination(Destination):
     def __init__(self, address: bytes, floor: int, ceiling: int) -> None:
         super().__init__(udp_socket.describe_address(address), floor, ceiling)
         self.address: Memory = borrow(address)
@@ -35,7 +35,7 @@ class UdpWire(Wire):
     def __init__(self, sock: socket.socket, pump: Pump, keyring: Keyring, host: Host, priority: int) -> None:
         pool = Pool(allocate(BUFFERS * MAX_DATAGRAM), MAX_DATAGRAM)
         super().__init__("udp", pool, 0, udp_socket.intake(sock))
-        self.floor = 0  # of new routes
+        self.floor = 0  # of new destinations
         self.ceiling = 0
         self.hub = Hub(self, keyring, host, priority)
         self.socket = sock
@@ -47,7 +47,7 @@ class UdpWire(Wire):
         self._outgoing = SendBatch()
         self._batched: Fifo[Buffer] = Fifo()
         self._waiting: Fifo[Buffer] = Fifo()  # for room in the batch
-        self._waiting_routes: Fifo[UdpRoute] = Fifo()
+        self._waiting_destinations: Fifo[UdpDestination] = Fifo()
         self._full = False  # the socket
         pump.watch(self._fd, self._source, False)
 
@@ -57,8 +57,8 @@ class UdpWire(Wire):
         self.socket.close()
         self._fd = -1
 
-    def route(self, address: bytes) -> Route:
-        return UdpRoute(address, self.floor, self.ceiling)
+    def destination(self, address: bytes) -> Destination:
+        return UdpDestination(address, self.floor, self.ceiling)
 
     def time(self) -> int:
         return clock()  # the pump's time stands still while the process is preempted
@@ -69,16 +69,16 @@ class UdpWire(Wire):
     def wake_by(self, deadline: int) -> None:
         self._pump.call_at(self._source, deadline)
 
-    def origin(self) -> Route | None:
-        return self.route(self._incoming.source())
+    def origin(self) -> Destination | None:
+        return self.destination(self._incoming.source())
 
     # Sending.
 
-    def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
-        ours: UdpRoute = route  # type: ignore[assignment]
+    def post(self, destination: Destination, buffer: Buffer, inline: bool) -> None:
+        ours: UdpDestination = destination  # type: ignore[assignment]
         if self._waiting.count or not self._outgoing.has_room():
             self._waiting.push(buffer)
-            self._waiting_routes.push(ours)
+            self._waiting_destinations.push(ours)
         else:
             self._batch(buffer, ours)
 
@@ -90,7 +90,7 @@ class UdpWire(Wire):
         full: bool = False
         while not full and (self._waiting.count or self._batched.count):
             while self._waiting.count and self._outgoing.has_room():
-                self._batch(self._waiting.pop(), self._waiting_routes.pop())
+                self._batch(self._waiting.pop(), self._waiting_destinations.pop())
             count = self._outgoing.send(self._fd)
             if self._outgoing.error:
                 self._refused(self._batched.peek(), self._outgoing.error)
@@ -102,8 +102,8 @@ class UdpWire(Wire):
             self._full = full
             self._pump.watch(self._fd, self._source, full)
 
-    def _batch(self, buffer: Buffer, route: UdpRoute) -> None:
-        self._outgoing.add(route.address, self.pool.memory, buffer.start, buffer.length)
+    def _batch(self, buffer: Buffer, destination: UdpDestination) -> None:
+        self._outgoing.add(destination.address, self.pool.memory, buffer.start, buffer.length)
         self._batched.push(buffer)
 
     def _refused(self, buffer: Buffer, error: int) -> None:

@@ -123,13 +123,13 @@ def _check_ports(config: Config, running: RunningDaemon) -> None:
             nic = nics.locate(rail)
         except RailDown:
             continue  # it starts down, as it would in any daemon
-        place = rail.kind, nic.address, rail.port
-        if (owner := owners.setdefault(place, rail.name)) != rail.name and not rail.found:
+        binding = rail.kind, nic.address, rail.port
+        if (owner := owners.setdefault(binding, rail.name)) != rail.name and not rail.found:
             raise StartupError(
                 f'rails "{owner}" and "{rail.name}" would both use {rail.kind} port {rail.port} of '
                 f'{nic.address}. Give one of them another "port"'
             )
-        if place in running.rails:
+        if binding in running.rails:
             continue
         stream = rail.kind == "tcp"
         with socket.socket(nic.family, socket.SOCK_STREAM if stream else socket.SOCK_DGRAM) as probe:

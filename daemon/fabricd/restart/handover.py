@@ -29,7 +29,7 @@ VARIABLE: Final = "FABRICD_HANDOVER"  # holds the memfd's number
 
 class Endpoint(msgspec.Struct):
     life: int
-    bells: tuple[int, int, int]
+    doorbells: tuple[int, int, int] = msgspec.field(name="bells")
     memfds: dict[int, int]
     lender: int | None = None
 
@@ -65,7 +65,7 @@ class Handover(msgspec.Struct):
         for connection in self.connections:
             yield connection.fd
             if connection.endpoint is not None:
-                yield from connection.endpoint.bells
+                yield from connection.endpoint.doorbells
                 yield from connection.endpoint.memfds.values()
                 if connection.endpoint.lender is not None:
                     yield connection.endpoint.lender
@@ -94,7 +94,7 @@ class Handover(msgspec.Struct):
             if endpoint := connection.endpoint:
                 mailbox = clients.node.mailboxes.by_life[endpoint.life]
                 lender = None if endpoint.lender is None else socket.socket(fileno=endpoint.lender)
-                clients.attach(caller, mailbox, endpoint.bells, endpoint.memfds, lender)
+                clients.attach(caller, mailbox, endpoint.doorbells, endpoint.memfds, lender)
             callers.append(caller)
         for pid, uid in self.children.items():  # still our children, but whatever awaited them has gone
             server.run_as(pid, uid, partial(os.waitpid, pid, 0))
@@ -123,7 +123,7 @@ def capture(config: str, server: Server, clients: Clients, network: Network, res
 def _connection(clients: Clients, caller: Caller) -> Connection:
     client = clients.by_caller.get(caller)
     lender = client.lender.fileno() if client and client.lender else None
-    endpoint = Endpoint(client.mailbox.life, client.bells, client.memfds, lender) if client else None
+    endpoint = Endpoint(client.mailbox.life, client.doorbells, client.memfds, lender) if client else None
     unread = bytes(caller.unpacker.buffer)
     return Connection(caller.socket.fileno(), caller.uid, unread, caller.serving, caller.unsent, endpoint)
 

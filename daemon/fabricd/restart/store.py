@@ -55,16 +55,16 @@ def withdraw() -> RunningDaemon | None:
         with open(fds.pop(0), "rb") as file:
             label = msgspec.msgpack.decode(file.read(), type=Label)
         check_formats(label.running)
-        places = dict(zip(label.numbers, fds, strict=True))
+        fds_by_number = dict(zip(label.numbers, fds, strict=True))
     except (StartupError, ValueError, msgspec.DecodeError) as error:
         log.error("the last daemon's jobs have ended, as it cannot be taken over: %s", error)
         for fd in fds:
             os.close(fd)
         return None
     if listener := systemd.passed_socket():  # the socket unit may have been restarted too
-        os.close(places[label.listener])
-        places[label.listener] = listener.detach()
-    _renumber(places)
+        os.close(fds_by_number[label.listener])
+        fds_by_number[label.listener] = listener.detach()
+    _renumber(fds_by_number)
     os.environ[VARIABLE] = str(label.record)
     return label.running
 
@@ -78,11 +78,11 @@ def _unpack() -> list[int]:
     return fds
 
 
-def _renumber(places: dict[int, int]) -> None:
+def _renumber(fds_by_number: dict[int, int]) -> None:
     """Give each value the number that is its key. They first make way, as one may have another's."""
-    above = max(places) + 1
+    above = max(fds_by_number) + 1
     try:
-        aside = {number: _move(fd, above) for number, fd in places.items()}
+        aside = {number: _move(fd, above) for number, fd in fds_by_number.items()}
         taken = [number for number, fd in aside.items() if _move(fd, number) != number]
     except OSError as error:
         raise StartupError(f"cannot take over from the last daemon: {error.strerror}") from None

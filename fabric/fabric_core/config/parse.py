@@ -55,8 +55,8 @@ def _load(text: str) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError("not valid TOML: it is nested too deeply") from None
     except ValueError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        position = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(position[1]) - 1] if position else text.rstrip().rpartition("\n")[2]
         hint = ". Text and sizes with a unit go in straight quotes" if "=" in line and '"' not in line else ""
         raise ConfigError(f"not valid TOML: {error}: {line.strip()[:60]!r}{hint}") from None
 
@@ -116,16 +116,16 @@ def _read_rail(table: dict[str, Any], number: int, port: int) -> RailConfig:
     where = f"rail {shown(table['name'])}: " if "name" in table else f"rail number {number}: "
     keys = _read_table(table, RAIL_KEYS, where)
     kind = keys.get("kind", "tcp")
-    places = [key for key in ("address", "interface", "subnet") if key in keys]
+    given = [key for key in ("address", "interface", "subnet") if key in keys]
     if "name" not in keys:
         raise ConfigError(f'{where}it needs a "name". Rails of the same name are joined')
-    if len(places) > 1:
-        raise ConfigError(f'{where}give only one of "{places[0]}" and "{places[1]}"')
+    if len(given) > 1:
+        raise ConfigError(f'{where}give only one of "{given[0]}" and "{given[1]}"')
     if kind in IP_KINDS:
         for key in RAIL_KEYS:
             if key in keys and key not in CommonRailConfig.__struct_fields__:
                 raise ConfigError(f'{where}"{key}" is for kinds ud and rc, and this rail is {kind}')
-        if not places:
+        if not given:
             raise ConfigError(f'{where}it needs an "address", an "interface" or a "subnet"')
     if keys.get("mtu", 256).bit_count() != 1:
         raise ConfigError(f"{where}mtu = {shown(table['mtu'])}: expected 256, 512, 1024, 2048 or 4096")
@@ -137,7 +137,7 @@ def _read_rail(table: dict[str, Any], number: int, port: int) -> RailConfig:
 def _read_peers(table: object, port: int) -> dict[str, tuple[HostPort, ...]]:
     if not isinstance(table, dict):
         raise ConfigError('peers are a table: [peers], then a line such as b = ["198.18.0.2"] for each')
-    place = Annotated[HostPort, lambda value: values.host_port(value, port)]
+    host_port = Annotated[HostPort, lambda value: values.host_port(value, port)]
     peers = {}
     for key, entry in table.items():
         if isinstance(entry, dict):
@@ -149,7 +149,7 @@ def _read_peers(table: object, port: int) -> dict[str, tuple[HostPort, ...]]:
         node = _read(Name, "name", key, "[peers] ")
         # An empty list still has the peer dialled at start, by its name.
         entries = (entry or [node]) if isinstance(entry, list) else [entry]
-        peers[node] = tuple(_read(place, node, one, "[peers] ") for one in entries)
+        peers[node] = tuple(_read(host_port, node, one, "[peers] ") for one in entries)
     return peers
 
 

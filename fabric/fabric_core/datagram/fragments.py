@@ -16,7 +16,7 @@ MAX_JOINED: Final = handshake.PREFIX.size + MAX_HANDSHAKE_MESSAGE
 
 class Fragment(NamedTuple):
     answer: int  # the listener's name for the attempt; 0 until it has given one
-    place: int
+    number: int
     fragments: int
     data: bytes
 
@@ -25,17 +25,17 @@ def cut(message: bytes, answer: int, mtu: int) -> Iterator[bytes]:
     """The bodies of the datagrams that carry `message`."""
     room = mtu - PREFIX - _HEAD.size
     starts = range(0, len(message) or 1, room)
-    for place, start in enumerate(starts):
-        yield _HEAD.pack(answer, place, len(starts)) + message[start : start + room]
+    for number, start in enumerate(starts):
+        yield _HEAD.pack(answer, number, len(starts)) + message[start : start + room]
 
 
 def parse(body: bytes) -> Fragment:
     if len(body) < _HEAD.size:
         raise ProtocolError("a handshake datagram is too short for its header")
-    answer, place, fragments = _HEAD.unpack_from(body)
-    if not place < fragments <= MAX_FRAGMENTS:
-        raise ProtocolError(f"a handshake datagram claims to be fragment {place} of {fragments}")
-    return Fragment(answer, place, fragments, body[_HEAD.size :])
+    answer, number, fragments = _HEAD.unpack_from(body)
+    if not number < fragments <= MAX_FRAGMENTS:
+        raise ProtocolError(f"a handshake datagram claims to be fragment {number} of {fragments}")
+    return Fragment(answer, number, fragments, body[_HEAD.size :])
 
 
 class Reassembler:
@@ -50,11 +50,11 @@ class Reassembler:
         if (fragment.answer, fragment.fragments) != self._of:  # another life of the listener is speaking
             self._of = fragment.answer, fragment.fragments
             self._parts = {}
-        self._parts[fragment.place] = fragment.data
+        self._parts[fragment.number] = fragment.data
         if sum(map(len, self._parts.values())) > MAX_JOINED:
             self._parts = {}
             raise ProtocolError(f"a handshake message is over the limit of {MAX_HANDSHAKE_MESSAGE} bytes")
         if len(self._parts) < fragment.fragments:
             return None
         parts, self._parts = self._parts, {}
-        return b"".join(parts[place] for place in range(fragment.fragments))
+        return b"".join(parts[number] for number in range(fragment.fragments))

@@ -12,7 +12,7 @@ from fabric_core.datagram.constants import FORGOTTEN, HELLO, PROOF, WELCOME
 from fabric_core.datagram.fragments import Fragment, Reassembler, cut
 from fabric_core.datagram.link import DatagramLink, LinkTable
 from fabric_core.datagram.packet import reverse
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.limits import MAX_PENDING_HANDSHAKES, MILLISECOND, NEVER, SECOND
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Agreement, Dialler, Greeting, Listener, Refused
@@ -38,7 +38,7 @@ class Host(Protocol):
     def admit(self, agreement: Agreement, link: Link, generation: int, /) -> str:
         """Attach the link and return "", or fail it and say why. May first set its `rail` and `priority`."""
 
-    def refused(self, route: Route, reason: str, /) -> None:
+    def refused(self, destination: Destination, reason: str, /) -> None:
         """A handshake that another node began has failed."""
 
 
@@ -52,9 +52,9 @@ def _token(agreement: Agreement) -> int:
     return token if agreement.dialled else reverse(token)
 
 
-def _send(wire: Wire, route: Route, kind: int, call: int, answer: int, message: bytes) -> None:
-    for body in cut(message, answer, min(route.floor, wire.pool.size)):
-        wire.send_plain(route, kind, call, body)
+def _send(wire: Wire, destination: Destination, kind: int, call: int, answer: int, message: bytes) -> None:
+    for body in cut(message, answer, min(destination.floor, wire.pool.size)):
+        wire.send_plain(destination, kind, call, body)
 
 
 class HandshakeContext:
@@ -67,10 +67,10 @@ class HandshakeContext:
         self._table = table
         self._priority = priority
 
-    def open(self, agreement: Agreement, route: Route) -> DatagramLink:
+    def open(self, agreement: Agreement, destination: Destination) -> DatagramLink:
         ours, token = agreement.ours, _token(agreement)
         return DatagramLink(
-            self._table, route, token, ours.rail, ours.index, self._priority, agreement.session
+            self._table, destination, token, ours.rail, ours.index, self._priority, agreement.session
         )
 
 
@@ -78,13 +78,13 @@ class Call:
     """One attempt to dial. `done` is told once why it failed, or "" when its link has been admitted."""
 
     def __init__(
-        self, calls: "Calls", route: Route, greeting: Greeting, done: Done, needed: Needed | None
+        self, calls: "Calls", destination: Destination, greeting: Greeting, done: Done, needed: Needed | None
     ) -> None:
         self.name = _word(greeting.nonce)
         self.due = 0
         self._calls = calls
         self._context = context = calls.context
-        self._route = route
+        self._destination = destination
         self._done = done
         self._needed = needed
         self._generation = context.host.generation()
@@ -138,7 +138,7 @@ class Call:
             self.finish("")  # admitting it could displace the link that the listener preferred
         elif self._agreement is not None:
             self.cancel()
-            link = self._context.open(self._agreement, self._route)
+            link = self._context.open(self._agreement, self._destination)
             self._done(self._context.host.admit(self._agreement, link, self._generation))
 
     def _is_needed(self) -> bool:
@@ -150,7 +150,7 @@ class Call:
         self._repeat(self._context.wire.time())
 
     def _repeat(self, now: int) -> None:
-        _send(self._context.wire, self._route, self._kind, self.name, self._answer, self._message)
+        _send(self._context.wire, self._destination, self._kind, self.name, self._answer, self._message)
         self.due = now + self._pause
         self._pause = min(2 * self._pause, LAST_REPEAT)
         self._context.wire.wake_by(self.due)
@@ -185,8 +185,8 @@ class Calls:
 class _Answer:
     """What a listener remembers of one call."""
 
-    def __init__(self, route: Route, began: int) -> None:
-        self.route = route
+    def __init__(self, destination: Destination, began: int) -> None:
+        self.destination = destination
         self.began = began
         self.reassembler = Reassembler()
         self.listener: Listener | None = None
@@ -216,8 +216,8 @@ class Answers:
         if kind == PROOF and answer and answer.listener and answer.name == fragment.answer:
             self._proof(answer, answer.listener, call, fragment)
             return True
-        if kind == PROOF and (route := self._context.wire.origin()) is not None:
-            _send(self._context.wire, route, FORGOTTEN, call, fragment.answer, b"")
+        if kind == PROOF and (destination := self._context.wire.origin()) is not None:
+            _send(self._context.wire, destination, FORGOTTEN, call, fragment.answer, b"")
         return False
 
     def tick(self, now: int) -> None:
@@ -239,9 +239,9 @@ class Answers:
             if wire.time() - self.pending[oldest].began < GRACE:
                 return None
             del self.pending[oldest]
-        if (route := wire.origin()) is None:
+        if (destination := wire.origin()) is None:
             return None
-        answer = self.pending[call] = _Answer(route, wire.time())
+        answer = self.pending[call] = _Answer(destination, wire.time())
         wire.wake_by(answer.began + TIMEOUT)
         return answer
 
@@ -262,12 +262,12 @@ class Answers:
             except Refused as refusal:
                 del self.pending[call]
                 if refusal.reply:
-                    _send(context.wire, answer.route, WELCOME, call, 0, refusal.reply)
-                context.host.refused(answer.route, str(refusal))
+                    _send(context.wire, answer.destination, WELCOME, call, 0, refusal.reply)
+                context.host.refused(answer.destination, str(refusal))
                 return
-        elif fragment.place:
+        elif fragment.number:
             return  # one welcome for each repeat of the hello, not for each fragment of it
-        _send(context.wire, answer.route, WELCOME, call, answer.name, answer.listener.welcome)
+        _send(context.wire, answer.destination, WELCOME, call, answer.name, answer.listener.welcome)
 
     def _proof(self, answer: _Answer, listener: Listener, call: int, fragment: Fragment) -> None:
         if (proof := answer.reassembler.add(fragment)) is None:
@@ -277,10 +277,10 @@ class Answers:
         try:
             agreement = listener.finish(proof)
         except Refused as refusal:
-            context.host.refused(answer.route, str(refusal))
+            context.host.refused(answer.destination, str(refusal))
             return
         answer.listener = None
         answer.began = context.wire.time()
-        answer.link = context.open(agreement, answer.route)
+        answer.link = context.open(agreement, answer.destination)
         self._proved[call] = answer
         context.host.admit(agreement, answer.link, answer.generation)

@@ -11,7 +11,7 @@ from fabric_core.datagram.constants import CLOSE, HELLO, PREFIX, PROOF, STREAM
 from fabric_core.datagram.handshake import Answers, Call, Calls, Done, HandshakeContext, Host, Needed
 from fabric_core.datagram.link import DatagramLink, LinkTable
 from fabric_core.datagram.packet import kind_of, reverse, token_of
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.memory import Memory
@@ -36,12 +36,14 @@ class Hub:
         self._reset_until = 0
         self._closed = False
 
-    def dial(self, route: Route, greeting: Greeting, done: Done, needed: Needed | None = None) -> Call:
+    def dial(
+        self, destination: Destination, greeting: Greeting, done: Done, needed: Needed | None = None
+    ) -> Call:
         """Set a link up. `done` is told once why that failed, or "" when the host has admitted it.
 
         If `needed` says no when the welcome comes, no proof is sent, and `done` is told "".
         """
-        call = Call(self.calls, route, greeting, done, needed)
+        call = Call(self.calls, destination, greeting, done, needed)
         self._wire.push()
         return call
 
@@ -112,7 +114,7 @@ class Hub:
         if kind != STREAM or self._reset_until > now + RESET_BURST * RESET_INTERVAL:
             return
         self._reset_until = max(self._reset_until, now) + RESET_INTERVAL
-        route = self._wire.origin()
-        if route is not None:
-            self._wire.send_plain(route, CLOSE, reverse(token), b"")
+        destination = self._wire.origin()
+        if destination is not None:
+            self._wire.send_plain(destination, CLOSE, reverse(token), b"")
             self._wire.push()

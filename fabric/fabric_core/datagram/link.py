@@ -22,12 +22,12 @@ from fabric_core.datagram.constants import (
     STREAM_HEADER,
 )
 from fabric_core.datagram.flight import Flight
-from fabric_core.datagram.inbox import Inbox
-from fabric_core.datagram.outbox import Outbox
 from fabric_core.datagram.packet import Header, printable, put_prefix, reverse
 from fabric_core.datagram.path import Path
+from fabric_core.datagram.receive_stream import ReceiveStream
 from fabric_core.datagram.sealing import Sealing
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.send_stream import SendStream
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.fifo import Fifo
@@ -80,7 +80,7 @@ class DatagramLink(Link):
     def __init__(
         self,
         table: LinkTable,
-        route: Route,
+        destination: Destination,
         token: int,
         rail: str,
         index: int,
@@ -88,12 +88,12 @@ class DatagramLink(Link):
         session: Session | None,
     ) -> None:
         super().__init__(rail, table.wire.kind, index, priority)
-        self.route = route
+        self.destination = destination
         self.token = token  # in what we send
         self.armed = False
         self.resent = 0  # datagrams
         size = table.wire.pool.size
-        self.path = Path(min(route.floor, size), min(route.ceiling, size))
+        self.path = Path(min(destination.floor, size), min(destination.ceiling, size))
         self.encrypted = session is not None
         self._sealing: Sealing | None = None if session is None else Sealing(session)
         self._plain: Memory = table.wire.pool.shadow() if self.encrypted else table.wire.pool.memory
@@ -102,8 +102,8 @@ class DatagramLink(Link):
         self.flight = Flight(table.wire.pool, self.path, self._overhead)
         self._table = table
         self._wire: Wire = table.wire
-        self._inbox = Inbox(FrameReader(self))
-        self._outbox = Outbox()
+        self._receiving = ReceiveStream(FrameReader(self))
+        self._sending = SendStream()
         self._incoming = Header()
         self._outgoing = Header()
         self._outgoing.intake = table.wire.intake
@@ -117,7 +117,7 @@ class DatagramLink(Link):
     # The trunk's side.
 
     def write(self, frame: Frame) -> None:
-        self._outbox.add(frame)
+        self._sending.add(frame)
         self.blocked = self._is_full()
 
     def flush(self) -> None:
@@ -127,23 +127,23 @@ class DatagramLink(Link):
         self._starved = False
         if self._resend(now):
             self._send_backlog(now)
-        if now >= self._inbox.ack_at:
+        if now >= self._receiving.ack_at:
             self._send_ack(now)
         self._wire.push()
         self._table.arm(
-            self, now + GRANULARITY if self._starved else min(self.flight.deadline(), self._inbox.ack_at)
+            self, now + GRANULARITY if self._starved else min(self.flight.deadline(), self._receiving.ack_at)
         )
         if self.blocked and not self._is_full():
             self.blocked = False
             self.request_flush()
 
     def recall(self) -> None:
-        self._outbox.detach()
+        self._sending.detach()
 
     def close(self) -> None:
         del self._table.links[reverse(self.token)]
         self.flight.clear()
-        self._outbox.clear()
+        self._sending.clear()
         if not self._peer_knows:
             self.send_close()
             self._wire.push()
@@ -175,7 +175,7 @@ class DatagramLink(Link):
                 return
             if self.port is not None and not self.blocked and not self._has_to_send(now):
                 self._wire.push()
-                self._table.arm(self, min(self.flight.deadline(), self._inbox.ack_at))
+                self._table.arm(self, min(self.flight.deadline(), self._receiving.ack_at))
                 return
         elif kind == PROBE:
             self._send_control(ECHO, (length + self._trailer).to_bytes(8, "little"))
@@ -215,23 +215,23 @@ class DatagramLink(Link):
     def _receive_stream(self, data: Memory, start: int, length: int, now: int) -> None:
         header = self._incoming
         header.decode(data, start, length)
-        if header.largest > self.flight.newest or header.delivered > self._outbox.offset:
+        if header.largest > self.flight.newest or header.delivered > self._sending.offset:
             raise ProtocolError("an ack of what was never sent")
         self._intake = header.intake
         arrival = min(self._wire.arrival(), now)
         self.flight.acknowledge(header, arrival, now)
         if length > STREAM_HEADER:
-            if self._inbox.would_forget(header.number):
+            if self._receiving.would_forget(header.number):
                 self._send_ack(now)
-            self._inbox.accept(header, data, start + STREAM_HEADER, length - STREAM_HEADER, arrival)
+            self._receiving.accept(header, data, start + STREAM_HEADER, length - STREAM_HEADER, arrival)
 
     # Sending.
 
     def _has_to_send(self, now: int) -> bool:
-        return self._outbox.backlog > 0 or self.flight.lost.count > 0 or now >= self._inbox.ack_at
+        return self._sending.backlog > 0 or self.flight.lost.count > 0 or now >= self._receiving.ack_at
 
     def _is_full(self) -> bool:
-        return self._outbox.backlog >= self.flight.window.size + SPARE_BACKLOG
+        return self._sending.backlog >= self.flight.window.size + SPARE_BACKLOG
 
     def _has_room(self) -> bool:
         flight = self.flight
@@ -269,19 +269,19 @@ class DatagramLink(Link):
         return True
 
     def _send_backlog(self, now: int) -> None:
-        outbox = self._outbox
-        if outbox.backlog > self.path.mtu - self._overhead:
+        sending = self._sending
+        if sending.backlog > self.path.mtu - self._overhead:
             self._probe(now)
-        while outbox.backlog and self._has_room():
-            offset = outbox.offset
-            count = min(outbox.backlog, self.path.mtu - self._overhead)
+        while sending.backlog and self._has_room():
+            offset = sending.offset
+            count = min(sending.backlog, self.path.mtu - self._overhead)
             if offset + count > self.flight.delivered + SPAN:
                 return
             # No link takes more than it leaves, so those to dead peers cannot use the pool up.
             buffer = self._take(RESERVE + self.flight.buffers())
             if buffer is None:
                 return
-            outbox.read(self._plain, buffer.start + STREAM_HEADER, count)
+            sending.read(self._plain, buffer.start + STREAM_HEADER, count)
             self._launch(buffer, offset, count, now)
 
     def _launch(self, buffer: Buffer, offset: int, count: int, now: int) -> None:
@@ -290,20 +290,20 @@ class DatagramLink(Link):
         buffer.length = self._overhead + count
         self.flight.add(buffer, now)
         self._stamp(buffer, buffer.number, offset, now)
-        self._wire.send(self.route, buffer)
+        self._wire.send(self.destination, buffer)
 
     def _send_ack(self, now: int) -> None:
         buffer = self._take(0)
         if buffer is not None:
             buffer.length = self._overhead
             self._stamp(buffer, 0, 0, now)
-            self._wire.send_once(self.route, buffer)
+            self._wire.send_once(self.destination, buffer)
 
     def _stamp(self, buffer: Buffer, number: int, offset: int, now: int) -> None:
         header = self._outgoing
         header.number = number
         header.offset = offset
-        self._inbox.report(header, now)
+        self._receiving.report(header, now)
         header.encode(self._plain, buffer.start, self.token)
         if self._sealing is not None:
             self._sealing.seal(self._wire.pool.memory, self._plain, buffer.start, buffer.length)
@@ -323,4 +323,4 @@ class DatagramLink(Link):
         self._plain.copy(buffer.start + PREFIX, borrow(body), 0, len(body))
         if self._sealing is not None:
             self._sealing.seal(self._wire.pool.memory, self._plain, buffer.start, buffer.length)
-        self._wire.send_once(self.route, buffer)
+        self._wire.send_once(self.destination, buffer)

@@ -10,7 +10,7 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import borrow
 
 
-class Route:
+class Destination:
     """The way to one remote wire. Each kind of wire adds its own form of address.
 
     Datagrams of `floor` bytes (at least 256) are taken to fit the path. Sizes up to `ceiling` are probed.
@@ -48,11 +48,11 @@ class Wire:
         """Call `hub.tick` once, at or after the earliest deadline given since the last tick."""
         raise NotImplementedError
 
-    def origin(self) -> Route | None:
+    def origin(self) -> Destination | None:
         """The way back to the sender of the datagram in `hub.receive`. Asked only of hellos and strays."""
         raise NotImplementedError
 
-    def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
+    def post(self, destination: Destination, buffer: Buffer, inline: bool) -> None:
         """Queue a datagram. It cannot be refused, but no more than the pool holds are ever outstanding.
 
         An inline buffer must have been read, or dropped, when `flush` next returns. Any other may be read
@@ -70,27 +70,27 @@ class Wire:
 
     # What the layer calls.
 
-    def send(self, route: Route, buffer: Buffer) -> None:
+    def send(self, destination: Destination, buffer: Buffer) -> None:
         inline = buffer.length <= self.inline_limit
         buffer.posted = True
         if inline:
             self._inlined.push(buffer)
         self._unflushed = True
-        self.post(route, buffer, inline)
+        self.post(destination, buffer, inline)
 
-    def send_once(self, route: Route, buffer: Buffer) -> None:
+    def send_once(self, destination: Destination, buffer: Buffer) -> None:
         """Send a datagram that no ack will name."""
-        self.send(route, buffer)
+        self.send(destination, buffer)
         self.pool.acknowledge(buffer)
 
-    def send_plain(self, route: Route, kind: int, token: int, body: bytes) -> None:
+    def send_plain(self, destination: Destination, kind: int, token: int, body: bytes) -> None:
         """Send a datagram that is not part of a stream. With no buffer free, it is lost like any other."""
         buffer = self.pool.take()
         if buffer is not None:
             buffer.length = PREFIX + len(body)
             put_prefix(self.pool.memory, buffer.start, kind, token)
             self.pool.memory.copy(buffer.start + PREFIX, borrow(body), 0, len(body))
-            self.send_once(route, buffer)
+            self.send_once(destination, buffer)
 
     def push(self) -> None:
         """End a batch of sends."""

@@ -4,8 +4,6 @@ from libc.stdint cimport int64_t
 cpdef int64_t clock() noexcept nogil
 cpdef int current_core() noexcept
 cpdef int ask_for_slice(int64_t length) except -1
-cpdef int ring_bell(int fd) noexcept
-cpdef int hush_bell(int fd) noexcept
 
 
 @cython.final

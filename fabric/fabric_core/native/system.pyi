@@ -9,12 +9,6 @@ def current_core() -> int:
 def ask_for_slice(length: int) -> int:
     """Ask for time slices of so many microseconds, or with 0 for the usual. Raises `OSError`."""
 
-def ring_bell(fd: int) -> int:
-    """Make an eventfd readable, or the other end of a socket pair."""
-
-def hush_bell(fd: int) -> int:
-    """Take the rings of a non-blocking eventfd or socket."""
-
 @final
 class Spinner:
     """Waits by yielding the core, for `limit` microseconds, unless yielding has proved costly."""

@@ -5,7 +5,6 @@ cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-from posix.unistd cimport read, write
 
 cdef extern from "<sched.h>" nogil:
     int sched_getcpu()
@@ -49,16 +48,6 @@ cpdef int ask_for_slice(int64_t length) except -1:
     if syscall(SYS_sched_setattr, 0, &scheduling, 0) < 0:
         PyErr_SetFromErrno(OSError)
     return 0
-
-
-cpdef int ring_bell(int fd) noexcept:
-    cdef uint64_t one = 1
-    return write(fd, &one, 8)
-
-
-cpdef int hush_bell(int fd) noexcept:
-    cdef char[512] rings
-    return read(fd, rings, sizeof(rings))
 
 
 @cython.final

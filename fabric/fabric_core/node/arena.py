@@ -5,8 +5,14 @@ from __future__ import annotations
 
 from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
-from fabric_core.node.pieces import Account, PiecePool
-from fabric_core.ring.layout import COMPLETION_RING, COMPLETION_WORDS, PIECES, SUBMIT_RING, SUBMIT_WORDS
+from fabric_core.node.bounce_buffers import Account, BounceBuffers
+from fabric_core.ring.layout import (
+    BOUNCE_BUFFERS,
+    COMPLETION_RING,
+    COMPLETION_WORDS,
+    SUBMIT_RING,
+    SUBMIT_WORDS,
+)
 from fabric_core.ring.records import OFFSET_BITS, OFFSET_MASK
 from fabric_core.ring.ring import RingReader, RingWriter
 from fabric_core.trunk.trunk import Progress
@@ -45,12 +51,12 @@ class Arena:
         self.regions: dict[int, Memory] = {}
         self.submissions = RingReader(memory, SUBMIT_WORDS, SUBMIT_RING)
         self.completions = RingWriter(memory, COMPLETION_WORDS, COMPLETION_RING)
-        self.send_pool = PiecePool(account, size, 0)
-        self.receive_pool = PiecePool(account, size, 1)
+        self.send_pool = BounceBuffers(account, size, 0)
+        self.receive_pool = BounceBuffers(account, size, 1)
         self.written = False
         self._account = account
         self._doorbells = doorbells
-        account.used += PIECES
+        account.used += BOUNCE_BUFFERS
 
     def writer(self) -> RingWriter:
         """The completion ring, for one who is about to write to it."""
@@ -70,14 +76,16 @@ class Arena:
             self._account.used -= region.size
         return region
 
-    def region_at(self, place: int, size: int) -> Memory | None:
+    def region_at(self, shared_offset: int, size: int) -> Memory | None:
         """None if that buffer does not lie within one."""
-        region: Memory | None = self.regions.get(place >> OFFSET_BITS)
-        return region if region is not None and size <= region.size - (place & OFFSET_MASK) else None
+        region: Memory | None = self.regions.get(shared_offset >> OFFSET_BITS)
+        return region if region is not None and size <= region.size - (shared_offset & OFFSET_MASK) else None
 
     def charge(self) -> int:
         """For the rings and the pieces."""
-        return PIECES + (self.send_pool.charged + self.receive_pool.charged) * self.send_pool.piece
+        return (
+            BOUNCE_BUFFERS + (self.send_pool.charged + self.receive_pool.charged) * self.send_pool.buffer_size
+        )
 
     def unmap(self) -> None:
         """Chunks under way keep what they need of the memory."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.receiving import Inbox, Receiver
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.sending import Outbox, Sender
 from fabric_core.ring.records import ENDED, FAILED
 from fabric_core.trunk.trunk import Progress
@@ -19,11 +19,11 @@ PAUSE: Final = 1 * MILLISECOND  # between slices, which is the others' time
 class Channel:
     """All that passes between a local endpoint and one life of another."""
 
-    def __init__(self, outbox: Outbox, inbox: Inbox, route: Route, remote: Remote) -> None:
-        self.route = route
+    def __init__(self, outbox: Outbox, inbox: Inbox, egress: Egress, remote: Remote) -> None:
+        self.egress = egress
         self.remote = remote
-        self.sender = Sender(outbox, route, remote)
-        self.receiver = Receiver(inbox, route, remote)
+        self.sender = Sender(outbox, egress, remote)
+        self.receiver = Receiver(inbox, egress, remote)
         self.open = True  # both lives go on
         self.on_end: Callable[[], None] | None = None  # of the remote life
 
@@ -58,7 +58,7 @@ class Channel:
 
     def on_loan(self) -> bool:
         """A link or the client still has memory that it must get back."""
-        return bool(self.sender.lingering or self.sender.pieces or self.receiver.staged)
+        return bool(self.sender.lingering or self.sender.bounce_buffers or self.receiver.staged)
 
 
 class Reaper:

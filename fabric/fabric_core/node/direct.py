@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from fabric_core.errors import ProtocolError
 from fabric_core.native.memory import Memory
+from fabric_core.node.bounce_buffers import Account
 from fabric_core.node.mailbox import Mailbox
-from fabric_core.node.pieces import Account
 from fabric_core.ring.layout import (
     DIRECT_ANNEX,
     DIRECT_HEADER,
@@ -34,7 +34,7 @@ class End:
 
 @dataclass
 class DirectRing:
-    place: int
+    offset: int
     source: str  # the writer's address
     writer: End
     reader: End
@@ -54,15 +54,15 @@ class Pool:
     by_reader: dict[int, dict[int, DirectRing]] = field(default_factory=dict)  # by life, then place
 
     def add(self, ring: DirectRing) -> None:
-        self.rings[ring.place] = ring
+        self.rings[ring.offset] = ring
         if ring.reader.mailbox is not None:
-            self.by_reader.setdefault(ring.reader.mailbox.life, {})[ring.place] = ring
+            self.by_reader.setdefault(ring.reader.mailbox.life, {})[ring.offset] = ring
 
     def read_by(self, mailbox: Mailbox) -> Iterable[DirectRing]:
         return self.by_reader.get(mailbox.life, {}).values()
 
-    def word(self, ring: DirectRing, offset: int) -> int:
-        return self.memory.acquire(ring.place + offset)
+    def word(self, ring: DirectRing, at: int) -> int:
+        return self.memory.acquire(ring.offset + at)
 
     def unreceived(self, ring: DirectRing) -> int:
         waiting = sum(self.word(ring, at) & 7 == OFFER_OPEN for at in DIRECT_OFFERS)
@@ -71,10 +71,10 @@ class Pool:
         )
 
 
-def _tell(end: End, kind: int, place: int, flags: int, annex: int = 0) -> None:
+def _tell(end: End, kind: int, offset: int, flags: int, annex: int = 0) -> None:
     if end.mailbox is not None:
         record = end.mailbox.arena.writer().start(kind, end.handle, 0)
-        record.place, record.flags, record.offset = place, flags, annex
+        record.shared_offset, record.flags, record.offset = offset, flags, annex
         end.mailbox.arena.completions.put()
 
 
@@ -109,18 +109,18 @@ class DirectRings:
             pool.free.append(pool.unused)
             pool.unused += DIRECT_SLOT
             pool.account.used += DIRECT_SLOT  # for as long as the pool has the pages
-        place = pool.free.pop()
-        for at in range(place, place + DIRECT_HEADER, 32):
+        offset = pool.free.pop()
+        for at in range(offset, offset + DIRECT_HEADER, 32):
             pool.memory.put4(at, 0, 0, 0, 0)
-        pool.add(DirectRing(place, source, writer, reader))
-        annex = POOL_SLOTS + place // DIRECT_SLOT * DIRECT_ANNEX  # a client uses it only if its pool has it
-        _tell(reader, CONNECT, place, AGAIN, annex)
-        _tell(writer, CONNECT, place, AGAIN | SHARED, annex)
+        pool.add(DirectRing(offset, source, writer, reader))
+        annex = POOL_SLOTS + offset // DIRECT_SLOT * DIRECT_ANNEX  # a client uses it only if its pool has it
+        _tell(reader, CONNECT, offset, AGAIN, annex)
+        _tell(writer, CONNECT, offset, AGAIN | SHARED, annex)
 
     def obey(self, mailbox: Mailbox, record: Record) -> None:
         """A NUDGE or a GONE."""
         pool = self.pool_of(mailbox)
-        ring = None if pool is None else pool.rings.get(record.place)
+        ring = None if pool is None else pool.rings.get(record.shared_offset)
         if pool is None or ring is None or mailbox not in (ring.writer.mailbox, ring.reader.mailbox):
             raise ProtocolError("a record about a direct ring that it does not have")
         own, other = (
@@ -138,7 +138,7 @@ class DirectRings:
         """Its life is over, so it will read no more."""
         pool = self.pool_of(mailbox)
         for ring in pool.read_by(mailbox) if pool else ():
-            _tell(ring.writer, GONE, ring.place, SHARED)
+            _tell(ring.writer, GONE, ring.offset, SHARED)
 
     def detached(self, mailbox: Mailbox, sound: bool) -> Memory | None:
         """Its client is gone. Returns the pool's memory if that was its last member."""
@@ -147,7 +147,7 @@ class DirectRings:
             return None
         for ring in list(pool.rings.values()):
             if ring.writer.mailbox is mailbox:
-                _tell(ring.reader, GONE, ring.place, 0)
+                _tell(ring.reader, GONE, ring.offset, 0)
             for end in ring.writer, ring.reader:
                 if end.mailbox is mailbox:
                     ring.reusable &= sound
@@ -161,14 +161,14 @@ class DirectRings:
     def _let_go(self, pool: Pool, ring: DirectRing, end: End) -> None:
         if end is ring.reader and end.mailbox is not None:
             read = pool.by_reader[end.mailbox.life]
-            del read[ring.place]
+            del read[ring.offset]
             if not read:
                 del pool.by_reader[end.mailbox.life]
         end.mailbox = None
         if ring.writer.mailbox is None and ring.reader.mailbox is None:
             self.past = _plus(self.past, pool, ring)
-            del pool.rings[ring.place]
-            pool.free += [ring.place] * ring.reusable
+            del pool.rings[ring.offset]
+            pool.free += [ring.offset] * ring.reusable
 
     # What a daemon reports.
 

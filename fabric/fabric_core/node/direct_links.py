@@ -16,10 +16,10 @@ from typing import Final
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND, NEVER, SECOND
 from fabric_core.native.memory import Memory, borrow
+from fabric_core.node.bounce_buffers import Account
 from fabric_core.node.channel import Channel
 from fabric_core.node.mailbox import Mailbox, Registry
 from fabric_core.node.pair import Pair
-from fabric_core.node.pieces import Account
 from fabric_core.node.states import PairState
 from fabric_core.ring.log import LOG_SLOT, SENT, SENT_BYTES, Log
 from fabric_core.ring.records import FAILED, LINKS, MARK, ONCE, REPLAY, RETRACT, STIR, UNLINK
@@ -83,7 +83,7 @@ def terms(rail: Link, keys: tuple[bytes, bytes] | None) -> bytes:
 
 def _candidates(channel: Channel) -> set[Link]:
     """The links that the trunk would use, if a direct link can run beside each."""
-    live = [link for link in channel.route.trunk.links if not link.suspect and not link.drained]
+    live = [link for link in channel.egress.trunk.links if not link.suspect and not link.drained]
     best = min((link.priority for link in live), default=0)
     chosen = {link for link in live if link.priority == best}
     return chosen if all(link.lends for link in chosen) else set()
@@ -141,7 +141,7 @@ class DirectLinks:
         return borrower
 
     def _pair_of(self, channel: Channel) -> Pair:
-        remote, mailbox = channel.remote, self._registry.by_life[channel.route.life]
+        remote, mailbox = channel.remote, self._registry.by_life[channel.egress.life]
         pair = self.find(mailbox.life, remote.handle)
         if pair is None:
             self.add(pair := Pair(mailbox, remote.handle, f"{remote.node}/{remote.name}"))
@@ -202,12 +202,12 @@ class DirectLinks:
             return
         if pair.log is None:
             borrower.logs = logs
-            taken = {each.log.place for each in borrower.pairs.values() if each.log}
+            taken = {each.log.offset for each in borrower.pairs.values() if each.log}
             pair.log = Log(logs, next(at for at in range(0, logs.size, LOG_SLOT) if at not in taken))
             pair.log.clear()
             borrower.account.used += LOG_SLOT
         pair.state = PairState.LENT
-        pair.tell(LINKS, pair.log.place)
+        pair.tell(LINKS, pair.log.offset)
         self._watch(pair)
 
     # Taking back.
@@ -386,7 +386,7 @@ class DirectLinks:
             self.recall(pair, "it stalled")
         elif flow is Flow.LATE:
             # The peer's daemon may have nothing in flight, and would send its answers by the dead rail.
-            pair.channel.route.trunk.probe(DOUBT, LOOK)
+            pair.channel.egress.trunk.probe(DOUBT, LOOK)
 
     # What a daemon reports.
 

@@ -5,8 +5,8 @@ from fabric_core.limits import MAX_GRANT, NEVER
 from fabric_core.native.memory import borrow
 from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.credits import CreditPool, Grant
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.mailbox import Mailbox, Registry
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.states import CLOSING, OPEN
 from fabric_core.ring.records import ABSENT as ABSENT_RECORD
 from fabric_core.trunk.scheduler import Lane
@@ -38,7 +38,7 @@ class Directory:
         self.remotes: dict[int, Remote] = {}  # by life; ended ones stay while their channels do
         self.names: dict[tuple[int, str], Remote] = {}  # the living ones
         self.channels: dict[int, dict[int, Channel]] = {}  # by remote life, then local life
-        self.routes: dict[int, Route] = {}  # by local life
+        self.egresses: dict[int, Egress] = {}  # by local life
         self.farewells: dict[tuple[int, str], Lane] = {}  # lanes that still hold an ENDED
         self.curious: set[tuple[int, str]] = set()  # names that the peer waits to see opened here
         self.lookups: dict[tuple[int, str], dict[int, Lookup]] = {}  # by key, then local life
@@ -93,7 +93,7 @@ class Directory:
     def forget(self, channel: Channel) -> None:
         remote = channel.remote
         if self.remotes.get(remote.life) is remote:  # and not of an earlier epoch
-            del self.channels[remote.life][channel.route.life]
+            del self.channels[remote.life][channel.egress.life]
             self._forget_if_unused(remote)
 
     def _forget_if_unused(self, remote: Remote) -> None:
@@ -117,34 +117,34 @@ class Directory:
             self.curious.add(key)
             self._query(ABSENT, key, frame.message, 0)
 
-    def _introduce(self, mailbox: Mailbox) -> Route:
+    def _introduce(self, mailbox: Mailbox) -> Egress:
         """Make a local life known to the peer, once."""
-        route = self.routes.get(mailbox.life)
-        if route is None:
+        egress = self.egresses.get(mailbox.life)
+        if egress is None:
             assert self.trunk is not None
             # In the lane of the name's last life, so that the peer hears of that one's end first.
             lane = self.farewells.pop((mailbox.uid, mailbox.name), Lane())
-            route = Route(mailbox.life, self.trunk, lane, Lane(), Grant(self._credit, 0))
-            self.routes[mailbox.life] = route
+            egress = Egress(mailbox.life, self.trunk, lane, Lane(), Grant(self._credit, 0))
+            self.egresses[mailbox.life] = egress
             frame = new_frame(INTRODUCE, mailbox.life, 0)
             frame.size = mailbox.uid
-            frame.credit = route.grant.grow()
+            frame.credit = egress.grant.grow()
             self._send(lane, frame, mailbox.name)
-        return route
+        return egress
 
     def closed(self, mailbox: Mailbox, reason: str) -> None:
         """The peer hears of it only behind everything that it sent."""
         for key, waiting in list(self.lookups.items()) if mailbox.lookups else []:
             if mailbox.life in waiting:
                 self._give_up(key, waiting[mailbox.life])
-        route = self.routes.pop(mailbox.life, None)
-        if route is not None:
-            route.grant.revoke()
+        egress = self.egresses.pop(mailbox.life, None)
+        if egress is not None:
+            egress.grant.revoke()
             frame = new_frame(ENDED, mailbox.life, 0)
             frame.flags = 0 if mailbox.state is CLOSING else LOST
-            self._send(route.lane, frame, reason)
+            self._send(egress.lane, frame, reason)
             self.farewells = {key: lane for key, lane in self.farewells.items() if lane.in_turn}
-            self.farewells[mailbox.uid, mailbox.name] = route.lane
+            self.farewells[mailbox.uid, mailbox.name] = egress.lane
 
     # Remote lives.
 
@@ -194,12 +194,12 @@ class Directory:
         for channel in channels:
             channel.receiver.fail()
         self._reaper.sweep(channels)
-        for route in self.routes.values():
-            route.grant.revoke()
+        for egress in self.egresses.values():
+            egress.grant.revoke()
         self.lane = Lane()
         self.remotes = {}
         self.channels.clear()
-        self.routes = {}
+        self.egresses = {}
         self.farewells = {}
         self.curious = set()
 

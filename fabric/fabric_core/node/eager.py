@@ -9,36 +9,36 @@ from __future__ import annotations
 
 from fabric_core.limits import FREE_PAYLOAD
 from fabric_core.native.memory import allocate
-from fabric_core.node.route import Route
+from fabric_core.node.egress import Egress
 from fabric_core.ring.ring import Record
 from fabric_core.trunk.constants import SMALL
 from fabric_core.wire.frames import Frame, Owner
 from fabric_core.wire.header import BUNDLE, BUNDLE_ENTRY, MESSAGE
 
 
-def send_eagerly(route: Route, target: int, batch: Owner, record: Record) -> None:
+def send_eagerly(egress: Egress, target: int, batch: Owner, record: Record) -> None:
     """It joins the message ahead of it, if that has yet to leave. Nothing ever waits for company."""
-    queued = route.lane.frames
+    queued = egress.lane.frames
     if queued.count and record.length <= FREE_PAYLOAD:
         last: Frame = queued.last()
         # A batch owns only this endpoint's frames, and only those since its last flush.
         if last.owner is batch and last.kind == MESSAGE and last.target == target:
             if not last.flags & BUNDLE or last.length + BUNDLE_ENTRY + record.length > SMALL:
-                last = _begin(route, target, batch)
+                last = _begin(egress, target, batch)
                 last.flags = BUNDLE
             _append(last, record)
             return
     payload = record.memory.clone(record.start, record.length)
-    frame = _begin(route, target, batch)
+    frame = _begin(egress, target, batch)
     frame.context = record.context
     frame.tag = record.tag
     frame.carry(payload, 0, record.length)
 
 
-def _begin(route: Route, target: int, batch: Owner) -> Frame:
-    frame = route.frame(MESSAGE, target, 0)
+def _begin(egress: Egress, target: int, batch: Owner) -> Frame:
+    frame = egress.frame(MESSAGE, target, 0)
     batch.lend(frame)
-    route.send(frame)
+    egress.send(frame)
     return frame
 
 

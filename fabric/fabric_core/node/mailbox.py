@@ -7,8 +7,8 @@ from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_MESSAGE, MAX_REQUESTS
 from fabric_core.node.arena import Arena
 from fabric_core.node.channel import Channel, Reaper
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.receiving import Inbox, Receiver, Releases
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.sending import Outbox, Segment
 from fabric_core.node.states import CLOSING, DETACHED, OPEN, MailboxState
 from fabric_core.ring.layout import MESSAGE_COST, POSTED, RECEIPTS
@@ -64,8 +64,8 @@ class Mailbox:
         self._recent: Channel | None = None  # the last one sent on
         self._reaper = reaper
 
-    def connect(self, route: Route, remote: Remote) -> Channel:
-        channel = self.channels[remote.handle] = Channel(self.outbox, self.inbox, route, remote)
+    def connect(self, egress: Egress, remote: Remote) -> Channel:
+        channel = self.channels[remote.handle] = Channel(self.outbox, self.inbox, egress, remote)
         self.arena.writer().start(BOUND, remote.handle, 0)
         self.arena.completions.put_text(f"{remote.node}/{remote.name}")
         return channel
@@ -178,15 +178,15 @@ class Mailbox:
             raise ProtocolError(f"a corrupt offer: message {record.message}, of {record.size} bytes")
         if outbox.unfinished >= 3 * MAX_REQUESTS:
             raise ProtocolError(f"more than {MAX_REQUESTS} pending sends")
-        place = record.place if record.flags & SHARED else -1
-        if place >= 0 and self.arena.region_at(place, record.size) is None:
+        shared_offset = record.shared_offset if record.flags & SHARED else -1
+        if shared_offset >= 0 and self.arena.region_at(shared_offset, record.size) is None:
             raise ProtocolError(f"a buffer of {record.size} bytes lies outside the endpoint's shared memory")
         outbox.last_offer = record.message
         channel = self._channel_to(record.handle)
         if channel is None:
             self.arena.writer().tell(SENT, record.message, FAILED)
         else:
-            channel.sender.offer(record, place)
+            channel.sender.offer(record, shared_offset)
 
     def _filled(self, refused: bool) -> None:
         if not self.outbox.filling.count:
@@ -199,15 +199,15 @@ class Mailbox:
         if not self.inbox.draining.count:
             raise ProtocolError("a receipt for payload that was never delivered")
         receiver: Receiver
-        receiver, place = self.inbox.draining.pop()
-        receiver.drained(place)
+        receiver, bounce_offset = self.inbox.draining.pop()
+        receiver.drained(bounce_offset)
 
     def _flush(self, request: int) -> None:
         flushes = self.outbox.flushes
         if flushes.current.loans:
             channel: Channel
             for channel in self.channels.values():
-                channel.route.trunk.request_ack()
+                channel.egress.trunk.request_ack()
         flushes.close(request, self.outbox.last_offer)
         flushes.answer()
 

@@ -11,6 +11,7 @@ from fabric_core.errors import ProtocolError
 from fabric_core.limits import MAX_INLINE, MAX_LOOKUPS, MAX_REQUESTS, MAX_STRANGERS, NEVER
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.node.arena import Arena, Doorbells
+from fabric_core.node.bounce_buffers import Account
 from fabric_core.node.channel import Channel, Reaper
 from fabric_core.node.credits import CreditPool
 from fabric_core.node.direct import DirectRings, End, Pool
@@ -20,7 +21,6 @@ from fabric_core.node.driver import Observer, Settings
 from fabric_core.node.headroom import Headroom
 from fabric_core.node.mailbox import Mailbox, Registry
 from fabric_core.node.peer import Peer
-from fabric_core.node.pieces import Account
 from fabric_core.node.receiving import Releases
 from fabric_core.node.states import DETACHED, OPEN
 from fabric_core.ring.layout import IDENTITY, MAGIC, RING_SIZE, TINY, TINY_SIZE
@@ -319,7 +319,7 @@ class Node:
             self._local.trunk.flush()  # what it has sent to this node is delivered ahead of the answer
             mailbox.arena.writer().tell(ECHO, record.message, 0)
         elif kind == FREE:
-            region = mailbox.arena.drop_region(record.place >> OFFSET_BITS)
+            region = mailbox.arena.drop_region(record.shared_offset >> OFFSET_BITS)
             if region is not None:
                 self._observer.freed(region)
         elif kind in (CONNECT, MARK):
@@ -342,9 +342,9 @@ class Node:
                 self.links.wanted(channel)
             return
         if record.kind == MARK:
-            frame = channel.route.frame(RELEASE, channel.remote.life, record.message)
+            frame = channel.egress.frame(RELEASE, channel.remote.life, record.message)
             frame.flags = MARKS
-            channel.route.send(frame)
+            channel.egress.send(frame)
         self._local.trunk.flush()
         back = (
             self._local.directory.connect(mailbox.life, channel.remote.life)
@@ -380,7 +380,7 @@ class Node:
             self.links.tick(now)
         channel: Channel
         for channel in self.reaper.collect() if self.reaper.due <= now else []:
-            mailbox: Mailbox = self.mailboxes.by_life[channel.route.life]
+            mailbox: Mailbox = self.mailboxes.by_life[channel.egress.life]
             del mailbox.channels[channel.remote.handle]
             self.peers[channel.remote.node].directory.forget(channel)
             self._forget_if_unused(mailbox)

@@ -67,14 +67,14 @@ class Pair:
     def frame(self, verb: Verb, message: int = 0) -> Frame:
         """A frame to the other daemon, which is sent once the caller has filled it in."""
         channel = self.channel
-        frame = channel.route.frame(PAIR, channel.remote.life, message)
+        frame = channel.egress.frame(PAIR, channel.remote.life, message)
         frame.flags = verb
-        channel.route.send(frame)
+        channel.egress.send(frame)
         return frame
 
-    def tell(self, kind: int, place: int = 0) -> None:
+    def tell(self, kind: int, shared_offset: int = 0) -> None:
         writer = self.mailbox.arena.writer()
-        writer.start(kind, self.handle, 0).place = place
+        writer.start(kind, self.handle, 0).shared_offset = shared_offset
         writer.put()
 
     # What the client asks for. These raise `ProtocolError`.

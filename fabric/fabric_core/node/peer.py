@@ -11,8 +11,8 @@ from fabric_core.node.credits import cost
 from fabric_core.node.direct_links import DirectLinks
 from fabric_core.node.directory import Directory
 from fabric_core.node.driver import Observer, Settings
+from fabric_core.node.egress import Egress
 from fabric_core.node.headroom import Headroom
-from fabric_core.node.route import Route
 from fabric_core.ring.records import MARK
 from fabric_core.trunk.link import Link
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
@@ -129,13 +129,13 @@ class Peer(Sink):
 
     def _release_unwanted(self, push: Frame) -> None:
         """The last message of an ended life was declined, and its channel forgotten, before the push came."""
-        route: Route | None = self.directory.routes.get(push.target)
-        if route is not None:
-            frame = route.frame(RELEASE, push.source, 0)
+        egress: Egress | None = self.directory.egresses.get(push.target)
+        if egress is not None:
+            frame = egress.frame(RELEASE, push.source, 0)
             frame.count = 1
             frame.size = push.length
             frame.credit = cost(push.length)
-            route.send(frame)
+            egress.send(frame)
 
     def _channel(self, frame: Frame) -> Channel | None:
         """A first message makes one."""
@@ -214,7 +214,7 @@ class Peer(Sink):
 
 
 def _joins(channel: Channel, frame: Frame) -> bool:
-    return channel.open and channel.remote.life == frame.source and channel.route.life == frame.target
+    return channel.open and channel.remote.life == frame.source and channel.egress.life == frame.target
 
 
 def _on_channel(channel: Channel, frame: Frame) -> bool:

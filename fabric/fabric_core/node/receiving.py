@@ -12,8 +12,8 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.arena import Arena
 from fabric_core.node.credits import cost
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.pending import PendingTable
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.states import IN_PLACE, OVER, REDIRECTED, STAGED, WRITING, ReceiveState
 from fabric_core.ring.layout import TAKES_PUSHES
 from fabric_core.ring.records import (
@@ -78,7 +78,7 @@ class Incoming:
     def in_place(self) -> bool:
         return self.state is IN_PLACE or self.state is WRITING
 
-    def pieceless(self) -> bool:
+    def skips_bounce(self) -> bool:
         return self.short or self.in_place()
 
 
@@ -115,7 +115,7 @@ class Inbox:
 class Receiver:
     """The inward half of a channel."""
 
-    def __init__(self, inbox: Inbox, route: Route, remote: Remote) -> None:
+    def __init__(self, inbox: Inbox, egress: Egress, remote: Remote) -> None:
         # The sender's even numbers rise, and so do its odd ones. Apart, each can be sought by either number.
         self.even = PendingTable()
         self.odd = PendingTable()
@@ -132,7 +132,7 @@ class Receiver:
         self.owed_credit = 0
         self._inbox = inbox
         self._arena: Arena = inbox.arena
-        self._route = route
+        self._egress = egress
         self.remote = remote
 
     def unreceived(self) -> int:
@@ -182,7 +182,7 @@ class Receiver:
         self.owed_count += count
         self.owed_size += count * size
         self.owed_credit += count * cost(size)
-        if self.owed_count >= RELEASE_COUNT or 4 * self.owed_credit > self._route.grant.size:
+        if self.owed_count >= RELEASE_COUNT or 4 * self.owed_credit > self._egress.grant.size:
             self.release()
 
     def release(self) -> None:
@@ -192,14 +192,14 @@ class Receiver:
         frame.count = self.owed_count
         frame.size = self.owed_size
         frame.credit = self.owed_credit
-        if self._route.grant.starved:  # and since messages are being received, more would be used well
-            frame.credit += self._route.grant.grow()
+        if self._egress.grant.starved:  # and since messages are being received, more would be used well
+            frame.credit += self._egress.grant.grow()
         self.owed_count = self.owed_size = self.owed_credit = 0
-        self._route.send(frame)
+        self._egress.send(frame)
 
     def _invitation(self, kind: int, message: int) -> Frame:
         """A frame that also says whether the client takes pushes."""
-        frame = self._route.frame(kind, self.remote.life, message)
+        frame = self._egress.frame(kind, self.remote.life, message)
         header = self._arena.memory
         frame.flags = PUSHABLE if header.size and header.acquire(TAKES_PUSHES) else 0
         return frame
@@ -251,7 +251,7 @@ class Receiver:
         record.flags |= AGAIN if frame.flags & FRAME_AGAIN else 0
         if frame.flags & FRAME_BUFFERABLE:
             record.flags |= BUFFERABLE
-            self._route.grant.starved |= 0 < cost(frame.size) <= MAX_INLINE
+            self._egress.grant.starved |= 0 < cost(frame.size) <= MAX_INLINE
         self._arena.completions.put()
         return True
 
@@ -276,12 +276,12 @@ class Receiver:
             return
         incoming = Incoming(record.message, table.word(MESSAGE), table.word(SIZE), STAGED)
         if record.flags & SHARED:
-            region = self._arena.region_at(record.place, incoming.size)
+            region = self._arena.region_at(record.shared_offset, incoming.size)
             if region is None:
                 raise ProtocolError(f"a buffer of {incoming.size} bytes lies outside its shared memory")
             incoming.state = IN_PLACE
             incoming.target = region
-            incoming.start = record.place & OFFSET_MASK
+            incoming.start = record.shared_offset & OFFSET_MASK
         else:
             incoming.short = incoming.size <= FREE_PAYLOAD
         table.remove()
@@ -292,7 +292,7 @@ class Receiver:
     def decline(self, record: Record) -> None:
         table = self._unanswered(record.message)
         if table is not None:
-            self._route.send(self._route.frame(DONE, self.remote.life, table.word(MESSAGE)))
+            self._egress.send(self._egress.frame(DONE, self.remote.life, table.word(MESSAGE)))
             table.remove()
 
     def redirect(self, record: Record) -> None:
@@ -300,7 +300,7 @@ class Receiver:
         incoming: Incoming | None = self.tickets.get(record.message)
         if incoming is None or not incoming.in_place():
             return
-        self._route.trunk.stop_landings()
+        self._egress.trunk.stop_landings()
         incoming.state = REDIRECTED if incoming.state is WRITING else STAGED
         incoming.target = NOTHING
         stride: Stride
@@ -315,44 +315,44 @@ class Receiver:
 
     def advance(self) -> None:
         """Pull as much as there is room for."""
-        piece = self._arena.receive_pool.piece
+        stride_size = self._arena.receive_pool.buffer_size
         while self.accepted.count and not self.failed:
             incoming: Incoming = self.accepted.peek()
             if incoming.state is not OVER:
                 before = incoming.asked
                 while incoming.asked < incoming.size and self._has_room(incoming):
                     offset = max(incoming.asked, 0)
-                    incoming.asked = min(incoming.size, offset + piece)
+                    incoming.asked = min(incoming.size, offset + stride_size)
                     incoming.strides[offset] = Stride(incoming.asked - offset)
-                    self.claim(incoming.pieceless(), incoming.asked - offset)
+                    self.claim(incoming.skips_bounce(), incoming.asked - offset)
                 if incoming.asked != before:
                     frame = self._invitation(PULL, incoming.message)
                     frame.offset = incoming.asked
-                    frame.size = piece
-                    self._route.send(frame)
+                    frame.size = stride_size
+                    self._egress.send(frame)
                 if incoming.asked < incoming.size:
                     return
             self.accepted.pop()
 
     def _has_room(self, incoming: Incoming) -> bool:
         """One stride is always allowed, so that senders which have stopped hold up nobody else."""
-        if incoming.pieceless():
+        if incoming.skips_bounce():
             return self.direct < 2 * FLOW_WINDOW
         return self._arena.receive_pool.has_room(self.staged) or not self.staged
 
-    def claim(self, pieceless: bool, length: int) -> None:
-        if pieceless:
+    def claim(self, skips_bounce: bool, length: int) -> None:
+        if skips_bounce:
             self.direct += length + STRIDE_COST
         else:
             self.staged += 1
             self._arena.receive_pool.claims += 1
 
-    def unclaim(self, place: int) -> None:
+    def unclaim(self, bounce_offset: int) -> None:
         """A staged stride is done with, and with its piece unless `place` is -1."""
         self.staged -= 1
         self._arena.receive_pool.claims -= 1
-        if place >= 0:
-            self._arena.receive_pool.free.append(place)
+        if bounce_offset >= 0:
+            self._arena.receive_pool.free.append(bounce_offset)
 
     def may_spill(self) -> bool:
         """Whether a chunk could find no piece, and so land in the daemon's own memory."""
@@ -363,7 +363,7 @@ class Receiver:
         incoming: Incoming | None = self.transfers.get(chunk.message)
         if incoming is None or self.failed:
             return False
-        within = chunk.offset % self._arena.receive_pool.piece
+        within = chunk.offset % self._arena.receive_pool.buffer_size
         stride: Stride | None = incoming.strides.get(chunk.offset - within)
         if stride is None or chunk.length > min(stride.missing, stride.length - within):
             return False
@@ -386,7 +386,7 @@ class Receiver:
     def landed(self, chunk: Frame) -> None:
         """The trunk passes each chunk once, so counting bytes counts distinct ranges."""
         incoming: Incoming = self.transfers[chunk.message]
-        offset = chunk.offset - chunk.offset % self._arena.receive_pool.piece
+        offset = chunk.offset - chunk.offset % self._arena.receive_pool.buffer_size
         stride: Stride = incoming.strides[offset]
         stride.missing -= chunk.length
         if stride.missing:
@@ -394,26 +394,26 @@ class Receiver:
         del incoming.strides[offset]
         if incoming.short:
             self._write_parts(incoming.ticket, offset, stride, chunk.memory)
-        if incoming.pieceless():
+        if incoming.skips_bounce():
             self.direct -= stride.length + STRIDE_COST
         else:
             self._hand_over(incoming.ticket, offset, stride, chunk.memory)
         if incoming.asked == incoming.size and not incoming.strides:
             self._finish(incoming, RECEIVED, 0)
-            self._route.send(self._route.frame(DONE, self.remote.life, incoming.message))
+            self._egress.send(self._egress.frame(DONE, self.remote.life, incoming.message))
         self.advance()
 
     def _hand_over(self, ticket: int, offset: int, stride: Stride, memory: Memory) -> None:
         """A stride that found no piece goes through the ring, with an empty DRAIN to learn when."""
         writer = self._arena.writer()
-        in_piece = memory is self._arena.memory
-        if not in_piece:
+        bounced = memory is self._arena.memory
+        if not bounced:
             self._write_parts(ticket, offset, stride, memory)
-        self._inbox.draining.push((self, stride.start if in_piece else -1))
+        self._inbox.draining.push((self, stride.start if bounced else -1))
         record = writer.start(DRAIN, 0, ticket)
         record.offset = offset
-        record.size = stride.length if in_piece else 0
-        record.place = stride.start if in_piece else self._arena.receive_pool.start
+        record.size = stride.length if bounced else 0
+        record.shared_offset = stride.start if bounced else self._arena.receive_pool.start
         writer.put()
 
     def _write_parts(self, ticket: int, offset: int, stride: Stride, memory: Memory) -> None:
@@ -425,8 +425,8 @@ class Receiver:
             record.carry(memory, start, min(stride.length - start, MAX_INLINE))
             writer.put()
 
-    def drained(self, place: int) -> None:
-        self.unclaim(place)
+    def drained(self, bounce_offset: int) -> None:
+        self.unclaim(bounce_offset)
         self.advance()
 
     # Ending messages.
@@ -451,8 +451,8 @@ class Receiver:
         stride: Stride
         for stride in incoming.strides.values():
             if stride.memory is not None:
-                self._route.trunk.stop_landings()
-            if incoming.pieceless():
+                self._egress.trunk.stop_landings()
+            if incoming.skips_bounce():
                 self.direct -= stride.length + STRIDE_COST
             else:
                 self.unclaim(stride.start if stride.memory is self._arena.memory else -1)
@@ -480,7 +480,7 @@ class Receiver:
         self.untaken_count = self.untaken_size = 0
         self.owed_count = self.owed_size = self.owed_credit = 0
         if self.transfers:
-            self._route.trunk.stop_landings()
+            self._egress.trunk.stop_landings()
 
     def sweep(self, quota: int) -> int:
         """Drop up to `quota` messages that cannot come any more, oldest first. Returns how many."""

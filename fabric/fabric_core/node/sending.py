@@ -12,9 +12,9 @@ from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.arena import Arena
 from fabric_core.node.credits import Budget, cost
 from fabric_core.node.eager import send_eagerly
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.flush import Batch, Flushes
 from fabric_core.node.pending import PendingTable
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.states import (
     BUFFERED,
     BUFFERING,
@@ -48,7 +48,7 @@ from fabric_core.wire.header import TIMED as FRAME_TIMED
 # The columns of a pending send.
 MESSAGE: Final = 0
 SIZE: Final = 1
-PLACE: Final = 2  # of its shared buffer, or -1
+SHARED_OFFSET: Final = 2  # of its shared buffer, or -1
 
 
 class Outgoing(Owner):
@@ -79,18 +79,18 @@ class Outgoing(Owner):
 class Segment(Owner):
     """A piece of the arena, holding part of an outgoing message."""
 
-    def __init__(self, sender: Sender, message: int, offset: int, length: int, place: int) -> None:
+    def __init__(self, sender: Sender, message: int, offset: int, length: int, bounce_offset: int) -> None:
         Owner.__init__(self)
         self.sender = sender
         self.message = message
         self.offset = offset
         self.length = length
-        self.place = place
-        sender.pieces += 1
+        self.bounce_offset = bounce_offset
+        sender.bounce_buffers += 1
         sender.outbox.arena.send_pool.claims += 1
 
     def freed(self) -> None:
-        self.sender.return_piece(self.place)
+        self.sender.return_bounce_buffer(self.bounce_offset)
 
 
 class Outbox:
@@ -110,18 +110,18 @@ class Outbox:
 class Sender:
     """The outward half of a channel."""
 
-    def __init__(self, outbox: Outbox, route: Route, remote: Remote) -> None:
+    def __init__(self, outbox: Outbox, egress: Egress, remote: Remote) -> None:
         self.outbox = outbox
         self.pending = PendingTable()
         self.transfers: dict[int, Outgoing] = {}  # by message
         self.lingering: dict[int, Outgoing] = {}  # DELIVERED or UNDELIVERED
         self.pulled: Fifo[Outgoing] = Fifo()  # served in turn
-        self.pieces = 0
+        self.bounce_buffers = 0
         self.handed = 0  # sends that the client has counted as returned
         self.unreleased_count = 0  # sent with their payload, and not known to be received
         self.unreleased_size = 0
         self.pushable = False  # the receiver takes a PUSH, as it says in each PULL and RELEASE
-        self._route = route
+        self._egress = egress
         self.remote = remote
 
     # From the client.
@@ -133,7 +133,7 @@ class Sender:
         batch = self.outbox.flushes.current
         if cost(size) <= self.remote.credit:
             self._spend_credit(size)
-            send_eagerly(self._route, self.remote.life, batch, record)
+            send_eagerly(self._egress, self.remote.life, batch, record)
             return
         self.outbox.last_own += 2
         outgoing = Outgoing(self, self.outbox.last_own, size, batch, BUFFERED)
@@ -146,9 +146,9 @@ class Sender:
         self.unreleased_count += 1
         self.unreleased_size += size
 
-    def offer(self, record: Record, place: int) -> None:
+    def offer(self, record: Record, shared_offset: int) -> None:
         """A send whose payload stays with the client for now."""
-        self.pending.add(record.message, record.size, place)
+        self.pending.add(record.message, record.size, shared_offset)
         flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
         flags |= FRAME_TIMED if record.flags & TIMED else 0
         flags |= FRAME_AGAIN if record.flags & AGAIN else 0
@@ -157,12 +157,12 @@ class Sender:
     def _announce(self, record: Record, message: int, size: int, flags: int) -> None:
         self.outbox.unfinished += 1
         self.outbox.flushes.current.loans += 1
-        frame = self._route.frame(OFFER, self.remote.life, message)
+        frame = self._egress.frame(OFFER, self.remote.life, message)
         frame.flags = flags
         frame.context = record.context
         frame.tag = record.tag
         frame.size = size
-        self._route.send(frame)
+        self._egress.send(frame)
 
     def take_part(self, record: Record) -> bool:
         """The client has found room in its budget for a message that it offered. False if that is over."""
@@ -206,9 +206,11 @@ class Sender:
         """A short message leaves as a copy, so that its piece serves the next one without a round trip."""
         memory = self.outbox.arena.memory
         if outgoing.size > FREE_PAYLOAD:
-            self._chunk(segment.message, segment.offset, segment).carry(memory, segment.place, segment.length)
+            self._chunk(segment.message, segment.offset, segment).carry(
+                memory, segment.bounce_offset, segment.length
+            )
             return
-        copy = memory.clone(segment.place, segment.length)
+        copy = memory.clone(segment.bounce_offset, segment.length)
         self._chunk(segment.message, segment.offset, outgoing).carry(copy, 0, segment.length)
         segment.freed()
 
@@ -218,7 +220,7 @@ class Sender:
         if outgoing is None or outgoing.returned() or (record.flags & UNMATCHED and outgoing.stride):
             return
         if outgoing.state is SHARED and outgoing.served == outgoing.size:
-            self._route.trunk.copy_payloads(outgoing)
+            self._egress.trunk.copy_payloads(outgoing)
             outgoing.state = SUPPLIED
             outgoing.source = NOTHING
             self.outbox.arena.writer().tell(SENT, outgoing.message, 0)
@@ -287,10 +289,10 @@ class Sender:
     def _push(self, outgoing: Outgoing) -> None:
         """It ends as a transfer, and stays in the budget until a RELEASE, like any eager message."""
         self._spend_credit(outgoing.size)
-        frame = self._route.frame(PUSH, self.remote.life, outgoing.message)
+        frame = self._egress.frame(PUSH, self.remote.life, outgoing.message)
         frame.carry(outgoing.source, outgoing.start, outgoing.size)
         outgoing.batch.lend(frame)
-        self._route.send(frame)
+        self._egress.send(frame)
         del self.transfers[outgoing.message]
         self._report(outgoing, 0)
 
@@ -307,11 +309,11 @@ class Sender:
             length = min(outgoing.wanted - offset, outgoing.stride - offset % outgoing.stride)
             if outgoing.state is SHARED or outgoing.state is BUFFERED:
                 self._serve(outgoing, offset, length)
-            elif self.outbox.arena.send_pool.has_room(self.pieces):
-                length = min(length, self.outbox.arena.send_pool.piece)
+            elif self.outbox.arena.send_pool.has_room(self.bounce_buffers):
+                length = min(length, self.outbox.arena.send_pool.buffer_size)
                 self._ask_to_fill(outgoing, offset, length)
             else:
-                if not self.pieces:
+                if not self.bounce_buffers:
                     self.outbox.starved[self] = None
                 return
             outgoing.served = offset + length
@@ -323,7 +325,7 @@ class Sender:
         record = arena.writer().start(FILL, 0, outgoing.message)
         record.offset = offset
         record.size = length
-        record.place = segment.place
+        record.shared_offset = segment.bounce_offset
         arena.completions.put()
 
     def _serve(self, outgoing: Outgoing, offset: int, length: int) -> None:
@@ -331,18 +333,18 @@ class Sender:
         chunk.carry(outgoing.source, outgoing.start + offset, length)
 
     def _chunk(self, message: int, offset: int, owner: Owner) -> Frame:
-        chunk = self._route.frame(CHUNK, self.remote.life, message)
+        chunk = self._egress.frame(CHUNK, self.remote.life, message)
         chunk.offset = offset
         owner.lend(chunk)
-        self._route.trunk.send(self._route.bulk, chunk)
+        self._egress.trunk.send(self._egress.bulk, chunk)
         return chunk
 
-    def return_piece(self, place: int) -> None:
+    def return_bounce_buffer(self, bounce_offset: int) -> None:
         """Those that have waited with nothing go first."""
         outbox = self.outbox
-        self.pieces -= 1
+        self.bounce_buffers -= 1
         outbox.arena.send_pool.claims -= 1
-        outbox.arena.send_pool.free.append(place)
+        outbox.arena.send_pool.free.append(bounce_offset)
         if outbox.starved:
             starved = outbox.starved
             outbox.starved = {}
@@ -360,24 +362,24 @@ class Sender:
             return outgoing
         batch = self.outbox.flushes.batch_of(message)
         outgoing = Outgoing(self, message, self.pending.word(SIZE), batch, PRIVATE)
-        place = self.pending.word(PLACE)
+        shared_offset = self.pending.word(SHARED_OFFSET)
         self.pending.remove()
         self.transfers[message] = outgoing
-        region = self.outbox.arena.region_at(place, outgoing.size) if place >= 0 else NOTHING
+        region = self.outbox.arena.region_at(shared_offset, outgoing.size) if shared_offset >= 0 else NOTHING
         if region is None or self._doomed():
             self._finish(outgoing, FAILED if self.remote.ended else REFUSED)
             return None
-        if place >= 0:
+        if shared_offset >= 0:
             outgoing.state = SHARED
             outgoing.source = region
-            outgoing.start = place & OFFSET_MASK
+            outgoing.start = shared_offset & OFFSET_MASK
         return outgoing
 
     def _finish(self, outgoing: Outgoing, outcome: int) -> None:
         """`outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
         del self.transfers[outgoing.message]
         if outcome == REFUSED:
-            self._route.withdraw(self.remote.life, outgoing.message, 0 if self._attached() else LOST)
+            self._egress.withdraw(self.remote.life, outgoing.message, 0 if self._attached() else LOST)
         if outgoing.state is BUFFERING or outgoing.state is BUFFERED:
             self.outbox.budget.refund(1, outgoing.size)
         outgoing.source = NOTHING
@@ -421,7 +423,9 @@ class Sender:
         """End up to `quota` pending sends that cannot go on, as the lane takes them. Returns how many."""
         if not self._doomed():
             return 0
-        count = min(self.pending.count, quota if self.remote.ended else quota - self._route.lane.frames.count)
+        count = min(
+            self.pending.count, quota if self.remote.ended else quota - self._egress.lane.frames.count
+        )
         for _ in range(count):
             self._find(self.pending.seek(MESSAGE, 0))
         return max(count, 0)

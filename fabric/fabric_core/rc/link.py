@@ -11,7 +11,7 @@ from fabric_core.native.fifo import Fifo
 from fabric_core.native.memory import Memory
 from fabric_core.rc.constants import BOUNCE, LOAN, LOANS, MAX_LOANS, RECALLED, STREAM, WORD, WORTH_LENDING
 from fabric_core.rc.demand import weight
-from fabric_core.rc.pair import Outbox, Pair
+from fabric_core.rc.pair import Pair, SendQueue
 from fabric_core.rc.pins import Pin, Pins
 from fabric_core.trunk.constants import MAX_WINDOW
 from fabric_core.trunk.link import Link
@@ -64,7 +64,7 @@ class RcLink(Link):
         self.pair = pair
         self.load = 0  # the weight of the frames carried, both ways
         self.read_bytes = 0  # that went straight to their destinations
-        self._outbox: Outbox = pair.outbox
+        self._send_queue: SendQueue = pair.send_queue
         self._pins = pins
         self._reader = FrameReader(self)
         self.encrypted = session is not None
@@ -87,16 +87,16 @@ class RcLink(Link):
             self._sealer.add(frame)
             self._send_records(self._sealer)
         elif not (frame.kind == CHUNK and self._lend(frame)):
-            at = self._outbox.place(STREAM, HEADER)
-            frame.encode(self._outbox.memory, at)
-            self._outbox.append(STREAM, frame.memory, frame.start, frame.length)
+            at = self._send_queue.reserve(STREAM, HEADER)
+            frame.encode(self._send_queue.memory, at)
+            self._send_queue.append(STREAM, frame.memory, frame.start, frame.length)
         self.blocked = self._is_full()
 
     def flush(self) -> None:
         if self._sealer is not None:
             self._sealer.finish()
             self._send_records(self._sealer)
-        self._outbox.seal()
+        self._send_queue.seal()
         self.blocked = self._is_full()
         self.pair.push()
 
@@ -108,11 +108,11 @@ class RcLink(Link):
         self.pair.push()
 
     def _send_records(self, sealer: RecordWriter) -> None:
-        self._outbox.append(STREAM, sealer.buffer, 0, sealer.end)
+        self._send_queue.append(STREAM, sealer.buffer, 0, sealer.end)
         sealer.end = 0
 
     def _is_full(self) -> bool:
-        return self._outbox.spilt.count > 0 or self._loans.count == MAX_LOANS
+        return self._send_queue.spilt.count > 0 or self._loans.count == MAX_LOANS
 
     def _lend(self, chunk: Frame) -> bool:
         if self._loans.count == MAX_LOANS:
@@ -121,8 +121,8 @@ class RcLink(Link):
         if pin is None:
             return False
         self._loans.push(Loan(self._numbered, pin))
-        at = self._outbox.place(LOANS, LOAN)
-        out = self._outbox.memory
+        at = self._send_queue.reserve(LOANS, LOAN)
+        out = self._send_queue.memory
         chunk.encode(out, at)
         out.put(at + HEADER, chunk.memory.address() + chunk.start)
         out.put(at + HEADER + WORD, pin.key)
@@ -215,10 +215,10 @@ class RcLink(Link):
             self._fetches.pop()
             self._unpin(fetch)
             self.deliver(fetch.chunk)
-            piece: Memory
-            for piece in fetch.behind:
-                self._parked -= piece.size
-                self._reader.feed(piece, 0, piece.size)
+            parked: Memory
+            for parked in fetch.behind:
+                self._parked -= parked.size
+                self._reader.feed(parked, 0, parked.size)
             fetch.behind.clear()
         self._end_loans(self._numbered - self.unacknowledged.count)
 

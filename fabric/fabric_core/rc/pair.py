@@ -19,14 +19,14 @@ class Pair:
     """One end of a connection. `memory`, of `PAIR_MEMORY` bytes, is registered under `key`.
 
     A kind of pair implements `send`, `read`, `push` and `stop`. It reports signalled sends to
-    `outbox.completed`, and to its link each READ that finishes and each send that arrives.
+    `send_queue.completed`, and to its link each READ that finishes and each send that arrives.
     """
 
     def __init__(self, memory: Memory, key: int, inline_limit: int) -> None:
         self.key = key
         self.inline_limit = inline_limit
         self.bounce: Memory = memory.part(SENDS * SEND_SIZE, BOUNCE)
-        self.outbox = Outbox(self, Pool(memory.part(0, SENDS * SEND_SIZE), SEND_SIZE))
+        self.send_queue = SendQueue(self, Pool(memory.part(0, SENDS * SEND_SIZE), SEND_SIZE))
 
     def send(self, address: int, length: int, inline: bool, signalled: bool) -> None:
         """Queue a send. Unless it is inline, its bytes may be read at any time until it completes."""
@@ -45,11 +45,11 @@ class Pair:
         raise NotImplementedError
 
 
-class Outbox:
+class SendQueue:
     """Copies bytes into a pair's send buffers, or into the heap while the NIC has them all."""
 
     def __init__(self, pair: Pair, pool: Pool) -> None:
-        self.memory: Memory = pool.memory  # where `place` points
+        self.memory: Memory = pool.memory  # where `reserve` points
         self.spilt: Fifo[Memory] = Fifo()  # whole sends that wait for a buffer
         self._pair = pair
         self._pool = pool
@@ -61,7 +61,7 @@ class Outbox:
         self._start = 0
         self._end = 0
 
-    def place(self, kind: int, size: int) -> int:
+    def reserve(self, kind: int, size: int) -> int:
         """Reserve `size` bytes in one send, and return where in `memory` they start."""
         if kind != self._kind or self._end + size > self._start + SEND_SIZE:
             self._begin(kind)
@@ -72,7 +72,7 @@ class Outbox:
         while length:
             room: int = self._start + SEND_SIZE - self._end if kind == self._kind else 0
             count: int = min(length, room or SEND_SIZE - WORD)
-            at = self.place(kind, count)
+            at = self.reserve(kind, count)
             self.memory.copy(at, data, start, count)
             start += count
             length -= count

@@ -8,7 +8,7 @@ from fabric_core.limits import MAX_CHUNK, MIB, NEVER
 from fabric_core.native.memory import Memory
 from fabric_core.rc.constants import LIFE, REGION_LIFE
 
-PIECE: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
+BUCKET: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
 # So much of a region is registered in ranges first: one small message should not fault it all in.
 WORTH_WHOLE: Final = 1 * MIB
 # The daemon stands still while it registers, so a larger region is registered in parts of this size.
@@ -18,12 +18,12 @@ SLAB: Final = 1024 * MIB
 class Pin:
     """One registered range. Peers may read it if it is `lent`; none may ever write to it."""
 
-    def __init__(self, memory: Memory, start: int, end: int, lent: bool, piece: int) -> None:
+    def __init__(self, memory: Memory, start: int, end: int, lent: bool, bucket: int) -> None:
         self.memory = memory
         self.start = start
         self.end = end
         self.lent = lent
-        self.piece = piece  # or for a whole region, minus one and the number of its slab
+        self.bucket = bucket  # or for a whole region, minus one and the number of its slab
         self.key = 0  # the remote key if it is lent, else the local one
         self.handle: object = None  # the registrar's
         self.users = 0
@@ -57,7 +57,7 @@ class Pins:
         self.made = 0
         self.refused = 0
         self._registrar = registrar
-        self._pieces: dict[tuple[Memory, int, bool], list[Pin]] = {}
+        self._buckets: dict[tuple[Memory, int, bool], list[Pin]] = {}
         self._idle: dict[Pin, None] = {}  # the least recently used first
         self._missed: dict[Memory, int] = {}  # bytes of each region that were not found
 
@@ -65,19 +65,19 @@ class Pins:
         """A registration that covers the range, to be given to `release`. None means: copy instead."""
         memory.part(start, length)  # the NIC checks no bounds but those that it is given
         end = start + length
-        piece = start // PIECE
+        bucket = start // BUCKET
         found = self._find(memory, -1 - start // SLAB, lent, start, end)
-        found = found or self._find(memory, piece, lent, start, end)
+        found = found or self._find(memory, bucket, lent, start, end)
         if found is None and memory.is_region:
             found = self._add_whole(memory, lent, start, end)
         if found is not None:
             return found
-        for pin in list(self._pieces.get((memory, piece, lent), ())):
+        for pin in list(self._buckets.get((memory, bucket, lent), ())):
             if pin.start < end and start < pin.end:
                 start = min(start, pin.start)
                 end = max(end, pin.end)
                 self._retire(pin)
-        return self._add(Pin(memory, start, end, lent, piece))
+        return self._add(Pin(memory, start, end, lent, bucket))
 
     def release(self, pin: Pin) -> None:
         pin.users -= 1
@@ -94,7 +94,7 @@ class Pins:
         pin: Pin
         for pin in list(self._idle):
             pin.age += 1
-            if pin.age > (REGION_LIFE if pin.piece < 0 else LIFE):
+            if pin.age > (REGION_LIFE if pin.bucket < 0 else LIFE):
                 self._retire(pin)
 
     def shed(self) -> None:
@@ -105,13 +105,13 @@ class Pins:
     def forget(self, memory: Memory) -> None:
         """Drop the registrations of a memory, each as soon as it is unused."""
         self._missed.pop(memory, None)
-        for place, pins in list(self._pieces.items()):
-            if place[0] is memory:
+        for key, pins in list(self._buckets.items()):
+            if key[0] is memory:
                 for pin in pins[:]:
                     self._retire(pin)
 
-    def _find(self, memory: Memory, piece: int, lent: bool, start: int, end: int) -> Pin | None:
-        for pin in self._pieces.get((memory, piece, lent), ()):
+    def _find(self, memory: Memory, bucket: int, lent: bool, start: int, end: int) -> Pin | None:
+        for pin in self._buckets.get((memory, bucket, lent), ()):
             if pin.start <= start and end <= pin.end:
                 if not pin.users:
                     del self._idle[pin]
@@ -147,15 +147,15 @@ class Pins:
         self.count += 1
         self.made += 1
         pin.users = 1
-        self._pieces.setdefault((pin.memory, pin.piece, pin.lent), []).append(pin)
+        self._buckets.setdefault((pin.memory, pin.bucket, pin.lent), []).append(pin)
         return pin
 
     def _retire(self, pin: Pin) -> None:
-        place = (pin.memory, pin.piece, pin.lent)
-        pins: list[Pin] = self._pieces[place]
+        key = (pin.memory, pin.bucket, pin.lent)
+        pins: list[Pin] = self._buckets[key]
         pins.remove(pin)
         if not pins:
-            del self._pieces[place]
+            del self._buckets[key]
         pin.cached = False
         if not pin.users:
             del self._idle[pin]

@@ -36,7 +36,7 @@ SUBMIT_RING: Final = 4 * KIB
 COMPLETION_RING: Final = SUBMIT_RING + RING_SIZE
 # Half a page in: on AMD Zen, a copy is five times slower if its target lies a few bytes further into a
 # page than its source, and large buffers from malloc all start 16 bytes into one.
-PIECES: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
+BOUNCE_BUFFERS: Final = COMPLETION_RING + RING_SIZE + 2 * KIB
 
 PROMISED_BYTES: Final = 1 * MIB
 TINY: Final = 32  # a payload that takes the daemons less memory as a message than its envelope as an offer

@@ -27,18 +27,18 @@ RECEIPTS_SIZE: Final = 8 + (8 << SLOT_BITS)
 class Log:
     """The records that an endpoint has sent on direct links, and that its peer has yet to acknowledge."""
 
-    def __init__(self, logs: Memory, place: int, replayed: int = 0, marked: int = 0) -> None:
-        self.place = place
+    def __init__(self, logs: Memory, offset: int, replayed: int = 0, marked: int = 0) -> None:
+        self.offset = offset
         self.replayed = replayed  # a position
         self.marked = marked  # the number of the record whose MARK went last
-        self._memory = logs.part(place, LOG_SLOT)
+        self._memory = logs.part(offset, LOG_SLOT)
 
     def clear(self) -> None:
         for at in range(0, LOG_HEADER, 32):
             self._memory.put4(at, 0, 0, 0, 0)
 
-    def word(self, offset: int) -> int:
-        return max(self._memory.acquire(offset), 0)
+    def word(self, at: int) -> int:
+        return max(self._memory.acquire(at), 0)
 
     def receipts(self) -> Memory:
         return self._memory.clone(RECEIPTS, RECEIPTS_SIZE)

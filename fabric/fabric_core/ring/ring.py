@@ -28,7 +28,7 @@ class Record:
         self.message = 0
         self.size = 0
         self.offset = 0
-        self.place = 0
+        self.shared_offset = 0
         self.memory: Memory = NOTHING
         self.start = 0
         self.length = 0
@@ -37,7 +37,7 @@ class Record:
         self.kind = kind
         self.handle = handle
         self.message = message
-        self.flags = self.context = self.tag = self.size = self.offset = self.place = self.length = 0
+        self.flags = self.context = self.tag = self.size = self.offset = self.shared_offset = self.length = 0
 
     def carry(self, memory: Memory, start: int, length: int) -> None:
         self.memory = memory
@@ -50,7 +50,7 @@ class Record:
     def encode(self, out: Memory, at: int) -> None:
         out.put4(at, self.kind | self.flags << 8 | self.length << 32, self.handle, self.context, self.tag)
         if self.kind != SEND:
-            out.put4(at + 32, self.message, self.size, self.offset, self.place)
+            out.put4(at + 32, self.message, self.size, self.offset, self.shared_offset)
         if self.length:
             out.copy(at + header_size(self.kind), self.memory, self.start, self.length)
             self.memory = NOTHING
@@ -65,7 +65,7 @@ class Record:
             self.message = data.get(at + 32)
             self.size = data.get(at + 40)
             self.offset = data.get(at + 48)
-            self.place = data.get(at + 56)
+            self.shared_offset = data.get(at + 56)
         self.carry(data, at + header_size(self.kind), first >> 32)
 
 
@@ -237,7 +237,10 @@ class RingReader:
             )
         record = self._record
         record.decode(first, self._arena, self._base + at)
-        if record.context | record.tag | record.message | record.size | record.offset | record.place < 0:
+        if (
+            record.context | record.tag | record.message | record.size | record.offset | record.shared_offset
+            < 0
+        ):
             raise ProtocolError(f"a corrupt ring record: kind {record.kind} with a negative field")
         self.head += size
         return record

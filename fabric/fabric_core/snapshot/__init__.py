@@ -44,7 +44,7 @@ def restore(data: bytes, settings: Settings, memories: Memories, now: int) -> No
     """
     _, body = unseal(data)
     try:
-        saved = msgspec.msgpack.decode(body, type=schema.Node)
+        saved = msgspec.msgpack.decode(body, type=schema.SavedNode)
         return Rebuild(saved, settings, memories, now).node
     except (msgspec.DecodeError, ProtocolError, struct.error, *DAMAGE) as error:
         raise SnapshotError(f"the snapshot is damaged: {error}") from error

@@ -24,17 +24,17 @@ def header_of(frame: Frame) -> bytes:
     return header.read(0, HEADER)
 
 
-def _pool(pool: Pool) -> schema.Pool:
+def _pool(pool: Pool) -> schema.SavedPool:
     def saved(end: End) -> tuple[int, int]:
         return end.mailbox.life if end.mailbox else 0, end.handle
 
     rings = [(at, r.source, *saved(r.writer), *saved(r.reader), r.reusable) for at, r in pool.rings.items()]
-    return schema.Pool(sorted(pool.members), rings, pool.free, pool.unused)
+    return schema.SavedPool(sorted(pool.members), rings, pool.free, pool.unused)
 
 
-def _pair(pair: Pair) -> schema.Pair:
-    log = None if pair.log is None else (pair.log.place, pair.log.replayed, pair.log.marked)
-    return schema.Pair(
+def _pair(pair: Pair) -> schema.SavedPair:
+    log = None if pair.log is None else (pair.log.offset, pair.log.replayed, pair.log.marked)
+    return schema.SavedPair(
         pair.mailbox.life, pair.handle, pair.address, pair.state, pair.peer_returned, log, pair.heard
     )
 
@@ -56,12 +56,12 @@ class Capture:
             for channel in mailbox.channels.values():
                 self._remotes[channel.remote.node][channel.remote] = None  # it may be of an earlier epoch
 
-    def node(self) -> schema.Node:
+    def node(self) -> schema.SavedNode:
         node = self._node
         mailboxes = {life: self._mailbox(mailbox) for life, mailbox in self._mailboxes.items()}
         peers = {name: self._peer(peer) for name, peer in node.peers.items()}
         pools = {uid: _pool(pool) for uid, pool in node.direct.pools.items()}
-        return schema.Node(
+        return schema.SavedNode(
             node.name,
             node.incarnation,
             node.generation,
@@ -79,15 +79,15 @@ class Capture:
             return schema.Mapped(*self._mapped[memory], start)
         return memory.read(start, length) if memory.size else b""
 
-    def _mailbox(self, mailbox: Mailbox) -> schema.Mailbox:
+    def _mailbox(self, mailbox: Mailbox) -> schema.SavedMailbox:
         arena, outbox, budget = mailbox.arena, mailbox.outbox, mailbox.outbox.budget
         overflow = arena.completions.overflow
-        return schema.Mailbox(
+        return schema.SavedMailbox(
             mailbox.uid,
             mailbox.pid,
             mailbox.name,
             mailbox.state,
-            schema.Arena(
+            schema.SavedArena(
                 arena.size,
                 {number: region.size for number, region in arena.regions.items()},
                 arena.send_pool.start,
@@ -105,15 +105,18 @@ class Capture:
             [(batch.request, batch.last_offer) for batch in outbox.flushes.batches.values()][:-1],
             {handle: self._channel(channel) for handle, channel in mailbox.channels.items()},
             [
-                (s.sender.remote.handle, s.message, s.offset, s.length, s.place)
+                (s.sender.remote.handle, s.message, s.offset, s.length, s.bounce_offset)
                 for s in outbox.filling.items()
             ],
-            [(receiver.remote.handle, place) for receiver, place in mailbox.inbox.draining.items()],
+            [
+                (receiver.remote.handle, bounce_offset)
+                for receiver, bounce_offset in mailbox.inbox.draining.items()
+            ],
         )
 
-    def _channel(self, channel: Channel) -> schema.Channel:
+    def _channel(self, channel: Channel) -> schema.SavedChannel:
         sender, receiver = channel.sender, channel.receiver
-        return schema.Channel(
+        return schema.SavedChannel(
             sender.pending.dump(),
             [self._outgoing(outgoing) for outgoing in (sender.transfers | sender.lingering).values()],
             sender.handed,
@@ -125,12 +128,12 @@ class Capture:
             (receiver.owed_count, receiver.owed_size, receiver.owed_credit),
         )
 
-    def _outgoing(self, sent: Outgoing) -> schema.Outgoing:
+    def _outgoing(self, sent: Outgoing) -> schema.SavedOutgoing:
         source = self._payload(
             sent.source, sent.start, sent.supplied if sent.state is BUFFERING else sent.size
         )
         batch = sent.batch.number - sent.sender.outbox.flushes.oldest
-        return schema.Outgoing(
+        return schema.SavedOutgoing(
             sent.message,
             sent.size,
             batch,
@@ -142,13 +145,13 @@ class Capture:
             sent.served,
         )
 
-    def _incoming(self, incoming: Incoming, failed: bool) -> schema.Incoming:
+    def _incoming(self, incoming: Incoming, failed: bool) -> schema.SavedIncoming:
         target = self._payload(incoming.target, incoming.start, 0 if failed else incoming.size)
         strides = {
             offset: (s.missing, None if s.memory is None else self._payload(s.memory, s.start, s.length))
             for offset, s in incoming.strides.items()
         }
-        return schema.Incoming(
+        return schema.SavedIncoming(
             incoming.ticket,
             incoming.message,
             incoming.size,
@@ -159,21 +162,21 @@ class Capture:
             incoming.short,
         )
 
-    def _peer(self, peer: Peer) -> schema.Peer:
+    def _peer(self, peer: Peer) -> schema.SavedPeer:
         directory, trunk = peer.directory, peer.trunk
         lanes = {lane: index for index, lane in enumerate(trunk.scheduler.turns.items())}
 
         def index(lane: Lane) -> int:
             return lanes.setdefault(lane, len(lanes))
 
-        present = [channel.route for each in directory.channels.values() for channel in each.values()]
-        routes = {
-            route.life: (index(route.lane), index(route.bulk), route.grant.size, route.grant.starved)
-            for route in (*present, *directory.routes.values())
+        present = [channel.egress for each in directory.channels.values() for channel in each.values()]
+        egresses = {
+            egress.life: (index(egress.lane), index(egress.bulk), egress.grant.size, egress.grant.starved)
+            for egress in (*present, *directory.egresses.values())
         }
         own = index(directory.lane)
         farewells = [(key, index(lane)) for key, lane in directory.farewells.items()]
-        return schema.Peer(
+        return schema.SavedPeer(
             peer.epoch,
             peer.incarnation,
             peer.generation,
@@ -183,10 +186,10 @@ class Capture:
             self._sequence(trunk.scheduler.chunks, trunk.chunks),
             [[self._frame(frame) for frame in lane.frames.items()] for lane in lanes],
             own,
-            routes,
+            egresses,
             farewells,
             [
-                schema.Remote(
+                schema.SavedRemote(
                     r.uid, r.name, r.life, r.handle, r.credit, r.ended, directory.remotes.get(r.life) is not r
                 )
                 for r in self._remotes[peer.name]
@@ -199,21 +202,21 @@ class Capture:
             ],
         )
 
-    def _sequence(self, out: Numbering, into: Sequencer) -> schema.Sequence:
-        return schema.Sequence(
+    def _sequence(self, out: Numbering, into: Sequencer) -> schema.SavedSequence:
+        return schema.SavedSequence(
             out.next,
             [None if frame.acknowledged else self._frame(frame) for frame in out.open.items()],
             into.expected,
             {seq: None if frame is None else self._frame(frame) for seq, frame in into.early.items()},
         )
 
-    def _frame(self, frame: Frame) -> schema.Frame:
-        saved = schema.Frame(header_of(frame), self._payload(frame.memory, frame.start, frame.length))
+    def _frame(self, frame: Frame) -> schema.SavedFrame:
+        saved = schema.SavedFrame(header_of(frame), self._payload(frame.memory, frame.start, frame.length))
         owner = frame.owner
         if isinstance(owner, Batch) and frame.source in self._mailboxes:
             saved.batch = owner.number - self._mailboxes[frame.source].outbox.flushes.oldest
         elif isinstance(owner, Segment):
-            saved.handle, saved.piece = owner.sender.remote.handle, owner.place
+            saved.handle, saved.bounce_offset = owner.sender.remote.handle, owner.bounce_offset
         elif isinstance(owner, Outgoing) and owner.state in (FINISHED, WITHDRAWN):
             saved.payload = frame.payload()  # the client has its buffer back
         elif isinstance(owner, Outgoing):

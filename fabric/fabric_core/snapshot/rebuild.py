@@ -5,22 +5,22 @@ from collections.abc import Mapping
 
 from fabric_core.limits import MAX_EAGER_LIMIT
 from fabric_core.native.memory import Memory, allocate, borrow
+from fabric_core.node.bounce_buffers import BounceBuffers
 from fabric_core.node.channel import Channel
 from fabric_core.node.credits import Grant
 from fabric_core.node.direct import DirectRing, End, Pool
 from fabric_core.node.directory import Lookup
 from fabric_core.node.driver import Settings
+from fabric_core.node.egress import Egress, Remote
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
 from fabric_core.node.pair import Pair
 from fabric_core.node.peer import Peer
-from fabric_core.node.pieces import PiecePool
 from fabric_core.node.receiving import Incoming, Stride
-from fabric_core.node.route import Remote, Route
 from fabric_core.node.sending import Outgoing, Segment, Sender
 from fabric_core.node.states import BUFFERING, DELIVERED, DETACHED, OPEN, UNDELIVERED
 from fabric_core.ring.blocks import Block
-from fabric_core.ring.layout import LOGS_REGION, PIECES, POOL_REGION, REFUNDED_COUNT
+from fabric_core.ring.layout import BOUNCE_BUFFERS, LOGS_REGION, POOL_REGION, REFUNDED_COUNT
 from fabric_core.ring.log import Log
 from fabric_core.snapshot import schema
 from fabric_core.trunk.scheduler import Lane
@@ -35,21 +35,21 @@ def _private(data: bytes) -> Memory:
     return borrow(data, False).clone(0, len(data))
 
 
-def _take_piece(pool: PiecePool, place: int) -> None:
-    pool.extend_to(min((place - pool.start) // pool.piece + 1, pool.count))
-    pool.free.remove(place)
+def _take_bounce_buffer(pool: BounceBuffers, bounce_offset: int) -> None:
+    pool.extend_to(min((bounce_offset - pool.start) // pool.buffer_size + 1, pool.count))
+    pool.free.remove(bounce_offset)
 
 
 class Rebuild:
     """Mailboxes first, then peers, then the channels between them, and last the frames, which those own."""
 
-    def __init__(self, saved: schema.Node, settings: Settings, memories: Memories, now: int) -> None:
+    def __init__(self, saved: schema.SavedNode, settings: Settings, memories: Memories, now: int) -> None:
         self.node = node = Node(saved.name, saved.incarnation, settings)
         node.generation, node.mailboxes.serial, node.progress.time = saved.generation, saved.serial, now
         self._memories = memories
         self._mailboxes = node.mailboxes.by_life
         self._remotes: dict[int, tuple[Remote, bool]] = {}  # by handle, and whether each is lost
-        self._routes: dict[tuple[str, int], Route] = {}
+        self._egresses: dict[tuple[str, int], Egress] = {}
         self._segments: dict[tuple[int, int], Segment] = {}  # by life and place
         for life, mailbox in saved.mailboxes.items():
             self._mailbox(life, mailbox)
@@ -67,20 +67,20 @@ class Rebuild:
             self._pair(pair)
         node.progress.wake_by(now)
 
-    def _pair(self, saved: schema.Pair) -> None:
+    def _pair(self, saved: schema.SavedPair) -> None:
         pair = Pair(self._mailboxes[saved.life], saved.handle, saved.address)
         pair.state, pair.peer_returned, pair.heard = saved.state, saved.peer_returned, saved.heard
         if saved.log is not None:
             pair.log = Log(self._memories[saved.life][LOGS_REGION], *saved.log)
         self.node.links.add(pair).logs = self._memories[saved.life].get(LOGS_REGION)
 
-    def _pool(self, uid: int, saved: schema.Pool) -> Pool:
+    def _pool(self, uid: int, saved: schema.SavedPool) -> Pool:
         memory = self._memories[saved.members[0]][POOL_REGION]
         pool = Pool(memory, self.node.accounts[uid], set(saved.members), {}, saved.free, saved.unused)
         pool.account.used += pool.unused
-        for place, source, writer, to, reader, back, reusable in saved.rings:
+        for offset, source, writer, to, reader, back, reusable in saved.rings:
             ends = End(self._mailboxes.get(writer), to), End(self._mailboxes.get(reader), back)
-            pool.add(DirectRing(place, source, *ends, reusable))
+            pool.add(DirectRing(offset, source, *ends, reusable))
         return pool
 
     def _payload(self, payload: schema.Payload) -> tuple[Memory, int]:
@@ -88,7 +88,7 @@ class Rebuild:
             return _private(payload), 0
         return self._memories[payload.life][payload.region], payload.start
 
-    def _mailbox(self, life: int, saved: schema.Mailbox) -> None:
+    def _mailbox(self, life: int, saved: schema.SavedMailbox) -> None:
         def shared(number: int, size: int) -> Memory:
             memory = self._memories.get(life, {}).get(number)
             if memory is None or memory.size != size:
@@ -102,8 +102,10 @@ class Rebuild:
         for number, size in saved.arena.regions.items():
             arena.add_region(number, shared(number, size))
         for pool, charged in zip((arena.send_pool, arena.receive_pool), saved.arena.charged, strict=True):
-            pool.start += saved.arena.first_piece - PIECES
-            pool.free = [place + saved.arena.first_piece - PIECES for place in pool.free]
+            pool.start += saved.arena.bounce_offset - BOUNCE_BUFFERS
+            pool.free = [
+                bounce_offset + saved.arena.bounce_offset - BOUNCE_BUFFERS for bounce_offset in pool.free
+            ]
             pool.extend_to(min(charged, pool.count))
         arena.submissions.head, arena.completions.tail = saved.arena.head, saved.arena.tail
         for key, records in saved.arena.overflow:
@@ -122,7 +124,7 @@ class Rebuild:
             outbox.flushes.close(*flush)
         node.mailboxes.add(mailbox)
 
-    def _peer(self, peer: Peer, saved: schema.Peer) -> list[Lane]:
+    def _peer(self, peer: Peer, saved: schema.SavedPeer) -> list[Lane]:
         directory = peer.directory
         peer.epoch, peer.incarnation, peer.generation = saved.epoch, saved.incarnation, saved.generation
         peer.strays, peer.trunk.repeats, peer.trunk.scheduler.resent = saved.counters
@@ -135,12 +137,12 @@ class Rebuild:
         directory.lane = lanes[saved.lane]
         directory.farewells = {key: lanes[index] for key, index in saved.farewells}
         directory.curious = set(saved.curious)
-        for life, (lane, bulk, granted, starved) in saved.routes.items():
-            route = Route(life, peer.trunk, lanes[lane], lanes[bulk], Grant(self.node.credit, granted))
-            route.grant.starved = starved
-            self._routes[peer.name, life] = route
+        for life, (lane, bulk, granted, starved) in saved.egresses.items():
+            egress = Egress(life, peer.trunk, lanes[lane], lanes[bulk], Grant(self.node.credit, granted))
+            egress.grant.starved = starved
+            self._egresses[peer.name, life] = egress
             if self._mailboxes[life].state is OPEN:
-                directory.routes[life] = route
+                directory.egresses[life] = egress
         for r in saved.remotes:
             remote = Remote(peer.name, r.uid, r.name, r.life, r.handle, r.credit)
             remote.ended = r.ended
@@ -151,33 +153,33 @@ class Rebuild:
             directory.add_lookup(name, Lookup(self._mailboxes[life], serial, deadline, once))
         return lanes
 
-    def _channels(self, mailbox: Mailbox, saved: schema.Mailbox) -> None:
+    def _channels(self, mailbox: Mailbox, saved: schema.SavedMailbox) -> None:
         for handle, each in saved.channels.items():
             remote, lost = self._remotes[handle]
             peer = self.node.peers[remote.node]
             if lost:  # it sends nothing any more
-                route = Route(mailbox.life, peer.trunk, Lane(), Lane(), Grant(self.node.credit, 0))
+                egress = Egress(mailbox.life, peer.trunk, Lane(), Lane(), Grant(self.node.credit, 0))
             else:
-                route = self._routes[peer.name, mailbox.life]
-            channel = mailbox.channels[handle] = Channel(mailbox.outbox, mailbox.inbox, route, remote)
+                egress = self._egresses[peer.name, mailbox.life]
+            channel = mailbox.channels[handle] = Channel(mailbox.outbox, mailbox.inbox, egress, remote)
             channel.open = mailbox.state is OPEN and not remote.ended
             channel.receiver.failed = lost or mailbox.state is not OPEN
             if not lost:
                 peer.directory.channels[remote.life][mailbox.life] = channel
             self._sender(channel.sender, each)
             self._receiver(mailbox, channel, each)
-        for handle, message, offset, length, place in saved.filling:
-            _take_piece(mailbox.arena.send_pool, place)
+        for handle, message, offset, length, bounce_offset in saved.filling:
+            _take_bounce_buffer(mailbox.arena.send_pool, bounce_offset)
             mailbox.outbox.filling.push(
-                Segment(mailbox.channels[handle].sender, message, offset, length, place)
+                Segment(mailbox.channels[handle].sender, message, offset, length, bounce_offset)
             )
-        for handle, place in saved.draining:
+        for handle, bounce_offset in saved.draining:
             mailbox.channels[handle].receiver.claim(False, 0)
-            mailbox.inbox.draining.push((mailbox.channels[handle].receiver, place))
-            if place >= 0:
-                _take_piece(mailbox.arena.receive_pool, place)
+            mailbox.inbox.draining.push((mailbox.channels[handle].receiver, bounce_offset))
+            if bounce_offset >= 0:
+                _take_bounce_buffer(mailbox.arena.receive_pool, bounce_offset)
 
-    def _sender(self, sender: Sender, saved: schema.Channel) -> None:
+    def _sender(self, sender: Sender, saved: schema.SavedChannel) -> None:
         flushes = sender.outbox.flushes
         sender.handed = saved.handed
         sender.unreleased_count, sender.unreleased_size = saved.unreleased
@@ -203,7 +205,7 @@ class Rebuild:
             if each.served < each.wanted:
                 sender.pulled.push(outgoing)
 
-    def _receiver(self, mailbox: Mailbox, channel: Channel, saved: schema.Channel) -> None:
+    def _receiver(self, mailbox: Mailbox, channel: Channel, saved: schema.SavedChannel) -> None:
         receiver, pool = channel.receiver, mailbox.arena.receive_pool
         receiver.even.load(borrow(saved.even, False))
         receiver.odd.load(borrow(saved.odd, False))
@@ -216,18 +218,18 @@ class Rebuild:
             incoming.target, incoming.start = self._payload(each.target)
             incoming.asked, incoming.short = each.asked, each.short
             for offset, (missing, payload) in each.strides.items():
-                stride = incoming.strides[offset] = Stride(min(each.size - offset, pool.piece))
+                stride = incoming.strides[offset] = Stride(min(each.size - offset, pool.buffer_size))
                 stride.missing = missing
-                receiver.claim(incoming.pieceless(), stride.length)
+                receiver.claim(incoming.skips_bounce(), stride.length)
                 if payload is not None:
                     stride.memory, stride.start = self._payload(payload)
                 if stride.memory is mailbox.arena.memory:
-                    _take_piece(pool, stride.start)
+                    _take_bounce_buffer(pool, stride.start)
             receiver.transfers[each.message] = receiver.tickets[each.ticket] = incoming
             if each.asked < each.size:
                 receiver.accepted.push(incoming)
 
-    def _trunk(self, peer: Peer, saved: schema.Peer, lanes: list[Lane]) -> None:
+    def _trunk(self, peer: Peer, saved: schema.SavedPeer, lanes: list[Lane]) -> None:
         trunk = peer.trunk
         self._sequence(peer, trunk.scheduler.ordered, trunk.ordered, saved.ordered)
         self._sequence(peer, trunk.scheduler.chunks, trunk.chunks, saved.chunks)
@@ -236,7 +238,7 @@ class Rebuild:
                 trunk.send(lane, self._frame(frame))
         trunk.request_flush()
 
-    def _sequence(self, peer: Peer, out: Numbering, into: Sequencer, saved: schema.Sequence) -> None:
+    def _sequence(self, peer: Peer, out: Numbering, into: Sequencer, saved: schema.SavedSequence) -> None:
         out.next = saved.next - len(saved.open)
         for each in saved.open:
             frame = Frame() if each is None else self._frame(each)
@@ -246,7 +248,7 @@ class Rebuild:
         into.expected = saved.expected
         into.early = {seq: None if each is None else self._frame(each) for seq, each in saved.early.items()}
 
-    def _frame(self, saved: schema.Frame) -> Frame:
+    def _frame(self, saved: schema.SavedFrame) -> Frame:
         frame = Frame()
         frame.decode(borrow(saved.header, False), 0)
         frame.memory, frame.start = self._payload(saved.payload)
@@ -254,13 +256,13 @@ class Rebuild:
             self._mailboxes[frame.source].outbox.flushes.batches[saved.batch].lend(frame)
         elif saved.handle is not None:
             sender = self._mailboxes[frame.source].channels[saved.handle].sender
-            if saved.piece is None:
+            if saved.bounce_offset is None:
                 (sender.transfers.get(frame.message) or sender.lingering[frame.message]).lend(frame)
                 return frame
-            key = frame.source, saved.piece
+            key = frame.source, saved.bounce_offset
             if key not in self._segments:
-                _take_piece(sender.outbox.arena.send_pool, saved.piece)
-                self._segments[key] = Segment(sender, frame.message, 0, 0, saved.piece)
+                _take_bounce_buffer(sender.outbox.arena.send_pool, saved.bounce_offset)
+                self._segments[key] = Segment(sender, frame.message, 0, 0, saved.bounce_offset)
             self._segments[key].lend(frame)
         return frame
 
@@ -272,7 +274,7 @@ class Rebuild:
             mailbox.outbox.budget.refund(0, 0)
         mailbox.outbox.flushes.answer()
         for channel in mailbox.channels.values():
-            if not channel.sender.pieces:
+            if not channel.sender.bounce_buffers:
                 channel.sender.advance()
             if not channel.receiver.staged and not channel.receiver.direct:
                 channel.receiver.advance()

@@ -37,7 +37,7 @@ class Mapped(Saved):
 Payload = Mapped | bytes
 
 
-class Outgoing(Saved):
+class SavedOutgoing(Saved):
     message: int
     size: Count
     batch: int
@@ -49,7 +49,7 @@ class Outgoing(Saved):
     served: int
 
 
-class Incoming(Saved):
+class SavedIncoming(Saved):
     ticket: int
     message: int
     size: Count
@@ -60,34 +60,34 @@ class Incoming(Saved):
     short: bool = False
 
 
-class Channel(Saved):
+class SavedChannel(Saved):
     pending: bytes  # rows of three words: message, size, place
-    outgoing: list[Outgoing]
+    outgoing: list[SavedOutgoing]
     handed: int
     unreleased: tuple[int, int]  # count and size
     even: bytes  # rows: ticket, message, size
     odd: bytes
-    incoming: list[Incoming]
+    incoming: list[SavedIncoming]
     untaken: tuple[int, int]
     owed: tuple[int, int, int]  # count, size and credit
 
 
-class Arena(Saved):
+class SavedArena(Saved):
     size: Annotated[int, Meta(ge=MIN_ARENA, le=MAX_ARENA)]
     regions: dict[int, int]  # their sizes, by number
-    first_piece: int  # its place
+    bounce_offset: int  # its place
     charged: tuple[int, int]  # pieces, for sending and for receiving
     head: Count  # of the submit ring
     tail: Count  # of the completion ring
     overflow: list[tuple[int, bytes]]  # blocks of records, each with the last ticket so far
 
 
-class Mailbox(Saved):
+class SavedMailbox(Saved):
     uid: int
     pid: int
     name: str
     state: MailboxState
-    arena: Arena
+    arena: SavedArena
     eager_limit: int
     buffered: tuple[int, int]  # count and size
     refunded: tuple[int, int]
@@ -95,29 +95,29 @@ class Mailbox(Saved):
     last_own: int
     last_ticket: int
     flushes: list[tuple[int, int]]  # request and last offer. A send's `batch` counts the flushes before it
-    channels: dict[int, Channel]  # by handle
+    channels: dict[int, SavedChannel]  # by handle
     filling: list[tuple[int, int, int, int, int]]  # handle, message, offset, length, place
     draining: list[tuple[int, int]]  # handle, and place or -1
 
 
-class Frame(Saved):
+class SavedFrame(Saved):
     header: bytes  # as on the wire
     payload: Payload
     batch: int | None = None  # of a MESSAGE
     handle: int | None = None  # of the channel that waits for a CHUNK's memory,
-    piece: int | None = None  # which is this piece, or else its message's own
+    bounce_offset: int | None = None  # which is this piece, or else its message's own
 
 
-class Sequence(Saved):
+class SavedSequence(Saved):
     """Both ends of one sequence."""
 
     next: int
-    open: list[Frame | None]  # the numbers just below `next`; None where acknowledged
+    open: list[SavedFrame | None]  # the numbers just below `next`; None where acknowledged
     expected: int
-    early: dict[int, Frame | None]
+    early: dict[int, SavedFrame | None]
 
 
-class Remote(Saved):
+class SavedRemote(Saved):
     uid: int
     name: str
     life: int
@@ -127,24 +127,24 @@ class Remote(Saved):
     lost: bool  # with an earlier epoch
 
 
-class Peer(Saved):
+class SavedPeer(Saved):
     epoch: int
     incarnation: int
     generation: int
     failure: str
     counters: tuple[int, int, int]  # strays, repeats, resent
-    ordered: Sequence
-    chunks: Sequence
-    lanes: list[list[Frame]]  # in turn; the fields below have indexes into it
+    ordered: SavedSequence
+    chunks: SavedSequence
+    lanes: list[list[SavedFrame]]  # in turn; the fields below have indexes into it
     lane: Count
-    routes: dict[int, tuple[Count, Count, int, bool]]  # by local life: lane, bulk, granted, starved
+    egresses: dict[int, tuple[Count, Count, int, bool]]  # by local life: lane, bulk, granted, starved
     farewells: list[tuple[Key, Count]]
-    remotes: list[Remote]
+    remotes: list[SavedRemote]
     curious: list[Key]
     lookups: list[tuple[str, int, int, int, bool]]  # name, local life, serial, deadline, once
 
 
-class Pool(Saved):
+class SavedPool(Saved):
     members: list[int]
     # Of each: its place and source, each end's life (or 0) and handle, and whether it is reusable.
     rings: list[tuple[int, str, int, int, int, int, bool]]
@@ -152,7 +152,7 @@ class Pool(Saved):
     unused: Count
 
 
-class Pair(Saved):
+class SavedPair(Saved):
     """It has no links, since a restart takes them all back."""
 
     life: int
@@ -164,14 +164,14 @@ class Pair(Saved):
     heard: Count
 
 
-class Node(Saved):
+class SavedNode(Saved):
     name: str
     incarnation: int
     generation: int
     serial: int
-    mailboxes: dict[int, Mailbox]  # by life
-    peers: dict[str, Peer]
-    pools: dict[int, Pool] = {}  # by uid
+    mailboxes: dict[int, SavedMailbox]  # by life
+    peers: dict[str, SavedPeer]
+    pools: dict[int, SavedPool] = {}  # by uid
     direct_past: tuple[int, int] = (0, 0)
-    pairs: list[Pair] = []
+    pairs: list[SavedPair] = []
     links_past: tuple[int, int] = (0, 0)

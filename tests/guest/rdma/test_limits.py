@@ -109,7 +109,7 @@ async def test_a_remote_key_reads_what_was_lent_and_allows_nothing_else(verb, le
     # Joined to itself, and open to writes, so that only the key can refuse.
     attributes = device.attributes()
     attributes.qp_access_flags = verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_REMOTE_WRITE
-    attributes.ah_attr = device.vector(device.place.hop_to(device.address))
+    attributes.ah_attr = device.vector(device.source.hop_to(device.address))
     attributes.dest_qp_num, attributes.max_rd_atomic, attributes.max_dest_rd_atomic = pair.qp_num, 1, 1
     attributes.timeout, attributes.retry_cnt = 14, 1
     pair.to_rts(attributes)

@@ -139,7 +139,7 @@ class Connection(PairOwner):
     async def _dial(self, call: Call, answer: asyncio.Future[Accept]) -> None:
         device = self._pairs.device
         theirs = read_detail(call.target.detail, Address)
-        hop = device.place.hop_to(theirs)
+        hop = device.source.hop_to(theirs)
         await device.neighbours.find(hop)  # first, so that a dead path costs the peer nothing
         pair = self._pair = self._pairs.make(self)
         request = Open(self._rail.name, self.attempt, device.address, pair.number, pair.first_psn)
@@ -160,7 +160,7 @@ class Connection(PairOwner):
 
     async def _accept(self, request: Open) -> None:
         device = self._pairs.device
-        hop = device.place.hop_to(request.address)
+        hop = device.source.hop_to(request.address)
         await device.neighbours.find(hop)
         pair = self._pair = self._pairs.make(self)
         pair.connect(hop, request.address, request.pair, request.first_psn)
@@ -175,8 +175,8 @@ class Connection(PairOwner):
 
     def _say(self, message: bytes) -> None:
         assert self._pair is not None
-        self._pair.outbox.append(GREETING, borrow(message), 0, len(message))
-        self._pair.outbox.seal()
+        self._pair.send_queue.append(GREETING, borrow(message), 0, len(message))
+        self._pair.send_queue.seal()
 
     def _admit(self, agreement: Agreement) -> None:
         assert self._pair is not None

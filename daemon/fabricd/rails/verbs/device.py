@@ -14,7 +14,7 @@ from fabric_core.native.memory import Memory, borrow
 from fabricd.rails.base import RailDown
 from fabricd.rails.verbs import library, memlock, ports
 from fabricd.rails.verbs.neighbours import Neighbours
-from fabricd.rails.verbs.ports import HOP_LIMIT, MTUS, Address, Gid, Hop, Place, Port, Survey
+from fabricd.rails.verbs.ports import HOP_LIMIT, MTUS, Address, Gid, Hop, Port, SourcePort, Survey
 
 GRH_REQUIRED: Final = 1  # IBV_QPF_GRH_REQUIRED, in a port's flags
 INLINE_SIZES: Final = (220, 96, 64, 0)  # no verb tells a device's limit, so these are tried in turn
@@ -55,16 +55,16 @@ class Device:
             cleanup.callback(self.destroy, self.context)
             self.limits = self.context.query_device()
             self.reads: int = min(self.limits.max_qp_rd_atom, self.limits.max_qp_init_rd_atom, MAX_READS)
-            self.place = self._locate(port)
+            self.source = self._locate(port)
             self.domain = verbs.PD(self.context)
-            self.neighbours = Neighbours(self.place)
+            self.neighbours = Neighbours(self.source)
             cleanup.callback(self.neighbours.close)
             loop = asyncio.get_running_loop()
             loop.add_reader(events, self._take_event)
             cleanup.callback(loop.remove_reader, events)
             self.cleanup = cleanup.pop_all()
-        place = self.place
-        self.address = Address(place.gid.value.packed, place.lid, place.mtu, place.pkey, self.reads)
+        source = self.source
+        self.address = Address(source.gid.value.packed, source.lid, source.mtu, source.pkey, self.reads)
 
     def close(self) -> None:
         self.cleanup.close()
@@ -84,12 +84,12 @@ class Device:
         """Raises `RailDown` if the port no longer works as it did when it was opened."""
         if self._event_seen:
             self._event_seen = False
-            port = self.place.port
+            port = self.source.port
             ours = [other for other in ports.list_ports() if other[:2] == port[:2]]
             if not ours:
                 raise RailDown(f"{port} has gone")
             with library.trying(f"query {port}"):
-                if self._locate(ports.candidates(self._config, ours)[0]) != self.place:
+                if self._locate(ports.candidates(self._config, ours)[0]) != self.source:
                     raise RailDown(f"the address, partition or MTU of {port} has changed")
         if self.failure:
             raise RailDown(self.failure)
@@ -121,30 +121,30 @@ class Device:
     def attributes(self) -> Any:
         """The attributes that every queue pair of this port has."""
         attributes = self.verbs.QPAttr()
-        attributes.port_num = self.place.port.number
-        attributes.pkey_index = self.place.pkey_index
+        attributes.port_num = self.source.port.number
+        attributes.pkey_index = self.source.pkey_index
         return attributes
 
     def vector(self, hop: Hop) -> Any:
         """The address vector for a handle or a connection."""
-        verbs, place = self.verbs, self.place
+        verbs, source = self.verbs, self.source
         route = None
         if hop.gid:
             route = verbs.GlobalRoute(
                 dgid=verbs.GID(IPv6Address(hop.gid).exploded),
-                sgid_index=place.gid.place,
+                sgid_index=source.gid.table_index,
                 hop_limit=HOP_LIMIT,
-                traffic_class=place.traffic_class,
+                traffic_class=source.traffic_class,
             )
         return verbs.AHAttr(
             dlid=hop.lid,
-            sl=place.service_level,
+            sl=source.service_level,
             is_global=bool(hop.gid),
-            port_num=place.port.number,
+            port_num=source.port.number,
             gr=route,
         )
 
-    def _locate(self, port: Port) -> Place:
+    def _locate(self, port: Port) -> SourcePort:
         facts = self.context.query_port(port.number)
         interfaces = dict(socket.if_nameindex())
         room = facts.gid_tbl_len * self.limits.phys_port_cnt  # the kernel refuses a query for none
@@ -169,10 +169,10 @@ class Device:
             event.ack()  # first: destroying what the event is about would wait for this
             kind = event.event_type
         except Exception as error:
-            self.fail(f"{self.place.port.device} has stopped answering: {library.explain(error)}")
+            self.fail(f"{self.source.port.device} has stopped answering: {library.explain(error)}")
             return
         if kind in (verbs.IBV_EVENT_DEVICE_FATAL, verbs.IBV_EVENT_CQ_ERR, verbs.IBV_EVENT_SRQ_ERR):
-            self.fail(f"{self.place.port.device} reported a fatal error (event {int(kind)})")
+            self.fail(f"{self.source.port.device} reported a fatal error (event {int(kind)})")
         elif kind not in (verbs.IBV_EVENT_QP_LAST_WQE_REACHED, verbs.IBV_EVENT_COMM_EST):
             # pyverbs does not say which port an event is about, so ours is looked at again.
             self._event_seen = True

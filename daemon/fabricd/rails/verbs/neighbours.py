@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_char_p, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Final
 
-from fabricd.rails.verbs.ports import HOP_LIMIT, Hop, Place
+from fabricd.rails.verbs.ports import HOP_LIMIT, Hop, SourcePort
 
 THREADS: Final = 16
 
@@ -68,11 +68,11 @@ def _open(name: str) -> c_void_p:
 class Neighbours:
     """On RoCE, it has a context of its own on the rail's device. Raises `OSError`."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        if place.port.infiniband:
+    def __init__(self, source: SourcePort) -> None:
+        self._source = source
+        if source.port.infiniband:
             return
-        self._context = _open(place.port.device)
+        self._context = _open(source.port.device)
         try:
             self._domain = _made(_library().ibv_alloc_pd(self._context))
         except OSError:
@@ -83,7 +83,7 @@ class Neighbours:
 
     async def find(self, hop: Hop) -> None:
         """Return once verbs can address `hop` without blocking. Raises `OSError`."""
-        if self._place.port.infiniband:
+        if self._source.port.infiniband:
             return
         loop = asyncio.get_running_loop()
         job = self._threads.submit(self._try, hop)
@@ -97,7 +97,7 @@ class Neighbours:
             raise OSError(f"cannot resolve the Ethernet address of {hop}: {error.strerror}") from error
 
     def close(self) -> None:
-        if not self._place.port.infiniband:
+        if not self._source.port.infiniband:
             self._threads.shutdown(wait=False)
             self._leave()
 
@@ -108,6 +108,8 @@ class Neighbours:
             _library().ibv_close_device(self._context)
 
     def _try(self, hop: Hop) -> None:
-        route = _GlobalRoute((c_uint64 * 2).from_buffer_copy(hop.gid), 0, self._place.gid.place, HOP_LIMIT)
-        attributes = _AhAttr(route, is_global=1, port_num=self._place.port.number)
+        route = _GlobalRoute(
+            (c_uint64 * 2).from_buffer_copy(hop.gid), 0, self._source.gid.table_index, HOP_LIMIT
+        )
+        attributes = _AhAttr(route, is_global=1, port_num=self._source.port.number)
         _library().ibv_destroy_ah(_made(_library().ibv_create_ah(self._domain, ctypes.byref(attributes))))

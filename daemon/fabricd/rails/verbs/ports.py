@@ -40,7 +40,7 @@ class Port(NamedTuple):
 
 
 class Gid(NamedTuple):
-    place: int  # in the port's table
+    table_index: int
     value: IPv6Address
     kind: int
     interface: str
@@ -90,7 +90,7 @@ class Hop(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePort:
     """Where a rail sends from, and how."""
 
     port: Port
@@ -154,14 +154,14 @@ def candidates(config: RailConfig, ports: list[Port]) -> list[Port]:
     raise RailDown(f"{port} is {port.state}. {fix}")
 
 
-def settle(config: RailConfig, port: Port, survey: Survey) -> Place:
+def settle(config: RailConfig, port: Port, survey: Survey) -> SourcePort:
     """Raises `RailDown` if the port has nothing that fits the config."""
     if port.infiniband and not survey.lid:
         raise RailDown(f"{port} has no LID. {NO_MANAGER}")
     if (config.mtu or 0) > survey.mtu:
         raise RailDown(f"mtu = {config.mtu} is over the {survey.mtu} of {port}")
     pkey_index = _choose_pkey(config, port, survey.pkeys)
-    return Place(
+    return SourcePort(
         port,
         _choose_gid(config, port, survey.gids),
         survey.lid if port.infiniband else 0,
@@ -181,7 +181,10 @@ def _choose_gid(config: RailConfig, port: Port, table: list[Gid]) -> Gid:
         fix = NO_MANAGER if port.infiniband else "Give its interface an IP address, in the daemon's namespace"
         raise RailDown(f"{port} has an empty GID table. {fix}")
     if config.gid_index is not None:
-        wanted, fitting = f"GID at index {config.gid_index}", [g for g in gids if g.place == config.gid_index]
+        wanted, fitting = (
+            f"GID at index {config.gid_index}",
+            [g for g in gids if g.table_index == config.gid_index],
+        )
     elif port.infiniband:
         wanted, fitting = "GID", gids
     else:
@@ -198,7 +201,7 @@ def _choose_gid(config: RailConfig, port: Port, table: list[Gid]) -> Gid:
     if port.infiniband:
         return min(fitting)
     # By value: the same index means different things on different nodes.
-    return min(fitting, key=lambda gid: (gid.ip.is_link_local, gid.ip.version, gid.place))
+    return min(fitting, key=lambda gid: (gid.ip.is_link_local, gid.ip.version, gid.table_index))
 
 
 def _choose_pkey(config: RailConfig, port: Port, pkeys: list[int]) -> int:

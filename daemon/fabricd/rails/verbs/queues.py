@@ -57,10 +57,10 @@ class Poster:
         """Empty `works` into a send queue that has room for them."""
         while works.count:
             count: int = min(works.count, BATCH)
-            place: int
-            for place in range(count - 1, -1, -1):
+            position: int
+            for position in range(count - 1, -1, -1):
                 work: Work = works.pop()
-                request, element = self._chain[place]
+                request, element = self._chain[position]
                 element.addr = work.address
                 element.length = work.length
                 element.lkey = work.key

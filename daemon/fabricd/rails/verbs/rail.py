@@ -73,18 +73,18 @@ class VerbsRail(Rail):
 
     def _open(self) -> None:
         self.device = device = self._open_device()
-        place = device.place
+        source = device.source
         try:
             prefixes = {nic.ip.ip: nic.prefix for nic in list_nics()}
-            with library.trying(f"make {self.kind.upper()} queues on {place.port}", "See `dmesg`"):
+            with library.trying(f"make {self.kind.upper()} queues on {source.port}", "See `dmesg`"):
                 queues = self.start()
         except RailDown:
             device.close()
             raise
         self.is_open = True
-        nic = f"{place.port.device}.{place.port.number}"
+        nic = f"{source.port.device}.{source.port.number}"
         detail = device.address.detail() | queues
-        self.advert = self.describe(str(place.gid.ip), 0, prefixes.get(place.gid.ip, 0), nic=nic, **detail)
+        self.advert = self.describe(str(source.gid.ip), 0, prefixes.get(source.gid.ip, 0), nic=nic, **detail)
 
     def check(self) -> None:
         self.device.check()
@@ -98,15 +98,15 @@ class VerbsRail(Rail):
     def report(self) -> dict[str, Any]:
         if not self.is_open:
             return {"device": self.config.device}
-        place = self.device.place
+        source = self.device.source
         return {
-            "device": place.port.device,
-            "ib_port": place.port.number,
-            "gid": str(place.gid.ip),
-            "gid_index": place.gid.place,
-            "lid": place.lid,
-            "pkey": place.pkey,
-            "mtu": place.mtu,
+            "device": source.port.device,
+            "ib_port": source.port.number,
+            "gid": str(source.gid.ip),
+            "gid_index": source.gid.table_index,
+            "lid": source.lid,
+            "pkey": source.pkey,
+            "mtu": source.mtu,
         }
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

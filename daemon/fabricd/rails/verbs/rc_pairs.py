@@ -100,7 +100,7 @@ class QueuePair(Pair):
         attributes = device.attributes()
         attributes.qp_access_flags = device.verbs.IBV_ACCESS_REMOTE_READ
         attributes.ah_attr = device.vector(hop)
-        attributes.path_mtu = len([mtu for mtu in MTUS if mtu <= min(theirs.mtu, device.place.mtu)])
+        attributes.path_mtu = len([mtu for mtu in MTUS if mtu <= min(theirs.mtu, device.source.mtu)])
         attributes.dest_qp_num = number
         attributes.rq_psn = first_psn
         attributes.sq_psn = self.first_psn
@@ -176,7 +176,7 @@ class QueuePair(Pair):
         buffers = self.receives.memory
         try:
             if ticket == SEND:
-                self.outbox.completed()
+                self.send_queue.completed()
             elif link is None:
                 self._hear(buffers, (ticket - RECEIVE) * SEND_SIZE, completion.byte_len)
             elif ticket == READ:

@@ -13,7 +13,7 @@ from fabricd.rails.verbs import library
 from fabricd.rails.verbs.memlock import depth_scale
 from fabricd.rails.verbs.ports import Address, Hop
 from fabricd.rails.verbs.rail import VerbsRail, read_detail, shared_poster
-from fabricd.rails.verbs.ud_wire import Neighbour, UdRoute, UdWire
+from fabricd.rails.verbs.ud_wire import Neighbour, UdDestination, UdWire
 
 FRESH: Final = TIMEOUT / SECOND  # a handle holds an Ethernet address, so each handshake gets a recent one
 
@@ -38,13 +38,13 @@ class UdRail(VerbsRail):
 
     async def dial(self, call: Call) -> None:
         theirs = read_detail(call.target.detail, _UdAddress)
-        hop = self.device.place.hop_to(theirs)
+        hop = self.device.source.hop_to(theirs)
         neighbour = Neighbour()
         await self._resolve(hop, neighbour)
         if not call.needed():
             return
-        route = UdRoute(hop, neighbour, theirs.qpn, min(theirs.mtu, self.device.place.mtu))
-        await datagrams.dial(self._hub, route, call)
+        destination = UdDestination(hop, neighbour, theirs.qpn, min(theirs.mtu, self.device.source.mtu))
+        await datagrams.dial(self._hub, destination, call)
 
     def report(self) -> dict[str, Any]:
         if not self.is_open:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from fabric_core.datagram.buffers import Buffer, Pool
 from fabric_core.datagram.hub import Hub
-from fabric_core.datagram.wire import Route, Wire
+from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.native.fifo import Fifo
 from fabricd.pump import Pump
 from fabricd.rails.verbs import library, memlock
@@ -38,7 +38,7 @@ class Neighbour:
         self.handle: Any = None
 
 
-class UdRoute(Route):
+class UdDestination(Destination):
     def __init__(self, hop: Hop, neighbour: Neighbour, number: int, mtu: int) -> None:
         # A datagram too large for any port on the way vanishes without an error, so even `mtu` is probed.
         super().__init__(f"{hop}, queue pair {number}", SMALLEST_MTU, mtu)
@@ -58,7 +58,7 @@ class UdWire(Wire):
         neighbour_at: Callable[[Hop], Neighbour | None],
     ) -> None:
         verbs = device.verbs
-        mtu = device.place.mtu
+        mtu = device.source.mtu
         block = device.block(scale * BUFFERS * mtu)
         self.hub: Hub | None = None
         self._device = device
@@ -97,17 +97,17 @@ class UdWire(Wire):
     def wake_by(self, deadline: int) -> None:
         self._pump.call_at(self._completions, deadline)
 
-    def origin(self) -> Route | None:
+    def origin(self) -> Destination | None:
         arrival = self._arrival
         header = None
         if arrival.wc_flags & self._device.verbs.IBV_WC_GRH:
             header = self._receives.memory.read((arrival.wr_id - RECEIVE) * RECEIVE_SIZE, GRH)
-        hop = self._device.place.hop_back(header, arrival.slid)
+        hop = self._device.source.hop_back(header, arrival.slid)
         neighbour = self._neighbour_at(hop)
-        return None if neighbour is None else UdRoute(hop, neighbour, arrival.src_qp, self.pool.size)
+        return None if neighbour is None else UdDestination(hop, neighbour, arrival.src_qp, self.pool.size)
 
-    def post(self, route: Route, buffer: Buffer, inline: bool) -> None:
-        way: UdRoute = route  # type: ignore[assignment]
+    def post(self, destination: Destination, buffer: Buffer, inline: bool) -> None:
+        way: UdDestination = destination  # type: ignore[assignment]
         handle = way.neighbour.handle
         if handle is None or self._sending.count == self._depth or self._device.failure:
             if not inline:

@@ -9,7 +9,7 @@ from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import HEADER
 
 
-class Outbox:
+class SendStream:
     """Holds each frame until its last byte has been copied into a datagram."""
 
     def __init__(self) -> None:

@@ -6,9 +6,9 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.limits import FLOW_WINDOW, KIB, MAX_CHUNK
-from fabric_core.ring.layout import PIECES
+from fabric_core.ring.layout import BOUNCE_BUFFERS
 
-FIRST_PIECES: Final = 2  # of each pool, which an endpoint has however little room its user has left
+FIRST_BUFFERS: Final = 2  # of each pool, which an endpoint has however little room its user has left
 
 
 class Account:
@@ -19,7 +19,7 @@ class Account:
         self.used = 0
 
 
-def piece_size(arena_size: int) -> int:
+def bounce_size(arena_size: int) -> int:
     """Large enough to be cheap, and small enough that many transfers get one."""
     size: int = MAX_CHUNK
     while size > 16 * KIB and size * 128 > arena_size:
@@ -29,31 +29,31 @@ def piece_size(arena_size: int) -> int:
 
 def least_charge(arena_size: int) -> int:
     """What opening an endpoint costs."""
-    return PIECES + 2 * FIRST_PIECES * piece_size(arena_size)
+    return BOUNCE_BUFFERS + 2 * FIRST_BUFFERS * bounce_size(arena_size)
 
 
-class PiecePool:
+class BounceBuffers:
     """Half of an arena's pieces. Each is charged to the account when it is first needed."""
 
     def __init__(self, account: Account, arena_size: int, half: int) -> None:
-        self.piece: int = piece_size(arena_size)
-        self.count: int = (arena_size - PIECES) // self.piece // 2
-        self.start: int = PIECES + half * self.count * self.piece
+        self.buffer_size: int = bounce_size(arena_size)
+        self.count: int = (arena_size - BOUNCE_BUFFERS) // self.buffer_size // 2
+        self.start: int = BOUNCE_BUFFERS + half * self.count * self.buffer_size
         self.charged = 0
         self.claims = 0  # pieces in use, or needed by strides that are on their way
         self.free: list[int] = []  # a stack: the piece used last is the one still in cache
         self._account = account
-        self.extend_to(min(FIRST_PIECES, self.count))
+        self.extend_to(min(FIRST_BUFFERS, self.count))
 
     def extend_to(self, charged: int) -> None:
         while self.charged < charged:
-            self.free.insert(0, self.start + self.charged * self.piece)
+            self.free.insert(0, self.start + self.charged * self.buffer_size)
             self.charged += 1
-            self._account.used += self.piece
+            self._account.used += self.buffer_size
 
     def has_room(self, held: int) -> bool:
         """For a flow that has `held` claims. Some is kept for flows with none, which others must not stop."""
-        if held and (2 * self.claims >= self.count or held * self.piece >= FLOW_WINDOW):
+        if held and (2 * self.claims >= self.count or held * self.buffer_size >= FLOW_WINDOW):
             return False
         needed = self.claims + (2 if held else 1)
         # Half of a user's memory is left for what it cannot do without: endpoints, regions and messages.

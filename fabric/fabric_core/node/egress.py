@@ -27,7 +27,7 @@ class Remote:
         self.ended = False
 
 
-class Route:
+class Egress:
     """From one local life to one peer: a lane for ordered frames, one for chunks, and the peer's credit."""
 
     def __init__(self, life: int, trunk: Trunk, lane: Lane, bulk: Lane, grant: Grant) -> None:

@@ -16,7 +16,7 @@ MAX_HOLES: Final = 1024
 FULL_MAP: Final = (1 << MAP_BITS) - 1
 
 
-class Inbox:
+class ReceiveStream:
     """Feeds each byte of the stream to `reader` once, in order. Early bytes wait in a ring."""
 
     def __init__(self, reader: FrameReader) -> None:
