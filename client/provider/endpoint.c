@@ -18,14 +18,19 @@ static void forget(struct port *port, struct operation *op) {
         nf_put_back(port->library, request);
     else if (op->flags & FI_RECV && (request->status == NF_OK || request->status == NF_TRUNCATED))
         receipt_give(port, &request->envelope, NO_ENDPOINT);
-    if (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED)) {
+    /* If the port stays open, the target of an aborted write must be told to stop waiting for the payload. */
+    bool aborts_write = op->flags & FI_WRITE && request->kind == NF_SEND && request->status == NF_CANCELLED &&
+                        port->endpoint_count;
+    if (aborts_write) receipt_ping(port, &request->envelope);
+    if (aborts_write ||
+        (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED))) {
         /* Its answer is still to come, and must not be left lying. */
-        op->then = operation_free;
+        op->then = initiator_drop;
         op->awaited = false;
         expect_own(&op->request, request->envelope.source, op->answer, op->answer_tag, (struct nf_room){0});
         operation_launch(port, op);
     } else {
-        operation_free(port, op);
+        initiator_drop(port, op);
     }
 }
 

@@ -28,11 +28,23 @@ static void finish(struct port *port, struct operation *op) {
     operation_report(port, op);
 }
 
+/* A read that its target has aborted may have had its data all the same. Then the refusal is left over. */
+static void discard_late_refusal(struct port *port, const struct operation *op) {
+    if (op->peer_aborted)
+        abort_discard_if_queued(port, op->request.envelope.source, op->answer, op->answer_tag);
+}
+
+void initiator_drop(struct port *port, struct operation *op) {
+    discard_late_refusal(port, op);
+    operation_free(port, op);
+}
+
 static void answered(struct port *port, struct operation *op) {
     const nf_request *answer = &op->request;
     int64_t refusal = answer->envelope.context & CONTEXT_DATA;
     if (!fault_take(port, op) && (refusal || answer->size != op->room.capacity))
         fault_refuse(port, op, refusal && refusal < REFUSALS ? (enum refusal)refusal : MALFORMED);
+    discard_late_refusal(port, op);
     finish(port, op);
 }
 

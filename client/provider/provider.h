@@ -127,9 +127,10 @@ struct operation {
     struct endpoint *ep; /* NULL if it is the provider's own */
     step *then;          /* takes it over when its request is done */
     int error;
-    bool awaited;  /* it counts in the port's `awaited` */
-    bool last;     /* in its multi-receive buffer */
-    bool scatters; /* its result comes to `copy`, and goes to several parts from there */
+    bool awaited;      /* it counts in the port's `awaited` */
+    bool last;         /* in its multi-receive buffer */
+    bool scatters;     /* its result comes to `copy`, and goes to several parts from there */
+    bool peer_aborted; /* the peer has cancelled the send that this receive is for; see abort.c */
     const char *cause;
     size_t overflow;
     char *copy;                 /* of a payload, or other memory to free with it */
@@ -412,6 +413,12 @@ struct access {
 };
 ssize_t initiate(struct endpoint *ep, struct access *access, uint64_t flags);
 step sent_before_answer;
+step initiator_drop;
+
+/* abort.c */
+struct operation *discard_own(struct port *port, nf_contact *from, int64_t context, int64_t id);
+void abort_discard_if_queued(struct port *port, nf_contact *from, int64_t context, int64_t id);
+void abort_pinged(struct port *port, nf_contact *from, int64_t context, int64_t id);
 
 /* target.c */
 void target_listen(struct port *port);

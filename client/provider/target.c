@@ -74,14 +74,6 @@ static void reply(struct port *port, nf_contact *to, int64_t id, enum refusal re
     send_own(port, to, own_context(OWN_REPLY) | refusal, id, NULL, 0);
 }
 
-/* A receive with no room lets the payload's send end. */
-static void decline_payload(struct port *port, nf_contact *from, int64_t id) {
-    struct operation *op = operation_own(port, operation_free);
-    if (!op) return;
-    expect_own(&op->request, from, own_context(OWN_PAYLOAD), id, (struct nf_room){0});
-    operation_launch(port, op);
-}
-
 /* Transfers. An operation's `copy` is one of these. */
 
 struct transfer {
@@ -99,12 +91,16 @@ static void transferred(struct port *port, struct operation *op) {
     bool whole = status == NF_OK && (uint64_t)op->request.size == request->size;
     transfer->grant.region->transfers--;
     if (whole && transfer->refusal != NO_ENDPOINT) announce(port, request, &transfer->grant);
-    if (writes && status == NF_CANCELLED) decline_payload(port, transfer->initiator, request->id);
+    if (op->peer_aborted)
+        abort_discard_if_queued(port, transfer->initiator, own_context(OWN_PAYLOAD), request->id);
+    else if (writes && status == NF_CANCELLED)
+        discard_own(port, transfer->initiator, own_context(OWN_PAYLOAD), request->id);
     if (writes || !whole)
         reply(port, transfer->initiator, request->id,
               whole               ? GRANTED
               : transfer->refusal ? transfer->refusal
                                   : MALFORMED);
+    if (!writes && status == NF_CANCELLED) receipt_ping(port, &op->request.envelope);
     port->lingering -= transfer->refusal == NO_ENDPOINT;
     operation_free(port, op);
 }
@@ -141,7 +137,7 @@ static bool is_being_read(struct port *port, const struct memory_region *region)
 
 void target_abort(struct port *port, const struct memory_region *region, const struct endpoint *ep) {
     /* A read completes at its initiator before the acknowledgement is here. Aborting it would cost the pair
-     * its direct links, and send a refusal that nobody takes. */
+     * its direct links. */
     int64_t deadline = monotonic() + ACK_TIME;
     while (region && is_being_read(port, region)) {
         progress_wait(port, deadline);
@@ -174,13 +170,17 @@ static bool is_sound(const struct request *request, uint64_t operand_bytes) {
 static void serve(struct port *port, nf_contact *initiator, uint64_t operand_bytes) {
     const struct request *request = &port->inbox.head;
     if (request->action == PING) {
-        receipt_pinged(port, initiator, request);
+        if (request->key & CONTEXT_OWN)
+            abort_pinged(port, initiator, (int64_t)request->key, (int64_t)request->address);
+        else
+            receipt_pinged(port, initiator, request);
         return;
     }
     struct grant grant;
     enum refusal refusal = is_sound(request, operand_bytes) ? check(port, request, &grant) : MALFORMED;
     if (refusal) {
-        if (request->action == LONG_WRITE) decline_payload(port, initiator, request->id);
+        if (request->action == LONG_WRITE)
+            discard_own(port, initiator, own_context(OWN_PAYLOAD), request->id);
         reply(port, initiator, request->id, refusal);
     } else if (request->action == LONG_WRITE || request->size > MAX_OPERANDS) {
         start_transfer(port, initiator, request, &grant);

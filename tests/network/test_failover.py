@@ -106,15 +106,13 @@ def test_a_lossy_rail_corrupts_nothing(testbed):
     rail.single_packets()
     rail.filter("numgen random mod 10 == 0 counter drop")  # a tenth of the packets, in both directions
 
-    def dropped_at_b():
+    def bytes_dropped_at_b():
         counted = re.search(r"counter packets \d+ bytes (\d+)", rail.hosts["b"].run("nft", "list", "ruleset"))
         return int(counted[1])
 
     with CheckedStream(a, b) as stream:
         stream.advance(300)
-        until(
-            lambda: dropped_at_b() > 5000
-        )  # in bytes: far more than lost heartbeats and acks could add up to
+        until(lambda: bytes_dropped_at_b() > 5000)  # more than lost heartbeats could add up to
 
 
 def test_both_ends_leave_a_drained_rail_until_it_is_resumed(testbed):

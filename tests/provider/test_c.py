@@ -78,6 +78,11 @@ def test_one_sided_operations_through_the_daemons(sanitized, compiled, cluster, 
     assert min(carried(a), carried(b)) > 2_000_000
 
 
+def test_aborted_reads_and_writes_leave_nothing_behind(sanitized, compiled, cluster):
+    a, b = cluster.start("a", "b", direct_links=0)  # a link that is lent midway would count as growth
+    succeeds(compiled("aborts"), a.socket, b.socket, env=environment(**sanitized))
+
+
 def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     program = "env", f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", mpich.build("messages.c")
