@@ -42,7 +42,8 @@ __all__ = [
     "sync",
 ]
 
-# Importing asyncio would double the start-up time of a rank that only blocks.
+# These names are imported on first use, because importing asyncio would double the start-up time of a rank
+# that uses only `nodefabric.sync`.
 _LAZY = {
     "Endpoint": "_endpoint.asynchronous",
     "Request": "_endpoint.asynchronous",

@@ -36,7 +36,10 @@ class Truncated(FabricError):
 
 
 class BadObject(FabricError):
-    """`recv_object` took a message that holds no object, or one that cannot be unpickled. It is `message`."""
+    """`recv_object` took a message that holds no object, or an object that cannot be unpickled here.
+
+    The message is consumed, and is kept in `message`.
+    """
 
     __module__ = "nodefabric"
 

@@ -44,7 +44,11 @@ class _Opening(Coroutine[Any, Any, E], Generic[E]):
 
 
 async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
-    """The loop's executor would not do: many ranks in one process each wait there for all the others."""
+    """Run `work` on a new thread. If the task is cancelled, `undo` gets the result once there is one.
+
+    The loop's executor has too few threads: when many ranks join in one process, each blocks a thread until
+    all the others have come.
+    """
 
     def undo_if_done(job: Future[T]) -> None:
         if not job.cancelled() and job.exception() is None:
@@ -63,9 +67,10 @@ async def _in_own_thread(work: Callable[[], T], undo: Callable[[T], None]) -> T:
 def open(
     name: str | None = None, *, socket: SocketPath = None, connect_timeout: float | None = 30.0
 ) -> _Opening[Endpoint]:
-    """Open an endpoint, under a unique name if none is given.
+    """Open an endpoint, under a unique name if none is given. Await the result, or use `async with`.
 
-    A call that names an endpoint not yet open waits `connect_timeout` seconds for it.
+    A later call that names an endpoint which is not yet open waits `connect_timeout` seconds for it.
+    Cancelling the task leaves no endpoint open.
     """
 
     async def opening() -> Endpoint:
@@ -79,10 +84,11 @@ def open(
 def join(
     *, socket: SocketPath = None, connect_timeout: float | None = CONNECT_TIMEOUT
 ) -> _Opening[JoinedEndpoint]:
-    """Open this rank's endpoint, and wait for the other ranks of its job.
+    """Open this rank's endpoint, and wait for the other ranks. Await the result, or use `async with`.
 
-    With no daemon set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
-    rank is waited for while `fabricctl run` sees it alive.
+    If no daemon is set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
+    rank is waited for as long as `fabricctl run` sees it alive. Cancelling the task closes the endpoint
+    again.
     """
 
     async def joining() -> JoinedEndpoint:

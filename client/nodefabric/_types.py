@@ -2,5 +2,5 @@
 
 from typing import Any
 
-# `collections.abc.Buffer` needs Python 3.12, and before that NumPy's arrays do not claim to be one.
+# `collections.abc.Buffer` needs Python 3.12, and on older versions NumPy's arrays are not typed as buffers.
 Buffer = Any

@@ -16,7 +16,7 @@ def open(
 ) -> Endpoint:
     """Open an endpoint, under a unique name if none is given.
 
-    A call that names an endpoint not yet open waits `connect_timeout` seconds for it.
+    A later call that names an endpoint which is not yet open waits `connect_timeout` seconds for it.
     """
     return Endpoint(_Attachment(name, socket, connect_timeout))
 
@@ -24,8 +24,8 @@ def open(
 def join(*, socket: _SocketPath = None, connect_timeout: float | None = _CONNECT_TIMEOUT) -> JoinedEndpoint:
     """Open this rank's endpoint, and wait for the other ranks of its job.
 
-    With no daemon set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
-    rank is waited for while `fabricctl run` sees it alive.
+    If no daemon is set up, a job on one machine gets a private one. Unless `connect_timeout` is given, a late
+    rank is waited for as long as `fabricctl run` sees it alive. Ctrl-C closes the endpoint again.
     """
     attachment, place = _attach_rank(socket, connect_timeout)
     try:

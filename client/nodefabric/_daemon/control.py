@@ -1,4 +1,4 @@
-"""Asks the daemon questions."""
+"""Sends requests to the daemon over its control socket."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ SocketPath = str | os.PathLike[str] | None
 
 @contextlib.contextmanager
 def needing_fds() -> Iterator[None]:
+    """Turn the kernel's "too many open files" into a `LimitExceeded` that says what to do."""
     try:
         yield
     except OSError as error:
@@ -29,12 +30,12 @@ def needing_fds() -> Iterator[None]:
 
 
 def is_served(path: str) -> bool:
-    """A daemon that is busy, or closed to us, still counts."""
+    """Whether a daemon listens at `path`, even if it is too busy to accept or refuses this user."""
     with sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM | sockets.SOCK_NONBLOCK) as probe:
         return probe.connect_ex(path) not in (errno.ENOENT, errno.ENOTDIR, errno.ECONNREFUSED)
 
 
 def request(op: str, *, socket: SocketPath = None, timeout: float | None = 10.0, **arguments: Any) -> Body:
-    """Ask the daemon one question."""
+    """Send one request on a new connection, and return the answer. A refusal raises `FabricError`."""
     with contextlib.closing(Connection(socket, timeout)) as connection:
         return connection.ask({"op": op, **arguments})

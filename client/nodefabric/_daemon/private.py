@@ -1,8 +1,12 @@
-"""The daemon of programs that need only this machine, when none has been set up.
+"""The private daemon that starts on demand, for programs on a machine where no daemon is set up.
 
-A user's programs share one, so that ranks which start apart still meet. Each holds a shared lock on its
-folder until it exits, and `supervisor.py` stops the daemon once it can take that lock itself. The daemon
-drops what it can of its first program's settings. Programs that differ in the rest do not share one.
+A user's programs share one such daemon, so that ranks which are started separately still find each other.
+Each program holds a lease, which is a shared lock on the daemon's folder, until it exits. `supervisor.py`
+stops the daemon once it can lock the folder exclusively.
+
+The daemon must not depend on the program that happened to start it, so it drops that program's variables,
+soft limits and CPU binding. It cannot leave a batch job, a cgroup or a hard limit, so programs that differ in
+those get separate daemons.
 """
 
 from __future__ import annotations
@@ -28,11 +32,11 @@ START_TIME = 60.0
 LOOPBACK = "127.0.0.1"
 # A batch system kills all that a job started, so jobs that share a machine must not share a daemon.
 BATCH_JOBS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "SGE_TASK_ID")
-# No process can raise its hard limits. Below these values, they could end or starve a daemon.
+# A process cannot raise its hard limits, and a limit below these values could kill or starve a daemon.
 AMPLE = dict.fromkeys(
     (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE), sys.maxsize
 ) | {resource.RLIMIT_NOFILE: 4096}
-# The daemon gets only these variables, by which Python finds its libraries and ours.
+# The daemon inherits only the variables by which Python finds its own libraries and nodefabric.
 SEARCH_PATHS = (
     "HOME",
     "LD_LIBRARY_PATH",
@@ -43,11 +47,11 @@ SEARCH_PATHS = (
 )
 SWITCHES = ("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE")
 
-_leases: dict[str, int] = {}  # by folder
+_leases: dict[str, int] = {}  # the descriptor that holds the lock, for each folder
 
 
 def start_private_daemon() -> str:
-    """Starts it unless it runs already, keeps it running until this process exits, and returns its socket."""
+    """Start the daemon unless it runs already, and return its socket. It runs until this process exits."""
     path = private_socket()
     folder = os.path.dirname(path)
     try:
@@ -59,7 +63,8 @@ def start_private_daemon() -> str:
                     if not is_served(path):
                         _start(folder, path)
                 finally:
-                    fcntl.flock(turn, fcntl.LOCK_UN)  # another thread may have forked meanwhile
+                    # Closing would not unlock it if another thread has forked meanwhile.
+                    fcntl.flock(turn, fcntl.LOCK_UN)
     except OSError as error:
         raise DaemonUnavailable(
             f"no daemon runs, and a private one cannot start in {folder}: {error.strerror or error}. "
@@ -69,7 +74,7 @@ def start_private_daemon() -> str:
 
 
 def private_socket() -> str:
-    """Where that daemon is while it runs."""
+    """The daemon's socket. Its folder's name has a hash of whatever confines this process."""
     batch = [os.environ[name] for name in BATCH_JOBS if name in os.environ]
     bounds = (batch or _confining_cgroups()) + _tight_limits()  # a batch job's tasks may each have a cgroup
     suffix = f"-{zlib.crc32(ascii(bounds).encode()):08x}" if bounds else ""
@@ -82,9 +87,10 @@ def _tight_limits() -> list[str]:
 
 
 def _confining_cgroups() -> list[str]:
-    """A daemon is limited, frozen and killed with its cgroup, which it may not leave.
+    """This process's cgroups. A daemon that it starts would be limited, frozen and killed with them.
 
-    Those of a user's logins and terminals count as one, so that ranks which are started by hand meet.
+    The cgroups of a user's logins and terminals are left out, so that ranks which are started by hand in
+    several terminals share a daemon.
     """
     paths = {line.split(":", 2)[2] for line in _text("/proc/self/cgroup").splitlines()}
     return sorted(path for path in paths if path != "/" and not _is_login(path))
@@ -106,19 +112,26 @@ def runtime_folder() -> str:
 
 
 def usable_folder(folder: str) -> str:
-    """`folder`, or else /tmp, on which programs agree whatever their $TMPDIR, or else what is left."""
+    """The first of `folder`, /tmp, $TMPDIR, /var/tmp and /dev/shm that can hold a daemon's files.
+
+    /tmp comes before $TMPDIR so that programs with different values of $TMPDIR choose the same folder.
+    """
     folders = folder, "/tmp", os.environ.get("TMPDIR", ""), "/var/tmp", "/dev/shm"
     return next(filter(_is_usable, folders), "/tmp")
 
 
 def _is_usable(folder: str) -> bool:
-    """Whether we may write it, a config can name it, and it leaves room for a socket's name."""
+    """Whether the folder is writable, can be named in a TOML file, and is short enough for a socket path."""
     fits = os.path.isabs(folder) and folder.isprintable() and len(folder.encode()) <= 56
     return fits and os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
 
 
 def _lease(folder: str) -> None:
-    """While a daemon is stopping, this waits. Its supervisor then removes the folder, and we make another."""
+    """Make the folder if it is missing, and take a shared lock on it for the life of this process.
+
+    If a daemon is just stopping, its supervisor holds the lock and then removes the folder, so the loop makes
+    a new one.
+    """
     while not _holds(folder):
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder, 0o700)
@@ -129,10 +142,12 @@ def _lease(folder: str) -> None:
             if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
                 raise PermissionError("it is not private to this user")
             fcntl.flock(lease, fcntl.LOCK_SH)
-            _leases[folder] = fcntl.fcntl(lease, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed
+            # Not 0, 1 or 2, which a program that has closed its standard streams may reopen.
+            _leases[folder] = fcntl.fcntl(lease, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
 def _holds(folder: str) -> bool:
+    """Whether this process has a lease on the folder that is at this path now."""
     with contextlib.suppress(KeyError, OSError):
         return os.path.samestat(os.fstat(_leases[folder]), os.lstat(folder))
     return False
@@ -169,7 +184,8 @@ def _start(folder: str, path: str) -> None:
 
 def _environment() -> dict[str, str]:
     env = {name: os.environ[name] for name in SWITCHES if name in os.environ}
-    for name in filter(os.environ.get, SEARCH_PATHS):  # the daemon runs in another folder
+    # Made absolute, since the daemon runs in another folder.
+    for name in filter(os.environ.get, SEARCH_PATHS):
         env[name] = os.pathsep.join(map(os.path.abspath, os.environ[name].split(os.pathsep)))
     return env
 

@@ -1,6 +1,7 @@
 """`supervisor.py FOLDER COMMAND...`: runs a private daemon until no process holds a lock on its folder.
 
-The kernel drops a lock however its holder ends. This runs by its path, so that it imports no package.
+The kernel drops a lock however its holder ends, so a killed program leaves no daemon behind. This file is run
+by its path, so that it starts without importing nodefabric.
 """
 
 import contextlib
@@ -15,11 +16,12 @@ import threading
 from pathlib import Path
 
 STOP_TIME = 5.0
-USUAL_LIMITS = {resource.RLIMIT_STACK: 8 << 20, resource.RLIMIT_CORE: 0}  # a core would hold others' messages
+# A core dump would hold the messages of other programs.
+USUAL_LIMITS = {resource.RLIMIT_STACK: 8 << 20, resource.RLIMIT_CORE: 0}
 
 
 def shed_settings() -> None:
-    """Those of the program that happened to need the daemon first."""
+    """Drop the soft limits, CPU binding and signal mask of the program that started the daemon."""
     for kind in {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}:
         hard = resource.getrlimit(kind)[1]
         soft = USUAL_LIMITS.get(kind, hard)
@@ -33,12 +35,13 @@ def shed_settings() -> None:
 def main(folder: str, *command: str) -> None:
     shed_settings()
     lease = os.open(folder, os.O_RDONLY)
-    if os.fork():  # the program that asked for the daemon must have no child to wait for, or to kill
+    if os.fork():  # detach, so that the program which started us has no child to wait for or to kill
         return
     mark = Path(folder, "supervisor")
     mark.write_text(str(os.getpid()))
     daemon = subprocess.Popen(command)
-    os.dup2(2, 1)  # that program watches this pipe for the daemon's end
+    # Leave stdout's pipe to the daemon alone: its end tells the program that the daemon has exited.
+    os.dup2(2, 1)
     threading.Thread(target=daemon.wait, daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: daemon.terminate())
     fcntl.flock(lease, fcntl.LOCK_EX)
@@ -47,7 +50,7 @@ def main(folder: str, *command: str) -> None:
         daemon.wait(STOP_TIME)
     daemon.kill()
     with contextlib.suppress(OSError):
-        if mark.read_text() == str(os.getpid()):  # or else ours died, and another daemon has the folder now
+        if mark.read_text() == str(os.getpid()):  # if our daemon died, a newer supervisor may own the folder
             shutil.rmtree(folder)
 
 

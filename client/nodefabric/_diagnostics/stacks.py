@@ -1,6 +1,7 @@
-"""Where a program's threads and asyncio tasks are. Nothing is recorded as it runs: all is read when asked.
+"""Finds the line at which each of a program's threads and asyncio tasks is.
 
-Sequences of frames go from the innermost outwards.
+Nothing is recorded while the program runs: the stacks are read only when `fabricctl why` asks. Sequences of
+frames go from the innermost outwards.
 """
 
 from __future__ import annotations
@@ -23,12 +24,8 @@ from fabric_core.waits import INSTALLED, MAX_STACKS, MAX_TEXT, SourceLine, Stack
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
 
-HIDDEN: Final = {
-    "nodefabric",
-    "fabric_core",
-    "importlib",
-    "runpy",
-}  # packages whose frames tell a user nothing
+# The packages whose frames tell a user nothing.
+HIDDEN: Final = {"nodefabric", "fabric_core", "importlib", "runpy"}
 NOT_THE_PROGRAM: Final = HIDDEN | {"mpi4py", "torch", "uvloop"}
 STANDARD_LIBRARY: Final = (os.path.dirname(threading.__file__), "<frozen ")
 MAX_DEPTH: Final = 64
@@ -36,7 +33,7 @@ MAX_TASKS: Final = 1000
 
 
 def clipped(text: str, keep_end: bool = False) -> str:
-    """Short enough for a report, and valid UTF-8, which a file's name need not be."""
+    """`text`, cut to fit a report and made valid UTF-8, which a file's name need not be."""
     data = text.encode(errors="backslashreplace")
     return (data[-MAX_TEXT:] if keep_end else data[:MAX_TEXT]).decode(errors="ignore")
 
@@ -54,13 +51,15 @@ def _described(frame: FrameType, source: str = "") -> SourceLine:
 
 
 def _is_own(frame: FrameType) -> bool:
-    if (package := _package(frame)) in sys.stdlib_module_names:  # a solver may well be called `wave`
+    """Whether the frame belongs to the program, and not to Python or to a communication library."""
+    # A user's module may have a standard name, such as `wave`.
+    if (package := _package(frame)) in sys.stdlib_module_names:
         return not frame.f_code.co_filename.startswith(STANDARD_LIBRARY)
     return package not in NOT_THE_PROGRAM
 
 
 def _own(frames: Iterable[FrameType]) -> FrameType | None:
-    """A line of an installed package only if the whole program is installed."""
+    """The program's innermost frame. One in an installed package is chosen only if there is no other."""
     own = list(filter(_is_own, frames))
     return next(
         (frame for frame in own if not INSTALLED.search(frame.f_code.co_filename)), own[0] if own else None
@@ -84,7 +83,8 @@ def _task_frames(task: Task[Any]) -> list[FrameType]:
     awaited: object = task.get_coro()
     while awaited is not None:
         if type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
-            awaited = gc.get_referents(awaited)[0]  # they have no attribute for what they drive
+            # These wrappers have no attribute for the coroutine they drive.
+            awaited = gc.get_referents(awaited)[0]
         frame, awaited = next(
             (
                 (getattr(awaited, own), getattr(awaited, inner, None))
@@ -103,10 +103,10 @@ def _task_frames(task: Task[Any]) -> list[FrameType]:
 
 
 def _bound_to(callback: object) -> Iterator[object]:
-    """What a method, a closure or a `partial` holds."""
+    """The objects that a bound method, a closure or a `partial` refers to."""
     yield getattr(callback, "__self__", None)
     for cell in getattr(callback, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # it is empty
+        with contextlib.suppress(ValueError):  # the cell is empty
             yield cell.cell_contents
     for argument in callback.args if isinstance(callback, partial) else ():
         yield argument
@@ -114,24 +114,29 @@ def _bound_to(callback: object) -> Iterator[object]:
 
 
 def _woken_by(future: Future[Any]) -> Iterator[Future[Any]]:
-    """The task that awaits it, or the future of the `gather`, `wait`, `wait_for` or `TaskGroup` that does."""
+    """The futures that `future` wakes when it is done.
+
+    Each is a task that awaits `future`, or the future of a `gather`, `wait`, `wait_for` or `TaskGroup` that
+    includes it. asyncio has no public way to ask, so this reads the done callbacks.
+    """
     from asyncio import Future, Queue, TaskGroup
 
     for callback, _ in future._callbacks or ():
         for each in _bound_to(callback):
             if isinstance(each, TaskGroup):
                 each = getattr(each, "_parent_task", None)
-            elif isinstance(each, Queue):  # of `as_completed`
+            elif isinstance(each, Queue):  # `as_completed` waits on a queue
                 each = next(iter(list(getattr(each, "_getters", ()))), None)
             if isinstance(each, Future):
                 yield each
 
 
 class Snapshot:
-    """The threads of this process, and the tasks of one loop."""
+    """The stacks of this process's threads, and the tasks of one event loop."""
 
     def __init__(self, loop: AbstractEventLoop | None) -> None:
-        # Our own frames would make a cycle, which would keep the others, and all their variables, alive.
+        # Leave this thread out. Its frames refer to `self`, and that cycle would keep every other thread's
+        # frames and variables alive until the next garbage collection.
         self._threads = {
             ident: list(thread_frames(frame))
             for ident, frame in sys._current_frames().items()
@@ -145,7 +150,7 @@ class Snapshot:
             self._tasks = sorted(all_tasks(loop), key=lambda task: (len(task.get_name()), task.get_name()))
 
     def program(self) -> SourceLine | None:
-        """Where the main thread is. If it only runs the loop, where the oldest task is."""
+        """The main thread's line or, if that thread is only running the event loop, the oldest task's."""
         frames = self._threads.get(self._main, [])
         own = _own(frames)
         if own is not None and "asyncio" in map(_package, frames[: frames.index(own)]):
@@ -153,7 +158,10 @@ class Snapshot:
         return own and _described(own)
 
     def thread(self, ident: int) -> SourceLine | None:
-        """A thread with no line of the program's works for the main one, as torch's does in `backward`."""
+        """The thread's line, or the main thread's if the thread runs none of the program's code.
+
+        Such a thread works on behalf of the main one, as torch's threads do in `backward`.
+        """
         return own_frame(self._threads.get(ident, ())) or self.program()
 
     def awaiting(self, future: Future[Any]) -> SourceLine | None:
@@ -168,7 +176,7 @@ class Snapshot:
         return None
 
     def stacks(self) -> list[Stack]:
-        """Those that hold a line of the program's, the main thread's first, for as many as there is room."""
+        """The stacks that hold a line of the program, the main thread's first, as many as fit a report."""
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         threads = sorted(self._threads.items(), key=lambda item: item[0] != self._main)
         walks = [(f"thread {names.get(ident, ident)}", frames) for ident, frames in threads]
@@ -179,9 +187,8 @@ class Snapshot:
             if not any(map(_is_own, frames)):
                 continue
             shown = islice((frame for frame in frames if _package(frame) not in HIDDEN), MAX_DEPTH)
-            lines = tuple(_described(frame, _source(frame) if _is_own(frame) else "") for frame in shown)[
-                ::-1
-            ]
+            described = [_described(frame, _source(frame) if _is_own(frame) else "") for frame in shown]
+            lines = tuple(reversed(described))
             if lines in stacks:
                 stacks[lines].count += 1
             elif (room := room - len(msgspec.msgpack.encode(stack := Stack(clipped(name), lines)))) >= 0:
@@ -193,8 +200,7 @@ def _source(frame: FrameType) -> str:
     import linecache
 
     file = frame.f_code.co_filename
-    if file not in linecache.cache and not os.path.isfile(
-        file
-    ):  # to read a pipe would take the program's input
+    # The file may be a pipe, such as /dev/stdin, and reading that would consume the program's input.
+    if file not in linecache.cache and not os.path.isfile(file):
         return ""
     return linecache.getline(file, frame.f_lineno or 0).strip()

@@ -1,6 +1,6 @@
-"""The communicators and torch groups of this process, by context, for `fabricctl why` to name them.
+"""A registry of this process's communicators and torch groups, so that `fabricctl why` can name them.
 
-Each has four contexts to itself, from a multiple of four. The first four are the SDK's.
+Each team owns four consecutive contexts, starting at a multiple of four. Contexts 0 to 3 are the SDK's.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ class Team(Protocol):
     core: Core
     name: str
     contacts: list[Contact]
-    context: int  # of its collectives
+    context: int  # the context of its collectives
 
 
 class Entry(NamedTuple):
     team: Team
-    rank: int  # this process's
-    origin: SourceLine | None  # the line that made it
+    rank: int  # this process's rank in the team
+    origin: SourceLine | None  # the line of the program that made the team
 
 
 _known: dict[ref[Team], tuple[int, SourceLine | None]] = {}
@@ -35,7 +35,7 @@ def register(team: Team, rank: int) -> None:
 
 
 def teams_of(core: Core) -> dict[int, Entry]:
-    """By `context // 4`, oldest first."""
+    """The teams that use `core`, oldest first, keyed by `context // 4`."""
     return {
         team.context // 4: Entry(team, *details)
         for reference, details in _known.copy().items()

@@ -20,15 +20,17 @@ from nodefabric._libnf.core import Core, Request
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-STANDING: Final = "watch"  # starts the label of a receive that a library keeps posted for bad news
+STANDING: Final = "watch"  # the label's prefix for a receive that a library keeps posted to hear of failures
 MAX_ORIGINS: Final = 16
 
-# Each endpoint's thread answers at the same moment. What that costs must not pass for the program's work.
+# All the endpoints of a process are asked at once, each on its own thread. The processor time that they spend
+# on answering is subtracted from the report, or an idle program would seem to be computing.
 _answering = threading.Lock()
-_spent: defaultdict[int, float] = defaultdict(float)  # processor time, by thread
+_spent: defaultdict[int, float] = defaultdict(float)  # seconds of processor time, by thread
 
 
 def _after_fork() -> None:
+    """The thread that held the lock does not exist in the child, which may open endpoints of its own."""
     if _answering.locked():
         _answering.release()
 
@@ -37,6 +39,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def describe(core: Core, loop: AbstractEventLoop | None) -> Body:
+    """The endpoint's `WaitReport`, as the body of a control message."""
     core.poll()
     with _answering:
         began, thread = time.thread_time(), threading.get_ident()
@@ -57,7 +60,8 @@ def _report(core: Core, loop: AbstractEventLoop | None) -> WaitReport:
     blocked = _mark_blocked(report.waits, firsts, pending)
     _name_communicators(report, core, teams)
     _add_place(report, core, teams)
-    # This reads the program's objects as they change. Better no lines than an endpoint without its thread.
+    # The program keeps changing the objects that this reads, so any error is possible. A report without lines
+    # is better than an exception that ends the endpoint's background thread.
     with contextlib.suppress(Exception):
         snapshot = Snapshot(loop)
         for wait, request in blocked:
@@ -69,8 +73,11 @@ def _report(core: Core, loop: AbstractEventLoop | None) -> WaitReport:
 def _mark_blocked(
     waits: list[Wait], firsts: list[Request], pending: list[Request]
 ) -> list[tuple[Wait, Request]]:
-    """Returns the waits that block the program, each with the request on which it blocks."""
-    # Whoever waits for one part of a collective, or for the whole, waits for all its parts.
+    """Mark the waits that block the program, and return each with the request that its caller waits on.
+
+    `firsts` has the first request of each wait, since a wait stands for a group of similar requests.
+    """
+    # The parts of a collective share a label. A caller that waits for any of them waits for all.
     awaited = {request.label: request for request in pending if request.waiters and request.label}
     blocked = []
     for wait, request in zip(waits, firsts, strict=True):
@@ -82,7 +89,7 @@ def _mark_blocked(
 
 
 def _waiter(request: Request, snapshot: Snapshot) -> SourceLine | None:
-    """A task waits through a callback that has a future, and a thread leaves its number."""
+    """The line that waits for `request`. A task is found by its callback, and a thread by its id."""
     for callback in request._callbacks or ():
         if (future := getattr(callback, "future", None)) is not None:
             return snapshot.awaiting(future)
@@ -111,7 +118,11 @@ def _name_communicators(report: WaitReport, core: Core, teams: dict[int, Entry])
 
 
 def _add_place(report: WaitReport, core: Core, teams: dict[int, Entry]) -> None:
-    """An endpoint that `join` did not open, such as torch's, is of the job that `fabricctl run` started."""
+    """Fill in the endpoint's job, and that job's size.
+
+    An endpoint that `join` did not open, such as torch's, counts as part of the job that `fabricctl run`
+    started, and its largest team stands for the whole job.
+    """
     report.job = clipped(os.environ.get("FABRIC_JOB", ""))
     if core.ranks:
         report.job = core.ranks[0].address.partition("/")[2].rpartition(".")[0]

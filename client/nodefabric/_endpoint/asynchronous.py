@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from nodefabric._libnf.core import Envelope, Message
     from nodefabric._types import Buffer
 
-PATIENCE = 0.5  # seconds that `alloc` and `cancel`, which are not awaited, may hold the loop for the daemon
+DAEMON_TIMEOUT = 0.5  # seconds that `alloc` and `cancel`, which are not awaited, may block the event loop
 
 
 class TaskCancelled(Cancelled, asyncio.CancelledError):
-    """Awaiting a cancelled request is like awaiting a cancelled future."""
+    """Raised by awaiting a cancelled request. As for a cancelled future, it is a `CancelledError`."""
 
 
 class Request(BaseRequest):
@@ -39,17 +39,21 @@ class Request(BaseRequest):
     def _owner(self) -> Endpoint:
         return self._endpoint  # type: ignore[return-value]
 
-    # As much of a future as `asyncio.wait` needs. It does not claim to be one, or `wait_for` would cancel it.
+    # The methods below are the part of a future that `asyncio.wait` needs. A request does not claim to be a
+    # future, because `asyncio.wait_for` would then cancel it on a time-out.
 
     def cancelled(self) -> bool:
+        """Whether the request was cancelled, or ended by `close()`."""
         return self._request.cancelled
 
     def result(self) -> Any:
+        """What awaiting the request would return or raise. Raises `InvalidStateError` while it is pending."""
         if not self.done():
             raise asyncio.InvalidStateError("the request is still pending")
         return self._request.result(TaskCancelled)
 
     def exception(self) -> BaseException | None:
+        """The request's error, or None. Raises as `result` does if the request is pending or cancelled."""
         try:
             self.result()
         except BaseException as error:
@@ -60,6 +64,7 @@ class Request(BaseRequest):
     def add_done_callback(
         self, callback: Callable[[Request], object], *, context: Context | None = None
     ) -> None:
+        """Have the event loop call `callback(request)` once the request is done."""
         owner = self._owner()
         self.remove_done_callback(callback)
         waker = owner._callbacks[self, callback] = owner._waiter.enlist([self._request])
@@ -70,6 +75,7 @@ class Request(BaseRequest):
             callback(self)
 
     def remove_done_callback(self, callback: Callable[[Request], object]) -> int:
+        """Undo `add_done_callback`. Returns how many callbacks were removed."""
         waker = self._owner()._callbacks.pop((self, callback), None)
         if waker is not None:
             self._owner()._waiter.discharge([self._request], waker)
@@ -79,31 +85,38 @@ class Request(BaseRequest):
 class Endpoint(BaseEndpoint):
     """A named mailbox. `nodefabric.open` makes one.
 
-    A receive whose task is cancelled loses no message. A cancelled send arrives whole or not at all.
+    Cancelling a task that is in one of these calls is safe. A receive loses no message, and a send arrives
+    whole or not at all. Once the call has raised, its buffer is never touched again.
     """
 
     def __init__(self, attachment: Attachment) -> None:
-        super().__init__(attachment, PATIENCE)
+        super().__init__(attachment, DAEMON_TIMEOUT)
         self._waiter = LoopWaiter(self._core)
         self._callbacks: dict[tuple[Request, object], Waker] = {}
         attachment.loop = asyncio.get_running_loop()
 
     def _waiting(self, request: Operation) -> Awaitable[None] | None:
-        """What to await first, if anything. A receive makes no other coroutine: that may fail for memory."""
+        """None if the request has finished, and otherwise an awaitable that waits for it.
+
+        This is not itself a coroutine, because creating one takes memory. A `MemoryError` at that point would
+        lose a message that the receive has already taken.
+        """
         try:
             return None if self._waiter.ready(request) else self._settle(request)
         except BaseException as error:
-            if request.finished and isinstance(error, MemoryError):  # putting it back could take more
+            # Keep the message, since queueing it again could need still more memory.
+            if request.finished and isinstance(error, MemoryError):
                 return None
             self._core.retract(request)
-            self._core.wait(request, PATIENCE)
+            self._core.wait(request, DAEMON_TIMEOUT)
             raise
 
     async def _settle(self, request: Operation) -> None:
+        """Wait for the request. If the task is cancelled, retract it, and wait until its buffer is free."""
         try:
             await self._waiter.wait([request])
         except GeneratorExit:
-            raise  # the garbage collector ends a forgotten task, on any thread
+            raise  # the garbage collector is closing a forgotten task, perhaps on another thread
         except BaseException as error:
             if request.finished and isinstance(error, MemoryError):
                 return
@@ -117,15 +130,21 @@ class Endpoint(BaseEndpoint):
         return request.hand_over(TaskCancelled)
 
     async def send(self, to: Address, data: Buffer, tag: Tag = 0) -> None:
-        """Returns when `data` may be reused."""
+        """Send `data` to an endpoint. Returns when `data` may be reused.
+
+        If the task is cancelled, the message arrives whole or not at all.
+        """
         request = self._send(to, data, tag, False)
-        if (waiting := self._waiting(request)) is not None:  # as `_complete`, less a second coroutine
+        if (waiting := self._waiting(request)) is not None:  # `_complete`, inlined to save a coroutine
             await waiting
         request.result(TaskCancelled)
         self._core.give_way()
 
     async def recv(self, source: Address | None = None, tag: Tag | None = None) -> Message:
-        """The next message that fits. `None` fits any source or tag."""
+        """Receive the next message that matches. `None` matches any source or tag.
+
+        If the task is cancelled, the message stays queued, in its original order.
+        """
         request = self._receive(source, tag)
         if (waiting := self._waiting(request)) is not None:
             await waiting
@@ -135,7 +154,10 @@ class Endpoint(BaseEndpoint):
     async def recv_into(
         self, buffer: Buffer, source: Address | None = None, tag: Tag | None = None
     ) -> Envelope:
-        """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
+        """Like `recv`, into the start of `buffer`. Raises `Truncated` if the buffer is too small.
+
+        If the task is cancelled, the message stays queued, though `buffer` may already hold part of it.
+        """
         request = self._receive_into(buffer, source, tag, True)
         if (waiting := self._waiting(request)) is not None:
             await waiting
@@ -143,12 +165,15 @@ class Endpoint(BaseEndpoint):
         return envelope
 
     async def send_object(self, to: Address, obj: object, tag: Tag = 0) -> None:
-        """Pickle `obj` into one message. Returns when it may be changed."""
+        """Pickle `obj` into one message. Returns when `obj` may be changed. Cancellation is as for `send`."""
         await self._complete(self._send_object(to, obj, tag, False))
         self._core.give_way()
 
     async def recv_object(self, source: Address | None = None, tag: Tag | None = None) -> Any:
-        """The object in the next message that fits. Unpickling it runs whatever code its sender chose."""
+        """Receive the next message that matches, and unpickle it. Cancellation is as for `recv`.
+
+        Unpickling runs whatever code the sender chose.
+        """
         request = self._receive(source, tag)
         if (waiting := self._waiting(request)) is not None:
             await waiting
@@ -157,11 +182,14 @@ class Endpoint(BaseEndpoint):
     async def probe(
         self, source: Address | None = None, tag: Tag | None = None, wait: bool = True
     ) -> Envelope | None:
-        """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
+        """The envelope of the next message that matches. The message stays queued.
+
+        With `wait=False`, returns None if there is no such message yet.
+        """
         contact = self._source(source)
         wanted = self._filter(tag)
         found = self._core.probe(contact, wanted) if wait else self._core.peek(contact, wanted, wait=False)
-        if found is None and self._core.was_behind():
+        if found is None and self._core.was_behind():  # the daemon holds records that did not fit the ring
             await self._complete(self._core.begin(SYNC))
             found = self._core.peek(contact, wanted, wait=False)
         if found is not None:
@@ -173,7 +201,7 @@ class Endpoint(BaseEndpoint):
         return None
 
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
-        """Start a `send`."""
+        """Start a `send`. Leave `data` unchanged until the request is done."""
         request: Request = self._started(Request.__new__(Request), self._send(to, data, tag, False))
         return request
 
@@ -193,7 +221,10 @@ class Endpoint(BaseEndpoint):
         return [operation.result(TaskCancelled) for operation in operations]
 
     async def wait_all(self, requests: Iterable[Request]) -> list[Any]:
-        """Every result, in order. The first error is raised once all have settled."""
+        """Every result in order, or the first error once all the requests are done.
+
+        If the task is cancelled, the requests stay posted.
+        """
         operations = self._requests(requests)
         for operation in operations:
             if not self._waiter.ready(operation):
@@ -201,7 +232,7 @@ class Endpoint(BaseEndpoint):
         return self._results(operations)
 
     async def wait_any(self, requests: Iterable[Request]) -> Request:
-        """One of the requests that has finished."""
+        """Return one of the requests that is done. If the task is cancelled, they all stay posted."""
         handles = list(requests)
         if not handles:
             raise ValueError("there is no request to wait for")
@@ -209,23 +240,26 @@ class Endpoint(BaseEndpoint):
         return next(handle for handle in handles if handle._request.finished)
 
     def messages(self, source: Address | None = None, tag: Tag | None = None) -> AsyncIterator[Message]:
-        """Repeated `recv`, until the endpoint is closed."""
+        """Repeat `recv` until the endpoint is closed. Neither `break` nor cancellation loses a message."""
         self._source(source)
         self._filter(tag)
         return Messages(self, source, tag)
 
     async def lost(self, address: Address) -> None:
-        """Returns when that endpoint's present life ends."""
+        """Wait until the endpoint that is now open at `address` closes, dies or becomes unreachable."""
         await self._complete(self._core.begin(WATCH, self._core.resolve(address)))
 
     async def flush(self) -> None:
-        """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""
+        """Wait until every earlier send is at its receiver's node. Raises any send error not yet seen.
+
+        Cancelling the task ends only the wait, and the sends go on.
+        """
         await self._complete(self._core.begin(FLUSH))
 
     async def close(self) -> None:
         """Cancel receives, refuse new messages, and wait for the sends that have not returned.
 
-        Cancelling it aborts those sends.
+        If the task is cancelled, those sends are aborted and the endpoint still closes.
         """
         await self._close(False)
 
@@ -248,7 +282,10 @@ class Endpoint(BaseEndpoint):
 
 
 class Messages:
-    """Not an asynchronous generator, so that `break` leaves nothing to clean up."""
+    """The iterator of `messages()`.
+
+    Unlike an async generator, it leaves nothing to clean up after `break`.
+    """
 
     def __init__(self, endpoint: Endpoint, source: Address | None, tag: Tag | None) -> None:
         self._endpoint = endpoint

@@ -1,4 +1,4 @@
-"""One endpoint's tie to its daemon: the socket, the shared memory, and the thread that watches the socket."""
+"""Opens and closes an endpoint, and owns its control socket, shared memory and background thread."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from nodefabric._libnf.core import Request
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-MIN_PATIENCE = 10.0  # seconds for the daemon's own answer, however short `connect_timeout` is
+MIN_DAEMON_TIMEOUT = 10.0  # seconds to wait for the daemon's own answer, however short `connect_timeout` is
 ABORT_TIMEOUT = 5.0  # seconds that an aborting close waits for the daemon
 
 _attached: set[Attachment] = set()
@@ -38,7 +38,7 @@ def _map(fd: int) -> Memory:
 
 
 class Attachment:
-    """Its thread hears the daemon, and runs callbacks while the program computes."""
+    """One endpoint's resources. Its thread reads the control socket, and runs callbacks in the background."""
 
     def __init__(
         self,
@@ -54,19 +54,19 @@ class Attachment:
             raise ValueError(
                 f"connect_timeout is None or a number of seconds from 0, not {connect_timeout!r}"
             )
-        patience = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
+        timeout_us = NEVER if connect_timeout is None else int(min(connect_timeout, 1e12) * SECOND)
         self.closed = False
-        self.loop: AbstractEventLoop | None = None  # whose tasks `fabricctl why` shows
+        self.loop: AbstractEventLoop | None = None  # the loop whose tasks `fabricctl why` shows
         self._replies: SimpleQueue[Body] = SimpleQueue()
-        self._overdue = False  # a request for a region has outlasted its caller's patience
+        self._overdue = False  # the daemon did not answer the last `alloc` in time
         self._sending = threading.Lock()
         self._detaching = threading.RLock()
         with contextlib.ExitStack() as undo, needing_fds():
-            self._connection = Connection(socket, max(patience / SECOND, MIN_PATIENCE))
+            self._connection = Connection(socket, max(timeout_us / SECOND, MIN_DAEMON_TIMEOUT))
             undo.callback(self._connection.close)
             self._notify = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.callback(os.close, self._notify)
-            self.core = self._connection.open(name, patience, self._notify, job, size)
+            self.core = self._connection.open(name, timeout_us, self._notify, job, size)
             undo.callback(self.core.stop)
             self.address = self._connection.address
             self._heap = Heap(self.core, self._notify)
@@ -76,12 +76,13 @@ class Attachment:
             self._undo = undo.pop_all()
 
     def hold(self, resources: contextlib.ExitStack) -> None:
-        """Keep these until `detach`."""
+        """Keep `resources` open until `detach`."""
         self._undo.push(resources)
 
     def _start_thread(self) -> threading.Thread:
-        thread = threading.Thread(target=self._attend, name=f"nodefabric {self.address}", daemon=True)
-        # It must take no signal, or Ctrl-C would not interrupt the program's own wait.
+        thread = threading.Thread(target=self._run_thread, name=f"nodefabric {self.address}", daemon=True)
+        # The thread inherits a mask that blocks every signal. If it took SIGINT, Ctrl-C would not interrupt
+        # the wait of the program's own thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -90,26 +91,27 @@ class Attachment:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return thread
 
-    def _attend(self) -> None:
+    def _run_thread(self) -> None:
         watched = select.poll()
         watched.register(self._notify, select.POLLIN)
         watched.register(self._connection, select.POLLIN)
         try:
             while self.core.bell >= 0:
                 try:  # noqa: SIM105 (`suppress` needs memory itself)
-                    self._hear(watched.poll()[0][0])
+                    self._handle(watched.poll()[0][0])
                 except MemoryError:
                     pass  # each step can be tried again
         except (DaemonUnavailable, OSError) as error:
-            self.core.fail(DaemonUnavailable(str(error)))  # its traceback would keep the arena mapped
+            # A copy, since the traceback of `error` would keep the arena mapped.
+            self.core.fail(DaemonUnavailable(str(error)))
             self._replies.put({"error": "DaemonUnavailable", "message": str(error)})
 
-    def _hear(self, fd: int) -> None:
+    def _handle(self, fd: int) -> None:
         if fd == self._notify:
             os.eventfd_read(fd)
             self.core.poll()
             self._heap.collect()
-        elif self._connection.hear(self._replies):
+        elif self._connection.hear(self._replies):  # the daemon asks on behalf of `fabricctl why`
             from nodefabric._diagnostics.waits import describe
 
             self._send({"op": "testify", "testimony": describe(self.core, self.loop)})
@@ -120,32 +122,34 @@ class Attachment:
 
     # Shared memory.
 
-    def alloc(self, size: int, patience: float | None) -> memoryview:
-        """If the daemon takes longer than `patience`, the memory is private, and is copied like any other."""
+    def alloc(self, size: int, timeout: float | None) -> memoryview:
+        """Allocate shared memory or, if the daemon does not answer within `timeout`, ordinary memory."""
         if not 0 <= size <= MAX_MESSAGE:
             raise ValueError(f"cannot allocate {size} bytes")
         self.core.check()
         try:
-            return self._heap.allocate(size, lambda span: self._grow(span, patience))
+            return self._heap.allocate(size, lambda span: self._grow(span, timeout))
         except Empty:
             return memoryview(zeroed(size))
 
-    def _grow(self, size: int, patience: float | None) -> tuple[int, Memory]:
-        # The wait is so that regions just given back no longer count against the user.
-        if not self.core.synchronise(0.001 if self._overdue else patience):
+    def _grow(self, size: int, timeout: float | None) -> tuple[int, Memory]:
+        """Have the daemon make a region, and map it. Raises `Empty` if the daemon does not answer in time."""
+        # First let the daemon see the regions that were just freed, or they would count against the user's
+        # limit. A daemon that was late last time is given almost no time.
+        if not self.core.synchronise(0.001 if self._overdue else timeout):
             self._overdue = True
             raise Empty
         self._overdue = False
         self._send({"op": "region", "size": size})
-        self.core.check()  # if the daemon had gone already, no reply would say so
+        self.core.check()  # if the daemon has already gone, no reply will ever come
         while True:
-            number = unwrap(self._replies.get(timeout=patience))["number"]
+            number = unwrap(self._replies.get(timeout=timeout))["number"]
             try:
                 memory = _map(self._connection.take_fd())
             except BaseException:
                 self.core.set_region(number, None)
                 raise
-            fits = memory.size == size  # or else it answers a call that was interrupted
+            fits = memory.size == size  # otherwise this reply is to an earlier call, which was interrupted
             self.core.set_region(number, memory if fits else None)
             if fits:
                 return number, memory
@@ -153,7 +157,7 @@ class Attachment:
     # Closing. Any number of threads and tasks may close at once.
 
     def begin_close(self, abort: bool) -> Request:
-        """Stop receiving and end the life. Returns what to wait for before `detach`."""
+        """Stop receiving, and tell the daemon. Returns the request to wait for before `detach`."""
         if self.core.inherited:
             return self.core.sent
         self.closed = True
@@ -161,6 +165,7 @@ class Attachment:
         return self.core.close(abort)
 
     def detach(self) -> None:
+        """Fail whatever is still pending, and release the resources. In a forked child this does nothing."""
         if not self.core.inherited:
             self.core.fail(FabricError(f"the endpoint {self.address} is closed"))
             with self._detaching:
@@ -173,6 +178,7 @@ class Attachment:
 
 
 def _after_fork() -> None:
+    """Make the parent's endpoints raise in a forked child, which must not touch their rings."""
     while _attached:
         attachment = _attached.pop()
         attachment.core.disown(FabricError(f"{attachment.address} belongs to the parent process"))

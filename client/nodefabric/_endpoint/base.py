@@ -12,8 +12,8 @@ from nodefabric._endpoint.objects import dump, load
 from nodefabric._errors import BadObject
 from nodefabric._libnf.core import Contact, Core, Request, check_tag
 
-Tag = int  # stays a Python object when compiled, so that one out of range gets our error
-Address = str | int  # in a job, also a rank
+Tag = int  # an alias, so that Cython keeps it a Python object and a tag out of range gets our own error
+Address = str | int  # `node/name`, a name on this node or, in a job, a rank
 
 
 class BaseRequest:
@@ -29,8 +29,8 @@ class BaseRequest:
         return self._request.finished
 
     def cancel(self) -> bool:
-        """Cancel it, unless it has been matched. Returns whether it is cancelled."""
-        return self._endpoint._core.cancel(self._request, self._endpoint._patience)
+        """Cancel the request, unless it has been matched. Returns whether it is now cancelled."""
+        return self._endpoint._core.cancel(self._request, self._endpoint._daemon_timeout)
 
     def __repr__(self) -> str:
         request = self._request
@@ -38,21 +38,23 @@ class BaseRequest:
 
 
 class BaseEndpoint:
+    """Checks the arguments of a call, and starts its request. Subclasses wait for the request."""
+
     __weakref__: object
 
-    def __init__(self, attachment: Attachment, patience: float | None = None) -> None:
+    def __init__(self, attachment: Attachment, daemon_timeout: float | None = None) -> None:
         self._attachment = attachment
         self._core: Core = attachment.core
-        self._patience = patience  # seconds that a call which cannot be awaited waits for the daemon
+        self._daemon_timeout = daemon_timeout  # for `alloc` and `cancel`, in seconds; None is for ever
 
     @property
     def address(self) -> str:
-        """`node/name`."""
+        """The endpoint's address, `node/name`."""
         return self._attachment.address
 
     def alloc(self, size: SupportsIndex) -> memoryview:
         """Shared memory that is sent and received without a copy, and freed once nothing refers to it."""
-        return self._attachment.alloc(index(size), self._patience)
+        return self._attachment.alloc(index(size), self._daemon_timeout)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.address}>"
@@ -74,7 +76,7 @@ class BaseEndpoint:
             return load(message)
         except BadObject:
             raise
-        except BaseException:  # interrupted, or short of memory: the message waits for the next receive
+        except BaseException:  # interrupted or out of memory, so leave the message for the next receive
             self._core.retract(request)
             raise
 
@@ -111,5 +113,5 @@ class BaseEndpoint:
 
 
 def core_of(endpoint: BaseEndpoint) -> Core:
-    """For the layers that need contexts, claims and callbacks."""
+    """The endpoint's `Core`, for MPI, Dask and torch, which need contexts, claims and callbacks."""
     return endpoint._core

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from fabric_core.limits import NEVER
 from nodefabric._endpoint.attachment import ABORT_TIMEOUT
 from nodefabric._endpoint.base import Address, BaseEndpoint, BaseRequest, Tag
+from nodefabric._endpoint.wording import describe
 from nodefabric._errors import Cancelled
 from nodefabric._libnf.core import FLUSH, REACH, WATCH, deadline_after
 from nodefabric._libnf.core import Request as Operation
@@ -22,7 +23,7 @@ class Request(BaseRequest):
     """A started operation. It holds its buffer, and completes even if it is dropped."""
 
     def wait(self, timeout: float | None = None) -> Any:
-        """Its result. After `TimeoutError` or Ctrl-C it is still posted."""
+        """Wait for the request, and return its result. After `TimeoutError` or Ctrl-C it is still posted."""
         if not self._endpoint._core.wait(self._request, timeout):
             raise TimeoutError(f"the request is still pending after {timeout} s")
         return self._request.result(Cancelled)
@@ -31,11 +32,13 @@ class Request(BaseRequest):
 class Endpoint(BaseEndpoint):
     """A named mailbox, safe to share between threads. `nodefabric.sync.open` makes one.
 
-    A receive that times out or is interrupted loses no message. A send that times out is not
-    delivered; an interrupted one arrives whole or not at all.
+    A receive that times out or is interrupted, as by Ctrl-C, loses no message. A send that times out is not
+    delivered, and an interrupted one arrives whole or not at all. Once a call has raised, its buffer is never
+    touched again.
     """
 
     def _complete(self, request: Operation, deadline: int) -> Any:
+        """Wait for the request's result. A time-out or an interruption takes the request back first."""
         core = self._core
         try:
             if request.finished or core.wait_until(request, deadline) or not core.abandon(request):
@@ -45,10 +48,13 @@ class Endpoint(BaseEndpoint):
                 core.retract(request)
                 core.wait(request, None)
             raise
-        raise TimeoutError(f"{request.describe()} timed out")
+        raise TimeoutError(f"{describe(request)} timed out")
 
     def send(self, to: Address, data: Buffer, tag: Tag = 0, timeout: float | None = None) -> None:
-        """Returns when `data` may be reused."""
+        """Send `data` to an endpoint. Returns when `data` may be reused.
+
+        After `TimeoutError` the message is not delivered. After Ctrl-C it arrives whole or not at all.
+        """
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         if not self._core.send_at_once(to, data, tag, 0):
             self._complete(self._send(to, data, tag, timeout is not None), deadline)
@@ -56,7 +62,10 @@ class Endpoint(BaseEndpoint):
     def recv(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
     ) -> Message:
-        """The next message that fits. `None` fits any source or tag."""
+        """Receive the next message that matches. `None` matches any source or tag.
+
+        After `TimeoutError` or Ctrl-C the message stays queued, in its original order.
+        """
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         message = self._core.receive_at_once(source, tag, 0, None, deadline)
         if message is None:
@@ -70,7 +79,10 @@ class Endpoint(BaseEndpoint):
         tag: Tag | None = None,
         timeout: float | None = None,
     ) -> Envelope:
-        """Like `recv`, into the start of `buffer`. Raises `Truncated` if that is too small."""
+        """Like `recv`, into the start of `buffer`. Raises `Truncated` if the buffer is too small.
+
+        After `TimeoutError` or Ctrl-C the message stays queued, though `buffer` may already hold part of it.
+        """
         deadline: int = NEVER if timeout is None else deadline_after(timeout)
         envelope = None if buffer is None else self._core.receive_at_once(source, tag, 0, buffer, deadline)
         if envelope is None:
@@ -78,7 +90,7 @@ class Endpoint(BaseEndpoint):
         return envelope  # type: ignore[no-any-return]
 
     def send_object(self, to: Address, obj: object, tag: Tag = 0, timeout: float | None = None) -> None:
-        """Pickle `obj` into one message. Returns when it may be changed."""
+        """Pickle `obj` into one message. Returns when `obj` may be changed. Times out as `send` does."""
         deadline = deadline_after(timeout)
         self._complete(self._send_object(to, obj, tag, timeout is not None), deadline)
         self._core.give_way()
@@ -86,7 +98,10 @@ class Endpoint(BaseEndpoint):
     def recv_object(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
     ) -> Any:
-        """The object in the next message that fits. Unpickling it runs whatever code its sender chose."""
+        """Receive the next message that matches, and unpickle it. Times out as `recv` does.
+
+        Unpickling runs whatever code the sender chose.
+        """
         deadline = deadline_after(timeout)
         request = self._receive(source, tag)
         return self._object_in(self._complete(request, deadline), request)
@@ -98,7 +113,10 @@ class Endpoint(BaseEndpoint):
         wait: bool = True,
         timeout: float | None = None,
     ) -> Envelope | None:
-        """The envelope of the next match, which stays queued. Without `wait`, None if there is none."""
+        """The envelope of the next message that matches. The message stays queued.
+
+        With `wait=False`, returns None if there is no such message yet.
+        """
         deadline = deadline_after(timeout)
         contact = self._source(source)
         found = (self._core.probe if wait else self._core.peek)(contact, self._filter(tag))
@@ -107,7 +125,7 @@ class Endpoint(BaseEndpoint):
         return None if found is None else self._complete(found, deadline)
 
     def isend(self, to: Address, data: Buffer, tag: Tag = 0) -> Request:
-        """Start a `send`."""
+        """Start a `send`. Leave `data` unchanged until the request is done."""
         request: Request = self._started(Request.__new__(Request), self._send(to, data, tag, False))
         return request
 
@@ -124,17 +142,20 @@ class Endpoint(BaseEndpoint):
         return request
 
     def wait_all(self, requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
-        """Every result in order, or the first error once all have settled. A time-out leaves them posted."""
+        """Every result in order, or the first error once all the requests are done.
+
+        After `TimeoutError` or Ctrl-C the requests stay posted.
+        """
         deadline = deadline_after(timeout)
         operations = self._requests(requests)
         operation: Operation
         for operation in operations:
             if not operation.finished and not self._core.wait_until(operation, deadline):
-                raise TimeoutError(f"{operation.describe()} is still pending after {timeout} s")
+                raise TimeoutError(f"{describe(operation)} is still pending after {timeout} s")
         return [operation.result(Cancelled) for operation in operations]
 
     def wait_any(self, requests: Iterable[Request], timeout: float | None = None) -> Request:
-        """One of the requests that has finished. A time-out leaves them posted."""
+        """Return one of the requests that is done. After `TimeoutError` or Ctrl-C they all stay posted."""
         handles = list(requests)
         if not handles:
             raise ValueError("there is no request to wait for")
@@ -147,7 +168,7 @@ class Endpoint(BaseEndpoint):
     def messages(
         self, source: Address | None = None, tag: Tag | None = None, timeout: float | None = None
     ) -> Iterator[Message]:
-        """Repeated `recv`, until the endpoint is closed. `timeout` is for each message."""
+        """Repeat `recv` until the endpoint is closed. `timeout` applies to each message."""
         contact = self._source(source)
         wanted = self._filter(tag)
         while not self._attachment.closed:
@@ -159,12 +180,15 @@ class Endpoint(BaseEndpoint):
             yield message
 
     def lost(self, address: Address, timeout: float | None = None) -> None:
-        """Returns when that endpoint's present life ends."""
+        """Wait until the endpoint that is now open at `address` closes, dies or becomes unreachable."""
         deadline = deadline_after(timeout)
         self._complete(self._core.begin(WATCH, self._core.resolve(address)), deadline)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Returns when every earlier send is at its receiver's node. Raises any send error not yet seen."""
+        """Wait until every earlier send is at its receiver's node. Raises any send error not yet seen.
+
+        A time-out ends only the wait, and the sends go on.
+        """
         deadline = deadline_after(timeout)
         self._complete(self._core.begin(FLUSH), deadline)
 
@@ -180,7 +204,7 @@ class Endpoint(BaseEndpoint):
         try:
             if not self._core.wait_until(self._attachment.begin_close(abort), deadline) and not abort:
                 for request in self._core.pending()[:1]:
-                    raise TimeoutError(f"{request.describe()} was aborted after {timeout} s")
+                    raise TimeoutError(f"{describe(request)} was aborted after {timeout} s")
         finally:
             self._attachment.detach()
 

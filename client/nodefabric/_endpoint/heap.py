@@ -1,4 +1,4 @@
-"""The allocator behind `alloc()`: blocks of regions that the daemon has mapped too."""
+"""The allocator behind `alloc()`. It cuts blocks out of regions that the daemon has mapped too."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ from nodefabric._libnf.core import Core
 ALIGNMENT: Final = 64
 MIN_REGION: Final = 16 * MIB
 MAX_GROWTH: Final = 1024 * MIB
-SPARE: Final = 64 * MIB  # empty regions are kept up to this, since new pages must be faulted in twice
+# Bytes of empty regions to keep, since both the program and the daemon must fault in new pages.
+SPARE: Final = 64 * MIB
 
-Grow = Callable[[int], tuple[int, Memory]]  # maps a new region of that size, and gives its number too
+Grow = Callable[[int], tuple[int, Memory]]  # maps a new region of a size; returns its number and memory
 
 
 class _Region:
+    """One shared mapping, with a first-fit list of its free gaps."""
+
     def __init__(self, number: int, memory: Memory) -> None:
         self.number = number
         self.memory = memory
-        self.gaps = [(0, memory.size)]  # start and end, in order
+        self.gaps = [(0, memory.size)]  # the start and end of each, in order
 
     @property
     def empty(self) -> bool:
@@ -51,7 +54,7 @@ class _Region:
 
 
 class _Block:
-    """Lives as long as any view of the block."""
+    """Returns its span to the heap when the last view of that memory is dropped."""
 
     __slots__ = ("_heap", "_span")
 
@@ -64,7 +67,7 @@ class _Block:
 
 
 class Heap:
-    """A write to the eventfd `notify` has `collect` called soon."""
+    """One endpoint's regions. Writing to the eventfd `notify` makes its background thread call `collect`."""
 
     def __init__(self, core: Core, notify: int) -> None:
         self._core = core
@@ -98,14 +101,14 @@ class Heap:
         return region, 0
 
     def drop(self, span: tuple[_Region, int, int]) -> None:
-        """A finalizer can run anywhere, even under our lock, so this only leaves a note."""
+        """Queue a span to be freed. This runs in a finalizer, perhaps under the lock, so it cannot lock."""
         self._dropped.append(span)
         self._freed += span[2] - span[1]
         if self._freed > SPARE and self._core.failure is None:
             os.eventfd_write(self._notify, 1)
 
     def collect(self) -> None:
-        # The holder of the lock may be waiting for the very thread that calls this.
+        # Do not wait for the lock: `allocate` may hold it while it waits for a reply that this thread reads.
         if self._lock.acquire(blocking=False):
             try:
                 self._collect(SPARE)

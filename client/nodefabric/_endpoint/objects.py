@@ -1,7 +1,8 @@
-"""The message of `send_object`: a head, a pickle, and the data of its arrays, sent from where it lies.
+"""The format of `send_object`: a header, a pickle, and the data of its arrays, which is not copied.
 
-The head is `MAGIC`, the number of parts, and the size of each. The first part is the pickle, and the others
-its out-of-band buffers (PEP 574). Each is aligned, so that arrays can use the message in place.
+The header is `MAGIC`, the number of parts, and the size of each. The first part is the pickle, and the others
+are its out-of-band buffers (PEP 574). Each part is aligned, so that received arrays can be views of the
+message.
 """
 
 from __future__ import annotations
@@ -20,22 +21,23 @@ if TYPE_CHECKING:
 MAGIC: Final = b"\x93nfobj\x00\x01"
 HEAD: Final = struct.Struct("<8sQ")
 ALIGNMENT: Final = 16
-SMALLEST_APART: Final = 1024  # a shorter buffer is cheaper to copy, and then keeps no message alive
+# A shorter buffer is cheaper to copy into the pickle, and its array then keeps no message alive.
+MIN_OUT_OF_BAND: Final = 1024
 
 
 def dump(obj: object) -> list[Buffer]:
     """The buffers that make up the message, in order."""
     import pickle
 
-    apart: list[memoryview] = []
+    out_of_band: list[memoryview] = []
 
     def is_in_band(buffer: PickleBuffer) -> bool:
-        if len(raw := buffer.raw()) < SMALLEST_APART:
+        if len(raw := buffer.raw()) < MIN_OUT_OF_BAND:
             return True
-        apart.append(raw)
+        out_of_band.append(raw)
         return False
 
-    parts: list[Buffer] = [pickle.dumps(obj, 5, buffer_callback=is_in_band), *apart]
+    parts: list[Buffer] = [pickle.dumps(obj, 5, buffer_callback=is_in_band), *out_of_band]
     message = [HEAD.pack(MAGIC, len(parts)) + struct.pack(f"<{len(parts)}Q", *map(len, parts))]
     for part in parts:
         if gap := -len(message[-1]) % ALIGNMENT:
@@ -45,7 +47,7 @@ def dump(obj: object) -> list[Buffer]:
 
 
 def _parts(data: memoryview) -> list[memoryview]:
-    """Nothing if `dump` did not make it."""
+    """The parts of a message, or an empty list if `dump` did not make the message."""
     magic, count = HEAD.unpack_from(data) if len(data) >= HEAD.size else (b"", 0)
     end = HEAD.size + 8 * count
     if magic != MAGIC or end > len(data):
@@ -59,7 +61,7 @@ def _parts(data: memoryview) -> list[memoryview]:
 
 
 def load(message: Message) -> Any:
-    """Raises `BadObject`, or `MemoryError`."""
+    """The object in a message. Raises `BadObject` or `MemoryError`."""
     import pickle
 
     if not (parts := _parts(message.data)):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from nodefabric._collectives.calls import Calls
 from nodefabric._endpoint.attachment import Attachment
 
-# Compiled classes allow one line of descent, so this is a mixin. Only the type checker sees its base.
+# A compiled class cannot have two compiled bases, so `Member` is a plain mixin at run time. Only the type
+# checker sees `BaseEndpoint` as its base.
 if TYPE_CHECKING:
     from nodefabric._endpoint.base import BaseEndpoint
 else:

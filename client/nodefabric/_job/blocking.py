@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 class JoinedEndpoint(Member, Endpoint):
     """An endpoint that knows its job. It takes a rank wherever it takes an address.
 
-    All ranks call the same collectives in the same order. One that fails or times out on a rank
-    raises on those that wait for it, and leaves its buffers undefined.
+    All ranks call the same collectives in the same order. If a collective fails or times out on one rank, it
+    raises on the ranks that wait for that rank. Its buffers are then undefined, and later collectives still
+    work.
     """
 
     def barrier(self, timeout: float | None = None) -> None:

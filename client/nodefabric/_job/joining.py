@@ -19,18 +19,18 @@ from nodefabric._job.place import Place, needs_other_nodes
 from nodefabric._libnf.core import ANY, Contact, Core, Request
 
 CONTEXT = 1
-LATE_RANK = 300.0  # seconds for a rank to import its packages, under a launcher that we cannot ask
+LATE_RANK_TIMEOUT = 300.0  # seconds, under a launcher that cannot tell us whether a late rank is alive
 
 
 class _Default(float):
-    """A `connect_timeout` that the caller did not choose."""
+    """The type of the default `connect_timeout`, to tell it from the same number given by the caller."""
 
 
 CONNECT_TIMEOUT = _Default(30.0)
 
 
 def find_or_start_daemon(socket: SocketPath = None) -> SocketPath:
-    """`socket`, unless none is named, no daemon runs, and a private one will do."""
+    """The socket to use: `socket`, or a private daemon's if none is named or runs and the job is local."""
     with needing_fds():
         if named_socket(socket) or is_served(find_socket()) or needs_other_nodes():
             return socket
@@ -38,6 +38,7 @@ def find_or_start_daemon(socket: SocketPath = None) -> SocketPath:
 
 
 def attach_rank(socket: SocketPath, connect_timeout: float | None) -> tuple[Attachment, Place]:
+    """Open this rank's endpoint. The process holds its place in the job until the endpoint closes."""
     with contextlib.ExitStack() as claim:
         place = claim.enter_context(claim_place())
         attachment = Attachment(
@@ -48,15 +49,15 @@ def attach_rank(socket: SocketPath, connect_timeout: float | None) -> tuple[Atta
 
 
 def meet(core: Core, place: Place, timeout: float | None) -> list[str]:
-    """`gather_addresses`, with as much patience for late ranks as the caller and the launcher allow."""
-    patience = timeout
+    """`gather_addresses`, waiting for late ranks for as long as the caller and the launcher allow."""
+    rank_timeout = timeout
     if timeout is None or timeout is CONNECT_TIMEOUT:
-        if tell_launcher(place.name, "waiting"):  # it ends the job if a missing rank has exited
-            patience = math.inf
+        if tell_launcher(place.name, "waiting"):  # `fabricctl run` ends the job if a missing rank has exited
+            rank_timeout = math.inf
         elif timeout is not None and "FABRIC_RANK" not in os.environ:
-            patience = LATE_RANK
+            rank_timeout = LATE_RANK_TIMEOUT
     try:
-        addresses = gather_addresses(core, place, timeout, patience)
+        addresses = gather_addresses(core, place, timeout, rank_timeout)
     except BaseException:
         tell_launcher(place.name, "gave-up")
         raise
@@ -65,20 +66,20 @@ def meet(core: Core, place: Place, timeout: float | None) -> list[str]:
 
 
 def gather_addresses(
-    core: Core, place: Place, timeout: float | None = None, patience: float | None = None
+    core: Core, place: Place, timeout: float | None = None, rank_timeout: float | None = None
 ) -> list[str]:
-    """Every rank's address. Each rank writes to rank 0, which answers once it has heard from all.
+    """Every rank's address. Each rank sends to rank 0, which answers once it has heard from all.
 
-    Raises `PeerLost` if rank 0's node is out of reach after `timeout` seconds, or if `patience` seconds (by
-    default, the same) pass in which no missing rank turns up.
+    Raises `PeerLost` if rank 0's node is out of reach after `timeout` seconds, or if no missing rank turns up
+    for `rank_timeout` seconds, which by default is the same.
     """
     timeout = math.inf if timeout is None else timeout
-    patience = timeout if patience is None else patience
+    rank_timeout = timeout if rank_timeout is None else rank_timeout
     root = place.root
     if place.root_is_host and place.size > 1:
         root = request("locate", socket=core.socket, timeout=60, host=root)["node"]
     if place.rank:
-        return _report(core, place, root, timeout, patience)
+        return _announce(core, place, root, timeout, rank_timeout)
     own = core.contact(place.name)
     node = own.address.partition("/")[0]
     if place.size > 1 and root not in ("", node):
@@ -86,7 +87,7 @@ def gather_addresses(
             f'rank 0 is on node "{node}", but the other ranks will look for it on "{root}". '
             f"Give every rank FABRIC_ROOT={node}"
         )
-    others = _hear_all(core, place, None if patience == math.inf else patience)
+    others = _await_ranks(core, place, None if rank_timeout == math.inf else rank_timeout)
     addresses = [own.address, *(contact.address for contact in others)]
     table = zlib.compress(" ".join(addresses).encode())
     for sent in [core.send(contact, table, 0, CONTEXT) for contact in others]:
@@ -94,7 +95,8 @@ def gather_addresses(
     return addresses
 
 
-def _report(core: Core, place: Place, node: str, timeout: float, patience: float) -> list[str]:
+def _announce(core: Core, place: Place, node: str, timeout: float, rank_timeout: float) -> list[str]:
+    """Announce this rank to rank 0, on `node`, and return the addresses that rank 0 sends back."""
     root, began = core.contact(f"{node}/{place.name_of(0)}" if node else place.name_of(0)), time.monotonic()
     while True:
         hello = core.send(root, b"%d" % place.size, place.rank, CONTEXT, synchronous=True)
@@ -102,9 +104,9 @@ def _report(core: Core, place: Place, node: str, timeout: float, patience: float
             _finish(core, hello, "join(): waiting for rank 0")
             break
         except PeerLost:
-            # When a job joins twice, the endpoint that ended may have been rank 0's first.
+            # Try again: if the job has joined before, the lost endpoint may be rank 0's previous one.
             waited = time.monotonic() - began
-            if waited >= patience or (waited >= timeout and not _is_in_reach(core, node)):
+            if waited >= rank_timeout or (waited >= timeout and not _is_in_reach(core, node)):
                 raise
             time.sleep(0.02)
     table = _finish(core, core.receive(root, 0, CONTEXT), "join(): waiting for rank 0 to hear from all")
@@ -120,8 +122,8 @@ def _is_in_reach(core: Core, node: str) -> bool:
     )
 
 
-def _hear_all(core: Core, place: Place, timeout: float | None) -> list[Contact]:
-    """The other ranks, in order."""
+def _await_ranks(core: Core, place: Place, timeout: float | None) -> list[Contact]:
+    """Wait for every other rank to announce itself. Returns their contacts, in the order of rank."""
     heard: dict[int, Contact] = {}
     while len(heard) < place.size - 1:
         hello = core.receive(None, ANY, CONTEXT)

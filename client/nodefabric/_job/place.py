@@ -16,11 +16,14 @@ JOB_VARIABLES = ("FABRIC_JOB", "WORLD_SIZE", "MASTER_PORT", "PMIX_NAMESPACE", "S
 
 
 class Place(NamedTuple):
+    """Which rank of which job a process is, and where to find rank 0."""
+
     job: str
     rank: int
     size: int
     root: str  # the node of rank 0; empty for this node
-    root_is_host: bool = False  # a launcher's host name or IP address, which may not be the node's name
+    # `root` is a launcher's host name or IP address, which may not be the node's name.
+    root_is_host: bool = False
     spread: bool = False  # the launcher has ranks on other machines
 
     @property
@@ -33,17 +36,19 @@ class Place(NamedTuple):
 
 
 def find_place(env: Environment = os.environ) -> Place:
-    """What the variables say, as libnf reads them. Raises `ValueError` if they say too little."""
+    """The place that libnf reads from these variables. Raises `ValueError` if they are incomplete."""
     found = read_place(os.fsencode("".join(f"{name}={value}\0" for name, value in env.items())))
     return alone() if found is None else Place(*found)
 
 
 def needs_other_nodes(env: Environment = os.environ) -> bool:
-    """Whether this process is known to be part of a job that one machine's daemon cannot carry."""
-    with contextlib.suppress(ValueError):  # torch and Dask have their own ways to meet
+    """Whether this process is known to be part of a job that spans machines."""
+    # Torch and Dask need no complete place, since they meet in their own ways.
+    with contextlib.suppress(ValueError):
         return bool(env.get("FABRIC_ROOT")) or find_place(env).spread
     return False
 
 
 def alone() -> Place:
+    """The place of a process with no launcher: rank 0 of a new job of one."""
     return Place(f"solo-{os.urandom(6).hex()}", 0, 1, "")

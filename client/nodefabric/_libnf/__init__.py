@@ -1,1 +1,5 @@
-"""The Cython bindings of the C client library, which are all that the rest of the SDK knows of it."""
+"""The Cython bindings of libnf, the C client library. No other part of the SDK calls it.
+
+`attaching` binds what comes before an endpoint is open, and `core` binds the open endpoint. Each has a `.pyi`
+that documents its interface.
+"""

@@ -1,4 +1,4 @@
-"""The parts of the C library that come before an endpoint: a rank's place, and the daemon's socket."""
+"""Binds what libnf does before an endpoint is open: finding a rank's place, and reaching the daemon."""
 
 import os
 from collections import deque
@@ -9,42 +9,49 @@ from fabric_core.control import Body
 from nodefabric._libnf.core import Core
 
 def read_place(environment: bytes) -> tuple[str, int, int, str, bool, bool] | None:
-    """The fields of a `Place`, or None for a process alone. Each `NAME=VALUE` ends in a NUL."""
+    """The fields of a `Place`, or None if there is no launcher. Each `NAME=VALUE` ends in a NUL."""
 
-def rank_variables() -> tuple[str, ...]: ...
+def rank_variables() -> tuple[str, ...]:
+    """The names of the variables in which launchers give a process its rank."""
+
 def unwrap(reply: Body) -> Body:
-    """The answer in a reply. A refusal is raised, as the error that it names."""
+    """The answer in a daemon's reply. If the reply is a refusal, raises the error that it names."""
 
 def named_socket(socket: str | os.PathLike[str] | None) -> str:
-    """The argument, else $FABRIC_SOCKET, else nothing."""
+    """`socket`, else $FABRIC_SOCKET, else an empty string."""
 
 def find_socket(socket: str | os.PathLike[str] | None = None) -> str:
     """The `named_socket`, else the user's own daemon if it runs, else the system's."""
 
 @final
 class Connection:
-    """A blocking connection to the daemon, which no forked child keeps. A failure is `DaemonUnavailable`."""
+    """A blocking connection to the daemon. A forked child does not keep it open.
+
+    A failure raises `DaemonUnavailable`.
+    """
 
     path: str
-    fds: deque[int]  # received, and not yet taken
+    fds: deque[int]  # descriptors that the daemon has sent, and `take_fd` has not yet taken
     def __init__(self, socket: str | os.PathLike[str] | None, timeout: float | None) -> None: ...
     def fileno(self) -> int: ...
     def send(self, body: Body) -> None:
-        """If it cannot be sent, the next receive says why."""
+        """Send a message. If the daemon has hung up, the next `receive` raises with the reason."""
     def receive(self) -> Body: ...
     def ask(self, body: Body) -> Body: ...
     def take_fd(self) -> int: ...
     def hang_up(self) -> None:
-        """End the connection, and with it the receive of another thread."""
+        """Shut the connection down, which also ends a `receive` on another thread."""
     def close(self) -> None:
-        """If it has an endpoint, only after `Core.stop`."""
+        """Close the socket. If the connection has an endpoint, call `Core.stop` first."""
 
-    # With an endpoint.
+    # For a connection that carries an endpoint.
     def open(self, name: str | None, connect_timeout: int, notify: int, job: str, size: int) -> Core:
-        """The numbers are those of `nf_config`. From here on, the connection has no time-out.
+        """Open an endpoint. From here on, the connection has no time-out.
 
-        The endpoint's traffic counts for `job`, of `size` ranks; or with none, for the launcher's job.
+        `connect_timeout` is in microseconds. `notify` is an eventfd, which libnf's background thread writes
+        when it has finished requests. The endpoint's traffic counts for `job`, of `size` ranks, or if `job`
+        is empty, for the launcher's job.
         """
     address: str
     def hear(self, replies: SimpleQueue[Body]) -> bool:
-        """Take the daemon's next message. Returns whether it asks `why`."""
+        """Read the daemon's next message, and queue it if it is a reply. Returns True if it asks `why`."""

@@ -1,4 +1,4 @@
-"""Binds the parts of the C library that come before an endpoint. `attaching.pyi` describes the interface."""
+"""Binds what libnf does before an endpoint is open. `attaching.pyi` documents the interface."""
 
 cimport cython
 from libc.errno cimport EADDRINUSE, ECONNREFUSED, EINTR, EIO, EMFILE, EPERM
@@ -13,7 +13,7 @@ import msgspec
 from nodefabric._errors import DaemonUnavailable, FabricError, LimitExceeded, NameInUse
 
 cdef extern from "Python.h":
-    int run_handlers "PyErr_CheckSignals"()  # leaves its error set
+    int run_handlers "PyErr_CheckSignals"()  # leaves a handler's exception set
 
 cdef dict _REFUSALS = {error.__name__: error for error in (NameInUse, LimitExceeded, DaemonUnavailable)}
 cdef dict _FAILURES = {ECONNREFUSED: DaemonUnavailable, EIO: DaemonUnavailable, EMFILE: LimitExceeded}
@@ -24,7 +24,7 @@ cdef bool _interrupted() noexcept with gil:
 
 
 cdef int _check(control* connection, int error) except -1:
-    if error == EINTR:  # a signal's handler has raised
+    if error == EINTR:  # a signal handler has raised, and its exception is already set
         return -1
     if error:
         cause = os.fsdecode(<bytes>connection.cause)
@@ -92,7 +92,8 @@ cdef class Connection:
         _check(&self.c.control, error)
 
     def __dealloc__(self):
-        control_close(&self.c.control)  # and no doorbell: in a forked child, its number may be another file's
+        # Leave the doorbells open: in a forked child, their numbers may be other files' by now.
+        control_close(&self.c.control)
         attachment_free(&self.c)
 
     def fileno(self):
@@ -133,7 +134,8 @@ cdef class Connection:
         return self.fds.popleft()
 
     def open(self, name, int64_t connect_timeout, int notify, job, int64_t size):
-        membership_find(&self.c.membership, job.encode(), size)  # with the GIL, which guards the variables
+        # Keep the GIL, so that no other thread changes the environment meanwhile.
+        membership_find(&self.c.membership, job.encode(), size)
         encoded = None if name is None else name.encode()
         cdef const char* wanted = NULL if name is None else <const char*>encoded
         cdef int error

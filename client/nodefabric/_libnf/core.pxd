@@ -6,6 +6,7 @@ from fabric_core.native.memory cimport Memory
 cdef extern from "nf.h" nogil:
     ctypedef bint bool
     const int64_t NF_NEVER
+    # libnf's own header documents the declarations in this block.
     ctypedef struct nf_endpoint
     ctypedef struct nf_contact:
         const char* address
@@ -106,7 +107,7 @@ cdef class Contact:
     cdef nf_contact* c
     cdef readonly str address
     cdef readonly object rank
-    cdef object _alias  # its other key among the core's contacts
+    cdef object _alias  # the bare name under which `Core._contacts` also has it, if any
 
 
 cdef class Envelope:
@@ -115,7 +116,8 @@ cdef class Envelope:
 
 
 cdef class Message(Envelope):
-    cdef char* _base  # from malloc, until `data` takes it over
+    cdef char* _base  # a long payload from malloc, until `data` takes it over
+    # A payload that fits here needs no allocation.
     cdef char _short[32]
     cdef int64_t _length
     cdef object _memory
@@ -129,11 +131,11 @@ cdef class Reducer:
 @cython.final
 cdef class Steps:
     cdef nf_schedule c
-    cdef Core core  # whose contacts they name
+    cdef Core core  # the endpoint whose contacts the steps name
     cdef Memory _steps, _sizes
     cdef bint _bulk
 
-    cdef int64_t _place(self, Memory span, int64_t size) except -1
+    cdef int64_t _position(self, Memory span, int64_t size) except -1
 
 
 @cython.final
@@ -148,7 +150,7 @@ cdef class Request:
     cdef Memory _memory
     cdef object _error, _snapshot
     cdef Envelope _envelope
-    cdef Contact _peer  # keeps the source of its envelope from being forgotten
+    cdef Contact _peer  # holds the envelope's source, so that the contact is not forgotten
     cdef readonly list _callbacks
     cdef readonly unsigned long thread
     cdef bint _retracted, _resolved
@@ -165,19 +167,20 @@ cdef class Request:
 cdef class Core:
     cdef nf_endpoint* ep
     cdef readonly Request sent
-    cdef readonly object socket, node
+    cdef readonly object socket
+    cdef object node
     cdef readonly list ranks
     cdef readonly int bell
-    cdef readonly int64_t finishes
+    cdef int64_t finishes  # of requests and fast receives; `why` takes a change for progress
     cdef readonly bint inherited, starved
     cdef public object failure
-    cdef object _memories, _death, _due, _spelling
+    cdef object _memories, _daemon_error, _callbacks_due, _recent_address
     cdef Contact _recent
     cdef dict _contacts
     cdef list _failed_sends
     cdef nf_request* _batch
-    cdef nf_request* _owed  # receives whose messages have yet to be put back
-    cdef int64_t _reaped, _eager_limit, _newcomers
+    cdef nf_request* _to_requeue  # a list of retracted receives whose messages could not yet be queued again
+    cdef int64_t _reaped, _eager_limit, _new_contacts
     cdef bint _calling_back
 
     cpdef Contact contact(self, object address)
@@ -210,7 +213,7 @@ cdef class Core:
     cdef int _call_back(self) except -1
     cdef bint _advance(self, int64_t deadline) except -1
     cdef int _put_back(self, Request request) except -1
-    cdef bint _repay(self) noexcept
+    cdef bint _requeue(self) noexcept
 
 
 cpdef int64_t check_tag(object tag) except -1

@@ -1,7 +1,7 @@
-"""Binds the C library. `core.pyi` describes the interface.
+"""Binds an open endpoint of libnf. `core.pyi` documents the interface.
 
-A request's state changes for Python only in `_settle`, which runs no Python code until it is complete. So no
-signal handler, finalizer or other thread ever sees half a change.
+The state of a request that Python sees changes only in `_settle`, which runs no Python code until the change
+is complete. So no signal handler, finalizer or other thread ever sees half a change.
 """
 
 cimport cython
@@ -59,9 +59,9 @@ SEND, RECEIVE, PROBE, CLAIM, REACH, WATCH, FLUSH, SYNC, CLOSE, CUSTOM, COLLECTIV
 DO_SEND, DO_RECEIVE, DO_WAIT, DO_COPY, DO_REDUCE, DO_NOTE, DO_EXPECT = range(NF_DO_EXPECT + 1)
 STARVED = "there is no memory for a message that has arrived; it waits for a later receive"
 
-cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # marks an address that no process has
-cdef int64_t NEWCOMERS = 256  # new contacts, after which the longest departed ones are forgotten
-cdef int64_t BULK = 64 << 10  # a collective that handles more lets other threads run meanwhile
+cdef int64_t PLACEHOLDER = <int64_t>1 << 62  # this bit marks a placeholder's address; no real address has it
+cdef int64_t FORGET_AFTER = 256  # after this many new contacts, libnf may forget unused ones
+cdef int64_t BULK = 64 << 10  # bytes; a collective on more than this starts without the GIL
 
 
 cpdef int64_t check_tag(object tag) except -1:
@@ -96,7 +96,11 @@ cdef str _text(const char* text):
 
 
 cdef str _discarded(str reason):
-    """A daemon counts what its client had received. A node that is lost takes its last receipts with it."""
+    """`reason`, and what became of the messages already sent.
+
+    When only the receiver has ended, its daemon knows what it had received. When the whole node is lost,
+    the last receipts are lost with it, so nobody knows.
+    """
     fate = "may not have arrived" if reason.startswith('node "') else "were discarded"
     return f"{reason}, and messages already sent to it {fate}"
 
@@ -112,8 +116,12 @@ cdef class Contact:
         return PeerLost(f'lost "{self.address}": {reason}', self.address)
 
 
-cdef bool _let_go(nf_contact* known, void* table) noexcept with gil:
-    """Drop a contact that nothing but the table refers to. This runs no Python code."""
+cdef bool _may_forget(nf_contact* known, void* table) noexcept with gil:
+    """libnf asks whether it may free a contact. Agree if only the table refers to the Python object.
+
+    The two references that do not count are the table's entry and the local variable. This runs no Python
+    code.
+    """
     if known.user == NULL:
         return True
     cdef Contact contact = <Contact>known.user
@@ -182,24 +190,25 @@ cdef class Steps:
         self.core, self._steps, self._sizes = core, allocate(len(steps) * sizeof(nf_step)), allocate(8 * len(sizes))
         for number, size in enumerate(sizes):
             self._sizes.put(8 * number, size)
-        self._steps.owner = {each[1] for each in steps}  # the contacts that they name
+        self._steps.owner = {each[1] for each in steps}  # keeps the contacts that the steps name alive
         cdef nf_step* step = <nf_step*>self._steps.base
         self.c.steps, self.c.count = step, len(steps)
         self.c.scratch, self.c.buffers, self._bulk = sizes[0], len(sizes) - 1, sum(sizes) > BULK
         self.c.reduce = NULL if reducer is None else reducer.c
         for step.action, peer, step.transfer, step.size, source, target in steps:
             step.peer = NULL if peer is None else peer.c
-            step.source, step.to = self._place(source, step.size), self._place(target, step.size)
+            step.source, step.to = self._position(source, step.size), self._position(target, step.size)
             self.c.transfers += step.action <= NF_DO_RECEIVE
             step += 1
 
-    cdef int64_t _place(self, Memory span, int64_t size) except -1:
+    cdef int64_t _position(self, Memory span, int64_t size) except -1:
+        """A placeholder's position as libnf encodes it: the buffer's number above an offset."""
         if span is None or size == 0:
             return 0
-        cdef int64_t place = <int64_t>span.at(0, size) ^ PLACEHOLDER
-        if place >> NF_PLACE_BITS > self.c.buffers:
+        cdef int64_t position = <int64_t>span.at(0, size) ^ PLACEHOLDER
+        if position >> NF_PLACE_BITS > self.c.buffers:
             raise ValueError("a step names memory that is no placeholder")
-        return place
+        return position
 
 
 @cython.final
@@ -257,17 +266,6 @@ cdef class Request:
             return (<nf_info*>(<Memory>self._snapshot).base)[0]
         return nf_inspect(self.core._own(), &self.c)
 
-    def describe(self):
-        whom = "any source" if self.contact is None else f'"{self.contact.address}"'
-        tag = "any tag" if self.tag == ANY else f"tag {self.tag}"
-        if self.c.kind == NF_SEND:
-            return f"the send of {self.size} bytes to {whom} with {tag}"
-        if self.c.kind <= NF_CLAIM:
-            return f"the {'receive' if self.c.kind == NF_RECEIVE else 'probe'} from {whom} with {tag}"
-        if self.c.kind <= NF_WATCH:
-            return f"the wait for {whom}"
-        return self.label or ("the flush" if self.c.kind == NF_FLUSH else "the wait for the daemon")
-
     cdef Memory _payload(self):
         if self.finished and self.c.flags & NF_ALLOCATE and self.c.buffer != NULL:
             self._memory = adopt(self.c.buffer, self.c.size)
@@ -275,7 +273,7 @@ cdef class Request:
         return self._memory
 
     cdef object _failure(self):
-        """Made when it is first asked for, since making an exception runs Python code."""
+        """The request's error. It is made on first use, since `_settle` may run no Python code."""
         if self.finished and not self._resolved:
             if self.c.status > NF_CANCELLED or (self.c.kind == NF_FLUSH and not self.cancelled):
                 self._error = self._explain()
@@ -292,10 +290,10 @@ cdef class Request:
         if self.c.status == NF_LIMIT:
             return LimitExceeded(reason)
         if self.c.status == NF_FAILED:
-            if reason and self.core._death is None:
-                self.core._death = DaemonUnavailable(f"the endpoint cannot go on: {reason}")
-                self.core.failure = self.core.failure or self.core._death
-            cause = self.core._death or self.core.failure
+            if reason and self.core._daemon_error is None:
+                self.core._daemon_error = DaemonUnavailable(f"the endpoint cannot go on: {reason}")
+                self.core.failure = self.core.failure or self.core._daemon_error
+            cause = self.core._daemon_error or self.core.failure
             return type(cause)(*cause.args)
         if self.c.kind == NF_COLLECTIVE and self.c.status == NF_NO_MEMORY:
             return MemoryError("there is no memory for a collective's intermediate results")
@@ -328,7 +326,7 @@ cdef class Request:
     cpdef object hand_over(self, object cancelled):
         try:
             if self.c.status == NF_TRUNCATED and self.c.message != NULL:
-                self._failure()  # made first, as it takes memory
+                self._failure()  # make the error first, so that a `MemoryError` leaves the message intact
                 self.core._discard_kept(self)
             return self.result(cancelled)
         except MemoryError:
@@ -352,10 +350,10 @@ cdef class Core:
         self._open(&config, welcome["node"], "", (arena, clock, pool))
 
     cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1:
-        """`memories` keeps all that `config` points to."""
+        """`memories` keeps everything that `config` points to alive."""
         self.socket, self.node, self.bell, self._eager_limit = socket, node, config.own, config.eager_limit
-        self._memories, self._spelling = memories, object()
-        self.ranks, self._contacts, self._failed_sends, self._due = [], {}, [], deque()
+        self._memories, self._recent_address = memories, object()
+        self.ranks, self._contacts, self._failed_sends, self._callbacks_due = [], {}, [], deque()
         self.sent = Request()
         self.sent.finished, self.sent.succeeded, self.sent.label = True, True, ""
         self.ep = nf_open(config)
@@ -372,11 +370,12 @@ cdef class Core:
             raise type(self.failure)(*self.failure.args)
 
     cdef inline nf_endpoint* _own(self) except NULL:
-        if self.inherited:  # the lock may have been copied while it was held
+        """The C endpoint. Raises in a forked child, where its lock may have been copied while held."""
+        if self.inherited:
             self.check()
         return self.ep
 
-    # Names.
+    # Addresses.
 
     cpdef Contact contact(self, object address):
         cdef Contact contact = self._contacts.get(address)
@@ -389,8 +388,8 @@ cdef class Core:
 
     cpdef Contact resolve(self, object address):
         if isinstance(address, str):
-            if address is not self._spelling:
-                self._recent, self._spelling = self.contact(address), address
+            if address is not self._recent_address:
+                self._recent, self._recent_address = self.contact(address), address
             return self._recent
         if not self.ranks or not (PyLong_CheckExact(address) or hasattr(address, "__index__")):
             raise TypeError(f'an address is a str such as "node/name", not {type(address).__name__}')
@@ -399,11 +398,12 @@ cdef class Core:
         return self.ranks[address]
 
     cdef inline Contact _resolved(self, object address):
-        if address is self._spelling:
+        if address is self._recent_address:
             return self._recent
         return <Contact>address if type(address) is Contact else self.resolve(address)
 
     cdef Contact _known(self, nf_contact* known):
+        """The Python object for one of libnf's contacts, made on first use."""
         cdef Contact contact
         if known == NULL:
             raise MemoryError("there is no memory for another address")
@@ -412,7 +412,7 @@ cdef class Core:
             contact.c, contact.address = known, _text(known.address)
             contact = self._contacts.setdefault(contact.address, contact)
             known.user = <void*>contact
-            self._newcomers += 1
+            self._new_contacts += 1
         return <Contact>known.user
 
     def enrol(self, addresses):
@@ -430,7 +430,10 @@ cdef class Core:
         return None if reason == NULL else self._known(known).lost(_discarded(_text(reason)))
 
     def _unseen_failure(self, Request flush):
-        """The oldest error of an earlier send that the program has not seen. It stands for all to that address."""
+        """The oldest error of a send before `flush` that the program has not seen.
+
+        It stands for all the earlier errors of sends to that address, which are marked as seen.
+        """
         cdef Request send
         self._failed_sends = [send for send in self._failed_sends if not send.seen]
         earlier = [send for send in self._failed_sends if send.c.envelope.order < flush.c.envelope.order]
@@ -443,7 +446,8 @@ cdef class Core:
         if not nf_region(self._own(), number, NULL if memory is None else memory.base, memory.size if memory else 0):
             raise MemoryError("there is no memory for another region")
 
-    # Without a request. Bytes and bytearrays need no lock, as the GIL is held while they are used.
+    # The fast paths, with no request. They use a bytes or bytearray object without the buffer protocol, which
+    # is safe while the GIL is held.
 
     cpdef bint send_at_once(self, object to, object data, object tag, int64_t context) except -1:
         cdef Contact contact = self._resolved(to)
@@ -460,13 +464,14 @@ cdef class Core:
             sent = nf_inject(self._own(), peer, context, number, lent.base, lent.size)
         if sent:
             nf_give_way(self.ep)
+        # The message is sent, and other requests have finished meanwhile.
         if sent > 1:
             self._collect()
         return sent > 0
 
     cpdef object receive_at_once(self, object source, object tag, int64_t context, object buffer, int64_t deadline):
         cdef nf_envelope wanted
-        if self._owed != NULL:
+        if self._to_requeue != NULL:
             return None
         cdef Contact contact = None if source is None else self._resolved(source)
         wanted.source = NULL if contact is None else contact.c
@@ -488,7 +493,7 @@ cdef class Core:
                 break
             with nogil:
                 nf_spin(ep, deadline)
-            PyErr_CheckSignals()  # while nothing is taken yet
+            PyErr_CheckSignals()  # let a handler raise now, while no message has been taken
         if taken <= 0:
             return None
         if buffer is None:
@@ -519,7 +524,8 @@ cdef class Core:
             self._collect()
         if sent:
             return self.sent
-        if PyByteArray_CheckExact(data):  # it must now be locked
+        # The request outlives this call, so the bytearray must not be resized.
+        if PyByteArray_CheckExact(data):
             memory = borrow(data, False)
             base, size = memory.base, memory.size
         cdef Request request = self._new(NF_SEND, to, tag, context)
@@ -553,7 +559,8 @@ cdef class Core:
     cpdef Request receive_into(self, Contact source, int64_t tag, int64_t context, object buffer):
         cdef Request request = self._receive_into(self._new(NF_RECEIVE, source, tag, context), buffer)
         request.c.flags = NF_KEEP
-        request._envelope = Envelope.__new__(Envelope)  # now, since putting the message back would take a copy
+        # Allocate the result now: after a later `MemoryError`, queueing the message again would need a copy.
+        request._envelope = Envelope.__new__(Envelope)
         return self._start(request)
 
     cpdef Request run(self, Steps steps, list buffers, int64_t tag, int64_t context):
@@ -578,10 +585,10 @@ cdef class Core:
         return self._start(request)
 
     cdef int _discard_kept(self, Request truncated) except -1:
-        """Consume the message that it holds, by a receive that has no room."""
+        """Consume the message that a truncated receive still holds, by receiving it into no space."""
         cdef Request request = self._new(NF_RECEIVE, truncated.contact, truncated.tag, truncated.context)
         request.c.message, truncated.c.message = truncated.c.message, NULL
-        nf_start(self._own(), &request.c)  # which is over at once
+        nf_start(self._own(), &request.c)  # finishes at once
         return self._collect()
 
     def probe(self, Contact source, tag, context=0, claim=False):
@@ -632,9 +639,9 @@ cdef class Core:
     cdef Request _start(self, Request request, bint bulk=False):
         cdef nf_endpoint* ep = self._own()
         cdef bint over
-        if self._owed != NULL and NF_RECEIVE <= request.c.kind <= NF_CLAIM and not self._repay():
+        if self._to_requeue != NULL and NF_RECEIVE <= request.c.kind <= NF_CLAIM and not self._requeue():
             raise MemoryError(STARVED)
-        Py_INCREF(request)  # the library's, until it is reaped
+        Py_INCREF(request)  # libnf holds this reference until the request is reaped
         if bulk:
             with nogil:
                 over = nf_start(ep, &request.c)
@@ -642,6 +649,7 @@ cdef class Core:
             over = nf_start(ep, &request.c)
         if over:
             Py_DECREF(request)
+            # libnf gives an order to each request that it accepts, so this one was refused.
             if not (request.c.envelope.order or request.c.kind == NF_SYNC or request.c.kind == NF_CLOSE):
                 self.check()
                 raise request._explain()
@@ -656,6 +664,7 @@ cdef class Core:
     # Finishing.
 
     cdef int _settle(self, Request request) except -1:
+        """Show Python that libnf has finished the request."""
         request.finished = True
         request.succeeded = request.c.status == NF_OK
         request.cancelled = request.c.status == NF_CANCELLED and not request._resolved
@@ -663,7 +672,7 @@ cdef class Core:
         if request.c.envelope.source != (NULL if request._peer is None else request._peer.c):
             self._hold_peer(request)
         if request._callbacks is not None:
-            self._due.append(request)
+            self._callbacks_due.append(request)
         if request._retracted:
             self._put_back(request)
         if request.c.kind == NF_SEND:
@@ -681,10 +690,10 @@ cdef class Core:
         try:
             request._peer = None if source == NULL else self._known(source)
         except MemoryError:
-            source.has_lived = True  # and so it is never forgotten
+            source.has_lived = True  # libnf never forgets such a contact, so the pointer stays valid
 
     cdef int _collect(self) except -1:
-        """Settle what the library has finished. A finalizer may call it again from within."""
+        """Settle the requests that libnf has finished. A finalizer may re-enter this method."""
         cdef Request request
         cdef bint called = False
         while True:
@@ -700,18 +709,21 @@ cdef class Core:
                 called = False
                 self._call_back()
             else:
-                if self._newcomers >= NEWCOMERS and nf_forget(self.ep, _let_go, <void*>self._contacts):
-                    self._newcomers = 0
+                if self._new_contacts >= FORGET_AFTER and nf_forget(self.ep, _may_forget, <void*>self._contacts):
+                    self._new_contacts = 0
                 return 0
 
     cdef int _call_back(self) except -1:
-        """Never one callback inside another. An interruption is raised once the rest have run."""
+        """Run the callbacks that are due, never one inside another.
+
+        If one is interrupted, as by Ctrl-C, the interruption is raised after the rest have run.
+        """
         cdef Request request
         interruption = None
         self._calling_back = True
         try:
-            while self._due:
-                request = self._due.popleft()
+            while self._callbacks_due:
+                request = self._callbacks_due.popleft()
                 callbacks, request._callbacks = request._callbacks, None
                 for callback in callbacks:
                     try:
@@ -727,7 +739,8 @@ cdef class Core:
         return 0
 
     def on_done(self, Request request not None, callback):
-        callbacks = [callback]  # made first: between the check and the change, no other thread may run
+        # Allocate first: that may run a finalizer or another thread, which must not happen after the check.
+        callbacks = [callback]
         if request.finished:
             callback(request)
         elif request._callbacks is None:
@@ -748,7 +761,7 @@ cdef class Core:
 
     cpdef bint poll(self) except -1:
         cdef int found = nf_poll(self._own())
-        self.starved = not self._repay() or found < 0
+        self.starved = not self._requeue() or found < 0
         self._collect()
         return found > 0
 
@@ -789,13 +802,13 @@ cdef class Core:
         cdef nf_endpoint* ep = self._own()
         cdef int64_t reaped = self._reaped
         cdef int found = 0
-        if self._owed != NULL and not self._repay():
+        if self._to_requeue != NULL and not self._requeue():
             found = -1
         elif self._batch == NULL:
             with nogil:
                 found = nf_wait(ep, reaped, deadline)
         self._collect()
-        PyErr_CheckSignals()  # here, where a handler is free to wait on this endpoint or close it
+        PyErr_CheckSignals()  # only here is a handler free to wait on this endpoint or to close it
         if found < 0 and self._reaped == reaped:
             raise MemoryError(STARVED)
         return deadline == NF_NEVER or monotonic() < deadline
@@ -822,8 +835,8 @@ cdef class Core:
         return bell
 
     def listen(self, bint on):
-        cdef char[512] rings
-        read(self.bell, rings, sizeof(rings))
+        cdef char[512] signals
+        read(self.bell, signals, sizeof(signals))
         self.poll()
         return nf_listen(self.ep, on)
 
@@ -869,6 +882,7 @@ cdef class Core:
             self.release(request)
 
     cdef int _put_back(self, Request request) except -1:
+        """Undo a finished request that nobody will see: queue its message, or its error, again."""
         cdef Memory lent
         if request.c.kind == NF_FLUSH and request.c.status == NF_DISCARDED and not request.cancelled:
             request.cancelled = nf_put_back(self._own(), &request.c)
@@ -883,25 +897,25 @@ cdef class Core:
                 if request.buffer is not None:
                     raise MemoryError("there is no memory to queue an interrupted receive's message again")
                 Py_INCREF(request)
-                request.c.next, self._owed = self._owed, &request.c
+                request.c.next, self._to_requeue = self._to_requeue, &request.c
             request.cancelled = True
         return 0
 
-    cdef bint _repay(self) noexcept:
-        """Put back the messages for which there was no memory. Until that is done, no receive may start."""
+    cdef bint _requeue(self) noexcept:
+        """Queue the messages that `_put_back` had no memory for. No receive may start until this succeeds."""
         cdef nf_request* first
-        while self._owed != NULL and nf_put_back(self.ep, self._owed):
-            first, self._owed = self._owed, self._owed.next
+        while self._to_requeue != NULL and nf_put_back(self.ep, self._to_requeue):
+            first, self._to_requeue = self._to_requeue, self._to_requeue.next
             Py_DECREF(<Request>first.user)
-        return self._owed == NULL
+        return self._to_requeue == NULL
 
-    # Looking in, and ending.
+    # Inspecting and closing.
 
     def pending(self):
         cdef int64_t i, room = nf_pending(self._own(), NULL, 0)
         cdef Memory scratch = allocate(room * sizeof(void*))
         cdef void** users = <void**>scratch.base
-        found = []  # no object is made from here on, so no finalizer can free a request
+        found = []  # the loop below makes no object, so no finalizer can free a request under it
         for i in range(min(room, nf_pending(self.ep, users, room))):
             if users[i] != NULL:
                 found.append(<object>users[i])
@@ -943,13 +957,13 @@ cdef class Core:
         cdef int64_t i, room = nf_unexpected(self._own(), NULL, 0)
         cdef Memory scratch = allocate(room * sizeof(nf_envelope))
         cdef nf_envelope* out = <nf_envelope*>scratch.base
-        sources = []  # held before a finalizer can run, and have them forgotten
+        sources = []  # hold each contact before a finalizer can run and have it forgotten
         for i in range(min(room, nf_unexpected(self.ep, out, room))):
             sources.append(self._known(out[i].source))
         return [(source.address, out[i].tag, out[i].context) for i, source in enumerate(sources)]
 
     def fail(self, error):
-        self._death = self._death or error
+        self._daemon_error = self._daemon_error or error
         self.failure = self.failure or error
         nf_fail(self._own())
         self._collect()
@@ -959,7 +973,7 @@ cdef class Core:
         with nogil:
             nf_stop(ep)
         self.bell = -1
-        self._repay()
+        self._requeue()
         self._failed_sends.clear()
 
     def disown(self, error):

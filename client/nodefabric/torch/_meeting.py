@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 
 from torch.distributed import DistBackendError, Store
 
+from nodefabric._endpoint.wording import describe
 from nodefabric._libnf.core import ANY, Core, Request
 
 KEY: Final = "nodefabric"
@@ -40,7 +41,7 @@ def meet(core: Core, address: str, store: Store, rank: int, size: int, timeout: 
     roster = " ".join(addresses).encode()
     for send in [core.send(core.contact(other), roster, 0, context) for other in addresses[1:]]:
         if not core.wait(send, timeout) or send.error is not None:
-            raise DistBackendError(f"cannot form the group: {send.error or send.describe() + ' timed out'}")
+            raise DistBackendError(f"cannot form the group: {send.error or describe(send) + ' timed out'}")
     return Roster(addresses, context + 1)
 
 
