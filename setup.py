@@ -23,6 +23,7 @@ ATTACHING = ("attachment", "control", "launcher", "membership", "place")
 BINDINGS = {
     "nodefabric._libnf.attaching": ("base/msgpack.c", *(f"control/{name}.c" for name in ATTACHING)),
     "fabric_core.crypto.cipher": ("base/cipher.c",),
+    "fabric_core.native.system": ("base/time_slice.c",),
 }
 STAGE = Path("build/cython")
 JOBS = len(os.sched_getaffinity(0))

@@ -25,8 +25,7 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.node import Node
 from fabric_core.node.states import OPEN
 from fabric_core.release import VERSION
-from fabric_core.ring.layout import LOGS_REGION, POOL_REGION, POOL_SIZE
-from fabric_core.ring.log import LOG_SLOT
+from fabric_core.ring.layout import LOG_SLOT, LOGS_REGION, POOL_REGION, POOL_SIZE
 from fabricd.accounting import Ledger, Membership
 from fabricd.errors import Refusal, die
 from fabricd.lingering import without_lingering

@@ -8,7 +8,7 @@ import logging
 from typing import Final
 
 from fabric_core.limits import MILLISECOND, NEVER
-from fabric_core.native.system import Spinner, ask_for_slice, clock, current_core
+from fabric_core.native.system import Spinner, clock, current_core, use_short_slices
 from fabric_core.node.node import Node
 from fabric_core.trunk.trunk import Progress
 from fabricd.errors import die
@@ -23,7 +23,6 @@ ROUND: Final = 60  # a yield that comes back this soon ran little but the client
 BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
 STREAK: Final = 8  # blind reads that the last link has answered, before it leaves the epoll set
 LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
-SLICE: Final = 100  # microseconds, the least that Linux grants
 TENANCY: Final = 100 * MILLISECOND  # for which a client that has fallen silent is taken to use its core
 
 
@@ -137,7 +136,7 @@ class Pump:
         self._apart += change
         if had_any != (self._apart > 0):
             try:
-                ask_for_slice(SLICE if self._apart else 0)
+                use_short_slices(self._apart > 0)
             except OSError as error:  # a sandbox may forbid it
                 log.debug("cannot choose the length of time slices: %s", error)
 
@@ -217,11 +216,11 @@ class Pump:
                     self._may_block = self._rested = not self._progress.unflushed.count and self._rest(end)
                 elif not worked and self._rest(NEVER):
                     return
-            elif now - self._worked_at < self._spinner.limit and self._spinner.willing(now):
+            elif self._spinner.willing(now, now - self._worked_at):
                 if self._should_yield(now):
                     self._yielded_at = self._spinner.pause(now)
                     self._alone = self._yielded_at - now < ROUND
-                    self._worked_at += self._spinner.lent
+                    self._worked_at += self._spinner.lent()
                     now = self._yielded_at
                 else:
                     self.holding = True

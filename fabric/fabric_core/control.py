@@ -11,10 +11,10 @@ from typing import Any, Final
 import msgspec
 
 from fabric_core.errors import ProtocolError
+from fabric_core.limits import MAX_SOCKET_PATH
 
 LENGTH: Final = struct.Struct("<I")
 SYSTEM_SOCKET: Final = "/run/fabricd/fabricd.sock"
-MAX_SOCKET_PATH: Final = 107  # bytes
 
 Body = dict[str, Any]
 

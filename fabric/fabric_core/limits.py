@@ -1,4 +1,9 @@
-"""The format versions, and the limits that several parts share. docs/reference/limits.md is for users."""
+"""The limits that the protocol, the daemon and the client library enforce, and their formats' versions.
+
+docs/reference/limits.md explains the limits to users. Tuning values, and the limits of `fabricctl`'s own
+commands, stand beside the code that uses them. The client library gets its share of these numbers from
+`tools/c_constants.py`, so run that tool after a change.
+"""
 
 from typing import Final
 
@@ -14,22 +19,24 @@ OLDEST_WIRE_VERSION: Final = 2
 WIRE_VERSION: Final = 2
 RING_VERSION: Final = 1
 OLDEST_STATE_VERSION: Final = 2
-STATE_VERSION: Final = 2  # of a snapshot
+STATE_VERSION: Final = 2  # of the snapshot that a restart hands over
 
 MAX_NAME: Final = 128
 MAX_TAG: Final = (1 << 63) - 1
 MAX_MESSAGE: Final = 1 << 40
-MAX_INLINE: Final = 64 * KIB  # payload of an ordered frame or a ring record
+MAX_INLINE: Final = 64 * KIB  # the payload of an ordered frame, or of a ring record
 MAX_CHUNK: Final = 256 * KIB
-MAX_CONTROL_MESSAGE: Final = 16 * MIB
-MAX_CONTROL_REQUEST: Final = 256 * KIB  # from a client; the limit above is for replies
+MAX_CONTROL_MESSAGE: Final = 16 * MIB  # a reply on the control socket
+MAX_CONTROL_REQUEST: Final = 256 * KIB  # a request on the control socket
+MAX_SOCKET_PATH: Final = 107  # bytes; Linux allows no longer path for a Unix socket
 MAX_HANDSHAKE_MESSAGE: Final = 16 * KIB
 MAX_PENDING_HANDSHAKES: Final = 256
 MAX_RAILS: Final = 32
-MAX_INNER_RAILS: Final = 8  # found on interfaces that lead only to containers or guests
+MAX_INNER_RAILS: Final = 8  # discovered on interfaces that lead only to containers or virtual machines
 MAX_ALIASES: Final = 64  # further addresses at which a rail answers
 MAX_KNOWN_NODES: Final = 1 << 14  # whose addresses a node learns from its peers
 MAX_LINKS: Final = 64  # to one peer on one rail
+MAX_PAIR_LINKS: Final = 8  # direct links of one pair of endpoints
 MAX_CONFIG: Final = 4 * MIB
 MIN_KEY: Final = 16
 MAX_KEY: Final = 4 * KIB
@@ -42,12 +49,16 @@ MAX_REQUESTS: Final = 1 << 20  # pending on one endpoint
 MAX_BUFFERED: Final = 1 << 20  # sends of one endpoint that have returned but are not yet received
 MAX_LOOKUPS: Final = 1 << 16  # names that one endpoint waits for
 MAX_REGIONS: Final = 1024  # mappings behind one endpoint's alloc()
-MAX_STRANGERS: Final = 1024  # peers, beyond which one that was never met is forgotten
+MAX_STRANGERS: Final = 1024  # beyond this many peers, a node forgets those that it has never met
 
-CREDIT_POOL: Final = 512 * MIB  # payload that all peers together may send a node unasked
-MAX_GRANT: Final = 4 * MIB  # and one peer to one endpoint
-FREE_PAYLOAD: Final = 256  # costs about what a bare envelope does, so it needs no credit
-FLOW_WINDOW: Final = 4 * MIB  # in the pieces of an arena, from one endpoint to another
+PROMISED_BYTES: Final = 1 * MIB  # of unreceived sends that every sender's budget allows
+CREDIT_POOL: Final = 512 * MIB  # payload that all peers together may send to a node before it is asked for
+MAX_GRANT: Final = 4 * MIB  # the share of that pool that one peer may have for one endpoint
+FREE_PAYLOAD: Final = (
+    256  # a payload up to this size costs about as much as its envelope, and needs no credit
+)
+FLOW_WINDOW: Final = 4 * MIB  # of bounce buffers, for the transfers from one endpoint to another
+PAIR_WINDOW: Final = 1 * MIB  # unreceived on one pair's direct links, with MESSAGE_COST added per message
 
 MIN_ARENA: Final = 1 * MIB
 MAX_ARENA: Final = 1 << 36

@@ -3,7 +3,15 @@
 import pytest
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import CREDIT_POOL, FLOW_WINDOW, FREE_PAYLOAD, KIB, MAX_GRANT, MIB, NEVER
+from fabric_core.limits import (
+    CREDIT_POOL,
+    FLOW_WINDOW,
+    FREE_PAYLOAD,
+    KIB,
+    MAX_GRANT,
+    MIB,
+    NEVER,
+)
 from fabric_core.native.memory import zeroed
 from fabric_core.node.bounce_buffers import Account, BounceBuffers
 from fabric_core.node.credits import Budget, CreditPool, Grant, cost

@@ -24,7 +24,7 @@ class Client:
         self.memory = zeroed(MIB)
         self.life = node.open(1000, 1, name, self.memory).life
         self.mailbox.arena.add_region(1, zeroed(MIB))
-        self.writer = RingWriter(self.memory, layout.SUBMIT_WORDS, layout.SUBMIT_RING)
+        self.writer = RingWriter(self.memory, layout.SUBMISSION_WORDS, layout.SUBMISSION_RING)
         self.reader = RingReader(self.memory, layout.COMPLETION_WORDS, layout.COMPLETION_RING)
 
     @property

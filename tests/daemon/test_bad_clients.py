@@ -40,8 +40,8 @@ class RawClient:
         self.arena = mmap.mmap(self.memfd, 0)
 
     def write(self, data, tail=None):
-        self.arena[layout.SUBMIT_RING : layout.SUBMIT_RING + len(data)] = data
-        struct.pack_into("<q", self.arena, layout.SUBMIT_WORDS, len(data) if tail is None else tail)
+        self.arena[layout.SUBMISSION_RING : layout.SUBMISSION_RING + len(data)] = data
+        struct.pack_into("<q", self.arena, layout.SUBMISSION_WORDS, len(data) if tail is None else tail)
         os.eventfd_write(self.doorbell, 1)
 
     def last_words(self):

@@ -20,7 +20,7 @@ NAMES = (*[b"victim"] * 12, b"bad", b"bad", b"far/away", b"\xff//")
 WORDS = [layout.RECEIPTS, layout.REFUNDED_COUNT, layout.WANTS_REFUND, layout.POSTED]
 WORDS += [
     ring + position
-    for ring in (layout.SUBMIT_WORDS, layout.COMPLETION_WORDS)
+    for ring in (layout.SUBMISSION_WORDS, layout.COMPLETION_WORDS)
     for position in (layout.TAIL, layout.HEAD, layout.ASLEEP, layout.WANTS_ROOM)
 ]
 
@@ -32,7 +32,7 @@ class Bad:
         self.arena = zeroed(1 * MIB)
         self.mailbox = node.open(UID, 1, "bad", self.arena)
         self.mailbox.arena.add_region(1, zeroed(REGION))
-        self.writer = RingWriter(self.arena, layout.SUBMIT_WORDS, layout.SUBMIT_RING)
+        self.writer = RingWriter(self.arena, layout.SUBMISSION_WORDS, layout.SUBMISSION_RING)
         self.reader = RingReader(self.arena, layout.COMPLETION_WORDS, layout.COMPLETION_RING)
         self.handles = []
         self.offers = [(2, 0)]
@@ -44,7 +44,7 @@ class Bad:
         chance = self.chance
         self._listen()
         if chance.random() < 0.03:
-            recent = layout.SUBMIT_RING + max(
+            recent = layout.SUBMISSION_RING + max(
                 self.writer.tail % layout.RING_SIZE - 8 * chance.randrange(9), 0
             )
             self.arena.put(chance.choice((recent, recent, chance.choice(WORDS))), word(chance))

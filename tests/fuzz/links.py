@@ -5,7 +5,7 @@ from fabric_core.limits import KIB, MILLISECOND
 from fabric_core.native.memory import borrow, zeroed
 from fabric_core.node.direct_links import Flow, Lender
 from fabric_core.node.states import PairState
-from fabric_core.ring import layout, log
+from fabric_core.ring import layout
 from fabric_core.ring import records as r
 from fabric_core.wire import header as f
 from fabric_core.wire.frames import new_frame
@@ -15,7 +15,15 @@ from fuzz.mangling import word
 from fuzz.peers import LIFE, Overheard, encode
 
 RECORDS = [*[r.MARK, r.REPLAY] * 3, r.STIR, r.RETRACT, r.UNLINK]
-WORDS = [layout.TAIL, layout.HEAD, layout.ASLEEP, log.SENT, log.SENT_BYTES, log.ARRIVED, log.SETTLED]
+WORDS = [
+    layout.TAIL,
+    layout.HEAD,
+    layout.ASLEEP,
+    layout.LOG_SENT,
+    layout.LOG_SENT_BYTES,
+    layout.LOG_ARRIVED,
+    layout.LOG_SETTLED,
+]
 VERBS = [*f.Verb, *[f.Verb.MESSAGE, f.Verb.OFFER] * 3]
 # What moves a loan on, from the other daemon.
 AWAITED = {
@@ -39,7 +47,7 @@ class Dialled(Lender):
     def dial(self, pair):
         self.held.add(pair)
         if self.chance.random() < 0.9:
-            self.links.lend(pair, self.links.borrowers[pair.mailbox.life].logs or zeroed(2 * log.LOG_SLOT))
+            self.links.lend(pair, self.links.borrowers[pair.mailbox.life].logs or zeroed(2 * layout.LOG_SLOT))
 
     def hand_over(self, pair):
         return self.chance.random() < 0.95
@@ -67,7 +75,7 @@ class BadBorrower(Bad):
         if chance.random() < 0.05:
             super().act()
         elif pair is not None and pair.log is not None and chance.random() < 0.5:
-            self._log(self.links.borrowers[self.mailbox.life].logs.part(pair.log.offset, log.LOG_SLOT))
+            self._log(self.links.borrowers[self.mailbox.life].logs.part(pair.log.offset, layout.LOG_SLOT))
         elif pair is not None and (
             pair.state in (PairState.LENT, PairState.RECALLED) or chance.random() < 0.1
         ):
@@ -82,15 +90,17 @@ class BadBorrower(Bad):
         length = chance.choice(SIZES[:5]) * (kind == r.SEND)
         size = (r.SHORT_HEADER if kind == r.SEND else r.LONG_HEADER) + (length + 7 & -8)
         first = kind | chance.choice((0, 0, r.MARKED)) << 8 | length << 32
-        words = first, self.number, 0, 1, self.number << log.SLOT_BITS, 70 * KIB, 0, 0
+        words = first, self.number, 0, 1, self.number << layout.SLOT_BITS, 70 * KIB, 0, 0
         if not self.tail and chance.random() < 0.3:  # so that the log soon wraps
-            self.tail = log.LOG_SIZE - 8 * chance.randrange(1, 40)
+            self.tail = layout.LOG_SIZE - 8 * chance.randrange(1, 40)
             memory.put(layout.HEAD, self.tail)
-        if (room := log.LOG_SIZE - self.tail % log.LOG_SIZE) < size:
-            memory.put(log.LOG_HEADER + self.tail % log.LOG_SIZE, r.PAD)
+        if (room := layout.LOG_SIZE - self.tail % layout.LOG_SIZE) < size:
+            memory.put(layout.LOG_HEADER + self.tail % layout.LOG_SIZE, r.PAD)
             self.tail += room
         for index, value in enumerate(words):
-            memory.put(log.LOG_HEADER + self.tail % log.LOG_SIZE + 8 * index, word(chance, value, odds=0.99))
+            memory.put(
+                layout.LOG_HEADER + self.tail % layout.LOG_SIZE + 8 * index, word(chance, value, odds=0.99)
+            )
         self.tail += size
         memory.put(layout.TAIL, self.tail)
         if chance.random() < 0.1:
@@ -114,9 +124,9 @@ def _frame(chance, peer, link, life, bad, victim):
     else:
         verbs = AWAITED.get(pair.state, VERBS) if pair and chance.random() < 0.8 else VERBS
         frame.flags = word(chance, *verbs, odds=0.98) & 0xFF
-        frame.message, frame.size = word(chance, 1, 1 << log.SLOT_BITS), word(chance, *SIZES)
+        frame.message, frame.size = word(chance, 1, 1 << layout.SLOT_BITS), word(chance, *SIZES)
         frame.context, frame.tag = word(chance, 0), word(chance, 0, 1)
-        payload = bytes(chance.choice((*SIZES[:5], log.RECEIPTS_SIZE)))
+        payload = bytes(chance.choice((*SIZES[:5], layout.LOG_RECEIPTS_SIZE)))
         if frame.flags == f.Verb.PROPOSE:
             payload = chance.choice((*[b"r0#0"] * 6, b"", b"r0#0 r0#0", b"r1#0", b"\xff#"))
     return encode(frame, payload)

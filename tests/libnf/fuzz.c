@@ -84,7 +84,7 @@ static void write_record(struct ring *ring, int64_t *tickets) {
                             .tag = wild(below(2)),
                             .size = wild(size()),
                             .offset = wild(0),
-                            .place = wild(ARENA - REGION)};
+                            .shared_offset = wild(ARENA - REGION)};
     bool of_request = record.kind == R_FILL || record.kind == R_SENT || record.kind == R_ECHO;
     *tickets += record.kind == R_OFFER;
     record.message = wild(of_request                               ? 2 * below(20)
@@ -110,7 +110,7 @@ static void write_direct(struct ring *ring, struct direct_header *out) {
                             .message = wild(1 + below(50)),
                             .size = wild(SIZES[below(6)]),
                             .offset = wild(below(4)),
-                            .place = wild((intptr_t)noise)};
+                            .shared_offset = wild((intptr_t)noise)};
     record.length = record.kind == R_SEND ? (uint32_t)SIZES[below(200) ? below(5) : 5] / 4 : 0;
     in->offers[record.offset & 3] =
         (int64_t)((uint64_t)record.message << OFFER_BITS) | (below(5) ? OFFER_OPEN : below(8));
@@ -141,7 +141,8 @@ static void attempt(char *arena, int percent) {
         .words = memset(pool, 0, DIRECT_HEADER), .data = pool + DIRECT_HEADER, .size = DIRECT_RING};
     struct direct_header *out = memset(pool + SLOT, 0, DIRECT_HEADER);
     ring_write(&ring, &(struct record){.kind = R_CONNECT, .handle = 1}, NULL);
-    ring_write(&ring, &(struct record){.kind = R_CONNECT, .flags = F_SHARED, .handle = 1, .place = SLOT},
+    ring_write(&ring,
+               &(struct record){.kind = R_CONNECT, .flags = F_SHARED, .handle = 1, .shared_offset = SLOT},
                NULL);
     ring_write(&ring, &(struct record){.kind = R_MARK, .handle = 1, .message = 1}, NULL);
     failing_percent = percent;

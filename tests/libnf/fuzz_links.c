@@ -235,7 +235,7 @@ static void lend(void) {
     memcpy(CMSG_DATA(CMSG_FIRSTHDR(&message)), fds, length);
     sendmsg(far.lender, &message, 0);
     for (int rail = 0; rail < far.count; rail++) close(fds[1 + rail]);
-    tell((struct record){.kind = R_LINKS, .place = wild(0)}, NULL);
+    tell((struct record){.kind = R_LINKS, .shared_offset = wild(0)}, NULL);
     far.lent = true;
 }
 
@@ -253,7 +253,8 @@ static void offer_again(struct offer *offer) {
          NULL);
     *offer = (struct offer){0};
     if (!accepted) return;
-    tell((struct record){.kind = R_DRAIN, .message = ticket, .size = wild(rest), .place = place}, NULL);
+    tell((struct record){.kind = R_DRAIN, .message = ticket, .size = wild(rest), .shared_offset = place},
+         NULL);
     tell((struct record){.kind = below(4) ? R_RECEIVED : R_WITHDRAW, .message = ticket}, NULL);
 }
 
@@ -280,7 +281,7 @@ static void write_record(void) {
         tell((struct record){.kind = below(2) ? R_FILL : R_SENT,
                              .message = send->id.key,
                              .size = wild(min(send->size - send->base, 8)),
-                             .place = ARENA / 2 + RING_SIZE / 2},
+                             .shared_offset = ARENA / 2 + RING_SIZE / 2},
              NULL);
         break;
     case 3:

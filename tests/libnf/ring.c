@@ -16,7 +16,7 @@ static struct record numbered(int64_t number) {
     uint64_t hash = hash_mix((uint64_t)number);
     struct record record = {.kind = hash & 1 ? R_SEND : R_PART, .handle = number, .tag = INT64_MAX - number};
     record.length = (uint32_t)((hash >> 8) % (number % 100 ? 100 : MAX_INLINE + 1));
-    record.place = record.kind == R_SEND ? 0 : number;
+    record.shared_offset = record.kind == R_SEND ? 0 : number;
     return record;
 }
 

@@ -13,7 +13,7 @@ import nodefabric
 from fabric_core.limits import RING_VERSION
 from fabric_core.native.memory import borrow
 from fabric_core.ring import layout, records
-from fabric_core.ring.log import LOG_HEADER, LOG_SIZE
+from fabric_core.ring.layout import LOG_HEADER, LOG_SIZE
 from fabric_core.ring.ring import RingReader, RingWriter
 from harness.daemons import PATIENCE, until
 from harness.links import lent, ping_pong, stopped
@@ -38,7 +38,7 @@ class RawBorrower(contextlib.ExitStack):
         self.address = f"{daemon.name}/{self.connection.ask(opening)['name']}"
         memfd, _, self._bell, _, lender = self.connection.fds
         arena = borrow(mmap.mmap(memfd, 0), True)
-        self._writer = RingWriter(arena, layout.SUBMIT_WORDS, layout.SUBMIT_RING)
+        self._writer = RingWriter(arena, layout.SUBMISSION_WORDS, layout.SUBMISSION_RING)
         self._reader = RingReader(arena, layout.COMPLETION_WORDS, layout.COMPLETION_RING)
         self.handle = 0
         self.write(records.BIND, payload=peer.encode())

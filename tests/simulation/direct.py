@@ -4,13 +4,12 @@ import ctypes
 
 from fabric_core.limits import KIB, MIB, NEVER
 from fabric_core.native.memory import borrow
-from fabric_core.ring.layout import DIRECT_HEADER, DIRECT_SLOT, HEAD, TAIL
+from fabric_core.ring.layout import DIRECT_HEADER, DIRECT_RING, DIRECT_SLOT, HEAD, TAIL
 from nodefabric import PeerLost
 from simulation.cluster import Cluster
 from simulation.programs import UID
 from simulation.world import Conditions, World, require
 
-RING = DIRECT_SLOT - DIRECT_HEADER
 READABLE = 384  # the word of a ring's header that says whether its writer's memory can be read
 SECRET_ADDRESS = 400
 ASIDE = 7  # the context of the messages that the ledger is not told of
@@ -87,8 +86,8 @@ def _rings_to(receiver):
 def _write_half(world, pool, offset):
     """Fill the ring's free bytes with noise, and leave its tail where it is."""
     head, tail = pool.get(offset + HEAD), pool.get(offset + TAIL)
-    start = tail % RING
-    size = min(RING - (tail - head), RING - start)
+    start = tail % DIRECT_RING
+    size = min(DIRECT_RING - (tail - head), DIRECT_RING - start)
     pool.copy(offset + DIRECT_HEADER + start, borrow(world.random.randbytes(size)), 0, size)
 
 

@@ -1,9 +1,8 @@
 """What must hold of a node's own state: bounds at any time, and nothing left over at rest."""
 
-from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, MAX_GRANT, NEVER
+from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, MAX_GRANT, NEVER, PROMISED_BYTES
 from fabric_core.node.bounce_buffers import least_charge
 from fabric_core.node.states import PairState
-from fabric_core.ring.layout import PROMISED_BYTES
 from simulation.datagrams import DatagramRail
 from simulation.world import require
 

@@ -10,7 +10,7 @@ from fabric_core.limits import KIB, MILLISECOND, NEVER
 from fabric_core.native.memory import borrow
 from fabric_core.node.direct_links import Flow, Lender, terms
 from fabric_core.node.states import PairState
-from fabric_core.ring.log import LOG_SLOT
+from fabric_core.ring.layout import LOG_SLOT
 
 STALL = 120 * MILLISECOND
 WINDOW = 300 * KIB  # that may be on its way

@@ -15,7 +15,7 @@ from fabric_core.ring.layout import (
     HEAD,
     POOL_SIZE,
     RECEIPTS,
-    SUBMIT_WORDS,
+    SUBMISSION_WORDS,
     TAIL,
 )
 from nodefabric import DaemonUnavailable
@@ -123,8 +123,8 @@ class Program:
             self._callbacks.pop(0)()
         for end in self.ends[:]:
             end.move()
-        tail = self.arena.get(SUBMIT_WORDS + TAIL)
-        if not self.arena.get(SUBMIT_WORDS + ASLEEP):  # whoever clears it rings the doorbell
+        tail = self.arena.get(SUBMISSION_WORDS + TAIL)
+        if not self.arena.get(SUBMISSION_WORDS + ASLEEP):  # whoever clears it rings the doorbell
             self.machine.daemon.ring(self.life)
         elif tail != self._told or self.arena.get(RECEIPTS):
             self.machine.expect_receipts(self.life)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from fabric_core.limits import FREE_PAYLOAD, MILLISECOND
-from fabric_core.ring.layout import PROMISED_BYTES
+from fabric_core.limits import FREE_PAYLOAD, MILLISECOND, PROMISED_BYTES
 from nodefabric._libnf.core import FLUSH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World

@@ -4,16 +4,11 @@
  */
 #pragma once
 
+#include "base/constants.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/uio.h>
-
-enum {
-    CIPHER_KEY = 32,
-    CIPHER_TAG = 16,
-    CIPHER_LIFETIME = 1 << 20, /* messages under one key */
-    RECORD_PREFIX = 8,         /* the word before a record of a stream, which gives its length with the tag */
-};
 
 /* One direction of one link. It either seals or opens. */
 struct cipher;

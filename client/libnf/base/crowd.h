@@ -1,23 +1,23 @@
-/* How much of its core a thread gets, going by what the kernel has counted. */
+/* Tells whether a thread has to share its core, from the kernel's counts of its time and its preemptions. */
 #pragma once
 
 #include "base/spin.h"
 
 enum crowding {
     ROOMY,
-    CROWDED, /* others take a good part of it */
-    PACKED,  /* they take nearly all, and in whole time slices, since yields do not reach them */
+    CROWDED, /* other threads take a good part of the core */
+    PACKED,  /* they take nearly all of it, in whole time slices, since they do not yield to us */
 };
 
 enum {
-    CROWD_WINDOW = 10000,   /* over which that is measured */
-    CROWD_MEMORY = 20,      /* windows for which it is then believed */
-    CROWD_LONGEST = 250000, /* the most that one window counts for */
+    CROWD_WINDOW = 10000,   /* the least time between two samples, in microseconds */
+    CROWD_MEMORY = 20,      /* a finding holds for this many times the window that it came from */
+    CROWD_LONGEST = 250000, /* a longer window counts as this long */
 };
 
 struct crowd {
-    int64_t sampled, used, preemptions;
-    int64_t slept; /* since the sample, of its own will */
+    int64_t sampled, used, preemptions; /* the last sample: its time, and the thread's totals then */
+    int64_t slept;                      /* how long the thread has slept of its own will since then */
     int64_t crowded_until, packed_until;
 };
 

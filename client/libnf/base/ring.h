@@ -1,136 +1,111 @@
-/* An arena's layout, and the two ends of a ring: one writer, one reader, and no trust between them.
- * docs/internals/formats.md describes the format. */
+/* The header of an arena, and the two ends of a ring. A ring has one writer and one reader, and neither
+ * trusts the other. docs/internals/formats.md describes the format. */
 #pragma once
 
+#include "base/constants.h"
 #include "base/list.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-#define ARENA_MAGIC (INT64_C(0x4E464152) << 32 | 1)
-
-enum {
-    RING_SIZE = 256 << 10,
-    SUBMISSION_RING = 4 << 10,
-    COMPLETION_RING = SUBMISSION_RING + RING_SIZE,
-    MAX_INLINE = 64 << 10, /* payload of a record */
-    OFFSET_BITS = 40,      /* a place is a region's number above an offset */
-};
+/* The daemon finds each shared word by its offset, so the structures here must have the same layout. */
+#define ASSERT_OFFSET(type, field, offset) _Static_assert(offsetof(struct type, field) == (offset), #field)
 
 struct ring_words {
-    _Alignas(64) _Atomic int64_t tail;       /* bytes ever written */
-    _Alignas(64) _Atomic int64_t head;       /* bytes ever read */
-    _Alignas(64) _Atomic int64_t asleep;     /* set by the reader; the writer clears it and rings */
-    _Alignas(64) _Atomic int64_t wants_room; /* set by the writer; the reader clears it and sends ROOM */
+    _Alignas(64) _Atomic int64_t tail;   /* bytes ever written */
+    _Alignas(64) _Atomic int64_t head;   /* bytes ever read */
+    _Alignas(64) _Atomic int64_t asleep; /* the reader sets it; the writer clears it and wakes the reader */
+    _Alignas(64) _Atomic int64_t wants_room; /* the writer sets it; the reader clears it and sends ROOM */
 };
 
-/* Words with different writers lie on different cache lines. */
+ASSERT_OFFSET(ring_words, tail, RING_TAIL);
+ASSERT_OFFSET(ring_words, head, RING_HEAD);
+ASSERT_OFFSET(ring_words, asleep, RING_ASLEEP);
+ASSERT_OFFSET(ring_words, wants_room, RING_WANTS_ROOM);
+
+/* fabric_core/ring/layout.py explains each word. Each writer's words have their own cache line. */
 struct arena_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     int64_t magic;
-    _Alignas(64) _Atomic int64_t refunded_count; /* of the budget, by the daemon */
-    _Atomic int64_t refunded_bytes;
-    _Atomic int64_t daemon_core; /* where it last ran, from 1; 0 if a yield would reach it there */
-    _Atomic int64_t tiny;        /* up to this size, a send has a larger budget; or 0 */
+    /* The daemon writes these. */
+    _Alignas(64) _Atomic int64_t refunded_count;
+    _Atomic int64_t refunded_bytes, daemon_core, tiny;
+    /* Both sides write these. */
     _Alignas(64) _Atomic int64_t wants_refund;
-    _Atomic int64_t receipts;             /* the latest run; whichever side swaps it out has it */
-    _Alignas(64) _Atomic int64_t pending; /* these four are hints, by the client */
-    _Atomic int64_t posted, attending, client_core;
-    _Atomic int64_t takes_pushes; /* the client knows the PUSH record */
+    _Atomic int64_t receipts;
+    /* The client writes these. */
+    _Alignas(64) _Atomic int64_t pending;
+    _Atomic int64_t posted, attending, client_core, takes_pushes;
     struct ring_words submissions, completions;
-    /* For the job's accounts. Only the holder of the endpoint's lock writes them, and the daemon may read a
-     * stale value, so they are plain words: each count is then one instruction. */
+    /* For the job's accounts. Only the holder of the endpoint's lock writes these, and a stale value does the
+     * daemon no harm. So they are not atomic, and each update is one instruction. */
     _Alignas(64) int64_t sent_bytes;
     int64_t sent_messages, received_bytes;
 };
 
-enum record_kind {
-    R_PAD,
-    R_SEND,
-    R_OFFER,
-    R_WITHDRAW,
-    R_PART,
-    R_ROOM, /* both ways */
-    R_BIND,
-    R_TAKEN,
-    R_ACCEPT,
-    R_DECLINE,
-    R_REDIRECT,
-    R_FILLED,
-    R_DRAINED,
-    R_FLUSH,
-    R_FREE,
-    R_CLOSE, /* out */
-    R_BOUND,
-    R_ABSENT,
-    R_ENDED,
-    R_FILL,
-    R_DRAIN,
-    R_SENT,
-    R_RECEIVED,
-    R_ECHO, /* in; an ECHO goes out too */
-    R_CONNECT,
-    R_MARK,
-    R_NUDGE,
-    R_GONE, /* about direct rings */
-    R_LINKS,
-    R_UNLINK,
-    R_STIR,
-    R_REPLAY,
-    R_REPLAYED,
-    R_RETRACT, /* about direct links */
-    R_PUSH,    /* in */
-};
+ASSERT_OFFSET(arena_header, magic, ARENA_IDENTITY);
+ASSERT_OFFSET(arena_header, refunded_count, ARENA_REFUNDED_COUNT);
+ASSERT_OFFSET(arena_header, refunded_bytes, ARENA_REFUNDED_BYTES);
+ASSERT_OFFSET(arena_header, daemon_core, ARENA_DAEMON_CORE);
+ASSERT_OFFSET(arena_header, tiny, ARENA_TINY_SIZE);
+ASSERT_OFFSET(arena_header, wants_refund, ARENA_WANTS_REFUND);
+ASSERT_OFFSET(arena_header, receipts, ARENA_RECEIPTS);
+ASSERT_OFFSET(arena_header, pending, ARENA_PENDING);
+ASSERT_OFFSET(arena_header, posted, ARENA_POSTED);
+ASSERT_OFFSET(arena_header, attending, ARENA_ATTENDING);
+ASSERT_OFFSET(arena_header, client_core, ARENA_CLIENT_CORE);
+ASSERT_OFFSET(arena_header, takes_pushes, ARENA_TAKES_PUSHES);
+ASSERT_OFFSET(arena_header, submissions, ARENA_SUBMISSION_WORDS);
+ASSERT_OFFSET(arena_header, completions, ARENA_COMPLETION_WORDS);
+ASSERT_OFFSET(arena_header, sent_bytes, ARENA_SENT_BYTES);
+ASSERT_OFFSET(arena_header, sent_messages, ARENA_SENT_MESSAGES);
+ASSERT_OFFSET(arena_header, received_bytes, ARENA_RECEIVED_BYTES);
 
-enum {
-    F_BUFFERABLE = 1,
-    F_SHARED = 2,
-    F_FAILED = 4,
-    F_REFUSED = 8,
-    F_UNMATCHED = 16,
-    F_ONCE = 32,
-    F_TIMED = 64,
-    F_TOUCHED = 128,
-    F_AGAIN = 256,
-    F_MARKED = 512
-};
-
-/* A SEND ends after `tag`. The payload follows, padded to 8 bytes. */
+/* A record's header; fabric_core/ring/records.py says what each kind means by the fields. The header of a
+ * SEND ends after `tag`. The payload follows, padded to 8 bytes. */
 struct record {
     uint32_t kind : 8, flags : 24;
     uint32_t length;
-    int64_t handle, context, tag, message, size, offset, place;
+    int64_t handle, context, tag, message, size, offset, shared_offset;
 };
 
-/* One end. `position` is its own count of bytes, and `known` the other end's, as last read. */
+ASSERT_OFFSET(record, message, SHORT_HEADER);
+_Static_assert(sizeof(struct record) == LONG_HEADER, "a record's header");
+
+/* One end of a ring. `position` counts this end's bytes. `known` is the other end's count, as last read. */
 struct ring {
     struct ring_words *words;
     char *data;
     int64_t size, position, known;
 };
 
-static inline int64_t header_size(int kind) { return kind == R_SEND ? 32 : 64; }
+static inline int64_t header_size(int kind) { return kind == R_SEND ? SHORT_HEADER : LONG_HEADER; }
+
+/* The bytes that a record takes in a ring. */
 static inline int64_t footprint(const struct record *r) {
     return header_size(r->kind) + (((int64_t)r->length + 7) & ~7);
 }
 
 static inline void record_encode(char *out, const struct record *record, const void *payload) {
-    memcpy(out, record, 32);
-    if (record->kind != R_SEND) memcpy(out + 32, (const char *)record + 32, 32);
+    memcpy(out, record, SHORT_HEADER);
+    if (record->kind != R_SEND)
+        memcpy(out + SHORT_HEADER, (const char *)record + SHORT_HEADER, LONG_HEADER - SHORT_HEADER);
     if (payload) memcpy(out + header_size(record->kind), payload, record->length);
 }
 
 /* Copy a header out, so that its writer cannot change it between check and use. Returns the payload, or NULL
  * if the record is corrupt or longer than the `available` bytes. */
 ALWAYS_INLINE const char *record_decode(struct record *record, const char *in, int64_t available) {
-    if (available < 32) return NULL;
+    if (available < SHORT_HEADER) return NULL;
     *record = (struct record){0};
-    memcpy(record, in, 32);
+    memcpy(record, in, SHORT_HEADER);
     if (record->length > MAX_INLINE || footprint(record) > available) return NULL;
-    if (record->kind != R_SEND) memcpy((char *)record + 32, in + 32, 32);
+    if (record->kind != R_SEND)
+        memcpy((char *)record + SHORT_HEADER, in + SHORT_HEADER, LONG_HEADER - SHORT_HEADER);
     int64_t fields = record->context | record->tag | record->message | record->size | record->offset;
-    return (fields | record->place) < 0 ? NULL : in + header_size(record->kind);
+    return (fields | record->shared_offset) < 0 ? NULL : in + header_size(record->kind);
 }
 
 static inline bool ring_has_room(struct ring *ring, int64_t size) {
@@ -141,7 +116,7 @@ static inline bool ring_has_room(struct ring *ring, int64_t size) {
     return ring->position + size - ring->known <= ring->size;
 }
 
-/* False if the ring is full. The reader then sends ROOM once it has made some. */
+/* Returns false if the ring is full. The reader then sends ROOM once it has freed some space. */
 ALWAYS_INLINE bool ring_write(struct ring *ring, const struct record *record, const void *payload) {
     int64_t size = footprint(record), at = ring->position & (ring->size - 1);
     int64_t gap = at + size > ring->size ? ring->size - at : 0; /* a record never wraps */
@@ -158,9 +133,9 @@ ALWAYS_INLINE bool ring_write(struct ring *ring, const struct record *record, co
     return true;
 }
 
-/* Whether the reader sleeps, in which case the caller must ring its doorbell. */
+/* Whether the reader sleeps, in which case the caller must signal its doorbell. */
 static inline bool ring_take_sleeper(struct ring *ring) {
-    /* Pairs with the store in ring_doze: either it sees our tail, or we see its flag. */
+    /* Pairs with the store in ring_doze: either the reader sees our tail, or we see its flag. */
     atomic_thread_fence(memory_order_seq_cst);
     return atomic_load(&ring->words->asleep) && atomic_exchange(&ring->words->asleep, 0);
 }
@@ -170,7 +145,7 @@ static inline bool ring_ready(struct ring *ring) {
     return ring->known != ring->position;
 }
 
-/* After ring_ready: record_decode of the next record. Add footprint() to the position to consume it. */
+/* Decode the next record, once ring_ready has found one. To consume it, add footprint() to the position. */
 ALWAYS_INLINE const char *ring_peek(struct ring *ring, struct record *record) {
     int64_t at = ring->position & (ring->size - 1);
     if (ring->data[at] == R_PAD) {
@@ -182,13 +157,13 @@ ALWAYS_INLINE const char *ring_peek(struct ring *ring, struct record *record) {
     return record_decode(record, ring->data + at, min((int64_t)available, ring->size - at));
 }
 
-/* Give back what was read. Returns whether the writer waits for that, and so needs a ROOM. */
+/* Free the records that were consumed. Returns whether the writer waits for space, and so needs a ROOM. */
 static inline bool ring_release(struct ring *ring) {
     atomic_exchange(&ring->words->head, ring->position);
     return atomic_load(&ring->words->wants_room) && atomic_exchange(&ring->words->wants_room, 0);
 }
 
-/* Ask for the doorbell. False if a record came first, so that sleeping would miss it. */
+/* Ask to be woken by the next record. Returns false if one has come already, so the caller must not sleep. */
 static inline bool ring_doze(struct ring *ring) {
     atomic_store(&ring->words->asleep, 1);
     return atomic_load(&ring->words->tail) == ring->position;

@@ -62,7 +62,7 @@ static bool can_spare(int fd) {
 }
 
 bool sockets_borrow(struct sockets *sockets, struct loan *loan) {
-    int fds[1 + MAX_LINKS];
+    int fds[1 + MAX_PAIR_LINKS];
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fds)];
     struct msghdr message = {.msg_iov = &(struct iovec){loan->terms, sizeof loan->terms},
                              .msg_iovlen = 1,
@@ -97,7 +97,7 @@ void log_unmap(const struct sockets *sockets, void *log, int64_t size) {
 void loan_end(struct loan *loan) {
     explicit_bzero(loan->terms, sizeof loan->terms);
     close_if_open(&loan->logs);
-    for (int i = 0; i < MAX_LINKS; i++) close_if_open(&loan->sockets[i]);
+    for (int i = 0; i < MAX_PAIR_LINKS; i++) close_if_open(&loan->sockets[i]);
 }
 
 bool socket_watch(struct sockets *sockets, int socket, void *owner) {

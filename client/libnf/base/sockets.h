@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { MAX_LINKS = 8 /* of one pair */, MAX_EVENTS = 64 };
+enum { MAX_EVENTS = 64 };
 
 /* One endpoint's descriptors. All but the lender are -1 until they are needed. */
 struct sockets {
@@ -25,8 +25,8 @@ struct terms {
 };
 
 struct loan {
-    int count, logs /* a memfd */, sockets[MAX_LINKS];
-    struct terms terms[MAX_LINKS];
+    int count, logs /* a memfd */, sockets[MAX_PAIR_LINKS];
+    struct terms terms[MAX_PAIR_LINKS];
 };
 
 struct socket_event {

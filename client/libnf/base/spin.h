@@ -1,4 +1,5 @@
-/* Waiting by yielding the core, unless yielding has proved costly. The daemon's pump spins the same way. */
+/* Waiting for work by yielding the core in a loop. The library and the daemon's pump both wait this way.
+ * Times are in microseconds. */
 #pragma once
 
 #include <sched.h>
@@ -8,18 +9,20 @@
 #include <time.h>
 
 enum {
-    SPIN_SLICE = 1000, /* a yield this long gave a whole time slice away */
-    SPIN_SWITCH = 2,   /* what a yield costs when nobody else has work */
-    SPIN_STRETCH = 8,
+    SPIN_SLICE = 1000, /* a yield that takes this long has given a whole time slice away */
+    SPIN_SWITCH = 2,   /* what a yield takes when no other thread has work */
+    SPIN_STRETCH = 8,  /* the factor by which a spin is lengthened while sleeps turn out short */
     SPIN_MIN_PENALTY = 2000,
     SPIN_MAX_PENALTY = 256000,
-    SPIN_FORGIVEN = 64, /* quick yields in a row that end a penalty's growth */
+    SPIN_FORGIVEN = 64, /* after this many quick yields in a row, a slow yield costs no penalty */
 };
 
 struct spinner {
-    int64_t least, limit; /* how long to spin: as configured, and as learnt */
-    int64_t lent;         /* how much of the last pause others worked in, which counts against no limit */
-    int64_t shy_until, penalty, calm;
+    int64_t least, limit; /* how long to spin: as configured, and as spin_learn has adapted it */
+    int64_t lent;      /* how long other threads ran during the last pause; it does not count as spinning */
+    int64_t shy_until; /* there is no spinning before this time, because yields have been slow */
+    int64_t penalty;   /* the length of the latest such ban */
+    int64_t calm;      /* yields since the last slow one */
 };
 
 static inline int64_t monotonic(void) {
@@ -29,7 +32,7 @@ static inline int64_t monotonic(void) {
 }
 
 struct usage {
-    int64_t time, sleeps, preemptions; /* a yield that finds a taker counts as a preemption */
+    int64_t time, sleeps, preemptions; /* a yield that lets another thread run counts as a preemption */
 };
 
 static inline struct usage usage_of_thread(void) {
@@ -40,7 +43,7 @@ static inline struct usage usage_of_thread(void) {
                           usage.ru_nivcsw};
 }
 
-/* Between two looks at memory that another core will write. It leaves a sibling hardware thread the core. */
+/* Call this between two polls of memory that another core will write. It lets a hyperthread run. */
 static inline void spin_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -49,23 +52,26 @@ static inline void spin_relax(void) {
 #endif
 }
 
+/* False if spinning is turned off, or is banned for now. */
 static inline bool spin_willing(const struct spinner *spinner, int64_t now) {
     return spinner->limit > 0 && now >= spinner->shy_until;
 }
 
-/* Work came after this long. Waking costs tens of microseconds, which makes the other side's gap longer, so
- * that it sleeps too; a longer spin breaks that cycle. */
+/* Work has come after `idle` microseconds. If a longer spin would have caught it, spin longer from now on.
+ * Waking from a sleep takes tens of microseconds, which makes the peer wait so long that the peer sleeps too.
+ * The longer spin breaks that cycle. */
 static inline void spin_learn(struct spinner *spinner, int64_t idle) {
     spinner->limit = spinner->least * (idle < SPIN_STRETCH * spinner->least ? SPIN_STRETCH : 1);
 }
 
-/* Yield once. Returns the time. */
+/* Yield once, and return the time afterwards. One slow yield is an accident. A second soon after means that a
+ * busy process shares the core, so spinning is banned for a time that grows with each further slow yield. */
 static inline int64_t spin_pause(struct spinner *spinner, int64_t now) {
     sched_yield();
     int64_t after = monotonic(), gone = after - now;
     spinner->lent = SPIN_SWITCH < gone && gone < SPIN_SLICE ? gone - SPIN_SWITCH : 0;
     spinner->calm++;
-    if (gone >= SPIN_SLICE) { /* once is an accident; again soon after, a busy process shares the core */
+    if (gone >= SPIN_SLICE) {
         int64_t longer = spinner->penalty ? 4 * spinner->penalty : SPIN_MIN_PENALTY;
         spinner->penalty = spinner->calm > SPIN_FORGIVEN ? 0
                            : longer < SPIN_MAX_PENALTY   ? longer

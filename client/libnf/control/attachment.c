@@ -21,7 +21,7 @@ static int ask_to_open(struct control *control, const char *name, const struct m
     struct packer request = {bytes, sizeof bytes, 0};
     pack_map(&request, 6);
     pack_text(pack_key(&request, "op"), "open");
-    pack_integer(pack_key(&request, "ring_version"), (uint32_t)ARENA_MAGIC);
+    pack_integer(pack_key(&request, "ring_version"), RING_VERSION);
     pack_bool(pack_key(&request, "direct"), true);
     pack_bool(pack_key(&request, "links"), true);
     pack_text(pack_key(&request, "name"), name);

@@ -2,11 +2,10 @@
  * Errors are those of control.h. */
 #pragma once
 
+#include "base/constants.h"
 #include "control/control.h"
 #include "control/membership.h"
 #include "nf.h"
-
-enum { MAX_NAME = 128 };
 
 struct attachment {
     struct control control;

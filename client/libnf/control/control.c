@@ -14,7 +14,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { MAX_REPLY = 16 << 20, LEAST_ROOM = 4 << 10 /* so that an open endpoint's replies need no memory */ };
+enum { LEAST_ROOM = 4 << 10 /* so that an open endpoint's replies need no memory */ };
 
 static struct link connections = {&connections, &connections};
 static pthread_mutex_t forking = PTHREAD_MUTEX_INITIALIZER;
@@ -181,7 +181,7 @@ static int receive_all(struct control *control, void *bytes, size_t size, int64_
 }
 
 static int make_room(struct control *control, size_t size) {
-    if (size > MAX_REPLY) return EMSGSIZE;
+    if (size > MAX_CONTROL_MESSAGE) return EMSGSIZE;
     if (size < control->room) return 0;
     free(control->buffer);
     control->buffer = malloc(size + LEAST_ROOM);

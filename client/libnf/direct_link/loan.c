@@ -43,7 +43,7 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
     }
     struct loan loan;
     bool linked = sockets_borrow(&s->sockets, &loan) && s->state == SESSION_OPEN && !life->ending &&
-                  open_links(s, pair, record->place, &loan);
+                  open_links(s, pair, record->shared_offset, &loan);
     loan_end(&loan);
     if (!linked) {
         close_links(s, pair);

@@ -127,7 +127,7 @@ void direct_offered(struct session *s, struct message *message, const struct rec
     message->slotted = true;
     message->slot = (int)record->offset;
     message->number = record->message;
-    message->address = record->place;
+    message->address = record->shared_offset;
 }
 
 struct message *direct_find(const struct route *route, int64_t offer) {

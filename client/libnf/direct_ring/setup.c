@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags) {
-    outbox_put(s, &(struct record){.kind = kind, .flags = flags, .place = route->place}, NULL);
+    outbox_put(s, &(struct record){.kind = kind, .flags = flags, .shared_offset = route->place}, NULL);
 }
 
 void direct_watch(struct session *s, struct route *route, bool on) {
@@ -35,20 +35,21 @@ void direct_free(struct session *s) {
 bool direct_connect(struct session *s, struct life *life, const struct record *record) {
     bool writes = record->flags & F_SHARED;
     struct route **end = writes ? &life->out : &life->in;
-    if (*end || record->place % DIRECT_HEADER || record->place > s->pool_size - DIRECT_HEADER - DIRECT_RING) {
+    if (*end || record->shared_offset % DIRECT_HEADER ||
+        record->shared_offset > s->pool_size - DIRECT_HEADER - DIRECT_RING) {
         s->broken = "its daemon named a direct ring that cannot be";
         return true;
     }
     struct route *route = *end = calloc(1, sizeof *route);
     if (!route) return false;
-    struct direct_header *header = route->header = (struct direct_header *)(s->pool + record->place);
+    struct direct_header *header = route->header = (struct direct_header *)(s->pool + record->shared_offset);
     route->ring = (struct ring){&header->words, (char *)header + DIRECT_HEADER, DIRECT_RING, 0, 0};
     bool annexed = record->offset && record->offset <= s->pool_size - DIRECT_ANNEX;
     route->annex = annexed ? s->pool + record->offset : NULL;
     if (!writes) atomic_store(&header->annexed, annexed);
     atomic_store(writes ? &header->offers_again : &header->takes_again, (record->flags & F_AGAIN) != 0);
     route->life = life;
-    route->place = record->place;
+    route->place = record->shared_offset;
     route->word = writes ? &header->answers : &header->words.tail;
     route->state = writes ? ROUTE_PASSED : ROUTE_CURRENT;
     list_init(&route->watched);

@@ -72,7 +72,7 @@ bool direct_offer(struct session *s, struct route *route, nf_request *send) {
                            .message = send->envelope.order,
                            .size = send->size,
                            .offset = slot,
-                           .place = (intptr_t)send->buffer};
+                           .shared_offset = (intptr_t)send->buffer};
     atomic_store(&route->header->offers[slot], offer_word(send, OFFER_OPEN));
     if (!write_record(s, route, &offer, NULL)) {
         atomic_store(&route->header->offers[slot], OFFER_NONE);

@@ -1,25 +1,10 @@
 /* The background thread, which makes progress while the program computes. */
+#include "base/time_slice.h"
 #include "endpoint/endpoint.h"
 
 enum {
     LOOK = 10000, /* between its looks at direct rings and links that are in use */
-    SLICE = 100,  /* microseconds, the least that Linux grants */
 };
-
-/* From Linux 6.12 it then takes the core from a rank that computes, at once. Where that is refused, it waits
- * for its turn. libc has no wrappers for these calls. */
-static void ask_for_short_slices(void) {
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t runtime, deadline, period;
-    } attributes;
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0)) return;
-    attributes.runtime = SLICE * UINT64_C(1000);
-    if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
 
 /* The background thread's part in direct links. Returns whether the program is reading them itself. */
 static bool tend_links(nf_endpoint *ep) {
@@ -56,7 +41,7 @@ static bool stand_by(struct session *s) { return ring_doze(&s->inbound) && direc
 /* The daemon wakes this thread when the program has left records lying. */
 void *attend(void *endpoint) {
     nf_endpoint *ep = endpoint;
-    ask_for_short_slices();
+    (void)use_short_slices(true); /* if that is refused, this thread only waits longer for the core */
     struct session *s = enter(ep);
     bool called = true; /* by the daemon or by a link, or the last step left work */
     for (int64_t stirred = -1, acked_at = 0; ep->running;) {

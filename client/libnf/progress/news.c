@@ -72,7 +72,8 @@ static void take_for_pair(struct session *s, const struct record *record, const 
 /* Any record but a message. False without memory, and then nothing has changed. */
 bool news_take(struct session *s, const struct record *record, const char *payload, struct life *life) {
     nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
-    if ((record->kind == R_FILL || record->kind == R_DRAIN) && record->place > s->arena_size - record->size) {
+    if ((record->kind == R_FILL || record->kind == R_DRAIN) &&
+        record->shared_offset > s->arena_size - record->size) {
         s->broken = "its daemon named a place outside the shared memory";
         return true;
     }
@@ -80,7 +81,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
         record->kind == R_RECEIVED || record->kind == R_WITHDRAW ? receive_find(s, record->message) : NULL;
     if (message && record->kind == R_WITHDRAW) receive_withdraw(s, message, record->flags);
     switch (record->kind) {
-    case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->place);
+    case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->shared_offset);
     case R_PART: return receive_fetch(s, record, payload);
     case R_RECEIVED: return !message || receive_complete(s, message);
     case R_PUSH: return !life || receive_pushed(s, life, record, payload);

@@ -191,7 +191,7 @@ static void accept(struct session *s, nf_request *receive, struct message *messa
                                 .flags = place < 0 ? 0 : F_SHARED,
                                 .handle = message->life->handle.key,
                                 .message = message->ticket.key,
-                                .place = place < 0 ? 0 : place},
+                                .shared_offset = place < 0 ? 0 : place},
                NULL);
 }
 

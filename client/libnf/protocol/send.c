@@ -1,7 +1,6 @@
 /* Sends: eager while the budget lasts, and otherwise by rendezvous, supplying the payload on demand. */
 #include "state/session.h"
 
-enum { PROMISED_BYTES = 1 << 20, MAX_BUFFERED = 1 << 20 };
 enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct way */
 enum { LONGEST_SILENCE = 1024 }; /* sends between two requests for one, which a limit or a fault may refuse */
 
@@ -179,7 +178,7 @@ static bool submit(struct session *s, nf_request *send) {
                            .tag = envelope->tag,
                            .message = s->last_id + 2,
                            .size = send->size,
-                           .place = place < 0 ? 0 : place};
+                           .shared_offset = place < 0 ? 0 : place};
     if (!outbox_try(s, &offer, NULL)) return false;
     request_id(s, send);
     passed(s, life, place < 0 ? 1 + send->size / BYTES_LIKE_A_SEND : 1);
@@ -243,7 +242,8 @@ void send_fill(struct session *s, const struct record *record) {
         return;
     }
     if (send && record->size)
-        copy_payload((char *)s->header + record->place, send, send->base + record->offset, record->size);
+        copy_payload((char *)s->header + record->shared_offset, send, send->base + record->offset,
+                     record->size);
     outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
     if (!send) return;
     request_move(s, send, NF_MOVING, NULL);

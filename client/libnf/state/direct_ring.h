@@ -10,18 +10,14 @@
 #include "nf.h"
 
 enum {
-    DIRECT_HEADER = 4 << 10,
-    DIRECT_RING = 32 << 10,
     DIRECT_EAGER = 8 << 10,   /* the longest payload in a record */
-    DIRECT_ANNEX = 128 << 10, /* beside a ring, for the payloads that are longer than that */
     DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
     DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
-    DIRECT_OFFERS = 64,
 };
 
 /* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a
  * send that is cancelled has never been matched. After OFFER_AGAIN, the daemon carries the payload. */
-enum { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_READ, OFFER_FAILED, OFFER_AGAIN, OFFER_BITS = 3 };
+enum { OFFER_NONE, OFFER_TAKEN = OFFER_OPEN + 1, OFFER_READ, OFFER_FAILED, OFFER_AGAIN };
 
 struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     struct ring_words words;
@@ -37,7 +33,10 @@ struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
 };
 
-_Static_assert(offsetof(struct direct_header, offers) == 512, "the daemon reads these words too");
+ASSERT_OFFSET(direct_header, sent, DIRECT_SENT);
+ASSERT_OFFSET(direct_header, sent_bytes, DIRECT_SENT_BYTES);
+ASSERT_OFFSET(direct_header, received, DIRECT_RECEIVED);
+ASSERT_OFFSET(direct_header, offers, DIRECT_FIRST_OFFER);
 
 /* One end of a direct ring. */
 struct route {

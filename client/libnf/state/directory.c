@@ -185,7 +185,7 @@ bool directory_region(struct session *s, int64_t number, void *base, int64_t siz
     }
     for (int i = 0; i < s->region_count; i++)
         if (s->regions[i].number == number) s->regions[i] = s->regions[--s->region_count];
-    outbox_put(s, &(struct record){.kind = R_FREE, .place = number << OFFSET_BITS}, NULL);
+    outbox_put(s, &(struct record){.kind = R_FREE, .shared_offset = number << OFFSET_BITS}, NULL);
     return true;
 }
 

@@ -47,7 +47,9 @@ void outbox_retry(struct session *s) {
 }
 
 /* A run is a number of received messages of one sender and size: handle, size and count, from the top. */
-static int64_t weight(int64_t run) { return (run & 0xFF) * ((run >> 8 & 0x1FFFF) + MESSAGE_COST); }
+static int64_t weight(int64_t run) {
+    return (run & RUN_COUNT_MASK) * ((run >> RUN_SIZE_SHIFT & RUN_SIZE_MASK) + MESSAGE_COST);
+}
 
 static void post_run(struct session *s, int64_t run) {
     bool urgent = s->urgent;
@@ -59,10 +61,10 @@ static void post_run(struct session *s, int64_t run) {
 
 /* Receipts ring no doorbell until there are many: the daemon collects them on a timer. */
 void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
-    int64_t alike = (int64_t)((uint64_t)life->handle.key << 25) | size << 8;
+    int64_t alike = (int64_t)((uint64_t)life->handle.key << RUN_HANDLE_SHIFT) | size << RUN_SIZE_SHIFT;
     /* Pairs with the daemon's exchange, so that each run is counted by one of us. */
     int64_t run = atomic_exchange(&s->header->receipts, 0);
-    if ((run & ~0xFF) != alike) {
+    if ((run & ~RUN_COUNT_MASK) != alike) {
         if (run) post_run(s, run);
         run = alike;
     }

@@ -14,11 +14,6 @@
 #include "nf.h"
 
 enum {
-    LOG_HEADER = 4 << 10,
-    LOG_SIZE = 512 << 10,
-    LOG_SLOT = LOG_SIZE + (64 << 10), /* whole pages, of any size */
-    PAIR_WINDOW = 1 << 20,            /* unreceived, with MESSAGE_COST for each */
-    SLOT_BITS = 8,                    /* an offer's id is its record's number above its slot */
     PAIR_OFFERS = 1 << SLOT_BITS,
     MAX_PACKET = 128 << 10, /* of records, or of a sealed chunk */
     MAX_FLIGHTS = 64,       /* chunks on one link that are not acknowledged */
@@ -35,7 +30,12 @@ struct log_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t finished[PAIR_OFFERS]; /* the latest offer of each slot that was received or declined */
 };
 
-_Static_assert(offsetof(struct log_header, sent) == 256, "the daemon reads these words too");
+ASSERT_OFFSET(log_header, sent, LOG_SENT);
+ASSERT_OFFSET(log_header, sent_bytes, LOG_SENT_BYTES);
+ASSERT_OFFSET(log_header, arrived, LOG_ARRIVED);
+ASSERT_OFFSET(log_header, settled, LOG_SETTLED);
+ASSERT_OFFSET(log_header, freed, LOG_RECEIPTS);
+ASSERT_OFFSET(log_header, finished[PAIR_OFFERS], LOG_RECEIPTS + LOG_RECEIPTS_SIZE);
 
 /* A packet is its length, these words, and records. A chunk follows the packet of its PART. */
 struct acks {

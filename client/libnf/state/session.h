@@ -5,8 +5,6 @@
 #include "state/direct_ring.h"
 #include "state/pair.h"
 
-enum { MAX_REQUESTS = 1 << 20, MAX_LOOKUPS = 1 << 16, MAX_REGIONS = 1024, MESSAGE_COST = 256 };
-
 enum { LONGEST_HOLD = 100000 }; /* so that a stopped process delays others only once */
 
 enum { RINGFUL = 16 }; /* steps that are sure to empty a full ring */

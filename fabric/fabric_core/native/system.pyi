@@ -6,21 +6,19 @@ def clock() -> int:
 def current_core() -> int:
     """The core that runs the caller, counted from 1."""
 
-def ask_for_slice(length: int) -> int:
-    """Ask for time slices of so many microseconds, or with 0 for the usual. Raises `OSError`."""
+def use_short_slices(wanted: bool) -> int:
+    """Give the calling thread the shortest time slices, or the usual ones again. Raises `OSError`."""
 
 @final
 class Spinner:
-    """Waits by yielding the core, for `limit` microseconds, unless yielding has proved costly."""
+    """Waits by yielding the core, for about `limit` microseconds, unless yielding has proved costly."""
 
     def __init__(self, limit: int) -> None: ...
-    @property
-    def limit(self) -> int: ...
-    @property
-    def lent(self) -> int:
-        """How much of the last pause others worked in. That is no spinning, and counts against no limit."""
-    def willing(self, now: int) -> bool: ...
+    def willing(self, now: int, idle: int) -> bool:
+        """Whether to go on spinning, after `idle` microseconds without work."""
     def pause(self, now: int) -> int:
-        """Yield once. Returns the time."""
+        """Yield once. Returns the time afterwards."""
+    def lent(self) -> int:
+        """How long other threads ran during the last pause. That time does not count as spinning."""
     def learn(self, idle: int) -> int:
-        """Work came after this long. A gap that a longer spin would have bridged raises `limit`."""
+        """Work came after `idle` microseconds. If a longer spin would have caught it, spin longer."""

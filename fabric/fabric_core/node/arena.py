@@ -10,8 +10,8 @@ from fabric_core.ring.layout import (
     BOUNCE_BUFFERS,
     COMPLETION_RING,
     COMPLETION_WORDS,
-    SUBMIT_RING,
-    SUBMIT_WORDS,
+    SUBMISSION_RING,
+    SUBMISSION_WORDS,
 )
 from fabric_core.ring.records import OFFSET_BITS, OFFSET_MASK
 from fabric_core.ring.ring import RingReader, RingWriter
@@ -49,7 +49,7 @@ class Arena:
         self.memory = memory
         self.size = size
         self.regions: dict[int, Memory] = {}
-        self.submissions = RingReader(memory, SUBMIT_WORDS, SUBMIT_RING)
+        self.submissions = RingReader(memory, SUBMISSION_WORDS, SUBMISSION_RING)
         self.completions = RingWriter(memory, COMPLETION_WORDS, COMPLETION_RING)
         self.send_pool = BounceBuffers(account, size, 0)
         self.receive_pool = BounceBuffers(account, size, 1)

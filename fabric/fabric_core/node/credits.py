@@ -10,12 +10,11 @@ from __future__ import annotations
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, KIB, MAX_BUFFERED, MAX_GRANT
+from fabric_core.limits import CREDIT_POOL, FREE_PAYLOAD, KIB, MAX_BUFFERED, MAX_GRANT, PROMISED_BYTES
 from fabric_core.native.memory import fence
 from fabric_core.node.arena import Arena
 from fabric_core.ring.layout import (
     MESSAGE_COST,
-    PROMISED_BYTES,
     REFUNDED_BYTES,
     REFUNDED_COUNT,
     TINY,

@@ -13,12 +13,14 @@ from fabric_core.node.bounce_buffers import Account
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.ring.layout import (
     DIRECT_ANNEX,
+    DIRECT_FIRST_OFFER,
     DIRECT_HEADER,
     DIRECT_OFFERS,
     DIRECT_RECEIVED,
     DIRECT_SENT,
     DIRECT_SENT_BYTES,
     DIRECT_SLOT,
+    OFFER_BITS,
     OFFER_OPEN,
     POOL_SLOTS,
 )
@@ -65,7 +67,8 @@ class Pool:
         return self.memory.acquire(ring.offset + at)
 
     def unreceived(self, ring: DirectRing) -> int:
-        waiting = sum(self.word(ring, at) & 7 == OFFER_OPEN for at in DIRECT_OFFERS)
+        offers = (self.word(ring, DIRECT_FIRST_OFFER + 8 * index) for index in range(DIRECT_OFFERS))
+        waiting = sum(offer % (1 << OFFER_BITS) == OFFER_OPEN for offer in offers)
         return waiting + min(
             max(self.word(ring, DIRECT_SENT) - self.word(ring, DIRECT_RECEIVED), 0), DIRECT_SLOT
         )

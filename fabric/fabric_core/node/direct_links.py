@@ -14,14 +14,15 @@ from functools import partial
 from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import MILLISECOND, NEVER, SECOND
+from fabric_core.limits import MAX_PAIR_LINKS, MILLISECOND, NEVER, SECOND
 from fabric_core.native.memory import Memory, borrow
 from fabric_core.node.bounce_buffers import Account
 from fabric_core.node.channel import Channel
 from fabric_core.node.mailbox import Mailbox, Registry
 from fabric_core.node.pair import Pair
 from fabric_core.node.states import PairState
-from fabric_core.ring.log import LOG_SLOT, SENT, SENT_BYTES, Log
+from fabric_core.ring.layout import LOG_SENT, LOG_SENT_BYTES, LOG_SLOT
+from fabric_core.ring.log import Log
 from fabric_core.ring.records import FAILED, LINKS, MARK, ONCE, REPLAY, RETRACT, STIR, UNLINK
 from fabric_core.ring.ring import Record
 from fabric_core.trunk.link import Link
@@ -29,7 +30,6 @@ from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import DOUBT, Verb
 
-MOST_RAILS: Final = 8  # links of one pair
 TERMS: Final = struct.Struct("<qq32s32s")  # with each socket: its round trip, whether it has keys, and those
 LOOK: Final = 40 * MILLISECOND  # between looks at the links that are in use
 REVIEW: Final = 1 * SECOND  # and at all of them
@@ -155,7 +155,7 @@ class DirectLinks:
             return
         pair, now = self._pair_of(channel), self._progress.now()
         rails = sorted(candidates, key=lambda link: (link.index, link.gauge.floor, link.rail))
-        del rails[min(self._most, MOST_RAILS) :]
+        del rails[min(self._most, MAX_PAIR_LINKS) :]
         if pair.state is not PairState.IDLE or now < pair.not_before or not self._has_room(pair, rails):
             return
         if self._name > channel.remote.node:
@@ -187,7 +187,7 @@ class DirectLinks:
         named = {_name(link): link for link in _candidates(pair.channel)}
         names = frame.payload().decode(errors="replace").split()
         rails = [named.pop(name) for name in names if name in named]
-        if 0 < len(rails) == len(names) <= MOST_RAILS and self._has_room(pair, rails):
+        if 0 < len(rails) == len(names) <= MAX_PAIR_LINKS and self._has_room(pair, rails):
             self._plan(pair, PairState.DIALLING, frame.message, rails)
             pair.frame(Verb.AGREE)
             self.lender.dial(pair)
@@ -415,4 +415,4 @@ def _plus(total: tuple[int, int], pair: Pair) -> tuple[int, int]:
     """The counters are a client's word, so they wrap rather than outgrow a reply."""
     if pair.log is None:
         return total
-    return (total[0] + pair.log.word(SENT)) % NEVER, (total[1] + pair.log.word(SENT_BYTES)) % NEVER
+    return (total[0] + pair.log.word(LOG_SENT)) % NEVER, (total[1] + pair.log.word(LOG_SENT_BYTES)) % NEVER

@@ -7,9 +7,9 @@ from fabric_core.errors import ProtocolError
 from fabric_core.node.channel import Channel
 from fabric_core.node.mailbox import Mailbox
 from fabric_core.node.states import PairState
-from fabric_core.ring.layout import MESSAGE_COST
-from fabric_core.ring.log import ARRIVED, LOG_SIZE, SETTLED, SLOT_BITS, Log
-from fabric_core.ring.records import AGAIN, FAILED, MARK, REPLAY, REPLAYED, RETRACT, SEND
+from fabric_core.ring.layout import LOG_ARRIVED, LOG_SETTLED, LOG_SIZE, MESSAGE_COST, SLOT_BITS
+from fabric_core.ring.log import Log
+from fabric_core.ring.records import AGAIN, FAILED, LONG_HEADER, MARK, REPLAY, REPLAYED, RETRACT, SEND
 from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import NOTHING, PAIR, Verb
@@ -58,7 +58,7 @@ class Pair:
     def unreceived(self) -> int:
         if self.log is None:
             return 0
-        return min(max(max(self.log.word(ARRIVED), self.heard) - self.log.word(SETTLED), 0), LOG_SIZE)
+        return min(max(max(self.log.word(LOG_ARRIVED), self.heard) - self.log.word(LOG_SETTLED), 0), LOG_SIZE)
 
     def burden(self) -> int:
         """What the daemon may hold of the peer's frames, since the client's ring is full."""
@@ -125,7 +125,7 @@ class Pair:
         self._ring_tail = writer.tail
         if self._unread > MAX_BACKLOG:
             return False
-        self._unread += 64 + frame.length
+        self._unread += LONG_HEADER + frame.length
         kind, flags = _RECORDS[frame.flags]
         record = writer.start(kind, self.handle, frame.message)
         record.flags, record.context, record.tag, record.size = flags, frame.context, frame.tag, frame.size

@@ -1,27 +1,22 @@
 """The daemon's view of a pair's log, which the client writes meanwhile. See `client/libnf/state/pair.h`."""
 
 from collections.abc import Iterator
-from typing import Final
 
 from fabric_core.errors import ProtocolError
-from fabric_core.limits import KIB, MAX_INLINE
+from fabric_core.limits import MAX_INLINE
 from fabric_core.native.memory import Memory, fence
-from fabric_core.ring.layout import ASLEEP, HEAD, TAIL
+from fabric_core.ring.layout import (
+    ASLEEP,
+    HEAD,
+    LOG_HEADER,
+    LOG_RECEIPTS,
+    LOG_RECEIPTS_SIZE,
+    LOG_SIZE,
+    LOG_SLOT,
+    TAIL,
+)
 from fabric_core.ring.records import LONG_HEADER, MARKED, OFFER, PAD, SEND, SHORT_HEADER
 from fabric_core.ring.ring import Record, footprint
-
-LOG_HEADER: Final = 4 * KIB
-LOG_SIZE: Final = 512 * KIB
-LOG_SLOT: Final = LOG_SIZE + 64 * KIB
-SLOT_BITS: Final = 8  # an offer's id is its record's number above its slot
-
-# Words of the header, after those of its ring.
-SENT: Final = 256
-SENT_BYTES: Final = 264
-ARRIVED: Final = 272
-SETTLED: Final = 280
-RECEIPTS: Final = 512  # what the peer must learn when the links end
-RECEIPTS_SIZE: Final = 8 + (8 << SLOT_BITS)
 
 
 class Log:
@@ -41,7 +36,7 @@ class Log:
         return max(self._memory.acquire(at), 0)
 
     def receipts(self) -> Memory:
-        return self._memory.clone(RECEIPTS, RECEIPTS_SIZE)
+        return self._memory.clone(LOG_RECEIPTS, LOG_RECEIPTS_SIZE)
 
     def oldest(self) -> int | None:
         """The position of the first record that is neither acknowledged nor replayed."""
