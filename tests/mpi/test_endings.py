@@ -1,12 +1,14 @@
 """However a rank fails, the job ends and says which rank it was. No launcher helps here."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from harness.ctl import FABRICCTL
-from harness.jobs import endings, succeed
+from harness.daemons import until
+from harness.jobs import endings, started, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -192,29 +194,93 @@ def test_under_python_m_mpi4py_a_failing_exit_ends_the_job(cluster, code, status
 
 
 @pytest.mark.parametrize(
-    ("nodes", "ending"),
-    [(1, "sys.exit(3)"), (2, "raise SystemExit(3)"), pytest.param(2, "exit(3)", marks=pytest.mark.long)],
+    ("nodes", "culprit", "ending"),
+    [
+        (1, 1, "sys.exit(3)"),
+        (2, 0, "raise SystemExit(3)"),
+        (2, 1, "try: sys.exit(3)\n    finally: MPI.Finalize()"),
+    ],
 )
-def test_a_failing_exit_does_not_wait_for_a_send_that_nobody_receives(shared_nodes, nodes, ending):
-    program = f"from sys import exit; {PRELUDE}if comm.rank: {UNREAD}; {ending}\ncomm.recv(tag=1)"
-    ended = endings(shared_nodes[:nodes], 2, "-c", program, timeout=20)
-    assert [ending.status for ending in ended] == [1, 3]
-    assert "rank 1 exited with status 3" in ended[1].output
-
-
-def test_an_exit_that_was_caught_is_no_failure(shared_nodes):
+def test_a_failing_exit_does_not_wait_for_a_send_that_nobody_receives(shared_nodes, nodes, culprit, ending):
     program = f"""{PRELUDE}
-try:
-    sys.exit(3)
-except SystemExit as caught:
-    assert caught.code == 3
-if comm.rank:
-    {UNREAD}
-else:
-    time.sleep(1.5)  # longer than a failing rank would wait
-    print(len(comm.recv()))
+if comm.rank == {culprit}:
+    comm.isend(bytes(1 << 20), 2, tag=5)
+    {ending}
+time.sleep(600) if comm.rank == 2 else comm.recv(tag=1)
 """
-    assert succeed(shared_nodes, 2, "-c", program) == f"{1 << 20}\n"
+    ended = endings(shared_nodes[:nodes], 3, "-c", program, timeout=20)
+    assert [ending.status for ending in ended] == [3 if rank == culprit else 1 for rank in range(3)]
+    assert f"rank {culprit} exited with status 3" in ended[culprit].output
+
+
+def test_the_launcher_exits_with_the_status_of_a_rank_that_left_a_send_behind():
+    command = [*FABRICCTL, "run", "-n", "2", "--mpi4py", sys.executable]
+    program = f"{PRELUDE}if comm.rank: {UNREAD}; sys.exit(3)\ntime.sleep(600)"
+    assert subprocess.run([*command, "-c", program], timeout=60).returncode == 3
+
+
+# A rank's file goes when its interpreter is torn down, which is later than a failing rank would wait.
+MARK_INTERPRETER = """
+class Marker:
+    def __del__(self, remove=os.remove, name=f"running-{comm.rank}"):
+        remove(name)
+open(f"running-{comm.rank}", "w").close()
+sys.marker = Marker()
+comm.Barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "sender", "ending"),
+    [(1, 1, "sys.exit(0)"), (2, 0, "with contextlib.suppress(SystemExit): sys.exit(3)")],
+)
+def test_a_rank_that_succeeds_waits_for_late_receivers(shared_nodes, tmp_path, nodes, sender, ending):
+    program = f"""{PRELUDE}{MARK_INTERPRETER}
+import contextlib
+data, other = bytes(range(256)) * 4096, 1 - comm.rank
+for _ in range(100):  # enough for a direct ring or link
+    comm.sendrecv(None, other)
+if comm.rank == {sender}:
+    MPI.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    shared = MPI.Alloc_mem(len(data))
+    shared[:] = data
+    comm.Isend(shared, other).Free()
+    comm.Isend(bytearray(data), other)
+    comm.Bsend(data, other)
+    {ending}
+else:
+    while os.path.exists("running-{sender}"):
+        time.sleep(0.01)
+    for _ in range(3):
+        comm.Recv(received := bytearray(len(data)), other)
+        assert received == data
+"""
+    ended = endings(shared_nodes[:nodes], 2, "-c", program, cwd=tmp_path, timeout=20)
+    assert ended == [(0, ""), (0, "")]
+
+
+def test_ranks_that_leave_each_others_sends_unreceived_still_succeed(shared_nodes):
+    succeed(shared_nodes, 2, "-c", f"{PRELUDE}comm.isend(bytes(1 << 20), 1 - comm.rank)", timeout=20)
+
+
+def test_a_rank_that_waits_for_late_receivers_ends_with_its_daemon(cluster, tmp_path):
+    (daemon,) = cluster.start("a")
+    program = f"{PRELUDE}{MARK_INTERPRETER}open('ready', 'w')\n{UNREAD} if comm.rank else time.sleep(600)"
+    with started([daemon], 2, "-c", program, cwd=tmp_path) as (_, (sender, output)):
+        until(lambda: (tmp_path / "ready").exists() and not (tmp_path / "running-1").exists())
+        daemon.process.kill()
+        sender.wait(20)
+        assert b"the daemon ended before rank 1's last sends" in os.pread(output.fileno(), 1000, 0)
+
+
+def test_importing_mpi_leaves_sys_exit_and_its_exception_alone(shared_nodes):
+    program = """
+import sys
+before = sys.exit, dict(vars(SystemExit))
+from mpi4py import MPI
+assert before == (sys.exit, dict(vars(SystemExit)))
+"""
+    succeed(shared_nodes, 1, "-c", program)
 
 
 def test_an_uncaught_exception_ends_the_job_though_a_library_took_the_hook(cluster):

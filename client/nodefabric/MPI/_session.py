@@ -53,21 +53,36 @@ class Session(Lifetime):
         self.contacts = self.core.ranks
         self.initialized, self.main_thread, self.pid = True, threading.get_ident(), os.getpid()
         if self.rank == 0:
-            for contact in self._watched():
+            for contact in self.contacts[1:]:
                 self._listen(contact, ANY, self._heard)
         else:
             self._word_of_rank_0 = self._listen(self.contacts[0], ANY, self._heard_rank_0)
             self._watch_next_after(self.rank)
 
     def leave(self) -> None:
-        """Waits for this rank's own sends, and not for the other ranks."""
+        """Close the endpoint. This waits for the rank's own sends, and not for the other ranks."""
+        self._stop_working()
+        self._tell(self._watchers(), FAREWELL)
+        with contextlib.suppress(PeerLost):  # a message that its receiver never asked for
+            self.endpoint.close()
+
+    def leave_at_exit(self) -> None:
+        """As `leave`, but if the exit status is a failure, unreceived sends get only `GRACE` to complete."""
+        self._stop_working()
+        deadline = deadline_after(GRACE)
+        sends = [request for request in self.core.pending() if request.kind == SEND]
+        if not all(self.core.wait_until(send, deadline) for send in sends):
+            from nodefabric.MPI._late_close import close_unless_exit_fails
+
+            if close_unless_exit_fails(self.endpoint, self._watchers(), WATCH_CONTEXT, FAREWELL):
+                return
+        self.leave()
+
+    def _stop_working(self) -> None:
         self.finalized = self.left = True
-        self._tell(self._watched(), FAREWELL)
         for request in self.core.pending():
             if request.kind == CUSTOM:  # the program will never complete it now
                 self.core.finish(request)
-        with contextlib.suppress(PeerLost):  # a message that its receiver never asked for
-            self.endpoint.close()
 
     def catch_up(self) -> None:
         """Before a test or probe: programs expect what they have sent themselves to be there at once."""
@@ -78,22 +93,6 @@ class Session(Lifetime):
 
     def abort(self, status: int, reason: str) -> NoReturn:
         """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""
-        os._exit(self._announce_failure(status, reason))
-
-    def fail_if_stuck(self, status: int) -> None:
-        """The rank is exiting with a failure, so sends that nobody receives must not hold it up."""
-        if not self._complete_soon([request for request in self.core.pending() if request.kind == SEND]):
-            self.finalized = self.left = True
-            self._announce_failure(status, f"rank {self.rank} exited with status {status}")
-            if self._rank_0_has_finished():  # the ring would take our closing for a good end
-                self._complete_soon(self._report(self.rank))
-            self.endpoint._close(True, GRACE)
-
-    def _complete_soon(self, requests: list[Request]) -> bool:
-        deadline = deadline_after(GRACE)
-        return all(self.core.wait_until(request, deadline) for request in requests)
-
-    def _announce_failure(self, status: int, reason: str) -> int:
         status = status % 256 or 1
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -104,9 +103,10 @@ class Session(Lifetime):
                 os.write(2, notice.encode(errors="replace"))
         if self.pid == os.getpid():  # a wrapper may hide the exit status from the launcher
             tell_launcher(self.endpoint.address.partition("/")[2], "aborted", status)
-        return status
+        os._exit(status)
 
-    def _watched(self) -> list[Contact]:
+    def _watchers(self) -> list[Contact]:
+        """The ranks that wait for this one's farewell."""
         return self.contacts[:1] if self.rank else self.contacts[1:]
 
     def _listen(self, contact: Contact | None, tag: int, callback: Callable[[Request], None]) -> Request:
@@ -115,19 +115,14 @@ class Session(Lifetime):
         self.core.on_done(request, callback)
         return request
 
-    def _tell(self, contacts: list[Contact], tag: int) -> list[Request]:
-        sends = []
+    def _tell(self, contacts: list[Contact], tag: int) -> None:
         for contact in contacts:
             with contextlib.suppress(FabricError):
-                sends.append(self.core.send(contact, b"", tag, WATCH_CONTEXT))
-        return sends
+                self.core.send(contact, b"", tag, WATCH_CONTEXT)
 
-    def _report(self, dead: int) -> list[Request]:
+    def _report(self, dead: int) -> None:
         others = [contact for contact in self.contacts[1:] if contact.rank not in (self.rank, dead)]
-        return self._tell(others, dead + 1)
-
-    def _rank_0_has_finished(self) -> bool:
-        return self.rank != 0 and _is_farewell(self._word_of_rank_0)
+        self._tell(others, dead + 1)
 
     def _heard_rank_0(self, request: Request) -> None:
         self._heard(request)

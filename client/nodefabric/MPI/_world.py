@@ -17,7 +17,6 @@ from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE
 from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
 from nodefabric.MPI._error_classes import ERR_OTHER, ERR_PROC_FAILED
 from nodefabric.MPI._errors import Error
-from nodefabric.MPI._exit_code import on_system_exit
 from nodefabric.MPI._info import INFO_ENV
 from nodefabric.MPI._session import GRACE, session
 from nodefabric.MPI._topology import Intracomm
@@ -26,8 +25,6 @@ WORLD_CONTEXT, SELF_CONTEXT = 8, 12
 
 COMM_WORLD = Intracomm._define("COMM_WORLD", Channel("MPI_COMM_WORLD"))
 COMM_SELF = Intracomm._define("COMM_SELF", Channel("MPI_COMM_SELF"))
-
-_exit_codes: list[object] = []  # of the `SystemExit` that is ending the program
 
 
 def Init() -> None:
@@ -49,19 +46,23 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
         for comm in (COMM_WORLD, COMM_SELF):
             comm.Set_errhandler(ERRORS_ARE_FATAL)
     _end_job_on_uncaught_exception()
-    on_system_exit(_exit_codes.append)
     return required
 
 
 def Finalize() -> None:
     COMM_SELF._channel  # noqa: B018 (raises unless MPI is running)
-    COMM_SELF._delete_attributes()
-    COMM_WORLD._delete_attributes()
-    session.finalized = True
+    _end_use()
     # An exception that is passing may go uncaught. It must then end the job, and not wait here for
     # receivers that will never come, so leaving is put off until the process exits.
     if sys.exc_info()[1] is None:
         session.leave()
+
+
+def _end_use() -> None:
+    """The attributes go first, since the program's callbacks that delete them may still call MPI."""
+    COMM_SELF._delete_attributes()
+    COMM_WORLD._delete_attributes()
+    session.finalized = True
 
 
 def start_as_configured() -> None:
@@ -108,12 +109,10 @@ def _died_of_exception() -> bool:
 def _finalize_at_exit() -> None:
     if _failure_is_fatal() and _died_of_exception():  # a library has replaced our hook
         _abort_for(sys.last_type or BaseException)
-    if _is_running() and _exit_codes and (code := _exit_codes[-1]) not in (None, 0):
-        session.fail_if_stuck(code if isinstance(code, int) else 1)
     if _is_running() and not session.finalized:
-        Finalize()
+        _end_use()
     if _is_running():
-        session.leave()
+        session.leave_at_exit()
 
 
 def end_job_on_failing_exit(code: object) -> None:
