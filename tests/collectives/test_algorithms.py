@@ -241,7 +241,7 @@ def test_compiled_schedules_give_the_bits_that_interpreted_ones_do(nodes):
     for call in [*calls, calls[3]]:
         assert outcome(job, call) == outcome(Network(nodes), call)
     for team in job.teams:
-        assert len(team.programs) == len(calls) and all(team.programs.values())
+        assert len(team.cached_plans) == len(calls) and all(team.cached_plans.values())
 
 
 def test_scatter_undoes_gather(nodes):

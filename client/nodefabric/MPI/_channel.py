@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Any, Final
 
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._collectives.team import Team
+from nodefabric._collectives.team import Plan, Run, Team
 from nodefabric._errors import FabricError, LimitExceeded, PeerLost, Truncated
 from nodefabric._libnf.core import Contact, Core
 from nodefabric.MPI._constants import _LARGEST_TAG
@@ -51,7 +51,6 @@ class Channel:
         self.subgroups: dict[object, int] = {}  # how often `Create_group` has made each
         self.locks: dict[object, Any] = {}
         self.sent: Any = None  # the operation that stands for every send which is complete at once
-        self.precedents: list[Any] = []  # for `_shortcuts`
 
     def open(self, members: list[int], context: int, label: str) -> Channel:
         self.core, self.context, self.members = session.core, context, members
@@ -84,6 +83,15 @@ class Channel:
         twin = self.derive(self.members, how)
         assert twin is not None
         return twin
+
+    def complete(self, name: str, plan: Plan[Any]) -> Run:
+        """Run a blocking collective. The finished run has its `result`."""
+        run: Run = self.team.begin(name)
+        try:
+            run.complete(plan(run))
+        except (FabricError, SizeMismatch) as error:
+            raise self.translate(error) from None
+        return run
 
     def check(self) -> Channel:
         if self.usable and not session.finalized:

@@ -9,9 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Plan, Team
-from nodefabric._errors import FabricError
 from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._info import Info
 from nodefabric.MPI._operations import Operation, Persistent
@@ -25,11 +23,7 @@ Method: TypeAlias = Callable[Concatenate[PointToPoint, Arguments], Result]
 
 
 def complete(channel: Channel, name: str, plan: Plan[Result]) -> Result:
-    run = channel.team.begin(name)
-    try:
-        result: Result = run.complete(plan(run))
-    except (FabricError, SizeMismatch) as error:
-        raise channel.translate(error) from None
+    result: Result = channel.complete(name, plan).result
     return result
 
 

@@ -1,8 +1,9 @@
 # compile: cython
 """The methods of a communicator that inner loops call, with no interpreted code on their common path.
 
-A collective first takes the way of `_forms`. If all that it did there was to run one compiled schedule on the
-program's own arrays, the next call with arrays of that size and type runs the schedule at once.
+The first call of a collective takes the general path, which compiles its schedule and caches it in the team.
+If that plan ran directly on the program's arrays, it is moved to a key that is cheap to make, the `Call`. The
+next call with arrays of the same sizes and types then finds the plan, and runs it at once.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import Any, Final
 from fabric_core.limits import NEVER
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.spans import SizeMismatch
-from nodefabric._collectives.team import Plan, Run, spans_of
+from nodefabric._collectives.team import CachedPlan, Plan, Run
 from nodefabric._errors import FabricError
-from nodefabric._libnf.core import Contact, Steps
+from nodefabric._libnf.core import Contact
 from nodefabric.MPI import _moving, _reducing
 from nodefabric.MPI._buffer import IN_PLACE
 from nodefabric.MPI._channel import Channel
@@ -27,7 +28,6 @@ from nodefabric.MPI._session import session
 from nodefabric.MPI._specs import bare, item_type
 from nodefabric.MPI._status import Status
 
-MAX_PRECEDENTS: Final = 16  # of one communicator
 # Compiled code reads these faster than imported names.
 _IN_PLACE: Final[object] = IN_PLACE
 _REQUEST: Final[type[Request]] = Request
@@ -36,7 +36,7 @@ _NO_BUFFERS: Final[list[Any]] = []
 
 
 class Call:
-    """A collective on plain arrays, as far as its schedule and the checks of its arguments rest on it."""
+    """A collective on plain arrays. Equal calls have the same plan, and pass the same checks of arguments."""
 
     name: str
     operator: object
@@ -47,9 +47,14 @@ class Call:
     target_type: int
     in_place: bool
     aliased: bool
-    unusual: bool  # `buffers` does not hold all of its bytes, as one is no plain array
+    unusual: bool  # an argument is no plain array, so the call must take the general path
     buffers: list[Any]
-    steps: Steps
+
+    def __hash__(self) -> int:
+        return (self.source_size * 31 + self.target_size) * 31 + self.root + len(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.is_like(other)
 
     def is_like(self, other: Call) -> bool:
         return (
@@ -134,45 +139,45 @@ def Irecv(self: Holder, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) 
 
 def Barrier(self: Holder) -> None:
     channel, call = _channel_of(self), _call("Barrier", None, 0)
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _moving.Barrier(channel))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _moving.Barrier(channel))
 
 
 def Bcast(self: Holder, buf: Any, root: int = 0) -> None:
     channel, call = _channel_of(self), _call("Bcast", None, root)
     call.buffers = [_target(call, buf) if root != channel.rank else _source(call, buf)]
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _moving.Bcast(channel, buf, root))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _moving.Bcast(channel, buf, root))
 
 
 def Allgather(self: Holder, sendbuf: Any, recvbuf: Any) -> None:
     channel, call = _channel_of(self), _call("Allgather", None, 0)
     call.buffers = [_target(call, recvbuf)] if sendbuf is _IN_PLACE else _both(call, sendbuf, recvbuf)
     call.unusual = call.unusual or _has_count(recvbuf)
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _moving.Allgather(channel, sendbuf, recvbuf))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _moving.Allgather(channel, sendbuf, recvbuf))
 
 
 def Alltoall(self: Holder, sendbuf: Any, recvbuf: Any) -> None:
     channel, call = _channel_of(self), _call("Alltoall", None, 0)
     call.buffers = _both(call, sendbuf, recvbuf)
     call.unusual = call.unusual or _has_count(sendbuf) or _has_count(recvbuf)
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _moving.Alltoall(channel, sendbuf, recvbuf))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _moving.Alltoall(channel, sendbuf, recvbuf))
 
 
 def Reduce(self: Holder, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
     channel, call = _channel_of(self), _call("Reduce", op, root)
     call.buffers = _both(call, sendbuf, recvbuf) if root == channel.rank else [_source(call, sendbuf)]
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _reducing.Reduce(channel, sendbuf, recvbuf, op, root))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _reducing.Reduce(channel, sendbuf, recvbuf, op, root))
 
 
 def Allreduce(self: Holder, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
     channel, call = _channel_of(self), _call("Allreduce", op, 0)
     call.buffers = _both(call, sendbuf, recvbuf)
-    if not _repeat(channel, call):
-        _set_precedent(channel, call, _reducing.Allreduce(channel, sendbuf, recvbuf, op))
+    if not _run_cached(channel, call):
+        _run_and_cache(channel, call, _reducing.Allreduce(channel, sendbuf, recvbuf, op))
 
 
 def _call(name: str, op: object, root: int) -> Call:
@@ -216,25 +221,21 @@ def _has_count(spec: Any) -> bool:
     return (type(spec) is list or type(spec) is tuple) and len(spec) == 3
 
 
-def _repeat(channel: Channel, call: Call) -> bool:
-    """False if the call has no precedent."""
-    precedent: Call
-    for precedent in channel.precedents:
-        if precedent.is_like(call) and not call.unusual:
-            try:
-                channel.team.complete(call.name, precedent.steps, call.buffers)
-            except (FabricError, SizeMismatch) as error:
-                raise channel.translate(error) from None
-            return True
-    return False
-
-
-def _set_precedent(channel: Channel, call: Call, plan: Plan[None]) -> None:
-    run: Run = channel.team.begin(call.name)
+def _run_cached(channel: Channel, call: Call) -> bool:
+    """False if no plan is cached for the call."""
+    plan: CachedPlan | None = None if call.unusual else channel.team.cached_plans.get(call)
+    if plan is None:
+        return False
     try:
-        run.complete(plan(run))
+        channel.team.complete(call.name, plan, call.buffers)
     except (FabricError, SizeMismatch) as error:
         raise channel.translate(error) from None
-    if not call.unusual and run.steps is not None and run.spans == spans_of(call.buffers):
-        call.steps, call.buffers = run.steps, _NO_BUFFERS
-        channel.precedents = [call, *channel.precedents[: MAX_PRECEDENTS - 1]]
+    return True
+
+
+def _run_and_cache(channel: Channel, call: Call, plan: Plan[None]) -> None:
+    run: Run = channel.complete(call.name, plan)
+    if not call.unusual:
+        buffers = call.buffers
+        call.buffers = _NO_BUFFERS  # the cache must not keep the program's arrays alive
+        run.rekey_plan(call, buffers)

@@ -52,9 +52,15 @@ def agree(post: Post, size: int, small: Callable[[Post], Schedule[Any]]) -> Sche
     yield from rehearsal.wait(None)
 
 
-def may_pass_for_notice(block: int, most: int = 1) -> bool:
-    """Whether a message of up to `most` blocks can be as large as a notice. Its ranks must rehearse too."""
-    return block > 0 and NOTICE_SIZE % block == 0 and block * most >= NOTICE_SIZE
+def must_agree(bulk: bool, block: int, most_blocks: int = 1) -> bool:
+    """Whether a rank must call `agree`, since the sizes of its messages alone could hide a mismatch.
+
+    That holds for bulk, for unequal blocks (a negative `block`, from `summary`), and if a message of up to
+    `most_blocks` blocks can be exactly as large as a notice, so that another rank would take it for one.
+    """
+    if bulk or block < 0:
+        return True
+    return block > 0 and NOTICE_SIZE % block == 0 and block * most_blocks >= NOTICE_SIZE
 
 
 def summary(sizes: Sequence[int]) -> int:

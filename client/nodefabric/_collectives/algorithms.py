@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from fabric_core.limits import KIB, MIB
 from fabric_core.native.memory import Memory, borrow
-from nodefabric._collectives.agreement import agree, may_pass_for_notice, summary
+from nodefabric._collectives.agreement import agree, must_agree, summary
 from nodefabric._collectives.layout import CHAIN, Layout, Tree
 from nodefabric._collectives.patterns import (
     RING_PIECE,
@@ -44,10 +44,6 @@ NOTHING = Reduction(lambda left, right: right, 1, commutative=True)
 CONCATENATION = Reduction(lambda left, right: joined((left, right)), commutative=True)  # in `Layout.order`
 
 
-def _must_agree(data: Memory) -> bool:
-    return data.size > BULK or may_pass_for_notice(data.size)
-
-
 def _nothing_like(reduction: Reduction) -> Reduction:
     """One for a rehearsal, which takes the same paths."""
     return Reduction(NOTHING.combine, 1, reduction.commutative)
@@ -62,7 +58,7 @@ def barrier(post: Post) -> Schedule[None]:
 def broadcast(post: Post, data: Memory, root: int) -> Schedule[Memory]:
     """The data crosses the network once for each node."""
     layout = post.layout
-    if _must_agree(data):
+    if must_agree(data.size > BULK, data.size):
         yield from agree(post, data.size, lambda small: broadcast(small, EMPTY, root))
     if data.size <= BULK:
         return (yield from fan_out(post, layout.tree(root, WITHIN, ACROSS), data))
@@ -82,7 +78,7 @@ def reduce(
     post: Post, source: Memory, target: Memory | None, reduction: Reduction, root: int
 ) -> Schedule[Memory | None]:
     """Only the root gets the result."""
-    if reduction.itemsize and _must_agree(source):
+    if reduction.itemsize and must_agree(source.size > BULK, source.size):
         nothing = _nothing_like(reduction)
         yield from agree(post, source.size, lambda small: reduce(small, EMPTY, EMPTY, nothing, root))
     layout, top = (post.layout, root) if reduction.commutative else (post.layout.in_rank_order(), 0)
@@ -113,7 +109,7 @@ def allreduce(
 
     Every rank gets the same bits.
     """
-    if reduction.itemsize and _must_agree(source):
+    if reduction.itemsize and must_agree(source.size > BULK, source.size):
         nothing = _nothing_like(reduction)
         yield from agree(post, source.size, lambda small: allreduce(small, EMPTY, EMPTY, nothing))
     if source.size > BULK and reduction.commutative and reduction.itemsize and target is not None:
@@ -151,7 +147,7 @@ def reduce_scatter(
     """Rank i gets the i-th part of the result, of `sizes[i]` bytes."""
     layout = post.layout
     block = summary(sizes)
-    if source.size > BULK or block < 0 or may_pass_for_notice(block, layout.size):
+    if must_agree(source.size > BULK, block, layout.size):
         zeros, nothing = [0] * layout.size, _nothing_like(reduction)
         yield from agree(post, block, lambda small: reduce_scatter(small, EMPTY, zeros, EMPTY, nothing))
     if source.size > BULK and reduction.commutative:
@@ -203,7 +199,7 @@ def allgather(post: Post, source: Memory, targets: Sequence[Memory]) -> Schedule
     own = post.place(source, targets[layout.rank])
     blocks = [targets[rank] for rank in layout.order]
     bulk, block = total_size(blocks) > RING_BLOCK * layout.size, summary([each.size for each in targets])
-    if bulk or block < 0 or may_pass_for_notice(block, layout.size):
+    if must_agree(bulk, block, layout.size):
         yield from agree(post, block, lambda small: allgather(small, EMPTY, [EMPTY] * layout.size))
     if bulk:
         yield from ring_gather(post, layout.order, blocks)
@@ -262,7 +258,7 @@ def alltoall(post: Post, source: Memory, target: Memory) -> Schedule[None]:
         raise SizeMismatch(source.size, target.size)
     block = source.size // layout.size
     small = block <= BUNDLED_BLOCK and source.size * layout.widest <= BUNDLED_TOTAL
-    if layout.widest > 2 and (not small or may_pass_for_notice(block, layout.size * layout.widest)):
+    if layout.widest > 2 and must_agree(not small, block, layout.size * layout.widest):
         yield from agree(post, block, lambda rehearsal: alltoall(rehearsal, EMPTY, EMPTY))
     if layout.widest > 2 and small:
         yield from _alltoall_bundled(post, source, target, block)

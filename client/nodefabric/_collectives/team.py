@@ -18,6 +18,16 @@ from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
 from nodefabric._libnf.core import CUSTOM, Contact, Core, Request, Steps
 
 ALARM_DELAY: Final = 50 * MILLISECOND  # after which a team with no guard listens to the other ranks
+MAX_CACHED_PLANS: Final = 128  # of one team
+
+
+class CachedPlan:
+    """A schedule that `tracing` has compiled for buffers of certain sizes."""
+
+    def __init__(self, steps: Steps, result: int | None, extra: int | None) -> None:
+        self.steps = steps
+        self.result = result  # the index of the buffer that the schedule returns
+        self.extra = extra  # the size of one more buffer, for a result that the caller gave no buffer for
 
 
 class Team:
@@ -47,8 +57,14 @@ class Team:
         self.guarded = guarded
         self.sequence = 0
         self._running: list[int] = []  # the tags, rising
-        self.programs: dict[Hashable, Any] = {}  # for `tracing`
+        # By a key that describes the call. None marks a schedule that cannot be compiled.
+        self.cached_plans: dict[Hashable, CachedPlan | None] = {}
         register(self, rank)
+
+    def cache(self, key: Hashable, plan: CachedPlan | None) -> None:
+        if len(self.cached_plans) >= MAX_CACHED_PLANS:
+            self.cached_plans.clear()
+        self.cached_plans[key] = plan
 
     def begin(self, name: str) -> Run:
         """Take the next number. It tags the collective's messages, so that several can run at once."""
@@ -73,11 +89,11 @@ class Team:
         self.core.retire(self.context, below)
         self.core.retire(self.context + 1, below)
 
-    def complete(self, name: str, steps: Steps, buffers: list[Memory]) -> None:
-        """The short way through a collective that is compiled as a whole, for a team with no guard."""
+    def complete(self, name: str, plan: CachedPlan, buffers: list[Memory]) -> None:
+        """Run a cached plan to its end, making a `Run` only if it is slow or fails. For unguarded teams."""
         self.sequence += 1
         tag: int = self.sequence
-        request = self.core.run(steps, buffers, tag, self.context)
+        request = self.core.run(plan.steps, buffers, tag, self.context)
         if not request.finished:
             try:
                 request.label = f"{name} #{tag} on {self.name}"
@@ -96,8 +112,8 @@ class Run(Post):
     def __init__(self, team: Team, tag: int, label: str) -> None:
         self.team = team
         self.layout = team.layout
-        self.steps: Steps | None = None  # the last that it launched, and the address and size of each buffer
-        self.spans: list[tuple[int, int]] = []
+        self._plan_key: Hashable = None  # of the last cached plan that was launched
+        self._plan_spans: list[tuple[int, int]] = []  # the address and size of each of that plan's buffers
         self.tag = tag
         self.label = label
         self.result: Any = None
@@ -119,10 +135,17 @@ class Run(Post):
         team = self.team
         return self._track(team.core.receive(team.contacts[rank], self.tag, team.context, buffer))
 
-    def launch(self, steps: Steps, buffers: list[Memory]) -> Request:
-        """Start a compiled schedule. The result is a ticket."""
-        self.steps, self.spans = steps, spans_of(buffers)
-        return self._track(self.team.core.run(steps, buffers, self.tag, self.team.context))
+    def launch(self, key: Hashable, plan: CachedPlan, buffers: list[Memory]) -> Ticket:
+        """Start the plan that is cached under `key`."""
+        self._plan_key, self._plan_spans = key, _spans_of(buffers)
+        return self._track(self.team.core.run(plan.steps, buffers, self.tag, self.team.context))
+
+    def rekey_plan(self, key: Hashable, buffers: list[Memory]) -> None:
+        """If a cached plan ran directly on `buffers`, move it to `key`, which the caller can make faster."""
+        if self._plan_key is not None and self._plan_spans == _spans_of(buffers):
+            plan = self.team.cached_plans.pop(self._plan_key, None)
+            if plan is not None:
+                self.team.cache(key, plan)
 
     def payload(self, ticket: Ticket) -> Memory:
         request: Request = ticket
@@ -300,7 +323,7 @@ class Run(Post):
 Plan: TypeAlias = Callable[[Run], Schedule[Result]]  # a collective whose arguments have been read
 
 
-def spans_of(buffers: list[Memory]) -> list[tuple[int, int]]:
+def _spans_of(buffers: list[Memory]) -> list[tuple[int, int]]:
     return [(buffer.address() if buffer.size else 0, buffer.size) for buffer in buffers]
 
 

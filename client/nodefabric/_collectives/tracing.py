@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from fabric_core.native.memory import Memory, allocate
 from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
-from nodefabric._collectives.team import Run, Team
+from nodefabric._collectives.team import CachedPlan, Run, Team
 from nodefabric._libnf.core import (
     DO_COPY,
     DO_EXPECT,
@@ -25,9 +25,8 @@ from nodefabric._libnf.core import (
     Steps,
 )
 
-MAX_PROGRAMS = 128  # that a team keeps
 ALIGNMENT = 64  # of scratch memory
-UNSEEN: Any = object()
+NOT_CACHED: Any = object()
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -110,12 +109,6 @@ class Recorder(Post):
         return right
 
 
-class Program(NamedTuple):
-    steps: Steps
-    result: int | None  # the index of the buffer that the schedule returns
-    extra: int | None  # the size of one more buffer, for a result that the caller gave no place
-
-
 class Compiled(Generic[Arguments, Result]):
     """Decorates a schedule that rests on the sizes of its spans and not on their bytes.
 
@@ -133,39 +126,34 @@ class Compiled(Generic[Arguments, Result]):
 
     def _run(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Schedule[Any]:
         buffers: list[Memory] = []
-        program = self._program(run.team, args, kwargs, buffers)
-        if program is None:
+        key = self._key(args, kwargs, buffers)
+        plan = None if key is None else run.team.cached_plans.get(key, NOT_CACHED)
+        if plan is NOT_CACHED:
+            plan = self._trace(run.team, args, kwargs, buffers)
+            run.team.cache(key, plan)
+        if plan is None:
             return (yield from self._pattern(run, *args, **kwargs))
-        if program.extra is not None:
-            buffers.append(allocate(program.extra))
-        yield run.launch(program.steps, buffers)
-        return None if program.result is None else buffers[program.result]
+        if plan.extra is not None:
+            buffers.append(allocate(plan.extra))
+        yield run.launch(key, plan, buffers)
+        return None if plan.result is None else buffers[plan.result]
 
-    def _program(
-        self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], buffers: list[Memory]
-    ) -> Program | None:
+    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], buffers: list[Memory]) -> Hashable:
+        """All that the steps depend on, or None if the reduction is Python code. Fills in `buffers`."""
         shapes: list[Hashable] = [self, *kwargs]
         for argument in (*args, *kwargs.values()):
             if type(argument) is Reduction and argument.reducer is None:
                 return None
             shapes.append(_shape(argument, buffers))
-        # An algorithm may ask whether its source is its target. It knows of no other overlap.
-        in_place = len(buffers) > 1 and buffers[0].address() == buffers[1].address()
-        key = (*shapes, in_place)
-        programs: dict[Hashable, Any] = team.programs
-        program: Program | None = programs.get(key, UNSEEN)
-        if program is UNSEEN:
-            if len(programs) >= MAX_PROGRAMS:
-                programs.clear()
-            sizes = [buffer.size for buffer in buffers]
-            program = programs[key] = self._trace(team, args, kwargs, sizes, in_place)
-        return program
+        return (*shapes, _is_in_place(buffers))
 
     def _trace(
-        self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: list[int], in_place: bool
-    ) -> Program | None:
-        numbers = [1 if in_place and index == 1 else 1 + index for index in range(len(sizes))]
-        spans = list(map(Steps.placeholder, numbers, sizes))
+        self, team: Team, args: tuple[Any, ...], kwargs: dict[str, Any], buffers: list[Memory]
+    ) -> CachedPlan | None:
+        numbers = list(range(1, 1 + len(buffers)))  # buffer 0 is the scratch memory
+        if _is_in_place(buffers):
+            numbers[1] = numbers[0]
+        spans = list(map(Steps.placeholder, numbers, [buffer.size for buffer in buffers]))
         recorder, unused = Recorder(team), iter(spans)
         args = tuple(_stand_in(argument, unused) for argument in args)
         kwargs = {name: _stand_in(argument, unused) for name, argument in kwargs.items()}
@@ -180,7 +168,12 @@ class Compiled(Generic[Arguments, Result]):
             result = recorder.place(result, spans[-1])
         sizes = [recorder.scratch, *(span.size for span in spans)]
         steps = Steps(team.core, recorder.steps, sizes, recorder.reducer)
-        return Program(steps, None if result is None else spans.index(result), extra)
+        return CachedPlan(steps, None if result is None else spans.index(result), extra)
+
+
+def _is_in_place(buffers: list[Memory]) -> bool:
+    """An algorithm may ask whether its source is its target. It knows of no other overlap."""
+    return len(buffers) > 1 and buffers[0].address() == buffers[1].address()
 
 
 def _shape(argument: Any, buffers: list[Memory]) -> Hashable:
