@@ -199,6 +199,7 @@ def test_under_python_m_mpi4py_a_failing_exit_ends_the_job(cluster, code, status
         (1, 1, "sys.exit(3)"),
         (2, 0, "raise SystemExit(3)"),
         (2, 1, "try: sys.exit(3)\n    finally: MPI.Finalize()"),
+        (1, 1, "import atexit; atexit.register(MPI.Finalize); sys.exit(3)"),
     ],
 )
 def test_a_failing_exit_does_not_wait_for_a_send_that_nobody_receives(shared_nodes, nodes, culprit, ending):
@@ -232,7 +233,11 @@ comm.Barrier()
 
 @pytest.mark.parametrize(
     ("nodes", "sender", "ending"),
-    [(1, 1, "sys.exit(0)"), (2, 0, "with contextlib.suppress(SystemExit): sys.exit(3)")],
+    [
+        (1, 1, "sys.exit(0)"),
+        (1, 0, "import atexit; atexit.register(MPI.Finalize)"),
+        (2, 0, "with contextlib.suppress(SystemExit): sys.exit(3)"),
+    ],
 )
 def test_a_rank_that_succeeds_waits_for_late_receivers(shared_nodes, tmp_path, nodes, sender, ending):
     program = f"""{PRELUDE}{MARK_INTERPRETER}

@@ -52,9 +52,10 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 def Finalize() -> None:
     COMM_SELF._channel  # noqa: B018 (raises unless MPI is running)
     _end_use()
-    # An exception that is passing may go uncaught. It must then end the job, and not wait here for
-    # receivers that will never come, so leaving is put off until the process exits.
-    if sys.exc_info()[1] is None:
+    # In a `finally` block or an `atexit` hook, the rank may be failing. It must then not wait here for
+    # receivers that will never come, so `_finalize_at_exit` closes the endpoint instead.
+    exiting = not threading.main_thread().is_alive()
+    if sys.exc_info()[1] is None and not exiting:
         session.leave()
 
 
