@@ -3,6 +3,7 @@
  * A sender may take a message back after it is matched here. Its receive must then get what it would have
  * got, so it is tentative until that can no longer happen, and later receives whose messages it fits are
  * kept from finishing. If one of those cannot wait, the tentative receive commits, and fails instead. */
+#include "base/headroom.h"
 #include "state/session.h"
 
 #include <sys/mman.h>
@@ -381,6 +382,16 @@ void receive_await_arrival(struct session *s, nf_request *request) {
     }
 }
 
+/* Whether an unexpected message may be queued. The headroom is checked each time that a quarter of it could
+ * have been used up. */
+static bool may_queue(struct session *s, int64_t length) {
+    s->queued_unchecked += (int64_t)sizeof(struct message) + length;
+    if (s->queued_unchecked < HEADROOM / 4) return true;
+    if (!has_headroom()) return false;
+    s->queued_unchecked = 0;
+    return true;
+}
+
 /* Take a SEND or an OFFER. `first` is the earliest posted receive that it fits. */
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
                     enum way way, nf_request *first) {
@@ -400,6 +411,7 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
             return true;
         }
     }
+    if (!first && !may_queue(s, record->length)) return false;
     struct message *message =
         new_message(s, life, record->context, record->tag, eager ? record->length : record->size);
     if (!message) return false;

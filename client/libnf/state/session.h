@@ -117,7 +117,8 @@ struct session {
     struct link held, claimed;
     struct table tickets, retired;
     struct message *spare;
-    nf_request *orphan; /* the earliest receive that has lost its message in this run of WITHDRAWs */
+    int64_t queued_unchecked; /* bytes of unexpected messages since the headroom was last checked */
+    nf_request *orphan;       /* the earliest receive that has lost its message in this run of WITHDRAWs */
     int64_t arrivals, latest_taker; /* the order of the latest receive that has taken a message */
     /* collective.c */
     struct link ready_runs;
