@@ -9,7 +9,8 @@
  *
  * Only the peer can tell what happened. So the aborting side sends a ping that names the cancelled message,
  * and the peer removes whatever is left. */
-#include "provider.h"
+#include "one_sided.h"
+#include "port.h"
 
 static struct operation *find_receive(struct port *port, const nf_contact *from, int64_t context,
                                       int64_t id) {
@@ -20,14 +21,6 @@ static struct operation *find_receive(struct port *port, const nf_contact *from,
             return operation_of(link);
     }
     return NULL;
-}
-
-struct operation *discard_own(struct port *port, nf_contact *from, int64_t context, int64_t id) {
-    struct operation *op = operation_own(port, operation_free);
-    if (!op) return NULL;
-    expect_own(&op->request, from, context, id, (struct nf_room){0});
-    operation_launch(port, op);
-    return op;
 }
 
 void abort_discard_if_queued(struct port *port, nf_contact *from, int64_t context, int64_t id) {

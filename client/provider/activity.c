@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { MAX_FILE = 512, ARGUMENTS = 6 };
@@ -80,4 +81,9 @@ struct activity activity_of(pid_t thread) {
     char io[MAX_FILE];
     read_file(thread, "io", io);
     return (struct activity){name_activity(thread), count_after(io, "rchar:") + count_after(io, "wchar:")};
+}
+
+double cpu_seconds(clockid_t clock) {
+    struct timespec used;
+    return clock_gettime(clock, &used) ? -1 : (double)used.tv_sec + (double)used.tv_nsec / 1e9;
 }

@@ -10,3 +10,5 @@ struct activity {
 };
 
 struct activity activity_of(pid_t thread);
+/* Reads the CPU clock of a thread or of the process. Returns -1 if the thread has ended. */
+double cpu_seconds(clockid_t clock);

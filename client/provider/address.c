@@ -3,10 +3,13 @@
  * If the text is too long, port.c has made the name a digest and a rank. A node's name of up to 64
  * characters, as every host name is, is then packed with those into one large number. A longer one is
  * replaced by a digest of its own, which the reader's daemon can look up among its peers. */
-#include "provider.h"
+#include "address.h"
+#include "job.h"
+#include "wire.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 enum form { PLAIN, PACKED, DIGESTED };
 enum { TEXT_SIZE = ADDRESS_SIZE - 2, PACKED_NODE = 64, JOBS = 1 << 24, RANKS = 1 << 21 };
@@ -33,11 +36,7 @@ static uint64_t pop(uint8_t *number, uint64_t base) {
     return rest;
 }
 
-static uint64_t digest(const char *node) {
-    uint64_t sum = 0;
-    for (size_t i = 0; i < name_length(node); i++) sum = hash_mix(sum + (unsigned char)node[i]);
-    return sum;
-}
+static uint64_t digest(const char *node) { return hash_text(node, name_length(node), 0); }
 
 bool address_is_plain(const char *text) { return strlen(text) <= TEXT_SIZE; }
 

@@ -1,5 +1,5 @@
 /* The arithmetic of atomics: which operations each type has, and applying one to memory. */
-#include "provider.h"
+#include "one_sided.h"
 
 #include <complex.h>
 

@@ -1,5 +1,6 @@
 /* libfabric's ways to apply an atomic, each checked and put as a `struct access`. */
-#include "provider.h"
+#include "one_sided.h"
+#include "port.h"
 
 struct elements {
     const struct fi_ioc *parts;
@@ -24,7 +25,7 @@ static ssize_t apply(struct fid_ep *ep, const struct fi_msg_atomic *message, str
     size_t element = atomic_size(action, message->datatype, message->op);
     if (!element) return -FI_EOPNOTSUPP;
     if (flags & ~TRANSMIT_FLAGS) return -FI_EBADFLAGS;
-    if (message->iov_count > MAX_GATHER || compares.count > MAX_GATHER || results.count > MAX_GATHER ||
+    if (message->iov_count > IOV_LIMIT || compares.count > IOV_LIMIT || results.count > IOV_LIMIT ||
         message->rma_iov_count != 1)
         return -FI_EINVAL;
     struct access access = {.target = message->addr, .context = message->context};
@@ -34,7 +35,7 @@ static ssize_t apply(struct fid_ep *ep, const struct fi_msg_atomic *message, str
     size_t compared = append(access.operands, &access.operand_count, compares, element);
     size_t returned = append(access.results, &access.result_count, results, element);
     if (reads) size = returned;
-    if (size > (flags & FI_INJECT && !reads ? MAX_INJECT : MAX_ATOMIC)) return -FI_EMSGSIZE;
+    if (size > (flags & FI_INJECT && !reads ? INJECT_SIZE : MAX_ATOMIC)) return -FI_EMSGSIZE;
     if (size / element > message->rma_iov->count || (action != ATOMIC && returned != size) ||
         (action == COMPARE_ATOMIC && compared != size))
         return -FI_EINVAL;
@@ -60,10 +61,6 @@ static ssize_t apply_as(struct fid_ep *ep, struct elements operands, struct elem
     return apply(ep, &message, compares, results, default_flags(&endpoint_of(ep)->transmit, flags), action);
 }
 
-static uint64_t given(struct fid_ep *ep, uint64_t flags) {
-    return with_completion(&endpoint_of(ep)->transmit, flags);
-}
-
 static ssize_t plain_many(struct fid_ep *ep, const struct fi_ioc *parts, void **desc, size_t count,
                           fi_addr_t target, uint64_t address, uint64_t key, enum fi_datatype datatype,
                           enum fi_op op, void *context) {
@@ -79,7 +76,7 @@ static ssize_t plain_one(struct fid_ep *ep, const void *buffer, size_t count, vo
 }
 
 static ssize_t plain_message(struct fid_ep *ep, const struct fi_msg_atomic *message, uint64_t flags) {
-    return apply(ep, message, NONE, NONE, given(ep, flags), ATOMIC);
+    return apply(ep, message, NONE, NONE, transmit_flags(ep, flags), ATOMIC);
 }
 
 static ssize_t plain_inject(struct fid_ep *ep, const void *buffer, size_t count, fi_addr_t target,
@@ -105,7 +102,8 @@ static ssize_t fetch_one(struct fid_ep *ep, const void *buffer, size_t count, vo
 
 static ssize_t fetch_message(struct fid_ep *ep, const struct fi_msg_atomic *message, struct fi_ioc *results,
                              void **result_desc, size_t result_count, uint64_t flags) {
-    return apply(ep, message, NONE, (struct elements){results, result_count}, given(ep, flags), FETCH_ATOMIC);
+    return apply(ep, message, NONE, (struct elements){results, result_count}, transmit_flags(ep, flags),
+                 FETCH_ATOMIC);
 }
 
 static ssize_t compare_many(struct fid_ep *ep, const struct fi_ioc *parts, void **desc, size_t count,
@@ -132,7 +130,7 @@ static ssize_t compare_message(struct fid_ep *ep, const struct fi_msg_atomic *me
                                struct fi_ioc *results, void **result_desc, size_t result_count,
                                uint64_t flags) {
     return apply(ep, message, (struct elements){compares, compare_count},
-                 (struct elements){results, result_count}, given(ep, flags), COMPARE_ATOMIC);
+                 (struct elements){results, result_count}, transmit_flags(ep, flags), COMPARE_ATOMIC);
 }
 
 /* What is offered. */

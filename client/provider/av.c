@@ -1,5 +1,8 @@
 /* The address vector: a table of peers. Inserting one costs no traffic. */
-#include "provider.h"
+#include "av.h"
+#include "address.h"
+#include "port.h"
+#include "refused.h"
 
 #include <stdio.h>
 
@@ -28,9 +31,9 @@ static int insert_one(struct av *av, const void *address, fi_addr_t *number, str
     if (peer.number < 0) return FI_EINVAL;
     if (!address_resolve(text, daemon)) return FI_EADDRNOTAVAIL;
     if (!(peer.address = strdup(text))) return FI_ENOMEM;
-    enter(av->domain);
+    lock_domain(av->domain);
     *number = add(av, peer);
-    leave(av->domain);
+    unlock_domain(av->domain);
     if (*number != FI_ADDR_NOTAVAIL) return 0;
     free(peer.address);
     return FI_ENOMEM;
@@ -64,7 +67,7 @@ static int erase(struct fid_av *fid, fi_addr_t *numbers, size_t count, uint64_t 
     struct av *av = (struct av *)fid;
     if (flags) return -FI_EBADFLAGS;
     int error = 0;
-    enter(av->domain);
+    lock_domain(av->domain);
     for (size_t i = 0; i < count; i++) {
         struct peer *peer = find(av, numbers[i]);
         if (!peer) {
@@ -75,21 +78,21 @@ static int erase(struct fid_av *fid, fi_addr_t *numbers, size_t count, uint64_t 
         *peer = (struct peer){0};
         if (numbers[i] < av->first_free) av->first_free = numbers[i];
     }
-    leave(av->domain);
+    unlock_domain(av->domain);
     return error;
 }
 
 static int look_up(struct fid_av *fid, fi_addr_t number, void *address, size_t *size) {
     struct av *av = (struct av *)fid;
-    enter(av->domain);
+    lock_domain(av->domain);
     struct peer *peer = find(av, number);
     if (peer) address_write(peer->address, peer->number, address, *size);
-    leave(av->domain);
+    unlock_domain(av->domain);
     *size = ADDRESS_SIZE;
     return peer ? 0 : -FI_EINVAL;
 }
 
-static const char *spell(struct fid_av *av, const void *address, char *buffer, size_t *size) {
+static const char *to_string(struct fid_av *av, const void *address, char *buffer, size_t *size) {
     char text[MAX_ADDRESS + 1];
     int number = (int)address_read(address, text);
     *size = 1 + (size_t)(number > 0 ? snprintf(buffer, *size, "%s:%d", text, number)
@@ -97,7 +100,7 @@ static const char *spell(struct fid_av *av, const void *address, char *buffer, s
     return buffer;
 }
 
-int av_meet(struct endpoint *ep, fi_addr_t number) {
+int av_make_contact(struct endpoint *ep, fi_addr_t number) {
     struct peer *peer = find(ep->av, number);
     struct port *port = ep->port;
     if (!peer) return -FI_EINVAL;
@@ -119,10 +122,10 @@ void av_forget_contacts(struct port *port) {
 
 static int av_close(struct fid *fid) {
     struct av *av = (struct av *)fid;
-    enter(av->domain);
+    lock_domain(av->domain);
     int error = domain_release(av->domain, &av->bindings);
     if (!error) list_remove(&av->link);
-    leave(av->domain);
+    unlock_domain(av->domain);
     if (error) return error;
     for (size_t i = 0; i < av->count; i++) free(av->peers[i].address);
     free(av->peers);
@@ -145,7 +148,7 @@ static int no_set(struct fid_av *av, struct fi_av_set_attr *attr, struct fid_av_
 int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **result, void *context) {
     static struct fi_ops base = BASE_CALLS(av_close, no_bind, no_control);
     static struct fi_ops_av ops = {
-        UP_TO(fi_ops_av, av_set), insert, no_insert_service, no_insert_range, erase, look_up, spell,
+        UP_TO(fi_ops_av, av_set), insert, no_insert_service, no_insert_range, erase, look_up, to_string,
         .av_set = no_set};
     if (attr->name || attr->flags & ~FI_SYMMETRIC) return -FI_ENOSYS;
     struct av *av = malloc(sizeof *av);

@@ -35,21 +35,21 @@ struct caller {
     int64_t since;      /* the call has not returned since then; 0 if that cannot be told */
     long faults;        /* of this thread, when it was noted */
     bool remapped;      /* the page that it returns to has been back since then */
-    bool doubtful;      /* another thread runs the code that the call returns to */
+    bool page_shared;   /* another thread runs the code that the call returns to */
     clockid_t clock;
     struct python_stack python;
 };
 
 /* For the whole process, since one call may poll several ports. */
 static struct caller callers[MAX_CALLERS];
-static struct thread starter;
+static struct thread main_thread;
 static pthread_mutex_t noting = PTHREAD_MUTEX_INITIALIZER;
 
 static struct thread this_thread(void) { return (struct thread){pthread_self(), (pid_t)syscall(SYS_gettid)}; }
 
 void callers_start(void) {
     pthread_mutex_lock(&noting);
-    if (!starter.id) starter = this_thread();
+    if (!main_thread.id) main_thread = this_thread();
     pthread_mutex_unlock(&noting);
 }
 
@@ -112,7 +112,7 @@ static void note(struct caller *caller, struct thread thread) {
     const void *before = return_address(caller);
     record_returns();
     bool stayed = !caller->remapped;
-    caller->doubtful = caller->since && !stayed && faults_of_thread() == caller->faults;
+    caller->page_shared = caller->since && !stayed && faults_of_thread() == caller->faults;
     caller->thread = thread;
     pthread_getcpuclockid(thread.handle, &caller->clock);
     caller->depth = backtrace(caller->frames, MAX_DEPTH);
@@ -140,11 +140,6 @@ void callers_note(int64_t asked) {
     pthread_mutex_unlock(&noting);
 }
 
-static double seconds_of(clockid_t clock) {
-    struct timespec used;
-    return clock_gettime(clock, &used) ? -1 : (double)used.tv_sec + (double)used.tv_nsec / 1e9;
-}
-
 /* Copies the recent entries: a call may stop polling, and yet not return. An old one proves nothing, since
  * the kernel too unmaps a page that has long been unused. */
 static int copy_callers(struct caller *copies, int64_t asked) {
@@ -152,7 +147,7 @@ static int copy_callers(struct caller *copies, int64_t asked) {
     pthread_mutex_lock(&noting);
     for (const struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
         if (!caller->noted || monotonic() - caller->noted > REMEMBERED) continue;
-        if (seconds_of(caller->clock) < 0) continue; /* its thread has ended */
+        if (cpu_seconds(caller->clock) < 0) continue; /* its thread has ended */
         bool stayed = (caller->since && caller->noted >= asked) || has_stayed(caller);
         copies[count] = *caller;
         if (caller->since && !stayed) copies[count].since = monotonic();
@@ -176,9 +171,9 @@ static void pack_call(struct packer *out, const struct caller *caller, bool is_m
     pack_map(out, 8);
     pack_integer(pack_key(out, "thread"), caller->thread.id);
     pack_bool(pack_key(out, "main"), is_main);
-    pack_real(pack_key(out, "cpu"), seconds_of(caller->clock));
+    pack_real(pack_key(out, "cpu"), cpu_seconds(caller->clock));
     pack_real(pack_key(out, "seen"), (double)(now - caller->noted) / 1e6);
-    if (caller->since && !caller->doubtful)
+    if (caller->since && !caller->page_shared)
         pack_real(pack_key(out, "age"), (double)(now - caller->since) / 1e6);
     else
         pack_text(pack_key(out, "age"), NULL);
@@ -197,15 +192,15 @@ static double seconds_of_program(void) {
     static _Thread_local double counted;
     static double answering;
     pthread_mutex_lock(&noting);
-    double own = seconds_of(CLOCK_THREAD_CPUTIME_ID);
+    double own = cpu_seconds(CLOCK_THREAD_CPUTIME_ID);
     answering += own - counted;
     counted = own;
-    double rest = seconds_of(CLOCK_PROCESS_CPUTIME_ID) - answering;
+    double rest = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - answering;
     pthread_mutex_unlock(&noting);
     return rest;
 }
 
-void callers_pack(struct packer *out, int64_t asked, struct reach reach) {
+void callers_pack(struct packer *out, int64_t asked, struct unseen_peers unseen) {
     struct caller *copies = calloc(MAX_CALLERS + 1, sizeof *copies);
     if (!copies) {
         pack_text(out, NULL);
@@ -213,11 +208,12 @@ void callers_pack(struct packer *out, int64_t asked, struct reach reach) {
     }
     int count = copy_callers(copies, asked);
     bool polls = false;
-    for (int i = 0; i < count; i++) polls |= copies[i].thread.id == starter.id && copies[i].noted >= asked;
+    for (int i = 0; i < count; i++)
+        polls |= copies[i].thread.id == main_thread.id && copies[i].noted >= asked;
     /* Before Python is asked for its stacks, which makes a thread that computes wait for the GIL. */
-    struct activity activity = activity_of(starter.id);
+    struct activity activity = activity_of(main_thread.id);
     struct python_stack *stacks[MAX_CALLERS + 1];
-    copies[count].python.thread = starter.handle;
+    copies[count].python.thread = main_thread.handle;
     for (int i = 0; i <= count; i++) stacks[i] = &copies[i].python;
     python_read(stacks, count + !polls);
 
@@ -225,10 +221,10 @@ void callers_pack(struct packer *out, int64_t asked, struct reach reach) {
     pack_text(pack_key(out, "activity"), polls ? "poll" : activity.name);
     pack_integer(pack_key(out, "io"), activity.io);
     pack_real(pack_key(out, "cpu"), seconds_of_program());
-    pack_bool(pack_key(out, "shares_memory"), reach.shares_memory);
-    pack_bool(pack_key(out, "connected"), reach.connected);
+    pack_bool(pack_key(out, "shares_memory"), unseen.shares_memory);
+    pack_bool(pack_key(out, "connected"), unseen.connected);
     python_pack(pack_key(out, "python"), stacks[count]);
     pack_array(pack_key(out, "calls"), (uint32_t)count);
-    for (int i = 0; i < count; i++) pack_call(out, &copies[i], copies[i].thread.id == starter.id);
+    for (int i = 0; i < count; i++) pack_call(out, &copies[i], copies[i].thread.id == main_thread.id);
     free(copies);
 }

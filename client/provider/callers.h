@@ -8,7 +8,7 @@
 #include "base/msgpack.h"
 
 /* Whom else a call may be waiting for, unseen. */
-struct reach {
+struct unseen_peers {
     bool shares_memory; /* with the ranks of its node */
     bool connected;     /* to processes outside its job */
 };
@@ -20,4 +20,4 @@ void callers_prepare(void);
 /* Notes the calling thread's stack, unless it has done so since `asked`. */
 void callers_note(int64_t asked);
 /* Packs the Process of fabric_core/waits.py. */
-void callers_pack(struct packer *out, int64_t asked, struct reach reach);
+void callers_pack(struct packer *out, int64_t asked, struct unseen_peers unseen);

@@ -1,5 +1,6 @@
 /* libfabric's eighteen ways to send and to receive, each put as the most general one. */
-#include "provider.h"
+#include "endpoint.h"
+#include "messages.h"
 
 static ssize_t send_as(struct fid_ep *fid, const struct iovec *parts, size_t count, fi_addr_t to,
                        uint64_t tag, uint64_t data, void *context, uint64_t flags) {
@@ -34,7 +35,7 @@ static ssize_t tagged_recvv(struct fid_ep *ep, const struct iovec *parts, void *
 }
 
 static ssize_t tagged_recvmsg(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) {
-    return receive(endpoint_of(ep), message, with_completion(&endpoint_of(ep)->receive, flags | FI_TAGGED));
+    return receive(endpoint_of(ep), message, receive_flags(ep, flags | FI_TAGGED));
 }
 
 static ssize_t tagged_send(struct fid_ep *ep, const void *buffer, size_t size, void *desc, fi_addr_t to,
@@ -48,7 +49,7 @@ static ssize_t tagged_sendv(struct fid_ep *ep, const struct iovec *parts, void *
 }
 
 static ssize_t tagged_sendmsg(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) {
-    return transmit(endpoint_of(ep), message, with_completion(&endpoint_of(ep)->transmit, flags | FI_TAGGED));
+    return transmit(endpoint_of(ep), message, transmit_flags(ep, flags | FI_TAGGED));
 }
 
 static ssize_t tagged_inject(struct fid_ep *ep, const void *buffer, size_t size, fi_addr_t to, uint64_t tag) {
@@ -82,7 +83,7 @@ static ssize_t plain_recvv(struct fid_ep *ep, const struct iovec *parts, void **
 
 static ssize_t plain_recvmsg(struct fid_ep *ep, const struct fi_msg *message, uint64_t flags) {
     struct fi_msg_tagged general = as_tagged(message);
-    return receive(endpoint_of(ep), &general, with_completion(&endpoint_of(ep)->receive, flags | FI_MSG));
+    return receive(endpoint_of(ep), &general, receive_flags(ep, flags | FI_MSG));
 }
 
 static ssize_t plain_send(struct fid_ep *ep, const void *buffer, size_t size, void *desc, fi_addr_t to,
@@ -97,7 +98,7 @@ static ssize_t plain_sendv(struct fid_ep *ep, const struct iovec *parts, void **
 
 static ssize_t plain_sendmsg(struct fid_ep *ep, const struct fi_msg *message, uint64_t flags) {
     struct fi_msg_tagged general = as_tagged(message);
-    return transmit(endpoint_of(ep), &general, with_completion(&endpoint_of(ep)->transmit, flags | FI_MSG));
+    return transmit(endpoint_of(ep), &general, transmit_flags(ep, flags | FI_MSG));
 }
 
 static ssize_t plain_inject(struct fid_ep *ep, const void *buffer, size_t size, fi_addr_t to) {

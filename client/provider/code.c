@@ -99,8 +99,8 @@ const void *code_callee(const void *address) {
 static const char *call_before(const void *return_address) { return (const char *)return_address - 1; }
 
 void code_pack_symbol(struct packer *out, const void *address) {
-    Dl_info place;
-    const char *name = dladdr(call_before(address), &place) && place.dli_sname ? place.dli_sname : "";
+    Dl_info info;
+    const char *name = dladdr(call_before(address), &info) && info.dli_sname ? info.dli_sname : "";
     pack_bytes(out, name, strnlen(name, MAX_SYMBOL));
 }
 
@@ -137,8 +137,8 @@ static uint64_t page_entry(const void *address) {
     uint64_t entry;
     int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     if (map < 0) return UNREADABLE;
-    off_t place = (off_t)((uintptr_t)address / (uintptr_t)getpagesize() * sizeof entry);
-    if (pread(map, &entry, sizeof entry, place) != sizeof entry) entry = UNREADABLE;
+    off_t offset = (off_t)((uintptr_t)address / (uintptr_t)getpagesize() * sizeof entry);
+    if (pread(map, &entry, sizeof entry, offset) != sizeof entry) entry = UNREADABLE;
     close(map);
     return entry;
 }

@@ -1,9 +1,11 @@
 /* Counters of completions. Reading one drives the port, as reading a completion queue does. */
-#include "provider.h"
+#include "completion.h"
+#include "port.h"
+#include "refused.h"
 
 static struct counter *locked(struct fid_cntr *fid) {
     struct counter *counter = (struct counter *)fid;
-    enter(counter->domain);
+    lock_domain(counter->domain);
     return counter;
 }
 
@@ -16,7 +18,7 @@ static uint64_t read_word(struct counter *counter, const uint64_t *word, uint64_
     struct port *port = counter->domain->port;
     if (port && *word == *seen) progress_poll(port);
     uint64_t value = *seen = *word;
-    leave(counter->domain);
+    unlock_domain(counter->domain);
     return value;
 }
 
@@ -32,7 +34,7 @@ static uint64_t read_errors(struct fid_cntr *fid) {
 
 static int changed(struct counter *counter) {
     wait_signal(&counter->wait);
-    leave(counter->domain);
+    unlock_domain(counter->domain);
     return 0;
 }
 
@@ -71,7 +73,7 @@ static int counter_wait(struct fid_cntr *fid, uint64_t threshold, int timeout) {
                                                           : -FI_ETIMEDOUT;
     counter->seen_value = counter->value;
     if (error) counter->seen_errors = counter->errors;
-    leave(counter->domain);
+    unlock_domain(counter->domain);
     return error;
 }
 
@@ -81,8 +83,8 @@ static int counter_control(struct fid *fid, int command, void *argument) {
 
 static int counter_close(struct fid *fid) {
     struct counter *counter = (struct counter *)fid;
-    int error = domain_release(enter(counter->domain), &counter->bindings);
-    leave(counter->domain);
+    int error = domain_release(lock_domain(counter->domain), &counter->bindings);
+    unlock_domain(counter->domain);
     if (error) return error;
     wait_close(&counter->wait);
     free(counter);

@@ -1,5 +1,7 @@
 /* The completion queue. Reading it is what drives the port. */
-#include "provider.h"
+#include "completion.h"
+#include "port.h"
+#include "refused.h"
 
 #include <stdio.h>
 
@@ -24,37 +26,37 @@ static inline ssize_t take(struct cq *cq, char *entries, size_t room) {
         discard(cq, op);
     }
     if (!op && cq->wait.signalled) wait_reset(&cq->wait);
-    if (count && cq->domain->port) cq->domain->port->idler.posted = false;
+    if (count && cq->domain->port) cq->domain->port->history.posted = false;
     return count ? (ssize_t)count : !op ? -FI_EAGAIN : op->error ? -FI_EAVAIL : 0;
 }
 
 static ssize_t cq_read(struct fid_cq *fid, void *entries, size_t room) {
     struct cq *cq = (struct cq *)fid;
-    struct port *port = enter(cq->domain)->port;
+    struct port *port = lock_domain(cq->domain)->port;
     if (port && !oldest(cq)) progress_poll(port);
     ssize_t count = take(cq, entries, room);
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     return count;
 }
 
 static ssize_t cq_wait(struct fid_cq *fid, void *entries, size_t room, const void *condition, int timeout) {
     struct cq *cq = (struct cq *)fid;
     int64_t deadline = deadline_after(timeout);
-    struct port *port = enter(cq->domain)->port;
+    struct port *port = lock_domain(cq->domain)->port;
     if (port) progress(port);
     while (!oldest(cq) && !cq->interrupted && wait_turn(cq->domain, deadline)) continue;
     if (!oldest(cq)) cq->interrupted = false;
     ssize_t count = take(cq, entries, room);
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     return count;
 }
 
 static int cq_signal(struct fid_cq *fid) {
     struct cq *cq = (struct cq *)fid;
-    enter(cq->domain);
+    lock_domain(cq->domain);
     cq->interrupted = true;
     wait_signal(&cq->wait);
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     return 0;
 }
 
@@ -93,7 +95,7 @@ static void give_cause(struct cq *cq, const char *cause, struct fi_cq_err_entry 
 /* Field by field, since the caller's structure may be older and shorter than ours. */
 static ssize_t cq_read_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, uint64_t flags) {
     struct cq *cq = (struct cq *)fid;
-    enter(cq->domain);
+    lock_domain(cq->domain);
     struct operation *op = oldest(cq);
     bool failed = op && op->error;
     if (failed) {
@@ -103,16 +105,20 @@ static ssize_t cq_read_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, 
         give_cause(cq, op->cause, entry);
         discard(cq, op);
     }
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     return failed ? 1 : -FI_EAGAIN;
+}
+
+const char *error_text(const char *text, char *buffer, size_t size) {
+    if (buffer) (void)snprintf(buffer, size, "%s", text);
+    return text;
 }
 
 static const char *cq_explain(struct fid_cq *cq, int error, const void *cause, char *buffer, size_t size) {
     const char *text = cause && *(const char *)cause ? cause
                        : error == FI_ETRUNC          ? "the message does not fit the buffer"
                                                      : strerror(error); // NOLINT(*-mt-unsafe)
-    if (buffer) (void)snprintf(buffer, size, "%s", text);
-    return text;
+    return error_text(text, buffer, size);
 }
 
 static int cq_control(struct fid *fid, int command, void *argument) {
@@ -121,9 +127,9 @@ static int cq_control(struct fid *fid, int command, void *argument) {
 
 static int cq_close(struct fid *fid) {
     struct cq *cq = (struct cq *)fid;
-    int error = domain_release(enter(cq->domain), &cq->bindings);
+    int error = domain_release(lock_domain(cq->domain), &cq->bindings);
     while (!error && oldest(cq)) discard(cq, oldest(cq));
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     if (error) return error;
     wait_close(&cq->wait);
     free(cq);

@@ -1,5 +1,8 @@
 /* The fabric and the domain, from which all else is opened. */
-#include "provider.h"
+#include "domain.h"
+#include "av.h"
+#include "one_sided.h"
+#include "refused.h"
 
 /* Open MPI has an endpoint for messages and one for windows, and polls both in one loop. Before 5.0.10 each
  * has a domain of its own. It gets the same one twice, so that no wait for one endpoint neglects the other.
@@ -8,8 +11,8 @@ static struct domain *of_open_mpi;
 static pthread_mutex_t sharing = PTHREAD_MUTEX_INITIALIZER;
 
 void domain_count(struct domain *domain, int children) {
-    enter(domain)->children += children;
-    leave(domain);
+    lock_domain(domain)->children += children;
+    unlock_domain(domain);
 }
 
 int domain_release(struct domain *domain, const int *bindings) {

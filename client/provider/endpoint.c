@@ -1,6 +1,12 @@
 /* The endpoint: giving it a number on its domain's port, binding it, and closing it. */
+#include "endpoint.h"
+#include "address.h"
 #include "callers.h"
-#include "provider.h"
+#include "messages.h"
+#include "one_sided.h"
+#include "open_mpi.h"
+#include "port.h"
+#include "refused.h"
 
 enum { MIN_MULTI_RECV = 16 << 10 };
 /* Options of libfabric 1.21 and later. */
@@ -8,7 +14,7 @@ enum { OPT_MAX_MSG_SIZE = 12, OPT_INJECT_MSG_SIZE = 16, OPT_LAST_SIZE = 19 };
 
 /* Closing. */
 
-static void forget(struct port *port, struct operation *op) {
+static void end_abandoned(struct port *port, struct operation *op) {
     if (op->request.flags & NF_ALLOCATE) free(op->request.buffer);
     port->lingering--;
     nf_request *request = &op->request;
@@ -21,13 +27,13 @@ static void forget(struct port *port, struct operation *op) {
     /* If the port stays open, the target of an aborted write must be told to stop waiting for the payload. */
     bool aborts_write = op->flags & FI_WRITE && request->kind == NF_SEND && request->status == NF_CANCELLED &&
                         port->endpoint_count;
-    if (aborts_write) receipt_ping(port, &request->envelope);
+    if (aborts_write) send_ping(port, &request->envelope);
     if (aborts_write ||
         (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED))) {
         /* Its answer is still to come, and must not be left lying. */
         op->then = initiator_drop;
         op->awaited = false;
-        expect_own(&op->request, request->envelope.source, op->answer, op->answer_tag, (struct nf_room){0});
+        prepare_own_receive(op, request->envelope.source, op->answer, op->answer_tag, (struct nf_room){0});
         operation_launch(port, op);
     } else {
         initiator_drop(port, op);
@@ -50,9 +56,9 @@ static void abandon_operations(struct endpoint *ep) {
         if (!goes_on && !stays_posted) nf_cancel(port->library, &op->request, true);
         port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
         port->injected -= op->flags & FI_INJECT && op->flags & FI_SEND && !op->answer;
-        if (port->youngest == op) port->youngest = NULL;
+        if (port->last_injected == op) port->last_injected = NULL;
         op->ep = NULL;
-        op->then = stays_posted ? operation_free : forget;
+        op->then = stays_posted ? operation_free : end_abandoned;
         port->lingering += !stays_posted;
         port->awaited -= op->awaited && stays_posted;
         op->awaited &= !stays_posted;
@@ -73,18 +79,18 @@ static int endpoint_close(struct fid *fid) {
     struct domain *domain = ep->domain;
     struct port *port = ep->port;
     pthread_mutex_lock(&domain->opening);
-    enter(domain);
+    lock_domain(domain);
     port->endpoints[ep->number] = NULL;
     bool last = !--port->endpoint_count;
     abandon_operations(ep);
-    if (!last) receive_sink(port, ep->number);
+    if (!last) receive_add_sink(port, ep->number);
     for (operation_collect(port); !last && port->lingering;) progress_wait(port, NF_NEVER);
     unbind_cq(ep->transmit.cq, ep);
     unbind_cq(ep->receive.cq, ep);
     for (int i = 0; i < EVENT_KINDS; i++)
         if (ep->counters[i]) ep->counters[i]->bindings--;
     if (ep->av) ep->av->bindings--;
-    leave(domain);
+    unlock_domain(domain);
     if (last) port_close(port);
     pthread_mutex_unlock(&domain->opening);
     domain_count(domain, -1);
@@ -131,7 +137,7 @@ static int bind_av(struct endpoint *ep, struct av *av) {
 static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     struct endpoint *ep = (struct endpoint *)fid;
     int error = -FI_EINVAL;
-    enter(ep->domain);
+    lock_domain(ep->domain);
     switch (other->fclass) {
     case FI_CLASS_CQ: error = bind_cq(ep, (struct cq *)other, flags); break;
     case FI_CLASS_CNTR: error = bind_counter(ep, (struct counter *)other, flags); break;
@@ -139,7 +145,7 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     case FI_CLASS_EQ: error = 0; break;
     default: break;
     }
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return error;
 }
 
@@ -148,9 +154,9 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
 static int enable(struct endpoint *ep) {
     if (!ep->transmit.cq && !ep->receive.cq) return -FI_ENOCQ;
     if (!ep->av) return -FI_ENOAV;
-    enter(ep->domain);
+    lock_domain(ep->domain);
     ep->enabled = true;
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return 0;
 }
 
@@ -173,7 +179,7 @@ static int endpoint_control(struct fid *fid, int command, void *argument) {
 /* Of messages, tagged messages, RMA and atomics, first the largest and then the largest to inject; or 0. */
 static size_t size_limit(int option) {
     if (option < OPT_MAX_MSG_SIZE || option > OPT_LAST_SIZE) return 0;
-    return option >= OPT_INJECT_MSG_SIZE       ? MAX_INJECT
+    return option >= OPT_INJECT_MSG_SIZE       ? INJECT_SIZE
            : option == OPT_INJECT_MSG_SIZE - 1 ? MAX_ATOMIC
                                                : MAX_MESSAGE;
 }
@@ -189,12 +195,12 @@ static int get_option(struct fid *fid, int level, int option, void *value, size_
 
 static int set_option(struct fid *fid, int level, int option, const void *value, size_t size) {
     bool is_minimum = option == FI_OPT_MIN_MULTI_RECV;
-    size_t wish;
+    size_t wanted;
     if (level != FI_OPT_ENDPOINT || (!is_minimum && !size_limit(option))) return -FI_ENOPROTOOPT;
-    if (size != sizeof wish) return -FI_EINVAL;
-    memcpy(&wish, value, size);
-    if (is_minimum) ((struct endpoint *)fid)->min_multi_recv = wish;
-    return is_minimum || wish <= size_limit(option) ? 0 : -FI_EINVAL;
+    if (size != sizeof wanted) return -FI_EINVAL;
+    memcpy(&wanted, value, size);
+    if (is_minimum) ((struct endpoint *)fid)->min_multi_recv = wanted;
+    return is_minimum || wanted <= size_limit(option) ? 0 : -FI_EINVAL;
 }
 
 static struct operation *find(struct link *list, const struct endpoint *ep, const void *context) {
@@ -209,7 +215,7 @@ static ssize_t cancel(struct fid *fid, void *context) {
     struct endpoint *ep = (struct endpoint *)fid;
     struct port *port = ep->port;
     if (!context) return 0;
-    enter(ep->domain);
+    lock_domain(ep->domain);
     operation_collect(port);
     struct operation *op = find(&port->pending, ep, context);
     if (op && !op->answer) {
@@ -223,7 +229,7 @@ static ssize_t cancel(struct fid *fid, void *context) {
         operation_report(port, op);
     }
     operation_collect(port);
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return 0;
 }
 
@@ -244,7 +250,7 @@ static int take_number(struct endpoint *ep, const char *address, int64_t number)
     if (address && strcmp(address, port->attachment.address) != 0) return -FI_EADDRNOTAVAIL;
     if (address && port->endpoints[number]) return -FI_EADDRINUSE;
     while (!address && port->endpoints[number = port->next_number++ % MAX_ENDPOINTS]) continue;
-    receive_unsink(port, number);
+    receive_remove_sink(port, number);
     port->endpoints[ep->number = number] = ep;
     port->endpoint_count++;
     ep->domain->children++;
@@ -269,9 +275,9 @@ static int join_port(struct endpoint *ep, const struct fi_info *info, const void
         error = problem ? -FI_EINVAL : port_open(domain, &job, named ? strchr(address, '/') + 1 : NULL);
     }
     if (error) return error;
-    enter(domain);
+    lock_domain(domain);
     error = take_number(ep, named ? address : NULL, number);
-    leave(domain);
+    unlock_domain(domain);
     if (!domain->port->endpoint_count) port_close(domain->port);
     return error;
 }

@@ -1,7 +1,7 @@
 /* The event queue. There are no connections to have events, so it holds only what the program writes. */
-#include "provider.h"
-
-#include <stdio.h>
+#include "base/spin.h"
+#include "completion.h"
+#include "refused.h"
 
 struct eq {
     struct fid_eq public;
@@ -73,9 +73,7 @@ static ssize_t eq_read_error(struct fid_eq *eq, struct fi_eq_err_entry *entry, u
 }
 
 static const char *eq_explain(struct fid_eq *eq, int error, const void *data, char *buffer, size_t size) {
-    const char *text = strerror(error); // NOLINT(*-mt-unsafe)
-    if (buffer) (void)snprintf(buffer, size, "%s", text);
-    return text;
+    return error_text(strerror(error), buffer, size); // NOLINT(*-mt-unsafe)
 }
 
 static int eq_control(struct fid *fid, int command, void *argument) {

@@ -2,7 +2,9 @@
  *
  * Nothing here is linked to libfabric. An MPI library may bring a copy of its own, older or newer than the
  * headers, under any name or built in. */
-#include "provider.h"
+#include "address.h"
+#include "endpoint.h"
+#include "wire.h"
 
 #define MESSAGE_CAPS (FI_MSG | FI_TAGGED)
 #define ACCESS_CAPS (FI_RMA | FI_ATOMIC)
@@ -21,7 +23,9 @@
      FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
 
 enum { MANY = 1 << 16 }; /* of the objects that only memory limits */
-enum { ROOMY = 1024 }; /* for any of the structures: a newer libfabric copies them at its own, larger size */
+enum {
+    BLOCK_SIZE = 1024
+}; /* for any of the structures: a newer libfabric copies them at its own, larger size */
 
 /* libfabric's interface to providers. Not every package of its headers has it. */
 struct fi_provider {
@@ -45,76 +49,78 @@ uint64_t caps_implied(uint64_t asked) {
     return asked | DOMAIN_CAPS;
 }
 
-static bool can_transmit(const struct fi_tx_attr *wish) {
-    return !(wish->caps & ~CAPS) && !(wish->op_flags & ~TRANSMIT_FLAGS) && !(wish->msg_order & ~ORDERS) &&
-           !wish->comp_order && wish->inject_size <= MAX_INJECT && wish->size <= QUEUE_SIZE &&
-           wish->iov_limit <= MAX_GATHER && wish->rma_iov_limit <= 1;
+static bool supports_tx(const struct fi_tx_attr *wanted) {
+    return !(wanted->caps & ~CAPS) && !(wanted->op_flags & ~TRANSMIT_FLAGS) &&
+           !(wanted->msg_order & ~ORDERS) && !wanted->comp_order && wanted->inject_size <= INJECT_SIZE &&
+           wanted->size <= QUEUE_SIZE && wanted->iov_limit <= IOV_LIMIT && wanted->rma_iov_limit <= 1;
 }
 
-static bool can_receive(const struct fi_rx_attr *wish) {
-    return !(wish->caps & ~CAPS) && !(wish->op_flags & ~RECEIVE_FLAGS) && !(wish->msg_order & ~ORDERS) &&
-           !wish->comp_order && wish->size <= QUEUE_SIZE && wish->iov_limit <= 1;
+static bool supports_rx(const struct fi_rx_attr *wanted) {
+    return !(wanted->caps & ~CAPS) && !(wanted->op_flags & ~RECEIVE_FLAGS) &&
+           !(wanted->msg_order & ~ORDERS) && !wanted->comp_order && wanted->size <= QUEUE_SIZE &&
+           wanted->iov_limit <= 1;
 }
 
-static bool can_be_endpoint(const struct fi_ep_attr *wish) {
-    return (wish->type == FI_EP_UNSPEC || wish->type == FI_EP_RDM) && wish->protocol == FI_PROTO_UNSPEC &&
-           wish->max_msg_size <= MAX_MESSAGE && wish->max_order_raw_size <= MAX_OPERANDS &&
-           wish->max_order_war_size <= MAX_OPERANDS && wish->max_order_waw_size <= MAX_OPERANDS &&
-           wish->tx_ctx_cnt <= 1 && wish->rx_ctx_cnt <= 1 && !wish->auth_key_size;
+static bool supports_endpoint(const struct fi_ep_attr *wanted) {
+    return (wanted->type == FI_EP_UNSPEC || wanted->type == FI_EP_RDM) &&
+           wanted->protocol == FI_PROTO_UNSPEC && wanted->max_msg_size <= MAX_MESSAGE &&
+           wanted->max_order_raw_size <= MAX_OPERANDS && wanted->max_order_war_size <= MAX_OPERANDS &&
+           wanted->max_order_waw_size <= MAX_OPERANDS && wanted->tx_ctx_cnt <= 1 && wanted->rx_ctx_cnt <= 1 &&
+           !wanted->auth_key_size;
 }
 
-static bool can_be_domain(const struct fi_domain_attr *wish) {
-    return is_ours(wish->name) && wish->cq_data_size <= 4 && wish->mr_key_size <= 8 &&
-           wish->mr_iov_limit <= 1 && wish->ep_cnt <= MAX_ENDPOINTS && wish->max_ep_tx_ctx <= 1 &&
-           wish->max_ep_rx_ctx <= 1 && !wish->max_ep_stx_ctx && !wish->max_ep_srx_ctx &&
-           !(wish->caps & ~DOMAIN_CAPS) && !wish->auth_key_size;
+static bool supports_domain(const struct fi_domain_attr *wanted) {
+    return is_ours(wanted->name) && wanted->cq_data_size <= 4 && wanted->mr_key_size <= 8 &&
+           wanted->mr_iov_limit <= 1 && wanted->ep_cnt <= MAX_ENDPOINTS && wanted->max_ep_tx_ctx <= 1 &&
+           wanted->max_ep_rx_ctx <= 1 && !wanted->max_ep_stx_ctx && !wanted->max_ep_srx_ctx &&
+           !(wanted->caps & ~DOMAIN_CAPS) && !wanted->auth_key_size;
 }
 
-static bool can_satisfy(const struct fi_info *hints) {
+static bool supports_hints(const struct fi_info *hints) {
     return !(hints->caps & ~CAPS) && hints->addr_format == FI_FORMAT_UNSPEC &&
            (!hints->src_addr || hints->src_addrlen == ADDRESS_SIZE) &&
            (!hints->dest_addr || hints->dest_addrlen == ADDRESS_SIZE) &&
-           (!hints->tx_attr || can_transmit(hints->tx_attr)) &&
-           (!hints->rx_attr || can_receive(hints->rx_attr)) &&
-           (!hints->ep_attr || can_be_endpoint(hints->ep_attr)) &&
-           (!hints->domain_attr || can_be_domain(hints->domain_attr)) &&
+           (!hints->tx_attr || supports_tx(hints->tx_attr)) &&
+           (!hints->rx_attr || supports_rx(hints->rx_attr)) &&
+           (!hints->ep_attr || supports_endpoint(hints->ep_attr)) &&
+           (!hints->domain_attr || supports_domain(hints->domain_attr)) &&
            (!hints->fabric_attr || is_ours(hints->fabric_attr->name));
 }
 
 /* In the pieces that fi_freeinfo expects. */
 static struct fi_info *allocate_info(bool with_destination) {
-    enum { PIECES = 10 };
-    void *pieces[PIECES] = {0};
-    for (int i = 0; i < PIECES - !with_destination; i++)
-        if (!(pieces[i] = calloc(1, ROOMY))) {
-            while (i--) free(pieces[i]);
+    enum { BLOCKS = 10 };
+    void *blocks[BLOCKS] = {0};
+    for (int i = 0; i < BLOCKS - !with_destination; i++)
+        if (!(blocks[i] = calloc(1, BLOCK_SIZE))) {
+            while (i--) free(blocks[i]);
             return NULL;
         }
-    struct fi_info *info = pieces[0];
-    info->tx_attr = pieces[1];
-    info->rx_attr = pieces[2];
-    info->ep_attr = pieces[3];
-    info->domain_attr = pieces[4];
-    info->fabric_attr = pieces[5];
-    info->domain_attr->name = memcpy(pieces[6], PROVIDER_NAME, sizeof PROVIDER_NAME);
-    info->fabric_attr->name = memcpy(pieces[7], PROVIDER_NAME, sizeof PROVIDER_NAME);
-    info->src_addr = pieces[8];
-    info->dest_addr = pieces[9];
+    struct fi_info *info = blocks[0];
+    info->tx_attr = blocks[1];
+    info->rx_attr = blocks[2];
+    info->ep_attr = blocks[3];
+    info->domain_attr = blocks[4];
+    info->fabric_attr = blocks[5];
+    info->domain_attr->name = memcpy(blocks[6], PROVIDER_NAME, sizeof PROVIDER_NAME);
+    info->fabric_attr->name = memcpy(blocks[7], PROVIDER_NAME, sizeof PROVIDER_NAME);
+    info->src_addr = blocks[8];
+    info->dest_addr = blocks[9];
     return info;
 }
 
 /* Where anything will do, it says what was wished. MPICH insists on its own threading model. */
-static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wish,
+static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wanted,
                             uint32_t version) {
-    int mr_mode = wish ? wish->mr_mode : 0;
+    int mr_mode = wanted ? wanted->mr_mode : 0;
     bool has_mode_bits = version >= FI_VERSION(1, 5) && mr_mode != MR_SCALABLE;
     *domain = (struct fi_domain_attr){
         .name = domain->name,
-        .threading = wish && wish->threading ? wish->threading : FI_THREAD_SAFE,
+        .threading = wanted && wanted->threading ? wanted->threading : FI_THREAD_SAFE,
         .control_progress = FI_PROGRESS_AUTO,
-        .data_progress = wish && wish->data_progress ? wish->data_progress : FI_PROGRESS_AUTO,
+        .data_progress = wanted && wanted->data_progress ? wanted->data_progress : FI_PROGRESS_AUTO,
         .resource_mgmt = FI_RM_ENABLED,
-        .av_type = wish && wish->av_type ? wish->av_type : FI_AV_TABLE,
+        .av_type = wanted && wanted->av_type ? wanted->av_type : FI_AV_TABLE,
         .mr_mode = mr_mode == MR_BASIC ? MR_BASIC
                    : has_mode_bits     ? 0
                                        : MR_SCALABLE,
@@ -138,7 +144,7 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
                     const struct fi_info *hints, struct fi_info **result) {
     static const struct fi_info NO_HINTS;
     if (!hints) hints = &NO_HINTS;
-    if (node || service || !can_satisfy(hints)) return -FI_ENODATA;
+    if (node || service || !supports_hints(hints)) return -FI_ENODATA;
     struct fi_info *info = *result = allocate_info(hints->dest_addr);
     if (!info) return -FI_ENOMEM;
     info->caps = caps_implied(hints->caps);
@@ -147,9 +153,9 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
     *info->tx_attr = (struct fi_tx_attr){.caps = info->caps & TRANSMIT_CAPS,
                                          .op_flags = hints->tx_attr ? hints->tx_attr->op_flags : 0,
                                          .msg_order = ORDERS,
-                                         .inject_size = MAX_INJECT,
+                                         .inject_size = INJECT_SIZE,
                                          .size = QUEUE_SIZE,
-                                         .iov_limit = MAX_GATHER,
+                                         .iov_limit = IOV_LIMIT,
                                          .rma_iov_limit = 1};
     *info->rx_attr = (struct fi_rx_attr){.caps = info->caps & RECEIVE_CAPS,
                                          .op_flags = hints->rx_attr ? hints->rx_attr->op_flags : 0,

@@ -3,13 +3,14 @@
  * The reply is an ordinary receive from the target, straight into the caller's buffer. So completion means
  * delivery, and the target's death fails the operation. The library delivers each message once, through cuts
  * and restarts, and so each atomic is applied once. */
-#include "provider.h"
+#include "one_sided.h"
+#include "port.h"
 
 enum { WINDOW = 1024 }; /* operations that may wait for their replies */
 
 /* A result in several parts comes to the operation's `copy`, which begins with this. */
 struct scattered {
-    struct iovec parts[MAX_GATHER];
+    struct iovec parts[IOV_LIMIT];
     size_t count;
     char bytes[];
 };
@@ -24,7 +25,7 @@ static void finish(struct port *port, struct operation *op) {
         }
     }
     port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
-    port->idler.posted = false; /* the program may next poll another queue than this one's */
+    port->history.posted = false; /* the program may next poll another queue than this one's */
     operation_report(port, op);
 }
 
@@ -42,29 +43,29 @@ void initiator_drop(struct port *port, struct operation *op) {
 static void answered(struct port *port, struct operation *op) {
     const nf_request *answer = &op->request;
     int64_t refusal = answer->envelope.context & CONTEXT_DATA;
-    if (!fault_take(port, op) && (refusal || answer->size != op->room.capacity))
-        fault_refuse(port, op, refusal && refusal < REFUSALS ? (enum refusal)refusal : MALFORMED);
+    if (!fault_from_request(port, op) && (refusal || answer->size != op->room.capacity))
+        fault_from_refusal(port, op, refusal && refusal < REFUSALS ? (enum refusal)refusal : MALFORMED);
     discard_late_refusal(port, op);
     finish(port, op);
 }
 
 static void await_answer(struct port *port, struct operation *op, nf_contact *from) {
     op->then = answered;
-    expect_own(&op->request, from, op->answer, op->answer_tag, op->room);
+    prepare_own_receive(op, from, op->answer, op->answer_tag, op->room);
     operation_launch(port, op);
 }
 
-void sent_before_answer(struct port *port, struct operation *op) {
+void initiator_sent(struct port *port, struct operation *op) {
     const struct entry *sent = &op->request.envelope;
-    if (fault_take(port, op)) {
+    if (fault_from_request(port, op)) {
         finish(port, op);
         return;
     }
-    if (sent->context & CONTEXT_PINGED) receipt_ping(port, sent);
+    if (sent->context & CONTEXT_PINGED) send_ping(port, sent);
     await_answer(port, op, sent->source);
 }
 
-static bool make_room(struct operation *op, const struct access *access) {
+static bool prepare_result(struct operation *op, const struct access *access) {
     op->room = (struct nf_room){.capacity = access->result_count ? (int64_t)access->head.size : 0};
     if (access->result_count == 1) op->room.buffer = access->results->iov_base;
     if (!(op->scatters = access->result_count > 1)) return true;
@@ -98,7 +99,7 @@ static ssize_t start(struct endpoint *ep, struct access *access, uint64_t flags)
     struct full_request request; /* only as much of it is set as is sent */
     bool is_long = access->head.action == LONG_WRITE;
     char *payload = is_long ? long_payload(op, access) : request.operands;
-    if (!payload || !make_room(op, access)) {
+    if (!payload || !prepare_result(op, access)) {
         operation_free(port, op);
         return -FI_ENOMEM;
     }
@@ -113,29 +114,25 @@ static ssize_t start(struct endpoint *ep, struct access *access, uint64_t flags)
     if (to == port->self) {
         op->request.envelope.source = to;
         enum refusal refusal = target_apply(port, &request.head, payload, op->room.buffer);
-        if (refusal) fault_refuse(port, op, refusal);
+        if (refusal) fault_from_refusal(port, op, refusal);
         finish(port, op);
         return 0;
     }
     int64_t size = end - (const char *)&request;
     if (!nf_inject(port->library, to, own_context(OWN_REQUEST), 0, &request, size)) {
-        struct loss loss = fault_foreseen(port, peer);
+        struct loss loss = fault_known_loss(port, peer);
         if (loss.cause) {
-            fault_give(port, op, loss);
+            fault_from_loss(port, op, loss);
             finish(port, op);
             return 0;
         }
         send_own(port, to, own_context(OWN_REQUEST), 0, &request, size);
     }
     progress_note_send(port);
-    port->idler.posted = true;
+    port->history.posted = true;
     if (is_long) {
-        op->then = sent_before_answer;
-        op->request = (nf_request){
-            .kind = NF_SEND,
-            .buffer = payload,
-            .capacity = (int64_t)request.head.size,
-            .envelope = {.source = to, .context = own_context(OWN_PAYLOAD), .tag = request.head.id}};
+        op->then = initiator_sent;
+        prepare_send(op, to, own_context(OWN_PAYLOAD), request.head.id, payload, (int64_t)request.head.size);
         operation_launch(port, op);
     } else {
         await_answer(port, op, to);
@@ -145,9 +142,9 @@ static ssize_t start(struct endpoint *ep, struct access *access, uint64_t flags)
 
 ssize_t initiate(struct endpoint *ep, struct access *access, uint64_t flags) {
     if (!ep->enabled || !ep->transmit.cq) return -FI_EOPBADSTATE;
-    enter(ep->domain);
+    lock_domain(ep->domain);
     ssize_t error = start(ep, access, flags);
     operation_collect(ep->port);
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return error;
 }

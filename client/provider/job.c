@@ -12,16 +12,20 @@ enum { INTEL_SHARED_BITS = 40, INTEL_ACK_BIT = 60 };
 
 /* Python loads MPI libraries with RTLD_LOCAL, so the global scope would not do. */
 void *symbol_near(const void *caller, const char *name) {
-    Dl_info place;
-    void *object = dladdr(caller, &place) ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    Dl_info info;
+    void *object = dladdr(caller, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     void *symbol = dlsym(object ? object : RTLD_DEFAULT, name);
     if (object) dlclose(object);
     return symbol;
 }
 
+uint64_t hash_text(const char *text, size_t length, uint64_t salt) {
+    for (size_t i = 0; i < length; i++) salt = hash_mix(salt + (unsigned char)text[i]);
+    return salt;
+}
+
 static uint32_t digest(const char *text, uint64_t salt) {
-    for (; *text; text++) salt = hash_mix(salt + (unsigned char)*text);
-    return (uint32_t)salt;
+    return (uint32_t)hash_text(text, strlen(text), salt) & 0xffffffU;
 }
 
 /* A name from the launcher is made short, for an address has little room. It also differs from the name that
@@ -32,7 +36,7 @@ static void choose_name(struct job *job, const char *found, struct strings env) 
     if (given && *given)
         (void)snprintf(job->name, sizeof job->name, "%s", found);
     else if (*found)
-        (void)snprintf(job->name, sizeof job->name, "%.16s-%06" PRIx32, found, digest(found, 0) & 0xffffffU);
+        (void)snprintf(job->name, sizeof job->name, "%.16s-%06" PRIx32, found, digest(found, 0));
     else
         (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
     job->made_up = !*found || spawned;
@@ -52,8 +56,8 @@ static const char *check_launcher(const struct job *job, struct strings env, con
                "`srun --mpi=pmix`";
     if (job->library == MPICH && !pmi && !(pmix && symbol_near(caller, "PMIx_Init")))
         return "this program uses MPICH or Intel MPI, which does not understand its launcher, so each "
-               "process "
-               "would run alone as rank 0. Start it with `fabricctl run`, the library's own `mpiexec`, or "
+               "process would run alone as rank 0. Start it with `fabricctl run`, the library's own "
+               "`mpiexec`, or "
                "`srun --mpi=pmi2`";
     return NULL;
 }
@@ -116,14 +120,14 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
 }
 
 void job_digest_name(struct job *job, uint64_t salt) {
-    (void)snprintf(job->name, sizeof job->name, "%06" PRIx32, digest(job->name, salt) & 0xffffffU);
+    (void)snprintf(job->name, sizeof job->name, "%06" PRIx32, digest(job->name, salt));
 }
 
 /* MPICH has, from the bottom, the tag, a context id, and a bit for the answer to a synchronous send. The id's
  * lowest bit marks a collective, and its communicator's number starts at the fifth. Open MPI has a signed
  * tag, negative in a collective, two bits for synchronous sends, and the communicator's number. */
-struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore) {
-    struct meaning meaning = {.context = 1, .tag = ignore ? -1 : (int64_t)(tag & INT64_MAX)};
+struct mpi_tag job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore) {
+    struct mpi_tag meaning = {.context = 1, .tag = ignore ? -1 : (int64_t)(tag & INT64_MAX)};
     uint64_t communicator = 0;
     if (job->library == OTHER_LIBRARY) return meaning;
     if (job->library == MPICH) {

@@ -16,17 +16,19 @@ struct job {
 };
 
 /* What a libfabric tag means to the library. */
-struct meaning {
+struct mpi_tag {
     int64_t context; /* not 0 */
     int64_t tag;     /* -1 for any */
     char communicator[32];
     bool collective, acknowledgement;
 };
 
+/* The digests in names and addresses. Every rank must compute the same. */
+uint64_t hash_text(const char *text, size_t length, uint64_t salt);
 /* The symbol as the shared object that holds the code at `caller` sees it, or NULL. */
 void *symbol_near(const void *caller, const char *name);
 enum library job_library(const void *caller);
 /* `caller` lies in the library. Returns NULL, or why this process must not go on. */
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format);
 void job_digest_name(struct job *job, uint64_t salt); /* replaces the name with 6 hex digits */
-struct meaning job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore);
+struct mpi_tag job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore);

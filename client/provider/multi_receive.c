@@ -3,12 +3,18 @@
  *
  * That would put it behind the receives that came later. So those are held, if the buffer would take all that
  * they could, until it is released. */
-#include "provider.h"
+#include "endpoint.h"
+#include "messages.h"
+
+struct multi_buffer {
+    struct multi_buffer *next;
+    const struct operation *op; /* the receive for what is left of the buffer */
+};
 
 /* A receive's `user` is the port that it wants its messages from, and its `pattern` has the endpoint there.
  */
 static bool is_covered(const struct endpoint *ep, const struct operation *later) {
-    for (const struct buffer *buffer = ep->filling; buffer; buffer = buffer->next) {
+    for (const struct multi_buffer *buffer = ep->filling; buffer; buffer = buffer->next) {
         const void *source = buffer->op->request.user;
         if (!source || (source == later->request.user && buffer->op->pattern == later->pattern)) return true;
     }
@@ -22,9 +28,9 @@ bool multi_admit(struct endpoint *ep, struct operation *op) {
         return false;
     }
     if (!(op->flags & FI_MULTI_RECV)) return true;
-    struct buffer *buffer = malloc(sizeof *buffer);
+    struct multi_buffer *buffer = malloc(sizeof *buffer);
     if (buffer) {
-        *buffer = (struct buffer){ep->filling, op};
+        *buffer = (struct multi_buffer){ep->filling, op};
         ep->filling = buffer;
     } else {
         op->error = FI_ENOMEM;
@@ -44,23 +50,23 @@ static void admit_held(struct endpoint *ep) {
     }
 }
 
-void multi_go_on(struct port *port, struct operation *op) {
+void multi_advance(struct port *port, struct operation *op) {
     struct endpoint *ep = op->ep;
-    struct buffer **place = &ep->filling;
-    while ((*place)->op != op) place = &(*place)->next;
-    struct buffer *buffer = *place;
+    struct multi_buffer **slot = &ep->filling;
+    while ((*slot)->op != op) slot = &(*slot)->next;
+    struct multi_buffer *buffer = *slot;
     int64_t used = (int64_t)op->entry.len, left = op->room.capacity - used;
     bool goes_on = !op->error && !op->last && left > 0 && (size_t)left >= ep->min_multi_recv;
     struct operation *rest = goes_on ? operation_new(ep, op->entry.op_context, op->flags) : NULL;
     if (rest) {
         rest->room = (struct nf_room){op->room.buffer + used, .capacity = left};
-        receive_again(rest, op->request.user, rest->pattern = op->pattern);
+        receive_prepare_untagged(rest, op->request.user, rest->pattern = op->pattern);
         buffer->op = rest;
         operation_launch(port, rest);
         return;
     }
     op->entry.flags |= FI_MULTI_RECV;
-    *place = buffer->next;
+    *slot = buffer->next;
     free(buffer);
     admit_held(ep);
 }
@@ -71,5 +77,5 @@ void multi_drop(struct endpoint *ep) {
         list_remove(&op->link);
         operation_free(ep->port, op);
     }
-    for (struct buffer *buffer; (buffer = ep->filling); free(buffer)) ep->filling = buffer->next;
+    for (struct multi_buffer *buffer; (buffer = ep->filling); free(buffer)) ep->filling = buffer->next;
 }

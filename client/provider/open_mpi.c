@@ -1,5 +1,5 @@
 /* Two faults of Open MPI's libfabric components, and how a job on the fabric is spared them. */
-#include "provider.h"
+#include "open_mpi.h"
 
 #define SYNCHRONOUS (INT64_C(1) << 32)
 #define ACKNOWLEDGEMENT (INT64_C(1) << 33)
@@ -32,8 +32,7 @@ void open_mpi_truncated(struct port *port, const struct entry *message) {
     if ((message->context & wanted) != wanted ||
         (message->tag & (SYNCHRONOUS | ACKNOWLEDGEMENT)) != SYNCHRONOUS)
         return;
-    int64_t sender = message->context >> SOURCE_SHIFT & (MAX_ENDPOINTS - 1),
-            receiver = message->context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1);
+    int64_t sender = source_of(message->context), receiver = target_of(message->context);
     int64_t context = (message->context & (CONTEXT_TAGGED | CONTEXT_TOP_BIT)) | sender << TARGET_SHIFT |
                       receiver << SOURCE_SHIFT;
     send_own(port, message->source, context, message->tag ^ SYNCHRONOUS ^ ACKNOWLEDGEMENT, NULL, 0);

@@ -2,7 +2,8 @@
  *
  * When its request is done, its `then` takes it over: to report it, or to launch another request. Those run
  * one after the other from operation_collect, in the order in which the requests finished. */
-#include "provider.h"
+#include "operation.h"
+#include "port.h"
 
 bool operation_restock(struct domain *domain) {
     struct operation *op = malloc(sizeof *op);
@@ -38,7 +39,7 @@ static void run_out_of_memory(struct port *port) {
     nf_fail(port->library);
 }
 
-struct operation *operation_own_with(struct port *port, step *then, size_t size) {
+struct operation *operation_own_with(struct port *port, continuation *then, size_t size) {
     char *copy = size ? malloc(size) : NULL;
     struct operation *op = copy || !size ? take_spare(port->domain) : NULL;
     if (!op) {
@@ -111,8 +112,8 @@ bool operation_poll(struct port *port, bool patient) {
 }
 
 void operation_start(struct port *port, struct operation *op) {
-    if (!(op->flags & FI_PEEK)) port->idler.empty = 0;
-    port->idler.posted = !(op->flags & FI_PEEK);
+    if (!(op->flags & FI_PEEK)) port->history.empty_polls = 0;
+    port->history.posted = !(op->flags & FI_PEEK);
     operation_launch(port, op);
     operation_collect(port);
 }
@@ -120,20 +121,31 @@ void operation_start(struct port *port, struct operation *op) {
 void send_own(struct port *port, nf_contact *to, int64_t context, int64_t tag, const void *data,
               int64_t size) {
     if (nf_inject(port->library, to, context, tag, data, size)) return;
-    struct operation *op = operation_own_with(port, fault_note, (size_t)size);
+    struct operation *op = operation_own_with(port, fault_end_silent_send, (size_t)size);
     if (!op) return;
     if (size) memcpy(op->copy, data, (size_t)size);
-    op->request = (nf_request){.kind = NF_SEND,
-                               .buffer = op->copy,
-                               .capacity = size,
-                               .envelope = {.source = to, .context = context, .tag = tag}};
+    prepare_send(op, to, context, tag, op->copy, size);
     operation_launch(port, op);
 }
 
-void expect_own(nf_request *request, nf_contact *from, int64_t context, int64_t tag, struct nf_room room) {
-    *request = (nf_request){
+void prepare_own_receive(struct operation *op, nf_contact *from, int64_t context, int64_t tag,
+                         struct nf_room room) {
+    op->request = (nf_request){
         .kind = NF_RECEIVE,
         .buffer = room.buffer,
         .capacity = room.capacity,
         .envelope = {.source = from, .context = context, .tag = tag, .context_ignore = ignored_from(from)}};
+}
+
+struct operation *discard_own(struct port *port, nf_contact *from, int64_t context, int64_t tag) {
+    struct operation *op = operation_own(port, operation_free);
+    if (!op) return NULL;
+    prepare_own_receive(op, from, context, tag, (struct nf_room){0});
+    operation_launch(port, op);
+    return op;
+}
+
+void send_ping(struct port *port, const struct entry *sent) {
+    struct request ping = {.action = PING, .key = (uint64_t)sent->context, .address = (uint64_t)sent->tag};
+    send_own(port, sent->source, own_context(OWN_REQUEST), 0, &ping, sizeof ping);
 }

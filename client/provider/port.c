@@ -1,5 +1,7 @@
 /* The port: a domain's attachment to the daemon, under its rank's name, and the threads that serve it. */
-#include "provider.h"
+#include "port.h"
+#include "address.h"
+#include "one_sided.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -12,21 +14,21 @@ enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all r
 static void *watch(void *argument) {
     struct port *port = argument;
     for (enum news news; !attachment_hear(&port->attachment, &news);)
-        if (news == NEWS_WHY) testify(port);
+        if (news == NEWS_WHY) why_report(port);
     port->failed = true;
     nf_fail(port->library);
-    enter(port->domain);
+    lock_domain(port->domain);
     operation_collect(port); /* the program may be asleep on a wait object */
-    leave(port->domain);
+    unlock_domain(port->domain);
     return NULL;
 }
 
 /* The library's background thread calls this, so a target serves its initiators while it computes. */
 static void serve(void *argument) {
     struct port *port = argument;
-    enter(port->domain);
+    lock_domain(port->domain);
     operation_collect(port);
-    leave(port->domain);
+    unlock_domain(port->domain);
 }
 
 /* The thread must take no signal: they are the program's. */
@@ -110,15 +112,15 @@ int port_open(struct domain *domain, const struct job *job, const char *name) {
         free(port);
         return error;
     }
-    enter(domain)->port = port;
+    lock_domain(domain)->port = port;
     target_listen(port);
     operation_collect(port);
-    leave(domain);
+    unlock_domain(domain);
     return 0;
 }
 
 void port_close(struct port *port) {
-    struct domain *domain = enter(port->domain);
+    struct domain *domain = lock_domain(port->domain);
     port->closing = true;
     struct operation *op = operation_own(port, operation_free);
     if (op) {
@@ -128,11 +130,11 @@ void port_close(struct port *port) {
     while (!list_empty(&port->pending)) progress_wait(port, NF_NEVER);
     domain->port = NULL;
     av_forget_contacts(port);
-    leave(domain);
+    unlock_domain(domain);
     control_hang_up(&port->attachment.control);
     pthread_join(port->watcher, NULL); /* it has failed the library, which ends the waits of other threads */
-    for (; enter(domain), port->guests; sched_yield()) leave(domain);
-    leave(domain);
+    for (; lock_domain(domain), port->unlocked_users; sched_yield()) unlock_domain(domain);
+    unlock_domain(domain);
     detach(&port->attachment);
     free(port);
 }

@@ -117,46 +117,46 @@ static struct {
     bool running; /* until `done` has been taken */
     int count;
     struct python_stack stacks[PYTHON_THREADS];
-} errand;
+} helper_task;
 
 /* An interpreter that shuts down meanwhile ends or parks this thread, as it does its own daemon threads. */
-static void *help(void *unused) {
+static void *helper_main(void *unused) {
     if (api.Py_IsInitialized()) {
         int state = api.PyGILState_Ensure();
-        for (int i = 0; i < errand.count; i++) read_stack(&errand.stacks[i]);
+        for (int i = 0; i < helper_task.count; i++) read_stack(&helper_task.stacks[i]);
         api.PyGILState_Release(state);
     }
-    sem_post(&errand.done);
+    sem_post(&helper_task.done);
     return unused;
 }
 
-static bool run_errand(void) {
+static bool run_helper(void) {
     pthread_t helper;
     struct timespec end;
-    if (sem_init(&errand.done, 0, 0) || pthread_create(&helper, NULL, help, NULL)) return false;
+    if (sem_init(&helper_task.done, 0, 0) || pthread_create(&helper, NULL, helper_main, NULL)) return false;
     pthread_detach(helper);
     clock_gettime(CLOCK_REALTIME, &end);
     end.tv_sec += (end.tv_nsec + PATIENCE) / 1000000000;
     end.tv_nsec = (end.tv_nsec + PATIENCE) % 1000000000;
-    errand.running = sem_timedwait(&errand.done, &end);
-    return !errand.running;
+    helper_task.running = sem_timedwait(&helper_task.done, &end);
+    return !helper_task.running;
 }
 
 static void read_by_helper(struct python_stack *const *stacks, int count) {
-    errand.count = 0;
+    helper_task.count = 0;
     for (int i = 0; i < count; i++)
-        if (!stacks[i]->depth) errand.stacks[errand.count++] = *stacks[i];
-    if (!errand.count || !run_errand()) return;
+        if (!stacks[i]->depth) helper_task.stacks[helper_task.count++] = *stacks[i];
+    if (!helper_task.count || !run_helper()) return;
     for (int i = 0, next = 0; i < count; i++)
-        if (!stacks[i]->depth) *stacks[i] = errand.stacks[next++];
+        if (!stacks[i]->depth) *stacks[i] = helper_task.stacks[next++];
 }
 
 void python_read(struct python_stack *const *stacks, int count) {
     static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER; /* each port of the process is asked */
     if (!found) return;
     pthread_mutex_lock(&reading);
-    if (errand.running && !sem_trywait(&errand.done)) errand.running = false;
-    if (!errand.running) read_by_helper(stacks, count);
+    if (helper_task.running && !sem_trywait(&helper_task.done)) helper_task.running = false;
+    if (!helper_task.running) read_by_helper(stacks, count);
     pthread_mutex_unlock(&reading);
 }
 

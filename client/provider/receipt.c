@@ -4,7 +4,8 @@
  * A short message must not wait for its receive, unless it asks to be matched. So a *ping* follows it. If the
  * ping finds the message still waiting, it takes over the duty, and gives the receipt as soon as the payload
  * is there. Flow control may hold that back for longer than the envelope. */
-#include "provider.h"
+#include "messages.h"
+#include "port.h"
 
 /* Messages that share this are matched in the order in which they were sent. */
 static int64_t receipt_tag(int64_t context, int64_t tag) {
@@ -22,26 +23,19 @@ int64_t receipt_ask(struct port *port, struct operation *op, int64_t context, in
     return context;
 }
 
-void receipt_ping(struct port *port, const struct entry *message) {
-    struct request ping = {
-        .action = PING, .key = (uint64_t)message->context, .address = (uint64_t)message->tag};
-    send_own(port, message->source, own_context(OWN_REQUEST), 0, &ping, sizeof ping);
-}
-
 static void arrived(struct port *port, struct operation *op) {
     const struct entry *message = &op->request.envelope;
-    bool is_open = port->endpoints[message->context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1)];
+    bool is_open = port->endpoints[target_of(message->context)];
     if (op->request.status == NF_OK) receipt_give(port, message, is_open ? GRANTED : NO_ENDPOINT);
     operation_free(port, op);
 }
 
-void receipt_pinged(struct port *port, nf_contact *from, const struct request *ping) {
+void receipt_pinged(struct port *port, nf_contact *from, int64_t context, int64_t tag) {
     struct operation *op = operation_own(port, arrived);
     if (!op) return;
-    op->request = (nf_request){
-        .kind = NF_ARRIVAL,
-        .capacity = CONTEXT_RECEIPT,
-        .envelope = {.source = from, .context = (int64_t)ping->key, .tag = (int64_t)ping->address}};
+    op->request = (nf_request){.kind = NF_ARRIVAL,
+                               .capacity = CONTEXT_RECEIPT,
+                               .envelope = {.source = from, .context = context, .tag = tag}};
     operation_launch(port, op);
 }
 

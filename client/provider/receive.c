@@ -1,7 +1,9 @@
 /* Receives, peeks and claims. */
-#include "provider.h"
+#include "messages.h"
+#include "open_mpi.h"
+#include "port.h"
 
-static step received;
+static continuation received;
 
 static bool has_message(const nf_request *request) {
     return request->status == NF_OK || request->status == NF_TRUNCATED;
@@ -12,8 +14,8 @@ static void **claim_in(void *context) { return &((struct fi_context *)context)->
 
 /* The envelope will name the sender, so the request's `user` keeps the source that was asked for. With
  * NF_KEEP, a message that is too long is left to us. */
-static inline void aim(struct operation *op, nf_contact *source, int64_t context, uint64_t tag,
-                       uint64_t ignore) {
+static inline void prepare_receive(struct operation *op, nf_contact *source, int64_t context, uint64_t tag,
+                                   uint64_t ignore) {
     op->then = received;
     op->request = (nf_request){
         .kind = NF_RECEIVE,
@@ -28,8 +30,8 @@ static inline void aim(struct operation *op, nf_contact *source, int64_t context
                      .context_ignore = ignored_from(source) | (ignore >> 63 ? CONTEXT_TOP_BIT : 0)}};
 }
 
-void receive_again(struct operation *op, nf_contact *source, int64_t context) {
-    aim(op, source, context, 0, 0);
+void receive_prepare_untagged(struct operation *op, nf_contact *source, int64_t context) {
+    prepare_receive(op, source, context, 0, 0);
 }
 
 static inline void describe(struct operation *op) {
@@ -44,7 +46,7 @@ static inline void describe(struct operation *op) {
 
 /* The library fills a buffer with a whole message or with none, and libfabric wants as much as fits. So the
  * message is fetched aside. Returns whether that has yet to happen. */
-static bool cut_short(struct port *port, struct operation *op) {
+static bool truncate_message(struct port *port, struct operation *op) {
     nf_request *request = &op->request;
     if (request->status == NF_TRUNCATED && request->flags & NF_KEEP) {
         *request = (nf_request){
@@ -70,12 +72,12 @@ static void received(struct port *port, struct operation *op) {
     if (has_message(request)) {
         describe(op);
         op->entry.buf = op->room.buffer;
-        if (request->size > op->room.capacity && cut_short(port, op)) return;
+        if (request->size > op->room.capacity && truncate_message(port, op)) return;
         if (request->envelope.context & CONTEXT_RECEIPT) receipt_give(port, &request->envelope, GRANTED);
     } else {
-        fault_take(port, op);
+        fault_from_request(port, op);
     }
-    if (op->flags & FI_MULTI_RECV) multi_go_on(port, op);
+    if (op->flags & FI_MULTI_RECV) multi_advance(port, op);
     operation_report(port, op);
 }
 
@@ -85,7 +87,7 @@ static void received(struct port *port, struct operation *op) {
  * message. They differ if the probe finds ours while one to itself is still in MPICH's shared memory. A first
  * miss makes it look there again. Programs' own probes are not concerned. */
 static bool must_miss(struct port *port, const struct operation *peek) {
-    return port->job.library == MPICH && !peek->request.user && port->missed.finished != port->finished &&
+    return port->job.library == MPICH && !peek->request.user && !has_missed_peek(port) &&
            job_read_tag(&port->job, peek->entry.tag, 0).collective;
 }
 
@@ -96,24 +98,25 @@ static void discarded(struct port *port, struct operation *op) {
 
 static void note_miss(struct port *port, struct operation *op) {
     const struct entry *wanted = &op->request.envelope;
-    struct peek *last = &port->missed;
+    struct missed_peek *last = &port->missed;
     bool same_source = last->finished == port->finished && last->envelope.source == wanted->source;
-    *last = (struct peek){{wanted->source, wanted->context, .tag = wanted->tag},
-                          wanted->ignore,
-                          same_source && last->envelope.tag == wanted->tag ? last->since : monotonic(),
-                          port->finished,
-                          port->polls};
+    *last = (struct missed_peek){{wanted->source, wanted->context, .tag = wanted->tag},
+                                 wanted->ignore,
+                                 same_source && last->envelope.tag == wanted->tag ? last->since : monotonic(),
+                                 port->finished,
+                                 port->polls};
     op->error = FI_ENOMSG;
-    if (!port->doom.cause || (wanted->source && wanted->source != port->doom.peer)) return;
-    fault_give(port, op, port->doom);
-    port->doom.cause = NULL;
+    if (!port->faults.peek_loss.cause || (wanted->source && wanted->source != port->faults.peek_loss.peer))
+        return;
+    fault_from_loss(port, op, port->faults.peek_loss);
+    port->faults.peek_loss.cause = NULL;
 }
 
 static void peeked(struct port *port, struct operation *op) {
     const nf_request *request = &op->request;
     if (request->status == NF_CANCELLED)
         note_miss(port, op);
-    else if (!fault_take(port, op))
+    else if (!fault_from_request(port, op))
         describe(op);
     if (op->error && op->error != FI_ENOMSG && port->job.library == OPEN_MPI) {
         port->peek_error = op->error; /* it exits on a peek's error completion, but not on the call's error */
@@ -136,19 +139,19 @@ static __attribute__((noinline)) ssize_t peek(struct port *port, struct operatio
     op->request.flags = NF_IMMEDIATE;
     if (must_miss(port, op)) op->request.envelope.context = own_context(OWN_UNUSED);
     /* MPI_Probe is a loop of peeks, in which the completion queue is never empty. */
-    if (port->missed.finished == port->finished) progress_poll(port);
+    if (has_missed_peek(port)) progress_poll(port);
     port->peek_error = 0;
     operation_start(port, op);
     return -port->peek_error;
 }
 
 static inline ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *message, uint64_t flags) {
-    bool redeems = flags & FI_CLAIM && !(flags & FI_PEEK);
-    if (flags & FI_CLAIM && (!message->context || (redeems && !*claim_in(message->context))))
+    bool takes_claim = flags & FI_CLAIM && !(flags & FI_PEEK);
+    if (flags & FI_CLAIM && (!message->context || (takes_claim && !*claim_in(message->context))))
         return -FI_EINVAL;
     nf_contact *source = NULL;
     int64_t context = ep->number << TARGET_SHIFT | (flags & FI_TAGGED ? CONTEXT_TAGGED : 0);
-    if (ep->caps & FI_DIRECTED_RECV && !redeems && message->addr != FI_ADDR_UNSPEC) {
+    if (ep->caps & FI_DIRECTED_RECV && !takes_claim && message->addr != FI_ADDR_UNSPEC) {
         struct peer *peer;
         int error = av_peer(ep, message->addr, &peer);
         if (error) return error;
@@ -163,9 +166,9 @@ static inline ssize_t start(struct endpoint *ep, const struct fi_msg_tagged *mes
     op->room.capacity = !part ? 0 : (int64_t)(part->iov_len < MAX_MESSAGE ? part->iov_len : MAX_MESSAGE);
     op->entry.tag = message->tag;
     op->awaited = !(flags & FI_MULTI_RECV);
-    aim(op, source, context, message->tag, message->ignore);
+    prepare_receive(op, source, context, message->tag, message->ignore);
     if (flags & FI_PEEK) return peek(ep->port, op);
-    if (redeems) {
+    if (takes_claim) {
         op->request.message = *claim_in(message->context);
         *claim_in(message->context) = NULL;
     }
@@ -181,37 +184,37 @@ ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64
     if (message->iov_count > 1) return -FI_EINVAL;
     if (flags & (FI_TAGGED | FI_PEEK | FI_CLAIM)) flags &= ~FI_MULTI_RECV; /* it may be a default */
     if (flags & FI_PEEK) flags |= FI_COMPLETION;
-    enter(ep->domain);
+    lock_domain(ep->domain);
     ssize_t error = start(ep, message, flags | FI_RECV);
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return error;
 }
 
 /* While the port goes on, a *sink* takes the messages for an endpoint that has closed. Their senders would
  * otherwise wait for ever. */
 
-static void sunk(struct port *port, struct operation *op) {
+static void sink_received(struct port *port, struct operation *op) {
     const nf_request *request = &op->request;
     if (has_message(request)) receipt_give(port, &request->envelope, NO_ENDPOINT);
     int64_t number = op->pattern >> TARGET_SHIFT;
-    if (has_message(request) && !port->endpoints[number]) receive_sink(port, number);
+    if (has_message(request) && !port->endpoints[number]) receive_add_sink(port, number);
     operation_free(port, op);
 }
 
-void receive_sink(struct port *port, int64_t number) {
-    struct operation *op = operation_own(port, sunk);
+void receive_add_sink(struct port *port, int64_t number) {
+    struct operation *op = operation_own(port, sink_received);
     if (!op) return;
     op->room = (struct nf_room){0};
-    aim(op, NULL, op->pattern = number << TARGET_SHIFT, 0, UINT64_MAX);
+    prepare_receive(op, NULL, op->pattern = number << TARGET_SHIFT, 0, UINT64_MAX);
     op->request.envelope.context_ignore |= CONTEXT_TAGGED;
-    op->then = sunk;
+    op->then = sink_received;
     operation_launch(port, op);
 }
 
-void receive_unsink(struct port *port, int64_t number) {
+void receive_remove_sink(struct port *port, int64_t number) {
     for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
         struct operation *op = operation_of(link);
-        if (op->then == sunk && op->pattern == number << TARGET_SHIFT)
+        if (op->then == sink_received && op->pattern == number << TARGET_SHIFT)
             nf_cancel(port->library, &op->request, false);
     }
 }

@@ -1,5 +1,6 @@
 /* The calls that are not offered. libfabric's wrappers would follow a null pointer in their place. */
-#include "provider.h"
+#include "refused.h"
+#include "endpoint.h"
 
 int no_bind(struct fid *fid, struct fid *other, uint64_t flags) { return -FI_ENOSYS; }
 int no_control(struct fid *fid, int command, void *argument) { return -FI_ENOSYS; }

@@ -1,10 +1,13 @@
 /* Memory regions: what of its memory a program has opened to others, under which keys, and for what. */
-#include "provider.h"
+#include "region.h"
+#include "one_sided.h"
+#include "progress.h"
+#include "refused.h"
 
 #define ACCESS (EVENTS | FI_RMA | FI_ATOMIC | FI_MSG | FI_TAGGED | FI_COLLECTIVE)
 
 enum refusal region_find(struct domain *domain, const struct request *request, uint64_t access,
-                         struct memory_region **result, char **place) {
+                         struct memory_region **result, char **memory) {
     struct keyed *found = table_find(&domain->regions, (int64_t)request->key);
     if (!found) return NO_KEY;
     struct memory_region *region = *result = container_of(found, struct memory_region, key);
@@ -12,20 +15,20 @@ enum refusal region_find(struct domain *domain, const struct request *request, u
     uint64_t offset = request->address - (domain->basic_regions ? region->start : 0);
     if (offset > region->size || request->size > region->size - offset) return OUT_OF_RANGE;
     /* A region may begin at address 0, as that of a dynamic window does. */
-    *place = (char *)(region->start + offset); // NOLINT(performance-no-int-to-ptr)
+    *memory = (char *)(region->start + offset); // NOLINT(performance-no-int-to-ptr)
     return GRANTED;
 }
 
 /* Once this returns, nothing touches the memory. */
 static int region_close(struct fid *fid) {
     struct memory_region *region = (struct memory_region *)fid;
-    struct domain *domain = enter(region->domain);
+    struct domain *domain = lock_domain(region->domain);
     if (region->access) table_remove(&domain->regions, &region->key);
     if (region->transfers) target_abort(domain->port, region, NULL);
     while (region->transfers) progress_wait(domain->port, NF_NEVER);
     if (region->counter) region->counter->bindings--;
     domain->children--;
-    leave(domain);
+    unlock_domain(domain);
     free(region);
     return 0;
 }
@@ -38,10 +41,10 @@ static int region_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     if (other->fclass != FI_CLASS_CNTR || region->counter) return -FI_EINVAL;
     if (counter->domain != region->domain) return -FI_EDOMAIN;
     if (flags != FI_REMOTE_WRITE) return -FI_EBADFLAGS;
-    enter(region->domain);
+    lock_domain(region->domain);
     region->counter = counter;
     counter->bindings++;
-    leave(region->domain);
+    unlock_domain(region->domain);
     return 0;
 }
 
@@ -61,7 +64,7 @@ static int register_many(struct fid *fid, const struct iovec *parts, size_t coun
         return -FI_EINVAL;
     struct memory_region *region = malloc(sizeof *region);
     if (!region) return -FI_ENOMEM;
-    enter(domain);
+    lock_domain(domain);
     if (domain->basic_regions) key = ++domain->last_key;
     /* The key of a region for local use means nothing, and may be any other's. */
     *region = (struct memory_region){{{FI_CLASS_MR, context, &base}, NULL, key},
@@ -72,7 +75,7 @@ static int register_many(struct fid *fid, const struct iovec *parts, size_t coun
     bool taken = region->access && table_find(&domain->regions, (int64_t)key);
     if (!taken && region->access) table_add(&domain->regions, &region->key, (int64_t)key);
     domain->children += !taken;
-    leave(domain);
+    unlock_domain(domain);
     if (taken) {
         free(region);
         return -FI_ENOKEY;

@@ -1,21 +1,15 @@
 /* libfabric's ways to read and to write, each checked and put as a `struct access`. */
-#include "provider.h"
-
-static uint64_t given(struct fid_ep *ep, uint64_t flags) {
-    return with_completion(&endpoint_of(ep)->transmit, flags);
-}
-static uint64_t implied(struct fid_ep *ep, uint64_t flags) {
-    return default_flags(&endpoint_of(ep)->transmit, flags);
-}
+#include "endpoint.h"
+#include "one_sided.h"
 
 static ssize_t move(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags, uint64_t event) {
     if (flags & ~(TRANSMIT_FLAGS | event | FI_RMA)) return -FI_EBADFLAGS;
     size_t count = message->iov_count;
-    if (count > MAX_GATHER || message->rma_iov_count != 1) return -FI_EINVAL;
+    if (count > IOV_LIMIT || message->rma_iov_count != 1) return -FI_EINVAL;
     bool writes = event == FI_WRITE;
     size_t size = total_size(message->msg_iov, count);
     if (size > message->rma_iov->len) return -FI_EINVAL;
-    if (size > (writes && flags & FI_INJECT ? MAX_INJECT : MAX_MESSAGE)) return -FI_EMSGSIZE;
+    if (size > (writes && flags & FI_INJECT ? INJECT_SIZE : MAX_MESSAGE)) return -FI_EMSGSIZE;
     struct access access; /* of its parts, only those that it counts are set */
     access.head = (struct request){.key = message->rma_iov->key,
                                    .address = message->rma_iov->addr,
@@ -37,7 +31,7 @@ static ssize_t move_as(struct fid_ep *ep, const struct iovec *parts, size_t coun
                        uint64_t address, uint64_t key, uint64_t data, void *context, uint64_t flags) {
     struct fi_rma_iov range = {address, SIZE_MAX, key};
     struct fi_msg_rma message = {parts, NULL, count, target, &range, 1, context, data};
-    return move(ep, &message, implied(ep, flags), flags & (FI_READ | FI_WRITE));
+    return move(ep, &message, default_flags(&endpoint_of(ep)->transmit, flags), flags & (FI_READ | FI_WRITE));
 }
 
 static ssize_t rma_read(struct fid_ep *ep, void *buffer, size_t size, void *desc, fi_addr_t target,
@@ -51,7 +45,7 @@ static ssize_t rma_readv(struct fid_ep *ep, const struct iovec *parts, void **de
 }
 
 static ssize_t rma_readmsg(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
-    return move(ep, message, given(ep, flags), FI_READ);
+    return move(ep, message, transmit_flags(ep, flags), FI_READ);
 }
 
 static ssize_t rma_write(struct fid_ep *ep, const void *buffer, size_t size, void *desc, fi_addr_t target,
@@ -65,7 +59,7 @@ static ssize_t rma_writev(struct fid_ep *ep, const struct iovec *parts, void **d
 }
 
 static ssize_t rma_writemsg(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
-    return move(ep, message, given(ep, flags), FI_WRITE);
+    return move(ep, message, transmit_flags(ep, flags), FI_WRITE);
 }
 
 static ssize_t rma_inject(struct fid_ep *ep, const void *buffer, size_t size, fi_addr_t target,

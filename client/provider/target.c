@@ -3,7 +3,9 @@
  * One receive takes the requests of all initiators, and so keeps the order of each. Whichever thread collects
  * it serves them: the program's while it polls, and otherwise the library's background thread. A long read or
  * write is a *transfer*, which the library moves straight from or to the region. */
-#include "provider.h"
+#include "messages.h"
+#include "one_sided.h"
+#include "port.h"
 
 enum { LONGEST_TURN = 4096 }; /* requests, so that a flood of them cannot keep a thread from its caller */
 enum { ACK_TIME = 100000 };   /* microseconds */
@@ -11,7 +13,7 @@ enum { ACK_TIME = 100000 };   /* microseconds */
 struct grant {
     struct endpoint *ep;
     struct memory_region *region;
-    char *place;
+    char *memory;
 };
 
 static bool is_atomic(const struct request *request) { return request->action >= ATOMIC; }
@@ -31,11 +33,11 @@ static enum refusal check(struct port *port, const struct request *request, stru
         return NO_ENDPOINT;
     uint64_t access = access_of(request);
     if ((access | (is_atomic(request) ? FI_ATOMIC : FI_RMA)) & ~grant->ep->caps) return NO_RIGHT;
-    return region_find(port->domain, request, access, &grant->region, &grant->place);
+    return region_find(port->domain, request, access, &grant->region, &grant->memory);
 }
 
 /* Counts an access that is over, and gives it a completion if it has brought data for one. */
-static void announce(struct port *port, const struct request *request, const struct grant *grant) {
+static void count_access(struct port *port, const struct request *request, const struct grant *grant) {
     if (access_of(request) & FI_REMOTE_WRITE && grant->region->counter)
         counter_count(grant->region->counter, 0);
     uint64_t event = returns_data(request) ? FI_REMOTE_READ : FI_REMOTE_WRITE;
@@ -51,22 +53,22 @@ static void announce(struct port *port, const struct request *request, const str
     operation_report(port, op);
 }
 
-static void carry_out(struct port *port, const struct request *request, const struct grant *grant,
-                      const char *operands, char *result) {
+static void perform(struct port *port, const struct request *request, const struct grant *grant,
+                    const char *operands, char *result) {
     if (is_atomic(request))
-        atomic_apply(request, grant->place, operands, request->action == ATOMIC ? NULL : result);
+        atomic_apply(request, grant->memory, operands, request->action == ATOMIC ? NULL : result);
     else if (request->size && request->action == READ)
-        memmove(result, grant->place, request->size);
+        memmove(result, grant->memory, request->size);
     else if (request->size)
-        memmove(grant->place, operands, request->size);
-    announce(port, request, grant);
+        memmove(grant->memory, operands, request->size);
+    count_access(port, request, grant);
 }
 
 enum refusal target_apply(struct port *port, const struct request *request, const char *operands,
                           char *result) {
     struct grant grant;
     enum refusal refusal = check(port, request, &grant);
-    if (!refusal) carry_out(port, request, &grant, operands, result);
+    if (!refusal) perform(port, request, &grant, operands, result);
     return refusal;
 }
 
@@ -90,7 +92,7 @@ static void transferred(struct port *port, struct operation *op) {
     bool writes = request->action == LONG_WRITE;
     bool whole = status == NF_OK && (uint64_t)op->request.size == request->size;
     transfer->grant.region->transfers--;
-    if (whole && transfer->refusal != NO_ENDPOINT) announce(port, request, &transfer->grant);
+    if (whole && transfer->refusal != NO_ENDPOINT) count_access(port, request, &transfer->grant);
     if (op->peer_aborted)
         abort_discard_if_queued(port, transfer->initiator, own_context(OWN_PAYLOAD), request->id);
     else if (writes && status == NF_CANCELLED)
@@ -100,7 +102,7 @@ static void transferred(struct port *port, struct operation *op) {
               whole               ? GRANTED
               : transfer->refusal ? transfer->refusal
                                   : MALFORMED);
-    if (!writes && status == NF_CANCELLED) receipt_ping(port, &op->request.envelope);
+    if (!writes && status == NF_CANCELLED) send_ping(port, &op->request.envelope);
     port->lingering -= transfer->refusal == NO_ENDPOINT;
     operation_free(port, op);
 }
@@ -111,15 +113,11 @@ static void start_transfer(struct port *port, nf_contact *initiator, const struc
     if (!op) return;
     *(struct transfer *)op->copy = (struct transfer){*request, *grant, initiator, GRANTED};
     grant->region->transfers++;
-    struct nf_room room = {grant->place, .capacity = (int64_t)request->size};
+    struct nf_room room = {grant->memory, .capacity = (int64_t)request->size};
     if (request->action == LONG_WRITE)
-        expect_own(&op->request, initiator, own_context(OWN_PAYLOAD), request->id, room);
+        prepare_own_receive(op, initiator, own_context(OWN_PAYLOAD), request->id, room);
     else
-        op->request = (nf_request){
-            .kind = NF_SEND,
-            .buffer = room.buffer,
-            .capacity = room.capacity,
-            .envelope = {.source = initiator, .context = own_context(OWN_REPLY), .tag = request->id}};
+        prepare_send(op, initiator, own_context(OWN_REPLY), request->id, room.buffer, room.capacity);
     operation_launch(port, op);
 }
 
@@ -158,7 +156,7 @@ void target_abort(struct port *port, const struct memory_region *region, const s
 /* Requests. */
 
 /* A peer is not trusted to have checked its own request. */
-static bool is_sound(const struct request *request, uint64_t operand_bytes) {
+static bool is_well_formed(const struct request *request, uint64_t operand_bytes) {
     if (request->action > COMPARE_ATOMIC || request->size > MAX_MESSAGE) return false;
     if (!is_atomic(request)) return operand_bytes == (request->action == WRITE ? request->size : 0);
     size_t element = atomic_size(request->action, request->datatype, request->op);
@@ -170,14 +168,12 @@ static bool is_sound(const struct request *request, uint64_t operand_bytes) {
 static void serve(struct port *port, nf_contact *initiator, uint64_t operand_bytes) {
     const struct request *request = &port->inbox.head;
     if (request->action == PING) {
-        if (request->key & CONTEXT_OWN)
-            abort_pinged(port, initiator, (int64_t)request->key, (int64_t)request->address);
-        else
-            receipt_pinged(port, initiator, request);
+        int64_t context = (int64_t)request->key, tag = (int64_t)request->address;
+        (context & CONTEXT_OWN ? abort_pinged : receipt_pinged)(port, initiator, context, tag);
         return;
     }
     struct grant grant;
-    enum refusal refusal = is_sound(request, operand_bytes) ? check(port, request, &grant) : MALFORMED;
+    enum refusal refusal = is_well_formed(request, operand_bytes) ? check(port, request, &grant) : MALFORMED;
     if (refusal) {
         if (request->action == LONG_WRITE)
             discard_own(port, initiator, own_context(OWN_PAYLOAD), request->id);
@@ -186,7 +182,7 @@ static void serve(struct port *port, nf_contact *initiator, uint64_t operand_byt
         start_transfer(port, initiator, request, &grant);
     } else {
         char result[MAX_OPERANDS];
-        carry_out(port, request, &grant, port->inbox.operands, result);
+        perform(port, request, &grant, port->inbox.operands, result);
         send_own(port, initiator, own_context(OWN_REPLY), request->id, result,
                  returns_data(request) ? (int64_t)request->size : 0);
     }
@@ -214,7 +210,7 @@ static void requested(struct port *port, struct operation *op) {
 void target_listen(struct port *port) {
     struct operation *op = operation_own(port, requested);
     if (!op) return;
-    expect_own(&op->request, NULL, own_context(OWN_REQUEST), 0,
-               (struct nf_room){(char *)&port->inbox, .capacity = sizeof port->inbox});
+    prepare_own_receive(op, NULL, own_context(OWN_REQUEST), 0,
+                        (struct nf_room){(char *)&port->inbox, .capacity = sizeof port->inbox});
     operation_launch(port, op);
 }

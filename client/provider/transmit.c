@@ -1,5 +1,7 @@
 /* Sends. A small one goes straight into the ring, and the rest become requests. */
-#include "provider.h"
+#include "messages.h"
+#include "one_sided.h"
+#include "port.h"
 
 enum { BACKLOG = 256 }; /* injected sends that may wait for room in the ring */
 
@@ -19,25 +21,25 @@ static bool is_unreported(uint64_t flags, const void *context) {
 /* Only a wait that ends by itself may be put on the caller, who will retry within MPI_Isend. Sends that wait
  * for their receives are kept, up to the library's limit. */
 static bool must_wait(struct port *port) {
-    if (port->injected < BACKLOG || !port->youngest) return false;
-    enum nf_state state = nf_inspect(port->library, &port->youngest->request).state;
+    if (port->injected < BACKLOG || !port->last_injected) return false;
+    enum nf_state state = nf_inspect(port->library, &port->last_injected->request).state;
     return state == NF_UNBOUND || state == NF_QUEUED || port->injected >= QUEUE_SIZE;
 }
 
 static void sent(struct port *port, struct operation *op) {
     port->injected -= (op->flags & FI_INJECT) != 0;
-    if (port->youngest == op) port->youngest = NULL;
+    if (port->last_injected == op) port->last_injected = NULL;
     if (op->request.status != NF_OK && is_unreported(op->flags, op->entry.op_context)) {
-        fault_note(port, op);
+        fault_end_silent_send(port, op);
         return;
     }
-    fault_take(port, op);
+    fault_from_request(port, op);
     operation_report(port, op);
 }
 
 /* A send with no completion has only its call to fail in. */
 static ssize_t fail(struct port *port, struct operation *op, struct loss loss) {
-    fault_give(port, op, loss);
+    fault_from_loss(port, op, loss);
     int error = is_unreported(op->flags, op->entry.op_context) ? op->error : 0;
     (error ? operation_free : operation_report)(port, op);
     return -error;
@@ -53,7 +55,7 @@ static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, stru
     struct operation *op = operation_new(ep, message->context, send.flags);
     op->entry.tag = message->tag;
     op->awaited = true;
-    struct loss loss = fault_foreseen(port, send.peer);
+    struct loss loss = fault_known_loss(port, send.peer);
     if (loss.cause) return fail(port, op, loss);
     if (send.size && (send.flags & FI_INJECT || message->iov_count > 1)) {
         if (!(send.payload = op->copy = malloc((size_t)send.size))) {
@@ -67,13 +69,10 @@ static __attribute__((noinline)) ssize_t start_request(struct endpoint *ep, stru
     if (send.flags & PEER_LEVELS) send.context = receipt_ask(port, op, send.context, send.size);
     if (send.flags & FI_INJECT && !op->answer) {
         port->injected++;
-        port->youngest = op;
+        port->last_injected = op;
     }
-    op->then = op->answer ? sent_before_answer : sent;
-    op->request = (nf_request){.kind = NF_SEND,
-                               .buffer = send.payload,
-                               .capacity = send.size,
-                               .envelope = {.source = to, .context = send.context, .tag = send.tag}};
+    op->then = op->answer ? initiator_sent : sent;
+    prepare_send(op, to, send.context, send.tag, send.payload, send.size);
     operation_start(port, op);
     return 0;
 }
@@ -87,7 +86,7 @@ ALWAYS_INLINE ssize_t start(struct endpoint *ep, struct send *send) {
     if (!operation_reserve(ep->domain)) return -FI_ENOMEM;
     nf_contact *to = send->peer->contact;
     send->peer->sent_to = true;
-    port->looped |= to == port->self;
+    port->sent_to_self |= to == port->self;
     send->context = send->peer->number << TARGET_SHIFT | ep->number << SOURCE_SHIFT |
                     (flags & FI_TAGGED ? CONTEXT_TAGGED : 0) | (message->tag >> 63 ? CONTEXT_TOP_BIT : 0) |
                     (flags & FI_REMOTE_CQ_DATA ? CONTEXT_HAS_DATA | (uint32_t)message->data : 0);
@@ -108,19 +107,19 @@ ALWAYS_INLINE ssize_t check_and_start(struct endpoint *ep, const struct fi_msg_t
                                       uint64_t flags) {
     if (!ep->enabled || !ep->transmit.cq) return -FI_EOPBADSTATE;
     if (flags & ~(TRANSMIT_FLAGS | FI_MSG | FI_TAGGED)) return -FI_EBADFLAGS;
-    if (message->iov_count > MAX_GATHER) return -FI_EINVAL;
+    if (message->iov_count > IOV_LIMIT) return -FI_EINVAL;
     size_t size = total_size(message->msg_iov, message->iov_count);
-    if (size > (flags & FI_INJECT ? MAX_INJECT : MAX_MESSAGE)) return -FI_EMSGSIZE;
+    if (size > (flags & FI_INJECT ? INJECT_SIZE : MAX_MESSAGE)) return -FI_EMSGSIZE;
     struct send send = {*message, flags | FI_SEND, .tag = (int64_t)(message->tag & INT64_MAX),
                         .size = (int64_t)size};
-    char small[MAX_INJECT];
+    char small[INJECT_SIZE];
     if (message->iov_count == 1)
         send.payload = message->msg_iov->iov_base;
     else if (size && size <= sizeof small)
         gather(send.payload = small, message->msg_iov, message->iov_count);
-    enter(ep->domain);
+    lock_domain(ep->domain);
     ssize_t error = start(ep, &send);
-    leave(ep->domain);
+    unlock_domain(ep->domain);
     return error;
 }
 

@@ -2,7 +2,8 @@
  *
  * That descriptor is an epoll set. It holds an eventfd, which says that its queue or counter has news, and
  * the port's doorbell, which after fi_trywait says that there is progress to make. */
-#include "provider.h"
+#include "wait.h"
+#include "port.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -57,12 +58,12 @@ void wait_reset(struct wait_object *wait) {
 
 /* Asks for the doorbell. False if there is more to do first. */
 static bool arm(struct port *port) {
-    char rings[512];
+    char signals[512];
     if (!port) return true;
-    syscall(SYS_read, port->attachment.config.own, rings, sizeof rings);
+    syscall(SYS_read, port->attachment.config.own, signals, sizeof signals);
     progress(port);
     int64_t now = monotonic();
-    if (now >= port->next_look) fault_look(port, now);
+    if (now >= port->faults.next_check) fault_check(port, now);
     port->listening = true;
     bool quiet = nf_listen(port->library, true);
     operation_collect(port);
@@ -70,20 +71,20 @@ static bool arm(struct port *port) {
 }
 
 static bool cq_is_quiet(struct cq *cq) {
-    bool quiet = arm(enter(cq->domain)->port) && list_empty(&cq->completions) && !cq->interrupted;
+    bool quiet = arm(lock_domain(cq->domain)->port) && list_empty(&cq->completions) && !cq->interrupted;
     cq->interrupted = false;
     if (quiet) wait_reset(&cq->wait);
-    leave(cq->domain);
+    unlock_domain(cq->domain);
     return quiet;
 }
 
 static bool counter_is_quiet(struct counter *counter) {
-    bool quiet = arm(enter(counter->domain)->port) && counter->value == counter->seen_value &&
+    bool quiet = arm(lock_domain(counter->domain)->port) && counter->value == counter->seen_value &&
                  counter->errors == counter->seen_errors;
     counter->seen_value = counter->value;
     counter->seen_errors = counter->errors;
     wait_reset(&counter->wait);
-    leave(counter->domain);
+    unlock_domain(counter->domain);
     return quiet;
 }
 
@@ -108,15 +109,15 @@ bool wait_turn(struct domain *domain, int64_t deadline) {
     struct port *port = domain->port;
     int64_t now = monotonic(), end = min(deadline, now + LONGEST_WAIT);
     if (now >= deadline) return false;
-    if (port && port->asked) note_caller(port);
-    if (port && now >= port->next_look) {
-        fault_look(port, now);
+    if (port && port->why.asked) why_note_caller(port);
+    if (port && now >= port->faults.next_check) {
+        fault_check(port, now);
     } else if (port && !port->failed) {
         progress_wait(port, end);
     } else {
-        leave(domain);
+        unlock_domain(domain);
         usleep((useconds_t)(end - now));
-        enter(domain);
+        lock_domain(domain);
     }
     return true;
 }

@@ -1,7 +1,10 @@
 /* Answers `fabricctl why` in MPI's terms. */
+#include "why.h"
+#include "activity.h"
+#include "address.h"
 #include "callers.h"
 #include "control/report.h"
-#include "provider.h"
+#include "port.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -13,7 +16,7 @@ enum {
 };
 static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
 
-static struct group described(struct group group, struct meaning meaning) {
+static struct group described(struct group group, struct mpi_tag meaning) {
     group.context = meaning.context;
     group.tag = meaning.collective ? -1 : meaning.tag;
     (void)snprintf(group.communicator, sizeof group.communicator, "%s", meaning.communicator);
@@ -35,7 +38,7 @@ static void find_waits(struct port *port, struct report *report, bool polling) {
         const struct operation *op = operation_of(link);
         const nf_request *request = &op->request;
         if (!op->awaited) continue;
-        struct meaning meaning = job_read_tag(&port->job, op->entry.tag, (uint64_t)request->envelope.ignore);
+        struct mpi_tag meaning = job_read_tag(&port->job, op->entry.tag, (uint64_t)request->envelope.ignore);
         struct group wait = {.kind = !(op->flags & FI_RECV) || meaning.acknowledgement ? NF_SEND : NF_RECEIVE,
                              .info = nf_inspect(port->library, request),
                              .order = request->envelope.order,
@@ -46,7 +49,7 @@ static void find_waits(struct port *port, struct report *report, bool polling) {
         report_wait(report, op->flags & (FI_RMA | FI_ATOMIC) ? as_access(wait) : described(wait, meaning));
     }
     if (!polling || !is_peeking(port)) return;
-    const struct peek *peek = &port->missed;
+    const struct missed_peek *peek = &port->missed;
     uint64_t tag = whole_tag(peek->envelope.context, peek->envelope.tag);
     struct group probe = {NF_PROBE,
                           {.peer = peek->envelope.source},
@@ -57,15 +60,15 @@ static void find_waits(struct port *port, struct report *report, bool polling) {
 }
 
 static bool translate(struct group *queued, void *job) {
-    struct meaning meaning = job_read_tag(job, whole_tag(queued->context, queued->tag), 0);
+    struct mpi_tag meaning = job_read_tag(job, whole_tag(queued->context, queued->tag), 0);
     bool tagged = queued->context & CONTEXT_TAGGED;
     *queued = described(*queued, meaning);
     return tagged && !meaning.collective;
 }
 
-void note_caller(struct port *port) {
-    callers_note(port->asked);
-    port->asked = 0;
+void why_note_caller(struct port *port) {
+    callers_note(port->why.asked);
+    port->why.asked = 0;
 }
 
 /* Has a poll note its caller every few milliseconds, for long enough to meet each thread that waits. If none
@@ -73,38 +76,42 @@ void note_caller(struct port *port) {
 static bool watch_polls(struct port *port, int64_t asked) {
     int64_t polls = port->polls, end = asked + WATCH;
     for (int64_t now = asked; now < end; now = monotonic()) {
-        port->asked = asked;
-        port->idler.next = 0; /* so an empty poll needs no test of its own */
-        leave(port->domain);
+        port->why.asked = asked;
+        port->history.next_sample = 0; /* so an empty poll needs no test of its own */
+        unlock_domain(port->domain);
         usleep(now - asked < WATCH_OTHERS ? 1000 : 4000);
-        enter(port->domain);
-        if (!port->asked) end = min(end, now + WATCH_OTHERS);
+        lock_domain(port->domain);
+        if (!port->why.asked) end = min(end, now + WATCH_OTHERS);
     }
     return port->polls != polls;
 }
 
-static struct reach reach_of(const struct port *port) {
-    const struct av *av = port->endpoints[0] ? port->endpoints[0]->av : NULL;
+/* MPI libraries send their messages on the endpoint that they open first. */
+static const struct av *first_av(const struct port *port) {
+    return port->endpoints[0] ? port->endpoints[0]->av : NULL;
+}
+
+static struct unseen_peers find_unseen_peers(const struct port *port) {
+    const struct av *av = first_av(port);
     const char *no_local = secure_getenv("MPIR_CVAR_NOLOCAL");
-    return (struct reach){.shares_memory = port->job.library != OPEN_MPI && !(no_local && *no_local == '1'),
-                          .connected = av && port->job.size && av->count > (size_t)port->job.size};
+    return (struct unseen_peers){.shares_memory =
+                                     port->job.library != OPEN_MPI && !(no_local && *no_local == '1'),
+                                 .connected = av && port->job.size && av->count > (size_t)port->job.size};
 }
 
 /* The program's processor time, less what it has spent on polling. */
 static double work_done(struct port *port) {
-    struct timespec used;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
-    double cpu = (double)used.tv_sec + (double)used.tv_nsec / 1e9;
-    double work = cpu - port->testified.cpu - (double)(port->polls - port->testified.polls) * POLL_COST;
-    port->testified.cpu = cpu;
-    port->testified.polls = port->polls;
-    return port->testified.worked += work > 0 ? work : 0;
+    double cpu = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
+    double work = cpu - port->why.cpu - (double)(port->polls - port->why.polls) * POLL_COST;
+    port->why.cpu = cpu;
+    port->why.polls = port->polls;
+    return port->why.worked += work > 0 ? work : 0;
 }
 
 /* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
 static void name_job(struct port *port, struct report *report) {
     char name[MAX_ADDRESS + 1] = "";
-    const struct av *av = port->endpoints[0] ? port->endpoints[0]->av : NULL;
+    const struct av *av = first_av(port);
     bool known = port->job.made_up && port->job.library == MPICH && av && av->count && av->peers[0].address;
     if (known) (void)snprintf(name, sizeof name, "%s", strchr(av->peers[0].address, '/') + 1);
     char *dot = strrchr(name, '.');
@@ -114,7 +121,7 @@ static void name_job(struct port *port, struct report *report) {
     report->job_size = port->job.size;
 }
 
-void testify(struct port *port) {
+void why_report(struct port *port) {
     struct {
         struct report report;
         uint8_t bytes[MAX_REPORT + MAX_PROCESS];
@@ -124,7 +131,7 @@ void testify(struct port *port) {
     bool is_mpi = port->job.library != OTHER_LIBRARY;
     callers_prepare();
     int64_t asked = monotonic();
-    enter(port->domain);
+    lock_domain(port->domain);
     bool polling = watch_polls(port, asked);
     nf_poll(port->library);
     operation_collect(port);
@@ -134,15 +141,15 @@ void testify(struct port *port) {
     report->cpu = work_done(port);
     name_job(port, report);
     report->more_fields = is_mpi;
-    struct reach reach = reach_of(port);
-    leave(port->domain);
+    struct unseen_peers unseen = find_unseen_peers(port);
+    unlock_domain(port->domain);
     struct packer out = {room->bytes, sizeof room->bytes, 0};
     pack_map(&out, 2);
     pack_text(pack_key(&out, "op"), "testify");
     report_pack(report, pack_key(&out, "testimony"));
     if (is_mpi) {
         struct packer without = *pack_key(&out, "process");
-        callers_pack(&out, asked, reach);
+        callers_pack(&out, asked, unseen);
         if (out.size > out.capacity) {
             out = without;
             pack_text(&out, NULL);

@@ -23,6 +23,9 @@ enum { MAX_ENDPOINTS = 1 << 11, TARGET_SHIFT = 36, SOURCE_SHIFT = 47, RECEIPT_SH
 /* A message's `receipt` is 0, or a number up to this if its sender waits to hear of it. See receipt.c. */
 enum { RECEIPT_NUMBERS = 15 };
 
+static inline int64_t target_of(int64_t context) { return context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1); }
+static inline int64_t source_of(int64_t context) { return context >> SOURCE_SHIFT & (MAX_ENDPOINTS - 1); }
+
 static inline uint64_t whole_tag(int64_t context, int64_t tag) {
     return (uint64_t)tag | (context & CONTEXT_TOP_BIT ? UINT64_C(1) << 63 : 0);
 }
