@@ -12,6 +12,7 @@ import pytest
 from fabricctl.provider import PROVIDER
 from harness.ctl import ROOT
 from harness.daemons import until
+from harness.manual import Example
 from harness.mpi import CACHE, MODEST, Library, carried
 from harness.namespaces import Testbed
 from harness.slurm import Slurm
@@ -72,11 +73,11 @@ def test_the_sdk_finds_its_place_under_hydra_whose_proxies_are_slurms_tasks(slur
 
 
 @pytest.mark.parametrize("library", ["mpich", "openmpi"])
-def test_the_readmes_recipe_works_as_typed(slurm, library):
-    (recipe,) = re.findall(r"(?m)^(.*\bsrun\b.*\./ring) +#", (ROOT / "README.md").read_text())
+def test_the_guides_recipe_works_as_typed(slurm, library):
+    (recipe,) = Example("slurm.md").commands
     shutil.copy(Library(library).build(RING), slurm.folder / "ring")
     before = carried(slurm.daemons["host1"])
-    assert ranks_said(slurm.succeed("sh", "-c", recipe, **MODEST)) == HEARD
+    assert ranks_said(slurm.succeed("sh", "-c", recipe.line, **MODEST)) == recipe.output.splitlines()
     assert carried(slurm.daemons["host1"]) > before
 
 
