@@ -11,7 +11,7 @@ from fabric_core.native.memory import allocate, borrow
 from nodefabric._collectives import algorithms, patterns
 from nodefabric._collectives.layout import Layout
 from nodefabric._collectives.numeric import numeric
-from nodefabric._collectives.schedule import Post, Reduction
+from nodefabric._collectives.schedule import Executor, Reduction
 from nodefabric._collectives.spans import NOTICE_SIZE, SizeMismatch, joined, shares
 from simulation.collectives import Job
 from simulation.world import Conditions, World
@@ -28,7 +28,7 @@ class Ticket:
     finished: bool = False
 
 
-class Rank(Post):
+class Rank(Executor):
     def __init__(self, network, rank):
         self.network, self.layout, self.tickets = network, Layout.of(network.nodes, rank), []
 
@@ -66,7 +66,7 @@ class Network:
 
     def run(self, schedule_of):
         ranks = [Rank(self, rank) for rank in range(len(self.nodes))]
-        lives = [post.live(schedule_of(post, rank)) for rank, post in enumerate(ranks)]
+        lives = [executor.live(schedule_of(executor, rank)) for rank, executor in enumerate(ranks)]
         chance = random.Random(1)
         for life in lives:
             next(life, None)
@@ -76,7 +76,7 @@ class Network:
             for rank in pair:
                 next(lives[rank], None)
         assert not any(self.sends.values()) and not any(self.receives.values())
-        return [post.result for post in ranks]
+        return [executor.result for executor in ranks]
 
     def _deliver(self, source, target):
         send, receive = self.sends[source, target].popleft(), self.receives[source, target].popleft()
@@ -90,11 +90,11 @@ class Network:
 
 @pytest.fixture(params=["small", "bulk", "huge"], autouse=True)
 def choice(request, monkeypatch):
-    """Reach the bulk algorithms, in several pieces, with little data."""
+    """Reach the bulk algorithms, in several segments, with little data."""
     if request.param != "small":
-        for name, size in {"BULK": 0, "PIECE": 24, "RING_BLOCK": 0, "BUNDLED_BLOCK": 0}.items():
+        for name, size in {"BULK": 0, "SEGMENT": 24, "RING_BLOCK": 0, "BUNDLED_BLOCK": 0}.items():
             monkeypatch.setattr(algorithms, name, size)
-        monkeypatch.setattr(patterns, "RING_PIECE", 24)
+        monkeypatch.setattr(patterns, "RING_SEGMENT", 24)
     if request.param == "huge":
         monkeypatch.setattr(algorithms, "ALLREDUCE_BLOCK", 0)
 
@@ -115,23 +115,23 @@ def test_barrier_holds_every_rank_until_the_last_has_entered(nodes):
     for late in {0, len(nodes) // 2, len(nodes) - 1}:
         left = []
 
-        def schedule(post, rank, late=late, left=left):
+        def schedule(executor, rank, late=late, left=left):
             if rank != late:
-                yield from algorithms.barrier(post)
+                yield from algorithms.barrier(executor)
                 left.append(rank)
 
         if len(nodes) > 1:
             with pytest.raises(AssertionError):
                 Network(nodes).run(schedule)
         assert not left
-    Network(nodes).run(lambda post, rank: algorithms.barrier(post))
+    Network(nodes).run(lambda executor, rank: algorithms.barrier(executor))
 
 
 def test_broadcast_crosses_the_network_once_per_node(nodes):
     for root in range(len(nodes)):
         data, network = numbers(nodes, 13), Network(nodes)
         expected = data[root].copy()
-        network.run(lambda post, rank, d=data, r=root: algorithms.broadcast(post, borrow(d[rank]), r))
+        network.run(lambda executor, rank, d=data, r=root: algorithms.broadcast(executor, borrow(d[rank]), r))
         assert (data == expected).all()
         notice = NOTICE_SIZE if expected.nbytes > algorithms.BULK else 0
         assert network.crossed == (notice + expected.nbytes) * (len(set(nodes)) - 1)
@@ -142,7 +142,7 @@ def test_allreduce_gives_every_rank_the_sum(nodes, in_place):
     data = numbers(nodes, 23)
     result = data if in_place else np.zeros_like(data)
     Network(nodes).run(
-        lambda post, rank: algorithms.allreduce(post, borrow(data[rank]), borrow(result[rank]), SUM)
+        lambda executor, rank: algorithms.allreduce(executor, borrow(data[rank]), borrow(result[rank]), SUM)
     )
     assert (result == numbers(nodes, 23).sum(axis=0)).all()
     assert in_place or (data == numbers(nodes, 23)).all()
@@ -151,7 +151,7 @@ def test_allreduce_gives_every_rank_the_sum(nodes, in_place):
 def test_allreduce_gives_every_rank_the_same_bits(nodes):
     data, add = np.random.default_rng(1).lognormal(0, 9, (len(nodes), 23)), numeric("sum", "f8")
     Network(nodes).run(
-        lambda post, rank: algorithms.allreduce(post, borrow(data[rank]), borrow(data[rank]), add)
+        lambda executor, rank: algorithms.allreduce(executor, borrow(data[rank]), borrow(data[rank]), add)
     )
     assert (data == data[0]).all()
 
@@ -160,7 +160,7 @@ def test_reduce_gives_the_root_the_sum(nodes):
     data = numbers(nodes, 5)
     for root in range(len(nodes)):
         results = Network(nodes).run(
-            lambda post, rank, r=root: algorithms.reduce(post, borrow(data[rank]), None, SUM, r)
+            lambda executor, rank, r=root: algorithms.reduce(executor, borrow(data[rank]), None, SUM, r)
         )
         assert bytes(results.pop(root)) == data.sum(axis=0).tobytes()
         assert not any(results)
@@ -168,9 +168,11 @@ def test_reduce_gives_the_root_the_sum(nodes):
 
 def test_operands_that_do_not_commute_stay_in_rank_order(nodes):
     size = len(nodes)
-    everywhere = Network(nodes).run(lambda post, rank: algorithms.allreduce(post, letter(rank), None, APPEND))
+    everywhere = Network(nodes).run(
+        lambda executor, rank: algorithms.allreduce(executor, letter(rank), None, APPEND)
+    )
     at_last = Network(nodes).run(
-        lambda post, rank: algorithms.reduce(post, letter(rank), None, APPEND, size - 1)
+        lambda executor, rank: algorithms.reduce(executor, letter(rank), None, APPEND, size - 1)
     )
     assert {bytes(result) for result in [*everywhere, at_last[-1]]} == {letters(size)}
 
@@ -178,7 +180,7 @@ def test_operands_that_do_not_commute_stay_in_rank_order(nodes):
 @pytest.mark.parametrize("inclusive", [False, True])
 def test_scan_combines_the_lower_ranks(nodes, inclusive):
     results = Network(nodes).run(
-        lambda post, rank: algorithms.scan(post, letter(rank), None, APPEND, inclusive)
+        lambda executor, rank: algorithms.scan(executor, letter(rank), None, APPEND, inclusive)
     )
     assert [bytes(result or b"") for result in results] == [letters(r + inclusive) for r in range(len(nodes))]
 
@@ -188,8 +190,8 @@ def test_reduce_scatter_gives_each_rank_its_part(nodes):
     data, parts = numbers(nodes, sum(counts)), [np.zeros(count, "i8") for count in counts]
     sizes = [part.nbytes for part in parts]
     Network(nodes).run(
-        lambda post, rank: algorithms.reduce_scatter(
-            post, borrow(data[rank]), sizes, borrow(parts[rank]), SUM
+        lambda executor, rank: algorithms.reduce_scatter(
+            executor, borrow(data[rank]), sizes, borrow(parts[rank]), SUM
         )
     )
     assert (np.concatenate(parts) == data.sum(axis=0)).all()
@@ -199,17 +201,23 @@ def test_allgather_puts_blocks_in_rank_order(nodes):
     size = len(nodes)
     data, result = numbers(nodes, 3), np.zeros((size, size, 3), "i8")
     Network(nodes).run(
-        lambda post, rank: algorithms.allgather(post, borrow(data[rank]), shares(borrow(result[rank]), size))
+        lambda executor, rank: algorithms.allgather(
+            executor, borrow(data[rank]), shares(borrow(result[rank]), size)
+        )
     )
     assert (result == data).all()
-    for blocks in Network(nodes).run(lambda post, rank: algorithms.allgather_unsized(post, letter(rank))):
+    for blocks in Network(nodes).run(
+        lambda executor, rank: algorithms.allgather_unsized(executor, letter(rank))
+    ):
         assert list(map(bytes, blocks)) == [bytes(letter(rank)) for rank in range(size)]
 
 
 def test_alltoall_transposes(nodes):
     data = numbers(nodes, len(nodes), 2)
     result = np.zeros_like(data)
-    Network(nodes).run(lambda post, rank: algorithms.alltoall(post, borrow(data[rank]), borrow(result[rank])))
+    Network(nodes).run(
+        lambda executor, rank: algorithms.alltoall(executor, borrow(data[rank]), borrow(result[rank]))
+    )
     assert (result == data.transpose(1, 0, 2)).all()
 
 
@@ -217,22 +225,26 @@ def test_compiled_schedules_give_the_bits_that_interpreted_ones_do(nodes):
     size, add = len(nodes), numeric("sum", "f8")
     data = np.random.default_rng(1).lognormal(0, 9, (size, size * 5))
     calls = [
-        lambda post, source, target: algorithms.barrier(post),
-        lambda post, source, target: algorithms.broadcast(post, target, size // 2),
-        lambda post, source, target: algorithms.reduce(post, source, None, add, size - 1),
-        lambda post, source, target: algorithms.allreduce(post, source, target, add),
-        lambda post, source, target: algorithms.allreduce(post, target, target, add),
-        lambda post, source, target: algorithms.reduce_scatter(
-            post, source, [40] * size, target.part(0, 40), add
+        lambda executor, source, target: algorithms.barrier(executor),
+        lambda executor, source, target: algorithms.broadcast(executor, target, size // 2),
+        lambda executor, source, target: algorithms.reduce(executor, source, None, add, size - 1),
+        lambda executor, source, target: algorithms.allreduce(executor, source, target, add),
+        lambda executor, source, target: algorithms.allreduce(executor, target, target, add),
+        lambda executor, source, target: algorithms.reduce_scatter(
+            executor, source, [40] * size, target.part(0, 40), add
         ),
-        lambda post, source, target: algorithms.scan(post, source, target, reduction=add, inclusive=False),
-        lambda post, source, target: algorithms.allgather_into(post, source.part(0, 40), target),
+        lambda executor, source, target: algorithms.scan(
+            executor, source, target, reduction=add, inclusive=False
+        ),
+        lambda executor, source, target: algorithms.allgather_into(executor, source.part(0, 40), target),
         algorithms.alltoall,
     ]
 
     def outcome(network, call):
         targets = -data
-        results = network.run(lambda post, rank: call(post, borrow(data[rank]), borrow(targets[rank])))
+        results = network.run(
+            lambda executor, rank: call(executor, borrow(data[rank]), borrow(targets[rank]))
+        )
         return targets.tobytes(), [result and bytes(result) for result in results]
 
     job = Job(
@@ -247,8 +259,10 @@ def test_compiled_schedules_give_the_bits_that_interpreted_ones_do(nodes):
 def test_scatter_undoes_gather(nodes):
     root = len(nodes) // 2
 
-    def schedule(post, rank):
-        blocks = yield from algorithms.gather(post, letter(rank), [None] * len(nodes) * (rank == root), root)
-        return (yield from algorithms.scatter(post, blocks, None, root))
+    def schedule(executor, rank):
+        blocks = yield from algorithms.gather(
+            executor, letter(rank), [None] * len(nodes) * (rank == root), root
+        )
+        return (yield from algorithms.scatter(executor, blocks, None, root))
 
     assert b"".join(map(bytes, Network(nodes).run(schedule))) == letters(len(nodes))

@@ -18,8 +18,8 @@ SIZE = 5
 RECORDS = np.zeros(2, [("number", "f8"), ("object", "O")])
 
 
-def places(daemons, monkeypatch):
-    """Sets the variables of each rank in turn. Yields what tells that the rank has read them."""
+def rank_environments(daemons, monkeypatch):
+    """Sets the variables of each rank in turn. Yields a check of whether the rank has read them."""
     job = f"job-{os.urandom(4).hex()}"
     for rank in range(SIZE):
         for name, value in environment(daemons, job, rank, SIZE, cyclic=True).items():
@@ -30,7 +30,7 @@ def places(daemons, monkeypatch):
 @pytest.fixture
 async def ranks(shared_nodes, monkeypatch):
     joining = []
-    for has_opened in places(shared_nodes, monkeypatch):
+    for has_opened in rank_environments(shared_nodes, monkeypatch):
         joining.append(asyncio.ensure_future(nodefabric.join()))
         await eventually(has_opened)
     endpoints = await asyncio.gather(*joining)
@@ -44,7 +44,7 @@ async def ranks(shared_nodes, monkeypatch):
 def blocking_ranks(shared_nodes, monkeypatch):
     joining = []
     with ThreadPoolExecutor(SIZE) as pool:
-        for has_opened in places(shared_nodes, monkeypatch):
+        for has_opened in rank_environments(shared_nodes, monkeypatch):
             joining.append(pool.submit(nodefabric.sync.join))
             until(has_opened)
     endpoints = [each.result() for each in joining]
@@ -93,7 +93,7 @@ async def test_ranks_that_disagree_on_the_size_are_all_told_and_can_go_on(ranks)
 
 
 @pytest.mark.parametrize("name", ["allreduce", "broadcast"])
-async def test_a_piece_of_a_larger_array_never_passes_for_a_smaller_one(ranks, name):
+async def test_a_segment_of_a_larger_array_never_passes_for_a_smaller_one(ranks, name):
     calls = (getattr(ep, name)(np.ones(1 << 17 if ep.rank == 2 else SIZE << 17)) for ep in ranks)
     for error in await asyncio.gather(*calls, return_exceptions=True):
         assert "all must agree on sizes" in str(error)

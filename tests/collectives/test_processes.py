@@ -22,7 +22,7 @@ with nodefabric.sync.join() as ep:
     except nodefabric.PeerLost as error:
         print("lost", ep.addresses.index(error.address))
 """
-# What such a sum comes to depends on its order, and the ranks come in another order each time.
+# This sum's rounding depends on the order of its terms, and the ranks arrive in another order each time.
 ROUNDING = """
 import hashlib, random, time, numpy
 from mpi4py import MPI

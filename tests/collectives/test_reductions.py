@@ -10,7 +10,7 @@ TYPES = ["b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8",
 
 
 def operands(dtype, count):
-    """Any bits, so with overflow; zeros and NaNs among them; at an odd address."""
+    """An array of random bits at an odd address, so that it has overflows, zeros and NaNs."""
     chance = np.random.default_rng(count)
     raw = np.frombuffer(bytearray(chance.bytes(2 * count * dtype.itemsize + 1)), dtype, offset=1)
     if dtype.kind == "b":
@@ -33,6 +33,6 @@ def test_a_result_is_numpys_whoever_computes_it(operation):
             assert np.array_equal(right, expected, equal_nan=dtype.kind in "fc"), (dtype, count)
 
 
-def test_the_usual_ones_need_no_python():
+def test_the_usual_reductions_need_no_python():
     for operation in ("sum", "prod", "max", "min"):
         assert all(numeric(operation, dtype).reducer for dtype in ("i4", "i8", "u8", "f4", "f8"))

@@ -65,7 +65,7 @@ def test_the_runner_takes_its_options_and_runs_a_benchmark(shared_nodes):
 
 
 @pytest.mark.parametrize("module", ["futures", "run"])
-def test_without_mpi4py_they_say_what_to_install(module):
+def test_without_mpi4py_its_modules_say_what_to_install(module):
     command = [sys.executable, "-IS", "-c", f"import sys; sys.path[:0] = [{SHIM!r}]; import mpi4py.{module}"]
     assert (
         "pip install 'nodefabric[mpi4py]'" in subprocess.run(command, capture_output=True, text=True).stderr

@@ -64,7 +64,7 @@ def test_point_to_point_and_collectives_pass_with_none_skipped(suite, cluster, r
 @pytest.mark.long
 @pytest.mark.netns
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_they_pass_over_lossy_udp(suite, testbed, ranks):
+def test_point_to_point_and_collectives_pass_over_lossy_udp(suite, testbed, ranks):
     daemons = testbed.start("a", "b", rails=1, kind="udp")
     testbed.rails[0].lose(1)
     assert not failures(suite, daemons, ranks, CORE, 0)
@@ -84,6 +84,6 @@ def test_further_files_pass_but_for_known_differences(suite, cluster):
         (3, "-m mpi4py.futures ../demo/futures/test_futures.py"),
     ],
 )
-def test_the_files_for_its_python_modules_pass(suite, cluster, monkeypatch, ranks, command):
+def test_the_files_for_mpi4pys_python_modules_pass(suite, cluster, monkeypatch, ranks, command):
     monkeypatch.setenv("MPI4PY_TEST_SPAWN", "0")
     assert "\nOK" in succeed(cluster.start("a", "b"), ranks, *command.split(), cwd=suite, timeout=850)

@@ -53,26 +53,26 @@ def test_mistakes_are_refused_with_a_reason(cluster, module):
     keep_promises(cluster.start("a"), 2, module)
 
 
-def test_failure_1_every_pair_connects_at_once_in_ialltoallw(cluster):
+def test_every_pair_can_connect_at_once_in_ialltoallw(cluster):
     keep_promises(
         cluster.start(*"abcdefgh", kind="udp"), 48, "failures", "check_every_pair_talks_at_once_in_ialltoallw"
     )
 
 
 @pytest.mark.netns
-def test_failure_2_probe_finds_every_message_though_datagrams_are_lost(testbed):
+def test_probe_finds_every_message_though_datagrams_are_lost(testbed):
     daemons = testbed.start(*"abcd", rails=1, kind="udp")
     testbed.rails[0].lose(5)
     keep_promises(daemons, 48, "failures", "check_probe_finds_every_unexpected_message", cyclic=True)
 
 
-def test_failure_3_ranks_start_as_their_daemons_do():
+def test_48_ranks_join_while_their_daemons_start():
     command = [*FABRICCTL, "run", "-n", "48", "--nodes", "4", "--mpi4py", sys.executable]
     promise = "check_all_ranks_start_together"
     assert subprocess.check_output([*command, PROGRAMS, "failures", promise], text=True).split() == [promise]
 
 
-def test_failure_4_many_live_datatypes_do_not_break_alltoallw(cluster):
+def test_many_live_datatypes_do_not_break_alltoallw(cluster):
     keep_promises(
         cluster.start("a", "b"), 48, "failures", "check_hundreds_of_live_datatypes_do_not_disturb_one_more"
     )
@@ -82,7 +82,7 @@ def test_failure_4_many_live_datatypes_do_not_break_alltoallw(cluster):
     ("eager_limit", "rails", "links"),
     [(56, 1, 5), (2000, 2, 1), (4096, 3, 1), (8192, 4, 1), (16384, 1, 8), (65536, 4, 2)],
 )
-def test_failure_5_nothing_hangs_at_the_eager_limit(cluster, monkeypatch, eager_limit, rails, links):
+def test_nothing_hangs_at_the_eager_limit(cluster, monkeypatch, eager_limit, rails, links):
     monkeypatch.setenv("EAGER_LIMIT", str(eager_limit))
     promises = ["check_gather_bcast_and_ping_pong_cross_the_eager_limit"]
     promises += ["check_order_holds_past_65536_messages"] * (links == 8)

@@ -69,14 +69,14 @@ def _work(world, size):
     sources = [source[:width] for source in sources]
     targets = [source * (size if kind == "allgather" else 1) for source in sources]
 
-    def schedule(post, rank):
+    def schedule(executor, rank):
         source, target = borrow(sources[rank]), borrow(targets[rank], True)
         if kind == "allreduce":
-            return algorithms.allreduce(post, target if root % 2 else source, target, SUM)
+            return algorithms.allreduce(executor, target if root % 2 else source, target, SUM)
         if kind == "broadcast":
-            return algorithms.broadcast(post, target, root)
+            return algorithms.broadcast(executor, target, root)
         return (algorithms.alltoall if kind == "alltoall" else algorithms.allgather_into)(
-            post, source, target
+            executor, source, target
         )
 
     def is_right(rank, others):

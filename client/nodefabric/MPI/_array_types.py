@@ -56,7 +56,7 @@ def distributed(
 
 
 def _block_length(length: int, how: int, darg: int, ranks: int) -> int:
-    """Each distribution is cyclic, with blocks of some length."""
+    """Every distribution is treated as block-cyclic. This gives the length of its blocks."""
     defaults = {DISTRIBUTE_BLOCK: -(-length // ranks), DISTRIBUTE_CYCLIC: 1, DISTRIBUTE_NONE: length}
     if how not in defaults:
         raise Error(ERR_ARG, f"{how} is none of DISTRIBUTE_BLOCK, DISTRIBUTE_CYCLIC and DISTRIBUTE_NONE")

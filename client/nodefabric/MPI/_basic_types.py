@@ -11,7 +11,7 @@ _WORD = calcsize("l")
 _LONG_DOUBLE = 16  # on every 64-bit Linux
 _NATIVE_ORDER = "@=|" + ("<" if sys.byteorder == "little" else ">!")
 
-# Type character, NumPy's code, and the datatypes with that layout. A code means the first that has it.
+# Type character, NumPy's code, and the datatypes with that layout. A code maps to its first datatype.
 _TABLE = [
     ("b", "i1", "SIGNED_CHAR INT8_T INTEGER1"),
     ("h", "i2", "SHORT INT16_T INTEGER2 LOGICAL2"),

@@ -1,4 +1,4 @@
-"""`buffer`, the addresses that mean something special, and calls on memory."""
+"""`MPI.buffer`, special addresses such as `IN_PLACE`, and the calls that allocate and address memory."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class buffer(Region):
         raise NotImplementedError("a buffer cannot change its size")
 
     def _view(self) -> memoryview:
-        """Of a twin, since a buffer that has been viewed keeps its memory for as long as it lives."""
+        """View a second `buffer` of these bytes, since one that was viewed never releases its memory."""
         return memoryview(buffer(self))
 
     def _part(self, index: slice) -> memoryview:
@@ -99,7 +99,7 @@ def _check_size(nbytes: int) -> None:
 
 
 class SpecialAddress(Region):
-    """Stands where a buffer would, and holds no bytes."""
+    """A constant that a program passes instead of a buffer. It holds no bytes."""
 
     _name: ClassVar[str]
     _address: ClassVar[int]

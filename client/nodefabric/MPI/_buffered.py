@@ -7,16 +7,16 @@ from typing import Any
 
 from fabric_core.native.memory import Memory
 from nodefabric.MPI._buffer import BUFFER_AUTOMATIC, buffer
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._error_classes import ERR_BUFFER
 from nodefabric.MPI._errors import Error
-from nodefabric.MPI._operations import STANDARD, Eager, Operation, transmit
+from nodefabric.MPI._operations import STANDARD, Operation, StandardSend, transmit
 
-NEEDS_NO_ROOM = 4096  # other MPIs send this much at once, and programs have come to rely on it
+ALWAYS_ALLOWED = 4096  # bytes that other MPIs send with no buffer attached; programs rely on that
 
 
 class Attachment:
-    """The place where a process or a communicator attaches a buffer, and the sends that count against it."""
+    """The buffer that is attached to a process or a communicator, and the sends that count against it."""
 
     def __init__(self) -> None:
         self.buffer: Any = None
@@ -44,37 +44,37 @@ class Attachment:
         operation.wait()
         operation.check()
 
-    def send(self, channel: Channel, payload: Memory, dest: int, tag: int) -> Operation:
-        channel.core.poll()
+    def send(self, communicator: Communicator, payload: Memory, dest: int, tag: int) -> Operation:
+        communicator.core.poll()
         while self._sends and self._sends[0][0].is_complete():
             self._retire()
         free = 0 if self.buffer is None else self.buffer.nbytes - self._used
-        if payload.size > max(NEEDS_NO_ROOM, free) and self.buffer is not BUFFER_AUTOMATIC:
-            raise channel.fail(
+        if payload.size > max(ALWAYS_ALLOWED, free) and self.buffer is not BUFFER_AUTOMATIC:
+            raise communicator.fail(
                 ERR_BUFFER,
                 f"a buffered send of {payload.size} bytes does not fit in the {free} that are free. "
                 "Give Attach_buffer() more, or MPI.BUFFER_AUTOMATIC",
             )
-        self._sends.append((transmit(channel, payload, dest, tag, STANDARD), payload.size))
+        self._sends.append((transmit(communicator, payload, dest, tag, STANDARD), payload.size))
         self._used += payload.size
-        return Eager(channel, None)
+        return StandardSend(communicator, None)
 
 
 _shared = Attachment()
 
 
-def attachment_of(channel: Channel) -> Attachment:
-    """The communicator's own."""
-    channel.attached = own = channel.attached or Attachment()
+def attachment_of(communicator: Communicator) -> Attachment:
+    """The communicator's own attachment, as opposed to the process's."""
+    communicator.attached = own = communicator.attached or Attachment()
     return own
 
 
-def send_buffered(channel: Channel, payload: Memory | None, dest: int, tag: int) -> Operation:
+def send_buffered(communicator: Communicator, payload: Memory | None, dest: int, tag: int) -> Operation:
     """`payload` is the caller's own copy, or None for `PROC_NULL`."""
     if payload is None:
-        return Eager(channel, None)
-    own = attachment_of(channel)
-    return (_shared if own.buffer is None else own).send(channel, payload, dest, tag)
+        return StandardSend(communicator, None)
+    own = attachment_of(communicator)
+    return (_shared if own.buffer is None else own).send(communicator, payload, dest, tag)
 
 
 def Attach_buffer(buf: Any) -> None:

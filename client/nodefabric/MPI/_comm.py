@@ -1,4 +1,4 @@
-"""`Comm`: what a communicator knows of itself, how others are made from it, and its collectives."""
+"""`Comm`: a communicator's properties, the calls that derive new communicators, and the collectives."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import index as as_int
 from typing import Any, ClassVar, NoReturn, Self
 
 from nodefabric.MPI import _constants, _moving, _objects, _reducing, _shortcuts
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import (
     _LARGEST_TAG,
     COMM_TYPE_SHARED,
@@ -48,16 +48,16 @@ class Comm(PointToPoint):
     _parent: ClassVar[type[Comm]]  # `Intercomm`
 
     def Get_size(self) -> int:
-        return self._channel.size
+        return self._communicator.size
 
     def Get_rank(self) -> int:
-        return self._channel.rank
+        return self._communicator.rank
 
     def Get_group(self) -> Group:
-        return Group._from_members(self._channel.members)
+        return Group._from_members(self._communicator.members)
 
     def Compare(self, comm: Comm) -> int:
-        if self._channel is comm._channel:
+        if self._communicator is comm._communicator:
             return IDENT
         if self.Is_inter() != comm.Is_inter():
             return UNEQUAL
@@ -65,29 +65,29 @@ class Comm(PointToPoint):
         return CONGRUENT if likeness == IDENT else likeness
 
     def Is_intra(self) -> bool:
-        return self._channel.bridge is None
+        return self._communicator.inter is None
 
     def Is_inter(self) -> bool:
         return not self.Is_intra()
 
     def Get_topology(self) -> int:
-        return UNDEFINED if self._channel.topology is None else int(self._channel.topology.kind)
+        return UNDEFINED if self._communicator.topology is None else int(self._communicator.topology.kind)
 
     def Get_name(self) -> str:
         return self._live.name if self else "MPI_COMM_NULL"
 
     def Set_name(self, name: str) -> None:
-        """`fabricctl why` shows it too."""
-        self._channel.name = self._channel.team.name = name[: MAX_OBJECT_NAME - 1]
+        """`fabricctl why` shows this name too."""
+        self._communicator.name = self._communicator.team.name = name[: MAX_OBJECT_NAME - 1]
 
     def Get_info(self) -> Info:
-        return Info.Create(self._channel.hints)
+        return Info.Create(self._communicator.hints)
 
     def Set_info(self, info: Info) -> None:
-        self._channel.hints.update(info.items())
+        self._communicator.hints.update(info.items())
 
     def Get_attr(self, keyval: int) -> Any:
-        if self._channel and keyval in _PREDEFINED_ATTRIBUTES:
+        if self._communicator and keyval in _PREDEFINED_ATTRIBUTES:
             return _PREDEFINED_ATTRIBUTES[keyval]()
         return super().Get_attr(keyval)
 
@@ -102,23 +102,28 @@ class Comm(PointToPoint):
     info = property(Get_info, Set_info)
 
     def Dup(self, info: Info | None = None) -> Self:
-        channel = self._channel
-        twin = channel.twin("Dup")
-        twin.topology, twin.hints = channel.topology, dict(channel.hints if info is None else info.items())
+        communicator = self._communicator
+        twin = communicator.twin("Dup")
+        twin.topology, twin.hints = (
+            communicator.topology,
+            dict(communicator.hints if info is None else info.items()),
+        )
         return self._copy_attributes(self._of(twin))
 
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
-        return self.Dup(info), Request._of(Operation(self._channel, None))
+        return self.Dup(info), Request._of(Operation(self._communicator, None))
 
     Clone = Dup_with_info = Dup
     Idup_with_info = Idup
 
     def Create(self, group: Group) -> Any:
-        return self._plain(self._channel.derive(self._members_of(group), "Create"))
+        return self._plain(self._communicator.derive(self._members_of(group), "Create"))
 
     def Split(self, color: int = 0, key: int = 0) -> Any:
         if color < 0 and color != UNDEFINED:
-            raise self._channel.fail(ERR_ARG, f"the color {color} is negative; use MPI.UNDEFINED to stay out")
+            raise self._communicator.fail(
+                ERR_ARG, f"the color {color} is negative; use MPI.UNDEFINED to stay out"
+            )
         return self._split("Split", None if color == UNDEFINED else as_int(color), key)
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
@@ -126,31 +131,33 @@ class Comm(PointToPoint):
         by_node = split_type == COMM_TYPE_SHARED or (
             split_type != UNDEFINED and info.get("mpi_hw_resource_type") == "mpi_shared_memory"
         )
-        return self._split("Split_type", self._channel.team.layout.local[0] if by_node else None, key)
+        return self._split("Split_type", self._communicator.team.layout.local[0] if by_node else None, key)
 
     def _split(self, how: str, color: int | None, key: int) -> Any:
-        channel = self._channel
-        choices = complete(channel, how, _objects.allgather(channel, (color, as_int(key))))
+        communicator = self._communicator
+        choices = complete(communicator, how, _objects.allgather(communicator, (color, as_int(key))))
         order = sorted(
             (key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color and color is not None
         )
-        return self._plain(channel.derive([channel.members[rank] for _, rank in order], how))
+        return self._plain(communicator.derive([communicator.members[rank] for _, rank in order], how))
 
     def _members_of(self, group: Group) -> list[int]:
-        if not group._live.keys() <= set(self._channel.members):
-            raise self._channel.fail(ERR_GROUP, "the group has members that are not in the communicator")
+        if not group._live.keys() <= set(self._communicator.members):
+            raise self._communicator.fail(ERR_GROUP, "the group has members that are not in the communicator")
         return list(group._live)
 
-    def _plain(self, channel: Channel | None) -> Any:
+    def _plain(self, communicator: Communicator | None) -> Any:
         """A handle of the nearest class that needs no topology, as the new communicator has none."""
         bases = (base for base in type(self).__mro__ if issubclass(base, Comm))
-        return next(base for base in bases if channel is None or base._admits(channel))._of(channel)
+        return next(base for base in bases if communicator is None or base._admits(communicator))._of(
+            communicator
+        )
 
     def Free(self) -> None:
         """Operations that are under way still complete."""
-        channel = self._check_freeable()
+        communicator = self._check_freeable()
         self._delete_attributes()
-        channel.usable = False
+        communicator.usable = False
         self._let_go()
 
     def Disconnect(self) -> None:
@@ -163,25 +170,27 @@ class Comm(PointToPoint):
 
     @classmethod
     def Create_errhandler(cls, errhandler_fn: Callable[[Comm, int], None]) -> Errhandler:
-        return Errhandler._of(lambda channel, error: errhandler_fn(cls._of(channel), error.error_code))
+        return Errhandler._of(
+            lambda communicator, error: errhandler_fn(cls._of(communicator), error.error_code)
+        )
 
     def Get_errhandler(self) -> Errhandler:
-        return Errhandler._of(self._channel.errhandler)
+        return Errhandler._of(self._communicator.errhandler)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
-        self._channel.errhandler = errhandler._live
+        self._communicator.errhandler = errhandler._live
 
     def Call_errhandler(self, errorcode: int) -> None:
-        self._channel.fail(errorcode, "")
+        self._communicator.fail(errorcode, "")
 
     @staticmethod
     def Get_parent() -> Comm:
-        """Null, as no process is spawned."""
+        """Always a null handle, since no process is ever spawned."""
         return Comm._parent()
 
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
         with _comm_lock(self, "bcast"):
-            return complete(self._channel, "bcast", _objects.bcast(self._channel, obj, root))
+            return complete(self._communicator, "bcast", _objects.bcast(self._communicator, obj, root))
 
     Barrier = _shortcuts.Barrier
     Ibarrier, Barrier_init = forms(_moving.Barrier)[1:]
@@ -227,7 +236,7 @@ class Comm(PointToPoint):
 
 
 def _comm_lock_table(comm: Comm) -> dict[object, threading.Lock]:
-    return comm._channel.locks
+    return comm._communicator.locks
 
 
 def _comm_lock(comm: Comm, key: object = None) -> threading.Lock:

@@ -37,7 +37,7 @@ MAX_OBJECT_NAME = MAX_DATAREP_STRING = 128
 MAX_INFO_VAL = MAX_PORT_NAME = 1024
 F_SOURCE, F_TAG, F_ERROR, F_STATUS_SIZE = 0, 1, 2, 5
 
-# Windows and files do not exist here. With these, a program gets as far as the call that says so.
+# Windows and files do not exist here. These constants let a program reach the call that says so.
 LOCK_EXCLUSIVE, LOCK_SHARED = 1, 2
 MODE_NOCHECK, MODE_NOPRECEDE, MODE_NOPUT, MODE_NOSTORE, MODE_NOSUCCEED = 1, 2, 4, 8, 16
 MODE_CREATE, MODE_RDONLY, MODE_WRONLY, MODE_RDWR, MODE_DELETE_ON_CLOSE = 1, 2, 4, 8, 16

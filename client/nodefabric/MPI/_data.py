@@ -1,5 +1,5 @@
 # compile: cython
-"""What a message is in memory: so many items of a datatype, at an address."""
+"""A message in the program's memory: a count of items of a datatype, at an address."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LOWEST_ADDRESS: Final = 4096
 
 
 class Data:
-    """Contiguous data travels from where it is; any other is packed by its type's plan."""
+    """Contiguous data is sent and received in place. Other data is packed by its datatype's copy plan."""
 
     def __init__(self, region: Region, offset: int, count: int, typemap: Typemap) -> None:
         self.region = region
@@ -28,7 +28,7 @@ class Data:
         self._measure(offset, count)
 
     def _check_span(self, offset: float, count: float) -> None:
-        """In floats, which cannot overflow."""
+        """Computes in floats, since compiled integers would wrap around."""
         if count < 0:
             raise ValueError(f"a message cannot have {count:.0f} items")
         if count * max(self.typemap.extent, -self.typemap.extent, self.typemap.size) + abs(offset) > MAX_SPAN:
@@ -66,26 +66,26 @@ class Data:
                 ERR_BUFFER, "the message has no buffer, and its addresses are not all of usable memory"
             )
 
-    def room(self) -> Memory:
-        """Where to receive it. Call `settle` afterwards."""
+    def receive_buffer(self) -> Memory:
+        """The memory to receive the message into. Call `finish_receive` afterwards."""
         if self.contiguous:
             return self.region.span(self.address + self.typemap.true_lb, self.size)
         return allocate(self.size)
 
     def packed(self) -> Memory:
-        memory = self.room()
+        memory = self.receive_buffer()
         if not self.contiguous:
             self._copy(memory, True)
         return memory
 
     def copied(self) -> Memory:
-        """Its packed bytes, in memory of their own."""
+        """A copy of the packed bytes, even if the data is contiguous."""
         memory = allocate(self.size)
         self._copy(memory, True)
         return memory
 
-    def settle(self, received: Memory) -> None:
-        """Put in place what was received into `room()` or `packed()`, or into the start of it."""
+    def finish_receive(self, received: Memory) -> None:
+        """Unpack `received` if need be. It is `receive_buffer()` or `packed()`, or a prefix of either."""
         if not self.contiguous:
             self._copy(received, False)
 

@@ -1,4 +1,4 @@
-"""`Datatype`: its constructors, and the questions that it answers."""
+"""`Datatype`: its constructors, its queries, and packing."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _IN_BYTES = {
 }
 
 
-class Recipe(NamedTuple):
+class ConstructorCall(NamedTuple):
     """The call that made a datatype."""
 
     combiner: str
@@ -47,13 +47,13 @@ class Recipe(NamedTuple):
 
 
 class Datatype(Attributed[Typemap]):
-    """Any number may be alive. One that is freed lives on in the types and operations that use it."""
+    """There is no limit on live datatypes. A freed one stays valid in the types and operations using it."""
 
     _kind, _error_class = "datatype", ERR_TYPE
 
     @classmethod
     def _made(cls, typemap: Typemap, combiner: str, types: list[Typemap], /, **arguments: Any) -> Self:
-        typemap.recipe = Recipe(combiner, types, arguments)
+        typemap.constructor = ConstructorCall(combiner, types, arguments)
         return cls._of(typemap)
 
     def Dup(self) -> Self:
@@ -221,8 +221,8 @@ class Datatype(Attributed[Typemap]):
         return {"c": "S1", "U": "U1", "V": f"V{self.extent}"}.get(self.typechar, self._live.code)
 
     @property
-    def _call(self) -> Recipe:
-        return (self._live.recipe if self else None) or Recipe("NAMED", [], {})
+    def _call(self) -> ConstructorCall:
+        return (self._live.constructor if self else None) or ConstructorCall("NAMED", [], {})
 
     @property
     def combiner(self) -> int:
@@ -259,7 +259,7 @@ class Datatype(Attributed[Typemap]):
             return DATATYPE_NULL, combiner, arguments | {"datatypes": parts}
         return self if self.is_named else parts[0] if parts else DATATYPE_NULL, combiner, arguments
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _pickled_form(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), *self.decode(), self._live.committed)
 
     def _items(self, spec: Any, writable: bool) -> Data:
@@ -323,11 +323,11 @@ def _twin(typemap: Typemap) -> Typemap:
 
 
 def _handle_for(part: Typemap) -> Datatype:
-    """A handle that the program may free without harm to its own."""
+    """A handle to a copy of `part`, so that freeing it leaves the program's original datatype valid."""
     datatype = Datatype._of(part)
     if not datatype.is_predefined:
         datatype._state = _twin(part)
-        datatype._state.recipe = part.recipe
+        datatype._state.constructor = part.constructor
     return datatype
 
 
@@ -336,20 +336,20 @@ def _f90(combiner: str, **wanted: int) -> Typemap:
     for precision, exponents, char in _F90_KINDS[combiner]:
         if wanted.get("p", 0) <= precision and wanted["r"] <= exponents:
             typemap = _twin(typemap_of(char))
-            typemap.recipe = Recipe(combiner, [], wanted)
+            typemap.constructor = ConstructorCall(combiner, [], wanted)
             return typemap
     raise Error(ERR_ARG, f"no datatype has the precision and range {wanted}")
 
 
-def _flattened(recipe: Recipe) -> tuple[list[int], list[int]]:
+def _flattened(constructor: ConstructorCall) -> tuple[list[int], list[int]]:
     """A constructor's integers and addresses in the standard's order, with the length of its lists."""
     integers: list[int] = []
     addresses: list[int] = []
-    for name, value in recipe.arguments.items():
-        target = addresses if name in _IN_BYTES.get(recipe.combiner, ()) else integers
+    for name, value in constructor.arguments.items():
+        target = addresses if name in _IN_BYTES.get(constructor.combiner, ()) else integers
         target += value if isinstance(value, list) else [value]
-    if lists := [value for value in recipe.arguments.values() if isinstance(value, list)]:
-        integers.insert(2 if recipe.combiner == "DARRAY" else 0, len(lists[0]))
+    if lists := [value for value in constructor.arguments.values() if isinstance(value, list)]:
+        integers.insert(2 if constructor.combiner == "DARRAY" else 0, len(lists[0]))
     return integers, addresses
 
 

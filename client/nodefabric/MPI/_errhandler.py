@@ -19,7 +19,7 @@ class Errhandler(Handle[Handler]):
     _kind, _error_class = "error handler", ERR_ERRHANDLER
 
     def _check_freeable(self) -> Handler:
-        return self._live  # `Get_errhandler` gives handles to predefined ones too, to be freed
+        return self._live  # programs free what `Get_errhandler` returns, even a predefined handler
 
 
 def _fatal() -> Handler:

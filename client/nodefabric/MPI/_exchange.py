@@ -7,7 +7,7 @@ from typing import Any
 
 from fabric_core.native.memory import Memory
 from nodefabric._libnf.core import CUSTOM, Request
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._operations import (
     STANDARD,
     Operation,
@@ -22,26 +22,26 @@ PICKLE = object()  # in place of a receive buffer
 
 
 class Exchange(Operation):
-    """Its status is that of the receive."""
+    """The operation behind `Sendrecv`. Its status is that of the receive."""
 
     def __init__(self, incoming: Operation, outgoing: Operation) -> None:
-        Operation.__init__(self, incoming.channel, None)
+        Operation.__init__(self, incoming.communicator, None)
         self.incoming = incoming
         self.outgoing = outgoing
 
-    def unite(self) -> Exchange:
-        """Give it a request of its own, to be tested or waited for among others."""
-        self.request = self.channel.core.begin(CUSTOM, None, "Isendrecv")
+    def with_request(self) -> Exchange:
+        """Add one request that finishes with both halves, so that `Waitany` and the like can wait for it."""
+        self.request = self.communicator.core.begin(CUSTOM, None, "Isendrecv")
         self._follow(None)
         return self
 
     def _follow(self, finished: Request | None) -> None:
         for request in (self.incoming.request, self.outgoing.request):
             if request is not None and not request.finished:
-                self.channel.core.on_done(request, self._follow)
+                self.communicator.core.on_done(request, self._follow)
                 return
         assert self.request is not None
-        self.channel.core.finish(self.request)
+        self.communicator.core.finish(self.request)
 
     def wait(self) -> None:
         self.incoming.wait()
@@ -64,17 +64,23 @@ class Exchange(Operation):
 
 
 def exchange(
-    channel: Channel, payload: Memory | None, dest: int, sendtag: int, spec: object, source: int, recvtag: int
+    communicator: Communicator,
+    payload: Memory | None,
+    dest: int,
+    sendtag: int,
+    spec: object,
+    source: int,
+    recvtag: int,
 ) -> Exchange:
     # Either both start or neither does.
-    check_destination(channel.check(), dest, sendtag)
+    check_destination(communicator.check(), dest, sendtag)
     incoming = (
-        receive_object(channel, source, recvtag)
+        receive_object(communicator, source, recvtag)
         if spec is PICKLE
-        else receive(channel, spec, source, recvtag)
+        else receive(communicator, spec, source, recvtag)
     )
     try:
-        return Exchange(incoming, transmit(channel, payload, dest, sendtag, STANDARD))
+        return Exchange(incoming, transmit(communicator, payload, dest, sendtag, STANDARD))
     except MemoryError:
         incoming.abandon()
         raise

@@ -17,8 +17,8 @@ Callback = Callable[..., None] | None
 
 class Generalized(Operation):
     def __init__(self, callbacks: dict[str, Callback], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        channel = COMM_SELF._channel
-        super().__init__(channel, channel.core.begin(CUSTOM, None, "a generalized request"))
+        communicator = COMM_SELF._communicator
+        super().__init__(communicator, communicator.core.begin(CUSTOM, None, "a generalized request"))
         self.callbacks, self.args, self.kwargs = callbacks, args, kwargs
         self.result: Any = None
         self.released = False
@@ -47,13 +47,13 @@ class Generalized(Operation):
     def complete(self, result: Any) -> None:
         assert self.request is not None
         self.result = result
-        self.channel.core.finish(self.request)
+        self.communicator.core.finish(self.request)
         if self.released:
             self._call("free")
 
 
 class Grequest(Request):
-    """It can be waited for together with any other."""
+    """A generalized request. It can be waited for together with requests of any other kind."""
 
     @classmethod
     def _admits(cls, state: Operation) -> bool:

@@ -16,7 +16,7 @@ Ranges = Sequence[tuple[int, int, int]]
 
 
 class Group(Handle[dict[int, int]]):
-    """Its state maps each member's rank in the world to its rank here, in order."""
+    """The state maps each member's rank in `COMM_WORLD` to its rank in the group, in group order."""
 
     _kind, _error_class = "group", ERR_GROUP
 
@@ -25,7 +25,7 @@ class Group(Handle[dict[int, int]]):
         return cls._of({member: rank for rank, member in enumerate(members)} or GROUP_EMPTY._state)
 
     def Free(self) -> None:
-        self._live  # noqa: B018 (any result may be the empty group, so that one can be freed too)
+        self._live  # noqa: B018 (raises if null; `GROUP_EMPTY` may be freed, as any call may return it)
         self._let_go()
 
     def Get_size(self) -> int:
@@ -38,7 +38,7 @@ class Group(Handle[dict[int, int]]):
     rank = property(Get_rank)
 
     def Translate_ranks(self, ranks: Sequence[int] | None = None, group: Group | None = None) -> list[int]:
-        """The ranks in `group`, or else in the world, of these members."""
+        """The ranks that these members have in `group`, or by default in `COMM_WORLD`."""
         members = list(self._live)
         other = {member: member for member in members} if group is None else group._live
         return [

@@ -6,24 +6,24 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from nodefabric.MPI._error_classes import ERR_ARG
 from nodefabric.MPI._errors import Error
-from nodefabric.MPI._raw import Holder
+from nodefabric.MPI._raw import HandleBase
 
 State = TypeVar("State")
 
 _constants: dict[str, Handle[Any]] = {}
 _names: dict[tuple[str, int], str] = {}  # of constants, by kind and identity of state
-_numbered: dict[int, Handle[Any]] = {}  # those whose number a program has asked for
+_numbered: dict[int, Handle[Any]] = {}  # the handles that `toint` has numbered
 
 
-class Handle(Holder, Generic[State]):
+class Handle(HandleBase, Generic[State]):
     """`Handle()` is null, and `Handle(other)` refers to the same thing as `other`."""
 
-    _kind: ClassVar[str]  # in messages; handles of one kind can be compared
+    _kind: ClassVar[str]  # names the handle in errors; only handles of one kind can be equal
     _error_class: ClassVar[int]
     _state: State | None
 
     def __new__(cls, other: Handle[State] | None = None, /, *args: object, **kwargs: object) -> Self:
-        self = Holder.__new__(cls)
+        self = HandleBase.__new__(cls)
         if other is not None:
             if not (isinstance(other, Handle) and other._kind == cls._kind):
                 raise TypeError(f"expected a {cls._kind}, not {type(other).__name__}")
@@ -98,11 +98,11 @@ class Handle(Holder, Generic[State]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (name := self._constant) is None:
-            return self._recipe()
+            return self._pickled_form()
         return (_constant_named, (name,)) if _constants[name] is self else (type(self), (_constants[name],))
 
-    def _recipe(self) -> tuple[Any, ...]:
-        """How to make another like this one, for pickle."""
+    def _pickled_form(self) -> tuple[Any, ...]:
+        """What `__reduce__` returns for a handle that is no constant."""
         raise ValueError(f"cannot pickle a {self._kind}: it means nothing to another process")
 
     def toint(self) -> int:

@@ -14,7 +14,7 @@ Items: TypeAlias = "Info | Mapping[str, str] | Iterable[tuple[str, str]]"
 
 
 class Info(Handle[dict[str, str]]):
-    """It also behaves as a dict, for which a null handle is empty and cannot be changed."""
+    """Hints, which also behave as a dict. A null handle is then an empty dict that cannot be changed."""
 
     _kind, _error_class = "info object", ERR_INFO
 
@@ -104,7 +104,7 @@ class Info(Handle[dict[str, str]]):
     def clear(self) -> None:
         self._pairs.clear()
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _pickled_form(self) -> tuple[Any, ...]:
         return type(self).Create, (self.items(),)
 
 

@@ -1,40 +1,48 @@
-"""`Message`: one that a matched probe has set aside for its caller."""
+"""`Message`: a message that a matched probe has set aside for its caller."""
 
 from __future__ import annotations
 
 from typing import Any, Self
 
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG
 from nodefabric.MPI._error_classes import ERR_REQUEST
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._operations import Arrival, Operation, delivery, probe
+from nodefabric.MPI._operations import Operation, Receive, buffer_receive, probe
 from nodefabric.MPI._request import Request
 from nodefabric.MPI._specs import receivable
 from nodefabric.MPI._status import Status
 
-_FROM_NOBODY = Arrival(Channel(""), None)
+_FROM_NOBODY = Receive(Communicator(""), None)
 
 
-class Message(Handle[Arrival]):
-    """No other receive can take it. It becomes null when it is received."""
+class Message(Handle[Receive]):
+    """No other receive can take the message. The handle becomes null when the message is received."""
 
     _kind, _error_class = "message", ERR_REQUEST
 
     @classmethod
     def Probe(
-        cls, comm: Handle[Channel], source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls,
+        comm: Handle[Communicator],
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
     ) -> Self:
         return cls._holding(probe(comm._live, source, tag, status, True, True))
 
     @classmethod
     def Iprobe(
-        cls, comm: Handle[Channel], source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls,
+        comm: Handle[Communicator],
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
     ) -> Self | None:
         return cls._holding(probe(comm._live, source, tag, status, True, False)) or None
 
     @classmethod
-    def _holding(cls, claim: Arrival | None) -> Self:
+    def _holding(cls, claim: Receive | None) -> Self:
         return cls._of(_FROM_NOBODY if claim is not None and claim.request is None else claim)
 
     def Recv(self, buf: Any, status: Status | None = None) -> None:
@@ -55,12 +63,12 @@ class Message(Handle[Arrival]):
 
     def _take(self, spec: Any, pickled: bool) -> Operation:
         operation = self._live
-        channel, claim = operation.channel, operation.request
+        communicator, claim = operation.communicator, operation.request
         if claim is not None and pickled:
-            operation = Arrival(channel, channel.core.receive_claimed(claim))
+            operation = Receive(communicator, communicator.core.receive_claimed(claim))
         elif claim is not None:
-            operation = delivery(channel, receivable(spec))
-            operation.request = channel.core.receive_claimed(claim, operation.room)
+            operation = buffer_receive(communicator, receivable(spec))
+            operation.request = communicator.core.receive_claimed(claim, operation.buffer)
         self._let_go()
         return operation
 

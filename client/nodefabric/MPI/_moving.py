@@ -11,7 +11,7 @@ from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import shares
 from nodefabric._collectives.team import Plan, Run
 from nodefabric.MPI._buffer import IN_PLACE
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._data import Data
 from nodefabric.MPI._specs import assorted, message, vector
 
@@ -21,7 +21,7 @@ def in_place(spec: Any) -> bool:
 
 
 class Blocks:
-    """One buffer's block for each rank: either equal parts of one message, or a message each."""
+    """A buffer with a block for each rank: either equal parts of one message, or one message per rank."""
 
     def __init__(self, messages: Sequence[Data], count: int) -> None:
         self._messages, self._count = messages, count
@@ -33,16 +33,16 @@ class Blocks:
     def copied(self) -> list[Memory]:
         return self._cut([data.copied() for data in self._messages])
 
-    def room(self) -> list[Memory]:
-        return self._cut([data.room() for data in self._messages])
+    def receive_buffer(self) -> list[Memory]:
+        return self._cut([data.receive_buffer() for data in self._messages])
 
     def _cut(self, memories: list[Memory]) -> list[Memory]:
         self._memories = memories
         return memories if len(memories) == self._count else shares(memories[0], self._count)
 
-    def settle(self) -> None:
+    def finish_receive(self) -> None:
         for data, memory in zip(self._messages, self._memories, strict=True):
-            data.settle(memory)
+            data.finish_receive(memory)
 
 
 Reader = Callable[[Any, bool, int], Blocks]
@@ -60,117 +60,119 @@ def assorted_blocks(spec: Any, writable: bool, count: int) -> Blocks:
     return Blocks(assorted(spec, writable, count), count)
 
 
-def Barrier(channel: Channel) -> Plan[None]:
+def Barrier(communicator: Communicator) -> Plan[None]:
     return algorithms.barrier
 
 
-def Bcast(channel: Channel, buf: Any, root: int = 0) -> Plan[None]:
-    sending = channel.is_root(root)
+def Bcast(communicator: Communicator, buf: Any, root: int = 0) -> Plan[None]:
+    sending = communicator.is_root(root)
     data = message(buf, not sending)
 
     def schedule(run: Run) -> Schedule[None]:
-        received = yield from algorithms.broadcast(run, data.packed() if sending else data.room(), root)
+        received = yield from algorithms.broadcast(
+            run, data.packed() if sending else data.receive_buffer(), root
+        )
         if not sending:
-            data.settle(received)
+            data.finish_receive(received)
 
     return schedule
 
 
-def Gather(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _gather(channel, sendbuf, recvbuf, root, equal_blocks)
+def Gather(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
+    return _gather(communicator, sendbuf, recvbuf, root, equal_blocks)
 
 
-def Gatherv(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _gather(channel, sendbuf, recvbuf, root, vector_blocks)
+def Gatherv(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
+    return _gather(communicator, sendbuf, recvbuf, root, vector_blocks)
 
 
-def _gather(channel: Channel, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
-    blocks = read(recvbuf, True, channel.size) if channel.is_root(root) else None
+def _gather(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
+    blocks = read(recvbuf, True, communicator.size) if communicator.is_root(root) else None
     own = None if blocks and in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
-        targets = [] if blocks is None else blocks.room() if own else blocks.packed()
+        targets = [] if blocks is None else blocks.receive_buffer() if own else blocks.packed()
         yield from algorithms.gather(run, own.packed() if own else targets[root], targets, root)
         if blocks:
-            blocks.settle()
+            blocks.finish_receive()
 
     return schedule
 
 
-def Scatter(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _scatter(channel, sendbuf, recvbuf, root, equal_blocks)
+def Scatter(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
+    return _scatter(communicator, sendbuf, recvbuf, root, equal_blocks)
 
 
-def Scatterv(channel: Channel, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
-    return _scatter(channel, sendbuf, recvbuf, root, vector_blocks)
+def Scatterv(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan[None]:
+    return _scatter(communicator, sendbuf, recvbuf, root, vector_blocks)
 
 
-def _scatter(channel: Channel, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
-    blocks = read(sendbuf, False, channel.size) if channel.is_root(root) else None
+def _scatter(communicator: Communicator, sendbuf: Any, recvbuf: Any, root: int, read: Reader) -> Plan[None]:
+    blocks = read(sendbuf, False, communicator.size) if communicator.is_root(root) else None
     own = None if blocks and in_place(recvbuf) else message(recvbuf, True)
 
     def schedule(run: Run) -> Schedule[None]:
         received = yield from algorithms.scatter(
-            run, blocks.packed() if blocks else [], own.room() if own else None, root
+            run, blocks.packed() if blocks else [], own.receive_buffer() if own else None, root
         )
         if own:
-            own.settle(received)
+            own.finish_receive(received)
 
     return schedule
 
 
-def Allgather(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    target = message(recvbuf, True, channel.size)
+def Allgather(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    target = message(recvbuf, True, communicator.size)
     own = None if in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
-        room = target.room() if own else target.packed()
-        yield from algorithms.allgather_into(run, own.packed() if own else None, room)
-        target.settle(room)
+        buffer = target.receive_buffer() if own else target.packed()
+        yield from algorithms.allgather_into(run, own.packed() if own else None, buffer)
+        target.finish_receive(buffer)
 
     return schedule
 
 
-def Allgatherv(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    blocks = vector_blocks(recvbuf, True, channel.size)
+def Allgatherv(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    blocks = vector_blocks(recvbuf, True, communicator.size)
     own = None if in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
-        targets = blocks.room() if own else blocks.packed()
-        yield from algorithms.allgather(run, own.packed() if own else targets[channel.rank], targets)
-        blocks.settle()
+        targets = blocks.receive_buffer() if own else blocks.packed()
+        yield from algorithms.allgather(run, own.packed() if own else targets[communicator.rank], targets)
+        blocks.finish_receive()
 
     return schedule
 
 
-def Alltoall(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    target = message(recvbuf, True, channel.size)
-    source = None if in_place(sendbuf) else message(sendbuf, False, channel.size)
+def Alltoall(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    target = message(recvbuf, True, communicator.size)
+    source = None if in_place(sendbuf) else message(sendbuf, False, communicator.size)
 
     def schedule(run: Run) -> Schedule[None]:
-        room = target.room()
-        yield from algorithms.alltoall(run, source.packed() if source else target.copied(), room)
+        buffer = target.receive_buffer()
+        yield from algorithms.alltoall(run, source.packed() if source else target.copied(), buffer)
         yield None
-        target.settle(room)
+        target.finish_receive(buffer)
 
     return schedule
 
 
-def Alltoallv(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    sources = None if in_place(sendbuf) else vector_blocks(sendbuf, False, channel.size)
-    return _alltoall(sources, vector_blocks(recvbuf, True, channel.size))
+def Alltoallv(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    sources = None if in_place(sendbuf) else vector_blocks(sendbuf, False, communicator.size)
+    return _alltoall(sources, vector_blocks(recvbuf, True, communicator.size))
 
 
-def Alltoallw(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    sources = None if in_place(sendbuf) else assorted_blocks(sendbuf, False, channel.size)
-    return _alltoall(sources, assorted_blocks(recvbuf, True, channel.size))
+def Alltoallw(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    sources = None if in_place(sendbuf) else assorted_blocks(sendbuf, False, communicator.size)
+    return _alltoall(sources, assorted_blocks(recvbuf, True, communicator.size))
 
 
 def _alltoall(sources: Blocks | None, targets: Blocks) -> Plan[None]:
     def schedule(run: Run) -> Schedule[None]:
         yield from algorithms.alltoallv(
-            run, sources.packed() if sources else targets.copied(), targets.room()
+            run, sources.packed() if sources else targets.copied(), targets.receive_buffer()
         )
-        targets.settle()
+        targets.finish_receive()
 
     return schedule

@@ -10,7 +10,7 @@ from nodefabric.MPI._world import end_job_on_failing_exit
 
 
 def _set_abort_status(status: int) -> None:
-    """The program is failing. Any other exception than `SystemExit` has yet to be printed."""
+    """Abort now for a `SystemExit`. For any other exception, abort at exit, after the traceback."""
     if isinstance(ending := sys.exception(), SystemExit):
         end_job_on_failing_exit(ending.code)
     atexit.register(end_job_on_failing_exit, status)

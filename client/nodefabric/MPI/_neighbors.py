@@ -9,7 +9,7 @@ from fabric_core.native.memory import Memory
 from nodefabric._collectives.patterns import exchange
 from nodefabric._collectives.schedule import EMPTY, Schedule
 from nodefabric._collectives.team import Plan, Run
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import CART, PROC_NULL
 from nodefabric.MPI._moving import Reader, assorted_blocks, equal_blocks, vector_blocks
 from nodefabric.MPI._objects import dumped_each, many_objects
@@ -36,9 +36,12 @@ def _into(shape: Shape, sources: Callable[[], list[Memory]], recvbuf: Any, read:
     def schedule(run: Run) -> Schedule[None]:
         # The blocks of missing neighbours keep their contents.
         yield from _swap(
-            run, shape, sources(), targets.packed() if PROC_NULL in shape.sources else targets.room()
+            run,
+            shape,
+            sources(),
+            targets.packed() if PROC_NULL in shape.sources else targets.receive_buffer(),
         )
-        targets.settle()
+        targets.finish_receive()
 
     return schedule
 
@@ -52,32 +55,32 @@ def _alltoall(shape: Shape, sendbuf: Any, recvbuf: Any, read: Reader) -> Plan[No
     return _into(shape, read(sendbuf, False, len(shape.destinations)).packed, recvbuf, read)
 
 
-def Neighbor_allgather(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _allgather(channel.topology, sendbuf, recvbuf, equal_blocks)
+def Neighbor_allgather(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    return _allgather(communicator.topology, sendbuf, recvbuf, equal_blocks)
 
 
-def Neighbor_allgatherv(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _allgather(channel.topology, sendbuf, recvbuf, vector_blocks)
+def Neighbor_allgatherv(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    return _allgather(communicator.topology, sendbuf, recvbuf, vector_blocks)
 
 
-def Neighbor_alltoall(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _alltoall(channel.topology, sendbuf, recvbuf, equal_blocks)
+def Neighbor_alltoall(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    return _alltoall(communicator.topology, sendbuf, recvbuf, equal_blocks)
 
 
-def Neighbor_alltoallv(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _alltoall(channel.topology, sendbuf, recvbuf, vector_blocks)
+def Neighbor_alltoallv(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    return _alltoall(communicator.topology, sendbuf, recvbuf, vector_blocks)
 
 
-def Neighbor_alltoallw(channel: Channel, sendbuf: Any, recvbuf: Any) -> Plan[None]:
-    return _alltoall(channel.topology, sendbuf, recvbuf, assorted_blocks)
+def Neighbor_alltoallw(communicator: Communicator, sendbuf: Any, recvbuf: Any) -> Plan[None]:
+    return _alltoall(communicator.topology, sendbuf, recvbuf, assorted_blocks)
 
 
-def neighbor_allgather(channel: Channel, sendobj: Any) -> Plan[list[Any]]:
-    return _objects(channel.topology, [dumped(sendobj)] * len(channel.topology.destinations))
+def neighbor_allgather(communicator: Communicator, sendobj: Any) -> Plan[list[Any]]:
+    return _objects(communicator.topology, [dumped(sendobj)] * len(communicator.topology.destinations))
 
 
-def neighbor_alltoall(channel: Channel, sendobj: Iterable[Any]) -> Plan[list[Any]]:
-    return _objects(channel.topology, dumped_each(sendobj, len(channel.topology.destinations)))
+def neighbor_alltoall(communicator: Communicator, sendobj: Iterable[Any]) -> Plan[list[Any]]:
+    return _objects(communicator.topology, dumped_each(sendobj, len(communicator.topology.destinations)))
 
 
 def _objects(shape: Shape, pickles: list[Memory]) -> Plan[list[Any]]:

@@ -9,7 +9,7 @@ from fabric_core.native.memory import Memory
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Reduction, Schedule
 from nodefabric._collectives.team import Plan, Run
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._op import SUM
 from nodefabric.MPI._pickle import dumped, loaded
 
@@ -39,13 +39,13 @@ def _reduction(op: Function) -> Reduction:
     return Reduction(lambda left, right: dumped(op(loaded(left), loaded(right))))
 
 
-def bcast(channel: Channel, obj: Any = None, root: int = 0) -> Plan[Any]:
-    pickled = dumped(obj) if channel.is_root(root) else None
+def bcast(communicator: Communicator, obj: Any = None, root: int = 0) -> Plan[Any]:
+    pickled = dumped(obj) if communicator.is_root(root) else None
     return lambda run: one_object(algorithms.broadcast_unsized(run, pickled, root))
 
 
-def gather(channel: Channel, sendobj: Any, root: int = 0) -> Plan[Any]:
-    pickled, targets = dumped(sendobj), [None] * channel.size if channel.is_root(root) else []
+def gather(communicator: Communicator, sendobj: Any, root: int = 0) -> Plan[Any]:
+    pickled, targets = dumped(sendobj), [None] * communicator.size if communicator.is_root(root) else []
 
     def schedule(run: Run) -> Schedule[Any]:
         return (yield from many_objects(algorithms.gather(run, pickled, targets, root))) or None
@@ -53,37 +53,37 @@ def gather(channel: Channel, sendobj: Any, root: int = 0) -> Plan[Any]:
     return schedule
 
 
-def scatter(channel: Channel, sendobj: Iterable[Any] | None = None, root: int = 0) -> Plan[Any]:
-    pickles = dumped_each(sendobj, channel.size) if channel.is_root(root) else []
+def scatter(communicator: Communicator, sendobj: Iterable[Any] | None = None, root: int = 0) -> Plan[Any]:
+    pickles = dumped_each(sendobj, communicator.size) if communicator.is_root(root) else []
     return lambda run: one_object(algorithms.scatter(run, pickles, None, root))
 
 
-def allgather(channel: Channel, sendobj: Any) -> Plan[list[Any]]:
+def allgather(communicator: Communicator, sendobj: Any) -> Plan[list[Any]]:
     pickled = dumped(sendobj)
     return lambda run: many_objects(algorithms.allgather_unsized(run, pickled))
 
 
-def alltoall(channel: Channel, sendobj: Iterable[Any] | None) -> Plan[list[Any]]:
-    pickles = dumped_each(sendobj, channel.size)
-    return lambda run: many_objects(algorithms.alltoallv(run, pickles, [None] * channel.size))
+def alltoall(communicator: Communicator, sendobj: Iterable[Any] | None) -> Plan[list[Any]]:
+    pickles = dumped_each(sendobj, communicator.size)
+    return lambda run: many_objects(algorithms.alltoallv(run, pickles, [None] * communicator.size))
 
 
-def reduce(channel: Channel, sendobj: Any, op: Function = SUM, root: int = 0) -> Plan[Any]:
-    channel.is_root(root)
+def reduce(communicator: Communicator, sendobj: Any, op: Function = SUM, root: int = 0) -> Plan[Any]:
+    communicator.is_root(root)
     pickled = dumped(sendobj)
     return lambda run: one_object(algorithms.reduce(run, pickled, None, _reduction(op), root))
 
 
-def allreduce(channel: Channel, sendobj: Any, op: Function = SUM) -> Plan[Any]:
+def allreduce(communicator: Communicator, sendobj: Any, op: Function = SUM) -> Plan[Any]:
     pickled = dumped(sendobj)
     return lambda run: one_object(algorithms.allreduce(run, pickled, None, _reduction(op)))
 
 
-def scan(channel: Channel, sendobj: Any, op: Function = SUM) -> Plan[Any]:
+def scan(communicator: Communicator, sendobj: Any, op: Function = SUM) -> Plan[Any]:
     pickled = dumped(sendobj)
     return lambda run: one_object(algorithms.scan(run, pickled, None, _reduction(op), inclusive=True))
 
 
-def exscan(channel: Channel, sendobj: Any, op: Function = SUM) -> Plan[Any]:
+def exscan(communicator: Communicator, sendobj: Any, op: Function = SUM) -> Plan[Any]:
     pickled = dumped(sendobj)
     return lambda run: one_object(algorithms.scan(run, pickled, None, _reduction(op), inclusive=False))

@@ -21,13 +21,13 @@ from nodefabric.MPI._typemap import Typemap
 
 
 class Operator(NamedTuple):
-    name: str  # empty for the program's own
+    name: str  # empty for a user-defined operation
     function: Callable[..., Any]
     commutative: bool = True
 
 
 class Op(Handle[Operator]):
-    """Called with two objects, it combines them."""
+    """A reduction operation. Calling it with two objects combines them."""
 
     _kind, _error_class = "reduction operation", ERR_OP
 
@@ -56,23 +56,23 @@ class Op(Handle[Operator]):
         check_alike(left, right, right.count)  # first: the wrong datatype is often why a buffer is too small
         left.check_bounds()
         right.check_bounds()
-        right.settle(self._on(right.typemap).combine(left.packed(), right.packed()))
+        right.finish_receive(self._on(right.typemap).combine(left.packed(), right.packed()))
 
     def _on(self, typemap: Typemap) -> Reduction:
         """This operation on packed items of a datatype."""
         name, function, commutative = self._live
         if not name:
-            return _users(function, commutative, typemap)
+            return _user_defined(function, commutative, typemap)
         if typemap.unit is None:
             raise Error(ERR_OP, f"MPI.{name} needs a datatype that is made of one predefined type")
         return _predefined(name, typemap.unit)
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _pickled_form(self) -> tuple[Any, ...]:
         return type(self).Create, self._live[1:]
 
 
 def check_alike(source: Data, target: Data, count: int) -> None:
-    """A reduction's buffers have one datatype, and its source has `count` items."""
+    """Raise unless a reduction's buffers have the same datatype, and its source has `count` items."""
     ours, theirs = source.typemap, target.typemap
     if ours is not theirs and not (ours.code and ours.code == theirs.code):
         raise ValueError(
@@ -107,7 +107,7 @@ def _locating(beats: Callable[[Any, Any], Any], pair: Typemap) -> Reduction:
     return Reduction(combine, pair.size, commutative=True)
 
 
-def _users(function: Callable[..., Any], commutative: bool, typemap: Typemap) -> Reduction:
+def _user_defined(function: Callable[..., Any], commutative: bool, typemap: Typemap) -> Reduction:
     """The program's function sees items laid out as in its own buffers, gaps and all."""
 
     def laid_out(packed: Memory) -> tuple[buffer, Data | None]:

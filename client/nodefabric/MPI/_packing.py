@@ -38,12 +38,12 @@ def external_size(datarep: str, typemap: Typemap, count: int) -> int:
 def to_external(data: Data) -> bytes:
     import numpy
 
-    packed, offset, pieces = memoryview(data.packed()), 0, []
+    packed, offset, parts = memoryview(data.packed()), 0, []
     for count, element in _runs(data.typemap, data.count):
         values = numpy.frombuffer(packed, element.code, count, offset)
         offset += values.nbytes
         if element.char in "gG":
-            pieces += [_to_quad(value) for value in values.view("g")]
+            parts += [_to_quad(value) for value in values.view("g")]
             continue
         converted = values.astype(">" + _external_code(element))
         if converted.itemsize < values.itemsize and (converted != values).any():
@@ -51,14 +51,14 @@ def to_external(data: Data) -> bytes:
                 ERR_CONVERSION,
                 f"external32 holds {element.name} in {converted.itemsize} bytes; a value is too large",
             )
-        pieces.append(converted.tobytes())
-    return b"".join(pieces)
+        parts.append(converted.tobytes())
+    return b"".join(parts)
 
 
 def from_external(external: Memory, data: Data) -> None:
     import numpy
 
-    offset, pieces = 0, []
+    offset, parts = 0, []
     for count, element in _runs(data.typemap, data.count):
         raw = external.read(offset, count * int(_external_code(element)[1:]))
         offset += len(raw)
@@ -66,8 +66,8 @@ def from_external(external: Memory, data: Data) -> None:
             values = numpy.array([_from_quad(raw[at : at + 16]) for at in range(0, len(raw), 16)], "g")
         else:
             values = numpy.frombuffer(raw, ">" + _external_code(element)).astype(element.code)
-        pieces.append(values.tobytes())
-    data.unpack(borrow(b"".join(pieces)))
+        parts.append(values.tobytes())
+    data.unpack(borrow(b"".join(parts)))
 
 
 def _external_code(element: Typemap) -> str:
@@ -85,7 +85,7 @@ def _runs(typemap: Typemap, count: int) -> Iterator[tuple[int, Typemap]]:
 
 
 def _to_quad(value: Any) -> bytes:
-    """A long double as an IEEE quadruple, which no machine's is narrower than."""
+    """A long double as an IEEE quadruple, which is at least as wide on every machine."""
     import numpy
 
     if not numpy.isfinite(value):

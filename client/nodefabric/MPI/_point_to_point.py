@@ -9,7 +9,7 @@ from fabric_core.native.memory import Memory
 from nodefabric.MPI import _shortcuts
 from nodefabric.MPI._attributes import Attributed
 from nodefabric.MPI._buffered import attachment_of, send_buffered
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from nodefabric.MPI._error_classes import ERR_COMM
 from nodefabric.MPI._exchange import PICKLE, exchange
@@ -36,13 +36,13 @@ from nodefabric.MPI._status import Status
 BUFFERED = 2
 
 
-class PointToPoint(Attributed[Channel]):
+class PointToPoint(Attributed[Communicator]):
     """Upper-case calls move buffers, and lower-case ones pickled objects. A ready send is a standard one."""
 
     _kind, _error_class = "communicator", ERR_COMM
 
     @property
-    def _channel(self) -> Channel:
+    def _communicator(self) -> Communicator:
         return self._live.check()
 
     Send = Rsend = _shortcuts.Send
@@ -60,7 +60,7 @@ class PointToPoint(Attributed[Channel]):
         return Request._of(send(self._live, buf, dest, tag, SYNCHRONOUS))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._of(send_buffered(self._channel, _copy(buf, dest), dest, tag))
+        return Request._of(send_buffered(self._communicator, _copy(buf, dest), dest, tag))
 
     def Sendrecv(
         self,
@@ -96,13 +96,15 @@ class PointToPoint(Attributed[Channel]):
         recvtag: int = ANY_TAG,
     ) -> Request:
         payload = None if dest == PROC_NULL else sendable(sendbuf)
-        return Request._of(exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).unite())
+        return Request._of(
+            exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).with_request()
+        )
 
     def Isendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, source: int = ANY_SOURCE, recvtag: int = ANY_TAG
     ) -> Request:
         return Request._of(
-            exchange(self._live, _copy(buf, dest), dest, sendtag, buf, source, recvtag).unite()
+            exchange(self._live, _copy(buf, dest), dest, sendtag, buf, source, recvtag).with_request()
         )
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
@@ -115,31 +117,31 @@ class PointToPoint(Attributed[Channel]):
         return self._send_init(buf, dest, tag, BUFFERED)
 
     def _send_init(self, buf: Any, dest: int, tag: int, mode: int) -> Prequest:
-        channel = self._channel
-        check_destination(channel, dest, tag)
+        communicator = self._communicator
+        check_destination(communicator, dest, tag)
         data = None if dest == PROC_NULL else message(buf, False)
 
         def start() -> Operation:
             if mode == BUFFERED:
-                return send_buffered(channel, data.copied() if data else None, dest, tag)
-            return transmit(channel, data.packed() if data else None, dest, tag, mode)
+                return send_buffered(communicator, data.copied() if data else None, dest, tag)
+            return transmit(communicator, data.packed() if data else None, dest, tag, mode)
 
-        return Prequest._of(Persistent(channel, start))
+        return Prequest._of(Persistent(communicator, start))
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
-        channel = self._channel
+        communicator = self._communicator
         if source != PROC_NULL:
-            source_contact(channel, source, tag)
+            source_contact(communicator, source, tag)
         data = None if source == PROC_NULL else receivable(buf)
-        return Prequest._of(Persistent(channel, lambda: receive(channel, data, source, tag)))
+        return Prequest._of(Persistent(communicator, lambda: receive(communicator, data, source, tag)))
 
     Rsend_init = Send_init
 
     def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
-        return probe(self._channel, source, tag, status, False, True) is not None
+        return probe(self._communicator, source, tag, status, False, True) is not None
 
     def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
-        return probe(self._channel, source, tag, status, False, False) is not None
+        return probe(self._communicator, source, tag, status, False, False) is not None
 
     def Mprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> Message:
         return Message.Probe(self, source, tag, status)
@@ -150,13 +152,13 @@ class PointToPoint(Attributed[Channel]):
         return Message.Iprobe(self, source, tag, status)
 
     def Attach_buffer(self, buf: Any) -> None:
-        attachment_of(self._channel).attach(buf)
+        attachment_of(self._communicator).attach(buf)
 
     def Detach_buffer(self) -> Any:
-        return attachment_of(self._channel).detach()
+        return attachment_of(self._communicator).detach()
 
     def Flush_buffer(self) -> None:
-        attachment_of(self._channel).flush()
+        attachment_of(self._communicator).flush()
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         send_object(self._live, obj, dest, tag, STANDARD).finish(None, False)
@@ -182,7 +184,7 @@ class PointToPoint(Attributed[Channel]):
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         return Request._of(
-            send_buffered(self._channel, None if dest == PROC_NULL else dumped(obj), dest, tag)
+            send_buffered(self._communicator, None if dest == PROC_NULL else dumped(obj), dest, tag)
         )
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:

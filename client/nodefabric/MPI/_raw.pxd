@@ -4,16 +4,16 @@ from libc.stdint cimport int64_t
 from fabric_core.native.memory cimport Memory
 
 
-cdef class Lifetime:
+cdef class SessionBase:
     cdef public bint finalized
 
 
-cdef class Holder:
+cdef class HandleBase:
     cdef public object _state
 
 
 cdef class Region:
-    cdef object keeper  # of the memory
+    cdef object keeper  # keeps the memory alive
     cdef bint viewed
     cdef readonly int64_t address
     cdef readonly int64_t nbytes
@@ -34,7 +34,7 @@ cdef struct Step:
 
 
 @cython.final
-cdef class Plan:
+cdef class CopyPlan:
     cdef Step* steps
     cdef int64_t count
     cdef list keep
@@ -44,7 +44,7 @@ cdef class Plan:
     cpdef bint reaches(self, int64_t address, int64_t count, int64_t extent, bint writable) noexcept
 
 
-cpdef Holder holding(type kind, object state)
+cpdef HandleBase new_handle(type kind, object state)
 cpdef Memory lent(object exporter, bint writable)
 cpdef int64_t plain_format(Memory loan) noexcept
 cpdef bint exports_buffer(object candidate) noexcept

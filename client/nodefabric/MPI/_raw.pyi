@@ -4,7 +4,7 @@ from fabric_core.native.memory import Memory
 
 def exports_buffer(candidate: object) -> bool: ...
 def lent(exporter: object, writable: bool) -> Memory | None:
-    """The bytes of an array in C or Fortran order. None for what has no buffer, or is a `Region`."""
+    """The bytes of an array in C or Fortran order. None for a `Region`, or an object with no buffer."""
 
 def plain_format(loan: Memory) -> int:
     """A number below 2**16 for the type of a `lent` array's items, if they are native numbers; or else 0."""
@@ -12,17 +12,17 @@ def plain_format(loan: Memory) -> int:
 def accessible(address: int, nbytes: int, writable: bool) -> bool:
     """Whether this process may read all those bytes, or write them."""
 
-class Lifetime:
-    """The base of the session: what compiled code asks of it in every call."""
+class SessionBase:
+    """The part of the session that compiled code reads in every call."""
 
     finalized: bool
 
-class Holder:
+class HandleBase:
     """The base of handles, whose state compiled code reads directly."""
 
     _state: Any
 
-def holding(kind: type[Holder], state: object) -> Any:
+def new_handle(kind: type[HandleBase], state: object) -> Any:
     """A new handle, made without a call to `__new__`."""
 
 class Region:
@@ -41,19 +41,19 @@ class Region:
         """The type of its items, as the `struct` module or NumPy spells it."""
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def lend(self, exporter: object, writable: bool, typed: bool) -> int:
-        """Become the buffer of `exporter`, in C or Fortran order. Only if `typed` is `code` asked for."""
+        """Point at the buffer of `exporter`, in C or Fortran order. With `typed`, also read its `code`."""
     def point(self, address: int, nbytes: int, readonly: bool, obj: object, code: bytes = b"B") -> int: ...
     def span(self, address: int, nbytes: int) -> Memory:
-        """Any bytes at all, which keep this region's memory alive even if it is pointed elsewhere."""
+        """The bytes at `address`, unchecked. They keep the region's present memory alive."""
 
 @final
-class Plan:
+class CopyPlan:
     """How to copy one item of a datatype. Each step is (offset, count, stride, body).
 
     A body is another plan, or the length of a block, which is never 0.
     """
 
-    def __init__(self, steps: list[tuple[int, int, int, int | Plan]]) -> None: ...
+    def __init__(self, steps: list[tuple[int, int, int, int | CopyPlan]]) -> None: ...
     def copy(self, address: int, count: int, extent: int, packed: Memory, packing: bool) -> int:
         """Copy `count` items to or from `packed`, or as much of them as it holds."""
     def reaches(self, address: int, count: int, extent: int, writable: bool) -> bool:

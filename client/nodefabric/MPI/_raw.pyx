@@ -22,7 +22,7 @@ cdef extern from "<linux/futex.h>":
     enum: FUTEX_CMP_REQUEUE_PRIVATE, FUTEX_WAKE_OP_PRIVATE, FUTEX_OP_OR
 
 cdef enum:
-    PAGE = 4096  # no machine's is smaller
+    PAGE = 4096  # no machine has smaller pages
 
 cdef tuple NO_ARGUMENTS = ()
 
@@ -48,7 +48,7 @@ cpdef int64_t plain_format(Memory loan) noexcept:
 
 
 cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept:
-    """Let the kernel try a word of each page: it gets an error where we would crash.
+    """Have the kernel touch a word of each page. It returns EFAULT where this process would crash.
 
     These futex calls wake nobody. One reads the word, and the other ORs it with 0, atomically.
     """
@@ -66,18 +66,18 @@ cpdef bint accessible(int64_t address, int64_t nbytes, bint writable) noexcept:
     return True
 
 
-cdef class Lifetime:
+cdef class SessionBase:
     pass
 
 
-cdef class Holder:
+cdef class HandleBase:
     pass
 
 
-cpdef Holder holding(type kind, object state):
-    cdef Holder holder = (<PyTypeObject*>Holder).tp_new(kind, <PyObject*>NO_ARGUMENTS, NULL)
-    holder._state = state
-    return holder
+cpdef HandleBase new_handle(type kind, object state):
+    cdef HandleBase handle = (<PyTypeObject*>HandleBase).tp_new(kind, <PyObject*>NO_ARGUMENTS, NULL)
+    handle._state = state
+    return handle
 
 
 cdef class Region:
@@ -173,7 +173,7 @@ cdef void _walk(Cursor* cursor, char* origin, Step* step) noexcept nogil:
 cdef bint _reaches(int64_t origin, Step* step, bint writable) noexcept:
     cdef int64_t at = origin + step.offset
     cdef int64_t index
-    # Gaps of less than a page hide no page, so such blocks are tried as one.
+    # A gap smaller than a page cannot skip a page, so such blocks are checked as one range.
     if step.inner == NULL and 0 <= step.stride < step.length + PAGE:
         return accessible(at, (step.count - 1) * step.stride + step.length, writable)
     for _ in range(step.count):
@@ -187,7 +187,7 @@ cdef bint _reaches(int64_t origin, Step* step, bint writable) noexcept:
 
 
 @cython.final
-cdef class Plan:
+cdef class CopyPlan:
     def __cinit__(self, list steps):
         cdef Step* step
         self.steps = <Step*>PyMem_Calloc(len(steps) + 1, sizeof(Step))
@@ -197,8 +197,8 @@ cdef class Plan:
         for offset, count, stride, body in steps:
             step = self.steps + self.count
             step.offset, step.count, step.stride = offset, count, stride
-            if isinstance(body, Plan):
-                step.inner, step.inner_steps = (<Plan>body).steps, (<Plan>body).count
+            if isinstance(body, CopyPlan):
+                step.inner, step.inner_steps = (<CopyPlan>body).steps, (<CopyPlan>body).count
                 self.keep.append(body)
             else:
                 step.length = body

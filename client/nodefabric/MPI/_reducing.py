@@ -11,7 +11,7 @@ from nodefabric._collectives import algorithms
 from nodefabric._collectives.schedule import Schedule
 from nodefabric._collectives.spans import shares
 from nodefabric._collectives.team import Plan, Run
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._data import Data
 from nodefabric.MPI._moving import in_place
 from nodefabric.MPI._op import SUM, Op, check_alike
@@ -27,37 +27,41 @@ def _operands(sendbuf: Any, recvbuf: Any) -> tuple[Data, Data]:
     return source, target
 
 
-def Reduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan[None]:
-    source, target = _operands(sendbuf, recvbuf) if channel.is_root(root) else (message(sendbuf, False), None)
+def Reduce(communicator: Communicator, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan[None]:
+    source, target = (
+        _operands(sendbuf, recvbuf) if communicator.is_root(root) else (message(sendbuf, False), None)
+    )
     reduction = op._on(source.typemap)
 
     def schedule(run: Run) -> Schedule[None]:
         result = yield from algorithms.reduce(
-            run, source.packed(), target.room() if target else None, reduction, root
+            run, source.packed(), target.receive_buffer() if target else None, reduction, root
         )
         if target and result:
-            target.settle(result)
+            target.finish_receive(result)
 
     return schedule
 
 
-def Allreduce(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
+def Allreduce(communicator: Communicator, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
     source, target = _operands(sendbuf, recvbuf)
     reduction = op._on(source.typemap)
 
     def schedule(run: Run) -> Schedule[None]:
-        target.settle((yield from algorithms.allreduce(run, source.packed(), target.room(), reduction)))
+        target.finish_receive(
+            (yield from algorithms.allreduce(run, source.packed(), target.receive_buffer(), reduction))
+        )
 
     return schedule
 
 
-def Scan(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
+def Scan(communicator: Communicator, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
     return _scan(*_operands(sendbuf, recvbuf), op, inclusive=True)
 
 
-def Exscan(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
+def Exscan(communicator: Communicator, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
     """Rank 0's receive buffer is left as it is, and may be None."""
-    if channel.rank == 0 and recvbuf is None:
+    if communicator.rank == 0 and recvbuf is None:
         return _scan(message(sendbuf, False), None, op, inclusive=False)
     return _scan(*_operands(sendbuf, recvbuf), op, inclusive=False)
 
@@ -66,57 +70,66 @@ def _scan(source: Data, target: Data | None, op: Op, inclusive: bool) -> Plan[No
     reduction = op._on(source.typemap)
 
     def schedule(run: Run) -> Schedule[None]:
-        room = target.room() if target else None
-        result = yield from algorithms.scan(run, source.packed(), room, reduction, inclusive)
+        buffer = target.receive_buffer() if target else None
+        result = yield from algorithms.scan(run, source.packed(), buffer, reduction, inclusive)
         if target and result:
-            target.settle(result)
+            target.finish_receive(result)
 
     return schedule
 
 
-def Reduce_scatter_block(channel: Channel, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
-    target = message(recvbuf, True, channel.size if in_place(sendbuf) else 1)
-    source = target if in_place(sendbuf) else message(sendbuf, False, channel.size)
-    return _reduce_scatter(channel, source, target, [source.count // channel.size] * channel.size, op)
+def Reduce_scatter_block(communicator: Communicator, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan[None]:
+    target = message(recvbuf, True, communicator.size if in_place(sendbuf) else 1)
+    source = target if in_place(sendbuf) else message(sendbuf, False, communicator.size)
+    return _reduce_scatter(
+        communicator, source, target, [source.count // communicator.size] * communicator.size, op
+    )
 
 
 def Reduce_scatter(
-    channel: Channel, sendbuf: Any, recvbuf: Any, recvcounts: Sequence[int] | None = None, op: Op = SUM
+    communicator: Communicator,
+    sendbuf: Any,
+    recvbuf: Any,
+    recvcounts: Sequence[int] | None = None,
+    op: Op = SUM,
 ) -> Plan[None]:
     """Without `recvcounts`, each rank gets as many items as its receive buffer holds."""
     target = message(recvbuf, True)
     source = target if in_place(sendbuf) else message(sendbuf, False)
 
     def schedule(run: Run) -> Schedule[None]:
-        counts = allocate(8 * channel.size)
+        counts = allocate(8 * communicator.size)
         yield from algorithms.allgather(
-            run, borrow(target.count.to_bytes(8, "little")), shares(counts, channel.size)
+            run, borrow(target.count.to_bytes(8, "little")), shares(counts, communicator.size)
         )
         yield from _reduce_scatter(
-            channel, source, target, [counts.get(8 * rank) for rank in range(channel.size)], op
+            communicator, source, target, [counts.get(8 * rank) for rank in range(communicator.size)], op
         )(run)
 
     return (
         schedule
         if recvcounts is None
-        else _reduce_scatter(channel, source, target, list(map(index, recvcounts)), op)
+        else _reduce_scatter(communicator, source, target, list(map(index, recvcounts)), op)
     )
 
 
-def _reduce_scatter(channel: Channel, source: Data, target: Data, counts: list[int], op: Op) -> Plan[None]:
-    if len(counts) != channel.size or min(counts) < 0:
-        raise ValueError(f"expected a count of at least 0 for each of {channel.size} ranks, not {counts}")
-    check_alike(source, target, sum(counts))
-    if target is not source and target.count != counts[channel.rank]:
+def _reduce_scatter(
+    communicator: Communicator, source: Data, target: Data, counts: list[int], op: Op
+) -> Plan[None]:
+    if len(counts) != communicator.size or min(counts) < 0:
         raise ValueError(
-            f"the receive buffer has {target.count} items, but this rank's share is {counts[channel.rank]}"
+            f"expected a count of at least 0 for each of {communicator.size} ranks, not {counts}"
         )
+    check_alike(source, target, sum(counts))
+    own_count = counts[communicator.rank]
+    if target is not source and target.count != own_count:
+        raise ValueError(f"the receive buffer has {target.count} items, but this rank's share is {own_count}")
     reduction = op._on(source.typemap)
     sizes = [count * source.typemap.size for count in counts]
 
     def schedule(run: Run) -> Schedule[None]:
-        share = target.room().part(0, sizes[channel.rank])
+        share = target.receive_buffer().part(0, sizes[communicator.rank])
         yield from algorithms.reduce_scatter(run, source.packed(), sizes, share, reduction)
-        target.settle(share)
+        target.finish_receive(share)
 
     return schedule

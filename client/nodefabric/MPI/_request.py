@@ -10,7 +10,7 @@ from nodefabric.MPI._constants import UNDEFINED
 from nodefabric.MPI._error_classes import ERR_IN_STATUS, ERR_REQUEST
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._operations import Operation, Persistent, conclude_all_quietly, conclude_quietly
+from nodefabric.MPI._operations import Operation, Persistent, wait_all_fast, wait_fast
 from nodefabric.MPI._session import session
 from nodefabric.MPI._status import Status
 
@@ -19,7 +19,7 @@ Conclusion = Callable[["Request", Status | None], Any]
 
 
 class Request(Handle[Operation]):
-    """Lower-case forms also return the object that a lower-case receive brought. Only they unpickle."""
+    """Lower-case forms also return the object that a lower-case receive brought. Others never unpickle."""
 
     _kind, _error_class = "request", ERR_REQUEST
 
@@ -55,7 +55,7 @@ class Request(Handle[Operation]):
             status._fill()
 
     def Wait(self, status: Status | None = None) -> bool:
-        if status is not None or not conclude_quietly(self):
+        if status is not None or not wait_fast(self):
             self._conclude(status)
         return True
 
@@ -93,7 +93,7 @@ class Request(Handle[Operation]):
 
     @staticmethod
     def Waitall(requests: Sequence[Request], statuses: Statuses = None) -> bool:
-        if statuses is not None or not conclude_all_quietly(requests):
+        if statuses is not None or not wait_all_fast(requests):
             _each(requests, statuses, Request._conclude)
         return True
 
@@ -166,7 +166,7 @@ class Prequest(Request):
 
 
 def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
-    """The indices of the complete among the active requests. None if none is active."""
+    """The indices of the active requests that are complete, or None if no request is active."""
     active = {index: operation for index, request in enumerate(requests) if (operation := request._active())}
     if not active:
         return None
@@ -181,7 +181,7 @@ def _completed(requests: Sequence[Request], wait: bool) -> list[int] | None:
             os.sched_yield()  # the caller will ask again, and the answer may need this core
             return []
         if not pending:
-            return list(active)  # all wait for ranks that are gone, and will say so
+            return list(active)  # all wait for ranks that have gone, so concluding them raises
         session.core.wait_any(pending)
 
 

@@ -1,10 +1,11 @@
 """This process's part in the job: its endpoint, and the watch that ends all ranks when one fails.
 
-Rank 0 keeps a receive posted from every other rank, and each of them one from rank 0. A rank that ends
-in good order says so. If the receive fails instead, that rank has died, and rank 0 tells the rest.
+Rank 0 keeps a receive posted from every other rank, and each of those keeps one posted from rank 0. A rank
+that finalizes sends a *farewell*, which completes the receive. If a receive fails instead, the watched rank
+has died, and rank 0 tells the rest.
 
-Rank 0 may finish first. So each of the others also watches the next that still runs, round a ring, and once
-rank 0 has finished, it tells the rest if that neighbour has died.
+Rank 0 may finish first. So every other rank also watches its neighbour, the next rank that still runs. If the
+neighbour dies and rank 0 has finished, the watching rank tells the rest.
 """
 
 from __future__ import annotations
@@ -20,29 +21,29 @@ from nodefabric._endpoint.base import core_of
 from nodefabric._errors import FabricError, PeerLost
 from nodefabric._job.launcher import tell_launcher
 from nodefabric._libnf.core import ANY, CUSTOM, SEND, deadline_after
-from nodefabric.MPI._raw import Lifetime
+from nodefabric.MPI._raw import SessionBase
 
 if TYPE_CHECKING:
     from nodefabric._libnf.core import Contact, Core, Request
     from nodefabric.sync import JoinedEndpoint
 
 WATCH_CONTEXT = 4
-FAREWELL = 0  # as a tag; any other names the rank that died, counting from 1
-SETTLING = 8  # round trips to the daemon; a transfer of a few pieces takes four
+FAREWELL = 0  # a tag; any other tag N reports that rank N - 1 has died
+CATCH_UP_TRIPS = 8  # round trips to the daemon; a transfer through a few bounce buffers takes four
 GRACE = 1.0  # seconds for the launcher to see which rank failed first, before the others follow it
 
 
-class Session(Lifetime):
-    """There is one, which is joined once and left once."""
+class Session(SessionBase):
+    """This process as a rank. There is one session, which joins the job once and leaves it once."""
 
     endpoint: JoinedEndpoint
     core: Core
     contacts: list[Contact]
-    _word_of_rank_0: Request
+    _watch_on_rank_0: Request
 
     def __init__(self) -> None:
         self.rank = -1
-        self.initialized = self.finalized = self.left = self.doomed = self.talks_to_self = False
+        self.initialized = self.finalized = self.left = self.aborting = self.talks_to_self = False
         self.thread_level = self.main_thread = self.pid = 0
 
     def join(self) -> None:
@@ -56,7 +57,7 @@ class Session(Lifetime):
             for contact in self.contacts[1:]:
                 self._listen(contact, ANY, self._heard)
         else:
-            self._word_of_rank_0 = self._listen(self.contacts[0], ANY, self._heard_rank_0)
+            self._watch_on_rank_0 = self._listen(self.contacts[0], ANY, self._heard_rank_0)
             self._watch_next_after(self.rank)
 
     def leave(self) -> None:
@@ -85,14 +86,14 @@ class Session(Lifetime):
                 self.core.finish(request)
 
     def catch_up(self) -> None:
-        """Before a test or probe: programs expect what they have sent themselves to be there at once."""
+        """Let messages to this rank from itself arrive. Programs expect a test or probe to find them."""
         if self.talks_to_self:
             self.talks_to_self = False
-            for _ in range(SETTLING):
+            for _ in range(CATCH_UP_TRIPS):
                 self.core.synchronise()
 
     def abort(self, status: int, reason: str) -> NoReturn:
-        """End this rank at once, which ends the others. Never with 0, which a launcher takes for success."""
+        """End this rank at once, which ends the others. A status of 0 becomes 1, so launchers notice."""
         status = status % 256 or 1
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -130,7 +131,7 @@ class Session(Lifetime):
             self._listen(None, ANY, self._heard)
 
     def _watch_next_after(self, rank: int) -> None:
-        """A neighbour bids us no farewell, so the receive only fails, when that rank's endpoint ends."""
+        """The neighbour sends this rank nothing. The receive is there to fail when its endpoint ends."""
         following = rank % (len(self.contacts) - 1) + 1
         if following != self.rank and not self.finalized:
             self._listen(self.contacts[following], FAREWELL, self._neighbour_ended)
@@ -139,16 +140,16 @@ class Session(Lifetime):
         neighbour = request.contact
         if neighbour is None or not isinstance(request.error, PeerLost):
             return
-        if neighbour.died:  # while rank 0 runs, it is the one to say so
-            self.core.on_done(self._word_of_rank_0, lambda _: self._heard(request))
+        if neighbour.died:  # rank 0 reports deaths for as long as it runs
+            self.core.on_done(self._watch_on_rank_0, lambda _: self._heard(request))
         else:
             self._watch_next_after(self.contacts.index(neighbour))
 
     def _heard(self, request: Request) -> None:
-        if self.finalized or self.doomed or request.cancelled or _is_farewell(request):
+        if self.finalized or self.aborting or request.cancelled or _is_farewell(request):
             return
-        self.doomed = True
-        reason = ""  # the rank that told us has said it
+        self.aborting = True
+        reason = ""  # if another rank reported the death, that rank prints the reason
         if isinstance(request.error, PeerLost):
             dead = self.endpoint.addresses.index(request.error.address)
             reason = f"rank {dead} ended without finalizing (PeerLost: {request.error})"

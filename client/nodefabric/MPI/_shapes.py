@@ -14,7 +14,7 @@ Numbers = Sequence[int]
 
 
 class Shape:
-    """One rank's neighbours. By itself, a distributed graph."""
+    """One rank's neighbours in a topology. A distributed graph uses this base class directly."""
 
     kind = DIST_GRAPH
 
@@ -113,7 +113,7 @@ def Compute_dims(nnodes: int, dims: int | Numbers) -> list[int]:
 
 
 def _factorings(number: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
-    """The ways to write `number` as `count` factors that do not rise."""
+    """The ways to write `number` as `count` factors in descending order."""
     if count == 0:
         if number == 1:
             yield ()

@@ -15,14 +15,14 @@ from nodefabric.MPI._data import Data
 from nodefabric.MPI._error_classes import ERR_BUFFER, ERR_TYPE
 from nodefabric.MPI._errors import Error
 from nodefabric.MPI._handles import Handle
-from nodefabric.MPI._raw import Holder, Region, exports_buffer, lent, plain_format
+from nodefabric.MPI._raw import HandleBase, Region, exports_buffer, lent, plain_format
 from nodefabric.MPI._typemap import Typemap
 
 _inferred: dict[bytes | None, Typemap] = {None: PREDEFINED["BYTE"]}
 
 
 class Spec:
-    """A description, taken apart. Counts and displacements are as the program gave them, or None."""
+    """A parsed message description. Counts and displacements are as the program gave them, or None."""
 
     def __init__(self, spec: Any, writable: bool) -> None:
         self.counts: Any = None
@@ -115,10 +115,10 @@ def message(spec: Any, writable: bool, blocks: int = 1) -> Data:
     return Spec(spec, writable).data(blocks).check_bounds()
 
 
-def bare(spec: Any, writable: bool) -> Memory | None:
-    """The bytes of an array of numbers, alone or with a count and a predefined datatype that it holds.
+def plain_bytes(spec: Any, writable: bool) -> Memory | None:
+    """The bytes of an array of numbers, given alone or with a predefined datatype and perhaps a count.
 
-    That is the commonest message, and needs no `Data`. For any other, right or wrong, this gives None.
+    This is the commonest message, and needs no `Data`. Any other description, valid or not, gives None.
     """
     if type(spec) is not list and type(spec) is not tuple:
         memory = lent(spec, writable)
@@ -136,21 +136,21 @@ def bare(spec: Any, writable: bool) -> Memory | None:
 
 
 def item_type(spec: Any, memory: Memory) -> int:
-    """Tells apart the datatypes of `bare` messages."""
+    """A number that identifies the datatype of a message that `plain_bytes` has accepted."""
     return (
         id(_basic(spec[len(spec) - 1])) if type(spec) is list or type(spec) is tuple else plain_format(memory)
     )
 
 
 def _basic(datatype: object) -> Typemap | None:
-    handle: Holder | None = datatype if isinstance(datatype, Holder) else None
+    handle: HandleBase | None = datatype if isinstance(datatype, HandleBase) else None
     typemap: Typemap | None = handle._state if handle is not None and type(handle._state) is Typemap else None
     return typemap if typemap is not None and typemap.unit is typemap and not typemap.parts else None
 
 
 def sendable(spec: Any) -> Memory:
     """The packed bytes of one message."""
-    memory = bare(spec, False)
+    memory = plain_bytes(spec, False)
     return message(spec, False).packed() if memory is None else memory
 
 
@@ -221,7 +221,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _numbers(given: Any, blocks: int, what: str) -> list[int]:
-    """One number for each block, from a sequence or from one for all."""
+    """One number for each block, from a sequence or from a single number for all."""
     if _is_number(given):
         return [index(given)] * blocks
     if len(given) != blocks:

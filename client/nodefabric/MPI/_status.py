@@ -18,7 +18,7 @@ class Status:
     """The source, tag and size of a message."""
 
     _fields: array[int]
-    _words: Memory  # the same, which compiled code can fill without making an object
+    _words: Memory  # the same memory, which compiled code can fill without allocating
 
     def __new__(cls, status: Status | None = None) -> Self:
         if not (status is None or isinstance(status, Status)):

@@ -8,8 +8,8 @@ from operator import index as as_int
 from typing import Any, ClassVar, Self
 
 from nodefabric.MPI import _neighbors, _objects
-from nodefabric.MPI._channel import Channel
 from nodefabric.MPI._comm import Comm
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import CART, DIST_GRAPH, GRAPH, PROC_NULL, UNDEFINED
 from nodefabric.MPI._error_classes import ERR_ARG
 from nodefabric.MPI._forms import blocking, complete, forms
@@ -27,8 +27,8 @@ class Intracomm(Comm):
     """A communicator within one group."""
 
     @classmethod
-    def _admits(cls, state: Channel) -> bool:
-        return state.bridge is None
+    def _admits(cls, state: Communicator) -> bool:
+        return state.inter is None
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0
@@ -37,18 +37,18 @@ class Intracomm(Comm):
 
     def Create_group(self, group: Group, tag: int = 0) -> Any:
         """Unlike `Create`, only the group's members call it."""
-        channel, members = self._channel, self._members_of(group)
+        communicator, members = self._communicator, self._members_of(group)
         key = (as_int(tag), *members)
-        channel.subgroups[key] = channel.subgroups.get(key, 0) + 1
-        return self._plain(channel.derive(members, "Create_group", (key, channel.subgroups[key])))
+        communicator.subgroups[key] = communicator.subgroups.get(key, 0) + 1
+        return self._plain(communicator.derive(members, "Create_group", (key, communicator.subgroups[key])))
 
     def Create_cart(self, dims: Numbers, periods: Periods = None, reorder: bool = False) -> Cartcomm:
         grid = Grid(dims, periods, self.rank)
-        return Cartcomm._shaped(self._channel, self._first(grid.size), grid)
+        return Cartcomm._shaped(self._communicator, self._first(grid.size), grid)
 
     def Create_graph(self, index: Numbers, edges: Numbers, reorder: bool = False) -> Graphcomm:
         graph = Graph(index, edges, self.rank)
-        return Graphcomm._shaped(self._channel, self._first(graph.size), graph)
+        return Graphcomm._shaped(self._communicator, self._first(graph.size), graph)
 
     def Cart_map(self, dims: Numbers, periods: Periods = None) -> int:
         return self.Get_rank() if self.rank < len(self._first(Grid(dims, periods, 0).size)) else UNDEFINED
@@ -68,7 +68,7 @@ class Intracomm(Comm):
         incoming, outgoing = self._ranks(sources), self._ranks(destinations)
         into, out = weights_of(sourceweights, len(incoming)), weights_of(destweights, len(outgoing))
         shape = Shape(incoming, outgoing, None if into is None and out is None else (into or [], out or []))
-        return Distgraphcomm._shaped(self._channel, self._channel.members, shape)
+        return Distgraphcomm._shaped(self._communicator, self._communicator.members, shape)
 
     def Create_dist_graph(
         self,
@@ -80,38 +80,42 @@ class Intracomm(Comm):
         reorder: bool = False,
     ) -> Distgraphcomm:
         """Any rank may name any edges; each is passed to the ranks at its two ends."""
-        channel = self._channel
+        communicator = self._communicator
         tails = [
             source
             for source, degree in zip(self._ranks(sources), degrees, strict=True)
             for _ in range(degree)
         ]
         given = weights_of(weights, len(tails))
-        letters: list[list[tuple[int, int, int]]] = [[] for _ in range(channel.size)]
+        edges_by_rank: list[list[tuple[int, int, int]]] = [[] for _ in range(communicator.size)]
         for edge in zip(tails, self._ranks(destinations), given or [1] * len(tails), strict=True):
             for end in set(edge[:2]):
-                letters[end].append(edge)
+                edges_by_rank[end].append(edge)
         edges = [
             edge
-            for letter in complete(channel, "Create_dist_graph", _objects.alltoall(channel, letters))
-            for edge in letter
+            for received in complete(
+                communicator, "Create_dist_graph", _objects.alltoall(communicator, edges_by_rank)
+            )
+            for edge in received
         ]
-        into = [(tail, weight) for tail, head, weight in edges if head == channel.rank]
-        out = [(head, weight) for tail, head, weight in edges if tail == channel.rank]
+        into = [(tail, weight) for tail, head, weight in edges if head == communicator.rank]
+        out = [(head, weight) for tail, head, weight in edges if tail == communicator.rank]
         shape = Shape([rank for rank, _ in into], [rank for rank, _ in out])
         if given is not None:
             shape.weights = [weight for _, weight in into], [weight for _, weight in out]
-        return Distgraphcomm._shaped(channel, channel.members, shape)
+        return Distgraphcomm._shaped(communicator, communicator.members, shape)
 
     def _first(self, count: int) -> list[int]:
         if count > self.size:
-            raise self._channel.fail(ERR_ARG, f"the topology needs {count} ranks, and there are {self.size}")
-        return self._channel.members[:count]
+            raise self._communicator.fail(
+                ERR_ARG, f"the topology needs {count} ranks, and there are {self.size}"
+            )
+        return self._communicator.members[:count]
 
     def _ranks(self, ranks: Numbers | None) -> list[int]:
         checked = list(map(as_int, () if ranks is None else ranks))
         for rank in checked:
-            self._channel.contact(rank)
+            self._communicator.contact(rank)
         return checked
 
     Create_from_group = unsupported(NEWER)
@@ -125,19 +129,19 @@ class Topocomm(Intracomm):
     _kinds: ClassVar[tuple[int, ...]] = (CART, GRAPH, DIST_GRAPH)
 
     @classmethod
-    def _admits(cls, state: Channel) -> bool:
+    def _admits(cls, state: Communicator) -> bool:
         return state.topology is not None and state.topology.kind in cls._kinds
 
     @classmethod
-    def _shaped(cls, parent: Channel, members: list[int], shape: Shape) -> Self:
-        channel = parent.derive(members, cls.__name__)
-        if channel is not None:
-            channel.topology = shape
-        return cls._of(channel)
+    def _shaped(cls, parent: Communicator, members: list[int], shape: Shape) -> Self:
+        communicator = parent.derive(members, cls.__name__)
+        if communicator is not None:
+            communicator.topology = shape
+        return cls._of(communicator)
 
     @property
     def _shape(self) -> Any:
-        return self._channel.topology
+        return self._communicator.topology
 
     inedges = property(lambda self: list(self._shape.sources))
     outedges = property(lambda self: list(self._shape.destinations))
@@ -174,7 +178,9 @@ class Cartcomm(Topocomm):
 
     def Get_cart_rank(self, coords: Numbers) -> int:
         if (rank := self._shape.rank_at(coords)) == PROC_NULL:
-            raise self._channel.fail(ERR_ARG, f"{list(coords)} is outside the grid of {self._shape.dims}")
+            raise self._communicator.fail(
+                ERR_ARG, f"{list(coords)} is outside the grid of {self._shape.dims}"
+            )
         return rank
 
     def Shift(self, direction: int, disp: int) -> tuple[int, int]:
@@ -184,17 +190,17 @@ class Cartcomm(Topocomm):
         )
 
     def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
-        grid, channel = self._shape, self._channel
+        grid, communicator = self._shape, self._communicator
         if len(remain_dims) != len(grid.dims):
             raise ValueError(
                 f"expected a flag for each of {len(grid.dims)} dimensions, not {len(remain_dims)}"
             )
         dropped = [not remains for remains in remain_dims]
-        places = [list(compress(grid.coordinates(rank), dropped)) for rank in range(grid.size)]
-        ranks = [rank for rank, place in enumerate(places) if place == places[channel.rank]]
+        positions = [list(compress(grid.coordinates(rank), dropped)) for rank in range(grid.size)]
+        ranks = [rank for rank, position in enumerate(positions) if position == positions[communicator.rank]]
         periods = [bool(period) for period in compress(grid.periods, remain_dims)]
-        part = Grid(list(compress(grid.dims, remain_dims)), periods, ranks.index(channel.rank))
-        return self._shaped(channel, [channel.members[rank] for rank in ranks], part)
+        part = Grid(list(compress(grid.dims, remain_dims)), periods, ranks.index(communicator.rank))
+        return self._shaped(communicator, [communicator.members[rank] for rank in ranks], part)
 
     dim = ndim = property(Get_dim)
     topo = property(Get_topo)

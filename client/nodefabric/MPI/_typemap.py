@@ -6,10 +6,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Final
 
-from nodefabric.MPI._raw import Plan
+from nodefabric.MPI._raw import CopyPlan
 
 MAX_SPAN: Final = 1 << 60  # of a datatype or a message, so that no sum of them overflows
-_NO_STEPS = Plan([])
+_NO_STEPS = CopyPlan([])
 
 
 class Typemap:
@@ -23,19 +23,19 @@ class Typemap:
         self.true_ub = 0
         self.extent = 0
         self.alignment = 1
-        self.resized = False  # bounds that were set by hand outrank those of the data
+        self.resized = False  # bounds from `Create_resized` take priority over those of the data
         self.elements = 0
         self.parts: list[tuple[int, Typemap]] = []  # its type signature; empty for a basic type
         self.unit: Typemap | None = None  # the one predefined type that all of it is made of
         self.steps: list[tuple[int, int, int, Any]] = []
-        self.plan: Plan = _NO_STEPS
+        self.plan: CopyPlan = _NO_STEPS
         self.dense = False  # an item is one block of bytes
 
         self.code = ""  # NumPy's name for a basic type, such as "f8"
         self.char = "V"
         self.name = ""
         self.committed = False
-        self.recipe: Any = None  # the call that made it
+        self.constructor: Any = None  # the call that made it
         self.attributes: dict[int, Any] = {}
 
     def add(self, part: Typemap, offset: int, count: int, stride: int) -> None:
@@ -92,7 +92,7 @@ class Typemap:
         self.dense = not self.steps or (
             len(self.steps) == 1 and self.steps[0][1] == 1 and isinstance(self.steps[0][3], int)
         )
-        self.plan = Plan(self.steps)
+        self.plan = CopyPlan(self.steps)
         self.steps = []
         return self
 
@@ -116,7 +116,7 @@ class Typemap:
         return -1 if size else elements
 
     def size_of(self, elements: int) -> int:
-        """The packed size of the first so many basic elements."""
+        """The packed size of the first `elements` basic elements."""
         part: Typemap
         if self.elements == 0:
             return 0

@@ -1,4 +1,4 @@
-"""The parts of MPI that do not exist here. Their names do, so that a call can say so."""
+"""The parts of MPI that do not exist here. Their names are defined, so that a call can say so."""
 
 from __future__ import annotations
 

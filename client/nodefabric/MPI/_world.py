@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from fabric_core import release
 from nodefabric.MPI import _constants
-from nodefabric.MPI._channel import Channel
+from nodefabric.MPI._communicator import Communicator
 from nodefabric.MPI._constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from nodefabric.MPI._errhandler import ERRORS_ARE_FATAL
 from nodefabric.MPI._error_classes import ERR_OTHER, ERR_PROC_FAILED
@@ -23,8 +23,8 @@ from nodefabric.MPI._topology import Intracomm
 
 WORLD_CONTEXT, SELF_CONTEXT = 8, 12
 
-COMM_WORLD = Intracomm._define("COMM_WORLD", Channel("MPI_COMM_WORLD"))
-COMM_SELF = Intracomm._define("COMM_SELF", Channel("MPI_COMM_SELF"))
+COMM_WORLD = Intracomm._define("COMM_WORLD", Communicator("MPI_COMM_WORLD"))
+COMM_SELF = Intracomm._define("COMM_SELF", Communicator("MPI_COMM_SELF"))
 
 
 def Init() -> None:
@@ -50,7 +50,7 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 
 
 def Finalize() -> None:
-    COMM_SELF._channel  # noqa: B018 (raises unless MPI is running)
+    COMM_SELF._communicator  # noqa: B018 (raises unless MPI is running)
     _end_use()
     # In a `finally` block or an `atexit` hook, the rank may be failing. It must then not wait here for
     # receivers that will never come, so `_finalize_at_exit` closes the endpoint instead.
@@ -68,7 +68,7 @@ def _end_use() -> None:
 
 def start_as_configured() -> None:
     """What importing the package does, as `mpi4py.rc` directs."""
-    # Even if told not to: a rank that has not said farewell counts as dead.
+    # Also with `rc.finalize = False`: a rank that exits with no farewell counts as dead.
     atexit.register(_finalize_at_exit)
     if _option("initialize", True):
         level = _option("thread_level", "multiple") if _option("threads", True) else "single"
@@ -102,7 +102,7 @@ def _abort_for(kind: type[BaseException]) -> NoReturn:
 
 
 def _died_of_exception() -> bool:
-    """Test runners set `sys.last_traceback` too, but theirs does not start at the outermost frame."""
+    """Test runners set `sys.last_traceback` too, but not to one that starts at the outermost frame."""
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
     return traceback is not None and traceback.tb_frame.f_back is None
 
@@ -117,7 +117,7 @@ def _finalize_at_exit() -> None:
 
 
 def end_job_on_failing_exit(code: object) -> None:
-    """As `python -m mpi4py` does. `code` is a `SystemExit`'s."""
+    """Abort the job if the `code` of a `SystemExit` is a failure, as `python -m mpi4py` promises."""
     if code is None or code == 0 or not _is_running():
         return
     if not isinstance(code, int):
@@ -132,7 +132,7 @@ def _end_job_on_uncaught_exception() -> None:
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         fatal = _failure_is_fatal()
         if fatal and isinstance(error, Error) and error.error_class == ERR_PROC_FAILED:
-            time.sleep(GRACE)  # this rank is only a victim
+            time.sleep(GRACE)  # let the launcher see the rank that failed first
         previous(kind, error, traceback)
         if fatal:
             _abort_for(kind)
@@ -188,4 +188,4 @@ def Wtick() -> float:
 
 
 def Pcontrol(level: int) -> None:
-    """There is no profiling layer to tell."""
+    """Does nothing, since there is no profiling layer."""

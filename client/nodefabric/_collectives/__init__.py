@@ -1,6 +1,7 @@
 """Collective operations on spans of bytes, for MPI, joined endpoints and PyTorch alike.
 
-`algorithms` holds one schedule per collective, `tracing` compiles them, and `team` runs them on an endpoint:
+A *schedule* is one rank's part in a collective, written as a generator (see `schedule`). `algorithms` has one
+for each collective, `tracing` compiles them into cached plans, and `team` runs them on an endpoint:
 
     team = Team(core, contacts, rank, context, "world")
     run = team.begin("allreduce")

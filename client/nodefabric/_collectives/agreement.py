@@ -1,9 +1,12 @@
 """Lets the ranks of a collective find out that they disagree on its size.
 
-Small buffers travel whole, so their receivers see a wrong size. Bulk travels in pieces and along other paths,
-where a piece could pass for a whole, or nobody would meet. So a rank with bulk first *rehearses* the small
-algorithm, with a notice of its size in place of each message. A rank with a small buffer then gets a message
-of the wrong size, and one with other bulk gets a notice that differs from its own.
+A small buffer travels as one message, so its receiver sees a wrong size. A bulk buffer travels in segments,
+and between other pairs of ranks. A segment could then be taken for a whole buffer, or ranks that chose
+different algorithms could wait for each other for ever.
+
+So a rank with a bulk buffer first runs the small algorithm, and sends a *notice* of its size instead of each
+message. A rank with a small buffer then gets a message of the wrong size. A rank with a bulk buffer of
+another size gets a notice that differs from its own.
 """
 
 from __future__ import annotations
@@ -12,25 +15,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fabric_core.native.memory import Memory
-from nodefabric._collectives.schedule import EMPTY, Post, Schedule, Ticket
+from nodefabric._collectives.schedule import EMPTY, Executor, Schedule, Ticket
 from nodefabric._collectives.spans import NOTICE_SIZE
 
 
-class Rehearsal(Post):
-    """Carries notices for an algorithm that runs on empty buffers."""
+class SizeCheck(Executor):
+    """Runs an algorithm on empty buffers, and sends a notice instead of each of its messages."""
 
-    def __init__(self, post: Post, size: int) -> None:
-        self.layout = post.layout
-        self._post, self._size = post, size
-        self._notice = post.room(NOTICE_SIZE)
-        self._unchecked: dict[int, Ticket] = {}  # by id
-        post.note(size, self._notice)
+    def __init__(self, executor: Executor, size: int) -> None:
+        self.layout = executor.layout
+        self._executor, self._size = executor, size
+        self._notice = executor.new_buffer(NOTICE_SIZE)
+        self._unchecked: dict[int, Ticket] = {}  # receives whose notices are yet to be compared, by `id`
+        executor.note(size, self._notice)
 
     def send(self, rank: int, data: Memory) -> Ticket:
-        return self._post.send(rank, self._notice)
+        return self._executor.send(rank, self._notice)
 
     def receive(self, rank: int, buffer: Memory | None) -> Ticket:
-        ticket = self._post.receive(rank, self._post.room(NOTICE_SIZE))
+        ticket = self._executor.receive(rank, self._executor.new_buffer(NOTICE_SIZE))
         self._unchecked[id(ticket)] = ticket
         return ticket
 
@@ -41,15 +44,15 @@ class Rehearsal(Post):
         yield ticket
         for key in list(self._unchecked) if ticket is None else [id(ticket)]:
             if key in self._unchecked:
-                self._post.expect(self._size, self._post.payload(self._unchecked.pop(key)))
+                self._executor.expect(self._size, self._executor.payload(self._unchecked.pop(key)))
 
 
-def agree(post: Post, size: int, small: Callable[[Post], Schedule[Any]]) -> Schedule[None]:
-    """A rank gets past this only if all from which `small` would bring it data have the same `size`."""
-    rehearsal = Rehearsal(post, size)
-    for ticket in small(rehearsal):
-        yield from rehearsal.wait(ticket)
-    yield from rehearsal.wait(None)
+def agree(executor: Executor, size: int, small: Callable[[Executor], Schedule[Any]]) -> Schedule[None]:
+    """Raise `SizeMismatch` unless each rank whose data `small` would bring here has the same `size`."""
+    check = SizeCheck(executor, size)
+    for ticket in small(check):
+        yield from check.wait(ticket)
+    yield from check.wait(None)
 
 
 def must_agree(bulk: bool, block: int, most_blocks: int = 1) -> bool:

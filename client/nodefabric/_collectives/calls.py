@@ -1,4 +1,4 @@
-"""The collectives of a joined endpoint, apart from how it waits."""
+"""The collectives of a joined endpoint. Its blocking and asyncio forms differ only in how they wait."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Call = tuple[Run, Schedule[Any]]
 
 
 class Calls:
-    """A call with a wrong argument raises before it takes a number, so it can be tried again."""
+    """A call with a wrong argument raises before it takes a sequence number, so it can be tried again."""
 
     def __init__(self, core: Core, contacts: list[Contact], rank: int) -> None:
         self._team = Team(core, contacts, rank, CONTEXT, "the job")
@@ -59,7 +59,7 @@ class Calls:
 
 
 def _views(schedule: Schedule[list[Memory]], shared: int | None) -> Schedule[list[memoryview]]:
-    """Give each block aligned memory of its own. `shared` names the only one that lacks it, if not all do."""
+    """Give each block aligned memory of its own, by copying block `shared`, or all if that is None."""
     blocks = yield from schedule
     return [
         memoryview(block.clone(0, block.size) if shared in (None, rank) else block)

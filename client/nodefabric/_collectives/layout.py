@@ -10,16 +10,15 @@ MAX_CACHED_TREES = 256
 
 
 class Tree:
-    """One rank's place in a tree. Its children, with all below them, follow it in the members' order."""
+    """One rank's parent and children. In the members' order, a rank comes before all of its descendants."""
 
     def __init__(
         self, parent: int | None, children: list[int], branches: Sequence[Sequence[int]] = ()
     ) -> None:
         self.parent = parent
         self.children = children
-        self.branches = branches or [
-            [child] for child in children
-        ]  # each child, with those known to be below
+        # For each child: the child, followed by its descendants if they are known.
+        self.branches = branches or [[child] for child in children]
 
 
 def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
@@ -37,7 +36,7 @@ def tree_over(members: Sequence[int], rank: int, radix: int) -> Tree:
 
 
 class Layout:
-    """The ranks of a team, grouped by node. The first of each group leads it."""
+    """The ranks of a team, grouped by node. The first rank of a group is that node's leader."""
 
     def __init__(self, groups: list[list[int]], rank: int) -> None:
         self.groups = groups
@@ -60,7 +59,7 @@ class Layout:
         return cls(list(groups.values()), rank)
 
     def in_rank_order(self) -> Layout:
-        """The same, with groups cut where their ranks are not consecutive: for operands that may not swap."""
+        """This layout with groups split into consecutive ranks, for reductions that do not commute."""
         if self._in_rank_order is None:
             leader = {member: group[0] for group in self.groups for member in group}
             runs = groupby(range(self.size), leader.__getitem__)
@@ -75,15 +74,15 @@ class Layout:
     def tree(self, root: int, within: int, across: int) -> Tree:
         """A tree over all ranks that enters each node once, given the radix within and across nodes."""
         key = (root, within, across)
-        return self._trees.get(key) or self._remember(key, self._grow(root, within, across))
+        return self._trees.get(key) or self._remember(key, self._build_tree(root, within, across))
 
-    def _grow(self, root: int, within: int, across: int) -> Tree:
+    def _build_tree(self, root: int, within: int, across: int) -> Tree:
         home = next(index for index, group in enumerate(self.groups) if root in group)
-        local = _turned(self.local, self.local.index(root)) if root in self.local else self.local
+        local = _rotated(self.local, self.local.index(root)) if root in self.local else self.local
         inner = tree_over(local, self.rank, within)
         if inner.parent is not None:
             return inner
-        outer = tree_over([root, *_turned(self.leaders, home)[1:]], self.rank, across)
+        outer = tree_over([root, *_rotated(self.leaders, home)[1:]], self.rank, across)
         return Tree(outer.parent, inner.children + outer.children)
 
     def _remember(self, key: tuple[int, int, int], tree: Tree) -> Tree:
@@ -93,5 +92,5 @@ class Layout:
         return tree
 
 
-def _turned(members: list[int], first: int) -> list[int]:
+def _rotated(members: list[int], first: int) -> list[int]:
     return members[first:] + members[:first]

@@ -8,169 +8,175 @@ from collections.abc import Iterable, Sequence
 from fabric_core.limits import MIB
 from fabric_core.native.memory import Memory
 from nodefabric._collectives.layout import Tree
-from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
+from nodefabric._collectives.schedule import Executor, Reduction, Schedule, Ticket
 from nodefabric._collectives.spans import shares
 
 ALONE = Tree(None, [])
-RING_PIECE = 1 * MIB
-ROOMS = 4  # pieces that may be arriving at once, when each needs scratch memory
+RING_SEGMENT = 1 * MIB
+SCRATCH_SLOTS = 4  # how many segments may be arriving in scratch memory at once
 
 
 def exchange(
-    post: Post, sends: Iterable[tuple[int, Memory]], receives: Sequence[tuple[int, Memory | None]]
+    executor: Executor, sends: Iterable[tuple[int, Memory]], receives: Sequence[tuple[int, Memory | None]]
 ) -> Schedule[list[Memory]]:
     """Send and receive the given (rank, bytes) all at once. Returns what each receive brought."""
-    me = post.layout.rank
-    tickets = [None if rank == me else post.receive(rank, buffer) for rank, buffer in receives]
+    me = executor.layout.rank
+    tickets = [None if rank == me else executor.receive(rank, buffer) for rank, buffer in receives]
     own: deque[Memory] = deque()
     for rank, data in sends:
         if rank == me:
             own.append(data)
         else:
-            post.send(rank, data)
-    kept = deque([post.place(own.popleft(), buffer) for rank, buffer in receives if rank == me])
+            executor.send(rank, data)
+    kept = deque([executor.deliver(own.popleft(), buffer) for rank, buffer in receives if rank == me])
     yield None
-    return [kept.popleft() if ticket is None else post.payload(ticket) for ticket in tickets]
+    return [kept.popleft() if ticket is None else executor.payload(ticket) for ticket in tickets]
 
 
-def fan_out(post: Post, tree: Tree, data: Memory | None) -> Schedule[Memory]:
-    """Pass the root's data down. Elsewhere `data` is the buffer, or None for any size."""
+def fan_out(executor: Executor, tree: Tree, data: Memory | None) -> Schedule[Memory]:
+    """Pass the root's data down the tree. On other ranks `data` is the buffer, or None for any size."""
     if tree.parent is not None:
-        ticket = post.receive(tree.parent, data)
+        ticket = executor.receive(tree.parent, data)
         yield ticket
-        data = post.payload(ticket)
+        data = executor.payload(ticket)
     assert data is not None
     for child in reversed(tree.children):  # the farthest first, as it has the most to pass on
-        post.send(child, data)
+        executor.send(child, data)
     return data
 
 
-def stream_out(post: Post, tree: Tree, pieces: Sequence[Memory]) -> Schedule[None]:
-    """Pass pieces down, each as soon as it is here, so that all levels of the tree work at once."""
-    tickets = [] if tree.parent is None else [post.receive(tree.parent, piece) for piece in pieces]
-    for index, piece in enumerate(pieces):
+def stream_out(executor: Executor, tree: Tree, segments: Sequence[Memory]) -> Schedule[None]:
+    """Pass each segment down as soon as it arrives, so that all levels of the tree work at once."""
+    tickets = [] if tree.parent is None else [executor.receive(tree.parent, segment) for segment in segments]
+    for index, segment in enumerate(segments):
         if tickets:
             yield tickets[index]
         for child in reversed(tree.children):
-            post.send(child, piece)
+            executor.send(child, segment)
 
 
-def fan_in(post: Post, tree: Tree, operand: Memory, reduction: Reduction) -> Schedule[Memory]:
+def fan_in(executor: Executor, tree: Tree, operand: Memory, reduction: Reduction) -> Schedule[Memory]:
     """Combine operands up the tree, in the members' order. The root gets the result."""
     for ticket in [
-        post.receive(ranks[0], post.room_for(reduction, operand, ranks)) for ranks in tree.branches
+        executor.receive(ranks[0], executor.new_buffer_for(reduction, operand, ranks))
+        for ranks in tree.branches
     ]:
         yield ticket
-        operand = post.combine(reduction, operand, post.payload(ticket))
+        operand = executor.combine(reduction, operand, executor.payload(ticket))
     if tree.parent is not None:
-        yield post.send(tree.parent, operand)
+        yield executor.send(tree.parent, operand)
     return operand
 
 
-def doubling(post: Post, members: list[int], operand: Memory, reduction: Reduction) -> Schedule[Memory]:
+def doubling(
+    executor: Executor, members: list[int], operand: Memory, reduction: Reduction
+) -> Schedule[Memory]:
     """Give every member the result in log2(n) rounds. All combine in one order, and get the same bits."""
-    index: int = members.index(post.layout.rank)
+    index: int = members.index(executor.layout.rank)
     spare: int = len(members) - (1 << len(members).bit_length() - 1)
     # The first members pair up, so that a power of two remains.
     pair: Tree = ALONE
     if index < 2 * spare:
         pair = Tree(members[index - 1], []) if index % 2 else Tree(None, [members[index + 1]])
-        operand = yield from fan_in(post, pair, operand, reduction)
+        operand = yield from fan_in(executor, pair, operand, reduction)
         if pair.parent is not None:
-            return (yield from fan_out(post, pair, post.room_for(reduction, operand, members)))
+            return (yield from fan_out(executor, pair, executor.new_buffer_for(reduction, operand, members)))
     core = members[: 2 * spare : 2] + members[2 * spare :] if spare else members
-    index = core.index(post.layout.rank)
+    index = core.index(executor.layout.rank)
     bit: int = 1
     while bit < len(core):
-        first = (index ^ bit) & -bit  # in `core`, of those whose operands the partner has combined
+        first = (index ^ bit) & -bit  # where in `core` the partner's combined operands start
         theirs = members[first + min(first, spare) : first + bit + min(first + bit, spare)]
-        post.send(core[index ^ bit], operand)
-        ticket = post.receive(core[index ^ bit], post.room_for(reduction, operand, theirs))
+        executor.send(core[index ^ bit], operand)
+        ticket = executor.receive(core[index ^ bit], executor.new_buffer_for(reduction, operand, theirs))
         yield None
         if index & bit:
-            operand = post.combine(reduction, post.payload(ticket), post.clone(operand))
+            operand = executor.combine(reduction, executor.payload(ticket), executor.clone(operand))
         else:
-            operand = post.combine(reduction, operand, post.payload(ticket))
+            operand = executor.combine(reduction, operand, executor.payload(ticket))
         bit <<= 1
     for child in pair.children:
-        post.send(child, operand)
+        executor.send(child, operand)
     return operand
 
 
 def ring_reduce(
-    post: Post, members: list[int], blocks: list[Memory], reduction: Reduction
+    executor: Executor, members: list[int], blocks: list[Memory], reduction: Reduction
 ) -> Schedule[Memory]:
     """Combine all members' i-th blocks at the i-th member. The reduction must be commutative."""
-    index, count = members.index(post.layout.rank), len(members)
+    index, count = members.index(executor.layout.rank), len(members)
     partial = blocks[index - 1]
-    rooms = [post.room(max([block.size for block in blocks])) for _ in range(min(count - 1, 2))]
+    slots = [executor.new_buffer(max([block.size for block in blocks])) for _ in range(min(count - 1, 2))]
     for step in range(2, count + 1):
         own = blocks[index - step]
-        ticket = post.receive(members[index - 1], rooms[step % 2].part(0, own.size))
-        post.send(members[(index + 1) % count], partial)
+        ticket = executor.receive(members[index - 1], slots[step % 2].part(0, own.size))
+        executor.send(members[(index + 1) % count], partial)
         yield None
-        partial = post.combine(reduction, own, post.payload(ticket))
+        partial = executor.combine(reduction, own, executor.payload(ticket))
     return partial
 
 
 def ring_allreduce(
-    post: Post,
+    executor: Executor,
     members: list[int],
     source: Memory,
     target: Memory,
     reduction: Reduction,
     scratch: Memory | None,
 ) -> Schedule[None]:
-    """Each piece goes round twice, gathering operands and then as the result, and moves on at once.
+    """Each segment goes round the ring twice: first to gather the operands, and then as the result.
 
-    Operands arrive in the target, unless that is the source: fresh memory costs more in page faults than
-    the network does. They then pass through `scratch`, which holds `ROOMS` pieces.
+    Operands are received straight into the target, since the page faults of fresh memory cost more than the
+    network does. If the target is the source, they are received into `scratch`, which holds `SCRATCH_SLOTS`
+    segments.
     """
-    size, index = len(members), members.index(post.layout.rank)
+    size, index = len(members), members.index(executor.layout.rank)
     before, after = members[index - 1], members[(index + 1) % size]
     own = _in_ring_order(source, size, index, reduction.itemsize)
     results = _in_ring_order(target, size, index, reduction.itemsize)
     count = len(own) // size
-    for piece in own[:count]:
-        post.send(after, piece)
+    for segment in own[:count]:
+        executor.send(after, segment)
 
-    rooms: list[Memory | None] = [None] * len(own)
+    slots: list[Memory | None] = [None] * len(own)
     if source.address() == target.address():
-        largest = max([piece.size for piece in own])
-        rooms = [*shares(post.room(ROOMS * largest) if scratch is None else scratch, ROOMS, 1)]
+        largest = max([segment.size for segment in own])
+        if scratch is None:
+            scratch = executor.new_buffer(SCRATCH_SLOTS * largest)
+        slots = [*shares(scratch, SCRATCH_SLOTS)]
     operands = deque(zip(own[count:], results[count:], strict=True))
     arriving: deque[tuple[Ticket, Memory, Memory, Memory | None]] = deque()
     while operands or arriving:
-        while operands and rooms:
-            (operand, result), room = operands.popleft(), rooms.pop()
-            ticket = post.receive(before, result if room is None else room.part(0, result.size))
-            arriving.append((ticket, operand, result, room))
-            if not operands:  # each result comes only after its piece has left here
-                tickets = [post.receive(before, piece) for piece in results[:-count]]
-        ticket, operand, result, room = arriving.popleft()
+        while operands and slots:
+            (operand, result), slot = operands.popleft(), slots.pop()
+            ticket = executor.receive(before, result if slot is None else slot.part(0, result.size))
+            arriving.append((ticket, operand, result, slot))
+            if not operands:  # safe to post: a result arrives only after its segment was sent
+                tickets = [executor.receive(before, segment) for segment in results[:-count]]
+        ticket, operand, result, slot = arriving.popleft()
         yield ticket
-        arrived = post.payload(ticket)
-        left, right = (operand, arrived) if room is None else (arrived, result)
-        post.send(after, post.place(post.combine(reduction, left, right), result))
-        rooms.append(room)
+        arrived = executor.payload(ticket)
+        left, right = (operand, arrived) if slot is None else (arrived, result)
+        executor.send(after, executor.deliver(executor.combine(reduction, left, right), result))
+        slots.append(slot)
 
-    for ticket, piece in zip(tickets[:-count], results, strict=False):
+    for ticket, segment in zip(tickets[:-count], results, strict=False):
         yield ticket
-        post.send(after, piece)
+        executor.send(after, segment)
     yield None
 
 
 def _in_ring_order(whole: Memory, size: int, index: int, itemsize: int) -> list[Memory]:
-    """The pieces of all blocks, as many of each, in the order that the member at `index` handles them."""
+    """Cut each member's block into equally many segments, in the order that member `index` handles them."""
     blocks = shares(whole, size, itemsize)
-    count = -(-blocks[0].size // RING_PIECE)
-    return [piece for step in range(size) for piece in shares(blocks[index - step], count, itemsize)]
+    count = -(-blocks[0].size // RING_SEGMENT)
+    return [segment for step in range(size) for segment in shares(blocks[index - step], count, itemsize)]
 
 
-def ring_gather(post: Post, members: list[int], blocks: list[Memory]) -> Schedule[None]:
+def ring_gather(executor: Executor, members: list[int], blocks: list[Memory]) -> Schedule[None]:
     """Give every member the i-th block of the i-th member."""
-    index, count = members.index(post.layout.rank), len(members)
-    tickets = [post.receive(members[index - 1], blocks[index - step]) for step in range(1, count)]
+    index, count = members.index(executor.layout.rank), len(members)
+    tickets = [executor.receive(members[index - 1], blocks[index - step]) for step in range(1, count)]
     for step, ticket in enumerate(tickets):
-        post.send(members[(index + 1) % count], blocks[index - step])
+        executor.send(members[(index + 1) % count], blocks[index - step])
         yield ticket

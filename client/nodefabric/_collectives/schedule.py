@@ -1,9 +1,9 @@
 # compile: cython
-"""What a collective algorithm is written in. Nothing here does I/O.
+"""The interface that collective algorithms are written against. Nothing here does I/O.
 
-A schedule is a generator that starts sends and receives through a `Post`. A bare `yield` waits for all
-that it has started, and `yield ticket` for that one alone. What is left when it returns is waited for too.
-It touches bytes only through the `Post`, so that `tracing` can record what it does.
+A schedule is a generator that starts sends and receives through an `Executor`, and gets a ticket for each.
+`yield ticket` waits for that transfer. `yield None` waits for all started transfers, and so does returning.
+A schedule touches bytes only through its executor, so that `tracing` can record what it does.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ Schedule: TypeAlias = Generator[Ticket | None, None, Result]
 EMPTY = allocate(0)
 
 
-class Post:
-    """Carries the messages of one collective. Those between two ranks match in the order started."""
+class Executor:
+    """Carries out one collective's steps. Messages between two ranks match in the order they are started."""
 
     layout: Layout
 
@@ -36,29 +36,31 @@ class Post:
         raise NotImplementedError
 
     def payload(self, ticket: Ticket) -> Memory:
-        """What a finished receive brought, which may be overwritten."""
+        """The bytes that a finished receive brought. The schedule may overwrite them."""
         raise NotImplementedError
 
-    def room(self, size: int) -> Memory:
+    def new_buffer(self, size: int) -> Memory:
         return allocate(size)
 
     def copy(self, data: Memory, target: Memory) -> None:
-        """To the start of `target`."""
+        """Copy `data` to the start of `target`."""
         target.copy(0, data, 0, data.size)
 
     def note(self, size: int, notice: Memory) -> None:
+        """Write `size` into a notice, the message with which ranks compare sizes (see `agreement`)."""
         notice.copy(0, zeroed(notice.size), 0, notice.size)
         notice.put(0, size)
 
     def expect(self, size: int, notice: Memory) -> None:
+        """Raise unless a received notice holds `size`."""
         if notice.get(0) != size:
             raise SizeMismatch(notice.get(0), size)
 
     def combine(self, reduction: Reduction, left: Memory, right: Memory) -> Memory:
         return reduction.apply(left, right)
 
-    def place(self, data: Memory, target: Memory | None) -> Memory:
-        """Copy `data` to `target`, if there is one, as a receive would."""
+    def deliver(self, data: Memory, target: Memory | None) -> Memory:
+        """Copy `data` to `target`, checking its size as a receive would. With no target, return `data`."""
         if target is None or target is data:
             return data
         if data.size != target.size:
@@ -67,24 +69,24 @@ class Post:
         return target
 
     def clone(self, data: Memory) -> Memory:
-        return self.place(data, self.room(data.size))
+        return self.deliver(data, self.new_buffer(data.size))
 
-    def room_for(self, reduction: Reduction, operand: Memory, members: Sequence[int]) -> Memory | None:
-        """A buffer for the combined operands of other members, if its size is known."""
+    def new_buffer_for(self, reduction: Reduction, operand: Memory, members: Sequence[int]) -> Memory | None:
+        """A buffer for the combined operands of `members`, or None if their size is not known."""
         size: int = 0
         if reduction.sizes is None:
-            return self.room(operand.size) if reduction.itemsize else None
+            return self.new_buffer(operand.size) if reduction.itemsize else None
         for member in members:
             size += reduction.sizes[member]
-        return self.room(size)
+        return self.new_buffer(size)
 
 
 class Reduction:
     """An associative operation on spans of bytes.
 
     `combine(left, right)` returns the result. It may overwrite `right` to hold it, but never `left`.
-    Operands may be cut at multiples of `itemsize`; 0 says that they cannot be cut and differ in size.
-    If those only add up, `sizes` may give each member's.
+    Operands may be cut at multiples of `itemsize`. An `itemsize` of 0 means that they cannot be cut and may
+    differ in size, as pickles do. If `combine` concatenates, `sizes` may give each member's operand size.
     """
 
     def __init__(

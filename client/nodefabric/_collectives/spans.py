@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fabric_core.native.memory import Memory, allocate
 
-NOTICE_SIZE = 181  # of the messages in which ranks compare sizes: a prime, so that few others are as large
+NOTICE_SIZE = 181  # see `agreement`; a prime, so that few other messages have exactly this size
 
 
 class SizeMismatch(ValueError):
@@ -14,15 +14,15 @@ class SizeMismatch(ValueError):
 
     def __init__(self, given: int, expected: int) -> None:
         fact = f"a rank gave {given} bytes where {expected} were expected"
-        if NOTICE_SIZE in (given, expected):  # which may stand for any size
+        if NOTICE_SIZE in (given, expected):  # a notice's own size says nothing of its sender's buffer
             fact = f"one rank gave {expected if given == NOTICE_SIZE else given} bytes, and another did not"
-        if min(given, expected) < 0:  # a digest
+        if min(given, expected) < 0:  # a digest from `agreement.summary`
             fact = "the ranks' lists of sizes differ"
         super().__init__(f"{fact}; all must agree on sizes")
 
 
 class ReportedMismatch(SizeMismatch):
-    """Another rank has noticed it."""
+    """A mismatch that another rank has noticed and reported."""
 
     def __init__(self, report: str) -> None:
         ValueError.__init__(self, report)
@@ -55,7 +55,7 @@ def shares(whole: Memory, count: int, itemsize: int = 1) -> list[Memory]:
     return cut(whole, [(each + 1) * itemsize] * spare + [each * itemsize] * (count - spare))
 
 
-def segments(whole: Memory, size: int) -> list[Memory]:
+def split(whole: Memory, size: int) -> list[Memory]:
     """Parts of `size` bytes, and a last that may be shorter."""
     count, rest = divmod(whole.size, size)
     return cut(whole, [size] * count + ([rest] if rest else []))

@@ -1,5 +1,5 @@
 # compile: cython
-"""Runs schedules on an endpoint's core, for a caller that waits or one that does not."""
+"""Runs schedules on an endpoint's core, as blocking or as non-blocking collectives."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from fabric_core.limits import MILLISECOND, SECOND
 from fabric_core.native.memory import Memory
 from fabric_core.native.system import clock
 from nodefabric._collectives.layout import Layout
-from nodefabric._collectives.schedule import Post, Result, Schedule, Ticket
+from nodefabric._collectives.schedule import Executor, Result, Schedule, Ticket
 from nodefabric._collectives.spans import ReportedMismatch, SizeMismatch
 from nodefabric._diagnostics.teams import register
 from nodefabric._errors import Cancelled, FabricError, PeerLost, Truncated
 from nodefabric._libnf.core import CUSTOM, Contact, Core, Request, Steps
 
-ALARM_DELAY: Final = 50 * MILLISECOND  # after which a team with no guard listens to the other ranks
+ALARM_DELAY: Final = 50 * MILLISECOND  # how long a blocking, unguarded collective waits before it listens
 MAX_CACHED_PLANS: Final = 128  # of one team
 
 
@@ -31,11 +31,13 @@ class CachedPlan:
 
 
 class Team:
-    """Ranks that start the same collectives in the same order. It uses `context` and the one after.
+    """Ranks that start the same collectives in the same order. Their messages use `context`.
 
-    In a guarded team, a rank whose collective fails raises an *alarm*: it tells the others, who might else
-    wait for it for ever. In MPI a lost rank ends its whole job. So there the only alarm is for sizes that
-    disagree, and a blocking collective listens for it only once it has waited a while.
+    A rank whose collective fails sends the others an *alarm* on `context + 1`, since they might otherwise
+    wait for it for ever. In a *guarded* team, any failure sends an alarm, and every collective listens.
+
+    MPI's teams are unguarded, because a lost rank ends the whole job anyway. Only a size mismatch sends an
+    alarm there, and a blocking collective starts to listen only after `ALARM_DELAY`.
     """
 
     __weakref__: object
@@ -56,7 +58,7 @@ class Team:
         self.name = name
         self.guarded = guarded
         self.sequence = 0
-        self._running: list[int] = []  # the tags, rising
+        self._running: list[int] = []  # the tags of the collectives under way, in rising order
         # By a key that describes the call. None marks a schedule that cannot be compiled.
         self.cached_plans: dict[Hashable, CachedPlan | None] = {}
         register(self, rank)
@@ -67,19 +69,19 @@ class Team:
         self.cached_plans[key] = plan
 
     def begin(self, name: str) -> Run:
-        """Take the next number. It tags the collective's messages, so that several can run at once."""
+        """Take the next sequence number. It tags the messages, so that collectives can overlap."""
         self.sequence += 1
         if self.guarded:
             self._running.append(self.sequence)
         return Run(self, self.sequence, f"{name} #{self.sequence} on {self.name}")
 
     def open(self, run: Run) -> None:
-        """With no guard, a number may also be taken for a collective that never runs."""
+        """An unguarded run counts only from here, since MPI also takes numbers just to derive contexts."""
         if not self.guarded:
             self._running.append(run.tag)
 
     def end(self, run: Run, failed: bool = False) -> None:
-        """No more receives will be posted for it. What others still send would use up their budgets."""
+        """Have the core discard late messages of ended runs, which would use up their senders' budgets."""
         if run.tag not in self._running:
             return
         self._running.remove(run.tag)
@@ -106,8 +108,8 @@ class Team:
             run.complete(_await(run._track(request)))
 
 
-class Run(Post):
-    """One collective on one rank: the `Post` of its schedule, and what drives that schedule."""
+class Run(Executor):
+    """One collective on one rank: it drives the schedule, and is that schedule's executor."""
 
     def __init__(self, team: Team, tag: int, label: str) -> None:
         self.team = team
@@ -119,12 +121,12 @@ class Run(Post):
         self.result: Any = None
         self._schedule: Any = None
         self._posted: list[Request] = []
-        self._awaited: list[Request] = []  # last first
+        self._awaited: list[Request] = []  # in reverse order, so that `pop` gives the next
         self._ended = False
         self._alarm: Request | None = None
-        self._whole: Request | None = None
+        self._whole: Request | None = None  # stands for the entire run, if it is non-blocking
         self._working = False
-        self._unflushed = False
+        self._run_again = False
         self._error: BaseException | None = None
 
     def send(self, rank: int, data: Memory) -> Ticket:
@@ -194,19 +196,19 @@ class Run(Post):
         return whole
 
     def abandon(self, error: BaseException) -> None:
-        """Fail a started collective, unless it has finished. Its buffers are free once it has."""
+        """Fail a started collective, unless it has finished. Its buffers stay in use until it finishes."""
         self._error = error
         self._resume(None)
 
     def _resume(self, finished: Request | None) -> None:
-        """Any thread may call it. If one is at work already, that one goes round again."""
-        self._unflushed = True
+        """Any thread may call this. If another is advancing the run already, that thread runs again."""
+        self._run_again = True
         if self._working:
             return
         self._working = True
         try:
-            while self._unflushed and self._schedule is not None:
-                self._unflushed = False
+            while self._run_again and self._schedule is not None:
+                self._run_again = False
                 self._work()
         finally:
             self._working = False
@@ -240,7 +242,7 @@ class Run(Post):
         return self._alarm
 
     def _advance(self) -> Request | None:
-        """Go as far as possible. Returns the request in the way, or None at the end."""
+        """Run the schedule until it must wait. Returns the request to wait for, or None at the end."""
         request: Request
         while True:
             while self._awaited:
@@ -248,7 +250,7 @@ class Run(Post):
                 if not request.finished:
                     self._heed_alarm()
                     return request
-                if isinstance(request.error, PeerLost):  # a rank that has failed and left has said why
+                if isinstance(request.error, PeerLost):  # the lost rank may have sent an alarm with the cause
                     self._listen()
                     self._heed_alarm()
                 self._check(self._awaited.pop())
@@ -297,7 +299,7 @@ class Run(Post):
         self._finish(None)
 
     def _finish(self, finished: Request | None) -> None:
-        """Once the daemon has let go of every buffer. An event loop must not be kept waiting for that."""
+        """Finish once the daemon has released every buffer. A non-blocking run must not block for that."""
         while self._awaited:
             request = self._awaited.pop()
             if self._whole is None:
@@ -320,7 +322,7 @@ class Run(Post):
                     return  # the endpoint is closed, which the others will see
 
 
-Plan: TypeAlias = Callable[[Run], Schedule[Result]]  # a collective whose arguments have been read
+Plan: TypeAlias = Callable[[Run], Schedule[Result]]  # makes the schedule of a call with checked arguments
 
 
 def _spans_of(buffers: list[Memory]) -> list[tuple[int, int]]:

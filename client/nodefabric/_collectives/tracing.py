@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from fabric_core.native.memory import Memory, allocate
-from nodefabric._collectives.schedule import Post, Reduction, Schedule, Ticket
+from nodefabric._collectives.schedule import Executor, Reduction, Schedule, Ticket
 from nodefabric._collectives.team import CachedPlan, Run, Team
 from nodefabric._libnf.core import (
     DO_COPY,
@@ -42,8 +42,8 @@ class Transfer(NamedTuple):
     buffer: Memory | None  # of a receive
 
 
-class Recorder(Post):
-    """A `Post` that does nothing but take notes. Its spans are placeholders, which hold no bytes."""
+class Recorder(Executor):
+    """An executor that only records the steps. Its spans are placeholders, which hold no bytes."""
 
     def __init__(self, team: Team) -> None:
         self.layout = team.layout
@@ -86,7 +86,7 @@ class Recorder(Post):
         buffer: Memory = ticket.buffer
         return buffer
 
-    def room(self, size: int) -> Memory:
+    def new_buffer(self, size: int) -> Memory:
         start = self.scratch + -self.scratch % ALIGNMENT
         self.scratch = start + size
         return Steps.placeholder(0, self.scratch).part(start, size)
@@ -103,26 +103,28 @@ class Recorder(Post):
 
     def combine(self, reduction: Reduction, left: Memory, right: Memory) -> Memory:
         if reduction.reducer is None or left.size != right.size:
-            return reduction.apply(left, right)  # an algorithm's own, which works through us; or an error
+            return reduction.apply(left, right)  # allgather's `join` records copies; unequal sizes raise
         self.reducer = reduction.reducer
         self.steps.append((DO_REDUCE, None, 0, right.size, left, right))
         return right
 
 
 class Compiled(Generic[Arguments, Result]):
-    """Decorates a schedule that rests on the sizes of its spans and not on their bytes.
+    """Decorates a schedule whose steps depend on the sizes of its spans, and not on their bytes.
 
-    It returns None or a span. Its other arguments are hashable, or sequences of spans or of numbers.
+    The schedule returns None or a span. Its arguments are spans, hashable values, or sequences of either.
     """
 
-    def __init__(self, pattern: Callable[Concatenate[Post, Arguments], Schedule[Result]]) -> None:
+    def __init__(self, pattern: Callable[Concatenate[Executor, Arguments], Schedule[Result]]) -> None:
         self._pattern: Callable[..., Schedule[Any]] = pattern
         self.__doc__ = pattern.__doc__
 
-    def __call__(self, post: Post, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Schedule[Result]:
-        if isinstance(post, Run):
-            return self._run(post, args, kwargs)
-        return self._pattern(post, *args, **kwargs)
+    def __call__(
+        self, executor: Executor, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Schedule[Result]:
+        if isinstance(executor, Run):
+            return self._run(executor, args, kwargs)
+        return self._pattern(executor, *args, **kwargs)
 
     def _run(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Schedule[Any]:
         buffers: list[Memory] = []
@@ -165,19 +167,19 @@ class Compiled(Generic[Arguments, Result]):
         if result is not None and result not in spans:
             extra = result.size
             spans.append(Steps.placeholder(1 + len(spans), extra))
-            result = recorder.place(result, spans[-1])
+            result = recorder.deliver(result, spans[-1])
         sizes = [recorder.scratch, *(span.size for span in spans)]
         steps = Steps(team.core, recorder.steps, sizes, recorder.reducer)
         return CachedPlan(steps, None if result is None else spans.index(result), extra)
 
 
 def _is_in_place(buffers: list[Memory]) -> bool:
-    """An algorithm may ask whether its source is its target. It knows of no other overlap."""
+    """Whether the source is the target. That is the only overlap that an algorithm looks for."""
     return len(buffers) > 1 and buffers[0].address() == buffers[1].address()
 
 
 def _shape(argument: Any, buffers: list[Memory]) -> Hashable:
-    """All that the steps may rest on. The argument's spans are added to `buffers`."""
+    """The argument's part of the cache key. Its spans are added to `buffers`."""
     if type(argument) is Memory:
         buffers.append(argument)
         return Memory, argument.size

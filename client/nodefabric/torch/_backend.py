@@ -12,7 +12,7 @@ from torch.distributed import DistBackendError, Store
 
 from nodefabric import FabricError
 from nodefabric._collectives import algorithms
-from nodefabric._collectives.schedule import Post, Schedule
+from nodefabric._collectives.schedule import Executor, Schedule
 from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
 from nodefabric._libnf.core import Contact, Request
@@ -44,8 +44,8 @@ def _list(lists: Lists) -> Tensors:
     return lists if not lists or isinstance(lists[0], Tensor) else lists[0]
 
 
-def _settled(plan: plans.Plan, post: Post, outputs: Outputs) -> Schedule[None]:
-    yield from plan(post)
+def _settled(plan: plans.Plan, executor: Executor, outputs: Outputs) -> Schedule[None]:
+    yield from plan(executor)
     yield None
     outputs.settle()
 

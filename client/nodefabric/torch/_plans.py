@@ -15,12 +15,12 @@ from torch import Tensor
 from fabric_core.native.memory import Memory
 from nodefabric._collectives import algorithms
 from nodefabric._collectives.layout import Layout
-from nodefabric._collectives.schedule import Post, Schedule
+from nodefabric._collectives.schedule import Executor, Schedule
 from nodefabric._collectives.spans import cut, joined, shares
 from nodefabric.torch._reductions import operation_for
 from nodefabric.torch._tensors import Outputs, check, same_type, source, view
 
-Plan = Callable[[Post], Schedule[Any]]
+Plan = Callable[[Executor], Schedule[Any]]
 
 
 def check_rank(layout: Layout, rank: int) -> None:
@@ -50,9 +50,9 @@ def _check_whole(layout: Layout, whole: Tensor, part: Tensor) -> None:
 
 
 def in_turn(plans: Sequence[Plan]) -> Plan:
-    def plan(post: Post) -> Schedule[None]:
+    def plan(executor: Executor) -> Schedule[None]:
         for each in plans:
-            yield from each(post)
+            yield from each(executor)
             yield None
 
     return plan
@@ -63,7 +63,7 @@ def broadcast(layout: Layout, outputs: Outputs, tensor: Tensor, root: int) -> Pl
     if layout.rank == root:
         outputs.tensors.append(tensor)
     data = source(tensor) if layout.rank == root else outputs.target(tensor)
-    return lambda post: algorithms.broadcast(post, data, root)
+    return lambda executor: algorithms.broadcast(executor, data, root)
 
 
 def allreduce(
@@ -77,8 +77,8 @@ def allreduce(
     data = outputs.target(tensor)
     scratch = borrow_scratch(algorithms.SCRATCH) if algorithms.needs_scratch(layout, data.size) else None
 
-    def plan(post: Post) -> Schedule[None]:
-        yield from algorithms.allreduce(post, data, data, operation.reduction, scratch)
+    def plan(executor: Executor) -> Schedule[None]:
+        yield from algorithms.allreduce(executor, data, data, operation.reduction, scratch)
         yield None
         operation.conclude(data, layout.size)
 
@@ -91,9 +91,9 @@ def _sum_sparse(outputs: Outputs, tensor: Tensor) -> Plan:
     own_indices, own_values = source(own.indices().T), source(own.values())
     outputs.tensors.append(tensor)
 
-    def plan(post: Post) -> Schedule[None]:
-        indices = joined((yield from algorithms.allgather_unsized(post, own_indices)))
-        values = joined((yield from algorithms.allgather_unsized(post, own_values)))
+    def plan(executor: Executor) -> Schedule[None]:
+        indices = joined((yield from algorithms.allgather_unsized(executor, own_indices)))
+        values = joined((yield from algorithms.allgather_unsized(executor, own_values)))
         places = view(indices, torch.int64).view(-1, own.sparse_dim()).T
         entries = view(values, own.dtype).view(places.shape[1], *own.values().shape[1:])
         total = torch.sparse_coo_tensor(places, entries, own.shape, check_invariants=True)
@@ -109,11 +109,11 @@ def reduce(layout: Layout, outputs: Outputs, tensor: Tensor, op: Any, root: int)
     if layout.rank != root:
         outputs.tensors.append(tensor)
         operand = source(tensor)
-        return lambda post: algorithms.reduce(post, operand, None, operation.reduction, root)
+        return lambda executor: algorithms.reduce(executor, operand, None, operation.reduction, root)
     data = outputs.target(tensor)
 
-    def plan(post: Post) -> Schedule[None]:
-        yield from algorithms.reduce(post, data, data, operation.reduction, root)
+    def plan(executor: Executor) -> Schedule[None]:
+        yield from algorithms.reduce(executor, data, data, operation.reduction, root)
         operation.conclude(data, layout.size)
 
     return plan
@@ -122,13 +122,13 @@ def reduce(layout: Layout, outputs: Outputs, tensor: Tensor, op: Any, root: int)
 def allgather(layout: Layout, outputs: Outputs, results: Sequence[Tensor], tensor: Tensor) -> Plan:
     _check_list(layout, results, tensor)
     own, targets = source(tensor), [outputs.target(result) for result in results]
-    return lambda post: algorithms.allgather(post, own, targets)
+    return lambda executor: algorithms.allgather(executor, own, targets)
 
 
 def allgather_single(layout: Layout, outputs: Outputs, result: Tensor, tensor: Tensor) -> Plan:
     _check_whole(layout, result, tensor)
     own, targets = source(tensor), shares(outputs.target(result), layout.size)
-    return lambda post: algorithms.allgather(post, own, targets)
+    return lambda executor: algorithms.allgather(executor, own, targets)
 
 
 def gather(layout: Layout, outputs: Outputs, results: Sequence[Tensor], tensor: Tensor, root: int) -> Plan:
@@ -136,7 +136,7 @@ def gather(layout: Layout, outputs: Outputs, results: Sequence[Tensor], tensor: 
     if layout.rank == root:
         _check_list(layout, results, tensor)
     own, targets = source(tensor), [outputs.target(result) for result in results]
-    return lambda post: algorithms.gather(post, own, targets, root)
+    return lambda executor: algorithms.gather(executor, own, targets, root)
 
 
 def scatter(layout: Layout, outputs: Outputs, result: Tensor, tensors: Sequence[Tensor], root: int) -> Plan:
@@ -144,7 +144,7 @@ def scatter(layout: Layout, outputs: Outputs, result: Tensor, tensors: Sequence[
     if layout.rank == root:
         _check_list(layout, tensors, result)
     sources, target = [source(tensor) for tensor in tensors], outputs.target(result)
-    return lambda post: algorithms.scatter(post, sources, target, root)
+    return lambda executor: algorithms.scatter(executor, sources, target, root)
 
 
 def reduce_scatter(
@@ -166,8 +166,8 @@ def _reduce_scatter(
     operation = operation_for(op, result.dtype)
     target = outputs.target(result)
 
-    def plan(post: Post) -> Schedule[None]:
-        yield from algorithms.reduce_scatter(post, whole, sizes, target, operation.reduction)
+    def plan(executor: Executor) -> Schedule[None]:
+        yield from algorithms.reduce_scatter(executor, whole, sizes, target, operation.reduction)
         yield None
         operation.conclude(target, layout.size)
 
@@ -181,7 +181,7 @@ def alltoall(layout: Layout, outputs: Outputs, results: Sequence[Tensor], tensor
     same_type(tensors)
     targets = [outputs.target(result) for result in results]
     sources = [_apart(source(tensor), targets) for tensor in tensors]
-    return lambda post: algorithms.alltoallv(post, sources, targets)
+    return lambda executor: algorithms.alltoallv(executor, sources, targets)
 
 
 def alltoall_single(
@@ -199,7 +199,7 @@ def alltoall_single(
     sources = cut(_apart(source(tensor), [target]), _split(layout, tensor, tensor_rows))
     if sources[layout.rank].size != targets[layout.rank].size:
         raise ValueError("what this rank sends itself differs in size from what it expects")
-    return lambda post: algorithms.alltoallv(post, sources, targets)
+    return lambda executor: algorithms.alltoallv(executor, sources, targets)
 
 
 def _split(layout: Layout, tensor: Tensor, rows: Sequence[int]) -> list[int]:

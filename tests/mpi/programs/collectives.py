@@ -49,7 +49,7 @@ def check_a_count_for_each_rank_is_not_taken_for_an_earlier_calls_whole_buffer(c
 
 
 def check_a_call_that_resembles_an_earlier_one_does_what_it_says(comm):
-    """Each has the size of the others, and the second round takes the short way."""
+    """All the calls have the same size, and the second round finds their cached plans."""
     size, total = comm.size, sum(range(comm.size))
     for turn in range(2):
         for dtype in "ld":

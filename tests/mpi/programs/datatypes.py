@@ -20,7 +20,7 @@ def random_type(chance, depth):
     """A datatype of ints, the positions of its elements, and its extent in elements."""
     if depth == 0:
         return MPI.INT, [0], 1
-    old, places, extent = random_type(chance, depth - 1)
+    old, positions, extent = random_type(chance, depth - 1)
     lengths = [chance.randint(1, 3) for _ in range(chance.randint(1, 3))]
     starts = [chance.randint(0, 6) for _ in lengths]
     match chance.randrange(4):
@@ -37,11 +37,11 @@ def random_type(chance, depth):
                 lengths, [4 * extent * start for start in starts], [old] * len(starts)
             )
         case _:
-            return old.Create_resized(0, 4 * (extent + starts[0])), places, extent + starts[0]
+            return old.Create_resized(0, 4 * (extent + starts[0])), positions, extent + starts[0]
     items = [start + item for start, length in zip(starts, lengths, strict=True) for item in range(length)]
     return (
         new,
-        [item * extent + place for item in items for place in places],
+        [item * extent + position for item in items for position in positions],
         (max(items) - min(items) + 1) * extent,
     )
 
@@ -49,11 +49,13 @@ def random_type(chance, depth):
 def check_nested_types_pick_the_elements_that_they_describe(comm):
     chance, array = random.Random(5), np.arange(50_000, dtype="i")
     for _ in range(300):
-        datatype, places, extent = random_type(chance, chance.randint(1, 4))
-        assert (datatype.size, datatype.extent) == (4 * len(places), 4 * extent)
-        assert (datatype.true_lb, datatype.true_ub) == (4 * min(places), 4 * max(places) + 4)
-        assert picked(datatype, array, 2).tolist() == places + [extent + place for place in places]
-        assert picked(pickle.loads(pickle.dumps(datatype)), array).tolist() == places
+        datatype, positions, extent = random_type(chance, chance.randint(1, 4))
+        assert (datatype.size, datatype.extent) == (4 * len(positions), 4 * extent)
+        assert (datatype.true_lb, datatype.true_ub) == (4 * min(positions), 4 * max(positions) + 4)
+        assert picked(datatype, array, 2).tolist() == positions + [
+            extent + position for position in positions
+        ]
+        assert picked(pickle.loads(pickle.dumps(datatype)), array).tolist() == positions
 
 
 def check_a_subarray_is_a_slice_in_either_order(comm):
@@ -93,7 +95,7 @@ def check_a_short_message_fills_only_the_first_elements(comm):
     assert (status.Get_count(pairs), status.Get_elements(pairs)) == (MPI.UNDEFINED, 3)
 
 
-def check_a_view_of_its_first_element_names_a_column(comm):
+def check_a_column_is_named_by_a_view_of_its_first_element(comm):
     matrix = np.arange(12).reshape(3, 4)
     assert picked(MPI.LONG.Create_vector(3, 1, 4), matrix[0, 2:3]).tolist() == [2, 6, 10]
 

@@ -1,4 +1,4 @@
-"""The programs that five public failures of other transports struck. NumPy is left out, to start fast."""
+"""Programs that exposed five public bugs of other transports. They leave NumPy out, to start fast."""
 
 import os
 from array import array
@@ -35,7 +35,7 @@ def check_probe_finds_every_unexpected_message(comm):
 
 
 def check_all_ranks_start_together(comm):
-    """openucx/ucx 6525. It struck in `MPI_Init`."""
+    """openucx/ucx 6525. The bug showed in `MPI_Init`."""
     assert comm.allgather(comm.rank) == list(range(comm.size))
 
 

@@ -12,7 +12,7 @@ def halves(comm):
     return own.Create_intercomm(0, comm, 1 - side, tag=5), list(range(1 - side, comm.size, 2))
 
 
-def check_it_knows_both_groups(comm):
+def check_an_intercommunicator_knows_both_groups(comm):
     inter, others = halves(comm)
     assert inter.is_inter and MPI.Comm(inter).is_inter and not comm.is_inter
     assert (inter.rank, inter.size + inter.remote_size) == (comm.rank // 2, comm.size)

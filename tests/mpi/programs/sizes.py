@@ -57,7 +57,7 @@ def check_non_blocking_collectives_raise(comm):
     try_all(comm, lambda name: lambda *arrays: getattr(comm, f"I{name.lower()}")(*arrays).Wait(), PAIRS)
 
 
-def check_a_collective_that_is_repeated_by_the_short_way_raises(comm):
+def check_a_collective_with_a_cached_plan_raises(comm):
     for name in "Bcast", "Allreduce", "Reduce", "Allgather", "Alltoall":
         for size in 8, 80_000:
             assert not raised(getattr(comm, name), *calls(comm, size)[name])

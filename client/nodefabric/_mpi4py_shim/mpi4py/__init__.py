@@ -4,7 +4,7 @@ import sys
 
 from . import _installed
 
-__path__ += _installed.FOLDERS  # after ours, so that its `MPI` is never loaded
+__path__ += _installed.FOLDERS  # after our folder, so that the real `mpi4py.MPI` is never loaded
 
 __version__ = "4.1.0"  # of the interface
 __all__ = ["MPI"]

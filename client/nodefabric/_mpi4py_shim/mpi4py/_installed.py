@@ -20,7 +20,7 @@ def _missing(name: str) -> ModuleNotFoundError:
 
 
 class _Explainer:
-    """The last finder, where mpi4py is not installed."""
+    """If mpi4py is not installed, this last finder makes importing its modules say what to install."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
@@ -29,7 +29,7 @@ class _Explainer:
 
 
 def load(name: str) -> Any:
-    """Its module of that name, for one of ours that changes a part."""
+    """Load a private copy of the installed mpi4py's module, for our module of that name to build on."""
     packages = name.split(".")[1:-1]
     spec = PathFinder.find_spec(name, [os.path.join(folder, *packages) for folder in FOLDERS])
     if spec is None or spec.loader is None:

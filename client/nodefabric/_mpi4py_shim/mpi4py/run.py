@@ -1,4 +1,4 @@
-"""mpi4py's own module, but for the one option that asks the dynamic linker about an MPI library."""
+"""mpi4py's own `run`, except for `--mpi-library`, which would ask the dynamic linker for an MPI library."""
 
 import sys
 

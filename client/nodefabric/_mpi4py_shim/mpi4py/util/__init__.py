@@ -1,4 +1,4 @@
-"""Helpers that programs import from mpi4py. Those that are not in this folder are its own."""
+"""Helpers that programs import from mpi4py. Those not in this folder come from the installed mpi4py."""
 
 import os
 

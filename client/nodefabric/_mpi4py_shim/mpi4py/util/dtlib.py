@@ -1,4 +1,4 @@
-"""mpi4py's own module, but that it also converts strings, raw bytes and times, each at its full size."""
+"""mpi4py's own `dtlib`, extended to convert strings, raw bytes and times, each at its full size."""
 
 import sys
 from typing import Any

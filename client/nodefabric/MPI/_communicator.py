@@ -27,8 +27,8 @@ from nodefabric.MPI._session import session
 DERIVED: Final = 1 << 62  # marks the contexts of communicators that a program makes
 
 
-class Channel:
-    """Point-to-point messages use `context`, and collectives the next."""
+class Communicator:
+    """The state behind a `Comm` handle. Point-to-point messages use `context`, collectives the next two."""
 
     core: Core
     team: Team
@@ -39,20 +39,20 @@ class Channel:
         self.context = 0
         self.rank = 0
         self.size = 0
-        self.members: list[int] = []  # their ranks in the world
+        self.members: list[int] = []  # each member's rank in `COMM_WORLD`
         self.contacts: list[Contact] = []
         self.ranks: dict[Contact | None, int] = {}
         self.errhandler: Any = ERRORS_RETURN._state
         self.attributes: dict[int, Any] = {}
         self.hints: dict[str, str] = {}
         self.topology: Any = None
-        self.bridge: Any = None  # an intercommunicator's
-        self.attached: Any = None  # its own buffer for buffered sends
-        self.subgroups: dict[object, int] = {}  # how often `Create_group` has made each
+        self.inter: Any = None  # the `InterGroups`, if this is an intercommunicator
+        self.attached: Any = None  # the `Attachment` for buffered sends on this communicator
+        self.subgroups: dict[object, int] = {}  # how often `Create_group` was called, by tag and members
         self.locks: dict[object, Any] = {}
-        self.sent: Any = None  # the operation that stands for every send which is complete at once
+        self.sent: Any = None  # one operation shared by all sends that complete at once
 
-    def open(self, members: list[int], context: int, label: str) -> Channel:
+    def open(self, members: list[int], context: int, label: str) -> Communicator:
         self.core, self.context, self.members = session.core, context, members
         self.rank, self.size = members.index(session.rank), len(members)
         self.contacts = [session.contacts[member] for member in members]
@@ -61,11 +61,11 @@ class Channel:
         self.usable = True
         return self
 
-    def derive(self, members: list[int], how: str, key: object = None) -> Channel | None:
-        """A new communicator, made by the next collective call or by one that `key` tells from all others.
+    def derive(self, members: list[int], how: str, key: object = None) -> Communicator | None:
+        """A new communicator of `members`, or None on a rank that is not among them.
 
-        Its context is a hash of its ancestry, on which all members agree without a message. Ranks that
-        are not among them get None.
+        Its context is a hash of this one's context and `key`, so all members agree on it without a message.
+        The default key is the next collective's sequence number, which suits calls that all ranks make.
         """
         from hashlib import blake2b
 
@@ -75,11 +75,11 @@ class Channel:
             return None
         digest = blake2b(repr((self.context, key)).encode(), digest_size=8).digest()
         context: int = DERIVED | int.from_bytes(digest) >> 4 << 2
-        child = Channel("")
+        child = Communicator("")
         child.errhandler = self.errhandler
         return child.open(members, context, f"{how} {digest[:3].hex()}")
 
-    def twin(self, how: str) -> Channel:
+    def twin(self, how: str) -> Communicator:
         twin = self.derive(self.members, how)
         assert twin is not None
         return twin
@@ -93,7 +93,7 @@ class Channel:
             raise self.translate(error) from None
         return run
 
-    def check(self) -> Channel:
+    def check(self) -> Communicator:
         if self.usable and not session.finalized:
             return self
         if session.finalized or not session.initialized:
@@ -124,7 +124,7 @@ class Channel:
         return error
 
     def translate(self, error: BaseException) -> BaseException:
-        """MPI's exception for one of the SDK's. Any other is the program's own, and stays as it is."""
+        """Turn an exception of the SDK into MPI's. Any other comes from the program, and stays as it is."""
         if isinstance(error, PeerLost):
             rank = session.endpoint.addresses.index(error.address)
             return self.fail(ERR_PROC_FAILED, f"rank {rank} of the job has ended (PeerLost: {error})")
