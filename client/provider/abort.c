@@ -34,7 +34,8 @@ void abort_pinged(struct port *port, nf_contact *from, int64_t context, int64_t 
         abort_discard_if_queued(port, from, context, id);
         return;
     }
-    /* A receive that is matched may yet fall back on the refusal, so its continuation does the discarding. */
+    /* A matched receive may lose its message and take the refusal instead. So what is left over is known only
+     * when the receive ends, and its continuation does the discarding. */
     op->peer_aborted = true;
     if (context == own_context(OWN_PAYLOAD)) nf_cancel(port->library, &op->request, false);
 }

@@ -27,7 +27,8 @@ static bool is_launcher(unsigned long fd) {
 
 static const char *sleep_if(bool timed, const char *otherwise) { return timed ? "sleep" : otherwise; }
 
-/* A call with a time-out ends by itself, so it counts as a sleep. */
+/* Names the activity of a thread that is blocked in this system call. A call with a time-out ends by itself,
+ * so it counts as a sleep. */
 static const char *blocked_in(long call, const unsigned long *arguments) {
     switch (call) {
     case SYS_nanosleep:
@@ -61,7 +62,7 @@ static const char *blocked_in(long call, const unsigned long *arguments) {
 static const char *name_activity(pid_t thread) {
     char text[MAX_FILE], *rest;
     read_file(thread, "stat", text);
-    const char *state = strrchr(text, ')'); /* it follows the thread's name */
+    const char *state = strrchr(text, ')'); /* the state follows the thread's name */
     if (state && !strncmp(state, ") R", 3)) return "run";
     if (state && !strncmp(state, ") D", 3)) return "disk";
     read_file(thread, "syscall", text);

@@ -1,4 +1,5 @@
-/* What the kernel says that a thread of this process is doing, for a rank that does not poll. */
+/* What a thread of this process is doing, according to /proc. `fabricctl why` shows it for a rank that does
+ * not poll. */
 #pragma once
 
 #include <stdint.h>
@@ -6,7 +7,7 @@
 
 struct activity {
     const char *name; /* as in the Process of fabric_core/waits.py */
-    int64_t io;       /* bytes that it has read and written */
+    int64_t io;       /* bytes that the thread has read and written */
 };
 
 struct activity activity_of(pid_t thread);

@@ -1,8 +1,11 @@
-/* An endpoint's address in 56 bytes: its port's `node/name`, then its number and the form of that text.
+/* An endpoint's address in 56 bytes. The first 54 hold its port's `node/name`. The last two hold the
+ * endpoint's number, and which of three forms the text has:
  *
- * If the text is too long, port.c has made the name a digest and a rank. A node's name of up to 64
- * characters, as every host name is, is then packed with those into one large number. A longer one is
- * replaced by a digest of its own, which the reader's daemon can look up among its peers. */
+ * - PLAIN: the text as it is. If it does not fit, port.c has already shortened the name to `digest.rank`.
+ * - PACKED: the node's name, the digest and the rank, as the digits of one large number. This fits a node's
+ *   name of up to 64 characters, and so every host name.
+ * - DIGESTED: a digest in place of a longer node's name. The reader finds the name among its daemon's
+ *   peers. */
 #include "address.h"
 #include "job.h"
 #include "wire.h"
@@ -15,11 +18,14 @@ enum form { PLAIN, PACKED, DIGESTED };
 enum { TEXT_SIZE = ADDRESS_SIZE - 2, PACKED_NODE = 64, JOBS = 1 << 24, RANKS = 1 << 21 };
 
 static const char DIGITS[] = "\0ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-";
-enum { BASE = sizeof DIGITS - 1 }; /* BASE to the power PACKED_NODE, times JOBS and RANKS, fits TEXT_SIZE */
+/* BASE to the power PACKED_NODE, times JOBS, times RANKS, fits in TEXT_SIZE bytes. */
+enum { BASE = sizeof DIGITS - 1 };
 
 static const char DIGEST_MARK = '#';
 const char ANY_ADDRESS[ADDRESS_SIZE] = "*/*";
 
+/* `number` is a little-endian integer of TEXT_SIZE bytes. `push` appends a digit, and `pop` removes the
+ * last. */
 static void push(uint8_t *number, uint64_t digit, uint64_t base) {
     for (size_t i = 0; i < TEXT_SIZE; i++, digit >>= 8) {
         digit += number[i] * base;
@@ -89,12 +95,12 @@ int64_t address_read(const void *address, char text[MAX_ADDRESS + 1]) {
 }
 
 static void ask_for_status(struct control *control) {
-    enum { PATIENCE = 60000000 };
+    enum { STATUS_TIMEOUT = 60000000 }; /* microseconds */
     uint8_t bytes[32];
     struct packer request = {bytes, sizeof bytes, 0};
     pack_map(&request, 1);
     pack_text(pack_key(&request, "op"), "status");
-    control_init(control, PATIENCE, NULL);
+    control_init(control, STATUS_TIMEOUT, NULL);
     if (!control_find(control) && !control_connect(control, control->path) &&
         !control_send(control, bytes, request.size))
         control_receive(control);

@@ -13,11 +13,11 @@ extern const char ANY_ADDRESS[ADDRESS_SIZE];
 
 /* Whether the text fits an address without being packed. */
 bool address_is_plain(const char *text);
-/* Fills at most `room` bytes. */
+/* Encodes `node/name` and an endpoint's number, and writes at most `room` bytes of the address. */
 void address_write(const char *text, int64_t number, void *address, size_t room);
-/* Returns the endpoint's number, or -1 if the address is not one of this provider's. */
+/* Decodes `node/name` into `text`. Returns the endpoint's number, or -1 if the address is not this
+ * provider's. */
 int64_t address_read(const void *address, char text[MAX_ADDRESS + 1]);
-/* If the text has a digest for its node, asks the daemon for the node's name and puts that in. `control`
- * starts out zeroed, and keeps the daemon's answer for later calls. False if the daemon knows no such node.
- */
+/* If the node in `text` is a digest, asks the daemon for the node's name and substitutes it. `control` must
+ * start out zeroed, and caches the daemon's answer. Returns false if the daemon knows no such node. */
 bool address_resolve(char text[MAX_ADDRESS + 1], struct control *control);

@@ -1,4 +1,4 @@
-/* The arithmetic of atomics: which operations each type has, and applying one to memory. */
+/* The arithmetic of atomics: which operations each type supports, and how they are applied to memory. */
 #include "one_sided.h"
 
 #include <complex.h>
@@ -13,8 +13,8 @@
 /* Changes `*value`. No pointer need be aligned. */
 typedef void combiner(enum fi_op op, void *value, const void *operand, const void *compare);
 
-/* Each gives the new value from the old one `x`, the operand `y` and the value to compare `c`. Integers are
- * added and multiplied as `wide`, which is unsigned and so wraps. */
+/* Each case computes the new value from the old value `x`, the operand `y` and the compare value `c`.
+ * Integers are added and multiplied as `wide`, which is unsigned, so that overflow wraps. */
 #define COMMON_CASES(type, wide)                                                                             \
     case FI_SUM: x = (type)((wide)x + (wide)y); break;                                                       \
     case FI_PROD: x = (type)((wide)x * (wide)y); break;                                                      \
@@ -108,8 +108,9 @@ union element {
     long double complex largest;
 };
 
-/* Ranks of one node share their windows, and use the processor's atomics on them. So we do too, wherever an
- * element allows it. For any other, the domain's lock keeps out the operations that come through us. */
+/* Ranks of one node may map the same window, and update it with the processor's atomics. So the provider uses
+ * those too, for every aligned element of up to 8 bytes. Other elements are protected by the domain's lock,
+ * but only against operations that come through the provider. */
 static bool is_word(const void *target, size_t size) { return size <= 8 && (uintptr_t)target % size == 0; }
 
 static void load(union element *old, const void *target, size_t size) {
@@ -122,7 +123,8 @@ static void load(union element *old, const void *target, size_t size) {
     }
 }
 
-/* False if the target no longer holds `old`, which is then what it does hold. */
+/* Compare and swap. If the target no longer holds `old`, stores its current value in `old` and returns
+ * false. */
 static bool replace(void *target, union element *old, const union element *new, size_t size) {
     switch (is_word(target, size) ? size : 0) {
     case 1: return atomic_compare_exchange_strong((_Atomic uint8_t *)target, &old->of1, new->of1);

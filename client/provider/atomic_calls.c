@@ -1,4 +1,4 @@
-/* libfabric's ways to apply an atomic, each checked and put as a `struct access`. */
+/* libfabric's atomic calls. Each checks its arguments, and passes a `struct access` to initiator.c. */
 #include "one_sided.h"
 #include "port.h"
 
@@ -9,7 +9,8 @@ struct elements {
 
 static const struct elements NONE;
 
-/* Appends them as bytes. Returns how many those are, which is more than MAX_ATOMIC if they are too many. */
+/* Appends the elements to `parts`, with their counts converted to bytes. Returns the total, which exceeds
+ * MAX_ATOMIC, but cannot overflow, if the elements are too many. */
 static size_t append(struct iovec *parts, size_t *count, struct elements elements, size_t size) {
     size_t total = 0;
     for (const struct fi_ioc *part = elements.parts; elements.count--; part++) {
@@ -133,10 +134,10 @@ static ssize_t compare_message(struct fid_ep *ep, const struct fi_msg_atomic *me
                  (struct elements){results, result_count}, transmit_flags(ep, flags), COMPARE_ATOMIC);
 }
 
-/* What is offered. */
+/* Queries for the supported operations. */
 
-/* Intel MPI splits an accumulate that exceeds the limit, but allocates descriptors for one piece only, and
- * overruns its heap. Offered no atomics, it sends accumulates as its own messages. */
+/* Intel MPI is offered no atomics, and so sends accumulates as its own messages. Otherwise it would split an
+ * accumulate that exceeds MAX_ATOMIC, allocate descriptors for one part only, and overrun its heap. */
 static int most_elements(const struct port *port, enum action action, enum fi_datatype datatype,
                          enum fi_op op, size_t *count) {
     if (port && port->job.intel) return -FI_EOPNOTSUPP;

@@ -1,4 +1,4 @@
-/* The address vector: a table of peers. Inserting one costs no traffic. */
+/* The address vector: a table of peers. Inserting a peer sends nothing to that peer. */
 #include "av.h"
 #include "address.h"
 #include "port.h"
@@ -10,7 +10,7 @@ static struct peer *find(struct av *av, fi_addr_t number) {
     return number < av->count && av->peers[number].address ? &av->peers[number] : NULL;
 }
 
-/* It takes the lowest free index, as a table must. */
+/* FI_AV_TABLE requires that a new peer takes the lowest free index. */
 static fi_addr_t add(struct av *av, struct peer peer) {
     while (find(av, av->first_free)) av->first_free++;
     if (av->first_free == av->capacity) {
@@ -56,10 +56,11 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
     }
     control_free(&daemon);
     if (failure == FI_EINVAL)
-        complain("a peer's address is not one of ours. Give every rank the variables of `fabricctl env`");
+        print_error("a peer's address is not one of ours. Give every rank the variables of `fabricctl env`");
     if (failure == FI_EADDRNOTAVAIL)
-        complain("a peer's node has a name of over 64 characters, and this node's daemon does not know it. "
-                 "List it under [peers], or give it a shorter `node`");
+        print_error(
+            "a peer's node has a name of over 64 characters, and this node's daemon does not know it. "
+            "List it under [peers], or give it a shorter `node`");
     return inserted;
 }
 
@@ -105,7 +106,7 @@ int av_make_contact(struct endpoint *ep, fi_addr_t number) {
     struct port *port = ep->port;
     if (!peer) return -FI_EINVAL;
     if (!(peer->contact = nf_contact_at(port->library, peer->address))) return -FI_ENOMEM;
-    peer->contact->has_lived = true; /* or it would have had no address to give out */
+    peer->contact->has_lived = true; /* the peer has given out its address, so it has been open */
     peer->reopened = nf_ending(port->library, peer->contact, 0);
     if (list_empty(&ep->av->link)) list_insert(&port->avs, &ep->av->link);
     return 0;

@@ -8,7 +8,7 @@ struct peer {
     nf_contact *contact; /* the peer's port, as the client library knows it. NULL until the first use */
     char *address;       /* node/name. NULL if the entry is free */
     int64_t number;      /* of the endpoint on that port */
-    bool reopened;       /* a life of that name had ended before the first use, so this is a later life */
+    bool reopened;       /* an earlier port of that name had ended before the first use */
     bool death_reported; /* a receive from any source has failed because this peer died */
     bool sent_to;
 };
@@ -25,7 +25,7 @@ struct av {
 int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **av, void *context);
 /* The slow path of av_peer, for a peer's first use. */
 int av_make_contact(struct endpoint *ep, fi_addr_t address);
-/* Contacts end with their port, whereas an address vector may outlive it. */
+/* Call this when a port closes. Its contacts end with it, but an address vector may outlive the port. */
 void av_forget_contacts(struct port *port);
 
 /* Finds a peer and gives it a contact. Needs the lock. Returns 0 or a negative error. */

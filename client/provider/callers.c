@@ -13,11 +13,11 @@
 #include <unistd.h>
 
 enum {
-    MAX_CALLERS = PYTHON_THREADS - 1, /* the main thread may be none of them */
+    MAX_CALLERS = PYTHON_THREADS - 1, /* leaves room for a main thread that does not poll */
     MAX_DEPTH = 128,
-    MAX_OUTSIDE = 64,     /* frames of the program's that are packed */
-    STACK_ROOM = 5 << 10, /* bytes, after which no more of them are */
-    REMEMBERED = 5000000, /* microseconds for which a call is still reported after its last poll */
+    MAX_OUTSIDE = 64,         /* the most frames of the program's own to report */
+    MAX_STACK_SIZE = 5 << 10, /* bytes; no further frame is reported once they take this much */
+    CALL_EXPIRY = 5000000,    /* microseconds for which a call is still reported after its last poll */
 };
 
 struct thread {
@@ -28,19 +28,19 @@ struct thread {
 /* A thread that has polled. Its frames are return addresses, the innermost first. */
 struct caller {
     struct thread thread;
-    int64_t noted; /* when; 0 if this entry is free */
+    int64_t noted; /* when the stack was recorded; 0 if this entry is free */
     void *frames[MAX_DEPTH];
     int depth, outside; /* the frames before `outside` are the provider's and the MPI library's */
-    const char *entry;  /* the function of the library that the program has called, or NULL */
-    int64_t since;      /* the call has not returned since then; 0 if that cannot be told */
-    long faults;        /* of this thread, when it was noted */
-    bool remapped;      /* the page that it returns to has been back since then */
+    const char *entry;  /* the MPI function that the program has called, or NULL */
+    int64_t since;      /* the call has not returned since this time; 0 if unknown */
+    long faults;        /* the thread's count of page faults at `noted` */
+    bool remapped;      /* the page that the call returns to has been mapped in again */
     bool page_shared;   /* another thread runs the code that the call returns to */
     clockid_t clock;
     struct python_stack python;
 };
 
-/* For the whole process, since one call may poll several ports. */
+/* These belong to the process and not to a port, since one MPI call may poll several ports. */
 static struct caller callers[MAX_CALLERS];
 static struct thread main_thread;
 static pthread_mutex_t noting = PTHREAD_MUTEX_INITIALIZER;
@@ -68,7 +68,7 @@ static bool is_mpi(const char *path) {
     return false;
 }
 
-/* How many frames there are up to the MPI library's outermost. 0 if that is linked statically. */
+/* Counts the frames up to the MPI library's outermost. Returns 0 if the MPI library is linked statically. */
 static int count_inside(void *const *frames, int depth) {
     while (depth && !is_mpi(code_binary(frames[depth - 1]).path)) depth--;
     return depth;
@@ -80,7 +80,7 @@ static long faults_of_thread(void) {
     return usage.ru_minflt + usage.ru_majflt;
 }
 
-/* The thread's own entry, or else the one that was noted longest ago. */
+/* Returns the thread's own entry, or else recycles the oldest entry. */
 static struct caller *entry_of(pid_t id) {
     struct caller *oldest = callers;
     for (struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
@@ -95,19 +95,24 @@ static const void *return_address(const struct caller *caller) {
     return caller->outside && caller->outside < caller->depth ? caller->frames[caller->outside] : NULL;
 }
 
+/* Whether the thread is known to be still in the call in which it was recorded. */
 static bool has_stayed(const struct caller *caller) {
     return caller->since && !caller->remapped && code_is_unmapped(return_address(caller));
 }
 
-/* Several threads may return to one page. Unmapping it for one must not hide that another has returned. */
+/* Several threads may return to the same page. Before the page is unmapped again for one thread, this saves
+ * the evidence that another thread has returned. */
 static void record_returns(void) {
     for (struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++)
         caller->remapped = !has_stayed(caller);
 }
 
-/* A healthy loop around one call has the same stack at every look as a call that never returns. To tell them
- * apart, the page that the call returns to is unmapped: a return brings it back, by a page fault. If the page
- * is back and this thread has had no fault, another thread has run there, and nothing can be told. */
+/* Records the thread's stack, and how long the thread has been in its call.
+ *
+ * A healthy loop around one MPI call always shows the same stack, just like a call that never returns. To
+ * tell them apart, this unmaps the page of code that the call returns to. A return maps the page in again, by
+ * a page fault. If the page is back although this thread has had no fault, then another thread has run code
+ * on that page, and the call's age is unknown. */
 static void note(struct caller *caller, struct thread thread) {
     const void *before = return_address(caller);
     record_returns();
@@ -120,7 +125,8 @@ static void note(struct caller *caller, struct thread thread) {
     python_read_own(&caller->python);
     caller->noted = monotonic();
     const void *after = return_address(caller);
-    /* Intel's MPI_Recv only jumps to a function without a name, and so leaves no frame of its own. */
+    /* Intel's MPI_Recv tail-calls a function without a name, and so leaves no frame. The call instruction in
+     * the program still tells which function was called. */
     caller->entry = after ? code_callee(after) : NULL;
     if (!is_mpi(code_binary(caller->entry).path)) caller->entry = NULL;
     if (!stayed || after != before) caller->since = caller->noted;
@@ -129,7 +135,7 @@ static void note(struct caller *caller, struct thread thread) {
     caller->faults = faults_of_thread();
 }
 
-/* A poll never waits for the lock. The next one is asked again. */
+/* A poll must not wait for the mutex. If the mutex is taken, why.c asks a later poll again. */
 void callers_note(int64_t asked) {
     if (pthread_mutex_trylock(&noting)) return;
     int error = errno;
@@ -140,13 +146,13 @@ void callers_note(int64_t asked) {
     pthread_mutex_unlock(&noting);
 }
 
-/* Copies the recent entries: a call may stop polling, and yet not return. An old one proves nothing, since
- * the kernel too unmaps a page that has long been unused. */
+/* Copies the recent entries, and not only those since `asked`: a call may stop polling without returning. An
+ * old entry proves nothing, because the kernel also unmaps pages that have long been unused. */
 static int copy_callers(struct caller *copies, int64_t asked) {
     int count = 0;
     pthread_mutex_lock(&noting);
     for (const struct caller *caller = callers; caller < callers + MAX_CALLERS; caller++) {
-        if (!caller->noted || monotonic() - caller->noted > REMEMBERED) continue;
+        if (!caller->noted || monotonic() - caller->noted > CALL_EXPIRY) continue;
         if (cpu_seconds(caller->clock) < 0) continue; /* its thread has ended */
         bool stayed = (caller->since && caller->noted >= asked) || has_stayed(caller);
         copies[count] = *caller;
@@ -160,7 +166,7 @@ static int copy_callers(struct caller *copies, int64_t asked) {
 static void pack_outside(struct packer *out, const struct caller *caller) {
     int count = 0;
     struct packer trial = {0};
-    for (; count < min(MAX_OUTSIDE, caller->depth - caller->outside) && trial.size < STACK_ROOM; count++)
+    for (; count < min(MAX_OUTSIDE, caller->depth - caller->outside) && trial.size < MAX_STACK_SIZE; count++)
         code_pack_address(&trial, caller->frames[caller->outside + count]);
     pack_array(out, (uint32_t)count);
     for (int i = 0; i < count; i++) code_pack_address(out, caller->frames[caller->outside + i]);
@@ -180,14 +186,15 @@ static void pack_call(struct packer *out, const struct caller *caller, bool is_m
     pack_array(pack_key(out, "inside"), (uint32_t)caller->outside + !!caller->entry);
     for (int i = 0; i < caller->outside; i++) code_pack_symbol(out, caller->frames[i]);
     if (caller->entry) code_pack_symbol(out, caller->entry + 1); /* as if it were a return address */
-    /* In a small binary, the headers that this reads may lie on the very page that is watched. */
+    /* pack_outside reads the ELF headers. In a small binary they may lie on the very page that is watched,
+     * which must then be unmapped again. */
     bool watched = has_stayed(caller);
     pack_outside(pack_key(out, "outside"), caller);
     if (watched) code_unmap(return_address(caller));
     python_pack(pack_key(out, "python"), &caller->python);
 }
 
-/* The processor time of the whole process, less that of the threads that answer `why`. */
+/* The CPU time of the whole process, less the time of the threads that answer `why`. */
 static double seconds_of_program(void) {
     static _Thread_local double counted;
     static double answering;
@@ -210,7 +217,8 @@ void callers_pack(struct packer *out, int64_t asked, struct unseen_peers unseen)
     bool polls = false;
     for (int i = 0; i < count; i++)
         polls |= copies[i].thread.id == main_thread.id && copies[i].noted >= asked;
-    /* Before Python is asked for its stacks, which makes a thread that computes wait for the GIL. */
+    /* Read the activity first. Reading Python's stacks takes the GIL, so a computing thread would look
+     * blocked. */
     struct activity activity = activity_of(main_thread.id);
     struct python_stack *stacks[MAX_CALLERS + 1];
     copies[count].python.thread = main_thread.handle;

@@ -1,4 +1,4 @@
-/* libfabric's eighteen ways to send and to receive, each put as the most general one. */
+/* libfabric's eighteen send and receive calls. Each is reduced to the general form, a `fi_msg_tagged`. */
 #include "endpoint.h"
 #include "messages.h"
 
@@ -7,7 +7,8 @@ static ssize_t send_as(struct fid_ep *fid, const struct iovec *parts, size_t cou
     struct endpoint *ep = endpoint_of(fid);
     struct fi_msg_tagged message = {parts, NULL, count, to, tag, 0, context, data};
     flags = default_flags(&ep->transmit, flags);
-    /* MPICH sets this default for the sake of RMA alone. Its sends would each wait for a round trip. */
+    /* MPICH makes FI_DELIVERY_COMPLETE the endpoint's default, but needs it only for RMA. Honouring it would
+     * cost every send a round trip. */
     if (ep->domain->library == MPICH) flags &= ~FI_DELIVERY_COMPLETE;
     return transmit(ep, &message, flags);
 }

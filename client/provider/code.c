@@ -67,7 +67,8 @@ static bool is_loaded(const char *start, size_t size) {
     return code_binary(start).found && code_binary(start + size - 1).found;
 }
 
-/* Where an instruction points that is `opcode` and then a distance from its own end. NULL for any other. */
+/* If the instruction is `opcode` followed by a 32-bit relative offset, returns the address that it refers to.
+ * Otherwise returns NULL. */
 static const char *operand_of(const char *instruction, const char *opcode) {
     int32_t distance;
     size_t length = strlen(opcode);
@@ -77,7 +78,8 @@ static const char *operand_of(const char *instruction, const char *opcode) {
     return instruction + length + sizeof distance + distance;
 }
 
-/* The call goes through a slot of the global offset table: straight, or by an entry of the linkage table. */
+/* A call into another binary reads a slot of the global offset table, either directly (ff 15) or by calling
+ * (e8) a PLT entry. JUMPS are the ways in which a PLT entry begins: plain, with endbr64, and with bnd too. */
 const void *code_callee(const void *address) {
     static const char *const JUMPS[] = {"\xff\x25", "\xf3\x0f\x1e\xfa\xff\x25",
                                         "\xf3\x0f\x1e\xfa\xf2\xff\x25"};
@@ -95,7 +97,8 @@ const void *code_callee(const void *address) {
 }
 #endif
 
-/* A call may be the last instruction of its line, or of its function. */
+/* A return address may already belong to the next line, or the next function. The byte before it is in the
+ * call. */
 static const char *call_before(const void *return_address) { return (const char *)return_address - 1; }
 
 void code_pack_symbol(struct packer *out, const void *address) {
@@ -107,8 +110,8 @@ void code_pack_symbol(struct packer *out, const void *address) {
 static time_t started;
 __attribute__((constructor)) static void note_start(void) { started = time(NULL); }
 
-/* Its size and time stand in for a build id, which not every linker writes. A library's path may by now lead
- * to a newer build. */
+/* The file's size and modification time identify it if the linker wrote no build id. A library that has
+ * changed since the process started may be a newer build than the loaded one, so its size is given as 0. */
 static void pack_binary(struct packer *out, struct binary binary) {
     char path[PATH_MAX] = "";
     const char *name = binary.found && !*binary.path ? "/proc/self/exe" : binary.path;
@@ -145,11 +148,12 @@ static uint64_t page_entry(const void *address) {
 
 bool code_is_unmapped(const void *address) { return !(page_entry(address) & (PRESENT | SWAPPED)); }
 
-/* A page that has been written to, as for a breakpoint, no longer counts as its file's, and is left alone. */
+/* A page that was written to, as for a breakpoint, is no longer backed by its file. Unmapping it would lose
+ * the change, so it is left alone. */
 bool code_unmap(const void *address) {
     uintptr_t size = (uintptr_t)getpagesize();
+    /* A raw system call, because an MPI library may intercept madvise(). */
     if ((page_entry(address) & (PRESENT | SWAPPED | OF_FILE)) == (PRESENT | OF_FILE))
-        syscall(SYS_madvise, (uintptr_t)address / size * size, size,
-                MADV_DONTNEED); /* MPI may hook madvise */
+        syscall(SYS_madvise, (uintptr_t)address / size * size, size, MADV_DONTNEED);
     return code_is_unmapped(address);
 }

@@ -1,4 +1,5 @@
-/* The code that this process has loaded: which file an address lies in, and whether it has been run. */
+/* The code that this process has loaded: which file an address lies in, and whether its page has been
+ * used. */
 #pragma once
 
 #include "base/msgpack.h"
@@ -13,12 +14,13 @@ struct binary {
 
 struct binary code_binary(const void *address);
 
-/* The function in another binary that the instruction before a return address calls. NULL if that cannot be
- * told, as of a call through a variable, or on any processor but x86-64. */
+/* Given a return address, finds the function in another binary that was called there. Returns NULL if the
+ * callee is unknown, as for a call through a variable, or on any processor but x86-64. */
 const void *code_callee(const void *address);
 
-/* These take a return address. The first packs the Address of fabric_core/waits.py, and the second only the
- * name of the exported function that it lies in, if any. Both take the dynamic loader's lock. */
+/* Both take a return address, and both take the dynamic loader's lock. `code_pack_address` packs the Address
+ * of fabric_core/waits.py. `code_pack_symbol` packs only the name of the enclosing exported function, if
+ * any. */
 void code_pack_address(struct packer *out, const void *address);
 void code_pack_symbol(struct packer *out, const void *address);
 

@@ -12,7 +12,7 @@ struct cq {
     struct wait_object wait;
     int bindings;
     bool interrupted;      /* by fi_cq_signal */
-    char cause[MAX_CAUSE]; /* of the error that was read last */
+    char cause[MAX_CAUSE]; /* the text of the error that was read last */
 };
 
 struct counter {
@@ -25,8 +25,8 @@ struct counter {
 };
 
 int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context);
-/* How fi_cq_strerror and fi_eq_strerror end: copies the text to the buffer, if there is one, and returns it.
- */
+/* For fi_cq_strerror and fi_eq_strerror: copies the text to the buffer, if there is one, and returns the
+ * text. */
 const char *error_text(const char *text, char *buffer, size_t size);
 
 int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attr, struct fid_cntr **counter,

@@ -1,4 +1,4 @@
-/* Counters of completions. Reading one drives the port, as reading a completion queue does. */
+/* Counters of completions. Reading a counter makes progress, as reading a completion queue does. */
 #include "completion.h"
 #include "port.h"
 #include "refused.h"
@@ -60,7 +60,7 @@ static int set_errors(struct fid_cntr *fid, uint64_t value) {
     return changed(counter);
 }
 
-/* An error that came just before the call ends it too, or the threshold might never be reached. */
+/* An unread error from before the call also ends the wait, since the threshold might never be reached. */
 static int counter_wait(struct fid_cntr *fid, uint64_t threshold, int timeout) {
     int64_t deadline = deadline_after(timeout);
     struct counter *counter = locked(fid);

@@ -1,4 +1,4 @@
-/* The completion queue. Reading it is what drives the port. */
+/* The completion queue. Reading an empty queue makes progress. */
 #include "completion.h"
 #include "port.h"
 #include "refused.h"
@@ -14,7 +14,7 @@ static void discard(struct cq *cq, struct operation *op) {
     list_insert(&cq->domain->spare, &op->link);
 }
 
-/* The narrower formats are prefixes of the tagged one. */
+/* Takes completions up to the first error. Each narrower entry format is a prefix of the tagged format. */
 static inline ssize_t take(struct cq *cq, char *entries, size_t room) {
     size_t count = 0;
     struct operation *op;
@@ -75,10 +75,11 @@ static ssize_t cq_wait_from(struct fid_cq *cq, void *entries, size_t room, fi_ad
     return without_sources(cq_wait(cq, entries, room, condition, timeout), sources);
 }
 
-/* The cause goes to the caller's buffer if there is one. MPICH 3 and its kin leave those two fields unset. */
+/* Copies the cause to the caller's buffer if there is one, and otherwise to the queue's own. MPICH 3 and its
+ * derivatives leave `err_data` and `err_data_size` uninitialized, so under MPICH they are not trusted. */
 static void give_cause(struct cq *cq, const char *cause, struct fi_cq_err_entry *entry) {
     bool has_room = cq->domain->library != MPICH && entry->err_data_size && entry->err_data;
-    if (!cause) { /* as for a peek that misses, on which libfabric's own tests leave them unset too */
+    if (!cause) { /* a peek that missed, say. libfabric's own tests pass no valid buffer for those */
         entry->err_data = NULL;
         if (has_room) entry->err_data_size = 0;
         return;
@@ -92,7 +93,8 @@ static void give_cause(struct cq *cq, const char *cause, struct fi_cq_err_entry 
     if (has_room) entry->err_data_size = length + 1;
 }
 
-/* Field by field, since the caller's structure may be older and shorter than ours. */
+/* Fills the entry field by field, since the caller's structure may be from an older libfabric, and
+ * shorter. */
 static ssize_t cq_read_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, uint64_t flags) {
     struct cq *cq = (struct cq *)fid;
     lock_domain(cq->domain);

@@ -4,9 +4,9 @@
 #include "one_sided.h"
 #include "refused.h"
 
-/* Open MPI has an endpoint for messages and one for windows, and polls both in one loop. Before 5.0.10 each
- * has a domain of its own. It gets the same one twice, so that no wait for one endpoint neglects the other.
- */
+/* Open MPI opens one endpoint for messages and one for windows, and polls both in one loop. Before 5.0.10 it
+ * opens a domain for each. It is given the same domain twice, so that a sleep on one endpoint also wakes for
+ * the other. */
 static struct domain *of_open_mpi;
 static pthread_mutex_t sharing = PTHREAD_MUTEX_INITIALIZER;
 
@@ -37,7 +37,7 @@ static int domain_close(struct fid *fid) {
     return 0;
 }
 
-/* It takes an event queue, to which nothing will happen. Registration is never asynchronous. */
+/* Accepts an event queue, but never writes to it: memory registration is always synchronous. */
 static int domain_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     return other->fclass != FI_CLASS_EQ ? -FI_EINVAL : flags ? -FI_EBADFLAGS : 0;
 }
@@ -86,7 +86,7 @@ static struct domain *domain_new(const struct fi_info *info, enum library librar
 
 static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **result,
                        void *context) {
-    /* fi_domain is inline, so we return straight to the MPI library. */
+    /* fi_domain is an inline function, so our return address lies in the MPI library. */
     enum library library = job_library(__builtin_return_address(0));
     pthread_mutex_lock(&sharing);
     struct domain *domain =

@@ -29,8 +29,7 @@ static inline struct domain *lock_domain(struct domain *domain) {
 static inline void unlock_domain(struct domain *domain) { lock_give(&domain->lock); }
 
 int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context);
-/* Adds to the count of open objects. Takes the lock itself. */
+/* Adds `children` to the count of open objects. Takes the lock itself. */
 void domain_count(struct domain *domain, int children);
-/* With the lock, takes an object off that count. Fails with -FI_EBUSY while anything is bound to the object.
- */
+/* Takes an object off that count, or fails with -FI_EBUSY if the object has `bindings`. Needs the lock. */
 int domain_release(struct domain *domain, const int *bindings);

@@ -14,12 +14,12 @@ enum { OPT_MAX_MSG_SIZE = 12, OPT_INJECT_MSG_SIZE = 16, OPT_LAST_SIZE = 19 };
 
 /* Closing. */
 
+/* The continuation of an operation whose endpoint has closed. */
 static void end_abandoned(struct port *port, struct operation *op) {
     if (op->request.flags & NF_ALLOCATE) free(op->request.buffer);
     port->lingering--;
     nf_request *request = &op->request;
-    /* A receive may have had its message just before it was cancelled. Its sender must not be left waiting.
-     */
+    /* A receive may have matched just before it was cancelled. The sender must not be left waiting. */
     if (op->flags & FI_RECV && request->status == NF_TRUNCATED && request->message)
         nf_put_back(port->library, request);
     else if (op->flags & FI_RECV && (request->status == NF_OK || request->status == NF_TRUNCATED))
@@ -30,7 +30,7 @@ static void end_abandoned(struct port *port, struct operation *op) {
     if (aborts_write) send_ping(port, &request->envelope);
     if (aborts_write ||
         (op->answer && request->status == (request->kind == NF_SEND ? NF_OK : NF_CANCELLED))) {
-        /* Its answer is still to come, and must not be left lying. */
+        /* The reply or receipt is still to come. Receive it, or it would stay in the unexpected queue. */
         op->then = initiator_drop;
         op->awaited = false;
         prepare_own_receive(op, request->envelope.source, op->answer, op->answer_tag, (struct nf_room){0});
@@ -40,8 +40,9 @@ static void end_abandoned(struct port *port, struct operation *op) {
     }
 }
 
-/* The caller has been told that an injected send is done, and an MPI program may have freed the request of
- * any send. Those are seen through, until they arrive or their receiver ends. The rest is dropped. */
+/* Cancels a closing endpoint's operations, except the sends that the program regards as done: injected sends,
+ * and under MPI all sends, since the program may have freed their requests. Those go on until they arrive or
+ * their receiver ends. */
 static void abandon_operations(struct endpoint *ep) {
     struct port *port = ep->port;
     multi_drop(ep);
@@ -51,7 +52,8 @@ static void abandon_operations(struct endpoint *ep) {
         if (op->ep != ep) continue;
         bool goes_on =
             op->request.kind == NF_SEND && (op->flags & FI_INJECT || ep->domain->library != OTHER_LIBRARY);
-        /* An answer that needs no buffer is still awaited, or it would be left for another operation. */
+        /* The receive for an answer without data stays posted. Otherwise that answer could complete a later
+         * operation. */
         bool stays_posted = op->answer && op->request.kind == NF_RECEIVE && !op->room.capacity;
         if (!goes_on && !stays_posted) nf_cancel(port->library, &op->request, true);
         port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
@@ -66,7 +68,8 @@ static void abandon_operations(struct endpoint *ep) {
     operation_collect(port);
 }
 
-/* The causes of its errors are the port's, which may end with it. */
+/* The `cause` of a queued error points into the port, which may close with this endpoint, so it is
+ * cleared. */
 static void unbind_cq(struct cq *cq, const struct endpoint *ep) {
     if (!cq) return;
     cq->bindings--;
@@ -176,7 +179,8 @@ static int endpoint_control(struct fid *fid, int command, void *argument) {
     return 0;
 }
 
-/* Of messages, tagged messages, RMA and atomics, first the largest and then the largest to inject; or 0. */
+/* The limit that an option stands for, or 0 for any other option. The first four options are the largest
+ * sizes of messages, tagged messages, RMA and atomics. The next four are their largest inject sizes. */
 static size_t size_limit(int option) {
     if (option < OPT_MAX_MSG_SIZE || option > OPT_LAST_SIZE) return 0;
     return option >= OPT_INJECT_MSG_SIZE       ? INJECT_SIZE
@@ -210,7 +214,7 @@ static struct operation *find(struct link *list, const struct endpoint *ep, cons
     return NULL;
 }
 
-/* What already waits for its peer's answer cannot be taken back. */
+/* An operation that needs a reply or a receipt from its peer cannot be cancelled. */
 static ssize_t cancel(struct fid *fid, void *context) {
     struct endpoint *ep = (struct endpoint *)fid;
     struct port *port = ep->port;
@@ -243,7 +247,8 @@ int endpoint_name(struct fid *fid, void *address, size_t *size) {
 
 /* Opening. */
 
-/* Numbers go round, so that a message for a closed endpoint is unlikely to find a new one. */
+/* Numbers are assigned round-robin, so that a late message for a closed endpoint is unlikely to reach a new
+ * one. */
 static int take_number(struct endpoint *ep, const char *address, int64_t number) {
     struct port *port = ep->port = ep->domain->port;
     if (port->endpoint_count == MAX_ENDPOINTS) return -FI_ENOSPC;
@@ -257,7 +262,8 @@ static int take_number(struct endpoint *ep, const char *address, int64_t number)
     return 0;
 }
 
-/* Any source address but that of fi_getinfo is one that an endpoint had before, and is to have again. */
+/* Puts the endpoint on its domain's port, and opens the port if need be. A source address other than
+ * ANY_ADDRESS comes from an earlier endpoint, and the program wants the new endpoint to have that address. */
 static int join_port(struct endpoint *ep, const struct fi_info *info, const void *caller) {
     struct domain *domain = ep->domain;
     char address[MAX_ADDRESS + 1];
@@ -271,7 +277,7 @@ static int join_port(struct endpoint *ep, const struct fi_info *info, const void
         callers_start();
         struct job job;
         const char *problem = job_find(&job, caller, info->ep_attr ? info->ep_attr->mem_tag_format : 0);
-        if (problem) complain("%s", problem);
+        if (problem) print_error("%s", problem);
         error = problem ? -FI_EINVAL : port_open(domain, &job, named ? strchr(address, '/') + 1 : NULL);
     }
     if (error) return error;
@@ -310,7 +316,8 @@ int endpoint_open(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
         .min_multi_recv = MIN_MULTI_RECV,
     };
     list_init(&ep->held);
-    const void *caller = __builtin_return_address(0); /* in the MPI library, as fi_endpoint is inline */
+    /* fi_endpoint is an inline function, so our return address lies in the MPI library. */
+    const void *caller = __builtin_return_address(0);
     pthread_mutex_lock(&ep->domain->opening);
     int error = join_port(ep, info, caller);
     pthread_mutex_unlock(&ep->domain->opening);

@@ -23,8 +23,8 @@ struct endpoint {
     bool enabled;
     /* For multi_receive.c: */
     size_t min_multi_recv;
-    struct link held;             /* receives that wait for a multi-receive buffer to be released */
-    struct multi_buffer *filling; /* the multi-receive buffers that are posted */
+    struct link held;                   /* receives that wait for a multi-receive buffer to be released */
+    struct multi_buffer *multi_buffers; /* the multi-receive buffers that are posted */
 };
 
 static inline struct endpoint *endpoint_of(struct fid_ep *ep) { return (struct endpoint *)ep; }
@@ -46,7 +46,8 @@ static inline uint64_t default_flags(const struct direction *direction, uint64_t
     return flags & FI_INJECT ? flags : with_completion(direction, direction->flags | flags);
 }
 
-/* The capabilities of an endpoint whose program has asked for these. In info.c. */
+/* Adds the capabilities that libfabric's rules imply to those that a program has asked for. It is in
+ * info.c. */
 uint64_t caps_implied(uint64_t asked);
 int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context);
 int endpoint_name(struct fid *fid, void *address, size_t *size);

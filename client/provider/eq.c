@@ -1,4 +1,5 @@
-/* The event queue. There are no connections to have events, so it holds only what the program writes. */
+/* The event queue. The provider has no connections and so no events: the queue holds only what the program
+ * writes. */
 #include "base/spin.h"
 #include "completion.h"
 #include "refused.h"

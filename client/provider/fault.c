@@ -1,8 +1,8 @@
-/* Failures: turning them into errors of the operations that they concern, and saying their causes.
+/* Turning failures into errors of the operations that they concern, and printing their causes.
  *
- * The library fails a send or a receive whose peer has gone. But a peek for a dead peer only misses, a
- * receive from any source outlives every sender, and a send may be lost after it has returned. Each would
- * leave a job to hang, so an idle port looks for them now and then. */
+ * The client library fails a send or a receive whose peer has gone. That leaves three ways for a job to hang:
+ * a peek for a dead peer merely misses, a receive from any source waits though its sender is dead, and a send
+ * may be lost after its call has returned. So an idle port checks for these every CHECK_INTERVAL. */
 #include "fault.h"
 #include "port.h"
 
@@ -12,12 +12,12 @@
 #include <sys/stat.h>
 
 enum {
-    RELAY_TIME = 500,        /* milliseconds */
-    CHECK_INTERVAL = 100000, /* microseconds between looks for a fault */
-    BATCH = 1024,            /* operations, or peers, in one look */
-    /* Looks in which an MPI program has finished nothing, before it is told of a lost send regardless: */
-    IDLE_CHECKS = 10,     /* if it waits for no operation of ours */
-    WAITING_CHECKS = 100, /* if it does */
+    DRAIN_TIME = 500,        /* milliseconds to wait for the launcher to read a line from stderr */
+    CHECK_INTERVAL = 100000, /* microseconds between calls of fault_check */
+    BATCH = 1024,            /* the most operations, or peers, that one check examines */
+    /* An MPI program is told of a lost send once it has finished nothing for this many checks: */
+    IDLE_CHECKS = 10,     /* while it waits for no operation of the provider's */
+    WAITING_CHECKS = 100, /* while it waits for one */
 };
 
 static const char SAME_NAME_HINT[] =
@@ -35,35 +35,38 @@ static const struct {
     [MALFORMED] = {FI_EIO, "the request or its answer makes no sense. Does it run the same provider?"},
 };
 
-void complain(const char *format, ...) {
+void print_error(const char *format, ...) {
     char line[4 * MAX_CAUSE];
     va_list arguments;
     va_start(arguments, format);
-    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it errs when it checks several files at once
+    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): a false alarm, given several files at once
     (void)vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
     (void)fprintf(stderr, PROVIDER_NAME ": %s\n", line);
-    /* The MPI library is about to abort, and its launcher may then drop what it has not yet read. */
+    /* The MPI library is probably about to abort, and its launcher may then drop unread output. So if stderr
+     * is a pipe, wait until the line has been read. */
     struct stat file;
     int unread = !fstat(STDERR_FILENO, &file) && S_ISFIFO(file.st_mode);
-    for (int waited = 0; unread && waited < RELAY_TIME && !ioctl(STDERR_FILENO, FIONREAD, &unread); waited++)
+    for (int waited = 0; unread && waited < DRAIN_TIME && !ioctl(STDERR_FILENO, FIONREAD, &unread); waited++)
         usleep(1000);
 }
 
-static bool may_be_on_namesake_node(struct port *port, nf_contact *peer) {
+/* A peer that has our node's name, but was never seen on our daemon, may be on a second daemon of that
+ * name. */
+static bool may_share_node_name(struct port *port, nf_contact *peer) {
     const char *own = port->attachment.address;
     return !strncmp(own, peer->address, name_length(own) + 1) && !nf_ending(port->library, peer, 0);
 }
 
-/* MPI libraries print an error's number at best. */
+/* MPI libraries print at most an error's number, so the provider prints the cause itself. */
 static void print_cause(struct port *port, struct loss loss) {
     if (loss.cause == port->faults.last_cause) return;
     port->faults.last_cause = loss.cause;
     if (loss.peer)
-        complain("%s: lost \"%s\": %s%s", port->attachment.address, loss.peer->address, loss.cause,
-                 may_be_on_namesake_node(port, loss.peer) ? SAME_NAME_HINT : "");
+        print_error("%s: lost \"%s\": %s%s", port->attachment.address, loss.peer->address, loss.cause,
+                    may_share_node_name(port, loss.peer) ? SAME_NAME_HINT : "");
     else
-        complain("%s: %s", port->attachment.address, loss.cause);
+        print_error("%s: %s", port->attachment.address, loss.cause);
 }
 
 void fault_from_loss(struct port *port, struct operation *op, struct loss loss) {
@@ -78,8 +81,8 @@ void fault_from_refusal(struct port *port, struct operation *op, enum refusal re
     op->cause = REFUSED[refusal].cause;
     if (op->cause == port->faults.last_cause) return;
     port->faults.last_cause = op->cause;
-    complain("%s: refused by \"%s\": %s", port->attachment.address, op->request.envelope.source->address,
-             op->cause);
+    print_error("%s: refused by \"%s\": %s", port->attachment.address, op->request.envelope.source->address,
+                op->cause);
 }
 
 static struct loss loss_of(const struct port *port, const nf_request *request) {
@@ -94,13 +97,13 @@ bool fault_from_request(struct port *port, struct operation *op) {
     if (status == NF_OK) return false;
     if (status != NF_CANCELLED)
         fault_from_loss(port, op, loss_of(port, &op->request));
-    else if (!op->error) /* or we have cancelled it ourselves, for a death */
+    else if (!op->error) /* if it is set, fail_wildcards has cancelled the request */
         op->error = FI_ECANCELED;
     if (status == NF_LIMIT || status == NF_NO_MEMORY) op->error = FI_ENOMEM;
     return true;
 }
 
-/* A peer that has closed was free to leave messages unreceived. */
+/* A peer that closed in good order was entitled to leave messages unreceived, so that is no loss. */
 static bool has_closed(struct port *port, nf_contact *peer) {
     return peer && nf_ending(port->library, peer, 0) && !peer->died;
 }
@@ -121,7 +124,7 @@ static struct endpoint *sender_to(const struct port *port, const nf_contact *con
     return NULL;
 }
 
-/* As libfabric has it, this is an error completion with no context. */
+/* libfabric reports such a loss as an error completion without a context. */
 static void report_lost_send(struct port *port) {
     struct endpoint *ep = sender_to(port, port->faults.unreported.peer);
     struct operation *op = ep ? operation_new(ep, NULL, FI_SEND) : NULL;
@@ -132,8 +135,8 @@ static void report_lost_send(struct port *port) {
     port->faults.unreported.cause = NULL;
 }
 
-/* An MPI library takes that completion for fatal, whatever the program's error handler. So there it waits:
- * the program's next operation with that peer will fail, and carry the news. */
+/* An MPI library aborts on an error completion without a context, whatever the program's error handler. So
+ * under MPI the loss is held back, and the program's next operation with that peer fails with it. */
 static void note_loss(struct port *port, struct loss loss) {
     if (has_closed(port, loss.peer) || !sender_to(port, loss.peer)) return;
     print_cause(port, loss);
@@ -141,8 +144,9 @@ static void note_loss(struct port *port, struct loss loss) {
     if (port->job.library == OTHER_LIBRARY) report_lost_send(port);
 }
 
-/* There may be no such operation, if the rank waits for its launcher, or for a third rank that in turn waits
- * for the lost message. */
+/* The program may never start another operation with the lost peer: the rank may be waiting for its launcher,
+ * or for a third rank that waits for the lost message. So a rank that stays idle gets the fatal completion
+ * after all. */
 static void report_if_stuck(struct port *port) {
     port->faults.idle_checks = port->finished == port->faults.finished ? port->faults.idle_checks + 1 : 0;
     port->faults.finished = port->finished;
@@ -157,14 +161,14 @@ void fault_end_silent_send(struct port *port, struct operation *op) {
         operation_free(port, op);
         return;
     }
-    /* It has only brought the news of an earlier life of its peer. An operation depends on it, so it goes
-     * again. */
+    /* The send was refused only to report that messages to an earlier port of the peer's name were lost. This
+     * is one of the provider's own messages and an operation depends on it, so it is sent again. */
     *send = (nf_request){
         .kind = NF_SEND, .buffer = send->buffer, .capacity = send->capacity, .envelope = send->envelope};
     operation_launch(port, op);
 }
 
-/* A rank that has died is not looked for again, since its name may be another job's by now. */
+/* Sends to a dead rank fail at once, without a new look-up, since another job may have taken its name. */
 struct loss fault_known_loss(struct port *port, const struct peer *peer) {
     if (port->failed) return (struct loss){NULL, port->attachment.control.cause};
     if (port->faults.unreported.cause && port->faults.unreported.peer == peer->contact)
@@ -196,7 +200,7 @@ static bool is_wildcard(const struct operation *op) {
     return op->ep && op->flags & FI_RECV && op->flags & FI_TAGGED && !op->request.user;
 }
 
-/* The endpoint on which the program waits for any source, if it does. */
+/* The endpoint on which the program receives or peeks from any source, or NULL if there is none. */
 static struct endpoint *wildcard_endpoint(struct port *port) {
     struct link *link = port->pending.next;
     for (int seen = 0; seen < BATCH && link != &port->pending; seen++, link = link->next)
@@ -223,8 +227,9 @@ static void fail_wildcards(struct endpoint *ep, struct loss loss) {
     }
 }
 
-/* Only the job's own ranks count: one that has disconnected may die as it likes. A death fails the receives
- * that wait at that time. The program may then go on with the survivors, if there are any. */
+/* A dead rank fails the receives from any source that are pending when its death is found. It does so only
+ * once, so that the program can go on with the survivors, unless all other ranks are dead. Processes of other
+ * jobs do not count: after MPI_Comm_disconnect they may end in any way. */
 static void check_for_dead_ranks(struct endpoint *ep) {
     struct port *port = ep->port;
     for (size_t seen = 0; seen < BATCH && seen < ep->av->count; seen++) {

@@ -1,7 +1,7 @@
-/* The entry point, and what the provider says of itself.
+/* The provider's entry point, and its answer to fi_getinfo.
  *
- * Nothing here is linked to libfabric. An MPI library may bring a copy of its own, older or newer than the
- * headers, under any name or built in. */
+ * The provider is not linked to libfabric, because an MPI library may bring its own copy: older or newer than
+ * our headers, under any file name, or linked in statically. */
 #include "address.h"
 #include "endpoint.h"
 #include "wire.h"
@@ -22,12 +22,12 @@
      FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |    \
      FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
 
-enum { MANY = 1 << 16 }; /* of the objects that only memory limits */
-enum {
-    BLOCK_SIZE = 1024
-}; /* for any of the structures: a newer libfabric copies them at its own, larger size */
+enum { MANY = 1 << 16 }; /* the stated limit for objects whose number only memory limits */
+/* Bytes for each part of an fi_info. A newer libfabric copies the parts at its own, larger sizes. */
+enum { BLOCK_SIZE = 1024 };
 
-/* libfabric's interface to providers. Not every package of its headers has it. */
+/* libfabric's interface to providers. It is declared here because some packages of the headers leave it
+ * out. */
 struct fi_provider {
     uint32_t version, fi_version;
     struct fi_context context;
@@ -40,7 +40,8 @@ struct fi_provider {
 
 static bool is_ours(const char *name) { return !name || !strcmp(name, PROVIDER_NAME); }
 
-/* A capability that names none of its directions has them all. With no primary one, all are meant. */
+/* A capability that is asked for without a direction gets all of its directions. A program that asks for no
+ * primary capability gets all of them. */
 uint64_t caps_implied(uint64_t asked) {
     if (!asked) return CAPS;
     if (!(asked & (MESSAGE_CAPS | ACCESS_CAPS))) asked |= MESSAGE_CAPS | ACCESS_CAPS;
@@ -87,7 +88,7 @@ static bool supports_hints(const struct fi_info *hints) {
            (!hints->fabric_attr || is_ours(hints->fabric_attr->name));
 }
 
-/* In the pieces that fi_freeinfo expects. */
+/* fi_freeinfo frees each structure, name and address separately, so each is a block of its own. */
 static struct fi_info *allocate_info(bool with_destination) {
     enum { BLOCKS = 10 };
     void *blocks[BLOCKS] = {0};
@@ -109,7 +110,8 @@ static struct fi_info *allocate_info(bool with_destination) {
     return info;
 }
 
-/* Where anything will do, it says what was wished. MPICH insists on its own threading model. */
+/* Where the provider supports every choice, it answers with the program's own. MPICH insists on the very
+ * threading model that it has asked for. */
 static void describe_domain(struct fi_domain_attr *domain, const struct fi_domain_attr *wanted,
                             uint32_t version) {
     int mr_mode = wanted ? wanted->mr_mode : 0;
@@ -178,9 +180,9 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
 
 static void clean_up(void) {}
 
-/* libfabric passes over a provider that claims an older interface than the program asks for. What we use of
- * it has not changed, so we claim the caller's own; or, if that hides its symbols, any of the present series.
- */
+/* libfabric skips a provider that claims an older interface version than the program asks for. The parts of
+ * the interface that we use have not changed, so we claim the version of the libfabric that loads us. If that
+ * libfabric hides its symbols, we claim the highest version of series 2. */
 __attribute__((visibility("default"))) struct fi_provider *fi_prov_ini(void) {
     static struct fi_provider provider = {.version = FI_VERSION(1, 0),
                                           .name = PROVIDER_NAME,

@@ -1,14 +1,15 @@
 /* The initiator's half of a read, a write or an atomic: it sends a request, and completes on the reply.
  *
- * The reply is an ordinary receive from the target, straight into the caller's buffer. So completion means
- * delivery, and the target's death fails the operation. The library delivers each message once, through cuts
- * and restarts, and so each atomic is applied once. */
+ * The reply is an ordinary receive from the target, straight into the caller's buffer. So a completion means
+ * that the target has carried out the request, and the target's death fails the operation. The fabric
+ * delivers each message exactly once, even across link failures and daemon restarts, so each atomic is
+ * applied once. */
 #include "one_sided.h"
 #include "port.h"
 
 enum { WINDOW = 1024 }; /* operations that may wait for their replies */
 
-/* A result in several parts comes to the operation's `copy`, which begins with this. */
+/* A result that the caller wants in several buffers is received into the operation's `copy`, in this form. */
 struct scattered {
     struct iovec parts[IOV_LIMIT];
     size_t count;
@@ -25,11 +26,13 @@ static void finish(struct port *port, struct operation *op) {
         }
     }
     port->accesses -= (op->flags & (FI_READ | FI_WRITE)) != 0;
-    port->history.posted = false; /* the program may next poll another queue than this one's */
+    /* cq.c clears this when the completion is read, but the program may read another queue, or a counter. */
+    port->history.posted = false;
     operation_report(port, op);
 }
 
-/* A read that its target has aborted may have had its data all the same. Then the refusal is left over. */
+/* A read that its target has aborted may have received its data anyway, which leaves the refusal
+ * unreceived. */
 static void discard_late_refusal(struct port *port, const struct operation *op) {
     if (op->peer_aborted)
         abort_discard_if_queued(port, op->request.envelope.source, op->answer, op->answer_tag);
@@ -78,7 +81,8 @@ static bool prepare_result(struct operation *op, const struct access *access) {
     return true;
 }
 
-/* The payload of a long write stays where it is, if that is one place. NULL without memory. */
+/* A long write is sent from the caller's buffer, or from a gathered copy if it has several. NULL without
+ * memory. */
 static char *long_payload(struct operation *op, const struct access *access) {
     if (access->operand_count == 1) return access->operands->iov_base;
     if ((op->copy = malloc(access->head.size))) gather(op->copy, access->operands, access->operand_count);
@@ -96,7 +100,7 @@ static ssize_t start(struct endpoint *ep, struct access *access, uint64_t flags)
     if (error) return error;
     struct operation *op = operation_new(ep, access->context, flags);
     if (!op) return -FI_ENOMEM;
-    struct full_request request; /* only as much of it is set as is sent */
+    struct full_request request; /* not zeroed, since it is large and only the part that is set is sent */
     bool is_long = access->head.action == LONG_WRITE;
     char *payload = is_long ? long_payload(op, access) : request.operands;
     if (!payload || !prepare_result(op, access)) {

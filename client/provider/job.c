@@ -7,10 +7,10 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Intel MPI divides 40 bits between the tag and the sender's rank, which lies above the context id. */
+/* In Intel MPI's tags, the MPI tag and the sender's rank share 40 bits. The context id lies between them. */
 enum { INTEL_SHARED_BITS = 40, INTEL_ACK_BIT = 60 };
 
-/* Python loads MPI libraries with RTLD_LOCAL, so the global scope would not do. */
+/* Python loads MPI libraries with RTLD_LOCAL, so their symbols are not in the global scope. */
 void *symbol_near(const void *caller, const char *name) {
     Dl_info info;
     void *object = dladdr(caller, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
@@ -28,8 +28,8 @@ static uint32_t digest(const char *text, uint64_t salt) {
     return (uint32_t)hash_text(text, strlen(text), salt) & 0xffffffU;
 }
 
-/* A name from the launcher is made short, for an address has little room. It also differs from the name that
- * `nodefabric.join()` would take in the same process. */
+/* The launcher's name for the job is shortened and given a digest, because an address has little room. That
+ * also leaves the launcher's name free for a `nodefabric.join()` in the same process. */
 static void choose_name(struct job *job, const char *found, struct strings env) {
     const char *given = strings_variable(env, "FABRIC_JOB"), *spawn = strings_variable(env, "PMI_SPAWNED");
     bool spawned = spawn && strtol(spawn, NULL, 10);
@@ -39,17 +39,19 @@ static void choose_name(struct job *job, const char *found, struct strings env) 
         (void)snprintf(job->name, sizeof job->name, "%.16s-%06" PRIx32, found, digest(found, 0));
     else
         (void)snprintf(job->name, sizeof job->name, "pid%d", getpid());
-    job->made_up = !*found || spawned;
-    /* Hydra gives each spawned world the ranks of the first again, and its parents remember the dead. */
+    job->private_name = !*found || spawned;
+    /* Hydra numbers the ranks of each spawned world from 0 again, and the parents remember the names that
+     * have ended. So each spawned process needs a name of its own. */
     if (spawned) job_digest_name(job, (uint64_t)getpid());
 }
 
-/* A library that does not understand its launcher makes each process a world of its own, and says nothing. */
+/* An MPI library that does not understand its launcher silently runs each process as a world of one rank.
+ * Returns the error message for that case, or NULL. */
 static const char *check_launcher(const struct job *job, struct strings env, const void *caller) {
     bool pmix = strings_variable(env, "PMIX_RANK"),
          pmi = strings_variable(env, "PMI_RANK") || strings_variable(env, "PMI_PORT");
     bool slurm_pmi =
-        strings_variable(env, "PMI_JOBID") && symbol_near(caller, "orte_init"); /* until Open MPI 4 */
+        strings_variable(env, "PMI_JOBID") && symbol_near(caller, "orte_init"); /* up to Open MPI 4 */
     if (job->library == OPEN_MPI && !pmix && !slurm_pmi)
         return "this program uses Open MPI, which does not understand its launcher, so each process would "
                "run alone as rank 0. Start it with `fabricctl exec mpirun` (Open MPI's own), or "
@@ -57,12 +59,12 @@ static const char *check_launcher(const struct job *job, struct strings env, con
     if (job->library == MPICH && !pmi && !(pmix && symbol_near(caller, "PMIx_Init")))
         return "this program uses MPICH or Intel MPI, which does not understand its launcher, so each "
                "process would run alone as rank 0. Start it with `fabricctl run`, the library's own "
-               "`mpiexec`, or "
-               "`srun --mpi=pmi2`";
+               "`mpiexec`, or `srun --mpi=pmi2`";
     return NULL;
 }
 
-/* Some of Open MPI's calls come from its lower layer, which has none of MPI's symbols. */
+/* Open MPI is recognized by a symbol of OPAL, its lower layer. Some calls come from there, and see no MPI
+ * symbol. */
 enum library job_library(const void *caller) {
     if (symbol_near(caller, "opal_progress")) return OPEN_MPI;
     return symbol_near(caller, "MPIR_Dup_fn") ? MPICH : OTHER_LIBRARY;
@@ -105,7 +107,8 @@ static void find_tag_layout(struct job *job, uint64_t tag_format) {
 const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     *job = (struct job){.library = job_library(caller),
                         .intel = symbol_near(caller, "I_MPI_Check_image_status")};
-    /* As the launcher made it. Open MPI, finding no launcher, sets a launcher's variables itself. */
+    /* Read the environment as it was at exec. When Open MPI finds no launcher, it sets a launcher's variables
+     * itself. */
     struct strings env = strings_read("/proc/self/environ");
     struct place place;
     place_find(&place, env, true);
@@ -123,9 +126,12 @@ void job_digest_name(struct job *job, uint64_t salt) {
     (void)snprintf(job->name, sizeof job->name, "%06" PRIx32, digest(job->name, salt));
 }
 
-/* MPICH has, from the bottom, the tag, a context id, and a bit for the answer to a synchronous send. The id's
- * lowest bit marks a collective, and its communicator's number starts at the fifth. Open MPI has a signed
- * tag, negative in a collective, two bits for synchronous sends, and the communicator's number. */
+/* The layouts of a tag, from the lowest bit up:
+ *
+ * - MPICH: the MPI tag, a context id, and a bit for the answer to a synchronous send. In the context id, bit
+ *   0 marks a collective, and the communicator's number starts at bit 4.
+ * - Open MPI: a signed MPI tag that is negative in a collective, two bits for synchronous sends, and the
+ *   communicator's number. */
 struct mpi_tag job_read_tag(const struct job *job, uint64_t tag, uint64_t ignore) {
     struct mpi_tag meaning = {.context = 1, .tag = ignore ? -1 : (int64_t)(tag & INT64_MAX)};
     uint64_t communicator = 0;

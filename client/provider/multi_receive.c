@@ -1,8 +1,9 @@
-/* Buffers that take many messages. The rest of one is posted anew after each message, until too little is
- * left.
+/* FI_MULTI_RECV: buffers that take many messages. After each message the rest of the buffer is posted as a
+ * new receive, until too little is left.
  *
- * That would put it behind the receives that came later. So those are held, if the buffer would take all that
- * they could, until it is released. */
+ * The new receive would queue behind receives that the program posted later, and lose messages to them. So a
+ * later receive is *held* back for as long as a posted buffer matches every message that the receive
+ * matches. */
 #include "endpoint.h"
 #include "messages.h"
 
@@ -11,10 +12,10 @@ struct multi_buffer {
     const struct operation *op; /* the receive for what is left of the buffer */
 };
 
-/* A receive's `user` is the port that it wants its messages from, and its `pattern` has the endpoint there.
- */
+/* Whether a posted buffer matches every message that `later` matches. A receive's `request.user` is the port
+ * that it accepts messages from, or NULL for any, and its `pattern` names the endpoint on that port. */
 static bool is_covered(const struct endpoint *ep, const struct operation *later) {
-    for (const struct multi_buffer *buffer = ep->filling; buffer; buffer = buffer->next) {
+    for (const struct multi_buffer *buffer = ep->multi_buffers; buffer; buffer = buffer->next) {
         const void *source = buffer->op->request.user;
         if (!source || (source == later->request.user && buffer->op->pattern == later->pattern)) return true;
     }
@@ -30,8 +31,8 @@ bool multi_admit(struct endpoint *ep, struct operation *op) {
     if (!(op->flags & FI_MULTI_RECV)) return true;
     struct multi_buffer *buffer = malloc(sizeof *buffer);
     if (buffer) {
-        *buffer = (struct multi_buffer){ep->filling, op};
-        ep->filling = buffer;
+        *buffer = (struct multi_buffer){ep->multi_buffers, op};
+        ep->multi_buffers = buffer;
     } else {
         op->error = FI_ENOMEM;
         op->entry.flags |= FI_MULTI_RECV;
@@ -52,7 +53,7 @@ static void admit_held(struct endpoint *ep) {
 
 void multi_advance(struct port *port, struct operation *op) {
     struct endpoint *ep = op->ep;
-    struct multi_buffer **slot = &ep->filling;
+    struct multi_buffer **slot = &ep->multi_buffers;
     while ((*slot)->op != op) slot = &(*slot)->next;
     struct multi_buffer *buffer = *slot;
     int64_t used = (int64_t)op->entry.len, left = op->room.capacity - used;
@@ -77,5 +78,6 @@ void multi_drop(struct endpoint *ep) {
         list_remove(&op->link);
         operation_free(ep->port, op);
     }
-    for (struct multi_buffer *buffer; (buffer = ep->filling); free(buffer)) ep->filling = buffer->next;
+    for (struct multi_buffer *buffer; (buffer = ep->multi_buffers); free(buffer))
+        ep->multi_buffers = buffer->next;
 }

@@ -19,9 +19,10 @@ struct access {
     fi_addr_t target;
     void *context;
 };
-/* It takes the lock itself. */
+/* Starts an access. Takes the lock itself. */
 ssize_t initiate(struct endpoint *ep, struct access *access, uint64_t flags);
-/* Follows a send that needs an answer: the payload of a long write, or a message with a receipt. */
+/* The continuation of a send that needs an answer: the payload of a long write, or a message with a
+ * receipt. */
 continuation initiator_sent;
 /* Frees an operation whose endpoint has closed. */
 continuation initiator_drop;
@@ -29,10 +30,10 @@ continuation initiator_drop;
 /* target.c */
 /* Posts the receive for the next request. */
 void target_listen(struct port *port);
-/* Carries out a request from this very port, whose operands and result are at hand. */
+/* Carries out a request that this port has addressed to itself, without any message. */
 enum refusal target_apply(struct port *port, const struct request *request, const char *operands,
                           char *result);
-/* Begins to abort the long reads and writes of a region, or else of an endpoint. */
+/* Begins to abort the long reads and writes of a region or of an endpoint. The other argument is NULL. */
 void target_abort(struct port *port, const struct memory_region *region, const struct endpoint *ep);
 
 /* atomic.c */
@@ -41,6 +42,7 @@ size_t atomic_size(enum action action, unsigned datatype, unsigned op);
 void atomic_apply(const struct request *request, char *target, const char *operands, char *result);
 
 /* abort.c */
+/* Handles a peer's ping that names a message which the peer has cancelled. */
 void abort_pinged(struct port *port, nf_contact *from, int64_t context, int64_t id);
 /* Drops the message if it has arrived, and leaves no receive behind if it has not. */
 void abort_discard_if_queued(struct port *port, nf_contact *from, int64_t context, int64_t id);

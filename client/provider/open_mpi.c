@@ -1,10 +1,11 @@
-/* Two faults of Open MPI's libfabric components, and how a job on the fabric is spared them. */
+/* Workarounds for two bugs in Open MPI's libfabric components. */
 #include "open_mpi.h"
 
 #define SYNCHRONOUS (INT64_C(1) << 32)
 #define ACKNOWLEDGEMENT (INT64_C(1) << 33)
 
-/* The start of every component, in version 2.1 of Open MPI's component architecture. */
+/* The first fields of every component (mca_base_component_t), in version 2.1 of Open MPI's component
+ * architecture. */
 struct component {
     int version[3];
     char project[16];
@@ -16,8 +17,9 @@ struct component {
     int (*open)(void), (*close)(void);
 };
 
-/* btl/ofi, which carries windows, sleeps for a second as it closes, for the sake of libfabric's provider
- * `sockets`. All else that it does there is to call opal_common_ofi_close, which can take its place. */
+/* btl/ofi, which carries windows, sleeps for a second when it closes, to work around libfabric's `sockets`
+ * provider. Apart from that its close function only calls opal_common_ofi_close, so we put that function in
+ * its place. */
 void open_mpi_skip_sleep(const void *caller) {
     struct component *btl = symbol_near(caller, "mca_btl_ofi_component");
     void *close_only = symbol_near(caller, "opal_common_ofi_close");
@@ -26,7 +28,8 @@ void open_mpi_skip_sleep(const void *caller) {
         btl->close = (int (*)(void))close_only;
 }
 
-/* mtl/ofi acknowledges a synchronous send only if it fits its receive, so the sender would wait for ever. */
+/* mtl/ofi does not acknowledge a synchronous send whose receive was truncated, so the sender would wait for
+ * ever. The provider sends the acknowledgement instead. */
 void open_mpi_truncated(struct port *port, const struct entry *message) {
     int64_t wanted = CONTEXT_TAGGED | CONTEXT_HAS_DATA; /* without data, the tag has another layout */
     if ((message->context & wanted) != wanted ||

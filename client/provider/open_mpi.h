@@ -1,4 +1,4 @@
-/* Workarounds for two faults in Open MPI's libfabric components. */
+/* Workarounds for two bugs in Open MPI's libfabric components. */
 #pragma once
 
 #include "operation.h"

@@ -1,7 +1,8 @@
 /* An operation's way from its start, through the client library, to a completion queue.
  *
- * When its request is done, its `then` takes it over: to report it, or to launch another request. Those run
- * one after the other from operation_collect, in the order in which the requests finished. */
+ * When an operation's request is done, the continuation in its `then` reports the operation or launches
+ * another request. Continuations never nest: operation_collect runs them in the order in which the requests
+ * finished. */
 #include "operation.h"
 #include "port.h"
 
@@ -15,7 +16,8 @@ static inline struct operation *take_spare(struct domain *domain) {
     if (!operation_reserve(domain)) return NULL;
     struct operation *op = operation_of(domain->spare.prev);
     list_remove(&op->link);
-    /* Two short runs of stores. For one long run, the compiler would use a slow string instruction. */
+    /* The fields are cleared in two short runs. For one long run, the compiler would use a slow string
+     * instruction. */
     op->entry = (struct fi_cq_tagged_entry){0};
     memset(&op->flags, 0, offsetof(struct operation, room) - offsetof(struct operation, flags));
     op->answer = 0;
@@ -32,9 +34,10 @@ struct operation *operation_new(struct endpoint *ep, void *context, uint64_t fla
     return op;
 }
 
-/* A peer would wait for ever for what we could not do. */
+/* A peer would wait for ever for the reply or receipt that we cannot send. Failing the whole port tells the
+ * peer. */
 static void run_out_of_memory(struct port *port) {
-    complain("%s: the process is out of memory", port->attachment.address);
+    print_error("%s: the process is out of memory", port->attachment.address);
     control_hang_up(&port->attachment.control);
     nf_fail(port->library);
 }
@@ -86,7 +89,7 @@ void operation_launch(struct port *port, struct operation *op) {
     list_insert(&port->pending, &op->link);
     port->awaited += op->awaited;
     if (!nf_start(port->library, &op->request)) return;
-    reap(port); /* those finished first */
+    reap(port); /* requests that finished earlier must come first in `done` */
     *port->done_end = &op->request;
     port->done_end = &op->request.next;
 }

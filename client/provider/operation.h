@@ -16,13 +16,13 @@ struct operation {
     struct endpoint *ep; /* NULL if the operation is the provider's own */
     continuation *then;
     int error;
-    bool awaited;               /* it counts in the port's `awaited` */
+    bool awaited;               /* the operation counts in the port's `awaited` */
     bool last;                  /* its multi-receive buffer takes no more messages after this one */
     bool scatters;              /* its result arrives in `copy`, and is scattered from there */
     bool peer_aborted;          /* the peer has cancelled the send that this receive is for; see abort.c */
-    const char *cause;          /* of `error` */
+    const char *cause;          /* the text that explains `error` */
     size_t overflow;            /* the bytes of a truncated message that did not fit */
-    char *copy;                 /* of a payload, or other memory to free with the operation */
+    char *copy;                 /* a copied payload, or other memory to free with the operation */
     struct nf_room room;        /* a receive's buffer, or the buffer that a reply fills */
     int64_t answer, answer_tag; /* the context and the tag of the reply or receipt that it needs, if any */
     int64_t pattern;            /* the context that an untagged receive, or a sink, was posted with */
@@ -33,15 +33,16 @@ static inline struct operation *operation_of(struct link *link) {
     return container_of(link, struct operation, link);
 }
 
+/* The slow path of operation_reserve: allocates a spare operation. */
 bool operation_restock(struct domain *domain);
 /* If this returns true, the next operation_new cannot fail. */
 static inline bool operation_reserve(struct domain *domain) {
     return !list_empty(&domain->spare) || operation_restock(domain);
 }
-/* An operation of the program's. NULL without memory. */
+/* Makes an operation for a call of the program's. Returns NULL without memory. */
 struct operation *operation_new(struct endpoint *ep, void *context, uint64_t flags);
-/* An operation of the provider's own, with a `copy` of `size` bytes. Without memory, this fails the whole
- * port and returns NULL. */
+/* Makes an operation for the provider's own use, with a `copy` of `size` bytes. Without memory, this fails
+ * the whole port and returns NULL. */
 struct operation *operation_own_with(struct port *port, continuation *then, size_t size);
 static inline struct operation *operation_own(struct port *port, continuation *then) {
     return operation_own_with(port, then, 0);
@@ -61,11 +62,12 @@ void prepare_own_receive(struct operation *op, nf_contact *from, int64_t context
 
 /* Hands the request to the client library. No continuation runs yet, so a continuation may call this. */
 void operation_launch(struct port *port, struct operation *op);
-/* The same for a call of the program's, after which it collects. */
+/* Launches the operation for a call of the program's, and then calls operation_collect. */
 void operation_start(struct port *port, struct operation *op);
 /* Runs the continuations of all requests that are done. */
 void operation_collect(struct port *port);
-/* Polls the client library, and collects. Returns whether the library found work. */
+/* Polls the client library, and calls operation_collect. If `patient`, the library may first spin for a few
+ * microseconds. Returns whether the library found work. */
 bool operation_poll(struct port *port, bool patient);
 /* Counts the operation, and queues its completion or frees it. */
 continuation operation_report;
@@ -73,8 +75,8 @@ continuation operation_report;
 /* Sends one of the provider's own messages, from a copy if it cannot leave at once. */
 void send_own(struct port *port, nf_contact *to, int64_t context, int64_t tag, const void *data,
               int64_t size);
-/* Posts a receive that drops one of the provider's own messages, which lets its send end. NULL without
- * memory. */
+/* Posts a receive that discards one of the provider's own messages, so that the peer's send can finish.
+ * Returns NULL without memory. */
 struct operation *discard_own(struct port *port, nf_contact *from, int64_t context, int64_t tag);
 /* Follows a send with a ping that names it. receipt.c and abort.c say what the peer does with a ping. */
 void send_ping(struct port *port, const struct entry *sent);

@@ -9,8 +9,11 @@
 #include <sys/utsname.h>
 
 enum { NAME_ATTEMPTS = 4 };
-enum { PATIENCE = 60000000 }; /* microseconds for a daemon or a peer, when all ranks start at once */
+enum {
+    CONNECT_TIMEOUT = 60000000
+}; /* microseconds to wait for a daemon or a peer, as all ranks start at once */
 
+/* The watcher thread. It answers `fabricctl why`, and fails the port when the control socket closes. */
 static void *watch(void *argument) {
     struct port *port = argument;
     for (enum news news; !attachment_hear(&port->attachment, &news);)
@@ -23,7 +26,8 @@ static void *watch(void *argument) {
     return NULL;
 }
 
-/* The library's background thread calls this, so a target serves its initiators while it computes. */
+/* The client library's background thread calls this, so that a target serves reads and writes while it
+ * computes. */
 static void serve(void *argument) {
     struct port *port = argument;
     lock_domain(port->domain);
@@ -31,10 +35,10 @@ static void serve(void *argument) {
     unlock_domain(port->domain);
 }
 
-/* The thread must take no signal: they are the program's. */
+/* The watcher thread blocks all signals, so that they go to the program's own threads. */
 static int start_threads(struct port *port) {
     struct nf_config *config = &port->attachment.config;
-    config->connect_timeout = PATIENCE;
+    config->connect_timeout = CONNECT_TIMEOUT;
     port->library = port->attachment.library = nf_open(config);
     int error = port->library ? 0 : errno;
     if (!error) nf_serve_with(port->library, serve, port);
@@ -45,7 +49,7 @@ static int start_threads(struct port *port) {
     if (!error) error = pthread_create(&port->watcher, NULL, watch, port);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     // NOLINTNEXTLINE(*-mt-unsafe)
-    if (error) complain("cannot start the endpoint's threads: %s. %s", strerror(error), remedy_for(error));
+    if (error) print_error("cannot start the endpoint's threads: %s. %s", strerror(error), remedy_for(error));
     return -error;
 }
 
@@ -57,15 +61,15 @@ static void detach(struct attachment *attachment) {
 }
 
 static int attach(struct attachment *attachment, const char *name, const struct job *job) {
-    attachment_init(attachment, PATIENCE, NULL);
+    attachment_init(attachment, CONNECT_TIMEOUT, NULL);
     membership_find(&attachment->membership, job->name, job->size);
     int error = control_find(&attachment->control);
     if (!error) error = control_connect(&attachment->control, attachment->control.path);
     return error ? error : attachment_open(attachment, name);
 }
 
-/* The name is `job.rank`. If that is taken, by another domain of this rank or by a job of the same name, or
- * makes the address too long, the job's part becomes a digest. */
+/* Attaches under the name `job.rank`. The job's part is replaced by a digest if the address would be too
+ * long, or if the name is taken, by another domain of this rank or by another job of the same name. */
 static int attach_as_rank(struct attachment *attachment, const struct job *job) {
     static _Atomic uint32_t clashes;
     struct job renamed = *job;
@@ -80,15 +84,16 @@ static int attach_as_rank(struct attachment *attachment, const struct job *job) 
     }
 }
 
-/* The private daemon of `fabricctl exec` is no help to a rank that was sent to this machine from another. */
-static void complain_of_no_daemon(const char *cause) {
+/* Suggests `fabricctl exec` only for a job on one machine: its private daemon does not run on the other
+ * machines. */
+static void print_no_daemon(const char *cause) {
     struct place place;
     place_find(&place, (struct strings){0}, true);
     struct utsname host;
     if ((place.spread || secure_getenv("SLURM_STEP_ID")) && !uname(&host))
-        complain("on %s, %s. Every node of the job needs a daemon", host.nodename, cause);
+        print_error("on %s, %s. Every node of the job needs a daemon", host.nodename, cause);
     else
-        complain("%s, or use `fabricctl exec`", cause);
+        print_error("%s, or use `fabricctl exec`", cause);
 }
 
 int port_open(struct domain *domain, const struct job *job, const char *name) {
@@ -98,15 +103,16 @@ int port_open(struct domain *domain, const struct job *job, const char *name) {
     port->job = *job;
     port->done_end = &port->done;
     port->missed.finished = -1;
-    port->last_id = monotonic() << 10; /* so that no reply to an earlier life of this name fits */
+    /* Ids start from the clock, so that a late reply to an earlier port of this name matches no request. */
+    port->last_id = monotonic() << 10;
     list_init(&port->pending);
     list_init(&port->avs);
     struct attachment *attachment = &port->attachment;
     int error = -(name ? attach(attachment, name, job) : attach_as_rank(attachment, job));
     if (error == -ECONNREFUSED)
-        complain_of_no_daemon(attachment->control.cause);
+        print_no_daemon(attachment->control.cause);
     else if (error)
-        complain("%s", attachment->control.cause);
+        print_error("%s", attachment->control.cause);
     if (error || (error = start_threads(port))) {
         detach(attachment);
         free(port);
@@ -132,7 +138,9 @@ void port_close(struct port *port) {
     av_forget_contacts(port);
     unlock_domain(domain);
     control_hang_up(&port->attachment.control);
-    pthread_join(port->watcher, NULL); /* it has failed the library, which ends the waits of other threads */
+    /* The watcher calls nf_fail before it ends, which wakes any thread that is blocked in the client
+     * library. */
+    pthread_join(port->watcher, NULL);
     for (; lock_domain(domain), port->unlocked_users; sched_yield()) unlock_domain(domain);
     unlock_domain(domain);
     detach(&port->attachment);

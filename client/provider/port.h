@@ -6,7 +6,7 @@
 #include "progress.h"
 #include "why.h"
 
-enum { PEEKING_POLLS = 64 }; /* a program that has peeked within so many polls is in a probe */
+enum { PEEKING_POLLS = 64 }; /* a peek within this many polls means that the program is in a probe */
 
 /* The latest peek that found no message. */
 struct missed_peek {
@@ -31,23 +31,23 @@ struct port {
 
     /* For progress.c and wait.c: */
     struct poll_history history;
-    bool sent_to_self;  /* since the last poll that found nothing */
-    bool awaiting_echo; /* until the daemon has passed those messages on */
+    bool sent_to_self;  /* the port has sent to itself since the last empty poll */
+    bool syncing;       /* a poll is waiting for the daemon to deliver those messages */
     bool listening;     /* the program may be asleep on a wait object */
-    int64_t polls;      /* that have found nothing */
+    int64_t polls;      /* all polls that have found nothing */
     int unlocked_users; /* threads that are in the client library without the domain's lock */
 
     /* For transmit.c, receive.c and receipt.c: */
     int64_t injected;                /* pending injects, each with a copy of its payload */
     struct operation *last_injected; /* the newest of those, while it is pending */
     struct missed_peek missed;
-    int peek_error;   /* for the call of the current peek to return */
-    int64_t receipts; /* that were ever asked for */
+    int peek_error;   /* the error that the current peek's call is to return */
+    int64_t receipts; /* how many receipts this port has ever asked for */
 
     /* For initiator.c and target.c: */
     int64_t last_id;
     int64_t accesses;        /* reads, writes and atomics that wait for their replies */
-    int64_t served_in_a_row; /* requests, in the current operation_collect */
+    int64_t served_in_a_row; /* requests that the current operation_collect has served */
 
     struct faults faults;
     struct why why;
@@ -73,6 +73,7 @@ static inline bool is_peeking(const struct port *port) {
     return has_missed_peek(port) && port->polls - port->missed.polls < PEEKING_POLLS;
 }
 
-/* Call these with the domain's `opening`, and without its lock. With no `name`, the port takes its rank's. */
+/* Call these with the domain's `opening` mutex, and without its lock. If `name` is NULL, the port is named
+ * after its job and rank. */
 int port_open(struct domain *domain, const struct job *job, const char *name);
 void port_close(struct port *port);

@@ -1,8 +1,14 @@
-/* Progress, and whether a program that finds none is waiting or working.
+/* Making progress, and deciding what to do with the core when the program's polls find nothing.
  *
- * MPI libraries wait by polling. But a poll may also be an MPI_Test amid work, which must be nearly free and
- * must not sleep, or a glance from a library that is busy with its own shared memory. The client library
- * decides what to do with the core, once it is told which of these the polls look like. */
+ * An MPI library waits by polling, and does not say why it polls. A poll may belong to:
+ *
+ * - a blocking call that waits for this provider. Sleeping may pay, for it frees the core for the daemon.
+ * - an MPI_Test between two stretches of computation. That poll must be nearly free, and must never sleep.
+ * - a blocking call that waits for the MPI library's own shared memory, whose messages would not wake us.
+ *
+ * This file tells these apart by how closely the empty polls follow each other. Reading the clock is too slow
+ * for every poll, so only one poll in several, a *sample*, does. A sample passes its verdict to nf_pause,
+ * which spins, yields or sleeps. */
 #include "progress.h"
 #include "port.h"
 
@@ -10,38 +16,43 @@
 #include <stdio.h>
 #include <unistd.h>
 
+/* Counts of empty polls. */
 enum {
-    TRUSTED_WAITS = 15, /* waits that are known by their depth, before one must show itself again */
-    OVERSUBSCRIBED = 6, /* runnable threads for each core of the machine */
-    /* Polls: */
-    FIRST_SAMPLE = 3, /* a library that drains its queue polls once in vain after each completion */
-    STRIDE = 4,       /* between looks at the clock */
-    LONG_STRIDE = 32, /* what that grows to, unless the program waits for us */
-    BURST = 8,        /* that may be tests of several requests, one after the other */
-    SLEEP_COST = 8,   /* which is how `why` counts the processor time that is no work */
-    /* Microseconds: */
-    TIGHT_GAP =
-        3, /* between the polls of a program that only waits, and whose library may yield after each */
-    LOOSE_GAP = 10,   /* between those of one that surely works */
-    YIELD_COST = 20,  /* more than a poll takes, with a switch to another process and back */
-    LONG_WAIT = 4000, /* after which polls that are far apart are looked into */
-    WORKING_TIME =
-        10000, /* for which a program is believed to work between tight polls, once it has shown so */
-    LONGEST_TEST = 1000,    /* of tight polls in vain, after which even that program waits */
-    REPLY_TIME = 20000,     /* after traffic, in which a target may be sent its next one-sided operation */
-    LOAD_INTERVAL = 100000, /* between counts of the runnable threads */
-    OVERSUBSCRIBED_TIME = 60000000,
-    ECHO_TIME = 100000, /* for a daemon that is slow to answer */
+    FIRST_SAMPLE = 3, /* not the first: an MPI library that drains its queue always ends on an empty poll */
+    STRIDE = 4,       /* from one sample to the next, at first */
+    LONG_STRIDE = 32, /* the stride doubles up to this, or only up to BURST if the program waits for us */
+    BURST = 8,        /* this many in quick succession may be one round of tests of several requests */
+    SLEEP_COST = 8,   /* a sleep counts as this many, when why.c estimates the CPU time spent on polling */
 };
 
-/* A program that sends although its polls have brought it nothing was not waiting for them. */
+/* Times, in microseconds. */
+enum {
+    TIGHT_GAP = 3,          /* a program that only waits polls this often, even if it yields in between */
+    LOOSE_GAP = 10,         /* a longer gap between polls means that the program works, or is preempted */
+    YIELD_COST = 20,        /* more CPU time than a poll takes, with a switch to another process and back */
+    LONG_WAIT = 4000,       /* after this long, polls that are far apart are checked for preemption */
+    WORKING_TIME = 10000,   /* once a program has shown that it tests amid work, that is assumed this long */
+    LONGEST_TEST = 1000,    /* even such a program counts as waiting after this long in tight, empty polls */
+    REPLY_TIME = 20000,     /* this long after traffic, a target still expects another read or write */
+    SYNC_TIME = 100000,     /* the longest wait for the daemon to deliver a port's messages to itself */
+    LOAD_INTERVAL = 100000, /* between readings of /proc/loadavg */
+    OVERSUBSCRIBED_TIME = 60000000,
+};
+
+enum {
+    TRUSTED_WAITS = 15, /* waits in a row that wait_at_once may take, before sampling must confirm one */
+    OVERSUBSCRIBED = 6, /* a machine is oversubscribed above this many runnable threads per core */
+};
+
+/* A program that sends after many empty polls was not blocked in those polls: it tests between stretches of
+ * work. */
 void progress_note_send(struct port *port) {
     struct poll_history *history = &port->history;
     if (history->empty_polls > BURST) history->working_until = history->sampled_at + WORKING_TIME;
     history->empty_polls = 0;
 }
 
-/* The port stays until its guests have the lock again. */
+/* port_close frees the port only after every thread that has called this has called `relock`. */
 static void unlock_to_block(struct port *port) {
     port->unlocked_users++;
     unlock_domain(port->domain);
@@ -55,7 +66,8 @@ static void relock(struct port *port) {
 bool progress(struct port *port) {
     int64_t finished = port->finished;
     if (port->listening) nf_listen(port->library, port->listening = false);
-    /* The first poll after an operation has started is likely to wait for it. */
+    /* The first poll after an operation has started probably waits for that operation, so the client library
+     * may spin a few microseconds for the answer. */
     bool worked = operation_poll(port, port->history.posted && !port->history.empty_polls);
     worked |= port->finished != finished;
     if (worked) port->history.empty_polls = 0;
@@ -71,29 +83,30 @@ void progress_wait(struct port *port, int64_t deadline) {
     operation_collect(port);
 }
 
-static void echoed(struct port *port, struct operation *echo) {
-    port->awaiting_echo = false;
-    operation_free(port, echo);
+static void synced(struct port *port, struct operation *op) {
+    port->syncing = false;
+    operation_free(port, op);
 }
 
-/* Programs count on finding what they have sent to themselves within a few polls, but it goes by the daemon.
- */
-static __attribute__((noinline)) void await_echo(struct port *port) {
-    struct operation *echo = operation_own(port, echoed);
-    int64_t finished = port->finished, deadline = monotonic() + ECHO_TIME;
+/* Programs expect a message to themselves to show up within a few polls, but the message travels through the
+ * daemon. So this waits until the daemon has handled everything that the port has sent. */
+static __attribute__((noinline)) void sync_with_daemon(struct port *port) {
+    struct operation *op = operation_own(port, synced);
+    int64_t finished = port->finished, deadline = monotonic() + SYNC_TIME;
     port->sent_to_self = false;
-    if (!echo) return;
-    port->awaiting_echo = true;
-    echo->request = (nf_request){.kind = NF_SYNC};
-    operation_start(port, echo);
-    while (port->awaiting_echo && port->finished == finished && monotonic() < deadline)
+    if (!op) return;
+    port->syncing = true;
+    op->request = (nf_request){.kind = NF_SYNC};
+    operation_start(port, op);
+    while (port->syncing && port->finished == finished && monotonic() < deadline)
         progress_wait(port, deadline);
-    port->finished++; /* a peek that has missed may hit now */
+    port->finished++; /* forgets the last missed peek, which may find its message now */
 }
 
-/* Polls also come far apart if the library yields after each, as MPICH does, on a core with many ranks. Then
- * this thread has been preempted, has not slept, and has used hardly any time. */
-static bool is_displaced(struct poll_history *history) {
+/* Whether the gaps between polls are due to other processes, and not to the program's own work. MPICH yields
+ * after each poll, so on a core with many ranks its polls are far apart although it only waits. Such a thread
+ * has, since the last call, been preempted, never slept, and used hardly any CPU time. */
+static bool is_preempted(struct poll_history *history) {
     struct usage was = history->usage, *now = &history->usage;
     int64_t polls = history->empty_polls - history->usage_polls;
     *now = usage_of_thread();
@@ -102,7 +115,7 @@ static bool is_displaced(struct poll_history *history) {
            now->time - was.time < YIELD_COST * polls;
 }
 
-/* Where the kernel will not say, it is taken to be very many. */
+/* Returns LONG_MAX if /proc/loadavg cannot be read, so that the machine then counts as oversubscribed. */
 static long runnable_per_core(void) {
     char line[128], *slash = NULL;
     FILE *load = fopen("/proc/loadavg", "re"); /* three averages, and then "runnable/all" */
@@ -114,9 +127,11 @@ static long runnable_per_core(void) {
     return runnable ? strtol(runnable, NULL, 10) / sysconf(_SC_NPROCESSORS_ONLN) : LONG_MAX;
 }
 
-/* So many ranks that yield to each other would starve the daemon, and must sleep. A few must not: their
- * library may be passing messages through its shared memory, which we neither see nor are woken by. Those
- * that sleep are not counted, so a throng is remembered for a while. */
+/* When many ranks yield to each other they starve the daemon, so they must sleep. A few ranks must not sleep:
+ * their MPI library may be passing messages through its own shared memory, which would not wake them.
+ *
+ * The kernel does not count sleeping ranks as runnable, so the count drops as soon as they sleep. The verdict
+ * therefore stands for OVERSUBSCRIBED_TIME. */
 static bool is_oversubscribed(struct poll_history *history, int64_t now) {
     if (now - history->load_read_at > LOAD_INTERVAL) {
         history->load_read_at = now;
@@ -125,6 +140,7 @@ static bool is_oversubscribed(struct poll_history *history, int64_t now) {
     return now < history->oversubscribed_until;
 }
 
+/* Classifies a run of polls that are at most LOOSE_GAP apart. */
 static enum nf_idleness idleness_of(const struct port *port, int64_t now) {
     const struct poll_history *history = &port->history;
     bool works = now < history->working_until && now - history->idle_since < LONGEST_TEST;
@@ -133,7 +149,7 @@ static enum nf_idleness idleness_of(const struct port *port, int64_t now) {
     return expects ? NF_AWAITING : NF_GLANCING;
 }
 
-/* Returns whether it slept. */
+/* Lets the client library spin, yield or sleep, and then polls again. Returns whether the thread slept. */
 static bool pause_as(struct port *port, enum nf_idleness idleness, int64_t now) {
     int64_t idle_since = port->history.idle_since;
     unlock_to_block(port);
@@ -144,8 +160,10 @@ static bool pause_as(struct port *port, enum nf_idleness idleness, int64_t now) 
     return slept;
 }
 
-/* It takes several polls to tell a wait from a test, and a daemon on this core holds our last message for
- * that long. But the stack is as deep as before when the same call waits again. */
+/* Pauses at the first empty poll, with no sampling. Sampling takes several polls, and a daemon that shares
+ * this core cannot forward our last message until they are over. A poll from the same stack address as the
+ * last confirmed wait most likely belongs to the same blocking call. The shortcut is dropped as soon as a
+ * pause does not end with an answer. */
 static __attribute__((noinline)) void wait_at_once(struct port *port) {
     struct poll_history *history = &port->history;
     int64_t now = history->idle_since = monotonic();
@@ -154,6 +172,8 @@ static __attribute__((noinline)) void wait_at_once(struct port *port) {
     history->trusted_waits = answered ? history->trusted_waits - 1 : 0;
 }
 
+/* Reads the clock, pauses if the polls look like a wait, and plans the next sample. `frame` is the stack
+ * address of the poll. Samples also carry the port's periodic duties. */
 static __attribute__((noinline)) void sample(struct port *port, const void *frame) {
     struct poll_history *history = &port->history;
     if (port->why.asked) why_note_caller(port);
@@ -163,6 +183,7 @@ static __attribute__((noinline)) void sample(struct port *port, const void *fram
         history->idle_since = now;
     } else if (now - history->sampled_at <= LOOSE_GAP * history->stride &&
                (history->empty_polls > BURST || now - history->idle_since > TIGHT_GAP)) {
+        /* The polls are close together, and are more than one quick round of tests. */
         enum nf_idleness idleness = idleness_of(port, now);
         bool slept = pause_as(port, idleness, now);
         if (!slept) stride = min(2 * history->stride, idleness == NF_AWAITING ? BURST : LONG_STRIDE);
@@ -171,10 +192,12 @@ static __attribute__((noinline)) void sample(struct port *port, const void *fram
             history->trusted_waits = TRUSTED_WAITS;
         }
         now = monotonic();
-    } else if (now - history->idle_since > LONG_WAIT && is_displaced(history) &&
+    } else if (now - history->idle_since > LONG_WAIT && is_preempted(history) &&
                is_oversubscribed(history, now)) {
+        /* The polls are far apart, but only because too many ranks share the core. */
         pause_as(port, NF_DISPLACED, now);
-        is_displaced(history); /* that sleep was ours */
+        /* Reads the usage again, so that our own sleep is not taken for the program's. */
+        is_preempted(history);
         now = monotonic();
     }
     history->sampled_at = now;
@@ -185,7 +208,7 @@ static __attribute__((noinline)) void sample(struct port *port, const void *fram
 void progress_poll(struct port *port) {
     if (progress(port)) return;
     if (port->sent_to_self) {
-        await_echo(port);
+        sync_with_daemon(port);
         return;
     }
     struct poll_history *history = &port->history;

@@ -12,6 +12,9 @@
  *     the MPI library        job, open_mpi
  *     `fabricctl why`        why, callers, code, activity, python
  *
+ * Headers include each other in one direction. The main line, in which each builds on those before it, is
+ * provider, domain, wait, completion, endpoint, av, fault, port. port.h holds the state that the parts share.
+ *
  * One lock guards a domain and all that is opened from it. A function that is given a port or an operation
  * must be called with that lock, unless its comment says otherwise. */
 #pragma once

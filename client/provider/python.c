@@ -1,5 +1,6 @@
-/* A thread in an MPI call may hold the library's locks, so it must never wait for the GIL. If it has kept the
- * GIL, as under petsc4py, it reads its own stack. If it has let go, as under mpi4py, a helper thread does. */
+/* A thread in an MPI call may hold the MPI library's locks, so it must never wait for the GIL. If the thread
+ * has kept the GIL, as under petsc4py, it reads its own stack. If it has released the GIL, as under mpi4py, a
+ * helper thread reads the stack. */
 #include "python.h"
 
 #include <dlfcn.h>
@@ -9,7 +10,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { PATIENCE = 400000000 }; /* nanoseconds for the helper */
+enum { HELPER_TIMEOUT = 400000000 }; /* nanoseconds to wait for the helper thread */
 
 typedef struct object object;
 
@@ -38,7 +39,8 @@ static _Atomic bool found;
 #define LOAD_AS(name, symbol) (*(void **)&api.name = dlsym(RTLD_DEFAULT, symbol))
 #define LOAD(name) LOAD_AS(name, #name)
 
-/* An interpreter without a GIL is left alone: nothing would hold its frames still while they are read. */
+/* A free-threaded interpreter, which _Py_MergeZeroLocalRefcount gives away, is left alone: its frames could
+ * change while they are read. */
 static void load(void) {
     LOAD(PyGC_Disable);
     LOAD(PyGC_Enable);
@@ -57,7 +59,8 @@ void python_prepare(void) {
     pthread_once(&once, load);
 }
 
-/* With the GIL. None of this runs Python code, so the GIL is held throughout and the frames stand still. */
+/* The next four functions need the GIL. They run no Python code, so they keep the GIL and no frame can
+ * change. */
 
 static object *attribute(object *owner, const char *name) {
     return owner && !api.PyErr_Occurred() ? api.PyObject_GetAttrString(owner, name) : NULL;
@@ -73,7 +76,7 @@ static void read_text(object *code, const char *name, char *text, size_t most) {
     api.Py_DecRef(value);
 }
 
-/* Fails at the None that follows the outermost frame. */
+/* Returns false for the None that follows the outermost frame. */
 static bool read_frame(object *frame, struct python_frame *read) {
     object *code = attribute(frame, "f_code"), *line = attribute(frame, "f_lineno");
     read_text(code, "co_filename", read->file, PYTHON_FILE);
@@ -111,7 +114,8 @@ void python_read_own(struct python_stack *stack) {
     if (own && own == api.PyThreadState_GetUnchecked() && !api.PyErr_Occurred()) read_stack(stack);
 }
 
-/* The helper may get the GIL long after the question has been answered, so it works on copies. */
+/* The helper thread may get the GIL long after `why` has had its answer, so it works on copies of the
+ * stacks. */
 static struct {
     sem_t done;
     bool running; /* until `done` has been taken */
@@ -119,7 +123,7 @@ static struct {
     struct python_stack stacks[PYTHON_THREADS];
 } helper_task;
 
-/* An interpreter that shuts down meanwhile ends or parks this thread, as it does its own daemon threads. */
+/* If the interpreter shuts down meanwhile, it ends or parks this thread as it does its own daemon threads. */
 static void *helper_main(void *unused) {
     if (api.Py_IsInitialized()) {
         int state = api.PyGILState_Ensure();
@@ -136,8 +140,8 @@ static bool run_helper(void) {
     if (sem_init(&helper_task.done, 0, 0) || pthread_create(&helper, NULL, helper_main, NULL)) return false;
     pthread_detach(helper);
     clock_gettime(CLOCK_REALTIME, &end);
-    end.tv_sec += (end.tv_nsec + PATIENCE) / 1000000000;
-    end.tv_nsec = (end.tv_nsec + PATIENCE) % 1000000000;
+    end.tv_sec += (end.tv_nsec + HELPER_TIMEOUT) / 1000000000;
+    end.tv_nsec = (end.tv_nsec + HELPER_TIMEOUT) % 1000000000;
     helper_task.running = sem_timedwait(&helper_task.done, &end);
     return !helper_task.running;
 }
@@ -152,7 +156,7 @@ static void read_by_helper(struct python_stack *const *stacks, int count) {
 }
 
 void python_read(struct python_stack *const *stacks, int count) {
-    static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER; /* each port of the process is asked */
+    static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER; /* `why` asks every port of a process */
     if (!found) return;
     pthread_mutex_lock(&reading);
     if (helper_task.running && !sem_trywait(&helper_task.done)) helper_task.running = false;

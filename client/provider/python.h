@@ -1,7 +1,8 @@
 /* The Python stacks of a rank that runs the real mpi4py, or any other binding of MPI.
  *
- * The provider is not linked to Python. It looks for the interpreter's functions in the process, and uses no
- * structure of it, so one build serves every version. Without an interpreter, all stacks stay empty. */
+ * The provider is not linked to Python. It looks the interpreter's functions up at run time, and relies on
+ * the layout of none of its structures, so one build serves every version. Without an interpreter, all stacks
+ * stay empty. */
 #pragma once
 
 #include "base/msgpack.h"
@@ -20,8 +21,8 @@ struct python_stack {
 };
 
 void python_prepare(void);
-/* Makes it the calling thread's stack, which stays empty unless that thread holds the GIL. */
+/* Assigns `stack` to the calling thread, and fills it in if that thread holds the GIL. */
 void python_read_own(struct python_stack *stack);
-/* Fills the stacks that are empty, if the GIL can be had soon. There may be PYTHON_THREADS of them. */
+/* Fills in the stacks that are still empty, if the GIL can be had soon. `count` is at most PYTHON_THREADS. */
 void python_read(struct python_stack *const *stacks, int count);
 void python_pack(struct packer *out, const struct python_stack *stack);

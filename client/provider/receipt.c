@@ -1,19 +1,21 @@
 /* Receipts, which complete the sends that ask for FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE or
- * FI_MATCH_COMPLETE. The receiver gives one when a receive has taken the message.
+ * FI_MATCH_COMPLETE. The receiver sends a receipt when a receive has taken the message.
  *
- * A short message must not wait for its receive, unless it asks to be matched. So a *ping* follows it. If the
- * ping finds the message still waiting, it takes over the duty, and gives the receipt as soon as the payload
- * is there. Flow control may hold that back for longer than the envelope. */
+ * A short send must complete even if no receive is posted, unless it asks for FI_MATCH_COMPLETE. So the
+ * sender follows the message with a *ping*. If the receiver finds the message still unexpected when the ping
+ * comes, it sends the receipt as soon as the payload has arrived, and the later receive sends none. The
+ * payload may arrive after the ping, because flow control can hold it back. */
 #include "messages.h"
 #include "port.h"
 
-/* Messages that share this are matched in the order in which they were sent. */
+/* Messages with the same context and tag get the same receipt tag. They are matched in the order of
+ * sending. */
 static int64_t receipt_tag(int64_t context, int64_t tag) {
     return ((int64_t)hash_mix((uint64_t)context) ^ tag) & INT64_MAX;
 }
 
 int64_t receipt_ask(struct port *port, struct operation *op, int64_t context, int64_t size) {
-    /* Messages of one tag may become whole out of order, so their receipts are numbered. */
+    /* The payloads of messages with the same tag may arrive out of order, so their receipts are numbered. */
     context |= (1 + port->receipts++ % RECEIPT_NUMBERS) << RECEIPT_SHIFT;
     if (size <= port->attachment.config.eager_limit && !(op->flags & FI_MATCH_COMPLETE))
         context |= CONTEXT_PINGED;

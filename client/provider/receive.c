@@ -9,11 +9,11 @@ static bool has_message(const nf_request *request) {
     return request->status == NF_OK || request->status == NF_TRUNCATED;
 }
 
-/* A claim's message is kept in the caller's context, as libfabric intends. */
+/* Where a claimed message is kept: in the caller's fi_context, which libfabric reserves for the provider. */
 static void **claim_in(void *context) { return &((struct fi_context *)context)->internal[0]; }
 
-/* The envelope will name the sender, so the request's `user` keeps the source that was asked for. With
- * NF_KEEP, a message that is too long is left to us. */
+/* The client library overwrites the envelope's source with the actual sender, so `user` keeps the source that
+ * was asked for. With NF_KEEP, the request holds on to a message that is too long, for truncate_message. */
 static inline void prepare_receive(struct operation *op, nf_contact *source, int64_t context, uint64_t tag,
                                    uint64_t ignore) {
     op->then = received;
@@ -44,8 +44,9 @@ static inline void describe(struct operation *op) {
 
 /* Receives. */
 
-/* The library fills a buffer with a whole message or with none, and libfabric wants as much as fits. So the
- * message is fetched aside. Returns whether that has yet to happen. */
+/* libfabric wants as much of a long message as fits, but the client library delivers all of a message or
+ * nothing. So the message is received again, into a temporary buffer. Returns true if this call has launched
+ * that second receive, and false once the start of the message is in the caller's buffer. */
 static bool truncate_message(struct port *port, struct operation *op) {
     nf_request *request = &op->request;
     if (request->status == NF_TRUNCATED && request->flags & NF_KEEP) {
@@ -83,9 +84,11 @@ static void received(struct port *port, struct operation *op) {
 
 /* Peeks. */
 
-/* MPICH's MPI_Dist_graph_create probes for any source, receives from any source, and takes the two for one
- * message. They differ if the probe finds ours while one to itself is still in MPICH's shared memory. A first
- * miss makes it look there again. Programs' own probes are not concerned. */
+/* Works around a race in MPICH's MPI_Dist_graph_create, which probes for any source, receives from any
+ * source, and assumes that both find the same message. They do not if the probe finds one of our messages
+ * while the rank's message to itself is still in MPICH's shared memory. So the first such peek misses, which
+ * makes MPICH check its shared memory again. Only peeks within collectives are affected, and never a
+ * program's own probes. */
 static bool must_miss(struct port *port, const struct operation *peek) {
     return port->job.library == MPICH && !peek->request.user && !has_missed_peek(port) &&
            job_read_tag(&port->job, peek->entry.tag, 0).collective;
@@ -119,7 +122,8 @@ static void peeked(struct port *port, struct operation *op) {
     else if (!fault_from_request(port, op))
         describe(op);
     if (op->error && op->error != FI_ENOMSG && port->job.library == OPEN_MPI) {
-        port->peek_error = op->error; /* it exits on a peek's error completion, but not on the call's error */
+        /* Open MPI exits on a peek's error completion, but handles an error that the call returns. */
+        port->peek_error = op->error;
         operation_free(port, op);
         return;
     }
@@ -138,7 +142,8 @@ static __attribute__((noinline)) ssize_t peek(struct port *port, struct operatio
     op->request.kind = op->flags & (FI_CLAIM | FI_DISCARD) ? NF_CLAIM : NF_PROBE;
     op->request.flags = NF_IMMEDIATE;
     if (must_miss(port, op)) op->request.envelope.context = own_context(OWN_UNUSED);
-    /* MPI_Probe is a loop of peeks, in which the completion queue is never empty. */
+    /* MPI_Probe is a loop of peeks, each with a completion. Its reads of the completion queue therefore never
+     * poll, and so the peek must. */
     if (has_missed_peek(port)) progress_poll(port);
     port->peek_error = 0;
     operation_start(port, op);
@@ -182,7 +187,8 @@ ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64
         (flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)) == FI_DISCARD)
         return -FI_EBADFLAGS;
     if (message->iov_count > 1) return -FI_EINVAL;
-    if (flags & (FI_TAGGED | FI_PEEK | FI_CLAIM)) flags &= ~FI_MULTI_RECV; /* it may be a default */
+    /* FI_MULTI_RECV may come from the endpoint's default flags, and applies only to plain receives. */
+    if (flags & (FI_TAGGED | FI_PEEK | FI_CLAIM)) flags &= ~FI_MULTI_RECV;
     if (flags & FI_PEEK) flags |= FI_COMPLETION;
     lock_domain(ep->domain);
     ssize_t error = start(ep, message, flags | FI_RECV);
@@ -190,8 +196,8 @@ ssize_t receive(struct endpoint *ep, const struct fi_msg_tagged *message, uint64
     return error;
 }
 
-/* While the port goes on, a *sink* takes the messages for an endpoint that has closed. Their senders would
- * otherwise wait for ever. */
+/* When an endpoint closes and its port stays open, a *sink* receives and discards the endpoint's messages.
+ * Their senders would otherwise wait for ever. */
 
 static void sink_received(struct port *port, struct operation *op) {
     const nf_request *request = &op->request;

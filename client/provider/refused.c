@@ -1,4 +1,5 @@
-/* The calls that are not offered. libfabric's wrappers would follow a null pointer in their place. */
+/* The calls that are not offered. Their slots cannot be NULL, because libfabric's wrappers call them
+ * unchecked. */
 #include "refused.h"
 #include "endpoint.h"
 

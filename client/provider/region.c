@@ -1,4 +1,4 @@
-/* Memory regions: what of its memory a program has opened to others, under which keys, and for what. */
+/* Registering and closing memory regions, and checking a peer's access to them. */
 #include "region.h"
 #include "one_sided.h"
 #include "progress.h"
@@ -19,7 +19,8 @@ enum refusal region_find(struct domain *domain, const struct request *request, u
     return GRANTED;
 }
 
-/* Once this returns, nothing touches the memory. */
+/* Waits for the region's transfers to end, so that the program may free the memory as soon as this
+ * returns. */
 static int region_close(struct fid *fid) {
     struct memory_region *region = (struct memory_region *)fid;
     struct domain *domain = lock_domain(region->domain);
@@ -33,7 +34,7 @@ static int region_close(struct fid *fid) {
     return 0;
 }
 
-/* A region serves every endpoint of its domain, so binding it to one changes nothing. */
+/* A region serves every endpoint of its domain, so binding it to an endpoint changes nothing. */
 static int region_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     struct memory_region *region = (struct memory_region *)fid;
     struct counter *counter = (struct counter *)other;
@@ -48,7 +49,7 @@ static int region_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     return 0;
 }
 
-/* It is enabled from the start, and has no pages pinned that would need refreshing. */
+/* A region is enabled from the start, and has no pinned pages to refresh. */
 static int region_control(struct fid *fid, int command, void *argument) {
     return command == FI_ENABLE || command == FI_REFRESH ? 0 : -FI_ENOSYS;
 }
@@ -66,7 +67,7 @@ static int register_many(struct fid *fid, const struct iovec *parts, size_t coun
     if (!region) return -FI_ENOMEM;
     lock_domain(domain);
     if (domain->basic_regions) key = ++domain->last_key;
-    /* The key of a region for local use means nothing, and may be any other's. */
+    /* A region without remote access is not entered in the table, so its key may equal another region's. */
     *region = (struct memory_region){{{FI_CLASS_MR, context, &base}, NULL, key},
                                      domain,
                                      .start = (uintptr_t)part.iov_base,
@@ -90,12 +91,12 @@ static int register_one(struct fid *domain, const void *buffer, size_t size, uin
                          context);
 }
 
-static int register_as(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags,
-                       struct fid_mr **region) {
+static int register_with_attr(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags,
+                              struct fid_mr **region) {
     if (attr->auth_key_size) return -FI_EINVAL;
     return register_many(domain, attr->mr_iov, attr->iov_count, attr->access, attr->offset,
                          attr->requested_key, flags, region, attr->context);
 }
 
 struct fi_ops_mr REGISTRATION_CALLS = {UP_TO(fi_ops_mr, regattr), register_one, register_many,
-                                       .regattr = register_as};
+                                       .regattr = register_with_attr};

@@ -10,13 +10,13 @@ struct memory_region {
     struct keyed key;
     uintptr_t start;
     uint64_t size, access;
-    struct counter *counter; /* of remote writes */
+    struct counter *counter; /* counts remote writes; or NULL */
     int64_t transfers;       /* long reads and writes that are using the memory */
 };
 
 extern struct fi_ops_mr REGISTRATION_CALLS;
 
-/* Checks a request's key, range and `access`. If it is GRANTED, `memory` is set to the request's first byte.
- */
+/* Checks a request's key, range and `access`. If the result is GRANTED, sets `region`, and points `memory` at
+ * the first byte to access. */
 enum refusal region_find(struct domain *domain, const struct request *request, uint64_t access,
                          struct memory_region **region, char **memory);

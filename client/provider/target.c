@@ -1,14 +1,15 @@
 /* The target's half of a read, a write or an atomic: it checks a request, carries it out, and replies.
  *
- * One receive takes the requests of all initiators, and so keeps the order of each. Whichever thread collects
- * it serves them: the program's while it polls, and otherwise the library's background thread. A long read or
- * write is a *transfer*, which the library moves straight from or to the region. */
+ * One receive at a time takes the requests of all initiators, so each initiator's requests are served in
+ * order. The program's thread serves them while it polls, and otherwise the client library's background
+ * thread does. A long read or write is a *transfer*, which the client library moves straight from or to the
+ * region. */
 #include "messages.h"
 #include "one_sided.h"
 #include "port.h"
 
-enum { LONGEST_TURN = 4096 }; /* requests, so that a flood of them cannot keep a thread from its caller */
-enum { ACK_TIME = 100000 };   /* microseconds */
+enum { MAX_BATCH = 4096 };  /* requests in a row, so that a flood cannot keep a poll from returning */
+enum { ACK_TIME = 100000 }; /* microseconds to wait for a read's acknowledgement before aborting the read */
 
 struct grant {
     struct endpoint *ep;
@@ -36,7 +37,7 @@ static enum refusal check(struct port *port, const struct request *request, stru
     return region_find(port->domain, request, access, &grant->region, &grant->memory);
 }
 
-/* Counts an access that is over, and gives it a completion if it has brought data for one. */
+/* Counts a finished access at the target, and queues a completion if the access carries remote CQ data. */
 static void count_access(struct port *port, const struct request *request, const struct grant *grant) {
     if (access_of(request) & FI_REMOTE_WRITE && grant->region->counter)
         counter_count(grant->region->counter, 0);
@@ -76,13 +77,13 @@ static void reply(struct port *port, nf_contact *to, int64_t id, enum refusal re
     send_own(port, to, own_context(OWN_REPLY) | refusal, id, NULL, 0);
 }
 
-/* Transfers. An operation's `copy` is one of these. */
+/* Transfers. The `copy` of a transfer's operation holds a `struct transfer`. */
 
 struct transfer {
     struct request request;
     struct grant grant;
     nf_contact *initiator;
-    enum refusal refusal; /* once it is aborted */
+    enum refusal refusal; /* GRANTED, or why the transfer was aborted */
 };
 
 static void transferred(struct port *port, struct operation *op) {
@@ -134,8 +135,9 @@ static bool is_being_read(struct port *port, const struct memory_region *region)
 }
 
 void target_abort(struct port *port, const struct memory_region *region, const struct endpoint *ep) {
-    /* A read completes at its initiator before the acknowledgement is here. Aborting it would cost the pair
-     * its direct links. */
+    /* A read completes at its initiator before the acknowledgement reaches us, so a correct program may close
+     * the region while our send is still pending. Aborting that send would cost the pair its direct links, so
+     * the acknowledgement is given some time. */
     int64_t deadline = monotonic() + ACK_TIME;
     while (region && is_being_read(port, region)) {
         progress_wait(port, deadline);
@@ -169,7 +171,10 @@ static void serve(struct port *port, nf_contact *initiator, uint64_t operand_byt
     const struct request *request = &port->inbox.head;
     if (request->action == PING) {
         int64_t context = (int64_t)request->key, tag = (int64_t)request->address;
-        (context & CONTEXT_OWN ? abort_pinged : receipt_pinged)(port, initiator, context, tag);
+        if (context & CONTEXT_OWN)
+            abort_pinged(port, initiator, context, tag);
+        else
+            receipt_pinged(port, initiator, context, tag);
         return;
     }
     struct grant grant;
@@ -188,17 +193,18 @@ static void serve(struct port *port, nf_contact *initiator, uint64_t operand_byt
     }
 }
 
-/* After a long turn, it listens again only once the daemon has echoed a record. That gives the thread back to
- * its caller, and still wakes the background thread if the program goes off to compute. */
+/* Serves a request, and posts the receive for the next. After MAX_BATCH requests it first waits for an
+ * NF_SYNC. That lets the poll return to the program, and the daemon's answer wakes the background thread if
+ * the program goes off to compute. */
 static void requested(struct port *port, struct operation *op) {
     nf_request *request = &op->request;
     int64_t operand_bytes = request->size - (int64_t)sizeof(struct request);
     if (request->kind == NF_RECEIVE && request->status == NF_OK && operand_bytes >= 0 &&
-        port->inbox.head.id >= 0 /* or it could not be the reply's tag */)
+        port->inbox.head.id >= 0 /* it becomes the reply's tag */)
         serve(port, request->envelope.source, (uint64_t)operand_bytes);
     if (port->closing || request->status == NF_FAILED) {
         operation_free(port, op);
-    } else if (++port->served_in_a_row < LONGEST_TURN) {
+    } else if (++port->served_in_a_row < MAX_BATCH) {
         operation_free(port, op);
         target_listen(port);
     } else {

@@ -1,4 +1,5 @@
-/* Sends. A small one goes straight into the ring, and the rest become requests. */
+/* Sends. A small message is copied straight into the ring. Any other becomes a request of the client
+ * library. */
 #include "messages.h"
 #include "one_sided.h"
 #include "port.h"
@@ -10,16 +11,17 @@ struct send {
     uint64_t flags;
     struct peer *peer;
     int64_t context, tag, size;
-    char *payload; /* NULL if it lies in several parts, and is too long to have been gathered */
+    char *payload; /* NULL if the message has several parts, and is too long to gather on the stack */
 };
 
-/* Nothing would carry its error. */
+/* Whether the send has neither a completion nor a context, so that no entry could report its error. */
 static bool is_unreported(uint64_t flags, const void *context) {
     return !(flags & FI_COMPLETION) && !context;
 }
 
-/* Only a wait that ends by itself may be put on the caller, who will retry within MPI_Isend. Sends that wait
- * for their receives are kept, up to the library's limit. */
+/* Whether an inject is to fail with -FI_EAGAIN. MPI libraries retry inside MPI_Isend, which must not block on
+ * the receiver. So an inject is refused only while the backlog waits for something that comes by itself: room
+ * in the ring, or the look-up of a peer. Sends that wait for their receives may pile up to QUEUE_SIZE. */
 static bool must_wait(struct port *port) {
     if (port->injected < BACKLOG || !port->last_injected) return false;
     enum nf_state state = nf_inspect(port->library, &port->last_injected->request).state;
@@ -37,7 +39,8 @@ static void sent(struct port *port, struct operation *op) {
     operation_report(port, op);
 }
 
-/* A send with no completion has only its call to fail in. */
+/* Fails a send at its start: by an error completion if it can have one, and otherwise by the call's
+ * result. */
 static ssize_t fail(struct port *port, struct operation *op, struct loss loss) {
     fault_from_loss(port, op, loss);
     int error = is_unreported(op->flags, op->entry.op_context) ? op->error : 0;
@@ -127,7 +130,8 @@ ssize_t transmit(struct endpoint *ep, const struct fi_msg_tagged *message, uint6
     return check_and_start(ep, message, flags);
 }
 
-/* Most of MPI's short messages come this way. It has a copy of the code, without all that does not apply. */
+/* Most of MPI's short messages come this way. check_and_start is inlined here with constant flags, so that
+ * the compiler drops the branches that an inject does not need. */
 ssize_t transmit_inject(struct endpoint *ep, struct iovec part, fi_addr_t to, uint64_t tag,
                         const uint64_t *data) {
     struct fi_msg_tagged message = {&part, .iov_count = 1, .addr = to, .tag = tag, .data = data ? *data : 0};

@@ -1,7 +1,7 @@
-/* Blocking: in the provider's own calls, or on a descriptor that the program has asked for.
+/* Blocking, either in the provider's own calls or on a descriptor that the program has asked for.
  *
- * That descriptor is an epoll set. It holds an eventfd, which says that its queue or counter has news, and
- * the port's doorbell, which after fi_trywait says that there is progress to make. */
+ * That descriptor is an epoll set with two members. An eventfd is readable when the queue or counter has
+ * changed. The port's doorbell is readable, after fi_trywait, when there is progress to make. */
 #include "wait.h"
 #include "port.h"
 
@@ -9,7 +9,9 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-enum { LONGEST_WAIT = 10000 }; /* between looks at what other threads have done, in a blocking call */
+/* Microseconds. A blocking call wakes this often, to see what other threads have done to its queue or
+ * counter. */
+enum { LONGEST_WAIT = 10000 };
 
 static int watch(struct wait_object *wait, int fd) {
     struct epoll_event readable = {.events = EPOLLIN};
@@ -48,7 +50,9 @@ int wait_attach(struct wait_object *wait, struct port *port) {
 void wait_signal(struct wait_object *wait) {
     if (wait->event < 0 || wait->signalled) return;
     wait->signalled = true;
-    syscall(SYS_write, wait->event, &(uint64_t){1}, sizeof(uint64_t)); /* it cancels no thread */
+    /* Unlike write(), a raw system call is no cancellation point, so no thread is cancelled with the lock
+     * held. */
+    syscall(SYS_write, wait->event, &(uint64_t){1}, sizeof(uint64_t));
 }
 
 void wait_reset(struct wait_object *wait) {
@@ -56,7 +60,8 @@ void wait_reset(struct wait_object *wait) {
     wait->signalled = false;
 }
 
-/* Asks for the doorbell. False if there is more to do first. */
+/* Drains the doorbell, and asks to have it signalled for the next record. Returns false if a record came
+ * first. */
 static bool arm(struct port *port) {
     char signals[512];
     if (!port) return true;

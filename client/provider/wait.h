@@ -16,10 +16,11 @@ int wait_control(struct wait_object *wait, int command, void *argument);
 int wait_attach(struct wait_object *wait, struct port *port);
 void wait_signal(struct wait_object *wait);
 void wait_reset(struct wait_object *wait);
-/* fi_trywait. */
+/* Implements fi_trywait. */
 int wait_try(struct fid_fabric *fabric, struct fid **fids, int count);
 
 /* A negative time-out means never. */
 int64_t deadline_after(int milliseconds);
-/* One turn of a blocking call's loop, with the lock. Returns false once the deadline has passed. */
+/* One iteration of a blocking call's loop. Needs the lock, and releases it while it waits. Returns false once
+ * the deadline has passed. */
 bool wait_turn(struct domain *domain, int64_t deadline);

@@ -10,11 +10,12 @@
 #include <unistd.h>
 
 enum {
-    WATCH = 200000,        /* microseconds in which a waiting program polls */
-    WATCH_OTHERS = 20000,  /* for its other threads, after the first */
-    MAX_PROCESS = 60 << 10 /* bytes. With MAX_REPORT, that is as much as a daemon takes */
+    WATCH_TIME = 200000,       /* microseconds within which a waiting program is sure to poll */
+    WATCH_OTHERS_TIME = 20000, /* microseconds more for its other threads, once one has polled */
+    MAX_PROCESS = 60 << 10     /* bytes; with MAX_REPORT, the longest message that a daemon accepts */
 };
-static const double POLL_COST = 20e-6; /* more than an MPI library spends between two polls as it waits */
+/* Seconds. A waiting MPI library spends less CPU time than this from one poll to the next. */
+static const double POLL_COST = 20e-6;
 
 static struct group described(struct group group, struct mpi_tag meaning) {
     group.context = meaning.context;
@@ -32,7 +33,8 @@ static struct group as_access(struct group group) {
     return group;
 }
 
-/* If the program polls, each is reported as blocking it. `fabricctl` narrows that down by the MPI call. */
+/* Reports the pending operations. If the program is polling, all of them are marked as blocking it, and
+ * `fabricctl` narrows them down by the MPI call that the program is in. */
 static void find_waits(struct port *port, struct report *report, bool polling) {
     for (struct link *link = port->pending.next; link != &port->pending; link = link->next) {
         const struct operation *op = operation_of(link);
@@ -59,6 +61,7 @@ static void find_waits(struct port *port, struct report *report, bool polling) {
     report_wait(report, described(probe, job_read_tag(&port->job, tag, (uint64_t)peek->ignore)));
 }
 
+/* Puts an unexpected message in MPI's terms. Returns whether it is one of the program's own messages. */
 static bool translate(struct group *queued, void *job) {
     struct mpi_tag meaning = job_read_tag(job, whole_tag(queued->context, queued->tag), 0);
     bool tagged = queued->context & CONTEXT_TAGGED;
@@ -71,17 +74,19 @@ void why_note_caller(struct port *port) {
     port->why.asked = 0;
 }
 
-/* Has a poll note its caller every few milliseconds, for long enough to meet each thread that waits. If none
- * comes, the request stands, and a late one serves the next question. Returns whether the program polls. */
+/* Asks the program's polls to record their stacks, again every few milliseconds, for long enough to catch
+ * each waiting thread. If no poll comes, the request stays open, and a later poll's stack serves the next
+ * report. Returns whether the program is polling. */
 static bool watch_polls(struct port *port, int64_t asked) {
-    int64_t polls = port->polls, end = asked + WATCH;
+    int64_t polls = port->polls, end = asked + WATCH_TIME;
     for (int64_t now = asked; now < end; now = monotonic()) {
         port->why.asked = asked;
-        port->history.next_sample = 0; /* so an empty poll needs no test of its own */
+        /* Forces a sample. Only samples check `why.asked`, which keeps that test out of ordinary polls. */
+        port->history.next_sample = 0;
         unlock_domain(port->domain);
-        usleep(now - asked < WATCH_OTHERS ? 1000 : 4000);
+        usleep(now - asked < WATCH_OTHERS_TIME ? 1000 : 4000);
         lock_domain(port->domain);
-        if (!port->why.asked) end = min(end, now + WATCH_OTHERS);
+        if (!port->why.asked) end = min(end, now + WATCH_OTHERS_TIME);
     }
     return port->polls != polls;
 }
@@ -99,7 +104,7 @@ static struct unseen_peers find_unseen_peers(const struct port *port) {
                                  .connected = av && port->job.size && av->count > (size_t)port->job.size};
 }
 
-/* The program's processor time, less what it has spent on polling. */
+/* The program's CPU time so far, less an estimate of what it has spent on polling. */
 static double work_done(struct port *port) {
     double cpu = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
     double work = cpu - port->why.cpu - (double)(port->polls - port->why.polls) * POLL_COST;
@@ -108,11 +113,13 @@ static double work_done(struct port *port) {
     return port->why.worked += work > 0 ? work : 0;
 }
 
-/* If each rank has made up a name for the job, rank 0's serves. MPICH inserts that address first. */
+/* If each rank has made up its own name for the job, all of them report rank 0's. MPICH inserts rank 0's
+ * address first. */
 static void name_job(struct port *port, struct report *report) {
     char name[MAX_ADDRESS + 1] = "";
     const struct av *av = first_av(port);
-    bool known = port->job.made_up && port->job.library == MPICH && av && av->count && av->peers[0].address;
+    bool known =
+        port->job.private_name && port->job.library == MPICH && av && av->count && av->peers[0].address;
     if (known) (void)snprintf(name, sizeof name, "%s", strchr(av->peers[0].address, '/') + 1);
     char *dot = strrchr(name, '.');
     if (dot) *dot = 0;

@@ -20,7 +20,7 @@ enum { MAX_ENDPOINTS = 1 << 11, TARGET_SHIFT = 36, SOURCE_SHIFT = 47, RECEIPT_SH
 #define CONTEXT_PINGED (INT64_C(1) << 62)
 #define CONTEXT_RECEIPT (CONTEXT_PINGED | (int64_t)RECEIPT_NUMBERS << RECEIPT_SHIFT)
 
-/* A message's `receipt` is 0, or a number up to this if its sender waits to hear of it. See receipt.c. */
+/* A context's `receipt` field is 0, or from 1 to this number if the sender wants a receipt. See receipt.c. */
 enum { RECEIPT_NUMBERS = 15 };
 
 static inline int64_t target_of(int64_t context) { return context >> TARGET_SHIFT & (MAX_ENDPOINTS - 1); }
@@ -30,12 +30,13 @@ static inline uint64_t whole_tag(int64_t context, int64_t tag) {
     return (uint64_t)tag | (context & CONTEXT_TOP_BIT ? UINT64_C(1) << 63 : 0);
 }
 
-/* What no receive compares. The library indexes few shapes of pattern, so all of ours use these two. */
+/* The bits of a context that a receive ignores. The client library indexes only a few different masks, so the
+ * provider's receives keep to these two. */
 static inline int64_t ignored_from(const void *source) {
     return CONTEXT_DATA | CONTEXT_HAS_DATA | CONTEXT_RECEIPT | (source ? 0 : CONTEXT_SOURCE);
 }
 
-/* The provider's own messages have their kind in place of a target. */
+/* The provider's own messages have CONTEXT_OWN set, and their kind in the `target` field. */
 enum own_kind {
     OWN_UNUSED,
     OWN_REQUEST, /* a `struct request`, and then its operands */
@@ -56,7 +57,7 @@ enum {
 
 struct request {
     int64_t id;
-    uint64_t key, address, size; /* a ping has its message's context and tag in the first two */
+    uint64_t key, address, size; /* a ping has its message's context in `key`, and its tag in `address` */
     uint32_t data;
     uint16_t endpoint;
     uint8_t action, has_data, datatype, op;
