@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ import sys
 import tempfile
 
 from fabricctl.provider import VARIABLES
-from harness.ctl import ROOT, environment
+from harness.ctl import ROOT, environment, fabricctl
 from harness.daemons import until
 
 CACHE = ROOT / ".cache/mpi"
@@ -25,6 +26,8 @@ MODEST = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# The call in which each rank stays in the case `deadlock` of mistakes.c.
+DEADLOCK_CALLS = dict(enumerate(["MPI_Recv"] * 2 + ["MPI_Ssend"] * 2 + ["MPI_Probe", "MPI_Barrier"]))
 
 
 class Missing(Exception):
@@ -149,3 +152,16 @@ class Job:
 def carried(daemon):
     """The bytes that it has sent on all of its links."""
     return sum(link["tx_bytes"] for peer in daemon.status()["peers"] for link in peer["links"])
+
+
+def why(daemon, *options, once_in=None):
+    """The status and the report of `fabricctl why`, once the ranks in `once_in` have reached those calls."""
+
+    def ask():
+        done = fabricctl("why", "--json", "--interval", 0.5, "--socket", daemon.socket, *options)
+        report = json.loads(done.stdout)
+        calls = {each["rank"]: each["call"] for each in report["endpoints"]}
+        print(calls)  # for a time-out to show
+        return (once_in or {}).items() <= calls.items() and (done.returncode, report)
+
+    return until(ask)

@@ -1,5 +1,6 @@
 """The provider's C: its style, libfabric's own tools, and its behaviour under the sanitizers."""
 
+import graphlib
 import os
 import re
 import subprocess
@@ -26,7 +27,7 @@ def sanitized(tmp_path_factory):
     return VARIABLES | {"FI_PROVIDER_PATH": str(folder)}
 
 
-def test_it_is_formatted():
+def test_the_provider_and_its_test_programs_are_formatted():
     succeeds(
         need("clang-format-14"), "--dry-run", "--Werror", *SOURCE.glob("*.[ch]"), *PROGRAMS.glob("*.[ch]")
     )
@@ -36,7 +37,12 @@ def test_clang_tidy_finds_nothing():
     succeeds(need("clang-tidy-14"), "--quiet", *SOURCE.glob("*.c"), "--", *STRICT)
 
 
-def test_it_exports_only_its_entry_point_and_needs_neither_python_nor_libfabric():
+def test_the_headers_include_each_other_in_one_direction():
+    includes = {path.name: re.findall(r'#include "(.+)"', path.read_text()) for path in SOURCE.glob("*.h")}
+    graphlib.TopologicalSorter(includes).prepare()  # raises CycleError, which names the headers
+
+
+def test_the_provider_exports_only_its_entry_point_and_needs_neither_python_nor_libfabric():
     assert subprocess.check_output(["nm", "-Dj", "--defined-only", PROVIDER], text=True) == "fi_prov_ini\n"
     assert not re.search("libfabric|python|undefined", subprocess.getoutput(f"ldd -r {PROVIDER}"))
 
@@ -54,7 +60,7 @@ def compiled(tmp_path_factory):
     return compiled
 
 
-def test_messages_under_the_sanitizers_with_names_that_clash_or_are_long(sanitized, compiled, cluster):
+def test_messages_arrive_though_names_clash_or_are_long(sanitized, compiled, cluster):
     a, packed, digested = cluster.start("a", "n" * 64, "m" * 65)
     env = environment(**sanitized, FABRIC_JOB="a job of mine, by name")
     for other, node in (a, "a"), (packed, packed.name), (digested, "#[0-9a-f]{16}"):
@@ -64,7 +70,7 @@ def test_messages_under_the_sanitizers_with_names_that_clash_or_are_long(sanitiz
 
 @pytest.mark.parametrize("nodes", [1, 2])
 @pytest.mark.parametrize("program", ["objects", "access", "losses"])
-def test_libfabrics_rules_under_the_sanitizers(sanitized, compiled, shared_nodes, program, nodes):
+def test_libfabrics_rules_hold_under_the_sanitizers(sanitized, compiled, shared_nodes, program, nodes):
     sockets = shared_nodes[0].socket, shared_nodes[nodes - 1].socket
     succeeds(compiled(program), *sockets, env=environment(**sanitized))
 
@@ -72,7 +78,7 @@ def test_libfabrics_rules_under_the_sanitizers(sanitized, compiled, shared_nodes
 @pytest.mark.parametrize(
     "config", [{"kind": "udp"}, pytest.param({"eager_limit": 0}, marks=pytest.mark.long)], ids=str
 )
-def test_one_sided_operations_through_the_daemons(sanitized, compiled, cluster, config):
+def test_one_sided_operations_also_work_through_the_daemons(sanitized, compiled, cluster, config):
     a, b = cluster.start("a", "b", **config)
     succeeds(compiled("access"), a.socket, b.socket, env=environment(**sanitized))
     assert min(carried(a), carried(b)) > 2_000_000
@@ -83,7 +89,7 @@ def test_aborted_reads_and_writes_leave_nothing_behind(sanitized, compiled, clus
     succeeds(compiled("aborts"), a.socket, b.socket, env=environment(**sanitized))
 
 
-def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):
+def test_the_sanitizers_find_nothing_in_an_mpi_job_that_is_asked_why(sanitized, mpich, shared_nodes):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     program = "env", f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", mpich.build("messages.c")
     cases = "claimed=300000", "truncated=100", "threads=3", "one_sided=3000000", "stream=100000"
@@ -95,7 +101,7 @@ def test_mpi_and_why_under_the_sanitizers(sanitized, mpich, shared_nodes):
         assert job.wait() == 0, job.output()
 
 
-def test_fi_pingpong(testbed):
+def test_fi_pingpong_runs_between_two_nodes(testbed):
     a, b = testbed.start("a", "b")
     command = [
         need("fi_pingpong"),

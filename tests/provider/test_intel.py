@@ -1,13 +1,11 @@
 """Where Intel MPI differs from MPICH. The long tests also give it every test of the other libraries."""
 
-import json
-
 import pytest
 
 from fabricctl.provider import VARIABLES
 from harness.ctl import ROOT, fabricctl
 from harness.daemons import until
-from harness.mpi import carried
+from harness.mpi import DEADLOCK_CALLS, carried, why
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -41,8 +39,8 @@ def test_why_sees_one_job_and_reads_its_tags(intel_mpi, two_nodes, layout):
         until(lambda: job.has_said("waiting"))
         endpoints = [each["name"] for daemon in two_nodes for each in daemon.status()["endpoints"]]
         (name,) = {endpoint.rpartition(".")[0] for endpoint in endpoints}
-        done = fabricctl("why", "--json", "--interval", 0.5, "--socket", two_nodes[0].socket, "--job", name)
-    said = "\n".join(found["text"] for found in json.loads(done.stdout)["findings"] if found["problem"])
+        _, report = why(two_nodes[0], "--job", name, once_in=DEADLOCK_CALLS)
+    said = "\n".join(found["text"] for found in report["findings"] if found["problem"])
     assert "from rank 1, tag 70, MPI_COMM_WORLD" in said and "from rank 0, tag 70, MPI_COMM_WORLD" in said
     assert "to rank 2, tag 71, communicator " in said and "to rank 3, tag 71, communicator " in said
     assert "from rank 5, tag 72, MPI_COMM_WORLD, beside a message from rank 5 with tag 73" in said

@@ -30,7 +30,7 @@ def test_a_route_that_comes_within_peer_timeout_loses_nothing(mpich, testbed):
     a, b = nodes_apart(testbed, "tcp", peer_timeout=60)
     with mpich.started([a, b], 2, mpich.build(RING)) as job:
         until(lambda: a.status()["endpoints"] and b.status()["endpoints"])
-        assert "no route" in a.peer("b")["reason"]
+        until(lambda: "no route" in (a.peer("b")["reason"] or ""))
         for name in "ab":
             testbed.host(name).ip("route add default dev r0")
         assert job.wait() == 0 and "rank 0 of 2 heard from 1" in job.output()

@@ -62,7 +62,7 @@ def places(program, shared_nodes):
         yield places
 
 
-def test_both_find_the_same_job_rank_and_size(places):
+def test_c_and_python_find_the_same_job_rank_and_size(places):
     told = {"FABRIC_SIZE": "9", "FABRIC_ROOT": "a"}
     launches = [env | told | {"FABRIC_JOB": f"job {n}"} for n, env in enumerate(COMPLETE + PARTIAL)]
     assert set(RANK_VARIABLES) <= {name for env in launches for name in env}

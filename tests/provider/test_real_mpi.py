@@ -1,4 +1,7 @@
-"""C and Fortran programs on both libraries, over two nodes, with the links' counters as proof."""
+"""C and Fortran programs on each MPI library, over two nodes, with the links' counters as proof.
+
+The cases of `failures.c` replay bugs of other transports, and that file names the report of each.
+"""
 
 import pytest
 
@@ -26,46 +29,46 @@ def passes(mpi, daemons, ranks, program, cases, at_least, **options):
 
 
 def on_ranks(stated):
-    """A few in CI, and as many as the failure's report had, or one machine bears, in the long tests."""
+    """Six ranks in CI. The long tests have as many as the bug's report had, or as one machine can run."""
     return pytest.mark.parametrize("ranks", [6, pytest.param(stated, marks=pytest.mark.long)])
 
 
-def test_messages_of_every_kind(mpi, shared_nodes):
+def test_messages_of_every_kind_arrive_intact(mpi, shared_nodes):
     passes(mpi, shared_nodes, 2, "messages.c", MESSAGES, 10_000_000)
 
 
-def test_fortran(mpi, shared_nodes):
+def test_a_fortran_program_gets_its_answer_over_the_links(mpi, shared_nodes):
     before = carried(shared_nodes[1])
     assert "pi is 3.14159265 on 4 ranks" in mpi.run(shared_nodes, 4, mpi.build("pi.f90"))
     assert carried(shared_nodes[1]) - before > 800_000
 
 
 @on_ranks(128)
-def test_ucx_10423_every_pair_connects_at_once_in_ialltoallw(mpi, shared_nodes, ranks):
+def test_ialltoallw_is_right_though_every_pair_connects_at_once(mpi, shared_nodes, ranks):
     passes(mpi, shared_nodes, ranks, "failures.c", "crossing", (ranks // 2) ** 2 * 7000)
 
 
 @on_ranks(168)
-def test_ucx_1462_probes_find_every_message_over_udp_that_loses_hellos_too(mpi, testbed, ranks):
+def test_probes_find_every_message_over_udp_that_loses_packets_from_the_start(mpi, testbed, ranks):
     testbed.add_rail("a", "b").lose(5)
     daemons = testbed.start("a", "b", kind="udp")
     passes(mpi, daemons, ranks, "failures.c", "probing=8", 50_000)
 
 
 @on_ranks(2 * 96)
-def test_ucx_6525_all_of_a_nodes_ranks_start_at_once(mpi, shared_nodes, ranks):
+def test_all_of_a_nodes_ranks_may_start_at_once(mpi, shared_nodes, ranks):
     passes(mpi, shared_nodes, ranks, "failures.c", "starting", 1)
 
 
 @on_ranks(48)
-def test_mpich_6341_one_more_datatype_beside_many(mpi, shared_nodes, ranks):
+def test_a_datatype_works_however_many_others_exist(mpi, shared_nodes, ranks):
     passes(mpi, shared_nodes, ranks, "failures.c", "datatypes=1024 datatypes=100000", 50_000)
 
 
 @pytest.mark.parametrize(
     ("number", "ranks"), [(3, 6), *(pytest.param(number, 32, marks=pytest.mark.long) for number in range(6))]
 )
-def test_open_mpi_4795_gather_and_bcast_at_the_eager_limit(mpi, cluster, number, ranks):
+def test_gather_and_bcast_are_right_on_both_sides_of_the_eager_limit(mpi, cluster, number, ranks):
     (rails, links), limit = SHAPES[number], LIMITS[number]
     start = {"FABRICD_FIRST_SEQ": str((1 << (16, 32)[number % 2]) - 100)}
     daemons = cluster.start("a", "b", rails=rails, links=links, eager_limit=limit, env=start)

@@ -1,6 +1,5 @@
 """A job that hangs is explained, and one that cannot go on ends with a line that says why."""
 
-import json
 import os
 import re
 import signal
@@ -13,7 +12,7 @@ import pytest
 from fabricctl import provider
 from harness.ctl import FABRICCTL, ROOT, environment, fabricctl
 from harness.daemons import Daemon, until
-from harness.mpi import MODEST
+from harness.mpi import DEADLOCK_CALLS, MODEST, why
 
 pytestmark = pytest.mark.slow
 
@@ -22,16 +21,11 @@ SRUN_WITHOUT_PMI = "SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=2"
 NO_SHARED_MEMORY = provider.VARIABLES | {"MPIR_CVAR_NOLOCAL": "1", "I_MPI_FABRICS": "ofi"}
 
 
-def why(daemon, *options):
-    done = fabricctl("why", "--json", "--interval", 0.5, "--socket", daemon.socket, *options)
-    return done.returncode, json.loads(done.stdout)
-
-
 def test_why_names_job_rank_communicator_and_tag(mpi, two_nodes):
     env = NO_SHARED_MEMORY | {"FABRIC_JOB": "solver"}
     with mpi.started(two_nodes, 6, mpi.build("mistakes.c"), "deadlock=70", env=env) as job:
         until(lambda: job.has_said("waiting"))
-        status, report = why(two_nodes[0], "--job", "solver")
+        status, report = why(two_nodes[0], "--job", "solver", once_in=DEADLOCK_CALLS)
     said = "\n".join(f"{found['kind']}: {found['text']}" for found in report["findings"] if found["problem"])
     assert status == 1 and said.count("deadlock: a cycle of 2") >= 2, said
     # A cycle is told from whichever of its ranks opened first, and only that one gets its address.
@@ -55,7 +49,7 @@ def test_why_finds_a_job_whose_name_is_too_long_for_an_address(mpich, shared_nod
 def test_why_takes_no_polling_for_work_and_no_work_for_a_hang(mpi, two_nodes):
     with mpi.started(two_nodes, 2, mpi.build("mistakes.c"), "imbalance=100") as job:
         until(lambda: job.has_said("waiting"))
-        status, report = why(two_nodes[0])
+        status, report = why(two_nodes[0], once_in={0: "MPI_Bcast"})
     assert (status, [each["state"] for each in report["endpoints"]]) == (
         0,
         ["is itself waiting", "is computing"],
@@ -69,8 +63,13 @@ def test_killed_daemon_ends_the_job_and_is_named(mpi, two_nodes, folder, case):
     env = provider.VARIABLES | {"GO": f"{folder}/go"}
     with mpi.started(two_nodes, 2, mpi.build(program[0]), program[1], env=env) as job:
         until(lambda: job.has_said("streaming" if case == "streaming" else "waiting"))
+        (rank,) = two_nodes[1].status()["endpoints"]
+        threads = set(os.listdir(tasks := f"/proc/{rank['pid']}/task"))
         two_nodes[1].kill()
-        (folder / "go").touch()
+        if case == "reporting":
+            # A send succeeds until the provider's watcher thread has seen the daemon go, and has ended.
+            until(lambda: threads - set(os.listdir(tasks)))
+            (folder / "go").touch()
         assert job.process.wait(60)
         assert f"the daemon at {two_nodes[1].socket} is unavailable: it has stopped" in job.output()
 
@@ -85,7 +84,7 @@ def test_small_send_that_is_lost_with_its_node_ends_the_job(mpi, cluster, folder
         assert job.wait(30) and 'node "b" was lost' in job.output()
 
 
-def test_daemons_that_share_a_name_are_suspected(mpi, cluster, folder):
+def test_job_on_daemons_that_share_a_name_fails_and_points_at_the_name(mpi, cluster, folder):
     (folder / "twin").mkdir()
     cluster.daemons += [Daemon(place, "a") for place in (folder, folder / "twin")]
     with mpi.started([daemon.start() for daemon in cluster.daemons], 2, mpi.build(RING)) as job:

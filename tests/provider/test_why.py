@@ -45,7 +45,7 @@ class Hang:
         """The status and the screen, once that starts with `lead`. On a busy machine a rank may be late."""
         answers = []
         try:
-            until(lambda: answers.append(self.why(*options)) or re.match(lead, answers[-1][1]), 20)
+            until(lambda: answers.append(self.why(*options)) or re.match(lead, answers[-1][1]))
         finally:
             print(answers[-1][1])
         return answers[-1]
@@ -134,7 +134,7 @@ def test_real_mpi4py_gets_its_python_lines_with_the_gil_or_without(hang, mpi):
         pytest.param("posted_ahead=1", 1, "is computing", marks=long),
     ],
 )
-def test_rank_at_work_leads_and_is_no_deadlock(hang, mpich, case, rank, state):
+def test_rank_at_work_is_named_first_and_is_no_deadlock(hang, mpich, case, rank, state):
     job = hang(mpich, case)
     lead = rf"odd one out: rank {rank} \(job, pid {job.pid(rank)} on {'aabb'[rank]}\) {state}, while ranks"
     status, screen = job.explained(lead)
@@ -205,7 +205,7 @@ def test_rank_with_a_second_endpoint_for_its_windows_counts_once(hang, open_mpi)
     assert re.search(rf"^ranks 0, 2-3 .* MPI_Win_fence +{line('fence')} ", screen, re.M)
 
 
-def test_stopped_rank_leads(hang, mpich):
+def test_stopped_rank_is_named_first(hang, mpich):
     job = hang(mpich, "healthy")
     os.kill(pid := job.pid(3), signal.SIGSTOP)
     try:
@@ -222,8 +222,10 @@ def test_healthy_loop_around_one_call_in_shared_memory_is_no_problem(hang, mpich
 
 
 def test_asking_neither_wakes_a_sleeper_nor_harms_those_that_wait(hang, mpich):
-    job = hang(mpich, "sleeping=2")
+    job = hang(mpich, "sleeping=1")
     assert "deadlock" not in job.why()[1].lower()
+    job.explained(r"odd one out: rank 1 .* is asleep")
+    os.kill(job.pid(1), signal.SIGUSR1)
     assert job.job.wait(30) == 0 and "sleeping passed on 4 ranks" in job.job.output()
 
 
@@ -241,7 +243,7 @@ def test_questions_without_pause_do_not_harm_python_ranks_as_they_work_and_end(m
     assert answers
 
 
-def test_without_debug_information_it_gives_function_and_offset_and_never_another_builds_line(
+def test_program_without_debug_information_gets_function_and_offset_and_never_another_builds_line(
     hang, mpich, tmp_path
 ):
     program = tmp_path / os.fsdecode(b"sol\xffver\x1b[31m")

@@ -6,6 +6,7 @@ import pytest
 
 from fabricctl.provider import VARIABLES
 from harness.ctl import fabricctl
+from harness.daemons import until
 from harness.mpi import carried
 from harness.namespaces import links_of
 
@@ -28,6 +29,7 @@ def test_windows_go_over_our_links_even_while_their_target_computes(mpi, shared_
     output = mpi.run(shared_nodes, ranks, mpi.build("windows.c"), *cases)
     assert output.count(f" passed on {ranks} ranks") == len(cases) and "nodefabric:" not in output, output
     assert all(carried(daemon) - sent > 2_000_000 for daemon, sent in zip(shared_nodes, before, strict=True))
+    until(lambda: not any(daemon.status()["endpoints"] for daemon in shared_nodes))
     listed = fabricctl("jobs", "--finished", "--json", "--socket", shared_nodes[0].socket).stdout
     job = json.loads(listed)["jobs"][0]
     assert (job["ranks"], job["nodes"]) == (ranks, ["a", "b"])

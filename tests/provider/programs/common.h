@@ -17,9 +17,9 @@ static inline void failed(int line, const char *condition) {
     MPI_Abort(WORLD, 99);
 }
 
-/* Bytes that no other seed, and no other place in the message, has. */
-static inline char byte_at(long seed, long place) {
-    return (char)(((unsigned long)(seed * 1000003 + place) * 0x9E3779B97F4A7C15U) >> 56);
+/* Bytes that no other seed, and no other offset in the message, has. */
+static inline char byte_at(long seed, long offset) {
+    return (char)(((unsigned long)(seed * 1000003 + offset) * 0x9E3779B97F4A7C15U) >> 56);
 }
 
 static inline char *fill(char *buffer, long length, long seed) {

@@ -51,7 +51,7 @@ static void surviving(int tag) {
         printf("rank %d has survived\n", number), fflush(stdout);
     } else if (rank == 1) {
         MPI_Recv(&number, 1, MPI_INT, 0, tag, WORLD, MPI_STATUS_IGNORE);
-        usleep(300000); /* so that rank 0 looks for the dead again as it waits */
+        usleep(300000); /* time for rank 0 to check for dead ranks again, which must fail no receive */
         MPI_Send(&rank, 1, MPI_INT, 0, tag, WORLD);
     } else {
         MPI_Probe(0, tag, WORLD, MPI_STATUS_IGNORE);

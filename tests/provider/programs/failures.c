@@ -6,20 +6,20 @@
 static void crossing(int unused) {
     static const int LENGTHS[] = {66, 63, 64, 65, 1, 1023, 1024, 1025, 4097};
     char *out = malloc(size * 4097L), *in = malloc(size * 4097L);
-    int counts[size], places[size];
+    int counts[size], offsets[size];
     MPI_Datatype types[size];
     for (int round = 0; round < 9 + unused; round++) {
         int length = LENGTHS[round % 9];
         for (int peer = 0; peer < size; peer++) {
-            counts[peer] = length, places[peer] = peer * length, types[peer] = MPI_BYTE;
-            fill(out + places[peer], length, (rank * size + peer) * 9 + round);
+            counts[peer] = length, offsets[peer] = peer * length, types[peer] = MPI_BYTE;
+            fill(out + offsets[peer], length, (rank * size + peer) * 9 + round);
         }
         MPI_Request request;
-        MPI_Ialltoallw(out, counts, places, types, in, counts, places, types, WORLD, &request);
+        MPI_Ialltoallw(out, counts, offsets, types, in, counts, offsets, types, WORLD, &request);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         memset(out, 0, size * 4097L);
         for (int peer = 0; peer < size; peer++)
-            CHECK(holds(in + places[peer], length, (peer * size + rank) * 9 + round));
+            CHECK(holds(in + offsets[peer], length, (peer * size + rank) * 9 + round));
     }
     free(out), free(in);
 }
@@ -65,7 +65,7 @@ static void exchange_in_type(MPI_Datatype type) {
     enum { COUNT = 128, LENGTH = COUNT * 4 * sizeof(double) };
     char *out = malloc((size_t)size * LENGTH), *in = malloc((size_t)size * LENGTH);
     for (int peer = 0; peer < size; peer++) fill(out + peer * LENGTH, LENGTH, rank * size + peer);
-    int peers[] = {size - 1 - rank, rank}, counts[size], places[size];
+    int peers[] = {size - 1 - rank, rank}, counts[size], offsets[size];
     for (int i = 0; i < 2; i++) {
         MPI_Request both[2];
         MPI_Status statuses[2];
@@ -76,8 +76,8 @@ static void exchange_in_type(MPI_Datatype type) {
     }
     MPI_Datatype types[size];
     for (int peer = 0; peer < size; peer++)
-        counts[peer] = COUNT, places[peer] = peer * LENGTH, types[peer] = type;
-    MPI_Alltoallw(out, counts, places, types, in, counts, places, types, WORLD);
+        counts[peer] = COUNT, offsets[peer] = peer * LENGTH, types[peer] = type;
+    MPI_Alltoallw(out, counts, offsets, types, in, counts, offsets, types, WORLD);
     for (int peer = 0; peer < size; peer++) CHECK(holds(in + peer * LENGTH, LENGTH, peer * size + rank));
     free(out), free(in);
 }

@@ -65,10 +65,14 @@ static void checkpoint(int writer) {
     add_up();
 }
 
-/* No question may cut the sleep short. */
-static void sleeping(int seconds) {
+static volatile sig_atomic_t woken;
+static void wake(int number) { woken = number; }
+
+/* The rank sleeps until the test sends it a signal. Nothing else may cut a sleep short. */
+static void sleeping(int sleeper) {
+    signal(SIGUSR1, wake);
     announce();
-    if (rank == 1) CHECK(!sleep((unsigned)seconds));
+    while (rank == sleeper && !woken) CHECK(!usleep(500000) || woken);
     add_up();
 }
 
@@ -123,9 +127,6 @@ static void threaded(int tag) {
     add_up();
 }
 
-static volatile sig_atomic_t woken;
-static void wake(int number) { woken = number; }
-
 /* Rank 0's receive returns once the test has sent rank 1 a signal. */
 static void send_at_signal(int tag) {
     signal(SIGUSR1, wake);
@@ -148,11 +149,19 @@ static void released(int tag) {
     add_up();
 }
 
-/* As the kernel does when memory is short. It ends in a tail call, so that none of this code runs again. */
+static int main_thread_sleeps(void) {
+    char state = 0;
+    FILE *stat = fopen("/proc/self/stat", "r");
+    CHECK(stat && fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && !fclose(stat));
+    return state == 'S';
+}
+
+/* Unmaps the program's code, as the kernel does when memory is short. None of that code may run again, so
+ * this waits until the main thread sleeps, and ends in a tail call. */
 static void *evict_code(void *unused) {
     extern char __executable_start[], etext[];
     (void)unused;
-    usleep(100000);
+    while (!main_thread_sleeps()) usleep(1000);
     puts("released"), fflush(stdout);
     return (void *)syscall(SYS_madvise, __executable_start, etext - __executable_start, MADV_DONTNEED);
 }
