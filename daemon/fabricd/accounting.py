@@ -1,7 +1,7 @@
 """Adds up the traffic of each job and each user, and remembers the jobs that have ended.
 
-The client library counts in its arena's header, whichever route a message takes. So the message path has no
-part in this, and the counts of a process that is killed are still there to be read.
+The client library keeps the counts in its arena's header, whichever route a message takes. So the daemon's
+message path does no counting, and the counts of a killed process can still be read.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fabric_core.node.mailbox import Mailbox
 from fabric_core.ring.layout import RECEIVED_BYTES, SENT_BYTES, SENT_MESSAGES
 
 REMEMBERED: Final = 1000  # jobs that have ended
-GRACE: Final = 0.5  # seconds in which a process may open another endpoint, and so go on with its job
+GRACE: Final = 0.5  # seconds after its last endpoint closes in which a process may go on with its job
 SCHEDULERS: Final = {"SLURM_JOB_ID": "slurm", "PBS_JOBID": "pbs", "LSB_JOBID": "lsf"}
 SCHEDULER_ID: Final = re.compile(r"[\w.\[\]-]{1,64}", re.ASCII)
 
@@ -44,14 +44,14 @@ class Membership(msgspec.Struct):
         self.batch = {name: value for name, value in self.batch.items() if SCHEDULER_ID.fullmatch(value)}
         if self.name:
             check_name(self.name, "job name")
-        elif variable := self._scheduler():  # no launcher has started it, but it is of a batch job
+        elif variable := self._scheduler():  # no launcher named it, but it runs in a batch job
             self.name = re.sub(r"[\[\]]", "_", f"{SCHEDULERS[variable]}-{self.batch[variable]}")
 
     def _scheduler(self) -> str:
         return next((variable for variable in SCHEDULERS if variable in self.batch), "")
 
     def scheduler_ids(self) -> list[str]:
-        """For Slurm `41`, then its step `41.2`, and for a task of an array `40` and `40_3`."""
+        """The job's ids. For Slurm: the job `41`, its step `41.2`, and in an array `40` and `40_3`."""
         if not (variable := self._scheduler()):
             return []
         ids = [self.batch[variable]]
@@ -62,7 +62,7 @@ class Membership(msgspec.Struct):
         return ids
 
 
-class Stay(msgspec.Struct):
+class RunningJob(msgspec.Struct):
     """A job that is running here."""
 
     part: JobPart
@@ -70,16 +70,16 @@ class Stay(msgspec.Struct):
 
 
 class Meter(msgspec.Struct, array_like=True):
-    """One open endpoint."""
+    """The count of one open endpoint."""
 
-    job: str  # empty if it is of none
-    counted: Traffic = Traffic()  # the most that it has shown: a message that is put back lowers a count
+    job: str  # empty if the endpoint is not part of a job
+    counted: Traffic = Traffic()  # the highest counts so far; putting a message back lowers a count
 
 
 class Accounts(msgspec.Struct):
     """All that a restart hands over."""
 
-    running: list[Stay] = []
+    running: list[RunningJob] = []
     finished: list[JobPart] = []
     meters: dict[int, Meter] = {}  # by life
     users: dict[int, Traffic] = {}
@@ -90,9 +90,10 @@ class Ledger:
         accounts = inherited or Accounts()
         self._node = node
         self._peer_timeout = peer_timeout
-        self._failures: deque[tuple[float, str, list[JobPart]]] = deque()  # of links: when, to whom, for whom
-        self._running = {(stay.part.uid, stay.part.name): stay for stay in accounts.running}
-        self._ending: dict[tuple[int, str], tuple[Stay, asyncio.TimerHandle]] = {}
+        # The recent failures of links: when, to which peer, and the jobs that were affected.
+        self._failures: deque[tuple[float, str, list[JobPart]]] = deque()
+        self._running = {(job.part.uid, job.part.name): job for job in accounts.running}
+        self._ending: dict[tuple[int, str], tuple[RunningJob, asyncio.TimerHandle]] = {}
         self._finished = deque(accounts.finished, REMEMBERED)
         self._meters = accounts.meters
         self._users = accounts.users
@@ -101,19 +102,19 @@ class Ledger:
     # Endpoints.
 
     def enter(self, mailbox: Mailbox, membership: Membership) -> None:
-        """For a new endpoint, before `watch`."""
+        """Add a new endpoint to its job. Call it before `watch`."""
         self._meters[mailbox.life] = Meter(membership.name)
         if not membership.name:
             return
-        stay = self._stay_for(mailbox, membership)
-        stay.part.endpoints.append(mailbox.name)
-        stay.part.size = max(stay.part.size, membership.size)
-        if not mailbox.pid or mailbox.pid not in stay.pids:  # it is 0 in a PID namespace that we cannot see
-            stay.part.ranks += 1
-        if len(stay.pids) < MAX_ENDPOINTS:
-            stay.pids.add(mailbox.pid)
+        job = self._running_job(mailbox, membership)
+        job.part.endpoints.append(mailbox.name)
+        job.part.size = max(job.part.size, membership.size)
+        if not mailbox.pid or mailbox.pid not in job.pids:  # pid 0: in another PID namespace
+            job.part.ranks += 1
+        if len(job.pids) < MAX_ENDPOINTS:
+            job.pids.add(mailbox.pid)
 
-    def _stay_for(self, mailbox: Mailbox, membership: Membership) -> Stay:
+    def _running_job(self, mailbox: Mailbox, membership: Membership) -> RunningJob:
         key = mailbox.uid, membership.name
         if key in self._ending and mailbox.pid in self._ending[key][0].pids:
             self._running[key], timer = self._ending.pop(key)
@@ -124,16 +125,16 @@ class Ledger:
         if key not in self._running:
             ids, command = membership.scheduler_ids(), membership.command
             part = JobPart(membership.name, mailbox.uid, time.time(), scheduler_ids=ids, command=command)
-            self._running[key] = Stay(part, set())
+            self._running[key] = RunningJob(part, set())
         return self._running[key]
 
     def watch(self, mailbox: Mailbox) -> None:
-        """For every endpoint, new or inherited."""
+        """Start to read the counters of an endpoint, which is new or inherited from a restart."""
         self._mailboxes[mailbox.life] = mailbox
         self._meters.setdefault(mailbox.life, Meter(""))
 
     def leave(self, mailbox: Mailbox) -> None:
-        """Call it while the endpoint still has its arena."""
+        """Take an endpoint's last counts. Call it while the endpoint still has its arena."""
         self._read(mailbox)
         del self._mailboxes[mailbox.life]
         key = mailbox.uid, self._meters.pop(mailbox.life).job
@@ -152,13 +153,13 @@ class Ledger:
         news = shown.beyond(meter.counted)
         meter.counted += news
         self._users[mailbox.uid] = self._users.get(mailbox.uid, Traffic()) + news
-        if stay := self._running.get((mailbox.uid, meter.job)):
-            stay.part.traffic += news
+        if job := self._running.get((mailbox.uid, meter.job)):
+            job.part.traffic += news
 
     def _finish(self, key: tuple[int, str]) -> None:
-        stay, timer = self._ending.pop(key)
+        job, timer = self._ending.pop(key)
         timer.cancel()
-        part = stay.part
+        part = job.part
         self._finished.append(part)
         fields = {
             "scheduler_id": part.scheduler_ids[0] if part.scheduler_ids else "none",
@@ -173,7 +174,7 @@ class Ledger:
     # The network.
 
     def link_failed(self, peer: str, lives: Iterable[int]) -> None:
-        """`lives` are the endpoints that have talked to the peer."""
+        """Count a link's failure for the jobs of `lives`, the endpoints that have talked to the peer."""
         keys = {
             (self._mailboxes[life].uid, self._meters[life].job) for life in self._mailboxes.keys() & lives
         }
@@ -184,7 +185,7 @@ class Ledger:
         self._failures.append((time.monotonic(), peer, parts))
 
     def peer_lost(self, peer: str) -> None:
-        """Nobody has ridden out the failures that led to this."""
+        """Stop counting the recent link failures to this peer, because no job has survived them."""
         self._forget_old_failures()
         for _, _, parts in (failure for failure in self._failures if failure[1] == peer):
             while parts:
@@ -200,13 +201,13 @@ class Ledger:
         """The jobs that the uid `viewer` may see, with those that ended in the last `history` seconds."""
         self._read_all()
         now = time.time()
-        ended = [*self._finished, *(stay.part for stay, _ in self._ending.values())][-REMEMBERED:]
+        ended = [*self._finished, *(job.part for job, _ in self._ending.values())][-REMEMBERED:]
         parts = [part for part in ended if min(part.ended or now, now) > now - history]
-        parts += [stay.part for stay in self._running.values()]
+        parts += [job.part for job in self._running.values()]
         return JobsReport(self._node, now, [part for part in parts if viewer in (0, part.uid)])
 
     def by_user(self) -> dict[int, Traffic]:
-        """Of all endpoints, in a job or not."""
+        """The traffic of each uid, in a job or not."""
         self._read_all()
         return self._users
 
@@ -217,8 +218,8 @@ class Ledger:
         for mailbox in self._mailboxes.values():
             self._read(mailbox)
 
-    def close_books(self) -> Accounts:
-        """For a daemon that is about to stop or restart: it cannot wait for the grace of any job."""
+    def final_accounts(self) -> Accounts:
+        """Finish the jobs that are in their `GRACE` now, because the daemon is stopping or restarting."""
         for key in list(self._ending):
             self._finish(key)
         return Accounts(list(self._running.values()), list(self._finished), self._meters, self._users)

@@ -39,7 +39,8 @@ log = logging.getLogger(__name__)
 
 # With these, a client cannot shrink the memory under the daemon and so kill it with SIGBUS.
 SEALS: Final = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-DIRECT_AFTER: Final = 16  # sends to one endpoint, weighted by size, so that rings and links go to busy pairs
+# A client asks for a direct ring or link after this many sends to one endpoint, weighted by size.
+DIRECT_AFTER: Final = 16
 DOORBELLS: Final = 3
 REGION_FDS: Final = 2  # `mmap` keeps a copy of the descriptor
 
@@ -61,7 +62,7 @@ def map_shared(fd: int) -> Memory:
 
 @contextlib.contextmanager
 def _resources() -> Iterator[contextlib.ExitStack]:
-    """What is pushed on the stack is undone, unless it is popped."""
+    """Yield a stack of undo actions, which run unless they are popped. `OSError` becomes `Refusal`."""
     try:
         with contextlib.ExitStack() as undo:
             yield undo
@@ -86,8 +87,8 @@ class Client:
         self.caller = caller
         self.mailbox = mailbox
         self.doorbells = doorbells
-        self.lender = lender  # by which it is passed direct links, if it may have any
-        self.memfds: dict[int, int] = {}  # by region, 0 being the arena; a restarted daemon maps them again
+        self.lender = lender  # the socket that passes it direct links; None if it may have none
+        self.memfds: dict[int, int] = {}  # by region (0 is the arena); kept for a restarted daemon to map
         self._held = clients.descriptors.held
         self._held[caller.uid] += DOORBELLS + (lender is not None)
         self.rings = ClientRings(clients.pump, clients.node, mailbox, doorbells, partial(clients.evict, self))
@@ -188,18 +189,21 @@ class Clients:
             caller.tell({"ok": welcome | {"link_after": DIRECT_AFTER}}, [*fds, theirs.fileno()])
 
     def logs(self, client: Client) -> Memory:
-        """The memory for its direct links, which is made anew if no pair has a log. Raises `Refusal`."""
+        """The memory for a client's logs, which is made anew if no pair has a log. Raises `Refusal`."""
         logs = self.node.links.borrowers[client.mailbox.life].logs
         if logs is not None:
             return logs
-        client.close_regions(client.memfds.keys() & {LOGS_REGION})  # its size may be from before a restart
+        client.close_regions(client.memfds.keys() & {LOGS_REGION})  # its size may be outdated
         with _resources():
             size = self.config.direct_links * LOG_SLOT
             client.keep(LOGS_REGION, shared_memory("nodefabric-logs", size))
             return map_shared(client.memfds[LOGS_REGION])
 
     def _pool(self, uid: int, undo: contextlib.ExitStack) -> tuple[int, Memory]:
-        """Each member has a descriptor of its user's pool, so that the last to leave takes it along."""
+        """Return a new descriptor of the user's pool of direct rings, and its memory.
+
+        Each member has its own descriptor, so the pool is freed when the last member leaves.
+        """
         pool = self.node.direct.pools.get(uid)
         if pool is None:
             fd = shared_memory("nodefabric-pool", POOL_SIZE)
@@ -225,7 +229,7 @@ class Clients:
             client.keep(number, memfd)
 
     def _free_name(self, uid: int, name: str) -> None:
-        """A holder that has died, unnoticed so far, must not keep its successor out."""
+        """Detach the name's holder if it has died unnoticed. Raises `Refusal` if it is alive."""
         holder = self.node.holder(uid, name)
         if holder is None:
             return
@@ -300,7 +304,7 @@ class Clients:
         client.close()
 
     def collect_receipts(self) -> None:
-        """They ring no doorbell, and counts of unreceived messages need them."""
+        """Bring the counts of unreceived messages up to date. Clients signal no doorbell for receipts."""
         for client in list(self.by_caller.values()):
             client.rings.audit()
 

@@ -47,7 +47,7 @@ LINGER: Final = 1.0  # seconds that a stopping daemon gives its links to deliver
 
 
 class Daemon(Observer):
-    """Builds its state, then receives from peers, and only then answers clients."""
+    """Builds its state first, then accepts peers, and only then answers clients."""
 
     def __init__(self, config: Config, name: str, socket_file: SocketFile, handover: Handover | None) -> None:
         keys = load_keys(config)
@@ -95,7 +95,7 @@ class Daemon(Observer):
         server.command("ping", partial(ping, self.node))
         server.command("locate", Locator(config, notes, network.book).locate)
         server.command("why", why.why)
-        server.command("testify", why.take_answer)
+        server.command("testify", why.take_answer)  # a client's report; running programs send this name
         server.command("bench", Bench(server, notes).bench)
         server.command("examine", Examination(config, network, status, server.descriptors).examine)
         server.command("support", Support(config).support, privileged=True)
@@ -111,7 +111,7 @@ class Daemon(Observer):
         except StartupError as error:
             if not self.restarts:
                 raise
-            log.error("%s", error)  # the port was free at the check, and running jobs matter more
+            log.error("%s", error)  # the check found the port free; carry on for the sake of the jobs
             return None
 
     async def start(self) -> None:
@@ -126,7 +126,7 @@ class Daemon(Observer):
         if self._exporter is not None:
             self._exporter.stop()
         await self.server.stop()
-        self.ledger.close_books()
+        self.ledger.final_accounts()
         deadline = self._loop.time() + LINGER
         while self.node.delivering() and self._loop.time() < deadline:
             await asyncio.sleep(0.002)
@@ -137,7 +137,7 @@ class Daemon(Observer):
     def _count_link_failure(self, peer_name: str) -> None:
         self.ledger.link_failed(peer_name, self.node.peers[peer_name].directory.egresses)
 
-    # The node calls these in the middle of its work, so whatever may call it back is put off.
+    # The node calls these in the middle of its work, so anything that may call the node is deferred.
 
     def wanted(self, peer_name: str) -> None:
         self._loop.call_soon(self.network.wanted, peer_name)
@@ -157,7 +157,7 @@ class Daemon(Observer):
         self._loop.call_soon(self.notes.dispatch, peer_name, payload)
 
     def can_allocate(self, size: int) -> bool:
-        """A mapping leaves the heap as it was. If that fails, the heap may still have as much free."""
+        """Try a mapping first, which leaves the heap as it was. If that fails, the heap may have room."""
         try:
             mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
         except OSError:

@@ -31,7 +31,10 @@ def default_config() -> Path | None:
 
 
 def load_setup(path: Path | None, text: str | None = None, given_socket: str | None = None) -> Setup:
-    """`text` stands for the file's, and `given_socket` for the default. Raises `StartupError`."""
+    """Read the config, or parse `text` if it is given. Raises `StartupError`.
+
+    `given_socket` replaces the default path of the socket.
+    """
     try:
         text = _read(path) if text is None else text
         config = parse_config(text)
@@ -63,7 +66,10 @@ def _node_name(config: Config) -> str:
 
 
 def _listed_name(config: Config) -> str | None:
-    """This machine's full name, if `[peers]` goes by that: as the host name has it, or at our address."""
+    """This machine's full name, if `[peers]` lists it by that name rather than by its short name.
+
+    An entry counts if it equals the host name, or if it resolves to an address of this machine.
+    """
     short, whole = short_host_name(), socket.gethostname().lower()
     if short in config.peers:
         return None

@@ -1,4 +1,4 @@
-"""Failures that the daemon reports in one line, and the one that ends it."""
+"""The failures that the daemon reports in one line, and `die` for those that it cannot survive."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ class Refusal(Exception):
 
 
 def die(error: Exception) -> NoReturn:
-    """Carrying on from a state that nobody planned for could lose messages, and nobody would be told."""
+    """Exit at once. Going on from an unforeseen state could lose messages without anyone being told."""
     try:
         logging.getLogger(__name__).critical("stopping on an internal error: %r", error, exc_info=error)
     finally:

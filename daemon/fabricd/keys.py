@@ -13,14 +13,14 @@ from fabric_core.config import Config
 from fabric_core.limits import MAX_KEY, MIN_KEY
 from fabricd.errors import StartupError
 
-# No variable chooses the place: a user's service and their shell must arrive at the same key.
+# No environment variable moves this folder, because a user's service and shell must find the same key.
 PRIVATE_KEYS: Final = Path("/tmp")
 
 log = logging.getLogger(__name__)
 
 
 def load_keys(config: Config) -> list[bytes]:
-    """The preferred one first. Raises `StartupError`."""
+    """Read the keys, the preferred one first. Raises `StartupError`."""
     return [_read_key(Path(path).expanduser()) for path in config.key_file or ()] or [_private_key()]
 
 
@@ -56,11 +56,12 @@ def _private_key() -> bytes:
         if not (folder / "key").exists():
             with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as draft:
                 draft.write(secrets.token_hex(32).encode())
-                # Of daemons that start together one wins, and none sees half a key.
+                # With a link, one of several starting daemons wins, and none reads half a key.
                 with contextlib.suppress(FileExistsError):
                     os.link(draft.name, folder / "key")
     except OSError as error:
-        # Another user can make the folder first, and must not keep this daemon from serving its own node.
+        # Another user may have made the folder first. That must not stop this daemon from serving its own
+        # node.
         log.warning(
             "cannot keep a key in %s: %s. No peer can join without a key_file", folder, error.strerror
         )

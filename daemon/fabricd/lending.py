@@ -27,13 +27,13 @@ from fabricd.rails.lent_socket import LentSocket, Watcher
 from fabricd.rails.tcp import TcpRail
 
 DIALS: Final = 8  # at once, so that an all-to-all leaves the daemon time for its messages
-REPORT_PATIENCE: Final = 1.0  # seconds, with a client that holds a socket up
+REPORT_PATIENCE: Final = 1.0  # seconds that a report waits for a socket that a client has blocked
 RESTART_PATIENCE: Final = 5.0
 
 
 @dataclass
 class _Loan:
-    """By the trunk's link that each runs beside."""
+    """The sockets of one pair, by the trunk's link that each runs beside."""
 
     sockets: dict[Link, tuple[LentSocket, ManagedLink]] = field(default_factory=dict)
     dials: list[asyncio.Task[None]] = field(default_factory=list)
@@ -53,7 +53,10 @@ class Lending(Lender):
         self._links.lender = network.loans = self
 
     def can_lend(self, pair: Pair, rails: list[Link]) -> bool:
-        """An idle `rc` link opens when the trunk is busy, which it would never be beside direct links."""
+        """Lend nothing while an `rc` link is idle.
+
+        That link opens when the trunk gets busy, and direct links would keep the trunk from ever being busy.
+        """
         client = self._clients.by_life.get(pair.mailbox.life)
         if (
             self._suspended
@@ -81,7 +84,7 @@ class Lending(Lender):
                     call.greeting, loan=(pair.mailbox.life, remote.life, pair.loan)
                 )
                 sock, agreement = await managed.rail.dial_beside(beside, call.target, greeting)
-        except (OSError, Refused) as error:  # a time-out too
+        except (OSError, Refused) as error:  # includes a time-out
             self._links.recall(pair, f"it could not be dialled: {str(error) or 'no answer'}")
         else:
             self._keep(pair, beside, sock, agreement)
@@ -115,7 +118,7 @@ class Lending(Lender):
 
     def _keep(self, pair: Pair, beside: Link, sock: socket.socket, agreement: Agreement) -> None:
         try:
-            # Other loans may have been planned meanwhile.
+            # Check again, because other loans may have taken descriptors since `can_lend`.
             if not self._clients.descriptors.can_spare(pair.mailbox.uid, 1):
                 raise Refusal("the daemon is short of descriptors. Raise its `nofile` limit")
             managed = self._network.managing(agreement.theirs.standing.node, beside)
@@ -188,7 +191,10 @@ class Lending(Lender):
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
-        """With no socket on loan, since an `exec` would wait for one that is held. Raises `Refusal`."""
+        """Take back every lent socket, and lend none within the block. Raises `Refusal`.
+
+        A restart needs this, because `exec` would wait for a socket that a client has blocked.
+        """
         self._suspended = True
         try:
             self._links.recall_all()

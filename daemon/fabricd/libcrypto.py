@@ -1,4 +1,4 @@
-"""Makes sure of libcrypto at the start, so that its lack does not first show as links that fail."""
+"""Loads libcrypto at start, so that a missing library does not first show as failing links."""
 
 from fabric_core.config import Config, RailConfig
 from fabric_core.crypto import cipher
@@ -8,7 +8,7 @@ from fabricd.rails.base import sought_kinds
 
 
 def require_libcrypto(config: Config) -> None:
-    """Raises `StartupError` if it is missing and a rail may be encrypted, even one that is found later."""
+    """Raises `StartupError` if libcrypto is missing and any rail, even a future one, may be encrypted."""
     rails = [*config.rails, *(RailConfig(name=kind, kind=kind) for kind in sought_kinds(config))]
     unknown = "" if config.key_file else "127.0.0.1"  # with no cluster key, every rail is on loopback
     if all(config.policy(rail, rail.address or unknown) == OFF for rail in rails):

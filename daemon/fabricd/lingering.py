@@ -1,8 +1,8 @@
-"""Keeps the event loop from waiting for a socket that a client has sent to it.
+"""Keeps the event loop from blocking on a socket that a client has sent to the daemon.
 
 The kernel closes the descriptors in a Unix socket's queue when the daemon reads past them, or closes that
-socket. If one is a TCP socket with `SO_LINGER`, that call waits for as long as the client has chosen, or
-until a signal comes.
+socket. If one is a TCP socket with `SO_LINGER`, the call blocks for as long as the client has chosen, or
+until a signal comes. So such calls run under a timer that sends SIGALRM.
 """
 
 import contextlib
@@ -14,20 +14,20 @@ LONGEST: Final = 0.001  # seconds
 
 
 def handle_alarms() -> None:
-    """An ignored signal would interrupt nothing."""
+    """Give SIGALRM a handler, because an ignored signal interrupts no system call."""
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
 
 
 @contextlib.contextmanager
 def without_lingering() -> Iterator[None]:
-    _ring_every(LONGEST)
+    _interrupt_every(LONGEST)
     try:
         yield
     finally:
-        _ring_every(0)
+        _interrupt_every(0)
 
 
-def _ring_every(seconds: float) -> None:
+def _interrupt_every(seconds: float) -> None:
     with contextlib.suppress(signal.ItimerError):  # a sandbox refuses it
         signal.setitimer(signal.ITIMER_REAL, seconds, seconds)

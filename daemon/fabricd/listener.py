@@ -12,7 +12,7 @@ from fabricd.errors import StartupError
 
 
 class SocketFile:
-    """A bound socket. It has no `lock` if the service manager made it, and is then not ours to remove."""
+    """The bound control socket. If systemd made it, `lock` is None and the file is not ours to remove."""
 
     def __init__(self, path: str, sock: socket.socket, lock: int | None) -> None:
         self.path = path
@@ -33,7 +33,7 @@ class SocketFile:
 
 
 def claim(path: str) -> SocketFile:
-    """Binds at once, so that a second daemon fails early. Nobody can connect before `listen`."""
+    """Bind the socket at once, so that a second daemon fails early. Nobody connects before `listen`."""
     private = path == user_socket(os.environ, os.geteuid())
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
@@ -51,7 +51,10 @@ def claim(path: str) -> SocketFile:
 
 
 def _take_lock(path: str) -> int:
-    """A socket that does not listen yet looks stale, so it cannot keep a second daemon out."""
+    """Lock a file beside the socket.
+
+    The socket itself cannot keep a second daemon out: until it listens, it looks stale.
+    """
     name = f"{path}.lock"
     while True:
         lock = os.open(name, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
@@ -59,7 +62,7 @@ def _take_lock(path: str) -> int:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _taken(path) from None
-        if os.fstat(lock).st_nlink:  # else its last holder removed it as we opened it
+        if os.fstat(lock).st_nlink:  # 0 if its last holder removed the file just as we opened it
             return lock
         os.close(lock)
 

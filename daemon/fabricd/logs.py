@@ -18,7 +18,7 @@ class _Lines(logging.Formatter):
         self._dated = dated
 
     def _prefix(self, record: logging.LogRecord) -> str:
-        if self._journal:  # it keeps the time itself
+        if self._journal:  # the journal adds the time itself
             return f"<{PRIORITIES.get(record.levelno, 2)}>"
         when = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
         return f"{when} fabricd: " if self._dated else "fabricd: "
@@ -32,7 +32,7 @@ class _Lines(logging.Formatter):
 
 
 def start_logging(dated: bool = True) -> None:
-    # The variable is inherited, also by programs whose stderr has since been sent elsewhere.
+    # Compare the stream itself, because a program whose stderr was redirected still inherits the variable.
     stream = os.fstat(sys.stderr.fileno())
     handler = logging.StreamHandler()
     journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"

@@ -35,8 +35,9 @@ log = logging.getLogger("fabricd")
 def share_the_gil() -> None:
     """Let the other threads run while the pump is busy.
 
-    A thread claims the GIL only once that has been held for a whole interval. A busy pump lets go of it for
-    an instant after each turn, so with CPython's 5 ms, a thread on another core waits until the pump rests.
+    A thread demands the GIL only after it has been held for a whole switch interval. A busy pump releases the
+    GIL for an instant after each turn, so with CPython's default of 5 ms the other threads would wait until
+    it sleeps.
     """
     sys.setswitchinterval(SWITCH_INTERVAL)
 
@@ -56,7 +57,10 @@ def _prepare(config_path: Path | None, handover: Handover | None) -> tuple[Setup
 
 
 def _config_after_restart(config_path: Path | None, last: check.RunningDaemon, former: str) -> str:
-    """The last daemon has gone, so a config that a reload would refuse is passed over, and the jobs kept."""
+    """Return the new config's text, or `former` if the new one fails the checks of a restart.
+
+    The last daemon has already exited, so refusing to start would end the jobs.
+    """
     try:
         return check.check_takeover(config_path, last)
     except StartupError as error:
@@ -65,7 +69,7 @@ def _config_after_restart(config_path: Path | None, last: check.RunningDaemon, f
 
 
 async def serve(config_path: Path | None, last: check.RunningDaemon | None) -> None:
-    """`last` is the daemon that has left a handover with the service manager."""
+    """Run the daemon. `last` describes the daemon that has left a handover with systemd, if any."""
     handover = inherit()
     if handover is not None and last is not None:
         handover.config = _config_after_restart(config_path, last, handover.config)
@@ -115,7 +119,8 @@ def main() -> None:
     parser.add_argument(check.OPTION, dest="check", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     path = arguments.config or default_config()
-    start_logging(dated=not arguments.check)  # the running daemon, of any release, parses a check's last line
+    # Undated, because the running daemon, of whatever release, parses the last line of a check.
+    start_logging(dated=not arguments.check)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class Notes:
-    """Notes are reliable and ordered within an epoch. One on an unknown topic is dropped."""
+    """Notes are reliable and ordered within an epoch. A note on an unknown topic is dropped."""
 
     def __init__(self, node: Node) -> None:
         self.node = node

@@ -1,5 +1,17 @@
 # compile: cython
-"""The one callback that moves every message: it serves rings and links, spins a little, and then sleeps."""
+"""The pump: the one event-loop callback that moves every message.
+
+A *pass* reads the active clients' rings and the ready links, runs the timers, writes the links and wakes the
+clients. A *turn* is up to a millisecond of passes, after which the event loop runs its other callbacks. When
+a pass finds no work, the pump waits in one of three ways:
+
+- It yields the core between passes, so that a client on the same core can run.
+- It *holds* the core, and does not yield, while every active client only waits for a message.
+- It sleeps, once it has spun for long enough or a client needs the core.
+
+Linux divides a core among sessions first, so `sched_yield` never hands the core to a client in another
+session. The pump tracks the cores of such clients, and sleeps while one of them is awake on its own core.
+"""
 
 from __future__ import annotations
 
@@ -16,62 +28,64 @@ from fabricd.syscalls import Poller
 
 log = logging.getLogger("fabricd")
 
-TURN: Final = 1 * MILLISECOND  # the longest that the event loop is kept waiting
-HOLD: Final = 150  # microseconds that the pump keeps the core from clients that only wait
-HOLD_BACKOFF: Final = 2 * MILLISECOND  # without holding, after a hold in vain: the answer may need this core
-ROUND: Final = 60  # a yield that comes back this soon ran little but the clients' own turn
-BLIND_READS: Final = 4  # of the last link, between looks at all descriptors
-STREAK: Final = 8  # blind reads that the last link has answered, before it leaves the epoll set
-LINGER: Final = 200  # microseconds that a source stays polled after its last work, while others are busy
-TENANCY: Final = 100 * MILLISECOND  # for which a client that has fallen silent is taken to use its core
+TURN: Final = 1 * MILLISECOND  # the longest that the pump keeps the event loop waiting
+HOLD: Final = 150  # µs; the longest that the pump holds the core without finding work
+# After a hold that found no work, the pump yields in every pass for this long. The process that it waits for
+# may need this very core.
+HOLD_BACKOFF: Final = 2 * MILLISECOND
+QUICK_YIELD: Final = 60  # µs; if `sched_yield` returns sooner, no other process had much work
+BLIND_READS: Final = 4  # reads of the last link, without asking epoll, between two calls to epoll
+STREAK: Final = 8  # after this many blind reads have found data, the last link leaves the epoll set
+LINGER: Final = 200  # µs that a source is still polled after its last work
+CORE_EXPIRY: Final = 100 * MILLISECOND  # a client that is silent this long is assumed to have left its core
 
 
 class Source:
-    """Something that the pump serves."""
+    """Something that the pump serves: a client's rings, a link's socket or a completion queue."""
 
     def __init__(self) -> None:
-        self.due = 0  # these belong to the pump
+        self.due = 0  # Only the pump writes these four fields.
         self.polled_until = 0
         self.core = 0
         self.seen_at = 0
 
     def ready(self, readable: bool, writable: bool) -> None:
-        """Its descriptor is ready."""
+        """Called when epoll reports the source's descriptor."""
 
     def poll(self) -> bool:
-        """Look for work without a descriptor, while it is `activate`d. Returns whether there was any."""
+        """Look for work, and return whether there was any. Called in every pass after `Pump.activate`."""
         return False
 
     def try_read(self) -> bool:
-        """For the link that was `heard` last: read without having been told that there is something."""
+        """Read a link's socket although epoll has not reported it. Returns whether there was data."""
         return False
 
     def only_waits(self) -> bool:
-        """For a client's source: whether it only waits for a message, so that it has no use for the core."""
+        """Whether this client only waits for a message, and so has no use for the core."""
         return False
 
     def needs_core(self, core: int) -> bool:
-        """For a client's source: whether it is awake on that core, where no yield of ours would reach it."""
+        """Whether this client, which is in another session, is awake on `core`."""
         return False
 
     def rest(self) -> bool:
-        """Polling stops: arrange for the descriptor to signal. Returns False if work came first."""
+        """Make the descriptor signal new work, because polling stops. Returns False if work came first."""
         return True
 
     def tick(self, now: int) -> None:
-        """The time asked for with `call_at` has come."""
+        """Called when the time given to `Pump.call_at` has come."""
 
     def written(self) -> None:
-        """For a client's source: its completion ring has new records."""
+        """Called when this client's completion ring has new records."""
 
 
 class Pump:
     def __init__(self, node: Node, spin: int) -> None:
         self.clients: dict[int, Source] = {}  # by life
         self.core: int = current_core()
-        self._tenants: dict[int, list[Source]] = {}  # clients that no yield reaches, by their core
-        self._apart = 0  # how many such clients there are
-        self._may_block = False  # in this pass, since the doorbells and the alarm are set
+        self._clients_by_core: dict[int, list[Source]] = {}  # only those in other sessions
+        self._in_other_sessions = 0  # the number of clients in other sessions
+        self._may_block = False  # the next `epoll_wait` may sleep: the doorbells and the timer are armed
         self._node = node
         self._progress: Progress = node.progress
         self._spinner = Spinner(spin)
@@ -79,15 +93,15 @@ class Pump:
         self._sources: dict[int, Source] = {}  # by descriptor
         self._active: list[Source] = []
         self._timed: list[Source] = []
-        self._due = NEVER  # of the timed sources
-        self._alarm = 0
+        self._due = NEVER  # the earliest deadline in `_timed`
+        self._timer_at = 0
         self._worked_at = 0
         self._rested = False
         self._yielded_at = 0
         self._backoff_until = 0
-        self._alone = False  # the last yield found nobody with work to do
-        self.holding = False  # it has kept the core, and only waits for the network
-        self.last_link: Source | None = None  # the link that spoke last
+        self._alone = False  # the last yield returned at once, so no other process had work
+        self.holding = False  # the pump did not yield after the last pass
+        self.last_link: Source | None = None  # the link that received data most recently
         self._last_fd = -1
         self._blind_reads = 0
         self._streak = 0
@@ -113,7 +127,7 @@ class Pump:
             self._poller.unwatch(fd)
 
     def heard(self, fd: int, link: Source | None) -> None:
-        """A link, which is not waiting for room to write, has had something to read."""
+        """Note that a link has received data. A link that waits for room to write must not call this."""
         if fd != self._last_fd:
             self._watch_last_link()
             self._streak = 0
@@ -121,43 +135,43 @@ class Pump:
             self.last_link = link
 
     def activate(self, source: Source) -> None:
-        """Poll it in every pass, until it has been idle for a while."""
+        """Poll `source` in every pass, until it has been idle for `LINGER`."""
         if not source.polled_until:
             self._active.append(source)
         source.polled_until = self.now() + LINGER
 
-    def count_apart(self, change: int) -> None:
-        """A client that no yield reaches has come or gone.
+    def count_other_session(self, change: int) -> None:
+        """Count a client in another session as it comes (1) or goes (-1).
 
-        From Linux 6.12, a short time slice lets us preempt such a client. Among processes that yield to each
-        other it does harm, since a yield gives away only one slice.
+        From Linux 6.12, a short time slice lets the daemon preempt such a client. Without such clients short
+        slices do harm, because a yield gives away only one slice.
         """
-        had_any = self._apart > 0
-        self._apart += change
-        if had_any != (self._apart > 0):
+        had_any = self._in_other_sessions > 0
+        self._in_other_sessions += change
+        if had_any != (self._in_other_sessions > 0):
             try:
-                use_short_slices(self._apart > 0)
+                use_short_slices(self._in_other_sessions > 0)
             except OSError as error:  # a sandbox may forbid it
                 log.debug("cannot choose the length of time slices: %s", error)
 
-    def locate(self, client: Source, core: int) -> None:
-        """A client that no yield reaches is at work on that core."""
+    def note_core(self, client: Source, core: int) -> None:
+        """Note the core on which a client in another session is working. Core 0 means none."""
         client.seen_at = self._progress.time
         if core != client.core:
             if client.core:
-                self._vacate(client)
+                self._leave_core(client)
             client.core = core
             if core:
-                self._tenants.setdefault(core, []).append(client)
+                self._clients_by_core.setdefault(core, []).append(client)
 
-    def _vacate(self, client: Source) -> None:
-        tenants: list[Source] = self._tenants[client.core]
-        tenants.remove(client)
-        if not tenants:
-            del self._tenants[client.core]
+    def _leave_core(self, client: Source) -> None:
+        clients: list[Source] = self._clients_by_core[client.core]
+        clients.remove(client)
+        if not clients:
+            del self._clients_by_core[client.core]
 
     def call_at(self, source: Source, when: int) -> None:
-        """One `source.tick` at or after `when`. The earliest request stands."""
+        """Call `source.tick` once, at or after `when`. Of several requests, the earliest counts."""
         when = max(when, 1)
         if not source.due:
             self._timed.append(source)
@@ -187,7 +201,7 @@ class Pump:
         self._progress.idle = False
         try:
             self._turn()
-        except Exception as error:  # the node may be half-way through a change
+        except Exception as error:  # the node may be half-way through a change, so it cannot go on
             die(error)
         finally:
             self._watch_last_link()
@@ -211,7 +225,8 @@ class Pump:
                 self._worked_at = now
             if self._core_is_needed():
                 if now - self._worked_at < TURN and now < end:
-                    # More will come soon, and sleeping in the next pass costs less than in the event loop.
+                    # More work will come soon. Sleeping in the next pass's `epoll_wait` costs less than
+                    # sleeping in the event loop.
                     self._streak = 0
                     self._may_block = self._rested = not self._progress.unflushed.count and self._rest(end)
                 elif not worked and self._rest(NEVER):
@@ -219,7 +234,7 @@ class Pump:
             elif self._spinner.willing(now, now - self._worked_at):
                 if self._should_yield(now):
                     self._yielded_at = self._spinner.pause(now)
-                    self._alone = self._yielded_at - now < ROUND
+                    self._alone = self._yielded_at - now < QUICK_YIELD
                     self._worked_at += self._spinner.lent()
                     now = self._yielded_at
                 else:
@@ -230,20 +245,20 @@ class Pump:
         self._schedule()
 
     def _core_is_needed(self) -> bool:
-        tenants: list[Source] | None = self._tenants.get(self.core) if self._tenants else None
-        if tenants is None:
+        clients: list[Source] | None = self._clients_by_core.get(self.core) if self._clients_by_core else None
+        if clients is None:
             return False
         client: Source
-        for client in tenants:
-            if self._progress.time - client.seen_at > TENANCY:
-                self.locate(client, 0)
-                return True  # the list has changed, and the next pass will know better
+        for client in clients:
+            if self._progress.time - client.seen_at > CORE_EXPIRY:
+                self.note_core(client, 0)
+                return True  # that changed the list, so leave the other clients to the next pass
             if client.needs_core(self.core):
                 return True
         return False
 
     def _should_yield(self, now: int) -> bool:
-        """A client on this core needs it to make more work. While they all only wait, it is ours."""
+        """Whether to yield the core, which a client may need. The pump holds it while all clients wait."""
         if now - max(self._yielded_at, self._worked_at) > HOLD:
             self._backoff_until = now + HOLD_BACKOFF
         if not self._alone or now < self._backoff_until:
@@ -255,7 +270,7 @@ class Pump:
         return not self._active
 
     def _pass(self) -> bool:
-        # Clients first, and flushed at once: their messages need not wait for a system call on the links.
+        # Serve the clients and flush first, so that their messages do not wait for the reads of the links.
         worked = self._poll_active()
         if worked:
             self.flush()
@@ -268,8 +283,9 @@ class Pump:
         return worked
 
     def _read(self) -> bool:
-        # An answer mostly comes by the link that spoke last. Reading that blindly saves it a system call.
-        link = self.last_link  # it may end, and be let go of, during the call
+        # An answer usually comes by the link that received data last. Reading that link without asking epoll
+        # saves a system call.
+        link = self.last_link  # a reference of our own, because the link may close during the read
         if self.holding and link is not None and self._blind_reads < BLIND_READS:
             self._blind_reads += 1
             if not link.try_read():
@@ -289,12 +305,13 @@ class Pump:
             if source is not None:
                 source.ready(poller.readable(index), poller.writable(index))
                 worked = True
-            else:  # the alarm, perhaps since this pass read the clock: it rings only once
-                self._alarm = 0
+            else:  # The timer, which fires only once. It may have fired after this pass read the clock.
+                self._timer_at = 0
         return (self._unwatched and link is not None and link.try_read()) or worked
 
     def _extend_streak(self) -> None:
-        # The kernel tells an epoll set of every packet, which takes as long as a system call.
+        # For a socket in an epoll set, the kernel runs a callback on each packet, which costs as much as a
+        # system call. So a link that keeps receiving leaves the set.
         self._streak += 1
         if self._streak >= STREAK and not self._unwatched and self._last_fd >= 0:
             self._unwatched = True
@@ -350,14 +367,14 @@ class Pump:
                 self.call_at(source, due)
 
     def _rest(self, latest: int) -> bool:
-        """Prepare to sleep, until `latest` at most. False if work came first."""
+        """Arm the doorbells, and set the timer for `latest` or sooner. Returns False if work came first."""
         index: int
         for index in range(len(self._active) - 1, -1, -1):
             self._deactivate(index)
         self._watch_last_link()
         due = min(self._due, self._progress.due, latest)
-        # An alarm that is too early costs one idle pass, and setting one costs a system call each time.
-        if due < self._alarm or self._alarm <= self._progress.time:
-            self._alarm = due
+        # Keep a timer that is set too early: it costs one idle pass, and moving it costs a system call.
+        if due < self._timer_at or self._timer_at <= self._progress.time:
+            self._timer_at = due
             self._poller.set_timer(due)
         return not self._active

@@ -16,18 +16,18 @@ def is_privileged(uid: int) -> bool:
 
 
 class DescriptorQuota:
-    """No user may hold more descriptors than remain free, so some are always left for the next."""
+    """No user may hold more descriptors than remain free, so some are always left for the next user."""
 
     def __init__(self) -> None:
         self.held: Counter[int] = Counter()  # by uid
         self._limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MOST)
 
     def can_spare(self, uid: int, more: int) -> bool:
-        """For what a user can do without. It leaves that user most of what `check` allows."""
+        """Whether a user may have `more` descriptors for something optional. Stricter than `check`."""
         return 4 * (self.held[uid] + more) <= self._limit - self.held.total() - more
 
     def check(self, uid: int, more: int) -> None:
-        """Raises `Refusal`."""
+        """Raises `Refusal` if the user may not have `more` descriptors."""
         if not is_privileged(uid) and self.held[uid] + more > self._limit - self.held.total() - more:
             raise Refusal(
                 f"this user holds {self.held[uid]} of the daemon's {self._limit} descriptors, and the rest "

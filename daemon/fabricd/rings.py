@@ -16,22 +16,25 @@ from fabric_core.ring.layout import ASLEEP, ATTENDING, CLIENT_CORE, COMPLETION_W
 from fabricd.pump import Pump, Source
 from fabricd.syscalls import wake_client
 
-NEGLECT: Final = 1 * MILLISECOND  # how long records lie unread before the client's own thread is woken
-STALL: Final = 20 * MILLISECOND  # between tries, while the daemon has no memory for a record
+# How long records may lie unread before the client's background thread is woken.
+UNREAD_TIME: Final = 1 * MILLISECOND
+STALL_RETRY: Final = 20 * MILLISECOND  # between tries, while the daemon has no memory for a record
 
 
 def _shares_our_session(pid: int) -> bool:
-    """Linux shares a core out among sessions and services first, and a yield stays within its own."""
+    """Whether a yield can reach this process. Linux divides a core among sessions and services first."""
     try:
-        return pid != 0 and os.getsid(pid) == os.getsid(0)  # 0 is a process of another PID namespace
+        return pid != 0 and os.getsid(pid) == os.getsid(0)  # pid 0: in another PID namespace
     except OSError:
         return False
 
 
 class ClientRings(Source):
-    """`doorbells` are the client's, the daemon's and that of the client's thread. `evict` takes a reason.
+    """Serves one client. `evict` is called with the reason if the client breaks the protocol.
 
-    The first and the last are the ends of a socket pair, so each is rung by writing to the other.
+    `doorbells` holds the descriptors on which the client, the daemon and the client's background thread wait.
+    The first and the last are the ends of a socket pair, so writing to one of them wakes whoever waits on the
+    other.
     """
 
     def __init__(
@@ -51,21 +54,21 @@ class ClientRings(Source):
         self._doorbell: int = doorbells[1]
         self._to_client: int = doorbells[2]
         self._evict = evict
-        self._watched = 0  # the ring's tail when the present watch began
-        self._patience = NEGLECT
-        self._apart: bool = not _shares_our_session(mailbox.pid)
-        if self._apart:
-            pump.count_apart(1)
+        self._watched = 0  # the completion ring's tail when the timer was last set
+        self._patience = UNREAD_TIME
+        self._in_other_session: bool = not _shares_our_session(mailbox.pid)
+        if self._in_other_session:
+            pump.count_other_session(1)
         pump.clients[mailbox.life] = self
-        pump.watch(self._doorbell, self, False, True)  # on its edge, so that it need never be read
+        pump.watch(self._doorbell, self, False, True)  # edge-triggered, so it is never read
         pump.activate(self)
         self.written()
 
     def close(self) -> None:
         self._pump.unwatch(self._doorbell)
-        if self._apart:
-            self._pump.count_apart(-1)
-            self._pump.locate(self, 0)
+        if self._in_other_session:
+            self._pump.count_other_session(-1)
+            self._pump.note_core(self, 0)
         del self._pump.clients[self._mailbox.life]
 
     def ready(self, readable: bool, writable: bool) -> None:
@@ -80,10 +83,10 @@ class ClientRings(Source):
 
     def _exchange_cores(self) -> None:
         header = self._arena.memory
-        if self._apart and header.size:
+        if self._in_other_session and header.size:
             if header.acquire(DAEMON_CORE) != self._pump.core:
                 header.publish(DAEMON_CORE, self._pump.core)
-            self._pump.locate(self, header.acquire(CLIENT_CORE))
+            self._pump.note_core(self, header.acquire(CLIENT_CORE))
 
     def needs_core(self, core: int) -> bool:
         header = self._arena.memory
@@ -92,7 +95,7 @@ class ClientRings(Source):
         return header.acquire(COMPLETION_WORDS + ASLEEP) == 0
 
     def audit(self) -> bool:
-        """Take even what rings no doorbell. Returns whether there was any."""
+        """Serve the ring and collect the receipts too. Returns whether there was any work."""
         return self._serve(True)
 
     def _serve(self, thoroughly: bool) -> bool:
@@ -102,28 +105,30 @@ class ClientRings(Source):
             self._evict(f"it sent {error}")
             return True
         if self._mailbox.stalled and not self.due:
-            self._watch(STALL)
+            self._watch(STALL_RETRY)
         return served
 
     def rest(self) -> bool:
-        return not self._arena.memory.size or self._arena.submissions.doze() or self._mailbox.stalled
+        return not self._arena.memory.size or self._arena.submissions.mark_asleep() or self._mailbox.stalled
 
     def written(self) -> None:
         ring = self._arena.completions
         if ring.corrupt:
             self._evict("it sent a corrupt position for its completion ring")
             return
-        if self._mailbox.offence:
-            self._evict(f"it sent {self._mailbox.offence}")
+        if self._mailbox.violation:
+            self._evict(f"it sent {self._mailbox.violation}")
             return
         self._exchange_cores()
         if ring.take_sleeper():
             wake_client(self._to_client)
         elif not self.polled_until:
-            self._arena.submissions.rouse()  # it is awake and about to answer, which then needs no doorbell
+            # The client is awake and likely to answer. Poll its ring, so that it need not signal the
+            # doorbell.
+            self._arena.submissions.mark_awake()
             self._pump.activate(self)
-        if not self.due or self._patience > NEGLECT:
-            self._watch(NEGLECT)
+        if not self.due or self._patience > UNREAD_TIME:
+            self._watch(UNREAD_TIME)
 
     def _watch(self, patience: int) -> None:
         self._watched = self._arena.completions.tail
@@ -136,14 +141,17 @@ class ClientRings(Source):
         return not header.size or (header.acquire(ATTENDING) != 0 and ring.read() == ring.tail)
 
     def tick(self, now: int) -> None:
-        """While the program computes, its operations must advance and its records must not pile up here."""
-        busy = self.audit()  # receipts ring no doorbell
+        """Wake the client's background thread if records lie unread that its operations need.
+
+        So transfers advance while the program computes, and records do not pile up in the daemon.
+        """
+        busy = self.audit()  # the client signals no doorbell for receipts
         header = self._arena.memory
         if not header.size:
             return
         ring = self._arena.completions
         read = ring.read()
-        # A FILL may have crossed the parts of a send that has now returned, and so is pending no more.
+        # An unanswered FILL counts too: it may have crossed the PARTs of a send that is no longer pending.
         needed = ring.overflow or header.acquire(PENDING) != 0 or self._mailbox.outbox.filling.count > 0
         if read < self._watched and needed:
             if not header.acquire(ATTENDING):
@@ -152,4 +160,4 @@ class ClientRings(Source):
             busy = True
         elif not self._mailbox.awaits_receipts():
             return
-        self._watch(NEGLECT if busy else min(2 * self._patience, SECOND))
+        self._watch(UNREAD_TIME if busy else min(2 * self._patience, SECOND))

@@ -12,14 +12,14 @@ REFUSED: Final = (errno.EPERM, errno.EACCES, errno.ENOSYS)
 
 
 def remedy(error: OSError) -> str:
-    """For a call that was to give the daemon a descriptor or memory."""
+    """What to tell the user when a call for a descriptor or for memory has failed."""
     if error.errno in REFUSED:
         return "The call is refused, as by a sandbox: allow it in the daemon's policy"
     return "Raise the daemon's `nofile` or memory limit"
 
 
 def require_system_calls() -> None:
-    """Raises `StartupError`, so that a refusal is known before the first client meets it."""
+    """Raise `StartupError` if a needed call is refused, so that the first client does not find out."""
     opened: list[int] = []
     try:
         call = "memfd_create"

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 SO_NETNS_COOKIE: Final = 71
 ACCEPT_PAUSE: Final = 0.1  # seconds, when the daemon is out of descriptors
-ROLL_CALL: Final = 2.0  # seconds between looks at whether the processes that have endpoints still run
+LIVENESS_CHECK: Final = 2.0  # seconds between checks that the processes with endpoints still run
 
 Handler = Callable[["Caller", Body], Awaitable[Body | None]]
 
@@ -32,7 +32,7 @@ Handler = Callable[["Caller", Body], Awaitable[Body | None]]
 class Caller:
     """One connection. Its requests are served one at a time.
 
-    Every byte is in the socket or in a field here, never in a task, so a restart may come at any moment.
+    Every byte is in the socket or in a field here, never only in a task, so a restart may come at any moment.
     """
 
     def __init__(self, sock: socket.socket) -> None:
@@ -44,11 +44,11 @@ class Caller:
         self.pid, self.uid, _ = struct.unpack("3I", credentials)
         self.unpacker = Unpacker(MAX_CONTROL_REQUEST)
         self.serving: Body | None = None  # the request that has no reply yet
-        self.unsent = b""  # of the last reply
+        self.unsent = b""  # what is left of the last reply
         self.on_hangup: Callable[[], None] | None = None
 
     def tell(self, body: Body, fds: list[int] | None = None) -> None:
-        """Send a short message now. A caller that has left no room for one is hung up on."""
+        """Send a short message now. If the socket has no room for it, hang up."""
         data = pack(body)
         if self.unsent:
             self.hang_up()
@@ -72,9 +72,10 @@ class Caller:
             self.socket.close()
 
     def could_dial(self) -> bool:
-        """Whether a TCP socket of the daemon's would give it nothing new, since it could be aimed elsewhere.
+        """Whether the caller shares the daemon's network namespace, or is privileged.
 
-        A connection belongs to the network namespace of the process that made it.
+        Only such a caller may be lent a TCP socket. A socket can be connected again to another address, which
+        would give any other caller access to the daemon's network.
         """
         if is_privileged(self.uid):
             return True
@@ -105,14 +106,14 @@ async def _ready(sock: socket.socket, writing: bool = False) -> None:
 
 
 def _has_exited(pid: int) -> bool:
-    """False if that cannot be told, as for the pid 0 of a process in another PID namespace."""
+    """Whether a process has exited. False if that is unknown, as for pid 0 from another PID namespace."""
     try:
         process = os.pidfd_open(pid)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     watched = select.poll()
     watched.register(process, select.POLLIN)
-    exited = bool(watched.poll(0))  # its parent has yet to reap it
+    exited = bool(watched.poll(0))  # a zombie
     os.close(process)
     return exited
 
@@ -121,7 +122,7 @@ class Server:
     def __init__(self, socket_file: SocketFile) -> None:
         self.socket_file = socket_file
         self.callers: dict[Caller, asyncio.Task[None]] = {}
-        self.children: dict[int, int] = {}  # the pid of a child of ours, and the uid that it acts for
+        self.children: dict[int, int] = {}  # for the pid of each child, the uid that it acts for
         self._commands: dict[str, tuple[Handler, bool]] = {}
         self.descriptors = DescriptorQuota()
         self._per_user: Counter[int] = Counter()
@@ -129,9 +130,10 @@ class Server:
         self._tasks: list[asyncio.Task[None]] = []
 
     def command(self, op: str, handler: Handler, privileged: bool = False) -> None:
-        """A handler returns the reply, or None if it has dealt with that itself. It may raise `Refusal`.
+        """Register a command. Its handler returns the reply, or None if it has replied itself.
 
-        One that a restart interrupts at an `await` is run again by the new daemon, from its start.
+        A handler may raise `Refusal`. If a restart interrupts it at an `await`, the new daemon runs it again
+        from its start.
         """
         self._commands[op] = handler, privileged
 
@@ -143,7 +145,7 @@ class Server:
         def reap() -> None:
             loop.remove_reader(exited)
             os.close(exited)
-            del self.children[pid]  # before the pid can become another's
+            del self.children[pid]  # before `wait` lets the pid be reused
             wait()
 
         self.children[pid] = uid
@@ -151,7 +153,7 @@ class Server:
 
     def start(self) -> None:
         accepting = self._accept(self.socket_file.listen())
-        self._tasks = [asyncio.create_task(accepting), asyncio.create_task(self._hang_up_on_the_dead())]
+        self._tasks = [asyncio.create_task(accepting), asyncio.create_task(self._hang_up_on_exited())]
 
     async def stop(self) -> None:
         tasks = [*self.callers.values(), *self._tasks]
@@ -176,10 +178,13 @@ class Server:
                 self._admit(Caller(sock))
                 await asyncio.sleep(0)
 
-    async def _hang_up_on_the_dead(self) -> None:
-        """A child of `_Fork` or `clone` runs no fork handler, so it keeps its parent's connections open."""
+    async def _hang_up_on_exited(self) -> None:
+        """Close the connections of processes that have exited.
+
+        A child made by `_Fork` or `clone` runs no fork handler, so it keeps its parent's connection open.
+        """
         while True:
-            await asyncio.sleep(ROLL_CALL)
+            await asyncio.sleep(LIVENESS_CHECK)
             for caller in list(self.callers):
                 if caller.on_hangup is not None and _has_exited(caller.pid):
                     caller.hang_up()
@@ -210,7 +215,7 @@ class Server:
         except ProtocolError as error:
             caller.tell({"error": "FabricError", "message": f"not a request: {error}"})
         except OSError:
-            pass  # it has gone
+            pass  # the caller has gone
         finally:
             del self.callers[caller]
             self._per_user[caller.uid] -= 1
@@ -227,7 +232,7 @@ class Server:
             except BlockingIOError:
                 await _ready(caller.socket, writing=True)
             return True
-        # One step for each user in a turn of the loop, however many connections they keep busy.
+        # Each user gets one step in a turn of the loop, however many connections that user keeps busy.
         async with self._turns[caller.uid]:
             await asyncio.sleep(0)
         if caller.serving is None:

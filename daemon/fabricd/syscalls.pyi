@@ -13,7 +13,7 @@ class Poller:
     def watch(self, fd: int, known: bool, writable: bool, edge: bool) -> int: ...
     def unwatch(self, fd: int) -> int: ...
     def poll(self, wait: bool) -> int:
-        """How many events there are. With `wait`, it sleeps until there is one, or a signal comes."""
+        """Return the number of events. With `wait`, sleep until there is one or a signal comes."""
     def ready(self, index: int) -> int:
         """The event's descriptor."""
     def readable(self, index: int) -> bool: ...
@@ -40,7 +40,7 @@ def scatter(
     """Read into two spans. Returns the count: 0 at the end of the stream, -1 if nothing is there."""
 
 def wake_client(fd: int) -> int:
-    """Write to a socket that a client holds too. Unlike an eventfd, it cannot be made to block the daemon."""
+    """Signal a client's doorbell. It is a socket, since a client could make a write to an eventfd block."""
 
 def inspect_sockets(fds: list[int], closing: int, size: int) -> list[tuple[int, bytes]]:
     """For each socket, the time and `size` bytes of its `TCP_INFO`. It may block, without the GIL.

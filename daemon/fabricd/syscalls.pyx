@@ -85,7 +85,7 @@ cdef class Poller:
         return self._events[index & 127].data.fd
 
     cpdef bint readable(self, int index) noexcept:
-        return self._events[index & 127].events != EPOLLOUT  # an error shows itself to the reader
+        return self._events[index & 127].events != EPOLLOUT  # an error counts too: the read reports it
 
     cpdef bint writable(self, int index) noexcept:
         return self._events[index & 127].events & EPOLLOUT != 0
@@ -179,12 +179,12 @@ cpdef int wake_client(int fd) noexcept:
 def inspect_sockets(list fds, int closing, size_t size):
     cdef int index, count = len(fds)
     cdef linger reset = linger(1, 0)
-    cdef bytearray room = bytearray(count * sizeof(Reading))  # zeros, where an old kernel gives less
+    cdef bytearray room = bytearray(count * sizeof(Reading))  # zeroed: an old kernel fills in less
     cdef Reading* each = <Reading*><char*>room
     size = min(size, sizeof(each.info))
     for index in range(count):
         each[index].fd, each[index].size = fds[index], size
-    with nogil:  # once for all, since a busy pump gives the GIL back only after milliseconds
+    with nogil:  # once for all sockets: taking the GIL back from a busy pump is slow
         for index in range(count):
             getsockopt(each[index].fd, SOL_TCP, TCP_INFO, each[index].info, &each[index].size)
             clock_gettime(CLOCK_MONOTONIC, &each[index].time)

@@ -10,12 +10,12 @@ from typing import Final
 from fabricd.errors import StartupError
 
 FIRST_PASSED_FD: Final = 3
-FEEDS: Final = 4  # in each period of the watchdog
+FEEDS: Final = 4  # notifications in each period of the watchdog
 STORE_TIMEOUT: Final = 5.0
 
 
 def manager_address() -> str:
-    """Empty if there is no manager."""
+    """The address of systemd's notification socket, or "" if there is none."""
     address = os.environ.get("NOTIFY_SOCKET", "")
     return "\0" + address[1:] if address.startswith("@") else address
 
@@ -39,7 +39,10 @@ def store(name: str, fd: int) -> None:
 
 
 def take_stored(name: str) -> int | None:
-    """Call it before `passed_socket`. A stored descriptor comes after those of a socket unit."""
+    """Take a descriptor from the store. Call it before `passed_socket`.
+
+    systemd passes a stored descriptor after those of a socket unit.
+    """
     *others, last = os.environ.get("LISTEN_FDNAMES", "").split(":")
     if last != name or os.environ.get("LISTEN_PID") != str(os.getpid()):
         return None
@@ -50,7 +53,7 @@ def take_stored(name: str) -> int | None:
 
 
 def feed_watchdog() -> None:
-    """From now on, and from the event loop, so that the feeding stops if the loop does."""
+    """Keep notifying the watchdog from the event loop, so that systemd notices if the loop hangs."""
     period = os.environ.get("WATCHDOG_USEC", "")
     if period.isdecimal() and os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid()):
         notify("WATCHDOG=1")

@@ -1,4 +1,4 @@
-"""The core's exceptions for what others do wrong."""
+"""The exceptions for a peer or a client that misbehaves."""
 
 
 class ProtocolError(Exception):
@@ -6,4 +6,4 @@ class ProtocolError(Exception):
 
 
 class NotAuthentic(ProtocolError):
-    """What arrived was not made with the key, or was changed on its way."""
+    """The data was not made with the key, or was changed on its way."""

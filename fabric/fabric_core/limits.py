@@ -1,8 +1,10 @@
-"""The limits that the protocol, the daemon and the client library enforce, and their formats' versions.
+"""The limits that programs and configs can meet or that several parts share, and the formats' versions.
 
-docs/reference/limits.md explains the limits to users. Tuning values, and the limits of `fabricctl`'s own
-commands, stand beside the code that uses them. The client library gets its share of these numbers from
-`tools/c_constants.py`, so run that tool after a change.
+docs/reference/limits.md explains the limits to users. Not every bound is here. One that is private to a
+single part stands beside its code: for example those of datagram links, RC pairs, the metrics port, the
+reports for `why`, and `fabricctl`'s own commands. So do all tuning values.
+
+The client library gets its share of these numbers from `tools/c_constants.py`, so run that after a change.
 """
 
 from typing import Final
@@ -54,9 +56,7 @@ MAX_STRANGERS: Final = 1024  # beyond this many peers, a node forgets those that
 PROMISED_BYTES: Final = 1 * MIB  # of unreceived sends that every sender's budget allows
 CREDIT_POOL: Final = 512 * MIB  # payload that all peers together may send to a node before it is asked for
 MAX_GRANT: Final = 4 * MIB  # the share of that pool that one peer may have for one endpoint
-FREE_PAYLOAD: Final = (
-    256  # a payload up to this size costs about as much as its envelope, and needs no credit
-)
+FREE_PAYLOAD: Final = 256  # a payload up to this size costs little beside its envelope, and needs no credit
 FLOW_WINDOW: Final = 4 * MIB  # of bounce buffers, for the transfers from one endpoint to another
 PAIR_WINDOW: Final = 1 * MIB  # unreceived on one pair's direct links, with MESSAGE_COST added per message
 

@@ -1,4 +1,4 @@
-"""When a peer goes, all its links and addresses fail for one cause. A person needs to read that once."""
+"""Shortens the reasons of failed dials. When a peer goes, all of its addresses fail for the same cause."""
 
 import re
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ _FAILED_DIAL: Final = r'(cannot reach node "[^"]*") (.*?\)): (.*)'
 
 
 def cause_of(reason: str) -> str:
-    """Without the node and the address that a failed dial names."""
+    """Strip the node and the address from the reason of a failed dial."""
     match = re.fullmatch(_FAILED_DIAL, reason)
     return match[3] if match else reason
 
 
 def condensed(reasons: Iterable[str]) -> list[str]:
-    """Failed dials of one node for one cause become one, with all their addresses."""
+    """Merge the failed dials that have the same node and cause into one reason, with all the addresses."""
     addresses: dict[tuple[str, str], list[str]] = {}
     for reason in dict.fromkeys(filter(None, reasons)):
         match = re.fullmatch(_FAILED_DIAL, reason)

@@ -1,4 +1,4 @@
-"""The version of this build. Asking the installed metadata for it would slow every start by a tenth."""
+"""The version of this build. Reading it from the installed metadata would slow every start by a tenth."""
 
 from typing import Final
 

@@ -1,4 +1,4 @@
-"""What an endpoint says of its waits when `fabricctl why` asks, and what its node adds."""
+"""The reports behind `fabricctl why`: what each endpoint waits for, and what its node adds."""
 
 import re
 from typing import Final, Literal
@@ -34,7 +34,7 @@ class Wait(msgspec.Struct, omit_defaults=True):
     """Pending operations that differ at most in size and age. The details are the oldest one's."""
 
     kind: Kind
-    order: int  # tells the same operation in two reports
+    order: int  # identifies the same operation in two reports
     age: float
     peer: str | None = None
     tag: int | None = None
@@ -43,10 +43,10 @@ class Wait(msgspec.Struct, omit_defaults=True):
     count: int = 1
     label: str = ""  # of the collective that it is part of
     blocked: bool = False  # a thread or task waits for it
-    absent: bool = False  # the peer has no life yet
+    absent: bool = False  # the peer's endpoint has not been opened yet
     matched: bool = False  # its payload is on the way
-    held_back: bool = False  # a send that would have returned, but for its sender's unreceived messages
-    communicator: str = ""  # or torch group: what the context stands for
+    held_back: bool = False  # a send that waits only because its sender's budget is used up
+    communicator: str = ""  # the communicator or torch group that the context stands for
     peer_rank: int | None = None  # in that communicator
     frame: SourceLine | None = None  # where the program waits for it
 
@@ -59,7 +59,7 @@ class Queued(msgspec.Struct, omit_defaults=True):
     context: int
     count: int = 1
     communicator: str = ""
-    collective: bool = False  # so no receive of the program's own could take it
+    collective: bool = False  # sent by a collective, so no receive of the program's own could take it
 
 
 class Binary(msgspec.Struct, frozen=True, array_like=True):
@@ -67,12 +67,12 @@ class Binary(msgspec.Struct, frozen=True, array_like=True):
 
     path: bytes
     build_id: bytes
-    size: int  # with the time, it tells one build from the next if there is no id
+    size: int  # with `modified`, tells two builds apart if there is no build id
     modified: int
 
 
 class Address(msgspec.Struct, frozen=True, array_like=True):
-    """Of a call instruction."""
+    """The address of a call instruction."""
 
     binary: Binary
     offset: int
@@ -89,10 +89,10 @@ class Call(msgspec.Struct):
     """A thread that has polled the provider, with its stack at that moment, the innermost frame first."""
 
     thread: int
-    main: bool  # it is the one that started MPI
+    main: bool  # this thread started MPI
     cpu: float  # seconds that it has used
-    seen: float  # seconds ago
-    age: float | None  # for so long it has not returned to the program; None if that cannot be told
+    seen: float  # seconds since its last poll
+    age: float | None  # seconds since it last returned to the program; None if that is unknown
     inside: tuple[bytes, ...]  # the symbols of the MPI library's frames
     outside: tuple[Address, ...]
     python: tuple[PythonFrame, ...] = ()
@@ -107,7 +107,7 @@ class Process(msgspec.Struct):
     io: int = 0  # bytes read and written
     cpu: float = 0.0
     calls: list[Call] = []
-    python: tuple[PythonFrame, ...] = ()  # if it does not poll
+    python: tuple[PythonFrame, ...] = ()  # given if the thread does not poll
     shares_memory: bool = False  # its messages within the node bypass the fabric
     connected: bool = False  # to processes outside its job
 
@@ -115,20 +115,20 @@ class Process(msgspec.Struct):
 class WaitReport(msgspec.Struct, omit_defaults=True):
     waits: list[Wait] = []
     queued: list[Queued] = []
-    omitted: int = 0  # waits beyond the limit
-    finished: int = 0  # operations so far
+    omitted: int = 0  # the number of waits that did not fit in the report
+    finished: int = 0  # the number of operations that have finished so far
     cpu: float = 0.0  # seconds that the program has used
     job: str = ""
     job_size: int = 0
-    rank: int | None = None  # if not given, a job's ranks have it at the end of their names
+    rank: int | None = None  # if None, the rank is the number at the end of the endpoint's name
     frame: SourceLine | None = None  # where the program is, whether it waits or not
     stacks: list[Stack] = []
-    origins: dict[str, SourceLine] = {}  # where it made the communicators that are named above
+    origins: dict[str, SourceLine] = {}  # where the program made each communicator that is named
     process: Process | None = None
 
 
 class EndpointReport(msgspec.Struct, omit_defaults=True):
-    """One endpoint. A process that is stopped, or holds the GIL, gives no answer."""
+    """One endpoint. `answer` is None if its process is stopped or holds the GIL."""
 
     address: str
     uid: int

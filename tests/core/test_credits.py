@@ -1,4 +1,4 @@
-"""A sender's budget, a receiver's credit, and the pieces that a user's memory pays for."""
+"""A sender's budget, a receiver's credit, and the bounce buffers that a user's memory pays for."""
 
 import pytest
 
@@ -89,7 +89,7 @@ def claim_all(pool):
     return held
 
 
-def test_one_flow_gets_a_window_and_leaves_a_piece_for_the_next():
+def test_one_flow_gets_a_window_and_leaves_a_bounce_buffer_for_the_next():
     account = Account(NEVER)
     pool = BounceBuffers(account, 64 * MIB, 0)
     assert claim_all(pool) * pool.buffer_size == FLOW_WINDOW
@@ -97,7 +97,7 @@ def test_one_flow_gets_a_window_and_leaves_a_piece_for_the_next():
     assert len(set(pool.free)) == pool.charged == pool.claims + 1
 
 
-def test_pieces_beyond_the_first_take_at_most_half_of_a_users_memory():
+def test_bounce_buffers_beyond_the_first_take_at_most_half_of_a_users_memory():
     account = Account(6 * MIB)
     first, second = BounceBuffers(account, 64 * MIB, 0), BounceBuffers(account, 64 * MIB, 1)
     claim_all(first)

@@ -76,10 +76,10 @@ def test_record_that_is_unread_comes_again_even_behind_a_wrap(ring):
 
 
 def test_sleeper_is_woken_once_and_never_sleeps_on_a_record(ring):
-    assert ring.reader.doze()
+    assert ring.reader.mark_asleep()
     ring.put(SEND, 1)
     assert ring.writer.take_sleeper() and not ring.writer.take_sleeper()
-    assert not ring.reader.doze()
+    assert not ring.reader.mark_asleep()
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_ordered_frames_and_chunks_are_numbered_apart():
 def test_a_large_chunk_is_cut_to_the_size_of_its_link_and_leaves_no_crumb():
     scheduler = Scheduler([link := Recording()], FIRST)
     send(scheduler, frame_of(96 * KIB + 100))
-    pieces = [(frame.offset, frame.start, frame.length) for frame in link.frames]
-    assert pieces == [(0, 0, 32 * KIB), (32 * KIB, 32 * KIB, 32 * KIB), (64 * KIB, 64 * KIB, 32 * KIB + 100)]
+    chunks = [(frame.offset, frame.start, frame.length) for frame in link.frames]
+    assert chunks == [(0, 0, 32 * KIB), (32 * KIB, 32 * KIB, 32 * KIB), (64 * KIB, 64 * KIB, 32 * KIB + 100)]
 
 
 def test_bulk_is_shared_in_proportion_to_the_rates():

@@ -157,7 +157,7 @@ async def test_another_link_is_heard_while_the_last_one_has_left_epoll(resting):
     assert talker.is_watched() and all(other.watched)
 
 
-class Tenant(Source):
+class OtherSessionClient(Source):
     """A client of another session on the pump's core. It counts the pump's looks at its ring."""
 
     def __init__(self, awake):
@@ -179,10 +179,10 @@ class Tenant(Source):
 def polls_before_resting(core, awake):
     pump = Pump(Node("a", 1, Settings()), 1000)
     try:
-        pump.activate(tenant := Tenant(awake))
-        pump.locate(tenant, core + 1)
+        pump.activate(client := OtherSessionClient(awake))
+        pump.note_core(client, core + 1)
         pump._resume()
-        return tenant.rested_after
+        return client.rested_after
     finally:
         pump.stop()
 

@@ -29,7 +29,7 @@ def assert_they_talk(net, a, b):
 
 
 @pytest.mark.parametrize("inline_limit", [0, 64, 150, 1472])
-def test_failure_1_every_pair_connects_at_once_on_a_nic_that_reads_late(inline_limit):
+def test_every_pair_connects_at_once_on_a_nic_that_reads_late(inline_limit):
     net = Net(inline_limit, lateness=2000, loss=0.05)
     stations = [net.start(name, inline_limit=inline_limit) for name in "abcdef"]
     pairs = list(itertools.permutations(stations, 2))
@@ -52,7 +52,7 @@ def test_hello_of_many_datagrams_makes_one_link_under_loss_and_repeats(seed):
 
 @pytest.mark.parametrize("wait", [0, TIMEOUT + SECOND], ids=["at once", "past the time-out"])
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_failure_2_replayed_handshake_changes_nothing(wait, encrypted):
+def test_replayed_handshake_changes_nothing(wait, encrypted):
     net = Net(encrypted=encrypted)
     seen = record(net)
     a, b = net.joined_pair()
@@ -69,7 +69,7 @@ def test_failure_2_replayed_handshake_changes_nothing(wait, encrypted):
 @pytest.mark.parametrize("restarted", "ab")
 @pytest.mark.parametrize("held", [HELLO, WELCOME, PROOF, STREAM])
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_failure_2_datagrams_from_before_a_restart_do_not_harm_the_new_link(restarted, held, encrypted):
+def test_datagrams_from_before_a_restart_do_not_harm_the_new_link(restarted, held, encrypted):
     net = Net(encrypted=encrypted)
     seen = record(net, swallow=[held])
     net.start("b")

@@ -38,7 +38,7 @@ def test_header_survives_the_wire(values):
 
 @seeded
 @given(st.integers(0, fragments.MAX_JOINED), st.integers(256, 1472), st.randoms(use_true_random=True))
-def test_pieces_join_in_any_order(size, mtu, chance):
+def test_fragments_join_in_any_order(size, mtu, chance):
     message = chance.randbytes(size)
     bodies = list(fragments.cut(message, 7, mtu))
     chance.shuffle(bodies)
@@ -86,7 +86,7 @@ def test_peer_that_holds_the_token_can_break_only_its_own_link(datagrams):
 
 @seeded
 @given(st.integers(0, 6), st.integers(0, 400), st.integers(1, 255), st.booleans())
-def test_mangled_handshake_ends_in_a_link_or_a_reason(victim, place, flip, truncate):
+def test_mangled_handshake_ends_in_a_link_or_a_reason(victim, position, flip, truncate):
     net = Net()
     a, _ = net.start("a"), net.start("b")
     passed = []
@@ -95,7 +95,7 @@ def test_mangled_handshake_ends_in_a_link_or_a_reason(victim, place, flip, trunc
         passed.append(data)
         if len(passed) - 1 != victim:
             return False
-        at = place % len(data)
+        at = position % len(data)
         tail = b"" if truncate else bytes([data[at] ^ flip]) + data[at + 1 :]
         net.at(net.now, net.deliver, source, target, data[:at] + tail)
         return True

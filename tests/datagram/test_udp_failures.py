@@ -47,7 +47,7 @@ def assert_probe_finds_every_message(daemons):
         assert all(endpoint.probe(wait=False) is None for endpoint in endpoints)
 
 
-def test_failure_1_every_pair_connects_at_once_and_no_buffer_is_reused_before_it_is_read(testbed):
+def test_every_pair_connects_at_once_and_no_buffer_is_reused_before_it_is_read(testbed):
     # The kernel is the late reader: it sees a hello's datagrams only when the last has been written.
     rail = testbed.add_rail(*"abcdef")
     rail.black_hole()
@@ -57,7 +57,7 @@ def test_failure_1_every_pair_connects_at_once_and_no_buffer_is_reused_before_it
     assert_probe_finds_every_message(daemons)
 
 
-def test_failure_2_hellos_lost_repeated_and_delayed_past_a_restart_harm_nobody(testbed):
+def test_hellos_lost_repeated_and_delayed_past_a_restart_harm_nobody(testbed):
     rail = testbed.add_rail(*"abcde")
     daemons = daemons_on(testbed, rail)
     first, victim = daemons[0], daemons[-1]

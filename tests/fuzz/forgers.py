@@ -6,7 +6,7 @@ from fabric_core.datagram.constants import HELLO, PREFIX
 from fabric_core.errors import NotAuthentic
 from fabric_core.limits import KIB, MAX_INLINE
 from fabric_core.wire.header import CHUNK, NOTE
-from fuzz.mangling import bounceds, mangle
+from fuzz.mangling import mangle, slices
 from harness.datagrams import Net
 from harness.records import Receiver, sealed, sessions
 
@@ -25,7 +25,7 @@ def records(chance):
     untouched, stream[at] = bad == stream[at], bad
     receiver = Receiver(theirs, len(whole))
     with contextlib.suppress(NotAuthentic):
-        receiver.feed(*bounceds(chance, b"".join(stream)))
+        receiver.feed(*slices(chance, b"".join(stream)))
     assert receiver.payloads == payloads[: len(payloads) if untouched else len(receiver.payloads)]
     assert whole.startswith(bytes(receiver.memory).rstrip(b"\0"))
 

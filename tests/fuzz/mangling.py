@@ -29,7 +29,7 @@ def mangle(chance, data):
     return bytes(data)
 
 
-def bounceds(chance, data):
+def slices(chance, data):
     while data:
         cut = chance.choice((len(data), chance.randint(1, len(data))))
         yield data[:cut]

@@ -12,7 +12,7 @@ from fabric_core.native.memory import zeroed
 from fabric_core.node.driver import Settings
 from fabric_core.snapshot import SnapshotError, restore, seal, unseal
 from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listener, Refused, Standing
-from fuzz.mangling import bounceds, mangle
+from fuzz.mangling import mangle, slices
 
 KEY = b"k" * 32
 POLICIES = ("off", "preferred", "preferred", "required")
@@ -68,8 +68,8 @@ def control(chance):
     unpacker = Unpacker(4 * KIB)
     read = []
     with contextlib.suppress(ProtocolError):
-        for piece in bounceds(chance, pack(good) + bad):
-            unpacker.feed(piece)
+        for part in slices(chance, pack(good) + bad):
+            unpacker.feed(part)
             read.extend(iter(unpacker.next, None))
         assert len(unpacker.buffer) < LENGTH.size + unpacker.limit
     assert read[0] == good and all(isinstance(message, dict) for message in read)

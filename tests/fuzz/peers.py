@@ -11,7 +11,7 @@ from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire import header as f
 from fabric_core.wire.frames import new_frame
 from fuzz.bench import SIZES, UID, Bench
-from fuzz.mangling import bounceds, mangle, word
+from fuzz.mangling import mangle, slices, word
 from harness.datagrams import Net
 
 KINDS = [*range(f.ACK, f.GOODBYE), *range(f.CHUNK, f.PUSH + 1), *[f.CHUNK, f.OFFER, f.PULL] * 4]
@@ -79,8 +79,8 @@ def frames(chance):
             bench.victim.engage(chance, "b/bad")
         data = _frame(chance, bench, link, chance.choice(KINDS) if peer.directory.names else f.INTRODUCE)
         try:
-            for piece in bounceds(chance, mangle(chance, data) if chance.random() < 0.02 else data):
-                link.reader.feed(borrow(piece), 0, len(piece))
+            for part in slices(chance, mangle(chance, data) if chance.random() < 0.02 else data):
+                link.reader.feed(borrow(part), 0, len(part))
         except ProtocolError as error:
             link.fail(str(error))
         bench.run()

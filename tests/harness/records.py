@@ -46,9 +46,9 @@ class Receiver(Port):
         link.port = self
         self._reader = RecordReader(session, link)
 
-    def feed(self, *pieces):
-        for piece in pieces:
-            self._reader.feed(borrow(piece), 0, len(piece))
+    def feed(self, *parts):
+        for part in parts:
+            self._reader.feed(borrow(part), 0, len(part))
 
     def land(self, chunk):
         chunk.carry(self.memory, chunk.offset, chunk.length)

@@ -36,7 +36,7 @@ class RawBorrower(contextlib.ExitStack):
         self.connection = self.enter_context(contextlib.closing(Connection(daemon.socket, PATIENCE)))
         opening = {"op": "open", "name": None, "ring_version": RING_VERSION, "direct": False, "links": True}
         self.address = f"{daemon.name}/{self.connection.ask(opening)['name']}"
-        memfd, _, self._bell, _, lender = self.connection.fds
+        memfd, _, self._doorbell, _, lender = self.connection.fds
         arena = borrow(mmap.mmap(memfd, 0), True)
         self._writer = RingWriter(arena, layout.SUBMISSION_WORDS, layout.SUBMISSION_RING)
         self._reader = RingReader(arena, layout.COMPLETION_WORDS, layout.COMPLETION_RING)
@@ -57,7 +57,7 @@ class RawBorrower(contextlib.ExitStack):
         record.flags = flags
         record.carry(borrow(payload), 0, len(payload))
         self._writer.put()
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._doorbell, 1)
 
     def read(self, kind):
         return until(lambda: (record := self._reader.next()) is not None and record.kind == kind and record)

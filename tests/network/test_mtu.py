@@ -43,7 +43,7 @@ def test_tcp_keeps_to_the_packets_that_get_through(testbed, nic_mtu, path_mtu, r
 
 
 @pytest.mark.parametrize("culprit", [pytest.param("a", marks=long), pytest.param("b", marks=long), "switch"])
-def test_so_it_does_where_they_are_dropped_as_they_leave(testbed, culprit):
+def test_tcp_keeps_to_smaller_packets_where_large_ones_are_dropped_as_they_leave(testbed, culprit):
     """Then the sender's kernel knows, and sends nothing that would show the other end a gap."""
     rail = testbed.add_rail("a", "b", switched=True)
     rail.single_packets()
@@ -58,7 +58,7 @@ def test_so_it_does_where_they_are_dropped_as_they_leave(testbed, culprit):
 
 
 @long
-def test_udp_does_too(testbed):
+def test_udp_keeps_to_the_packets_that_get_through(testbed):
     narrow_rail(testbed, 9000, 1500)
     exchange(*testbed.start("a", "b", kind="udp"), 4, LARGE)
 

@@ -169,8 +169,8 @@ def test_the_later_word_on_a_node_holds_in_whatever_order_it_is_heard():
 def test_a_witness_with_a_slow_clock_still_corrects_an_entry_and_a_repeat_is_no_news():
     book = AddressBook("a")
     book.merge(Entry("b", 1000, 1, HERE, ()))
-    assert book.witness("b", 2, THERE, (), now=5) and book.locators("b") == THERE
-    assert not book.witness("b", 2, THERE, (), now=2000)
+    assert book.note_meeting("b", 2, THERE, (), now=5) and book.locators("b") == THERE
+    assert not book.note_meeting("b", 2, THERE, (), now=2000)
 
 
 def test_a_full_book_forgets_the_node_that_it_has_heard_of_least_lately():

@@ -19,8 +19,8 @@ from harness.streams import CheckedStream
 pytestmark = pytest.mark.slow
 
 
-def reply_to(place, data):
-    with socket.create_connection(place, timeout=10) as sock, contextlib.suppress(ConnectionResetError):
+def reply_to(address, data):
+    with socket.create_connection(address, timeout=10) as sock, contextlib.suppress(ConnectionResetError):
         sock.sendall(data)
         return sock.recv(4096)
     return b""

@@ -228,7 +228,7 @@ async def test_the_last_thousand_jobs_are_remembered_and_each_user_sees_only_the
     ledger = Ledger("a", 10)
     for life in range(1, 1003):
         visit(ledger, life, f"job{life}", uid=7 + life % 2)
-    handed = msgspec.msgpack.decode(msgspec.msgpack.encode(ledger.close_books()), type=Accounts)
+    handed = msgspec.msgpack.decode(msgspec.msgpack.encode(ledger.final_accounts()), type=Accounts)
     for viewer, lives in ((0, range(3, 1003)), (7, range(4, 1003, 2)), (9, [])):
         for each in (ledger, Ledger("a", 10, handed)):
             assert [part.name for part in each.report(viewer, math.inf).parts] == [f"job{n}" for n in lives]
@@ -238,7 +238,7 @@ async def test_a_process_that_opens_again_at_once_goes_on_with_its_job_and_anoth
     ledger = Ledger("a", 10)
     for life, pid in enumerate((5, 5, 6), 1):
         visit(ledger, life, "ocean", pid, sent=10)
-    assert [(part.ranks, part.traffic.tx_bytes) for part in ledger.close_books().finished] == [
+    assert [(part.ranks, part.traffic.tx_bytes) for part in ledger.final_accounts().finished] == [
         (1, 20),
         (1, 10),
     ]
@@ -248,7 +248,7 @@ async def test_no_count_that_a_client_writes_can_spoil_the_handover():
     ledger = Ledger("a", 10)
     for life, sent in enumerate((MOST, MOST, MOST, -MOST), 1):
         visit(ledger, life, "ocean", 5, sent=sent)
-    handed = msgspec.msgpack.decode(msgspec.msgpack.encode(ledger.close_books()), type=Accounts)
+    handed = msgspec.msgpack.decode(msgspec.msgpack.encode(ledger.final_accounts()), type=Accounts)
     assert handed.users[7].tx_bytes == handed.finished[0].traffic.tx_bytes == MOST
 
 

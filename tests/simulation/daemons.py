@@ -1,4 +1,4 @@
-"""What fabricd does around a node: passes, bells, dialling, and stopping and starting."""
+"""What fabricd does around a node: passes, doorbells, dialling, and stopping and starting."""
 
 from fabric_core.crypto.policy import OFF, REQUIRED
 from fabric_core.limits import MILLISECOND, NEVER
@@ -70,7 +70,7 @@ class Machine:
             self._requests.append(request)
 
     def expect_receipts(self, life):
-        """They ring no bell. A daemon looks for them a while later, on a timer."""
+        """A client signals no doorbell for receipts, so a daemon collects them later, on a timer."""
         if life not in self.auditing:
             self.auditing.add(life)
             self.world.after(
@@ -185,8 +185,8 @@ class Daemon(Observer):
         while life := node.doorbells.next():
             mailbox = node.mailboxes.by_life[life]
             invariants.check_bounds(node, mailbox)
-            if mailbox.offence:
-                require(self.machine.programs[life].corrupt, "an honest client sent {}", mailbox.offence)
+            if mailbox.violation:
+                require(self.machine.programs[life].corrupt, "an honest client sent {}", mailbox.violation)
                 self.machine.programs[life].kill()
             elif mailbox.arena.completions.take_sleeper():
                 self.machine.programs[mailbox.life].ring()
@@ -203,7 +203,7 @@ class Daemon(Observer):
             self.node.serve(mailbox)
             if mailbox.stalled:
                 self.machine.expect_receipts(life)
-            elif not mailbox.arena.submissions.doze():
+            elif not mailbox.arena.submissions.mark_asleep():
                 self.signalled[life] = None
 
     def _wake(self):

@@ -17,7 +17,7 @@ def check_bounds(node, mailbox):
         require(within, "promise 6: {} was sent {} bytes beyond its credit", mailbox.name, unasked)
     extra = arena.charge() - least_charge(arena.size)
     within = extra <= node.settings.memory_per_user // 2 + arena.send_pool.buffer_size
-    require(not extra or within, "promise 6: {} has {} bytes of pieces to spare", mailbox.name, extra)
+    require(not extra or within, "promise 6: {} has {} bytes of bounce buffers to spare", mailbox.name, extra)
 
 
 def busy(world):
@@ -26,7 +26,7 @@ def busy(world):
         daemon = machine.daemon
         if not daemon.alive or daemon.signalled or machine.auditing or daemon.node.releases.due != NEVER:
             return f"{machine.name} has work to do"
-        stopped = any(program.stopped for program in machine.programs.values())  # and may hold pieces
+        stopped = any(program.stopped for program in machine.programs.values())  # and may hold bounce buffers
         if any(channel.unswept() or not stopped for channel in daemon.node.reaper.watched):
             return f"{machine.name} has channels to clear away"
         for pair in daemon.node.links.pairs():
@@ -78,7 +78,7 @@ def check_idle(program):
         flushes=len(outbox.flushes.batches) - 1,
         loans=outbox.flushes.current.loans,
         buffered=outbox.budget.count or outbox.budget.size,
-        pieces=sum(pool.claims or pool.charged - len(set(pool.free)) for pool in pools),
+        bounce_buffers=sum(pool.claims or pool.charged - len(set(pool.free)) for pool in pools),
     )
     for channel in mailbox.channels.values():
         _none_left(
@@ -109,7 +109,7 @@ def check_empty(daemon):
             names=directory.names,
             egresses=directory.egresses,
             lookups=directory.lookups,
-            curious=sorted(directory.curious),
+            awaited=sorted(directory.awaited),
             strays=peer.strays,
             early=peer.trunk.ordered.early or peer.trunk.chunks.early,
         )

@@ -78,19 +78,19 @@ class Ledger:
         self.sends = {}  # by both addresses, context, tag and size, which no two share
         self.targets = {}  # the program that each of the sends' lives has turned out to be
         self._splits = {}  # when each pair of nodes last lost one another
-        self._doomed = set()  # pairs of nodes that have a reason to
+        self._cannot_go_on = set()  # pairs of nodes that have a reason to
         self._time = itertools.count(1)
 
     # Nodes.
 
     def may_lose(self, one, other):
-        self._doomed.add(frozenset((one, other)))
+        self._cannot_go_on.add(frozenset((one, other)))
 
     def forget_excuses(self):
-        self._doomed.clear()
+        self._cannot_go_on.clear()
 
     def is_doomed(self, one, other):
-        return frozenset((node_of(one), node_of(other))) in self._doomed
+        return frozenset((node_of(one), node_of(other))) in self._cannot_go_on
 
     def node_down(self, name):
         for other in self.world.machines:

@@ -43,7 +43,7 @@ PLANTS = {
     "announce-before-ready": Plant(
         "a name that opens just after a peer asked for it is never announced",
         "node/directory.py",
-        "if key in self.curious:",
+        "if key in self.awaited:",
         "if False:",
     ),
     "short-sequence": Plant(
@@ -167,16 +167,16 @@ PLANTS = {
         "if channel.over() and not channel.unswept():",
     ),
     "stopped-senders-block": Plant(
-        "a flow gets no stride while stopped senders have claimed every piece",
+        "a flow gets no stride while stopped senders have claimed every bounce buffer",
         "node/receiving.py",
         "has_room(self.staged) or not self.staged",
         "has_room(self.staged)",
         "stopped_senders",
     ),
-    "uncharged-pieces": Plant(
-        "an arena's pieces are used whatever room their user has",
+    "uncharged-bounce-buffers": Plant(
+        "an arena's bounce buffers are used whatever room their user has",
         "node/bounce_buffers.py",
-        " and 2 * self._account.used < self._account.limit:",
+        " and self._account.can_spare():",
         ":",
     ),
     "offer-kept-for-the-stopped": Plant(

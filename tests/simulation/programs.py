@@ -124,7 +124,7 @@ class Program:
         for end in self.ends[:]:
             end.move()
         tail = self.arena.get(SUBMISSION_WORDS + TAIL)
-        if not self.arena.get(SUBMISSION_WORDS + ASLEEP):  # whoever clears it rings the doorbell
+        if not self.arena.get(SUBMISSION_WORDS + ASLEEP):  # whoever clears it signals the doorbell
             self.machine.daemon.ring(self.life)
         elif tail != self._told or self.arena.get(RECEIPTS):
             self.machine.expect_receipts(self.life)

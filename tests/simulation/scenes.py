@@ -123,7 +123,7 @@ def interrupted(seed, trace=None):
 
 
 def stopped_senders(seed, trace=None):
-    """More senders stop in mid-message than the receiver has pieces. The healthy ones still get through."""
+    """Stopped senders claim all of a receiver's bounce buffers. The healthy ones still get through."""
     world = World(seed, Conditions(eager_limit=0, memory_per_user=(NEVER, 0)[seed % 2]), trace)
     cluster = Cluster(world, 2)
     here, there = cluster.machines
@@ -228,7 +228,7 @@ def routes(seed, trace=None):
     """Local senders change between direct rings and the daemon, beside a remote one. One is killed."""
     world = World(seed, Conditions(eager_limit=20 * KIB, direct_rings=32, sloth=300), trace)
     cluster, receiver, remote = _acquainted(world)
-    senders = [remote, *(cluster.open(receiver.machine, name) for name in ("near", "doomed"))]
+    senders = [remote, *(cluster.open(receiver.machine, name) for name in ("near", "dropped"))]
     pick = world.random.choice
     for _ in range(120):
         sender = pick(senders)

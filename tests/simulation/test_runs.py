@@ -33,22 +33,22 @@ def test_seed_replays_exactly_in_another_process():
     assert [scenes.story(seed) for seed in range(20)] == [scenes.story(seed) for seed in range(20)]
 
 
-def test_failure_1_crossing_connects_reuse_no_buffer_that_a_nic_has_yet_to_read():
+def test_crossing_connects_reuse_no_buffer_that_a_nic_has_yet_to_read():
     for seed in range(10):
         scenes.crossing_connects(seed)
 
 
-def test_failure_1_ack_on_one_link_frees_no_frame_that_another_has_yet_to_read():
+def test_ack_on_one_link_frees_no_frame_that_another_has_yet_to_read():
     for seed in range(10):
         scenes.late_acks(seed)
 
 
-def test_failure_2_stray_hellos_are_dropped_and_probes_find_every_message():
+def test_stray_hellos_are_dropped_and_probes_find_every_message():
     for seed in range(10):
         scenes.stray_hellos(seed)
 
 
-def test_failure_2_proof_from_an_earlier_life_does_not_unseat_the_present_one():
+def test_proof_from_an_earlier_life_does_not_unseat_the_present_one():
     for seed in range(10):
         scenes.late_proof(seed)
 
@@ -98,7 +98,7 @@ def test_a_call_reaches_the_new_life_though_the_old_one_s_end_lies_unread():
         scenes.new_life(seed)
 
 
-def test_failure_3_64_nodes_of_96_endpoints_all_connect_at_once():
+def test_64_nodes_of_96_endpoints_all_connect_at_once():
     scenes.crowd(0)
 
 

@@ -1,1 +1,1 @@
-"""Commands of the control socket that serve one `fabricctl` command or one SDK call each."""
+"""The commands of the control socket, a module for each. `rpc` lets a command ask another daemon."""

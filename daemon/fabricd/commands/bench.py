@@ -1,4 +1,4 @@
-"""`bench`: has a node start the end that answers `fabricctl bench`."""
+"""`bench`: has a node start the process that echoes the messages of `fabricctl bench`."""
 
 import subprocess
 import sys
@@ -44,7 +44,7 @@ class Bench:
         return {}
 
     def _start_echo(self, peer: str, order: _Order) -> str:
-        """Returns why not, or else nothing."""
+        """Start the echo process. Returns "", or the reason why it cannot be started."""
         if len(self._server.children) >= MAX_ECHOES:
             return f"is answering {MAX_ECHOES} benchmarks already. Try again when one has ended"
         path = self._server.socket_file.path

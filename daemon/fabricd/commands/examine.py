@@ -1,4 +1,4 @@
-"""Gathers what `fabricctl doctor` judges: the daemon's own limits and kernel settings, and its peers'."""
+"""`examine`: gathers the facts for `fabricctl doctor`: limits, kernel settings, and the peers' settings."""
 
 import asyncio
 import contextlib
@@ -65,9 +65,9 @@ def _split(address: str) -> tuple[str, int]:
 
 
 async def _swallows_full_packets(ours: str, theirs: str) -> bool:
-    """Whether a TCP rail's path carries a handshake's small packets, and then loses one of full size.
+    """Whether a TCP rail's path carries small packets, but loses packets of full size.
 
-    The probe is an unfinished hello, which the peer takes in and drops without a word.
+    The probe is an unfinished hello, which the peer reads and silently drops.
     """
     loop = asyncio.get_running_loop()
     family = socket.AF_INET6 if ours.startswith("[") else socket.AF_INET

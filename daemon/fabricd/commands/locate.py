@@ -37,7 +37,7 @@ class Locator:
 
     async def locate(self, caller: object, request: Body) -> Body:
         host = msgspec.convert(request, _Machine).host.strip("[]")
-        if host not in self._searches:  # all the ranks on this node ask at once
+        if host not in self._searches:  # share a search: all the ranks on this node ask at once
             self._searches[host] = asyncio.create_task(self._search(host))
             self._searches[host].add_done_callback(lambda _: self._searches.pop(host))
         return {"node": await asyncio.shield(self._searches[host])}
@@ -48,7 +48,7 @@ class Locator:
         known = {name.lower(): name for name in (*self._book.entries, *config.peers, *joined, node.name)}
         if name := known.get(host.lower()) or known.get(_short(host).lower()):
             return name
-        # Nodes that share a machine are told apart by their addresses, though all of those are "here".
+        # Several nodes may share one machine. All of their addresses are then local, so go by the config.
         listed = [
             name for name, host_ports in config.peers.items() if any(p.host == host for p in host_ports)
         ]
@@ -64,7 +64,7 @@ class Locator:
                 return name
         if len(owners := self._book.owners(machine.addresses)) == 1:
             return owners[0]
-        # It may be an address on a management network, which only its owner knows.
+        # It may be an address on a management network, which only its owner knows. Ask every peer.
         answers = await asyncio.gather(*(self._rpc.ask(name, machine, TIMEOUT) for name in joined))
         if answers.count(True) == 1:
             return joined[answers.index(True)]
@@ -85,7 +85,7 @@ def _is_here(machine: _Machine) -> bool:
     if any(address in own or address.startswith("127.") for address in machine.addresses):
         return True
     asked, ours = machine.host.lower(), socket.gethostname().lower()
-    # Two full names with one first part may be two machines.
+    # Two full names that differ only in their domains may be two machines.
     return asked == ours if "." in asked and "." in ours else _short(asked) == _short(ours)
 
 

@@ -21,7 +21,7 @@ class _Request(msgspec.Struct):
 
 
 class _Probe(Owner):
-    """Owns a PING, and so learns the moment of its ack, however busy the link is."""
+    """Sends a PING and owns the frame, so that `freed` is called at its ack however busy the link is."""
 
     def __init__(self, link: Link, now: int) -> None:
         super().__init__()

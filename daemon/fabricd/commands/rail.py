@@ -10,7 +10,8 @@ from fabricd.network import Network
 async def drain(network: Network, caller: object, request: Body) -> Body:
     rail = msgspec.convert(request["rail"], Name)
     network.drain(rail, msgspec.convert(request["on"], bool))
-    # A drained link is still used when it is the last, so pulling its cable would cut these peers off.
+    # Find the peers that have no other rail. They still use the drained one, and pulling its cable would cut
+    # them off.
     dependent = []
     report = network.report()
     for peer in report["peers"]:

@@ -17,7 +17,7 @@ Answer = TypeVar("Answer")
 
 
 async def wait_until_joined(node: Node, name: str, timeout: float) -> None:
-    """Raises `Refusal`. An unlisted node is dialled only while one of the caller's endpoints names it."""
+    """Raises `Refusal` on a time-out. An unlisted node is dialled only while an endpoint names it."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             while name not in node.peers or not node.peers[name].joined:
@@ -28,7 +28,7 @@ async def wait_until_joined(node: Node, name: str, timeout: float) -> None:
 
 
 class Rpc(Generic[Question, Answer]):
-    """One kind of question: asks it of peers, and answers it for them."""
+    """One kind of question between daemons. It asks peers, and answers what peers ask."""
 
     def __init__(
         self,
@@ -45,10 +45,10 @@ class Rpc(Generic[Question, Answer]):
         notes.on(topic, self._hear)
 
     async def ask(self, peer: str, question: Question, timeout: float) -> Answer | None:
-        """None if the peer stays silent."""
+        """Return the peer's answer, or None if there is none in time."""
         if peer == self._notes.node.name:
             return self._answer(peer, question)
-        key = peer, random.getrandbits(63)  # a count would start again after a restart
+        key = peer, random.getrandbits(63)  # random, because a counter would repeat after a restart
         self._waiting[key] = asyncio.get_running_loop().create_future()
         try:
             self._notes.send(peer, self._topic, [key[1], True, question])

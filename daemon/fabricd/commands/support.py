@@ -1,4 +1,4 @@
-"""`support`: the config in force and the latest log lines, wherever the log itself goes."""
+"""`support`: the config in force, and the latest log lines, of which the daemon keeps its own copy."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from fabric_core.control import Body
 from fabricd.server import Caller
 
 LINES: Final = 1000
-LONGEST: Final = 2000  # characters of one
+LONGEST: Final = 2000  # characters in one line
 
 
 class Support(logging.Handler):

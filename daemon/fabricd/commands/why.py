@@ -1,4 +1,4 @@
-"""`why`: collects the waits of one node's endpoints, or its accounts, here or through a peer's daemon."""
+"""`why`: collects the waits of a node's endpoints, or its jobs, from this node or from a peer."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Question(msgspec.Struct):
     number: int
     uid: int
     start: int
-    history: float | None = None  # asks for the accounts, of running jobs and those that ended so recently
+    history: float | None = None  # if set, asks for the jobs that run or ended this recently
 
 
 class _Page(msgspec.Struct):
@@ -114,7 +114,11 @@ class Why:
         return report
 
     async def _ask(self, caller: Caller) -> WaitReport | None:
-        """One question at a time: those to a client that never reads would fill its socket."""
+        """Ask a client what it waits for.
+
+        Only one question is outstanding at a time, because questions would fill the socket of a client that
+        never reads.
+        """
         if caller not in self._asked:
             self._asked = {held: answer for held, answer in self._asked.items() if held.socket.fileno() >= 0}
             self._asked[caller] = asyncio.get_running_loop().create_future()

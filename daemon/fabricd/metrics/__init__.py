@@ -1,4 +1,7 @@
-"""Serves Prometheus metrics from the event loop, within bounds that keep a scanner from costing much."""
+"""Serves Prometheus metrics from the event loop, with limits that keep a port scanner from costing much.
+
+`families` defines the metrics.
+"""
 
 import asyncio
 import contextlib
@@ -18,7 +21,7 @@ from fabricd.lending import Lending
 MAX_SCRAPERS: Final = 32  # one more displaces the oldest
 MAX_REQUEST: Final = 8 * KIB
 TIMEOUT: Final = 10.0
-REST: Final = 20  # a page is served again for this many times as long as it took to make
+REST: Final = 20  # a page is cached for this many times as long as it took to make
 TEXT: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from fabric_core.control import Body
 from fabricd.clients import Clients
 
-Table = dict[str, tuple[str, Callable[[Any], float]]]  # a name that ends in _total is a counter's
+Table = dict[str, tuple[str, Callable[[Any], float]]]  # a name that ends in _total is a counter
 
 INFO: Final[Table] = {"info": ("The node and its release.", lambda _: 1)}
 NODE: Final[Table] = {

@@ -1,4 +1,4 @@
-"""Where the cluster's nodes have been met, by this node or by others. It is only a hint for dialling."""
+"""The addresses at which this node or others have met the cluster's nodes. They are only hints."""
 
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Final
@@ -21,17 +21,17 @@ Locators = Annotated[tuple[Locator, ...], msgspec.Meta(max_length=MAX_LOCATORS)]
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, order=True):
-    """One node, as another has met it. Of two entries for a node, the greater holds."""
+    """One node, as another node has met it. Of two entries for the same node, the greater wins."""
 
     node: Name
-    stamp: Count  # the witness's time of day in milliseconds, or else above that of the entry before
+    stamp: Count  # the time of the meeting in milliseconds, or 1 above the previous entry's
     incarnation: Count
-    own: Locators  # as the node lists them
-    sighted: Locators  # where else it has answered or called from, as behind NAT
+    own: Locators  # the addresses that the node itself lists
+    sighted: Locators  # other addresses that it has answered or called from, as behind NAT
 
 
 def locators_of(adverts: Iterable[Advert]) -> tuple[Locator, ...]:
-    """The places that can be asked for a node's rails, the likeliest first."""
+    """The addresses at which a node can be asked for its rails, the likeliest first."""
     usable = [advert for advert in adverts if advert.kind in IP_KINDS and advert.address and advert.port]
     usable.sort(key=lambda advert: (advert.address.startswith(("127.", "::1")), INNER in advert.detail))
     return tuple((advert.kind, advert.address, advert.port) for advert in usable)
@@ -39,7 +39,7 @@ def locators_of(adverts: Iterable[Advert]) -> tuple[Locator, ...]:
 
 class AddressBook:
     def __init__(self, own_name: str) -> None:
-        self.entries: dict[str, Entry] = {}  # the one that has changed last is last
+        self.entries: dict[str, Entry] = {}  # the most recently changed is last
         self._own_name = own_name
 
     def locators(self, name: str) -> tuple[Locator, ...]:
@@ -52,7 +52,7 @@ class AddressBook:
         return [entry.node for entry in entries if any(host in addresses for _, host, _ in entry.own)]
 
     def merge(self, entry: Entry) -> bool:
-        """Returns whether it is news."""
+        """Keep the entry if it is newer than the one in the book. Returns whether it was."""
         held = self.entries.get(entry.node)
         if entry.node == self._own_name or (held is not None and held >= entry):
             return False
@@ -62,13 +62,16 @@ class AddressBook:
             del self.entries[next(iter(self.entries))]
         return True
 
-    def witness(self, name: str, incarnation: int, own: Locators, sighted: Locators, now: int) -> bool:
-        """Note a meeting. It is news only if the node has changed, or every link would be news to all."""
+    def note_meeting(self, name: str, incarnation: int, own: Locators, sighted: Locators, now: int) -> bool:
+        """Note a meeting with a node, and return whether the book has changed.
+
+        An unchanged node gets no new entry. Otherwise every new link would be gossiped to the whole cluster.
+        """
         own, sighted, held = own[:MAX_LOCATORS], sighted[:MAX_LOCATORS], self.entries.get(name)
         if held and (held.incarnation, held.own) == (incarnation, own) and (held.sighted or not sighted):
             return False
         stamp = max(now, held.stamp + 1 if held else 0)
-        # It must pass the checks of whoever is told of it.
+        # `convert` validates the entry, as every node that receives it will.
         return self.merge(msgspec.convert((name, stamp, incarnation, own, sighted), Entry))
 
     def restore(self, entries: Any) -> None:

@@ -40,7 +40,7 @@ class Connector:
         self.links: dict[tuple[str, str, int], ManagedLink] = {}  # by our rail, its rail and the index
         self.claims = Claims(remote)
         self._local = remote.local
-        warn = log.warning if remote.listed else limited_log.add  # any client can name any node
+        warn = log.warning if remote.listed else limited_log.add  # rate-limited: a client can name any node
         self.seeds = Seeds(remote, book, warn, self._dial_failed)
         self._dead_ends = DeadEnds(remote.config.peer_timeout)
         self._try_every_pair = False
@@ -62,7 +62,11 @@ class Connector:
         self._give_up_if_unrouted(dialled)
 
     def _give_up_if_unrouted(self, dialled: list[ManagedLink]) -> None:
-        """A rail that is down may be the one with the route, and a joined peer has its own countdown."""
+        """End the look-ups at this peer if no route has led to it for long enough.
+
+        That does not apply while a rail is down, which may be the one with the route, or to a joined peer,
+        which has its own time-out.
+        """
         remote = self.remote
         reasons = self.seeds.route_reasons + [managed.dial_failure for managed in dialled]
         if remote.joined or any(rail.failure for rail in self._local.rails.values()):
@@ -71,14 +75,14 @@ class Connector:
         if unrouted and self.name in remote.node.peers:
             remote.node.peers[self.name].directory.unrouted()
 
-    # What the network tells it.
+    # Events from the network.
 
     def introduced(self, agreement: Agreement) -> None:
         adverts, answering = agreement.theirs.rails, agreement.theirs.rail
         host_port = self.remote.asking.get(agreement.ours.nonce)
         if host_port is None:
             return
-        if not self.remote.linked:  # else its notes are the fresher word
+        if not self.remote.linked:  # a linked peer's notes are more recent
             self.remote.learn(adverts)
         for advert in adverts:
             elsewhere = advert.name == answering and (advert.address, advert.port) != host_port
@@ -87,10 +91,10 @@ class Connector:
         self.plan(0)
 
     def _may_answer_directly(self, theirs: Advert) -> bool:
-        """Whether it is an IPv6 neighbour's address that has not failed yet.
+        """Whether the advert is an IPv6 address in one of our networks that has not failed yet.
 
-        The one that has answered in its place is then more likely a deprecated address than a NAT's, and a
-        link to that would be lost with it.
+        If another address has answered in its place, that is more likely a deprecated address than a NAT's,
+        and a link to it would be lost when it expires.
         """
         ip = ip_of(theirs)
         if ip is None or ip.version != 6:
@@ -128,7 +132,7 @@ class Connector:
         self.settle_soon()
 
     def settle_soon(self) -> None:
-        """Act on lost links once the node has finished: one may be about to be replaced."""
+        """Handle lost links after the node has finished its work, since one may be about to be replaced."""
         if not self._settling:
             self._settling = True
             asyncio.get_running_loop().call_soon(self._settle)
@@ -140,18 +144,23 @@ class Connector:
         lost = [managed for managed in self.links.values() if managed.note_failure()]
         if any(managed.reason != IDLE for managed in lost) or not self.remote.linked:
             for managed in self.links.values():
-                # Both ends dial, since a firewall may stop one. The one that would win a crossing leads.
+                # Both ends dial, since a firewall may stop one. The end whose link would win a crossing dials
+                # first.
                 pause = managed.retry.pause() * (1 if self.remote.we_are_lower else 3)
                 managed.retry.start(min(pause, managed.longest_pause()))
             self.seeds.start(self.remote.longest_pause() / 2 if self.links else 0)
         if self.remote.at_stake and self._outage is None:
-            # Not at once, or each restart of the peer would bring up every pair.
+            # Try more pairs of rails only after a while, or each restart of the peer would bring up every
+            # pair.
             self._outage = asyncio.get_running_loop().call_later(
                 self.remote.config.peer_timeout / 3, self._widen
             )
 
     def _widen(self) -> None:
-        """The two nodes may each have lost another NIC, and a router may join those that are left."""
+        """Dial every pair of rails that has a route.
+
+        Each node may have lost a different NIC, and a router may still join the NICs that are left.
+        """
         self._try_routed_pairs = True
         if self._local.running and self.remote.at_stake:
             self.plan(0)
@@ -206,10 +215,10 @@ class Connector:
                     managed.link.fail(f"rail {rail.name} is down: {rail.failure}")
         self.seeds.stop()
 
-    # What it tells others.
+    # Reports.
 
     def _explain(self) -> None:
-        """Give the node the words for a `PeerLost`."""
+        """Tell the node why the peer is out of reach, for the message of a `PeerLost`."""
         peer = self.remote.node.peers.get(self.name)
         if peer is not None and not self.remote.linked and (trouble := self._trouble()):
             peer.failure = trouble
@@ -227,35 +236,41 @@ class Connector:
         return "; ".join(condensed(reasons)[:3])
 
     def sightings(self) -> tuple[Locator, ...]:
-        """Where the peer has been met that it does not list itself, as behind a forwarded port."""
+        """The addresses at which the peer was met but which it does not list, such as a forwarded port."""
         adverts, routes = self.remote.adverts, self.remote.routes
         locators = list(
             locators_of([self.remote.route(advert) for advert in adverts if advert.name in routes])
         )
         own = {advert.address for advert in adverts}
         for managed in self.links.values():
-            if managed.live and managed.course.remote not in ("", *own):
-                locators.append((managed.theirs.kind, managed.course.remote, managed.theirs.port))
+            if managed.live and managed.path.remote not in ("", *own):
+                locators.append((managed.theirs.kind, managed.path.remote, managed.theirs.port))
         return tuple(dict.fromkeys(locators))
 
     def cut_pairs(self) -> tuple[tuple[Advert, str], ...]:
-        """Our rail and its rail's name, where links fail while others work: the fault is then the path's."""
+        """The pairs of rails whose links fail while others work, so that their path must be at fault.
+
+        Each pair is our rail and the name of the peer's rail.
+        """
         links = list(self.links.values()) if self.remote.linked else []
         whole = {(each.rail, each.theirs.name) for each in links if each.live or each.reason == IDLE}
         cut = {(each.rail, each.theirs.name) for each in links} - whole
         return tuple((rail.advert, name) for rail, name in cut)
 
     def findings(self) -> set[Finding]:
-        """Those about a NIC's way to the peer count only if it has no sound link there at all."""
+        """What `status` should say about this peer.
+
+        A finding about a NIC's route counts only if that NIC has no good link to the peer.
+        """
         links = list(self.links.values()) if self.remote.sought else []
-        sound = {each.nic for each in links if each.live and not each.course.detour}
-        found = {each.narrowness() for each in links}
-        found |= {each.misrouting() for each in links if each.nic not in sound}
-        found |= {_arp_flux(links), self.claims.finding(), CUT_OFF if self._is_missed() else None}
+        sound = {each.nic for each in links if each.live and not each.path.detour}
+        found = {each.mtu_finding() for each in links}
+        found |= {each.route_finding() for each in links if each.nic not in sound}
+        found |= {_arp_finding(links), self.claims.finding(), CUT_OFF if self._is_missed() else None}
         return {finding for finding in found if finding}
 
     def _is_missed(self) -> bool:
-        """Whether an unlisted node is needed and out of reach. A name with no address is only a typo."""
+        """Whether an unlisted node is needed and out of reach. A name with no address counts as a typo."""
         remote = self.remote
         if remote.listed or remote.linked or not remote.sought:
             return False
@@ -263,11 +278,11 @@ class Connector:
 
     @property
     def forgettable(self) -> bool:
-        """Whether it is only a name that a client once asked for."""
+        """Whether this peer is only a name that a client once asked for."""
         return not (self.remote.sought or self.remote.adverts or self.links)
 
     def report(self) -> dict[str, Any]:
-        # Nobody misses the links of an unlisted peer that has left.
+        # The links of an unlisted peer that has left are not worth showing.
         planned = [self.links[key] for key in sorted(self.links)] if self.remote.sought else []
         links = [managed.report() for managed in planned if managed.expected or managed.reason == IDLE]
         degraded = any(link["state"] == "down" for link in links)
@@ -285,14 +300,14 @@ class Connector:
             "unreachable": [each.dial_failure for each in planned if each.dial_failure and not each.expected],
         }
         if not self.remote.linked:
-            trouble = self._trouble()  # it is newer than the one that a loss gives in brackets
+            trouble = self._trouble()  # newer than the cause that `_loss` has in brackets
             loss = self._loss.partition(" (")[0] if trouble else self._loss
             report["reason"] = "; ".join(filter(None, (loss, trouble))) or "dialling"
         return report
 
 
-def _arp_flux(links: list[ManagedLink]) -> Finding | None:
-    """Whether one of a peer's NICs has answered ARP for another."""
+def _arp_finding(links: list[ManagedLink]) -> Finding | None:
+    """A finding if one of the peer's NICs has answered ARP for another."""
     nics: dict[bytes, object] = {}
     for managed in links:
         answer = managed.live and managed.rail.arp_answer(managed.theirs.address)

@@ -1,4 +1,4 @@
-"""Tells a peer that this node has no route to from one that is slow, or whose cable is out for a moment."""
+"""Tells a peer to which there is no route from one that is slow, or whose cable is out for a moment."""
 
 import math
 from collections.abc import Sequence
@@ -17,18 +17,21 @@ def is_dead_end(reason: str) -> bool:
 
 
 class DeadEnds:
-    """Times how long every dial to one peer has failed for want of a route."""
+    """Measures how long every dial to one peer has failed for lack of a route."""
 
     def __init__(self, peer_timeout: float) -> None:
         self._peer_timeout = peer_timeout
         self._first = self._latest = -math.inf
 
     def persist(self, reasons: Sequence[str], pause: float, now: float) -> bool:
-        """Take the latest outcome of each dial, of which one has just failed. `pause` is between dials."""
+        """Whether there has been no route for longer than `peer_timeout`. Call it when a dial fails.
+
+        `reasons` has the latest outcome of each dial, and `pause` is the time between dials.
+        """
         if not reasons or not all(map(is_dead_end, reasons)):
             self._latest = -math.inf
             return False
-        if now - self._latest > pause + HANDSHAKE_TIMEOUT:  # nobody has dialled, so there may have been one
+        if now - self._latest > pause + HANDSHAKE_TIMEOUT:  # a gap in the dials may have hidden a route
             self._first = now
         self._latest = now
         # A route that returns at the last moment is found only by the dial after it.

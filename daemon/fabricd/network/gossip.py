@@ -1,8 +1,8 @@
 """Keeps the address books of a cluster alike, so that one seed is enough to reach any node.
 
-A node *follows* the first few of its listed peers that are joined, or else of any. The two exchange their
-books, and from then on whatever is news to either. Other links carry no gossip, so its cost does not grow
-with them.
+A node *follows* the first few of its listed peers that are joined or, if there is none, of its other peers. A
+follower and the node that it follows exchange their books, and from then on every change. Other links carry
+no gossip, so its cost does not grow with the number of links.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from fabricd.notes import Notes
 TOPIC: Final = "nodes"
 FOLLOWED: Final = 4
 ENTRIES_PER_NOTE: Final = 64
-LEAST_DELAY: Final = 0.01  # for which news waits for more
+LEAST_DELAY: Final = 0.01  # seconds that a change waits, so that several share a note
 DELAY_PER_PARTNER: Final = 0.002  # so a seed sends at most 500 notes a second, however many nodes join
 
 
@@ -43,7 +43,7 @@ class Gossip:
         self._on_news = on_news
         self._followed: set[str] = set()
         self._followers: set[str] = set()
-        self._news: dict[str, str] = {}  # by the node that it is about: the peer that has it already
+        self._news: dict[str, str] = {}  # for each changed entry, the peer that already has it
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
@@ -60,7 +60,9 @@ class Gossip:
         asyncio.get_running_loop().call_soon(self._choose)  # the node is in the middle of its work
 
     def met(self, name: str, own: Locators, sighted: Locators) -> None:
-        if self._book.witness(name, self._node.peers[name].incarnation, own, sighted, int(time.time() * 1e3)):
+        if self._book.note_meeting(
+            name, self._node.peers[name].incarnation, own, sighted, int(time.time() * 1e3)
+        ):
             self._spread(name, name)
 
     def _choose(self) -> None:

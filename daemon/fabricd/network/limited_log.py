@@ -1,4 +1,4 @@
-"""A log for what strangers can cause, and so must not be able to fill."""
+"""A rate-limited log for events that strangers can cause, so that they cannot fill the disk."""
 
 import logging
 import time

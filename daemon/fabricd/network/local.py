@@ -24,7 +24,7 @@ from fabricd.rails.base import (
     where,
 )
 
-CALM_INTERVAL: Final = 5.0  # between looks when all is well; the kernel announces changes to NICs at once
+CALM_INTERVAL: Final = 5.0  # seconds between checks when all is well; the kernel announces changes at once
 RETRY_INTERVAL: Final = 1.0
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 class LocalRails:
     """Keeps every rail open that can be.
 
-    It calls `closing` before one closes, and `reviewed` after each look, with whether any has changed.
+    It calls `closing` before it closes a rail, and `reviewed` after each check, with whether any rail
+    changed.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class LocalRails:
         self._sought = sought_kinds(manager.config)
 
     def start(self, cold: bool) -> None:
-        """A `cold` start has no jobs to keep, so it raises `StartupError` if a port is taken."""
+        """Open the rails. A `cold` start has no jobs to keep, so a taken port raises `StartupError`."""
         self._netlink = netlink.watch()
         self._started = True
         routing.forget()
@@ -65,10 +66,10 @@ class LocalRails:
         try:
             self._review(cold)
         except StartupError:
-            self.stop()  # left to the interpreter's exit, a verbs rail is torn down out of order, and noisily
+            self.stop()  # at the interpreter's exit, a verbs rail would close out of order, with errors
             raise
         self.running = True
-        for rail in self.rails.values():  # only now, so that a failed start is one line
+        for rail in self.rails.values():  # only now, so that a failed start logs a single line
             self._announce(rail)
 
     def stop(self) -> None:
@@ -84,7 +85,8 @@ class LocalRails:
 
     def greeting(self, rail: Rail, peer: str, index: int) -> Greeting:
         standing, nonce = self._manager.node.standing(peer), os.urandom(NONCE_SIZE)
-        if index == INTRODUCTION:  # it carries no message, and one rail's policy must not hide the others
+        # Never encrypted: it carries no message, and one rail's policy must not hide the other rails.
+        if index == INTRODUCTION:
             return Greeting(standing, peer, rail.name, index, nonce, self.adverts, VERSION)
         return Greeting(
             standing,
@@ -150,7 +152,7 @@ class LocalRails:
                     self._add(config)
 
     def _tend(self, rail: Rail, cold: bool) -> bool:
-        """Returns whether the rail has just been opened."""
+        """Check an open rail, or try to open a closed one. Returns whether it has just been opened."""
         if not rail.failure:
             try:
                 rail.check()

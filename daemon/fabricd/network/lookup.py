@@ -14,7 +14,7 @@ MAX_DOMAINS: Final = 4
 
 
 async def look_up(host: str, *, loopback_only: bool) -> list[str]:
-    """Raises `OSError`. A node that is confined to loopback sends no query out, and reads /etc/hosts."""
+    """Resolve a host. Raises `OSError`. With `loopback_only`, read only /etc/hosts and send no query."""
     with contextlib.suppress(ValueError):
         return [str(ipaddress.ip_address(host))]
     if loopback_only:
@@ -29,7 +29,10 @@ async def look_up(host: str, *, loopback_only: bool) -> list[str]:
 
 
 async def look_up_node(host: str, config: Config, own: list[str]) -> list[str]:
-    """`look_up`, for a DNS that may have only full names. `own` are this node's addresses beyond loopback."""
+    """Like `look_up`, but also try the name in likely domains, for a DNS that has only full names.
+
+    `own` has this node's addresses, except loopback.
+    """
     try:
         return await look_up(host, loopback_only=not own)
     except OSError:
@@ -40,7 +43,7 @@ async def look_up_node(host: str, config: Config, own: list[str]) -> list[str]:
 
 
 async def _domains(config: Config, address: str) -> list[str]:
-    """This host's, and those of the hosts under `[peers]`."""
+    """The domains of this host, and of the hosts under `[peers]`."""
     loop, names = asyncio.get_running_loop(), [socket.gethostname()]
     if "." not in names[0]:
         with contextlib.suppress(OSError, UnicodeError):

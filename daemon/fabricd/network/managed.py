@@ -11,13 +11,14 @@ from fabric_core.wire.handshake import Advert
 from fabricd.network.pairing import by_name
 from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry
-from fabricd.rails.base import IDLE, Call, Course, Finding, Rail, where
+from fabricd.rails.base import IDLE, Call, Finding, LinkPath, Rail, where
 from fabricd.rails.lent_socket import LentSocket
 
 STEADY: Final = 1.0  # a link that lasted this long is redialled as if it had never failed
-GUESS_PAUSE: Final = 30.0  # between tries of two found rails that have never reached each other
+GUESS_PAUSE: Final = 30.0  # seconds between dials of two found rails that have never reached each other
 SMALL_PACKET: Final = 512
-TRICKLE: Final = 4096  # bytes that a link may deliver and not have sent one large packet
+# A link that delivered no more bytes than this may never have got a large packet through.
+TRICKLE: Final = 4096
 CHOKED: Final = Finding(
     "links come up, and stall at their first large packet: the path's MTU is too small",
     "Raise the MTU of its switches and tunnels, and see `fabricctl doctor`",
@@ -38,15 +39,15 @@ class ManagedLink:
         self.index = index
         self.link: Link | None = None
         self.reason = IDLE if rail.on_demand else "dialling"
-        self.expected = by_name(rail.advert, theirs)  # else only a guess, whose failure is no fault
-        self.course = Course()
+        self.expected = by_name(rail.advert, theirs)  # if not, the pair is a guess and may fail
+        self.path = LinkPath()
         self.lent: set[LentSocket] = set()  # the direct links beside it
         self.retry = Retry(self, self._dial)
         self._remote = remote
         self._on_failure = on_failure
         self._up_since = 0.0
         self._chokes = 0  # links in a row that fell silent at their first large packet
-        self._told = False  # why dialling fails, since the link was last up
+        self._told = False  # a failed dial has been reported since the link was last up
         self._tx_bytes = self._rx_bytes = self._losses = 0
 
     def __str__(self) -> str:
@@ -70,7 +71,7 @@ class ManagedLink:
         return self.reason if self.retry.failures else ""
 
     def obstacle(self) -> str:
-        """Why there is no point in dialling."""
+        """Why there is no point in dialling, or ""."""
         peer, ours, theirs = self._remote.name, self.rail.advert, self.theirs
         if self.rail.failure:
             return f"rail {ours.name} is down: {self.rail.failure}"
@@ -88,30 +89,28 @@ class ManagedLink:
         self._count(self.link)
         self.link = link
         link.drained = self.drained
-        self.course = self.rail.course(link)
+        self.path = self.rail.path_of(link)
         self.expected = True
         self._up_since = time.monotonic()
 
     def review(self) -> None:
-        """Follow the routes: a link that is dialled anew takes the best that they now allow."""
-        if self.link is not None and self.live and self.rail.course(self.link).detour != self.course.detour:
+        """Fail the link if its route has changed, so that the next dial takes the best route."""
+        if self.link is not None and self.live and self.rail.path_of(self.link).detour != self.path.detour:
             self.link.fail("its route has changed")
 
-    def misrouting(self) -> Finding | None:
+    def route_finding(self) -> Finding | None:
         """Why the rail's own NIC does not carry this link."""
         if self.live:
-            return self.course.detour
-        finding = None if self.obstacle() else self.rail.hindrance(self.theirs.address)
+            return self.path.detour
+        finding = None if self.obstacle() else self.rail.diagnose(self.theirs.address)
         return finding if finding and (finding.is_problem or self.retry.failures) else None
 
-    def narrowness(self) -> Finding | None:
-        """What is known of a path that loses large packets."""
+    def mtu_finding(self) -> Finding | None:
+        """A finding if the path loses large packets."""
         if self._chokes >= 2 and self._remote.joined and not self._has_recovered():
             return CHOKED
-        if self.live and self.course.mtu:
-            cause = (
-                f"the path loses large packets, so links on {self.rail.name} keep to MTU {self.course.mtu}"
-            )
+        if self.live and self.path.mtu:
+            cause = f"the path loses large packets, so links on {self.rail.name} keep to MTU {self.path.mtu}"
             return Finding(cause, "Raise the MTU of its switches and tunnels, or lower the NIC's", False)
         return None
 
@@ -122,7 +121,7 @@ class ManagedLink:
         return link.tx_bytes - link.gauge.in_flight > TRICKLE or time.monotonic() - self._up_since > 5
 
     def note_failure(self) -> bool:
-        """Take note if the link has failed. Returns whether it had."""
+        """Record the link's failure, if it has failed. Returns whether it had."""
         link = self.link
         if link is None or not link.failure:
             return False
@@ -135,7 +134,7 @@ class ManagedLink:
         self._chokes = self._chokes + 1 if choked else 0
         if self.reason != IDLE:
             self._losses += 1
-            if self._remote.joined:  # else the loss of the peer is the news
+            if self._remote.joined:  # otherwise the loss of the peer is logged
                 log.warning("%s is down: %s", self, self.reason)
                 self._remote.on_link_failure(self._remote.name)
         steady = time.monotonic() - self._up_since >= STEADY
@@ -160,7 +159,7 @@ class ManagedLink:
     async def _dial(self) -> None:
         await self.rail.dial(self.call())
 
-    # The goal of `retry`.
+    # The `Goal` of `retry`.
 
     def needed(self) -> bool:
         return not (self.live or self.rail.on_demand or self.obstacle()) and self._remote.sought
@@ -202,5 +201,5 @@ class ManagedLink:
             "rx_bytes": received + (link.rx_bytes if link else 0),
             "rtt_us": link.gauge.rtt if link else 0,
             "losses": self._losses,
-            **({"path_mtu": self.course.mtu} if self.course.mtu and self.live else {}),
+            **({"path_mtu": self.path.mtu} if self.path.mtu and self.live else {}),
         }

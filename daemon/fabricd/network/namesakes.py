@@ -1,4 +1,4 @@
-"""Finds two machines that go by one name, which would otherwise pass for one daemon that keeps restarting."""
+"""Finds two machines with the same name, which would otherwise look like one restarting daemon."""
 
 import contextlib
 import ipaddress
@@ -14,7 +14,7 @@ from fabricd.rails.base import INNER, INTRODUCTION, Finding, RailDown, where
 from fabricd.rails.nics import list_nics
 
 MEMORY: Final = 10.0  # seconds for which a clash is reported after the second machine last called
-PAUSE: Final = 30.0  # at most, between calls to this node's own entry under [peers]
+PAUSE: Final = 30.0  # the most seconds between calls to this node's own entry under [peers]
 
 
 def _addresses(adverts: tuple[Advert, ...]) -> set[str]:
@@ -22,11 +22,11 @@ def _addresses(adverts: tuple[Advert, ...]) -> set[str]:
 
 
 class Claims:
-    """Keeps a peer's name for the daemon that is linked under it, for as long as that has a link."""
+    """Reserves a peer's name for the daemon that is linked under it, for as long as a link is up."""
 
     def __init__(self, remote: RemoteNode) -> None:
         self._remote = remote
-        self._holder = 0  # incarnations
+        self._holder = 0  # these three are incarnations
         self._displaced = 0
         self._rival = 0
         self._rival_since = 0  # on the node's clock
@@ -38,7 +38,11 @@ class Claims:
             self._displaced, self._holder = self._holder, theirs.standing.incarnation
 
     def is_rival(self, theirs: Greeting) -> bool:
-        """A successor at the same address is let in at once. If the other calls again, there are two."""
+        """Whether the caller seems to be a second daemon with the linked peer's name.
+
+        A new incarnation at the same address is taken for a restart. If the one that it displaced calls
+        again, there are two daemons.
+        """
         remote, incarnation = self._remote, theirs.standing.incarnation
         if not remote.linked or incarnation == remote.node.peers[remote.name].incarnation:
             return False
@@ -50,14 +54,15 @@ class Claims:
         return f'the node at {holder} is also named "{self._remote.name}". {RENAME}'
 
     def judge(self, theirs: Greeting) -> str:
-        """Why a daemon that has proved the key is refused the name, or ""."""
+        """Why an authenticated daemon may not have the name, or "" if it may."""
         if not self.is_rival(theirs):
             return ""
         remote = self._remote
         links = remote.node.peers[remote.name].trunk.links
         if theirs.standing.incarnation != self._rival:
             self._rival, self._rival_since = theirs.standing.incarnation, remote.node.progress.now()
-        elif any(link.answered_at > self._rival_since for link in links):  # else the node has only moved
+        # The holder has answered since the rival first called, so the node has not just moved.
+        elif any(link.answered_at > self._rival_since for link in links):
             first, second = (min(_addresses(rails), default="?") for rails in (remote.adverts, theirs.rails))
             self._clash = f"the nodes at {first} and {second} have the same name, and the second is refused"
             self._clashed_at = time.monotonic()
@@ -69,9 +74,10 @@ class Claims:
 
 
 class OwnEntry:
-    """Calls the addresses that `[peers]` gives for this very node, if they are not its own.
+    """Dials the addresses that `[peers]` gives for this node's own name, if this machine lacks them.
 
-    Behind NAT they lead back here or nowhere. If a namesake answers, this node has taken its seed for itself.
+    Behind NAT they lead back here or nowhere. If another node with our name answers, this node has mistaken
+    its seed for itself.
     """
 
     def __init__(self, remote: RemoteNode) -> None:
@@ -110,7 +116,7 @@ class OwnEntry:
                     self._host_ports.remove(host_port)
         return ""
 
-    # The goal of `retry`.
+    # The `Goal` of `retry`.
 
     def needed(self) -> bool:
         return bool(self._host_ports) and self._remote.local.running
@@ -122,4 +128,4 @@ class OwnEntry:
         return PAUSE
 
     def failed(self, reason: str) -> None:
-        """Silence is no news."""
+        """Ignore it: getting no answer is normal."""

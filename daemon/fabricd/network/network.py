@@ -43,7 +43,7 @@ class _Rails(msgspec.Struct):
 
 
 def _are_sound(adverts: tuple[Advert, ...]) -> bool:
-    """Whether a peer's adverts are fit to be dialled and logged."""
+    """Whether a peer's adverts are safe to dial and to log."""
     return len(adverts) <= MAX_RAILS and all(
         is_name(advert.name)
         and is_name(advert.kind)
@@ -64,7 +64,8 @@ class Network:
         self.node = node
         self.pump = pump
         self.notes = notes
-        self.on_link_failure: Callable[[str], None] = lambda peer: None  # while that peer is still joined
+        # Called when a link fails while its peer is still joined.
+        self.on_link_failure: Callable[[str], None] = lambda peer: None
         self.local = LocalRails(self, self._rail_closing, self._rails_reviewed)
         self.book = AddressBook(node.name)
         self._gossip = Gossip(config, node, notes, self.book, self._heard_of)
@@ -132,7 +133,7 @@ class Network:
         return any(each.rail.config.priority <= priority and not each.drained for each in idle)
 
     def managing(self, name: str, link: Link) -> ManagedLink:
-        """Raises `ConnectionError` if that link is down."""
+        """Return the `ManagedLink` of a live link. Raises `ConnectionError` if the link is down."""
         for managed in self._connector(name).links.values():
             if managed.link is link and managed.live:
                 return managed
@@ -176,13 +177,13 @@ class Network:
         }
 
     def snapshot(self) -> Body:
-        """What a restart should keep: an unlisted peer may have no other way to be found again."""
+        """The state to keep across a restart. An unlisted peer may be impossible to find without it."""
         adverts = {remote.name: remote.adverts for remote in self.joined()}
         return {
             "drained": sorted(self.local.drained),
             "adverts": msgspec.to_builtins(adverts),
             "book": msgspec.to_builtins(list(self.book.entries.values())),
-            # So that the next restart is checked against a peer that has not linked again by then.
+            # Kept so that a second restart can be checked against a peer that has not linked again yet.
             "met": {remote.name: [remote.version, list(remote.keys)] for remote in self.joined()},
         }
 
@@ -284,10 +285,10 @@ class Network:
         return self._connectors[name]
 
     def _sweep(self) -> None:
-        """Any client can name any node, so the names that led nowhere must not pile up."""
+        """Drop the connectors of names that led nowhere. Clients can name any number of nodes."""
         for connector in list(self._connectors.values()):
             if connector.forgettable:
-                # Else it would dial beside its successor, and never hear that a link is up.
+                # Otherwise its seeds would go on dialling, and never learn that a new connector has a link.
                 self._connectors.pop(connector.name).seeds.stop()
         self._sweep_at = 2 * len(self._connectors) + 64
 

@@ -1,4 +1,4 @@
-"""Which of our rails to join to which of a peer's. Both ends work it out alone, and agree."""
+"""Decides which of our rails to join to which of a peer's. Both ends compute the same answer alone."""
 
 import ipaddress
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from typing import Final
 
 from fabric_core.wire.handshake import Advert
 from fabricd.rails.base import INNER
+from fabricd.rails.netlink import Ip
 
-MAX_GUESSED: Final = 8  # rails of each node that are tried all with all
+MAX_GUESSED: Final = 8  # with no better hint, this many NICs of each node are tried, each with each
 
 Pair = tuple[Advert, Advert]
-Ip = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 
 def ip_of(advert: Advert) -> Ip | None:
@@ -39,13 +39,13 @@ def link_name(ours: str, theirs: str, we_are_lower: bool) -> str:
 def pair_rails(
     ours: Sequence[Advert], theirs: Sequence[Advert], we_are_lower: bool, every: bool
 ) -> list[Pair]:
-    """The pairs to dial. Of found rails, only the likely pairs, unless `every` one is asked for."""
+    """The pairs to dial. Of found rails, these are only the likely pairs, unless `every` is set."""
     if not we_are_lower:
         return [(one, other) for other, one in pair_rails(theirs, ours, True, every)]
     named = [pair for pair in product(ours, theirs) if by_name(*pair)]
     if not any(advert.found for advert in (*ours, *theirs)):
         return named
-    # A bridge such as docker0 has the same address on every node, so it leads nowhere but home.
+    # A bridge such as docker0 has the same address on every node, so dialling it would reach this node.
     everywhere = {_locator(advert) for advert in ours} & {_locator(advert) for advert in theirs}
     ips = {id(advert): ip_of(advert) for advert in (*ours, *theirs)}
     possible = [
@@ -73,7 +73,7 @@ def _nic(advert: Advert) -> tuple[str, int | str]:
 
 
 def _likely(possible: list[Pair], ips: dict[int, Ip | None]) -> list[Pair]:
-    """Neighbours in a subnet; then, for the NICs left over, namesakes; then whatever a router may join."""
+    """Pair the NICs that share a subnet, then those with the same name, and then any that are left."""
     chosen: dict[object, Pair] = {}
     namesakes = [(one, other) for one, other in possible if one.name == other.name]
     outer = [(one, other) for one, other in possible if INNER not in one.detail | other.detail]
@@ -88,7 +88,7 @@ def _likely(possible: list[Pair], ips: dict[int, Ip | None]) -> list[Pair]:
 
 
 def _few(pairs: list[Pair]) -> list[Pair]:
-    """Those among each node's first NICs of a kind, which are its likeliest."""
+    """Keep the pairs among each node's first `MAX_GUESSED` NICs of a kind, which are its likeliest."""
 
     def first(side: int) -> set[tuple[str, int | str]]:
         nics = list(dict.fromkeys(_nic(pair[side]) for pair in pairs))
@@ -99,7 +99,7 @@ def _few(pairs: list[Pair]) -> list[Pair]:
 
 
 def _neighbours(possible: list[Pair], ips: dict[int, Ip | None]) -> Iterator[Pair]:
-    """In each subnet, first with first and second with second, until every rail has a partner."""
+    """In each subnet, pair first with first and second with second, until every rail has a partner."""
     subnets: dict[object, tuple[dict[str, Advert], dict[str, Advert]]] = {}
     for one, other in possible:
         here, there = ips[id(one)], ips[id(other)]

@@ -1,4 +1,4 @@
-"""What this node knows of one other, as needed to dial it."""
+"""What this node knows of another node, as far as dialling needs it."""
 
 from collections.abc import Callable
 from typing import Final
@@ -11,7 +11,7 @@ from fabric_core.wire.handshake import Advert
 from fabricd.network.local import LocalRails
 from fabricd.rails.base import Call, Rail
 
-PEERS_PER_SECOND: Final = 100  # how many absent peers are tried, on a large cluster
+PEERS_PER_SECOND: Final = 100  # the rate at which a large cluster's absent peers are dialled
 
 
 class RemoteNode:
@@ -26,11 +26,11 @@ class RemoteNode:
         self.listed = name in config.peers
         self.we_are_lower = node.name < name
         self.adverts: tuple[Advert, ...] = ()
-        self.version = 0  # of the wire, as of its last handshake
-        self.keys: tuple[str, ...] = ()  # the fingerprints of those that it then accepted
-        self.drained: frozenset[str] = frozenset()  # its rails that its administrator has drained
-        self.routes: dict[str, HostPort] = {}  # where a rail answered, which NAT can make differ
-        self.asking: dict[bytes, HostPort] = {}  # by nonce, where introductions are under way
+        self.version = 0  # the wire version of its last handshake
+        self.keys: tuple[str, ...] = ()  # the fingerprints of the keys that it accepted then
+        self.drained: frozenset[str] = frozenset()  # the rails that its administrator has drained
+        self.routes: dict[str, HostPort] = {}  # where a rail answered, if NAT makes that differ
+        self.asking: dict[bytes, HostPort] = {}  # the introductions under way, by nonce
 
     @property
     def joined(self) -> bool:
@@ -42,13 +42,13 @@ class RemoteNode:
 
     @property
     def sought(self) -> bool:
-        """A node is dialled while it is listed, joined or wanted by a client."""
+        """Whether to dial the node: it is listed, joined, or wanted by a client."""
         wanted = self.name in self.node.peers and self.node.peers[self.name].wanted
         return self.local.running and (self.listed or self.joined or wanted)
 
     @property
     def at_stake(self) -> bool:
-        """Whether `peer_timeout` is running."""
+        """Whether the node is joined but has no link, so that `peer_timeout` is running."""
         return self.joined and not self.linked
 
     def longest_pause(self) -> float:
@@ -63,7 +63,7 @@ class RemoteNode:
         self.adverts = adverts
 
     def route(self, theirs: Advert) -> Advert:
-        """The rail as this node can dial it."""
+        """The peer's advert, with the address at which this node can really reach it."""
         if (host_port := self.routes.get(theirs.name)) is None:
             return theirs
         prefix = theirs.prefix if (":" in host_port.host) == (":" in theirs.address) else 32

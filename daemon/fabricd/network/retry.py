@@ -1,4 +1,4 @@
-"""Tries one thing until it is no longer needed: patiently as a rule, and hard while a peer is at stake."""
+"""Repeats a dial until it is no longer needed, and faster while a peer is about to time out."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final, Protocol
 
 from fabric_core.errors import ProtocolError
-from fabricd.rails.base import HANDSHAKE_TIMEOUT, UNROUTED
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, NOT_LISTENING, UNROUTED
 
 FIRST_PAUSE: Final = 0.02
 
@@ -15,7 +15,7 @@ FIRST_PAUSE: Final = 0.02
 def cause(error: BaseException) -> str:
     """A failed dial, in words for a log."""
     if isinstance(error, ConnectionRefusedError):
-        return "connection refused. Is fabricd running there?"
+        return NOT_LISTENING
     if isinstance(error, TimeoutError):
         return str(error) or f"no answer in {HANDSHAKE_TIMEOUT:g} s. Is a firewall in the way?"
     if isinstance(error, OSError) and error.errno:
@@ -46,7 +46,7 @@ class Retry:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, delay: float) -> None:
-        """Make sure of an attempt within `delay`, unless one is under way and there is time to wait."""
+        """Start an attempt within `delay`, unless one is under way and the goal is not urgent."""
         if not self._goal.needed() or (self._tasks and not self._goal.urgent()):
             return
         loop = asyncio.get_running_loop()
@@ -75,7 +75,8 @@ class Retry:
             task = asyncio.create_task(self._run())
             self._tasks.add(task)
             task.add_done_callback(self._finished)
-            # The kernel repeats a lost SYN only after a second, which may be later than the peer can wait.
+            # If urgent, overlap the attempts: the kernel repeats a lost SYN only after a second, which may be
+            # too late.
             self.start(self._goal.longest_pause())
 
     async def _run(self) -> None:

@@ -1,4 +1,4 @@
-"""The first contact with a peer, of whom only an address or a name is known."""
+"""The first contact with a peer, of which only an address or a name is known."""
 
 import asyncio
 import ipaddress
@@ -16,13 +16,13 @@ from fabricd.network.remote import RemoteNode
 from fabricd.network.retry import Retry, cause
 from fabricd.rails.base import INTRODUCTION, Rail
 
-STAGGER: Final = 0.25  # between first tries of the addresses that peers have told of
+STAGGER: Final = 0.25  # seconds between the first tries of addresses from the address book
 
-Key = tuple[HostPort, str]  # a place, and a kind of rail
+Key = tuple[HostPort, str]  # an address, and a kind of rail
 
 
 class Seed:
-    """Asks one address, over one kind of rail, what rails the peer has, for as long as no link is up."""
+    """Asks one address, over one kind of rail, for the peer's rails, until a link is up."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Seed:
         on_failure: Callable[[], None],
     ) -> None:
         self.reason = ""
-        self.located = False  # the host has been found to have an address
+        self.located = False  # the host's name has resolved to an address
         self.retry = Retry(self, self._introduce)
         self._remote = remote
         self._warn = warn
@@ -90,7 +90,7 @@ class Seed:
             del self._remote.asking[call.greeting.nonce]
         return ""
 
-    # The goal of `retry`.
+    # The `Goal` of `retry`.
 
     def needed(self) -> bool:
         return self._remote.sought and not self._remote.linked
@@ -110,9 +110,10 @@ class Seed:
 
 
 class Seeds:
-    """Every place where a peer may be: under `[peers]`, where other peers have met it, and in DNS.
+    """The seeds of one peer, in two tiers: the addresses given for it, and those in the address book.
 
-    Each of these three is tried only once all of the one before have failed.
+    A listed peer is first tried at its addresses under `[peers]`. Any other peer is first tried where the
+    book has it, and then by its name. The second tier starts only when all of the first has failed.
     """
 
     def __init__(
@@ -130,12 +131,12 @@ class Seeds:
 
     @property
     def reasons(self) -> list[str]:
-        """Why each has failed, or "" while it has not."""
+        """Why each seed has failed, or "" for one that has not."""
         return [seed.reason for seed in self._seeds.values()]
 
     @property
     def route_reasons(self) -> list[str]:
-        """`reasons`, less those of names that have no address, which say nothing of the routes."""
+        """`reasons`, without those of names that do not resolve, which say nothing about routes."""
         seeds = self._seeds.values()
         return [seed.reason for seed in seeds if seed.located or not seed.reason or is_dead_end(seed.reason)]
 
@@ -176,7 +177,8 @@ class Seeds:
     def _tiers(self) -> list[tuple[list[Key], float]]:
         remote, config = self._remote, self._remote.config
         kinds = sorted({rail.config.kind for rail in remote.local.rails.values() if rail.introduces})
-        # Behind NAT, a peer may see itself at our own address. A listed one's rails are dialled as links.
+        # Skip our own addresses, which a peer behind NAT may list too. Also skip a listed peer's known rails,
+        # which are dialled as links.
         spared = locators_of(remote.local.adverts) + (locators_of(remote.adverts) if remote.listed else ())
         told = [locator for locator in self._book.locators(remote.name) if locator not in spared]
         learned = [(HostPort(host, port), kind) for kind, host, port in told if kind in kinds], STAGGER

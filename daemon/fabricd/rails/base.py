@@ -1,12 +1,12 @@
 """What a kind of rail implements, and what the network offers it in return.
 
-The network decides when to open, whom to dial and when to try again; it keeps the states and writes
-the log. A rail only runs handshakes (`fabric_core.wire.handshake`) and makes links of them. It greets
-with `call.greeting` when it dials and with `manager.greet` when it answers, and both ends pass the
-outcome to `manager.admit`.
+The network decides when to open a rail, whom to dial and when to try again. It also keeps the states and
+writes the log. A rail only runs handshakes (`fabric_core.wire.handshake`) and turns them into links. It
+greets with `call.greeting` when it dials and with `manager.greet` when it answers. Both ends pass the outcome
+to `manager.admit`.
 
-An introduction is a handshake that only tells the dialler the other's rails. A rail may treat it like
-any other, and `admit` then fails the link; or it may look at `is_introduction` and make none.
+An introduction is a handshake that only tells the dialler which rails the listener has. A rail may treat it
+like any other handshake, and `admit` then fails the link. Or it may check `is_introduction` and make no link.
 """
 
 from __future__ import annotations
@@ -37,14 +37,15 @@ KINDS: Final = {
 }
 FOUND_KINDS: Final = ("tcp", "ud", "rc")  # looked for when the config gives no rail
 HANDSHAKE_TIMEOUT: Final = 5.0
-INTRODUCTION: Final = 1 << 16  # in place of the index of a link
-IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes for want of use
+INTRODUCTION: Final = 1 << 16  # a greeting with this index is an introduction
+IDLE: Final = "idle"  # the reason to give `Link.fail` when a link closes because it is unused
+NOT_LISTENING: Final = "connection refused. Is fabricd running there?"
 UNROUTED: Final = {  # the words for a dial that finds no route
     errno.ENETUNREACH: "network is unreachable: there is no route to that address. Add one, or correct the "
     "address. Other nodes do not relay messages",
     errno.EHOSTUNREACH: "no route to host. See that it is up, and that routes and firewalls lead there",
 }
-INNER: Final = "inner"  # in an advert's detail: the rail leads to its machine's containers or guests
+INNER: Final = "inner"  # in an advert's detail: the rail leads only to its machine's containers or guests
 
 
 class RailDown(Exception):
@@ -60,15 +61,15 @@ class Finding(NamedTuple):
 
     cause: str
     fix: str
-    is_problem: bool  # else a notice
+    is_problem: bool  # False for a mere notice
 
 
-class Course(NamedTuple):
+class LinkPath(NamedTuple):
     """Where a live link's packets really go."""
 
     remote: str = ""  # the IP address at the other end, as this end sees it
     detour: Finding | None = None  # why they use a NIC other than the rail's
-    mtu: int = 0  # to which the link keeps, because the path loses larger packets
+    mtu: int = 0  # the size to which the link keeps because the path loses larger packets, or 0
 
 
 def where(advert: Advert) -> str:
@@ -85,13 +86,13 @@ class Call:
 
     greeting: Greeting
     generation: int  # of the node, when the greeting was made
-    target: Advert  # for an introduction, only an address and a port, on any network
-    failures: int  # of the attempts just before this one
+    target: Advert  # for an introduction, this has only an address and a port
+    failures: int  # how many attempts in a row have failed before this one
     needed: Callable[[], bool]  # false once the link has come up another way: then send no proof
 
 
 class Loans(Protocol):
-    """What takes the connections whose greetings name a loan of direct links."""
+    """Takes the connections that are direct links, as their greetings' `loan` shows."""
 
     def expected(self, rail: Rail, theirs: Greeting) -> object:
         """Raises `Refused` unless this node waits for that link. Changes nothing."""
@@ -111,15 +112,15 @@ class ConnectionManager(Protocol):
     loans: Loans
 
     def greet(self, rail: Rail, theirs: Greeting) -> Greeting:
-        """Our answer to a hello that is not proved yet. Changes nothing. Raises `Refused`.
+        """Return our answer to a hello that is not proved yet. Changes nothing. Raises `Refused`.
 
-        Unless it is an introduction, a greeting's `rails` is the one advert of the rail that speaks.
+        Except in an introduction, a greeting's `rails` holds only the advert of the rail that speaks.
         """
 
     def admit(self, rail: Rail, agreement: Agreement, link: Link | None, generation: int) -> str:
         """Give the link its `rail`, `index` and `priority`, and pass it to the node.
 
-        Returns "", or why it was not wanted, and then it has been failed.
+        Returns "" on success. Otherwise it fails the link and returns the reason.
         """
 
     def reject(self, rail: Rail, source: str, reason: str) -> None:
@@ -129,14 +130,14 @@ class ConnectionManager(Protocol):
         """Check every rail soon, as after a port event, and tell the peers of any changed `advert`."""
 
     def calls(self, rail: Rail, peer: str) -> list[Call]:
-        """For a rail that is `on_demand`: a fresh call to each rail of the peer that it has no link to."""
+        """For an `on_demand` rail: a new call to each of the peer's rails to which it has no link."""
 
     def call_failed(self, rail: Rail, call: Call, reason: str) -> None:
-        """For a rail that is `on_demand`: show the link as down. With the reason `IDLE`, as idle again."""
+        """For an `on_demand` rail: show the link as down, or as idle again if the reason is `IDLE`."""
 
 
 class Rail(ABC):
-    """One local way out. Making one must not fail, even where it can never open."""
+    """One NIC, used with one kind of transport. The constructor must not fail, even if `open` would."""
 
     introduces: ClassVar[bool] = False  # can dial a bare IP address and port
     on_demand: ClassVar[bool] = False  # opens its own links, which are idle until then
@@ -148,25 +149,25 @@ class Rail(ABC):
         self.name = config.name
         self.keyring = Keyring(manager.keys, os.urandom)
         self.failure = "not yet opened"  # kept by the network; empty while the rail is up
-        self.notice = ""  # one line for `status`, on what keeps a working rail from doing its best
+        self.notice = ""  # one line for `status`, on why a working rail is slower than it could be
         self.aliases: set[str] = set()  # where it answers besides the address in its advert
         self.advert = self.describe()  # with no address, it tells peers not to dial
 
     def describe(self, address: str = "", port: int = 0, prefix: int = 0, **detail: int | str) -> Advert:
-        """An advert for this rail.
+        """Make an advert for this rail.
 
-        Found rails are paired by `address` and `prefix` where the address is an IP address, and otherwise
-        (a GID or a LID, with no prefix) by name and then by trial. Two NICs, as told by the detail `nic`,
-        are joined once for each kind.
+        Found rails with IP addresses are paired by `address` and `prefix`. Those with a GID or a LID have no
+        prefix, and are paired by name and then by trial. Two NICs, which the detail `nic` identifies, are
+        joined once for each kind.
         """
         rail, policy = self.config, self.manager.config.policy(self.config, address)
         return Advert(rail.name, rail.kind, address, port, rail.links, rail.found, prefix, detail, policy)
 
     @classmethod
     def find(cls, config: Config, known: Mapping[str, RailConfig]) -> list[RailConfig]:
-        """The rails of this kind that the machine has now, marked `found`. Asked again every few seconds.
+        """The rails of this kind that the machine has now, marked `found`. Called every few seconds.
 
-        `known` has the present rails. `RailDown` says why there can be none, as a notice in `status`.
+        `known` has the present rails. Raise `RailDown` to have `status` say why there can be none.
         """
         return []
 
@@ -190,19 +191,19 @@ class Rail(ABC):
         raise NotImplementedError
 
     def leads_to(self, address: str) -> bool:
-        """Whether its own NIC has a route there."""
+        """Whether the rail's own NIC has a route to the address."""
         return False
 
-    def course(self, link: Link) -> Course:
-        """Asked when one of its links comes up, and again every few seconds."""
-        return Course()
+    def path_of(self, link: Link) -> LinkPath:
+        """Where a link's packets go. Called when the link comes up, and again every few seconds."""
+        return LinkPath()
 
-    def hindrance(self, address: str) -> Finding | None:
-        """What on this machine may explain that a call to that address has failed."""
+    def diagnose(self, address: str) -> Finding | None:
+        """What on this machine may explain why a call to the address has failed."""
         return None
 
     def arp_answer(self, address: str) -> bytes:
-        """The hardware address that packets for a neighbour go to, where ARP may have mixed up its NICs."""
+        """The hardware address that ARP gave for a neighbour, or b"" unless ARP may mix up NICs here."""
         return b""
 
     def peer_ready(self, peer: str) -> None:  # noqa: B027
@@ -212,7 +213,7 @@ class Rail(ABC):
         """Forget what was kept for a peer."""
 
     def forget(self, memory: Memory) -> None:  # noqa: B027
-        """This memory is about to be unmapped."""
+        """Drop any registration of this memory, which is about to be unmapped."""
 
     def report(self) -> dict[str, Any]:
         """What `status` shows of this rail besides its name, kind, state and address."""
@@ -220,13 +221,16 @@ class Rail(ABC):
 
 
 def sought_kinds(config: Config) -> tuple[str, ...]:
-    """Verbs addresses are exchanged over an IP link, so verbs rails alone get the found TCP rails too."""
+    """The kinds of rail to discover.
+
+    Verbs addresses are exchanged over an IP link, so a config with only verbs rails gets TCP rails too.
+    """
     verbs_only = all(rail.kind in VERBS_KINDS for rail in config.rails)
     return FOUND_KINDS if not config.rails else ("tcp",) if verbs_only else ()
 
 
 def rail_class(kind: str) -> type[Rail]:
-    """Imported on first use, so that a daemon pays only for the kinds that it has."""
+    """Import a kind of rail on first use, so that a daemon loads only the kinds that it has."""
     module, _, name = KINDS[kind].partition(":")
     found: type[Rail] = getattr(importlib.import_module(module), name)
     return found

@@ -34,7 +34,7 @@ class HubHost:
 
 
 async def dial(hub: Hub, destination: Destination, call: Call) -> None:
-    """Shake hands with `destination`. Raises `OSError` with the reason if that fails."""
+    """Run a handshake with `destination`. Raises `OSError` with the reason if that fails."""
     outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def done(reason: str) -> None:

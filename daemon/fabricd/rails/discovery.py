@@ -16,8 +16,8 @@ Listed = set[ipaddress.IPv4Address | ipaddress.IPv6Address]
 def find_rails(config: Config, nics: tuple[Nic, ...], known: Mapping[str, RailConfig]) -> list[RailConfig]:
     """One TCP rail for each network of each working NIC, the likeliest to lead to peers first.
 
-    A `known` rail keeps its name and its address while that lasts. It is kept while its NIC is down, unless
-    that only led to containers.
+    A `known` rail keeps its name and its address for as long as the address exists. It stays even while its
+    NIC is down, unless that NIC led only to containers.
     """
     names = {rail.address: name for name, rail in known.items() if rail.kind == "tcp"}
     networks: dict[object, Nic] = {}
@@ -44,7 +44,7 @@ def find_rails(config: Config, nics: tuple[Nic, ...], known: Mapping[str, RailCo
 
 
 def _ranked(nics: list[Nic], listed: Listed) -> list[Nic]:
-    """For when there are too many. Every NIC's first network goes ahead of any NIC's second."""
+    """Sort the NICs, in case there are too many. Every NIC's first network precedes any NIC's second."""
     first = {(nic.name, nic.ip.version): nic for nic in reversed(nics)}
 
     def rank(nic: Nic) -> tuple[bool, bool, bool, int]:
@@ -57,7 +57,7 @@ def _ranked(nics: list[Nic], listed: Listed) -> list[Nic]:
 
 
 def _free_name(nic: Nic, taken: Container[str]) -> str:
-    """eth0, eth0-v6, eth0-2."""
+    """An unused name for a rail, such as eth0, eth0-v6 or eth0-2."""
     stem = re.sub(r"[^A-Za-z0-9._-]", "_", nic.name) + ("-v6" if nic.ip.version == 6 else "")
     return next(name for n in count(1) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)
 

@@ -11,22 +11,22 @@ from fabricd.rails.base import INNER, Finding, Rail
 
 
 class IpRail(Rail):
-    """Answers at each address of its NIC, and names the NIC to the kernel once routing would pick another."""
+    """Listens at each address of its NIC, and pins its sockets to the NIC if routing would pick another."""
 
     introduces = True
-    nic: nics.Nic  # these while it is open
+    nic: nics.Nic  # `nic` and `pinned` are set while the rail is open
     pinned: bool
 
     @abstractmethod
     def listen(self, address: str, port: int) -> int:
-        """Answer at one more address. Returns the port. Raises `OSError`, and then holds nothing more."""
+        """Listen at one more address, and return the port. Raises `OSError`, and then leaves nothing open."""
 
     @abstractmethod
     def unlisten(self, address: str) -> None: ...
 
     @abstractmethod
     def pin(self, address: str) -> None:
-        """Have what is sent from that address leave by the NIC. Raises `OSError`."""
+        """Make packets from this address leave by the rail's NIC. Raises `OSError`."""
 
     def may_take_any_port(self) -> bool:
         return False
@@ -54,7 +54,7 @@ class IpRail(Rail):
             self.aliases.remove(address)
             self.unlisten(address)
         for address in set(wanted) - self.aliases:
-            with contextlib.suppress(OSError):  # another program has it, and the rail does without
+            with contextlib.suppress(OSError):  # another program has the port there, so do without
                 self.listen(address, self.advert.port)
                 self.aliases.add(address)
                 if self.pinned:
@@ -73,7 +73,7 @@ class IpRail(Rail):
         self.aliases.clear()
 
     def steer(self, target: str) -> routing.Way:
-        """The way there, for which the rail is then ready."""
+        """Look up the route to `target`, and pin the rail's sockets to its NIC if that is needed."""
         way = routing.way_of(self.nic, target)
         if way.needs_pin:
             self._pin_all()
@@ -92,8 +92,8 @@ class IpRail(Rail):
     def leads_to(self, address: str) -> bool:
         return routing.way_of(self.nic, address).own
 
-    def hindrance(self, address: str) -> Finding | None:
-        return routing.hindrance(self.nic, address)
+    def diagnose(self, address: str) -> Finding | None:
+        return routing.diagnose(self.nic, address)
 
     def arp_answer(self, address: str) -> bytes:
         return netlink.neighbour(address, self.nic.number) if routing.arp_may_mislead(self.nic) else b""

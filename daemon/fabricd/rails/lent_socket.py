@@ -1,8 +1,8 @@
-"""The daemon's duplicates of the sockets that clients read and write. It only watches them, and ends them.
+"""The daemon's duplicates of the sockets that it has lent to clients. It only watches and closes them.
 
-A call on a TCP socket waits for the socket's lock, which a client holds while its own call waits for a page,
-as of a file on a server that is down. A `close` waits for as long as the client has asked it to linger. So
-the event loop makes no call on a lent socket: each user's are left to a thread of their own.
+A call on a TCP socket waits for the socket's lock. A client holds that lock while its own call waits for a
+page, for example of a file whose server is down. A `close` also blocks for as long as the client has asked it
+to linger. So the event loop makes no call on a lent socket: each user's sockets get a thread of their own.
 """
 
 import asyncio
@@ -28,14 +28,14 @@ class _Info(NamedTuple):
     segment: int
     unacknowledged: int  # segments
     round_trip: int
-    acknowledged: int  # bytes, ever
+    acknowledged: int  # bytes, in total
     received: int
     unsent: int
-    window: int  # the peer's
+    window: int  # the peer's receive window
 
 
 class LentSocket:
-    """What was last seen of one socket, whose descriptor it takes over."""
+    """The last known state of one socket. It takes over the socket's descriptor."""
 
     def __init__(self, sock: socket.socket, keys: tuple[bytes, bytes] | None) -> None:
         self.fd = sock.detach()
@@ -52,7 +52,7 @@ class LentSocket:
         self.flow = self._judge(now, info)
 
     def _judge(self, now: int, info: _Info) -> Flow:
-        """A window that the peer has closed is no stall: its program is only not reading."""
+        """Classify a reading. A closed window is no stall: the peer's program is just not reading."""
         waits = info.unacknowledged or (info.unsent and info.window >= info.segment)
         if not waits or info.acknowledged != self._acknowledged:
             self._acknowledged = info.acknowledged if waits else -1
@@ -68,38 +68,41 @@ class LentSocket:
 
 
 class Watcher:
-    """Reads and closes one user's sockets on a thread, in rounds. Raises `RuntimeError` if it gets none."""
+    """Inspects and closes one user's sockets on a thread, in rounds.
+
+    The constructor raises `RuntimeError` if it cannot start the thread.
+    """
 
     def __init__(self) -> None:
-        self.sockets: dict[LentSocket, Callable[[Flow], None]] = {}  # each with whom to tell of its flow
+        self.sockets: dict[LentSocket, Callable[[Flow], None]] = {}  # each with the callback for its state
         self._to_read: set[LentSocket] = set()
         self._to_close: dict[LentSocket, Callable[[], None]] = {}
         self._next_round: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
-        self._began = 0.0  # the round under way
+        self._began = 0.0  # when the present round began
         self._thread = ThreadPoolExecutor(1, "lent sockets")
         self._thread.submit(signal.pthread_sigmask, signal.SIG_BLOCK, signal.valid_signals())
 
     def is_quiet(self, lent: LentSocket) -> bool:
-        """Whether it was so after the last call for it. It is then read again."""
+        """Whether the socket was found quiet since the previous call. This also orders a new reading."""
         quiet, lent.flow = lent.flow is Flow.QUIET, Flow.BUSY
         self._to_read.add(lent)
         self._plan_round()
         return quiet
 
     def close(self, lent: LentSocket, then: Callable[[], None]) -> None:
-        """Read it a last time, and reset its connection."""
+        """Inspect a socket a last time, reset its connection, and call `then`."""
         self._to_close[lent] = then
         self._plan_round()
 
     async def catch_up(self, patience: float) -> None:
-        """Read every socket, and finish closing. Gives up once a client has held the thread for so long."""
+        """Inspect every socket and finish the closes. Gives up once the thread is blocked for `patience`."""
         if not self._turn.locked() or time.monotonic() < self._began + patience:
             self._to_read.update(self.sockets)
             await asyncio.wait([self._plan_round()], timeout=patience)
 
     def stop(self) -> None:
-        """Call this once it has no sockets."""
+        """End the thread. Call this once the watcher has no sockets."""
         self._thread.shutdown(wait=False)
 
     def _plan_round(self) -> asyncio.Task[None]:
@@ -116,9 +119,9 @@ class Watcher:
             try:
                 if closing or staying:
                     await self._visit(closing, staying)
-            except (
-                Exception
-            ) as error:  # a socket may be closed already, or the node half-way through a change
+            except Exception as error:
+                # No error is expected, and none can be survived: a descriptor may be closed already, or a
+                # callback may have left the node half-way through a change.
                 die(error)
 
     async def _visit(self, closing: list[LentSocket], staying: list[LentSocket]) -> None:

@@ -1,6 +1,6 @@
 """Asks the kernel about interfaces, addresses and routes.
 
-Only rtnetlink answers for this network namespace whatever is mounted on /sys, and only it looks routes up.
+It uses rtnetlink because /sys may show another network namespace, and cannot look up a route.
 """
 
 import errno
@@ -37,7 +37,7 @@ Ip = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 class Interface(NamedTuple):
     name: str
-    kind: str  # of a virtual one, as `ip link add` has it; or "loopback"
+    kind: str  # of a virtual interface, as `ip link add` names it; or "loopback"
     mtu: int
     up: bool
     running: bool
@@ -59,7 +59,7 @@ class Route(NamedTuple):
 
 @functools.cache
 def _socket() -> socket.socket:
-    """Kept open, so that a daemon that is out of descriptors can still ask."""
+    """The socket for queries. It stays open, so that a daemon that is out of descriptors can still ask."""
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
 
 
@@ -105,7 +105,7 @@ def _text(data: bytes) -> str:
 
 
 def interfaces() -> dict[int, Interface]:
-    """By index. Raises `OSError`."""
+    """Every interface, by index. Raises `OSError`."""
     found = {}
     for answer in _ask(RTM_GETLINK, NLM_F_DUMP, bytes(LINK.size)):
         _, _, index, flags, _ = LINK.unpack_from(answer)
@@ -124,7 +124,7 @@ def interfaces() -> dict[int, Interface]:
 
 
 def addresses() -> list[Address]:
-    """Those that a socket can bind without naming an interface. Raises `OSError`."""
+    """The addresses that a socket can bind without naming an interface. Raises `OSError`."""
     found = []
     for answer in _ask(RTM_GETADDR, NLM_F_DUMP, bytes(ADDRESS.size)):
         family, prefix, flags, _, index = ADDRESS.unpack_from(answer)
@@ -163,10 +163,11 @@ def neighbour(address: str, interface: int) -> bytes:
 
 
 def watch() -> socket.socket | None:
-    """A socket that is readable whenever any of these answers may have changed. None if that is refused."""
+    """A socket that is readable when interfaces, addresses or routes change. None if a sandbox forbids it."""
     try:
         sock = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        # libuv stops watching a socket that reports an error, and a full queue is news enough.
+        # libuv stops watching a socket that reports an error, and a full queue already says that something
+        # changed.
         sock.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
         sock.bind((0, GROUPS))
     except OSError as error:
@@ -177,7 +178,7 @@ def watch() -> socket.socket | None:
 
 
 def concerns_only_routes(watcher: socket.socket) -> bool:
-    """Take one piece of news."""
+    """Read one announcement from `watch`'s socket, and return whether it is about a route or a rule."""
     try:
         return bool(MESSAGE.unpack(watcher.recv(MESSAGE.size))[1] >= RTM_NEWROUTE)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The machine's IP addresses, and which of them a rail means."""
+"""The machine's IP addresses, and which of them a rail's config means."""
 
 import errno
 import functools
@@ -16,7 +16,7 @@ from fabricd.rails.base import PortTaken, RailDown
 # Documentation addresses, which only a default route leads to. They are looked up, and never dialled.
 ANYWHERE: Final = {4: "203.0.113.1", 6: "2001:db8::1"}
 NIC_NAMES: Final = ("en", "eth", "em", "ib", "bond")  # as the kernel, udev and container runtimes give them
-MANY_VETHS: Final = 8  # with other names: a container has a few, and its host has many
+MANY_VETHS: Final = 8  # a container has a few veths that are not named like NICs, and its host has many
 CONTAINER_NAMES: Final = re.compile(
     r"docker|cali|cilium|cni|flannel|kube-|lxc|nodelocaldns|tunl0|vboxnet|vmnet|vxlan\.calico|weave"
 )
@@ -28,7 +28,7 @@ class Nic(NamedTuple):
     name: str
     ip: netlink.Ip
     mtu: int
-    trouble: str  # why it carries nothing now
+    trouble: str  # why it carries nothing now, or ""
     number: int = 0  # the kernel's index
     kind: str = ""  # of a virtual interface
     inner: bool = False  # it leads to this machine's containers or guests, and no further
@@ -61,7 +61,7 @@ def family_of(address: str) -> socket.AddressFamily:
 
 @functools.cache
 def list_nics() -> tuple[Nic, ...]:
-    """Every address that could carry a rail, IPv4 first. Kept until `routing.forget`. Raises `RailDown`."""
+    """Every address that could carry a rail, IPv4 first. Cached until `routing.forget`. Raises `RailDown`."""
     try:
         addresses, interfaces = netlink.addresses(), netlink.interfaces()
     except OSError as error:
@@ -84,7 +84,7 @@ def list_nics() -> tuple[Nic, ...]:
 
 
 def _inward(interfaces: dict[int, netlink.Interface], addressed: set[int]) -> set[int]:
-    """Those that seem to lead only to containers or guests."""
+    """The indexes of the interfaces that seem to lead only to containers or guests."""
     uplinked = {port.master for port in interfaces.values() if port.kind not in ("veth", "tun")}
     candidates = {index: interfaces[index] for index in addressed & interfaces.keys()}
     veths = {
@@ -124,7 +124,7 @@ def _fitting(config: RailConfig) -> list[Nic]:
 
 
 def locate(config: RailConfig, held: Nic | None = None) -> Nic:
-    """The working address for a rail, which keeps the one `held` while that is as good. Raises `RailDown`."""
+    """Choose a working address for a rail, and keep `held` if no other is better. Raises `RailDown`."""
 
     def rank(nic: Nic) -> tuple[bool, int, bool, bool]:
         other = held is None or (nic.name, nic.ip) != (held.name, held.ip)
@@ -145,7 +145,7 @@ def confirm(config: RailConfig, nic: Nic) -> Nic:
 
 
 def aliases(config: RailConfig, nic: Nic, rails: Iterable[RailConfig]) -> list[str]:
-    """The other addresses of `nic` at which a rail answers, unless one of the configured `rails` has them."""
+    """The other addresses of `nic` at which a rail listens, except those that another of `rails` has."""
     if config.found:  # the NIC's other networks have rails of their own
         fitting = [each for each in list_nics() if each.passing or each.ip.network == nic.ip.network]
     else:

@@ -1,4 +1,4 @@
-"""Holds connections until they have proved the key, in a way that a stranger cannot use to keep peers out."""
+"""Limits the connections that have not proved the key yet, so that a stranger cannot keep peers out."""
 
 import asyncio
 import resource
@@ -8,29 +8,29 @@ from fabric_core.limits import MAX_PENDING_HANDSHAKES
 
 
 class PendingHandshakes:
-    """A bounded set of pending handshakes. A newcomer always gets in, and the least promising one leaves."""
+    """A bounded set of pending handshakes. A new one always gets in, and the least promising is evicted."""
 
     def __init__(self, share: int) -> None:
-        """`share` is how many of these the daemon has: together they leave it most of its descriptors."""
+        """`share` is how many such sets the daemon has. Together they take a quarter of its descriptors."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._capacity = max(min(MAX_PENDING_HANDSHAKES, descriptors // 4 // share), 2)
         self._handshakes: dict[asyncio.Task[None], str] = {}  # with the address of each, oldest first
         self._spoken: set[asyncio.Task[None]] = set()
 
     def enter(self, handshake: asyncio.Task[None], source: str) -> str:
-        """Returns the address of the handshake that had to leave, if any."""
+        """Add a handshake. Returns the address of the one that was evicted for it, or ""."""
         evicted = self.evict() if len(self._handshakes) >= self._capacity else ""
         self._handshakes[handshake] = source
         handshake.add_done_callback(self._leave)
         return evicted
 
     def has_spoken(self) -> None:
-        """The running handshake has sent a well-formed hello."""
+        """Note that the current task's handshake has received a well-formed hello."""
         if (handshake := asyncio.current_task()) in self._handshakes:
             self._spoken.add(handshake)
 
     def evict(self) -> str:
-        """End a handshake from the most crowded address: a silent one if there is any, and the oldest."""
+        """Cancel the oldest handshake from the most crowded address, preferring one that has sent nothing."""
         if not self._handshakes:
             return ""
         source = Counter(self._handshakes.values()).most_common(1)[0][0]

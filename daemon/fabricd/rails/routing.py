@@ -23,7 +23,7 @@ class Way(NamedTuple):
 
     @property
     def needs_pin(self) -> bool:
-        """Whether only a socket that is bound to the NIC takes that route."""
+        """Whether a socket must be bound to the NIC to take the NIC's own route."""
         return self.own and self.exit is not None
 
 
@@ -34,7 +34,7 @@ def _way(number: int, source: str, target: str) -> Way:
         return Way(False, None)
     if best.interface == number:
         return Way(True, None)
-    # IPv6 takes the interface for a mere wish when it is given a source too.
+    # Give IPv6 no source: with one, it treats the interface as a mere preference.
     own = netlink.route(target, "" if ":" in target else source, number)
     return Way(own is not None and own.prefix >= best.prefix, best.interface)
 
@@ -44,22 +44,22 @@ def way_of(nic: Nic, target: str) -> Way:
 
 
 def forget() -> None:
-    """The kernel has announced a change to its interfaces, addresses or routes."""
+    """Clear the caches, because the kernel has announced a change to interfaces, addresses or routes."""
     nics.list_nics.cache_clear()
     _way.cache_clear()
 
 
 def arp_may_mislead(nic: Nic) -> bool:
-    """Whether another NIC answers ARP for this one's address, as Linux's do by default."""
+    """Whether another NIC answers ARP for this NIC's address, which is Linux's default."""
     return nic.ip.version == 4 and nics.shares_subnet(nic) and not _setting(nic, "arp_ignore")
 
 
 def detour(nic: Nic, target: str) -> Finding | None:
     """Why a link whose socket is not bound to `nic` uses another NIC."""
-    path = way_of(nic, target)
-    if (other := _rival(nic, path)) is None:
+    way = way_of(nic, target)
+    if (other := _rival(nic, way)) is None:
         return None
-    if not path.own:
+    if not way.own:
         cause = f"links on {nic.name} leave by {other} and would fail with it, for want of a route"
         return Finding(cause, _route_fix(nic), True)
     cause = f"links on {nic.name} use {other} and would fail with it"
@@ -69,24 +69,24 @@ def detour(nic: Nic, target: str) -> Finding | None:
     return Finding(f"{cause}, since their packets arrive by another NIC", fix, True)
 
 
-def hindrance(nic: Nic, target: str) -> Finding | None:
-    """What on this machine may explain that `nic` gets no answer from `target`."""
-    path = way_of(nic, target)
-    if (other := _rival(nic, path)) is None:
+def diagnose(nic: Nic, target: str) -> Finding | None:
+    """What on this machine may explain why `nic` gets no answer from `target`."""
+    way = way_of(nic, target)
+    if (other := _rival(nic, way)) is None:
         return None
-    if not path.own:  # no fault, since it may be a private network that is not meant to lead there
+    if not way.own:  # only a notice: it may be a private network that is not meant to lead there
         return Finding(f"{nic.name} carries no link, for want of a route", _route_fix(nic), False)
-    if nic.ip.version == 4 and path.exit and _setting(nic, "rp_filter") == 1:
+    if nic.ip.version == 4 and way.exit and _setting(nic, "rp_filter") == 1:
         cause = f"rp_filter drops what arrives on {nic.name}, since the best route back is by {other}"
         return Finding(cause, f"Set net.ipv4.conf.{nic.name.replace('.', '/')}.rp_filter=2", True)
     return None
 
 
-def _rival(nic: Nic, path: Way) -> str | None:
+def _rival(nic: Nic, way: Way) -> str | None:
     """The name of the NIC that routing prefers to `nic`."""
-    if path.exit is None or not _has_cable(nic):
+    if way.exit is None or not _has_cable(nic):
         return None
-    other = next((each for each in nics.list_nics() if each.number == path.exit), None)
+    other = next((each for each in nics.list_nics() if each.number == way.exit), None)
     return "another NIC" if other is None else other.name if _has_cable(other) else None
 
 
@@ -100,7 +100,7 @@ def _route_fix(nic: Nic) -> str:
 
 
 def _setting(nic: Nic, key: str) -> int:
-    """The kernel goes by the greater of the two."""
+    """A NIC's sysctl. The kernel uses the greater of the NIC's own value and that of "all"."""
     try:
         return max(int(Path("/proc/sys/net/ipv4/conf", name, key).read_text()) for name in ("all", nic.name))
     except OSError:

@@ -13,14 +13,15 @@ from fabric_core.config import Config, RailConfig
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Dialler, Greeting, Listener, Refused
 from fabricd.rails import nics, routing, tcp_probe
-from fabricd.rails.base import HANDSHAKE_TIMEOUT, INNER, Call, ConnectionManager, Course, is_introduction
+from fabricd.rails.base import HANDSHAKE_TIMEOUT, INNER, Call, ConnectionManager, LinkPath, is_introduction
 from fabricd.rails.discovery import find_rails
 from fabricd.rails.ip import IpRail
 from fabricd.rails.pending import PendingHandshakes
 from fabricd.rails.tcp_link import TcpLink
 
 BACKLOG: Final = 4096
-IP_BIND_ADDRESS_NO_PORT: Final = 24  # the port is chosen at `connect`, so peers can share it
+# Choose the port at `connect`, so that links to different peers can share it.
+IP_BIND_ADDRESS_NO_PORT: Final = 24
 IP_PKTINFO: Final = 8
 IP_PKTOPTIONS: Final = 9
 ACCEPT_PAUSE: Final = 0.1  # after `accept` found no descriptor free
@@ -31,7 +32,8 @@ class TcpRail(IpRail):
 
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
-        self._listeners: dict[str, list[socket.socket]] = {}  # by address: a free one, and a pinned one
+        # By address: an unpinned one, perhaps a pinned one.
+        self._listeners: dict[str, list[socket.socket]] = {}
         self._pending = PendingHandshakes(max(len(manager.config.rails), 1))
 
     @classmethod
@@ -39,7 +41,7 @@ class TcpRail(IpRail):
         return find_rails(config, nics.list_nics(), known)
 
     def may_take_any_port(self) -> bool:
-        """If nobody asked for the default one, which another user's daemon may have."""
+        """Only if the config asks for no port, since another user's daemon may have the default one."""
         config = self.manager.config
         return not (config.port or config.key_file or config.rails)
 
@@ -47,12 +49,12 @@ class TcpRail(IpRail):
         self._pending.clear()
         super().close()
 
-    def course(self, link: Link) -> Course:
+    def path_of(self, link: Link) -> LinkPath:
         assert isinstance(link, TcpLink)
         if link.pinned:
-            return Course(link.remote, None, link.mtu)
+            return LinkPath(link.remote, None, link.mtu)
         self.steer(link.remote)
-        return Course(link.remote, routing.detour(self.nic, link.remote), link.mtu)
+        return LinkPath(link.remote, routing.detour(self.nic, link.remote), link.mtu)
 
     # Answering.
 
@@ -62,8 +64,9 @@ class TcpRail(IpRail):
         return int(listener.getsockname()[1])
 
     def pin(self, address: str) -> None:
-        # The kernel prefers the second listener for what arrives on our NIC, and answers by the same cable.
-        # The first takes what arrives on another, and it has shown the port to be free.
+        # Add a second listener, bound to the NIC. The kernel prefers it for connections that arrive on that
+        # NIC, and answers by the same cable. The first listener stays, for connections that arrive on other
+        # NICs; its bind has also shown that no other program has the port.
         free, *pinned = listeners = self._listeners[address]
         if not pinned:
             free.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -88,7 +91,8 @@ class TcpRail(IpRail):
 
     def _make_socket(self) -> socket.socket:
         sock = socket.socket(self.nic.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        # On a dialler, it lets a daemon that starts later listen on the port that it happens to get.
+        # A dialler needs this too, so that a daemon that starts later can listen on the dialler's random
+        # port.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return sock
 
@@ -97,7 +101,8 @@ class TcpRail(IpRail):
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        # One for each turn of the loop, so that those already in get to speak before a flood evicts them.
+        # Accept one connection for each turn of the loop, so that earlier ones can send their hellos before a
+        # flood evicts them.
         loop = asyncio.get_running_loop()
         try:
             sock, (source, *_) = listener.accept()
@@ -122,7 +127,7 @@ class TcpRail(IpRail):
                     and not _is_pinned(sock)
                     and _arrival(sock) == self.nic.number
                 ):
-                    self.bind_to_nic(sock)  # it came before the pinned listener
+                    self.bind_to_nic(sock)  # it arrived before the pinned listener existed
                 hello = await tcp_probe.receive(sock)
                 generation = self.manager.node.generation
                 listener = Listener(self.keyring, hello, partial(self.manager.greet, self))
@@ -149,7 +154,7 @@ class TcpRail(IpRail):
         try:
             agreement, proof = probe.dialler.finish(probe.welcome.result())
             if call.needed():
-                # A few bytes into an empty buffer: nothing may come between them and `admit`.
+                # The proof fits the empty send buffer, so nothing else runs between it and `admit`.
                 probe.sock.sendall(proof)
                 self._admit(probe.sock, call.target.address, agreement, call.generation, probe.mtu)
         except Refused as refusal:
@@ -161,7 +166,7 @@ class TcpRail(IpRail):
     async def dial_beside(
         self, link: Link, target: Advert, greeting: Greeting
     ) -> tuple[socket.socket, Agreement]:
-        """A connection that takes the same path as a live link. Raises `OSError` or `Refused`."""
+        """Dial a direct link that takes the same path as a live link. Raises `OSError` or `Refused`."""
         assert isinstance(link, TcpLink)
         probe = self._connect(target, greeting, link.pinned, link.mtu)
         try:
@@ -175,7 +180,7 @@ class TcpRail(IpRail):
         way, introduction = self.steer(call.target.address), is_introduction(call.greeting)
         if INNER in self.advert.detail and way.exit is not None and not way.own and not introduction:
             raise OSError(f"{self.nic.name} leads only to this machine's containers")
-        # Where ARP sends the answers to the other NIC, only a free socket hears them.
+        # If ARP sends the answers to the other NIC, only an unpinned socket gets them. So try both in turn.
         pin = way.needs_pin and not (call.failures % 2 and routing.arp_may_mislead(self.nic))
         return self._connect(call.target, call.greeting, pin, mtu)
 
@@ -183,7 +188,7 @@ class TcpRail(IpRail):
         with contextlib.ExitStack() as undo:
             sock = undo.enter_context(self._make_socket())
             if pin or not is_introduction(greeting):
-                with contextlib.suppress(OSError):  # it only spares ports, and qemu-user lacks it
+                with contextlib.suppress(OSError):  # it only saves ports, and qemu-user lacks it
                     sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
                 sock.bind((self.nic.address, 0))
             if pin:
@@ -206,7 +211,7 @@ class TcpRail(IpRail):
 
 
 def _take_over(sock: socket.socket) -> socket.socket:
-    """The handshake closes `sock`, however it ends."""
+    """Move the descriptor to a new socket object, because the handshake always closes `sock`."""
     owned = socket.socket(fileno=sock.detach())
     owned.setblocking(False)
     return owned
@@ -218,7 +223,7 @@ def _is_pinned(sock: socket.socket) -> bool:
 
 def _arrival(sock: socket.socket) -> int:
     """The index of the interface by which an accepted connection came."""
-    if sock.family == socket.AF_INET6:  # where Linux keeps it, since a TCP socket has no other use for that
+    if sock.family == socket.AF_INET6:  # Linux keeps it in this option, which TCP does not otherwise use
         return sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF)
     sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
     message = sock.getsockopt(socket.IPPROTO_IP, IP_PKTOPTIONS, 64)

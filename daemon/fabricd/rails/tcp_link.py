@@ -20,21 +20,21 @@ from fabricd.pump import Pump, Source
 from fabricd.syscalls import Gather, scatter
 
 STAGING: Final = 64 * KIB
-COPY_LIMIT: Final = 2 * KIB  # a smaller payload is copied behind its header, which beats a span of its own
+COPY_LIMIT: Final = 2 * KIB  # up to this size, copying a payload behind its header is cheaper than an iovec
 BATCH: Final = 512 * KIB  # written as soon as this much is queued
 SEALED_BATCH: Final = 128 * KIB  # sooner, while the ciphertext is still in the cache
 READ_TURN: Final = 1 * MIB
 
 
 class TcpLink(Link):
-    """Takes a connected socket whose handshake is done. Admitting it names it; then call `start`."""
+    """Takes a connected socket whose handshake is done. Have it admitted, which names it, then `start`."""
 
     def __init__(self, sock: socket.socket, pump: Pump, session: Session | None = None) -> None:
         super().__init__("", "tcp", 0, 0)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.remote = ""  # the rail notes these: the peer's address,
-        self.pinned = False  # whether the socket is bound to a NIC,
-        self.mtu = 0  # and any limit that the path has put on its packets
+        self.remote = ""  # the peer's address; the rail sets this field and the next two
+        self.pinned = False  # the socket is bound to a NIC
+        self.mtu = 0  # the limit that the path puts on its packets, or 0
         self._socket = sock
         self._fd: int = sock.fileno()
         self._pump = pump
@@ -45,7 +45,7 @@ class TcpLink(Link):
         self._sealer: RecordWriter | None = None if session is None else RecordWriter(session)
         self._gather = Gather()
         self._staging: Memory = allocate(STAGING)
-        self._staged = 0  # of `_staging`, or else of the sealer's buffer
+        self._staged = 0  # bytes of `_staging`, or of the sealer's buffer, that are in the gather list
         self._unsent: Memory | None = None  # a private copy of what the socket would not take
         self._held: Fifo[Frame] = Fifo()  # frames whose payloads the gather list points at
 

@@ -1,8 +1,8 @@
 """Carries handshake messages over TCP in full-sized packets, and finds the size that a path lets through.
 
-A message goes out as one full segment and a short one. So a path that drops large packets shows before it
-has a link, and not like a slow peer: its kernel acknowledges nothing, or ours gets a tail with no head, or
-it answers a later call in small packets first.
+Each message goes out as one full segment and a short one. So a path that drops large packets is found before
+it has a link. Three signs tell such a path from a slow peer: the peer's kernel acknowledges nothing, our
+kernel gets the short segment without the full one, or the peer answers a later call in small packets first.
 """
 
 import asyncio
@@ -19,9 +19,9 @@ from fabric_core.wire.handshake import PREFIX, Dialler, body_length, padded
 MTUS: Final = (8900, 4000, 1500, 1450, 1400, 1280, 1000, 576)  # what switches and tunnels tend to leave
 TAIL: Final = 32
 LARGEST_SEGMENT: Final = MAX_HANDSHAKE_MESSAGE - 2 * TAIL
-PATIENCE: Final = 0.4  # beyond four round trips, in which the kernel has sent a lost segment twice more
+PATIENCE: Final = 0.4  # seconds beyond four round trips; by then the kernel has resent a lost segment twice
 POLL: Final = 0.1
-SILENCE: Final = 1.5  # after which the smallest packets are tried too
+SILENCE: Final = 1.5  # seconds without an answer, after which the smallest packets are tried too
 TCP_INFO: Final = struct.Struct("=24xI40xI56xQ8xI4xI")  # unacked, rtt, bytes_received, notsent, data_segs_in
 
 
@@ -31,7 +31,7 @@ async def send(sock: socket.socket, message: bytes) -> None:
     if not ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
         segment = min(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), LARGEST_SEGMENT)
         message = padded(message, segment + TAIL)
-        await loop.sock_sendall(sock, message[:segment])  # alone, since an offloaded batch may pass whole
+        await loop.sock_sendall(sock, message[:segment])  # alone: an offloaded batch may pass whole
         message = message[segment:]
     await loop.sock_sendall(sock, message)
 
@@ -51,7 +51,7 @@ async def receive(sock: socket.socket) -> bytes:
 
 
 class Probe:
-    """One connection up to its welcome, in packets of at most `mtu` bytes both ways, or of any for 0."""
+    """One connection, up to its welcome. Packets both ways have at most `mtu` bytes; 0 means no limit."""
 
     def __init__(self, sock: socket.socket, host_port: tuple[str, int], dialler: Dialler, mtu: int) -> None:
         self.sock = sock
@@ -65,7 +65,7 @@ class Probe:
             headers = 40 if self.sock.family == socket.AF_INET else 60
             self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, self.mtu - headers)
         await asyncio.get_running_loop().sock_connect(self.sock, host_port)
-        if self.sock.getsockname() == self.sock.getpeername():  # TCP does that if nothing listens there
+        if self.sock.getsockname() == self.sock.getpeername():  # TCP can connect a socket to itself
             raise ConnectionRefusedError
         await send(self.sock, self.dialler.hello)
         self._sent_at = time.monotonic()
@@ -97,32 +97,32 @@ class Probe:
 
     def _ended(self, welcome: asyncio.Task[bytes]) -> None:
         if not welcome.cancelled():
-            welcome.exception()  # it has been reported, or another probe has won
+            welcome.exception()  # mark it as seen: it has been reported, or another probe has won
         self.sock.close()
 
 
 async def widest(start: Callable[[int], Probe], nic_mtu: int) -> Probe:
-    """The probe with the largest packets that is not stuck, once it has ended. The caller closes it."""
+    """Return the probe with the largest packets that is not stuck, once it ends. The caller closes it."""
     probes = [start(0)]
-    scouts: list[Probe] = []  # at most one, since a peer that is only busy must not be given much more to do
+    smallest: list[Probe] = []  # at most one, so that a peer that is only busy gets little extra work
     try:
         while True:
-            peer_is_quick = any(scout.answered for scout in scouts)
+            peer_is_quick = any(small.answered for small in smallest)
             best = next((probe for probe in probes if not probe.is_stuck(peer_is_quick)), None)
             if best is None and len(probes) > 1:
                 raise OSError(
                     f"the path carries small packets, and loses those of {probes[-1].mtu or nic_mtu} bytes "
                     "or more. Raise the MTU of its switches and tunnels"
                 )
-            if best is None:  # full size once more, in case it was only bad luck
+            if best is None:  # try full size once more too, in case the loss was bad luck
                 probes.extend(start(mtu) for mtu in (0, *MTUS) if mtu < nic_mtu)
             elif best.welcome.done():
                 probes.remove(best)
                 return best
-            elif best.waited > SILENCE and not scouts:
-                scouts.append(start(MTUS[-1]))
+            elif best.waited > SILENCE and not smallest:
+                smallest.append(start(MTUS[-1]))
             else:
                 await asyncio.wait([best.welcome], timeout=POLL)
     finally:
-        for probe in probes + scouts:
+        for probe in probes + smallest:
             probe.close()

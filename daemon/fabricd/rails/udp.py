@@ -7,7 +7,7 @@ from fabric_core.datagram.link import DatagramLink
 from fabric_core.limits import KIB, MIB
 from fabric_core.trunk.link import Link
 from fabricd.rails import datagrams, routing, udp_socket
-from fabricd.rails.base import Call, ConnectionManager, Course
+from fabricd.rails.base import Call, ConnectionManager, LinkPath
 from fabricd.rails.ip import IpRail
 from fabricd.rails.udp_wire import UdpWire
 
@@ -17,7 +17,7 @@ AMPLE_INTAKE: Final = 1 * MIB
 class UdpRail(IpRail):
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
-        self._wires: dict[str, UdpWire] = {}  # by address, since an answer must come from the one dialled
+        self._wires: dict[str, UdpWire] = {}  # by address: an answer must come from the address dialled
 
     def listen(self, address: str, port: int) -> int:
         sock = udp_socket.open_socket(address, port)
@@ -29,7 +29,7 @@ class UdpRail(IpRail):
         self._wires.pop(address).close(f"rail {self.name} no longer has the address {address}")
 
     def pin(self, address: str) -> None:
-        if self.nic.ip.version == 6:  # which has no ARP to mislead, and obeys nothing less
+        if self.nic.ip.version == 6:  # IPv6 obeys only a binding, and has no ARP that makes one harmful
             self.bind_to_nic(self._wires[address].socket)
         else:
             udp_socket.send_by(self._wires[address].socket, self.nic.number)
@@ -53,11 +53,11 @@ class UdpRail(IpRail):
         destination = wire.destination(udp_socket.pack_address(call.target.address, call.target.port))
         await datagrams.dial(wire.hub, destination, call)
 
-    def course(self, link: Link) -> Course:
+    def path_of(self, link: Link) -> LinkPath:
         assert isinstance(link, DatagramLink)
         remote = link.destination.label.rpartition(":")[0].strip("[]")
         self.steer(remote)
-        return Course(remote, None if self.pinned else routing.detour(self.nic, remote))
+        return LinkPath(remote, None if self.pinned else routing.detour(self.nic, remote))
 
     def report(self) -> dict[str, Any]:
         if self.failure:

@@ -12,7 +12,7 @@ class SendBatch:
         """The errno for which the latest `send` dropped its datagrams, or 0."""
     def has_room(self) -> bool: ...
     def add(self, address: Memory, data: Memory, start: int, length: int) -> int:
-        """`address` is a `sockaddr`. The data is read by `send`, and the caller keeps it until then."""
+        """Queue a datagram to the `sockaddr` in `address`. The caller keeps `data` alive until `send`."""
     def send(self, fd: int) -> int:
         """Returns how many datagrams, from the first, are sent or dropped: 0 if the socket is full."""
 
@@ -30,7 +30,7 @@ class ReceiveBatch:
     def segment(self) -> int: ...
     @property
     def waited(self) -> int:
-        """Microseconds from its arrival until `receive` returned."""
+        """Microseconds from the message's arrival until `receive` returned."""
     def receive(self, fd: int) -> int:
         """Returns the number of messages, which is 0 on any error."""
     def select(self, index: int) -> int:

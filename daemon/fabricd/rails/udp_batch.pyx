@@ -70,7 +70,8 @@ cdef int64_t _microseconds(timeval time) noexcept:
 
 cdef bint _can_extend(msghdr* message, Memory address, size_t length, size_t most_segments) noexcept:
     cdef size_t count = message.msg_iovlen, segment = message.msg_iov[0].iov_len
-    # Only the last segment may be short. A lone datagram takes no short one: it may be a probe, and too large.
+    # Only the last segment may be short. A short one is never added to a single datagram, because that may be
+    # an MTU probe, whose failure would drop both.
     return (
         count < most_segments
         and (length == segment or (length < segment and count > 1))
@@ -101,7 +102,7 @@ cdef int _send(int fd, mmsghdr* messages, int count) noexcept:
 
 
 cdef int _receive(int fd, mmsghdr* messages, bint many) noexcept:
-    """`recvmmsg` always tries once more than it succeeds, which delays a lone datagram."""
+    """Use `recvmsg` if one datagram is expected: `recvmmsg` would delay it by trying to read another."""
     if many:
         return max(0, recvmmsg(fd, messages, RECEIVE_MESSAGES, MSG_DONTWAIT, NULL))
     cdef ssize_t length = recvmsg(fd, &messages.msg_hdr, MSG_DONTWAIT)
@@ -147,7 +148,7 @@ cdef class SendBatch:
         cdef mmsghdr* messages = (<Outgoing*>self._storage.base).messages + self._first
         cdef int i, datagrams = 0
         cdef int sent = _send(fd, messages, self._messages - self._first)
-        if sent < 0 and errno != EAGAIN:  # the first error may be news of an earlier datagram
+        if sent < 0 and errno != EAGAIN:  # retry: the error may belong to an earlier datagram
             sent = _send(fd, messages, self._messages - self._first)
         self.error = errno if sent < 0 and errno != EAGAIN else 0
         if sent < 0:

@@ -9,7 +9,7 @@ from typing import Final
 from fabric_core.config import HostPort
 from fabric_core.limits import MIB
 from fabricd.rails import nics
-from fabricd.rails.base import UNROUTED
+from fabricd.rails.base import NOT_LISTENING, UNROUTED
 
 BUFFER: Final = 4 * MIB  # asked for in each direction; the kernel may grant less
 MAX_REPORTS: Final = 64  # read in one go
@@ -22,8 +22,8 @@ MTU_DISCOVER: Final = (10, 23)
 RECEIVE_ERRORS: Final = (11, 25)
 PMTUDISC_PROBE: Final = 3  # never fragment, and leave the path's MTU to us
 
-# The errors that end a link or a dial. To any other, a datagram is just lost.
-FATAL: Final = {errno.ECONNREFUSED: "connection refused. Is fabricd running there?", **UNROUTED}
+# The errors that end a link or a dial. Any other error counts as a lost datagram.
+FATAL: Final = {errno.ECONNREFUSED: NOT_LISTENING, **UNROUTED}
 
 
 def open_socket(address: str, port: int) -> socket.socket:
@@ -45,7 +45,7 @@ def open_socket(address: str, port: int) -> socket.socket:
 
 
 def send_by(sock: socket.socket, interface: int) -> None:
-    """For IPv4. Unlike binding it to the interface, this lets the socket receive on any."""
+    """Send by this interface, for IPv4. Unlike with a binding, the socket still receives on any."""
     sock.setsockopt(socket.IPPROTO_IP, IP_UNICAST_IF, struct.pack("!I", interface))
 
 
@@ -55,7 +55,7 @@ def intake(sock: socket.socket) -> int:
 
 
 def sizes(nic: nics.Nic) -> tuple[int, int]:
-    """The datagram that every path of this IP version carries, and the largest that the NIC does."""
+    """The size of datagram that every path of this IP version carries, and the largest that the NIC does."""
     least, headers = (1280, 48) if nic.ip.version == 6 else (576, 28)
     return least - headers, max(nic.mtu, least) - headers
 

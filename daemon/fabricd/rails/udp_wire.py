@@ -46,9 +46,9 @@ class UdpWire(Wire):
         self._read_at = 0
         self._outgoing = SendBatch()
         self._batched: Fifo[Buffer] = Fifo()
-        self._waiting: Fifo[Buffer] = Fifo()  # for room in the batch
+        self._waiting: Fifo[Buffer] = Fifo()  # buffers that wait for room in the batch
         self._waiting_destinations: Fifo[UdpDestination] = Fifo()
-        self._full = False  # the socket
+        self._full = False  # the socket's send buffer is full
         pump.watch(self._fd, self._source, False)
 
     def close(self, reason: str) -> None:
@@ -61,7 +61,7 @@ class UdpWire(Wire):
         return UdpDestination(address, self.floor, self.ceiling)
 
     def time(self) -> int:
-        return clock()  # the pump's time stands still while the process is preempted
+        return clock()  # not the pump's time, which stands still while the process is preempted
 
     def arrival(self) -> int:
         return self._read_at - self._incoming.waited

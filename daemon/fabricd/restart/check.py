@@ -1,7 +1,7 @@
-"""Whether this code and config could take over from a running daemon. It runs in a child of that daemon.
+"""Checks whether this code and config could take over from a running daemon, as that daemon's child.
 
-The two may be of any two releases, so what passes between them can only ever gain optional fields:
-`RunningDaemon` as JSON on stdin, and then the config's text on stdout or one line of refusal on stderr.
+Parent and child may be of any two releases, so their exchange may only ever gain optional fields. The child
+reads `RunningDaemon` as JSON on stdin. It writes the config's text on stdout, or a refusal on stderr.
 """
 
 import contextlib
@@ -40,21 +40,21 @@ COLD_START: Final = "Stop the daemon and start it anew, once its jobs have ended
 
 
 class RunningDaemon(msgspec.Struct):
-    """The running daemon."""
+    """What the check needs to know of the running daemon."""
 
     node: str
     socket: str
-    activated: bool  # the socket is the service manager's
+    activated: bool  # systemd made the socket
     state_version: int
     ring_version: int | None  # None if no endpoint is open
     wire_version: int | None  # None if no peer is joined
-    rails: list[tuple[str, str, int]]  # the kind, address and port of each that is open
+    rails: list[tuple[str, str, int]]  # the kind, address and port of each open rail
     metrics_port: int | None
-    peers: list[LivePeer] = []  # that must stay within reach
+    peers: list[LivePeer] = []  # the peers that must stay within reach
 
 
 def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
-    """Returns the text of the config. Raises `StartupError`."""
+    """Return the text of the config. Raises `StartupError` if the takeover would fail."""
     check_formats(running)
     setup = load_setup(config_path, None, running.socket if running.activated else None)
     # A running node keeps its short name, although a new one would take the full name under [peers].
@@ -71,7 +71,7 @@ def check_takeover(config_path: Path | None, running: RunningDaemon) -> str:
         importlib.import_module("fabric_core.crypto.noise")
     for kind in {*FOUND_KINDS, *(rail.kind for rail in config.rails)}:
         rail_class(kind)
-    with contextlib.ExitStack() as taken:  # so that a rail which wants the metrics' port finds it in use
+    with contextlib.ExitStack() as taken:  # hold the metrics' port, to find a rail that wants it too
         if config.metrics is not None:
             importlib.import_module("fabricd.metrics.families")
             held = config.metrics.port == running.metrics_port
@@ -100,7 +100,7 @@ def check_formats(running: RunningDaemon) -> None:
 
 
 def _adverts(config: Config) -> Iterator[Advert]:
-    """The rails that the new daemon would open, as far as it takes to know whom they join."""
+    """The rails that the new daemon would open, in enough detail to tell which peers they would join."""
     rails = list(config.rails)
     for kind in sought_kinds(config):
         with contextlib.suppress(RailDown):
@@ -122,7 +122,7 @@ def _check_ports(config: Config, running: RunningDaemon) -> None:
         try:
             nic = nics.locate(rail)
         except RailDown:
-            continue  # it starts down, as it would in any daemon
+            continue  # no obstacle: the rail would just start as down
         binding = rail.kind, nic.address, rail.port
         if (owner := owners.setdefault(binding, rail.name)) != rail.name and not rail.found:
             raise StartupError(

@@ -1,4 +1,4 @@
-"""The `restart` command: in the daemon that leaves, and in the one that answers."""
+"""The `restart` command. The old daemon begins it, and the new daemon answers it."""
 
 import asyncio
 import logging
@@ -28,14 +28,17 @@ from fabricd.server import Caller, Server
 from fabricd.signals import STOP_SIGNALS
 
 CHECK_TIMEOUT: Final = 60.0
-REJOIN_TIMEOUT: Final = 3.0  # how long the answer waits for the peers to be as they were
+REJOIN_TIMEOUT: Final = 3.0  # seconds that the answer waits for the peers to be up again
 POLL: Final = 0.01
 
 log = logging.getLogger(__name__)
 
 
 def _own_command() -> list[str]:
-    """A script is run by its own first line, so an upgrade may bring another interpreter."""
+    """The command that starts this program again.
+
+    A script is run through its `#!` line, so that an upgrade may bring another interpreter.
+    """
     as_script = sys.orig_argv[1:] == sys.argv and os.access(sys.argv[0], os.X_OK)
     return sys.argv[:] if as_script else [sys.executable, *sys.orig_argv[1:]]
 
@@ -86,7 +89,7 @@ class Restart:
                 raise Refusal(f"the daemon has not restarted, and runs as before: {cause}") from None
 
     async def restarted(self, caller: Caller, request: Body) -> Body:
-        """The request that a `restart` has turned into, by the time that the new daemon sees it."""
+        """Answer a `restart` in the new daemon. The old daemon has rewritten the request to this one."""
         deadline = time.monotonic() + REJOIN_TIMEOUT
         while (late := set(request["peers"]) - set(self._peers_up())) and time.monotonic() < deadline:
             await asyncio.sleep(POLL)
@@ -101,14 +104,14 @@ class Restart:
         }
 
     def leave_to_successor(self, config: str) -> None:
-        """Exit, and have the service manager keep the endpoints. Returns if there are none, or that fails."""
+        """Leave the endpoints with systemd and exit. Returns if there are none, or if that fails."""
         if not self._clients.by_caller or not systemd.manager_address():
             return
         running = self._describe(force=False)
         self._network.stop()
         try:
             handover = capture(config, self._server, self._clients, self._network, self._restarts)
-            handover.children = {}  # they end with the service
+            handover.children = {}  # systemd ends the children with the service
             deposit(handover, running)
         except OSError as error:
             log.error("cannot keep the jobs for the next daemon: %s", error.strerror or error)
@@ -143,11 +146,11 @@ class Restart:
         )
 
     async def _check(self, force: bool) -> str:
-        """Returns the new config's text. Messages flow meanwhile."""
+        """Run the check in a child, and return the new config's text. Messages keep flowing meanwhile."""
         with _scratch() as question, _scratch() as answer, _scratch() as errors:
             question.write(msgspec.json.encode(self._describe(force)))
             question.seek(0)
-            # Unlike the loop's own way, this does not copy the daemon's page tables.
+            # Unlike the event loop's subprocesses, `Popen` does not copy the daemon's page tables.
             child = subprocess.Popen([*self._command, OPTION], stdin=question, stdout=answer, stderr=errors)
             try:
                 async with asyncio.timeout(CHECK_TIMEOUT):
@@ -166,7 +169,7 @@ class Restart:
             raise Refusal(f"the installed daemon does not load: {last}")
 
     def _check_pause(self, loading: float) -> None:
-        """The new daemon will take about as long to load as its check has."""
+        """Refuse if the peers would time out. The new daemon will load about as slowly as its check did."""
         timeout = self._config.peer_timeout
         if loading > timeout and self._has_peers() and self._clients.by_caller:
             raise Refusal(
@@ -175,9 +178,9 @@ class Restart:
             )
 
     async def _leave(self, caller: Caller, config: str) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # one that comes now waits for the new daemon
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # from now on they wait for the new daemon
         try:
-            await asyncio.sleep(POLL)  # and one that has just come is heard
+            await asyncio.sleep(POLL)  # let the loop handle a signal that has just come
             if self._stopping.is_set():
                 raise Refusal("it is stopping")
             log.info("restarting in place, for uid %d", caller.uid)
@@ -188,7 +191,7 @@ class Restart:
             try:
                 handover = capture(config, self._server, self._clients, self._network, self._restarts)
                 execute(self._command, handover)
-            finally:  # reached only if that has failed
+            finally:  # reached only if the exec has failed
                 self._network.start(cold=False)
                 systemd.notify("READY=1")
         finally:

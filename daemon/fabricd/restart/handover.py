@@ -44,10 +44,10 @@ class Connection(msgspec.Struct):
 
 
 class Handover(msgspec.Struct):
-    """A new field needs a default. Any other change needs a new `STATE_VERSION`."""
+    """The state to hand over. A new field needs a default; any other change a new `STATE_VERSION`."""
 
     version: int
-    config: str  # the text that was checked, whatever has become of the file since
+    config: str  # the text that was checked, even if the file has changed since
     socket: str
     listener: int
     lock: int | None
@@ -85,7 +85,7 @@ class Handover(msgspec.Struct):
             raise StartupError(f"cannot take over from the last daemon: {error}") from None
 
     def restore_callers(self, server: Server, clients: Clients) -> list[Caller]:
-        """Call it before the pump's first pass. The server has yet to `adopt` them."""
+        """Rebuild the connections and their clients, before the pump's first pass. `Server.adopt` is next."""
         callers = []
         for connection in self.connections:
             caller = Caller(socket.socket(fileno=connection.fd))
@@ -96,13 +96,13 @@ class Handover(msgspec.Struct):
                 lender = None if endpoint.lender is None else socket.socket(fileno=endpoint.lender)
                 clients.attach(caller, mailbox, endpoint.doorbells, endpoint.memfds, lender)
             callers.append(caller)
-        for pid, uid in self.children.items():  # still our children, but whatever awaited them has gone
+        for pid, uid in self.children.items():  # still our children, and they need reaping
             server.run_as(pid, uid, partial(os.waitpid, pid, 0))
         return callers
 
 
 def capture(config: str, server: Server, clients: Clients, network: Network, restarts: int) -> Handover:
-    """It is good only until the event loop runs again."""
+    """Make a handover. It is valid only until the event loop runs again."""
     node = snapshot(clients.node)
     clients.close_freed()
     return Handover(
@@ -116,7 +116,7 @@ def capture(config: str, server: Server, clients: Clients, network: Network, res
         node,
         network.snapshot(),
         restarts + 1,
-        clients.ledger.close_books(),
+        clients.ledger.final_accounts(),
     )
 
 
@@ -130,7 +130,7 @@ def _connection(clients: Clients, caller: Caller) -> Connection:
 
 @contextlib.contextmanager
 def recorded(record: msgspec.Struct) -> Iterator[IO[bytes]]:
-    """A memfd that holds it, for another program to read."""
+    """Write `record` to a memfd, for another program to read."""
     with open(os.memfd_create("nodefabric-handover"), "wb") as file:
         file.write(msgspec.msgpack.encode(record))
         file.seek(0)
@@ -138,7 +138,7 @@ def recorded(record: msgspec.Struct) -> Iterator[IO[bytes]]:
 
 
 def execute(command: list[str], handover: Handover) -> None:
-    """Become `command`. If that fails, raises `OSError` with every descriptor as it was."""
+    """Replace this process with `command`. On failure, raises `OSError` with the descriptors unchanged."""
     with recorded(handover) as file, contextlib.ExitStack() as undo:
         for fd in (file.fileno(), *handover.descriptors()):
             os.set_inheritable(fd, True)

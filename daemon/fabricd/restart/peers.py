@@ -12,12 +12,16 @@ from fabricd.network.pairing import may_join
 
 class LivePeer(msgspec.Struct):
     node: str
-    keys: tuple[str, ...]  # the fingerprints of those that it accepts
+    keys: tuple[str, ...]  # the fingerprints of the keys that it accepts
     rails: tuple[Advert, ...]
-    cut: tuple[tuple[Advert, str], ...] = ()  # our rail and the name of its own, where no link comes up
+    cut: tuple[tuple[Advert, str], ...] = ()  # pairs with no link: our rail, and the name of the peer's
 
     def is_cut(self, ours: Advert, theirs: Advert) -> bool:
-        """An IP rail that moves to another address may have another cable. An RDMA rail goes by its name."""
+        """Whether no link comes up between these two rails now.
+
+        Our IP rail is identified by its address, since another address may mean another cable. An RDMA rail
+        is identified by its name.
+        """
         return any(
             name == theirs.name and (old.address == ours.address if ours.address else old.name == ours.name)
             for old, name in self.cut
@@ -25,7 +29,7 @@ class LivePeer(msgspec.Struct):
 
 
 def check_peers(peers: Sequence[LivePeer], keys: Sequence[str], rails: Sequence[Advert]) -> None:
-    """`keys` and `rails` are what this node would have. Raises `StartupError`."""
+    """Raise `StartupError` if this node would lose a peer when it has these `keys` and `rails`."""
     cut_off = {peer.node: reason for peer in peers if (reason := _obstacle(peer, keys, rails))}
     if cut_off:
         (node, reason), *others = sorted(cut_off.items())
@@ -38,7 +42,7 @@ def _obstacle(peer: LivePeer, keys: Sequence[str], rails: Sequence[Advert]) -> s
         return "accepts none of the keys in key_file. Add the new key on every node before you remove the old"
     working = [theirs for theirs in peer.rails if theirs.address]
     pairs = [(ours, theirs) for ours in rails for theirs in working if may_join(ours, theirs)]
-    if peer.rails and not pairs:  # a peer that has only just joined has yet to list them
+    if peer.rails and not pairs:  # a peer that has just joined has not listed its rails yet
         return "has no working rail of the same name and kind as any here. Keep one until both have new ones"
     whole = [pair for pair in pairs if not peer.is_cut(*pair)]
     if pairs and not whole:

@@ -1,7 +1,7 @@
-"""Carries a handover through systemd's descriptor store, from a daemon that exits to the one that follows.
+"""Carries a handover through systemd's descriptor store, from a daemon that exits to the next one.
 
-The store gets a single socket, in whose queue all descriptors wait. So it needs no room for each, and holds
-either all of them or none. The next daemon gives each the number that it had, as if it had been executed.
+The store gets a single socket, with all the descriptors in its queue. So the store needs only one slot, and
+holds either all of them or none. The next daemon gives each descriptor its old number, as after an `exec`.
 """
 
 import fcntl
@@ -24,28 +24,28 @@ log = logging.getLogger(__name__)
 
 
 class Label(msgspec.Struct):
-    """The first descriptor holds this. Any later release reads it, so a new field needs a default."""
+    """The contents of the first descriptor. Any later release reads it, so a new field needs a default."""
 
-    numbers: list[int]  # that the other descriptors had
+    numbers: list[int]  # the numbers that the other descriptors had
     record: int
     listener: int
     running: RunningDaemon
 
 
 def deposit(handover: Handover, running: RunningDaemon) -> None:
-    """The process must then exit, and touch nothing more. Raises `OSError`."""
-    inlet, parcel = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-    with inlet, parcel, recorded(handover) as record:
+    """Store the handover. The process must then exit without changing anything. Raises `OSError`."""
+    sender, queue = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    with sender, queue, recorded(handover) as record:
         numbers = sorted({record.fileno(), *handover.descriptors()})
         with recorded(Label(numbers, record.fileno(), handover.listener, running)) as label:
             fds = [label.fileno(), *numbers]
             for start in range(0, len(fds), BATCH):
-                socket.send_fds(inlet, [b"."], fds[start : start + BATCH])
-        systemd.store(NAME, parcel.fileno())
+                socket.send_fds(sender, [b"."], fds[start : start + BATCH])
+        systemd.store(NAME, queue.fileno())
 
 
 def withdraw() -> RunningDaemon | None:
-    """Make ready for `inherit` what the last daemon has left, if anything. Returns what that daemon was.
+    """Fetch the last daemon's handover for `inherit`, and return that daemon's description, or None.
 
     Call it before anything opens a descriptor, whose number may be needed. Raises `StartupError`.
     """
@@ -72,14 +72,17 @@ def withdraw() -> RunningDaemon | None:
 def _unpack() -> list[int]:
     fds: list[int] = []
     if (stored := systemd.take_stored(NAME)) is not None:
-        with socket.socket(fileno=stored) as parcel:
-            while batch := socket.recv_fds(parcel, 1, BATCH)[1]:
+        with socket.socket(fileno=stored) as queue:
+            while batch := socket.recv_fds(queue, 1, BATCH)[1]:
                 fds += batch
     return fds
 
 
 def _renumber(fds_by_number: dict[int, int]) -> None:
-    """Give each value the number that is its key. They first make way, as one may have another's."""
+    """Move each descriptor to the number that is its key.
+
+    All are first moved out of the way, because one may have the number that another needs.
+    """
     above = max(fds_by_number) + 1
     try:
         aside = {number: _move(fd, above) for number, fd in fds_by_number.items()}

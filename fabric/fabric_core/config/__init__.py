@@ -1,4 +1,4 @@
-"""The daemon's config file: what it may say, and how its text is read."""
+"""The daemon's config file. `model` lists the keys, `values` reads one value, and `parse` the file."""
 
 from fabric_core.config.model import DEFAULT_PORT, IP_KINDS, VERBS_KINDS, Config, RailConfig
 from fabric_core.config.parse import parse_config

@@ -1,7 +1,7 @@
-"""A config: each key with its type, range and default. None stands where the daemon supplies the default.
+"""The keys of a config, each with its type, range and default. None means that the daemon decides.
 
-A key's annotation holds any function that reads it as people type it, and any constraints that msgspec
-then checks. A field with no such annotation is no key of the file.
+A key's `Annotated` type lists the functions that convert the value as people write it, and the constraints
+that msgspec then checks. A field that is not `Annotated` is not read as a plain key of the file.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ Timeout = Annotated[float, seconds(0.1, 86400)]
 
 
 class CommonRailConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """What a rail of any kind has."""
+    """The keys that a rail of any kind has."""
 
     name: Name
     kind: Kind = "tcp"
@@ -45,7 +45,7 @@ class CommonRailConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RailConfig(CommonRailConfig, frozen=True, kw_only=True):
-    """One `[[rail]]`, or a rail that the daemon found. These keys are for verbs alone."""
+    """One `[[rail]]`, or a rail that the daemon found. The keys added here are only for `ud` and `rc`."""
 
     device: Text | None = None
     ib_port: Annotated[int, whole(1, 255)] | None = None
@@ -78,7 +78,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     peers: dict[str, tuple[HostPort, ...]] = {}
 
     def policy(self, rail: RailConfig, address: str) -> Policy:
-        """What a rail asks of its links, once its address is known."""
+        """The encryption policy of a rail, whose default depends on the rail's address."""
         if chosen := rail.encryption or self.encryption:
             return cast(Policy, chosen)
         with contextlib.suppress(ValueError):  # a rail that is down has no address, and InfiniBand has a LID

@@ -147,7 +147,7 @@ def _read_peers(table: object, port: int) -> dict[str, tuple[HostPort, ...]]:
         if key in TOP_KEYS and not isinstance(entry, list):
             raise ConfigError(f'[peers] "{key}" belongs at the top of the file, above every [table]')
         node = _read(Name, "name", key, "[peers] ")
-        # An empty list still has the peer dialled at start, by its name.
+        # A peer with an empty list is still dialled at start, by its name.
         entries = (entry or [node]) if isinstance(entry, list) else [entry]
         peers[node] = tuple(_read(host_port, node, one, "[peers] ") for one in entries)
     return peers

@@ -33,7 +33,7 @@ class HostPort(NamedTuple):
 
 
 def shown(value: object) -> str:
-    """A value much as it was typed, and safe on one line of a terminal."""
+    """Format a value much as it was typed, and safely for one line of a terminal."""
     if isinstance(value, bool):
         return str(value).lower()
     typed = f'"{repr(value)[1:-1]}"' if isinstance(value, str) else str(value)

@@ -1,5 +1,9 @@
-"""Encryption of links: the cluster keys, the Noise handshake, and the ciphers that follow it.
+"""Encryption of links.
 
-Only the handshake uses the `cryptography` package. It is slow to import, so nothing imports it until a link
+- `keyring` holds the cluster keys, and `strength` estimates whether one could be guessed.
+- `policy` decides whether a link is encrypted.
+- `noise` is the handshake, and `cipher` encrypts the records that follow it.
+
+Only `noise` uses the `cryptography` package. That is slow to import, so nothing imports `noise` until a link
 is to be encrypted.
 """

@@ -6,7 +6,7 @@ from fabric_core.native.memory cimport Memory
 
 @cython.final
 cdef class Session:
-    # Each is a `struct cipher`, whose header only this module is compiled with.
+    # Each points to a `struct cipher`. They are `void*` so that other modules need not include its header.
     cdef void* _sending
     cdef void* _receiving
     cdef object _keyring

@@ -15,7 +15,7 @@ class Session:
 
     def __init__(self, sending: bytes, receiving: bytes, keyring: Keyring) -> None: ...
     def counter(self) -> int:
-        """That of the next message to seal. Only sealing changes it, so no nonce comes twice."""
+        """The counter of the next message to seal. Only sealing changes it, so no nonce is used twice."""
     def seal(self, out: Memory, at: int, data: Memory, start: int, length: int, header: Memory | None) -> int:
         """Write `length + TAG` bytes. The tag also covers `header`."""
     def open(
@@ -25,5 +25,5 @@ class Session:
     def seal_record(self, out: Memory, at: int, data: Memory, start: int, length: int) -> int:
         """Write the next record of a stream, behind its length. Returns the number of bytes."""
     def open_record(self, out: Memory, at: int, data: Memory, start: int, length: int) -> bool:
-        """As `open`, for what follows the length of a stream's next record."""
+        """Like `open`, for a stream's next record without its length."""
     def count_failure(self) -> int: ...

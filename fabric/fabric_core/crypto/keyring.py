@@ -7,7 +7,7 @@ from fabric_core.crypto.constants import KEY_LIFETIME
 
 
 def derive(key: bytes, purpose: bytes) -> bytes:
-    """A value that tells nothing of the key, or of the value for any other purpose."""
+    """Derive a value that reveals nothing about the key, or about the values for other purposes."""
     return hmac.digest(key, purpose, "sha256")
 
 
@@ -17,7 +17,7 @@ def fingerprint(key: bytes) -> str:
 
 
 class Keyring:
-    """What one rail proves its links with, and its count of what has failed to prove itself."""
+    """The cluster keys of one rail, and the rail's count of authentication failures."""
 
     def __init__(
         self, keys: Iterable[bytes], entropy: Callable[[int], bytes], lifetime: int = KEY_LIFETIME
@@ -28,5 +28,5 @@ class Keyring:
         self.failures = 0  # handshakes, records and datagrams
 
     def psk(self, name: str) -> bytes:
-        """Noise wants exactly 32 bytes, and a key file may hold any text."""
+        """Derive Noise's pre-shared key, which must have exactly 32 bytes. A key file may hold any text."""
         return derive(self.keys[name], b"noise psk")

@@ -23,7 +23,7 @@ PROTOCOL: Final = b"Noise_NNpsk2_25519_AESGCM_SHA256"  # exactly as long as a ha
 
 
 class Split(NamedTuple):
-    """The outcome, for one side."""
+    """The keys and the hash that one side has after the handshake."""
 
     sending: bytes
     receiving: bytes

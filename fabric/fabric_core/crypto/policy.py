@@ -1,4 +1,4 @@
-"""What a rail asks of its links, and what two rails' wishes come to."""
+"""A rail's encryption policy, and what the policies of a link's two ends decide together."""
 
 from typing import Final, Literal
 

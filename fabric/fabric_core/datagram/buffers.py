@@ -13,13 +13,13 @@ class Buffer:
         self.index = index
         self.start = start
         self.length = 0
-        self.needed = False  # by the protocol, which may have to send its bytes again
+        self.needed = False  # the link may have to send these bytes again
         self.posted = False  # a NIC may still read it
         # What a link remembers of the datagram until it is acknowledged.
         self.number = 0
         self.offset = 0
         self.sent_at = 0
-        self.resent = 0  # bytes of its payload, once it is lost
+        self.resent = 0  # bytes of its payload that have been sent again, after it was lost
 
 
 class Pool:
@@ -33,10 +33,10 @@ class Pool:
         self.free: int = self.capacity
         self._buffers: list[Buffer] = []
         self._idle: list[Buffer] = []  # a stack, so that a quiet wire touches few pages
-        self._depth = 0  # of that stack: a list that shrank with it would be reallocated all the time
+        self._depth = 0  # of `_idle`, which never shrinks, because that would reallocate it all the time
 
     def shadow(self) -> Memory:
-        """Memory of the same layout that no NIC sees, where encrypted links keep what they may resend."""
+        """Memory of the same layout, where encrypted links keep the plaintext that they may resend."""
         if self._shadow is None:
             self._shadow = allocate(self.memory.size)
         return self._shadow
@@ -57,19 +57,19 @@ class Pool:
         return buffer
 
     def acknowledge(self, buffer: Buffer) -> None:
-        """The peer has the datagram, or nothing will be sent again from this buffer."""
+        """Note that the peer has the datagram, or that nothing will be sent again from this buffer."""
         buffer.needed = False
         self._settle(buffer)
 
     def complete(self, index: int) -> None:
-        """The NIC has finished with the buffer of this index, whether it sent it or not."""
+        """Note that the NIC has finished with the buffer of this index, whether it sent it or not."""
         buffer: Buffer = self._buffers[index]
         if buffer.posted:
             buffer.posted = False
             self._settle(buffer)
 
     def _settle(self, buffer: Buffer) -> None:
-        # An answer can outrun the NIC: it may be to an earlier copy, or to a hello that crossed ours.
+        # An ack can outrun the NIC: it may answer an earlier copy, or a hello that crossed ours.
         if not buffer.needed and not buffer.posted:
             self._idle[self._depth] = buffer
             self._depth += 1

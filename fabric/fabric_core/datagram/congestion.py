@@ -11,10 +11,10 @@ from fabric_core.limits import MILLISECOND, NEVER
 FIRST_RTT: Final = 10 * MILLISECOND
 
 MIN_DATAGRAMS: Final = 4
-QUEUE_TARGET: Final = 2 * MILLISECOND  # on top of a quarter of the empty path's round trip
+QUEUE_TARGET: Final = 2 * MILLISECOND  # the queueing delay to allow, plus a quarter of the least round trip
 LOSS_BURST: Final = 6  # fewer losses than this say nothing about their rate
 LOSS_ODDS: Final = 25  # more than one loss in this many datagrams is congestion
-LOSS_MEMORY: Final = 256  # datagrams
+LOSS_MEMORY: Final = 256  # the counts of losses and datagrams are halved after this many datagrams
 BACK_OFF: Final = 0.7
 CALM_ROUNDS: Final = 64
 
@@ -42,21 +42,21 @@ class RoundTrip:
 
 
 class Window:
-    """Grows while the path's queue is short, and shrinks when the queue stands or loss is heavy.
+    """The congestion window. It grows while queueing delay is low, and shrinks on delay or heavy loss.
 
-    A stray loss changes nothing. The queue is how far the quickest ack of a round lags the quickest
-    ever, so a busy CPU that delays some acks is not mistaken for one.
+    An isolated loss changes nothing. The queueing delay is the quickest round trip of a round minus the
+    quickest ever. So a busy CPU, which delays only some acks, is not mistaken for a queue.
     """
 
     def __init__(self) -> None:
         self.size = FIRST_WINDOW
-        self.filled = False  # in this round; a window that is not used has not been shown to be safe
+        self.filled = False  # the window was full in this round; an unused window is not known to be safe
         self._doubling = True
         self._calm = CALM_ROUNDS  # rounds of growth since heavy loss
         self._floor = NEVER
-        self._quickest = NEVER  # in this round
-        self._round_end = 0  # a packet number
-        self._recovery_end = 0  # losses up to this number have been answered
+        self._quickest = NEVER  # the shortest round trip in this round
+        self._round_end = 0  # the round ends when a datagram after this number is acknowledged
+        self._recovery_end = 0  # the window has already shrunk for losses up to this number
         self._losses = 0
         self._outcomes = 0
 
@@ -67,7 +67,7 @@ class Window:
             self._losses //= 2
 
     def lost(self, number: int, newest: int, mtu: int) -> None:
-        """The datagram `number` is missing. `newest` is the last one sent."""
+        """Count the loss of the datagram `number`. `newest` is the last number sent."""
         if number <= self._recovery_end:
             return
         self._outcomes += 1
@@ -79,7 +79,7 @@ class Window:
             self._start_round(newest)
 
     def timed(self, rtt: int, number: int, newest: int, mtu: int) -> None:
-        """The datagram `number` took `rtt` there and back."""
+        """Take the round trip of the datagram `number`. `newest` is the last number sent."""
         self._floor = min(self._floor, rtt)
         self._quickest = min(self._quickest, rtt)
         if number > self._round_end:
@@ -98,12 +98,12 @@ class Window:
             if self.filled:
                 self._grow(queue < target // 2, mtu)
         elif self.size <= MIN_DATAGRAMS * mtu:
-            self._floor = self._quickest  # the delay is not of our making: the path has changed
+            self._floor = self._quickest  # so small a window causes no delay, so the path has changed
         elif self.filled:
             self._shrink(max((self._floor + target) / self._quickest, BACK_OFF), mtu)
 
     def _grow(self, empty: bool, mtu: int) -> None:
-        # Slowly at first after heavy loss: a shallow buffer overflows before it shows as delay.
+        # Grow slowly at first after heavy loss: a shallow buffer overflows before it shows as delay.
         self._calm = min(self._calm + 1, CALM_ROUNDS)
         step = (self.size // 16 if empty else 0) * self._calm // CALM_ROUNDS + mtu // 4
         self.size = min(self.size + (self.size if self._doubling else step), SPAN)

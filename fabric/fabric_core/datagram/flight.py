@@ -15,21 +15,25 @@ from fabric_core.native.fifo import Fifo
 
 FIRST_TOLERANCE: Final = 3  # later datagrams that may overtake one before it counts as lost
 MAX_TOLERANCE: Final = 48
-MAX_BACK_OFF: Final = 100 * MILLISECOND  # so that a path that returns is soon in use again
+# The longest wait between resends, so that a repaired path is soon used.
+MAX_BACK_OFF: Final = 100 * MILLISECOND
 TIMEOUT_DATAGRAMS: Final = 2
 
 
 class Flight:
-    """Turns acks and silence into freed buffers, `lost` ones, and news for the window and the path."""
+    """Detects loss from acks and time-outs.
+
+    It frees the buffers that have arrived, queues the others in `lost`, and informs the window and the path.
+    """
 
     def __init__(self, pool: Pool, path: Path, overhead: int) -> None:
         self.rtt = RoundTrip()
         self.window = Window()
         self.newest = 0  # the last number used
         self.delivered = 0  # the peer has the stream up to here
-        self.bytes = 0  # on their way
+        self.bytes = 0  # in flight
         self.lost: Fifo[Buffer] = Fifo()
-        self.forced = 0  # datagrams that a time-out lets past a full window
+        self.forced = 0  # datagrams that may exceed a full window, after a time-out
         self._pool = pool
         self._path = path
         self._overhead = overhead  # what a datagram holds besides its payload
@@ -77,7 +81,8 @@ class Flight:
                 break
             self._sent.pop()
             if buffer.number == ack.largest:
-                # Timers must allow for a busy CPU at either end. The window must not take one for a queue.
+                # The timers must allow for a busy CPU at either end, so their sample includes that delay. The
+                # window must not mistake it for a queue, so its sample leaves it out.
                 self.rtt.sample(max(now - buffer.sent_at - min(ack.delay, ACK_DELAY), 1))
                 in_network = max(arrival - buffer.sent_at - ack.delay, 1)
                 self.window.timed(in_network, buffer.number, self.newest, self._path.mtu)
@@ -85,7 +90,7 @@ class Flight:
         self._path.review()
 
     def deadline(self) -> int:
-        """When `expire` has something to do."""
+        """When `expire` must next be called."""
         if self._overtaken.count:
             buffer: Buffer = self._overtaken.peek()
             rtt = max(self.rtt.smoothed, self.rtt.latest)
@@ -99,7 +104,8 @@ class Flight:
         while self._overtaken.count and now >= self.deadline():
             self._missed(self._overtaken.pop())
         if now >= self.deadline():
-            # Silence may be a busy peer, so it is no sign of congestion. The ack of a resend will tell.
+            # The peer may only be busy, so a time-out does not shrink the window. The ack of the resend will
+            # show what was really lost.
             self._quiet_since = now
             self._back_off = min(2 * self._back_off, MAX_BACK_OFF)
             self.forced = min(self._sent.count, TIMEOUT_DATAGRAMS)

@@ -15,7 +15,7 @@ MAX_JOINED: Final = handshake.PREFIX.size + MAX_HANDSHAKE_MESSAGE
 
 
 class Fragment(NamedTuple):
-    answer: int  # the listener's name for the attempt; 0 until it has given one
+    answer: int  # the listener's number for the attempt; 0 until it has given one
     number: int
     fragments: int
     data: bytes
@@ -46,8 +46,8 @@ class Reassembler:
         self._parts: dict[int, bytes] = {}
 
     def add(self, fragment: Fragment) -> bytes | None:
-        """The message, once this fragment completes it. Raises `ProtocolError`."""
-        if (fragment.answer, fragment.fragments) != self._of:  # another life of the listener is speaking
+        """Return the message if this fragment completes it. Raises `ProtocolError`."""
+        if (fragment.answer, fragment.fragments) != self._of:  # the listener has started again
             self._of = fragment.answer, fragment.fragments
             self._parts = {}
         self._parts[fragment.number] = fragment.data

@@ -1,7 +1,7 @@
-"""Runs the handshake over datagrams that may be lost, repeated, or late by a whole life of either side.
+"""Runs the handshake over datagrams, which may be lost, repeated, or delayed past a restart.
 
-Only the dialler keeps a timer: it repeats its hello, and then its proof, until it is answered. The answer
-to a proof is the first datagram of the new link, so the dialler never uses a link that the listener lacks.
+Only the dialler repeats itself: first its hello and then its proof, until each is answered. The answer to a
+proof is the first datagram of the new link, so the dialler never uses a link that the listener lacks.
 """
 
 from collections.abc import Callable
@@ -30,16 +30,16 @@ class Host(Protocol):
     """The node, as a hub sees it."""
 
     def greet(self, theirs: Greeting, /) -> Greeting:
-        """Our greeting, with a fresh nonce. Theirs is not yet proved. May raise `Refused`."""
+        """Return our greeting, with a fresh nonce. `theirs` is not proved yet. May raise `Refused`."""
 
     def generation(self) -> int:
         """Read when a handshake starts, and handed back to `admit`."""
 
     def admit(self, agreement: Agreement, link: Link, generation: int, /) -> str:
-        """Attach the link and return "", or fail it and say why. May first set its `rail` and `priority`."""
+        """Attach the link and return "", or fail it and return why. May set its `rail` and `priority`."""
 
     def refused(self, destination: Destination, reason: str, /) -> None:
-        """A handshake that another node began has failed."""
+        """Called when a handshake that another node began has failed."""
 
 
 def _word(data: bytes) -> int:
@@ -47,7 +47,7 @@ def _word(data: bytes) -> int:
 
 
 def _token(agreement: Agreement) -> int:
-    """What this end puts in its datagrams."""
+    """The token that this end puts in its datagrams."""
     token = _word(agreement.secret)
     return token if agreement.dialled else reverse(token)
 
@@ -75,7 +75,7 @@ class HandshakeContext:
 
 
 class Call:
-    """One attempt to dial. `done` is told once why it failed, or "" when its link has been admitted."""
+    """One attempt to dial. `done` is called once, with the reason for failure or with "" on success."""
 
     def __init__(
         self, calls: "Calls", destination: Destination, greeting: Greeting, done: Done, needed: Needed | None
@@ -96,7 +96,7 @@ class Call:
         self._say(HELLO, 0, self._dialler.hello)
 
     def cancel(self) -> None:
-        """Stop, without a word to `done`."""
+        """Stop without calling `done`."""
         self._calls.named.pop(self.name, None)
         if self._agreement is not None:
             self._calls.proved.pop(reverse(_token(self._agreement)), None)
@@ -133,7 +133,7 @@ class Call:
             self.finish("the other side restarted, or gave up, during the handshake")
 
     def confirmed(self, closed: bool) -> None:
-        """The listener has spoken on the link, if only to close it."""
+        """Finish, because the link's first datagram has arrived. `closed` says that it is a CLOSE."""
         if closed and not self._is_needed():
             self.finish("")  # admitting it could displace the link that the listener preferred
         elif self._agreement is not None:
@@ -165,7 +165,7 @@ class Calls:
         self.proved: dict[int, Call] = {}  # by the token that the listener will send
 
     def receive(self, kind: int, name: int, fragment: Fragment) -> bool:
-        """False means a stray."""
+        """Pass a fragment to its call. Returns False if there is no such call."""
         if (call := self.named.get(name)) is None:
             return False
         if kind == WELCOME:
@@ -200,11 +200,11 @@ class Answers:
 
     def __init__(self, context: HandshakeContext) -> None:
         self.pending: dict[int, _Answer] = {}  # by call, oldest first
-        self._proved: dict[int, _Answer] = {}  # kept while their diallers may still repeat themselves
+        self._proved: dict[int, _Answer] = {}  # kept while their diallers may still repeat the proof
         self._context = context
 
     def receive(self, kind: int, call: int, fragment: Fragment) -> bool:
-        """False means a stray."""
+        """Take a fragment of a hello or a proof. Returns False if it belongs to no handshake."""
         if (answer := self._proved.get(call)) is not None:
             if kind == PROOF and answer.link is not None and answer.link.failure:
                 answer.link.send_close()

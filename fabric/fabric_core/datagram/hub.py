@@ -1,5 +1,5 @@
 # compile: cython
-"""Where a wire meets the layer: sorts the datagrams that arrive among links and handshakes."""
+"""Passes each datagram that arrives on a wire to its link or its handshake."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from fabric_core.limits import MILLISECOND
 from fabric_core.native.memory import Memory
 from fabric_core.wire.handshake import Greeting
 
-RESET_INTERVAL: Final = 1 * MILLISECOND  # on average, between answers to datagrams of unknown links
+# The least average time between answers to datagrams of unknown links.
+RESET_INTERVAL: Final = 1 * MILLISECOND
 RESET_BURST: Final = 64
 
 
@@ -39,16 +40,16 @@ class Hub:
     def dial(
         self, destination: Destination, greeting: Greeting, done: Done, needed: Needed | None = None
     ) -> Call:
-        """Set a link up. `done` is told once why that failed, or "" when the host has admitted it.
+        """Set up a link. `done` is called once, with the reason for failure or with "" on success.
 
-        If `needed` says no when the welcome comes, no proof is sent, and `done` is told "".
+        If `needed` returns False when the welcome arrives, no proof is sent, and `done` gets "".
         """
         call = Call(self.calls, destination, greeting, done, needed)
         self._wire.push()
         return call
 
     def receive(self, data: Memory, start: int, length: int) -> None:
-        """Take a datagram, which is only lent. Acks go out when its trunk is flushed."""
+        """Take a datagram, which is valid only during the call. Its ack leaves when the trunk is flushed."""
         kind = kind_of(data, start, length)
         if not kind or self._closed:
             self.strays += 1
@@ -69,7 +70,10 @@ class Hub:
             self.receive(data, start, length)
 
     def bounced(self, data: Memory, start: int, length: int, reason: str) -> None:
-        """A datagram of ours, given whole or in part, cannot be delivered: fail its link or call soon."""
+        """Fail the link or call of an undeliverable datagram at the next tick.
+
+        `data` may be only its start.
+        """
         kind = kind_of(data, start, length)
         if kind in (STREAM, HELLO, PROOF):
             token = token_of(data, start)

@@ -37,10 +37,11 @@ from fabric_core.trunk.stream import FrameReader
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import PING
 
-SPARE_BACKLOG: Final = 64 * KIB  # beyond a whole window, before the link takes no more frames
+SPARE_BACKLOG: Final = 64 * KIB  # once the backlog exceeds the window by this much, the link is blocked
 MAX_DATAGRAM: Final = 64 * KIB
-RESERVE: Final = 16  # buffers that new data leaves to resends; these leave half of them to acks
-DOUBT: Final = 250 * MILLISECOND  # beyond its round trips, for a peer that is said to be gone to speak
+RESERVE: Final = 16  # buffers that new data leaves for resends; resends leave half of them for acks
+# How long an encrypted link waits, on top of four round trips, for a peer that is reported gone.
+GONE_WAIT: Final = 250 * MILLISECOND
 
 
 class LinkTable:
@@ -49,7 +50,7 @@ class LinkTable:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.links: dict[int, DatagramLink] = {}
-        self.opened: Memory = allocate(MAX_DATAGRAM)  # where an encrypted datagram is authenticated
+        self.opened: Memory = allocate(MAX_DATAGRAM)  # where a datagram is decrypted
         self._armed: Fifo[DatagramLink] = Fifo()
         self._due = NEVER
 
@@ -72,9 +73,9 @@ class LinkTable:
 
 
 class DatagramLink(Link):
-    """Cuts the stream of frames into datagrams. What is lost goes again under a new number.
+    """Cuts the stream of frames into datagrams. Lost bytes are sent again under a new number.
 
-    A datagram is never changed once posted, since a NIC may be reading it: a resend is a copy.
+    A NIC may be reading a datagram once it is posted, so the datagram never changes: a resend is a copy.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class DatagramLink(Link):
     ) -> None:
         super().__init__(rail, table.wire.kind, index, priority)
         self.destination = destination
-        self.token = token  # in what we send
+        self.token = token  # in the datagrams that this end sends
         self.armed = False
         self.resent = 0  # datagrams
         size = table.wire.pool.size
@@ -107,11 +108,11 @@ class DatagramLink(Link):
         self._incoming = Header()
         self._outgoing = Header()
         self._outgoing.intake = table.wire.intake
-        self._intake = FIRST_WINDOW  # the peer's
-        self._starved = False  # of buffers, by other links
-        self._peer_knows = False  # that the link is closed
-        self._rumour = ""  # why the peer is said to be gone, by what anyone could have forged
-        self._believe_at = NEVER
+        self._intake = FIRST_WINDOW  # the bytes in flight that the peer can take
+        self._starved = False  # the last flush found too few free buffers in the pool
+        self._peer_knows = False  # the peer is gone or has closed the link, so it needs no CLOSE
+        self._gone_reason = ""  # why the peer is reported gone, by a message that anyone could forge
+        self._gone_at = NEVER
         table.links[reverse(token)] = self
 
     # The trunk's side.
@@ -153,12 +154,12 @@ class DatagramLink(Link):
     def receive(self, kind: int, data: Memory, start: int, length: int) -> None:
         """Take a datagram that bears this link's token."""
         if self._sealing is not None:
-            if kind == CLOSE and length == PREFIX:  # a peer that has lost the link has lost its keys too
+            if kind == CLOSE and length == PREFIX:  # unsealed: a peer that lost the link has no keys
                 self.reported_gone(RESET)
                 return
             if not self._sealing.open(self._table.opened, data, start, length):
                 return
-            self._believe_at = NEVER
+            self._gone_at = NEVER
             data, start, length = self._table.opened, 0, length - DATAGRAM_TRAILER
         if kind == CLOSE:
             reason = printable(data.read(start + PREFIX, length - PREFIX))
@@ -181,18 +182,21 @@ class DatagramLink(Link):
             self._send_control(ECHO, (length + self._trailer).to_bytes(8, "little"))
         elif length == PREFIX + 8:
             self.path.echoed(data.get(start + PREFIX))
-        # The trunk flushes once, after the whole batch, so one ack answers it all and may ride on a frame.
+        # The trunk flushes once after the whole batch, so one ack answers all of it, perhaps along with data.
         self.written = True
         self.request_flush()
 
     def reported_gone(self, reason: str) -> None:
-        """Take a report that nothing proves. An encrypted link probes, and believes only silence."""
+        """Handle an unauthenticated report that the peer is gone.
+
+        A plain link fails at once. An encrypted link sends a PING, and fails only if the peer stays silent.
+        """
         if self._sealing is None:
             self._abandon(reason)
-        elif self._believe_at == NEVER and self.port is not None:
-            self._rumour = reason
-            self._believe_at = self._wire.time() + DOUBT + 4 * self.gauge.rtt
-            self._table.arm(self, self._believe_at)
+        elif self._gone_at == NEVER and self.port is not None:
+            self._gone_reason = reason
+            self._gone_at = self._wire.time() + GONE_WAIT + 4 * self.gauge.rtt
+            self._table.arm(self, self._gone_at)
             self.signal(PING, self.port.time())
             self.request_flush()
 
@@ -200,15 +204,15 @@ class DatagramLink(Link):
         self._send_control(CLOSE, self.failure.encode()[:MAX_REASON])
 
     def tick(self, now: int) -> None:
-        if now >= self._believe_at:
-            self.fail(self._rumour)
+        if now >= self._gone_at:
+            self.fail(self._gone_reason)
         self.flight.expire(now)
         self.flush()
         if not self.failure:
-            self._table.arm(self, self._believe_at)
+            self._table.arm(self, self._gone_at)
 
     def _abandon(self, reason: str) -> None:
-        """Fail, with no word to a peer that is known to be gone."""
+        """Fail without sending CLOSE, because the peer is known to be gone."""
         self._peer_knows = True
         self.fail(reason)
 
@@ -247,7 +251,7 @@ class DatagramLink(Link):
         return None
 
     def _resend(self, now: int) -> bool:
-        """Returns whether nothing lost is left to send."""
+        """Send the lost bytes again. Returns whether all of them have been sent."""
         pool = self._wire.pool
         while self.flight.lost.count:
             old: Buffer = self.flight.lost.peek()
@@ -277,7 +281,8 @@ class DatagramLink(Link):
             count = min(sending.backlog, self.path.mtu - self._overhead)
             if offset + count > self.flight.delivered + SPAN:
                 return
-            # No link takes more than it leaves, so those to dead peers cannot use the pool up.
+            # Leave as many buffers free as this link holds, so that links to dead peers cannot use up the
+            # pool.
             buffer = self._take(RESERVE + self.flight.buffers())
             if buffer is None:
                 return

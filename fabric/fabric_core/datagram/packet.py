@@ -38,12 +38,12 @@ def put_prefix(out: Memory, at: int, kind: int, token: int) -> None:
 
 
 def reverse(token: int) -> int:
-    """The token of the other direction. They differ so that a reflected datagram is a stray."""
+    """The token of the other direction. The two differ so that a reflected datagram matches no link."""
     return token ^ 1
 
 
 def printable(reason: bytes) -> str:
-    """A peer's words, made safe for a log."""
+    """Make a peer's text safe for a log."""
     return ascii(reason[:MAX_REASON].decode(errors="replace"))[1:-1]
 
 

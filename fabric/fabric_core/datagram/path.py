@@ -13,9 +13,9 @@ SEARCH_AGAIN: Final = 10 * SECOND
 
 
 class Path:
-    """Probes the ceiling, then bisects. Falls back to the floor when large datagrams stop arriving.
+    """Probes the largest size, then bisects. Falls back to `floor` when large datagrams stop arriving.
 
-    A probe has failed only once a later datagram has been acknowledged, so an outage teaches nothing.
+    A probe counts as lost only once a later datagram is acknowledged, so an outage does not lower the size.
     """
 
     def __init__(self, floor: int, ceiling: int) -> None:
@@ -23,15 +23,15 @@ class Path:
         self._floor = floor
         self.ceiling = ceiling
         self._limit = ceiling  # nothing larger fits
-        self._probe = 0  # the size now on its way
-        self._probed_after = 0  # a packet number
+        self._probe = 0  # the size of the probe in flight, or 0
+        self._probed_after = 0  # the number of the last datagram before that probe
         self._failures = 0
         self._search_at = 0
-        self._losses = 0  # since a datagram as large as the smallest of them arrived
+        self._losses = 0  # large datagrams lost since one of at least `_smallest_lost` bytes arrived
         self._smallest_lost = NEVER
 
     def next_probe(self, newest: int, now: int) -> int:
-        """The size of a probe to send now, behind the datagram `newest`, or 0."""
+        """The size of the probe to send now, or 0 for none. `newest` is the last number sent."""
         if self._probe or self.mtu >= self.ceiling:
             return 0
         if now >= self._search_at:
@@ -65,7 +65,10 @@ class Path:
             self._smallest_lost = min(self._smallest_lost, size)
 
     def review(self) -> None:
-        """Draw the conclusion from a whole ack, or from a time-out."""
+        """Fall back to the floor if too many large datagrams were lost.
+
+        Call it after an ack or a time-out.
+        """
         if self._losses >= BLACK_HOLE_LOSSES:
             self.mtu = self._floor
             self._limit = self.ceiling

@@ -1,5 +1,5 @@
 # compile: cython
-"""The receiving half of a link: puts the stream back in order, and knows when to say what has come."""
+"""The receiving half of a link: puts the stream back in order, and decides when to send an ack."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ReceiveStream:
                 self._catch_up()
 
     def would_forget(self, number: int) -> bool:
-        """Whether an ack should go before this number pushes older ones far down the map."""
+        """Whether to send an ack first, before `number` pushes unreported arrivals far down the map."""
         return len(self._early) > 0 and self.ack_at != NEVER and number - self._reported > MAP_BITS // 2
 
     def report(self, header: Header, now: int) -> None:
@@ -83,7 +83,7 @@ class ReceiveStream:
         return True
 
     def _add_run(self, begin: int, end: int) -> bool:
-        """Merge a run with those that it touches. False means that it would make one hole too many."""
+        """Merge a run with those that it touches. Returns False if it would make too many holes."""
         early = self._early
         after: int = len(early)
         if after and early[after - 1] == begin:

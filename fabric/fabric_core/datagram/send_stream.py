@@ -17,8 +17,8 @@ class SendStream:
         self.offset = 0  # bytes read out so far
         self._frames: Fifo[Frame] = Fifo()
         self._acks: Fifo[int] = Fifo()  # another link may change a frame's `ack` while it waits here
-        self._header: Memory = allocate(HEADER)  # of a frame that begins at the end of a datagram
-        self._done = 0  # of the first frame
+        self._header: Memory = allocate(HEADER)  # for a header that is split between two datagrams
+        self._done = 0  # bytes of the first frame that have been read out
 
     def add(self, frame: Frame) -> None:
         frame.hold()
@@ -56,7 +56,7 @@ class SendStream:
                 frame.let_go()
 
     def detach(self) -> None:
-        """Go on with private copies, so that a stalled link keeps nobody's memory."""
+        """Replace the queued frames with private copies, so that a stalled link holds no client's memory."""
         frames: list[Frame] = self._frames.drain()
         frame: Frame
         for frame in frames:

@@ -11,9 +11,9 @@ from fabric_core.native.memory import borrow
 
 
 class Destination:
-    """The way to one remote wire. Each kind of wire adds its own form of address.
+    """The address of one remote wire. Each subclass adds its own form of address.
 
-    Datagrams of `floor` bytes (at least 256) are taken to fit the path. Sizes up to `ceiling` are probed.
+    Datagrams of `floor` bytes (at least 256) are assumed to fit the path. Sizes up to `ceiling` are probed.
     """
 
     def __init__(self, label: str, floor: int, ceiling: int) -> None:
@@ -25,9 +25,9 @@ class Destination:
 class Wire:
     """Sends datagrams, and may lose, repeat, delay or reorder them.
 
-    A kind of wire implements the first methods below, and drives a `Hub`: `hub.receive` for each datagram
-    that arrives, and `hub.tick` when asked to. `pool` should hold at least 64 buffers. `intake` is how many
-    bytes can arrive in a burst without being dropped; no peer keeps more than that in flight.
+    A subclass implements the first group of methods below, and drives a `Hub`: it calls `hub.receive` for
+    each datagram that arrives, and `hub.tick` when asked to. `pool` should hold at least 64 buffers. `intake`
+    is how many bytes can arrive in a burst without being dropped; no peer keeps more than that in flight.
     """
 
     def __init__(self, kind: str, pool: Pool, inline_limit: int, intake: int) -> None:
@@ -38,10 +38,10 @@ class Wire:
         self._inlined: Fifo[Buffer] = Fifo()
         self._unflushed = False
 
-    # What a kind of wire implements.
+    # What a subclass implements.
 
     def time(self) -> int:
-        """The time, in microseconds."""
+        """Return the time, in microseconds."""
         raise NotImplementedError
 
     def wake_by(self, deadline: int) -> None:
@@ -49,14 +49,16 @@ class Wire:
         raise NotImplementedError
 
     def origin(self) -> Destination | None:
-        """The way back to the sender of the datagram in `hub.receive`. Asked only of hellos and strays."""
+        """The sender of the datagram that is now in `hub.receive`. Called only for hellos and strays."""
         raise NotImplementedError
 
     def post(self, destination: Destination, buffer: Buffer, inline: bool) -> None:
-        """Queue a datagram. It cannot be refused, but no more than the pool holds are ever outstanding.
+        """Queue a datagram. The wire cannot refuse it, but never has more datagrams than the pool has
+        buffers.
 
-        An inline buffer must have been read, or dropped, when `flush` next returns. Any other may be read
-        until the wire calls `pool.complete(buffer.index)`, which it must do once, even if it drops it.
+        An inline buffer must have been read or dropped when `flush` next returns. Any other buffer may be
+        read until the wire calls `pool.complete(buffer.index)`, which it must do once, even for a datagram
+        that it drops.
         """
         raise NotImplementedError
 
@@ -65,10 +67,10 @@ class Wire:
         raise NotImplementedError
 
     def arrival(self) -> int:
-        """When the datagram in `hub.receive` reached this host. A wire that knows should say."""
+        """When the datagram that is now in `hub.receive` reached this host. Override it if the wire knows."""
         return self.time()
 
-    # What the layer calls.
+    # What links and handshakes call.
 
     def send(self, destination: Destination, buffer: Buffer) -> None:
         inline = buffer.length <= self.inline_limit
@@ -79,7 +81,7 @@ class Wire:
         self.post(destination, buffer, inline)
 
     def send_once(self, destination: Destination, buffer: Buffer) -> None:
-        """Send a datagram that no ack will name."""
+        """Send a datagram that is never acknowledged or sent again."""
         self.send(destination, buffer)
         self.pool.acknowledge(buffer)
 

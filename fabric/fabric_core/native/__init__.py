@@ -1,1 +1,1 @@
-"""Raw memory and the few containers that Python cannot make fast."""
+"""What Python cannot do fast: raw `memory`, a `fifo` queue, and the clock and spinner in `system`."""

@@ -16,7 +16,7 @@ cdef enum:
 @cython.final
 cdef class Fifo:
     cdef list _slots
-    cdef PyObject** _items  # of `_slots`; those not in use hold None
+    cdef PyObject** _items  # the items of `_slots`; unused slots hold None
     cdef Py_ssize_t _head, _mask
     cdef readonly Py_ssize_t count
 
@@ -52,7 +52,7 @@ cdef class Fifo:
         self._head = (self._head + 1) & self._mask
         self.count -= 1
         if not self.count and self._mask > LARGE:
-            self.drain()  # gives back what a burst took
+            self.drain()  # frees the large list that a burst has left
         return item
 
     cpdef list items(self)

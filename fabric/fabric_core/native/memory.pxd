@@ -27,7 +27,7 @@ cdef class Memory:
     cdef char* base
     cdef readonly int64_t size
     cdef object owner
-    cdef Py_buffer view  # of a buffer that is lent. A small allocation has its bytes here instead
+    cdef Py_buffer view  # of a borrowed buffer; a small allocation keeps its bytes here instead
     cdef int origin
     cdef public bint is_region
 

@@ -4,7 +4,7 @@ from typing import final
 class Memory:
     """A span of raw memory. An access outside it raises `IndexError`. Words are signed and 64 bits wide."""
 
-    is_region: bool  # it holds a client's `alloc()` blocks, and is paid for in full
+    is_region: bool  # it holds a client's `alloc()` blocks, and all of it is charged to the user
 
     @property
     def size(self) -> int: ...

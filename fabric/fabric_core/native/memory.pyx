@@ -13,7 +13,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 cdef extern from "Python.h":
-    int try_buffer "PyObject_GetBuffer"(object, Py_buffer*, int)  # leaves its error set
+    int try_buffer "PyObject_GetBuffer"(object, Py_buffer*, int)  # does not raise, but sets the error
     bint PyMemoryView_Check(object)
     void* PyMemoryView_GET_BASE(object)
 
@@ -103,13 +103,13 @@ cdef bint _names_objects(const char* format) noexcept:
 
 
 cdef Memory exported(object exporter, int flags):
-    """Holds the buffer that `flags` ask for, unless it has references to objects in it."""
+    """Get the buffer that `flags` ask for. Raises `TypeError` if it holds references to Python objects."""
     cdef Memory memory = Memory.__new__(Memory)
     cdef Py_buffer* view = &memory.view
     cdef bint objects
     if try_buffer(exporter, view, flags | PyBUF_FORMAT) == 0:
         objects = _names_objects(view.format)
-    else:  # NumPy has no format for dates, or for strings of any length. Any other error comes again.
+    else:  # NumPy has no format for dates or variable-length strings. Any other error is raised again below.
         PyErr_Clear()
         objects = getattr(getattr(exporter, "dtype", None), "hasobject", False)
         PyObject_GetBuffer(exporter, view, flags)
@@ -122,7 +122,7 @@ cdef Memory exported(object exporter, int flags):
     if PyMemoryView_Check(exporter) and PyMemoryView_GET_BASE(exporter) != NULL:
         behind = <object>PyMemoryView_GET_BASE(exporter)
         if PyObject_CheckBuffer(behind) and type(behind) not in (Memory, bytes, bytearray):
-            exported(behind, PyBUF_STRIDES)  # a cast hides the format
+            exported(behind, PyBUF_STRIDES)  # check the original, since a cast hides its format
     memory.base = <char*>view.buf if view.len else <char*>view
     memory.size = view.len
     return memory

@@ -21,4 +21,7 @@ class Spinner:
     def lent(self) -> int:
         """How long other threads ran during the last pause. That time does not count as spinning."""
     def learn(self, idle: int) -> int:
-        """Work came after `idle` microseconds. If a longer spin would have caught it, spin longer."""
+        """Note that work came after `idle` microseconds.
+
+        If a longer spin would have caught it, spin longer.
+        """

@@ -32,7 +32,7 @@ class Doorbells:
         self._progress.wake()
 
     def next(self) -> int:
-        """The life of a client to wake, or 0."""
+        """Return the life of the next client to wake, or 0 if there is none."""
         while self._written.count:
             arena: Arena = self._written.pop()
             arena.written = False
@@ -42,7 +42,11 @@ class Doorbells:
 
 
 class Arena:
-    """Once its client is gone it has no memory, and drops what is written to it, so that no rule need ask."""
+    """One client's rings, bounce buffers and regions.
+
+    Once the client is gone, the arena has no memory and drops whatever is written to it. So no writer has to
+    check that the client is still there.
+    """
 
     def __init__(self, life: int, memory: Memory, size: int, account: Account, doorbells: Doorbells) -> None:
         self.life = life
@@ -59,7 +63,7 @@ class Arena:
         account.used += BOUNCE_BUFFERS
 
     def writer(self) -> RingWriter:
-        """The completion ring, for one who is about to write to it."""
+        """Return the completion ring for writing, and arrange for the client to be woken in this pass."""
         if not self.written:
             self._doorbells.add(self)
         return self.completions
@@ -77,18 +81,18 @@ class Arena:
         return region
 
     def region_at(self, shared_offset: int, size: int) -> Memory | None:
-        """None if that buffer does not lie within one."""
+        """Return the region that holds the whole buffer, or None if there is no such region."""
         region: Memory | None = self.regions.get(shared_offset >> OFFSET_BITS)
         return region if region is not None and size <= region.size - (shared_offset & OFFSET_MASK) else None
 
     def charge(self) -> int:
-        """For the rings and the pieces."""
+        """The bytes that the rings and the bounce buffers cost the user's account."""
         return (
             BOUNCE_BUFFERS + (self.send_pool.charged + self.receive_pool.charged) * self.send_pool.buffer_size
         )
 
     def unmap(self) -> None:
-        """Chunks under way keep what they need of the memory."""
+        """Let go of the client's memory. Chunks that are still in flight keep their own references."""
         for number in list(self.regions):
             self.drop_region(number)
         self._account.used -= self.charge()

@@ -13,22 +13,22 @@ from fabric_core.node.sending import Outbox, Sender
 from fabric_core.ring.records import ENDED, FAILED
 from fabric_core.trunk.trunk import Progress
 
-PAUSE: Final = 1 * MILLISECOND  # between slices, which is the others' time
+PAUSE: Final = 1 * MILLISECOND  # between two slices of a sweep, so that other work gets its turn
 
 
 class Channel:
-    """All that passes between a local endpoint and one life of another."""
+    """All the traffic, in both directions, between a local endpoint and one life of another endpoint."""
 
     def __init__(self, outbox: Outbox, inbox: Inbox, egress: Egress, remote: Remote) -> None:
         self.egress = egress
         self.remote = remote
         self.sender = Sender(outbox, egress, remote)
         self.receiver = Receiver(inbox, egress, remote)
-        self.open = True  # both lives go on
-        self.on_end: Callable[[], None] | None = None  # of the remote life
+        self.open = True  # neither life has ended
+        self.on_end: Callable[[], None] | None = None  # called when the remote life ends
 
     def close(self) -> None:
-        """The local life is over."""
+        """Stop receiving, because the local life is over."""
         self.open = False
         self.receiver.release()
         self.receiver.fail()
@@ -53,11 +53,11 @@ class Channel:
         return self.sender.unswept() or (self.receiver.failed and not self.receiver.settled())
 
     def over(self) -> bool:
-        """One end is gone, and nothing that it sent is left."""
+        """For a channel that is not open: whether nothing that the ended life sent is left."""
         return self.sender.settled() if not self.remote.ended else self.receiver.settled()
 
     def on_loan(self) -> bool:
-        """A link or the client still has memory that it must get back."""
+        """Whether a link or the client still uses memory that must be given back to this channel."""
         return bool(self.sender.lingering or self.sender.bounce_buffers or self.receiver.staged)
 
 
@@ -72,7 +72,7 @@ class Reaper:
         self._pause: int = PAUSE
 
     def review(self, channel: Channel) -> None:
-        """After each record or frame for a channel that is not open."""
+        """Schedule a sweep if one is needed. Call it after each record or frame of a closed channel."""
         if channel.unswept() or channel.over():
             self.watched[channel] = None
             self._pause = PAUSE
@@ -80,7 +80,7 @@ class Reaper:
             self._progress.wake_by(self.due)
 
     def sweep(self, channels: list[Channel]) -> bool:
-        """One slice, which is usually all there is. Returns whether it found anything."""
+        """Sweep one slice, which is usually enough. Returns whether there was anything to sweep."""
         left = self._quota
         channel: Channel
         for channel in channels:
@@ -91,7 +91,7 @@ class Reaper:
     def collect(self) -> list[Channel]:
         """Take the next slice, and return the channels of which nothing is left."""
         channels: list[Channel] = list(self.watched)
-        pause = min(2 * self._pause, SECOND)  # a link that is down, or a stopped client, may take long
+        pause = min(2 * self._pause, SECOND)  # back off: a dead link or a stopped client may take long
         self._pause = PAUSE if self.sweep(channels) else pause
         finished: list[Channel] = []
         channel: Channel

@@ -1,8 +1,8 @@
 # compile: cython
-"""What bounds unreceived messages: each sender's budget, and the credit that a receiver grants a node.
+"""The two limits on unreceived messages: a sender's budget, and the credit that a receiver grants.
 
-The budget decides whether a send may return before its receive. Credit decides whether the payload
-then goes with the envelope or waits in the sender's daemon. One RELEASE gives both back.
+The budget decides whether a send may return before it is received. Credit decides whether the payload then
+travels with its envelope or waits in the sender's daemon. A RELEASE frame gives back both.
 """
 
 from __future__ import annotations
@@ -37,12 +37,12 @@ class Budget:
         self.eager_limit = eager_limit
         self.count = 0
         self.size = 0
-        self.refunded_count = 0  # ever; the client subtracts them from what it has ever sent
+        self.refunded_count = 0  # a running total; the client subtracts it from its own total of sends
         self.refunded_size = 0
         self._arena = arena
 
     def charge(self, size: int) -> None:
-        """The client keeps the same count, so only a broken one oversteps."""
+        """Count a buffered send. The client keeps the same count, so only a broken client goes over."""
         room = self.size < PROMISED_BYTES or self._stretches(size)
         if size > self.eager_limit or self.count >= MAX_BUFFERED or not room:
             raise ProtocolError(f"a buffered send of {size} bytes is over the endpoint's budget")
@@ -50,7 +50,10 @@ class Budget:
         self.size += size
 
     def _stretches(self, size: int) -> bool:
-        """Holding a tiny message back saves no memory, so those may cost as much as the whole arena."""
+        """Whether a send fits the part of the budget beyond `PROMISED_BYTES`, which grows with the arena.
+
+        Holding back a tiny message saves no memory, so tiny messages get a larger allowance.
+        """
         if size <= TINY:
             return self.size < self._arena.size // 8 and self.count * MESSAGE_COST < self._arena.size
         return self.size + self.count * MESSAGE_COST < self._arena.size // 8
@@ -64,7 +67,9 @@ class Budget:
         if header.size:
             header.publish(REFUNDED_BYTES, self.refunded_size)
             header.publish(REFUNDED_COUNT, self.refunded_count)
-            fence()  # the client asks and then looks at the refunds: one of us sees the other
+            # The client sets WANTS_REFUND and then reads the refunds. With a fence on each side, at least one
+            # side sees the other's write.
+            fence()
             if header.acquire(WANTS_REFUND) and header.exchange(WANTS_REFUND, 0):
                 self._arena.writer().tell(ROOM, 0, 0)
 
@@ -77,7 +82,7 @@ class CreditPool:
 
 
 class Grant:
-    """The payload that one peer may send one local endpoint unasked."""
+    """The bytes of payload that one peer may send to one local endpoint without being asked."""
 
     def __init__(self, pool: CreditPool, size: int) -> None:
         self.size = size
@@ -86,7 +91,10 @@ class Grant:
         pool.left -= size
 
     def grow(self) -> int:
-        """A first grant, or a doubling. Once half of the pool is out, only small first grants are made."""
+        """Make the first grant or double the grant, and return the increase.
+
+        Once half of the pool is granted, only small first grants are made.
+        """
         if self._pool.left > CREDIT_POOL // 2:
             more = min(self.size or FIRST_GRANT, MAX_GRANT - self.size)
         else:

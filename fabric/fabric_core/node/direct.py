@@ -1,7 +1,8 @@
-"""Lends direct rings to pairs of local endpoints, and holds each until both ends have let go of it.
+"""Lends direct rings to pairs of local endpoints, and keeps each ring until both ends have let go.
 
-The daemon is not on their path. It relays their wake-ups, tells each end of the other's end, and reads the
-counters in their headers. `client/libnf/state/direct_ring.h` has the rest of the protocol.
+Messages on a direct ring bypass the daemon. The daemon only relays wake-ups, tells each end when the other is
+gone, and reads the counters in the ring's header. `client/libnf/state/direct_ring.h` has the rest of the
+protocol.
 """
 
 from collections.abc import Iterable
@@ -30,8 +31,8 @@ from fabric_core.ring.ring import Record
 
 @dataclass
 class End:
-    mailbox: Mailbox | None  # until it lets go
-    handle: int  # by which it knows the other
+    mailbox: Mailbox | None  # None once this end has let go of the ring
+    handle: int  # by which this end knows the other
 
 
 @dataclass
@@ -40,20 +41,20 @@ class DirectRing:
     source: str  # the writer's address
     writer: End
     reader: End
-    reusable: bool = True  # not after an eviction, as that process may go on writing
+    reusable: bool = True  # False after an eviction, because the evicted process may go on writing
 
 
 @dataclass
 class Pool:
-    """One user's slots. All of that user's endpoints that ask for direct rings map it."""
+    """The shared memory for one user's direct rings. Each of that user's endpoints that asks maps it."""
 
     memory: Memory
     account: Account
-    members: set[int] = field(default_factory=set)  # lives
-    rings: dict[int, DirectRing] = field(default_factory=dict)  # by place
-    free: list[int] = field(default_factory=list)  # places, below `unused`
+    members: set[int] = field(default_factory=set)  # the lives that map it
+    rings: dict[int, DirectRing] = field(default_factory=dict)  # by offset
+    free: list[int] = field(default_factory=list)  # the offsets of free slots below `unused`
     unused: int = 0
-    by_reader: dict[int, dict[int, DirectRing]] = field(default_factory=dict)  # by life, then place
+    by_reader: dict[int, dict[int, DirectRing]] = field(default_factory=dict)  # by life, then offset
 
     def add(self, ring: DirectRing) -> None:
         self.rings[ring.offset] = ring
@@ -84,44 +85,40 @@ def _tell(end: End, kind: int, offset: int, flags: int, annex: int = 0) -> None:
 class DirectRings:
     def __init__(self, most: int) -> None:
         self.pools: dict[int, Pool] = {}  # by uid
-        self.past = (0, 0)  # messages and bytes of the rings that are over
-        self._most = most  # for one reader
+        self.past = (0, 0)  # the messages and bytes that closed rings have carried
+        self._most = most  # rings that one endpoint may read
 
     def pool_of(self, mailbox: Mailbox) -> Pool | None:
         pool = self.pools.get(mailbox.uid)
         return pool if pool is not None and mailbox.life in pool.members else None
 
     def connect(self, source: str, writer: End, reader: End) -> None:
-        """Past a limit the pair gets no answer, and goes on through the daemon."""
+        """Give a pair a ring. If a limit forbids that, the pair gets no answer and keeps to the daemon."""
         assert writer.mailbox is not None and reader.mailbox is not None
         pool = self.pool_of(writer.mailbox)
         if pool is None or pool is not self.pool_of(reader.mailbox) or writer.mailbox is reader.mailbox:
             return
-        # A departed writer's ring is not polled, and stays only to count what is unreceived.
+        # Rings whose writers are gone do not count: nobody polls them, and they stay only for their counters.
         others = [ring.writer.mailbox for ring in pool.read_by(reader.mailbox) if ring.writer.mailbox]
-        # As with pieces, half of a user's memory is left for what it cannot do without.
-        if (
-            writer.mailbox in others
-            or len(others) >= self._most
-            or 2 * pool.account.used >= pool.account.limit
-        ):
+        if writer.mailbox in others or len(others) >= self._most or not pool.account.can_spare():
             return
         if not pool.free:
             if pool.unused + DIRECT_SLOT > min(pool.memory.size, POOL_SLOTS):
                 return
             pool.free.append(pool.unused)
             pool.unused += DIRECT_SLOT
-            pool.account.used += DIRECT_SLOT  # for as long as the pool has the pages
+            pool.account.used += DIRECT_SLOT  # charged for as long as the pool exists
         offset = pool.free.pop()
         for at in range(offset, offset + DIRECT_HEADER, 32):
             pool.memory.put4(at, 0, 0, 0, 0)
         pool.add(DirectRing(offset, source, writer, reader))
-        annex = POOL_SLOTS + offset // DIRECT_SLOT * DIRECT_ANNEX  # a client uses it only if its pool has it
+        # The client checks that this lies in the pool.
+        annex = POOL_SLOTS + offset // DIRECT_SLOT * DIRECT_ANNEX
         _tell(reader, CONNECT, offset, AGAIN, annex)
         _tell(writer, CONNECT, offset, AGAIN | SHARED, annex)
 
     def obey(self, mailbox: Mailbox, record: Record) -> None:
-        """A NUDGE or a GONE."""
+        """Handle a client's NUDGE or GONE record."""
         pool = self.pool_of(mailbox)
         ring = None if pool is None else pool.rings.get(record.shared_offset)
         if pool is None or ring is None or mailbox not in (ring.writer.mailbox, ring.reader.mailbox):
@@ -133,18 +130,21 @@ class DirectRings:
             _tell(other, ROOM, 0, 0)
             return
         if record.flags & FAILED and own is ring.reader and other.mailbox is not None:
-            other.mailbox.offence = f'a corrupt record to "{mailbox.name}"'
+            other.mailbox.violation = f'a corrupt record to "{mailbox.name}"'
             other.mailbox.arena.writer()
         self._let_go(pool, ring, own)
 
     def closed(self, mailbox: Mailbox) -> None:
-        """Its life is over, so it will read no more."""
+        """Tell the writers of this mailbox's rings that its life is over and it will read no more."""
         pool = self.pool_of(mailbox)
         for ring in pool.read_by(mailbox) if pool else ():
             _tell(ring.writer, GONE, ring.offset, SHARED)
 
     def detached(self, mailbox: Mailbox, sound: bool) -> Memory | None:
-        """Its client is gone. Returns the pool's memory if that was its last member."""
+        """Let go of the rings of a client that is gone. `sound` is False if the client was evicted.
+
+        Returns the pool's memory if the client was the pool's last member.
+        """
         pool = self.pool_of(mailbox)
         if pool is None:
             return None
@@ -173,10 +173,10 @@ class DirectRings:
             del pool.rings[ring.offset]
             pool.free += [ring.offset] * ring.reusable
 
-    # What a daemon reports.
+    # For reports.
 
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
-        """By the senders' addresses."""
+        """Count the unreceived messages in this mailbox's rings, by sender's address."""
         pool, counts = self.pool_of(mailbox), dict[str, int]()
         for ring in pool.read_by(mailbox) if pool else ():
             if pool and (count := pool.unreceived(ring)):
@@ -184,7 +184,7 @@ class DirectRings:
         return counts
 
     def report(self) -> dict[str, int]:
-        """The rings now, and the short messages that any has ever carried."""
+        """The number of rings now, and the totals of the short messages that rings have ever carried."""
         total = self.past
         for pool in self.pools.values():
             for ring in pool.rings.values():
@@ -197,6 +197,6 @@ class DirectRings:
 
 
 def _plus(total: tuple[int, int], pool: Pool, ring: DirectRing) -> tuple[int, int]:
-    """The counters are a client's word, so they wrap rather than outgrow a reply."""
+    """Add a ring's counters to a total. Clients write them, so the sums wrap to fit in a reply."""
     messages, size = total[0] + pool.word(ring, DIRECT_SENT), total[1] + pool.word(ring, DIRECT_SENT_BYTES)
     return messages % (1 << 62), size % (1 << 62)

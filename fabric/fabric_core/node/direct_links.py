@@ -1,8 +1,7 @@
 """Lends direct links to pairs of endpoints on two nodes, and takes them back.
 
-docs/internals/states.md has the states of a loan.
-
-The sockets are the `Lender`'s. `client/libnf/state/pair.h` has the clients' half of the protocol.
+This module decides, and a `Lender` holds the sockets. docs/internals/states.md has the states of a loan, and
+`client/libnf/state/pair.h` has the clients' half of the protocol.
 """
 
 import contextlib
@@ -30,12 +29,15 @@ from fabric_core.trunk.trunk import Progress
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import DOUBT, Verb
 
-TERMS: Final = struct.Struct("<qq32s32s")  # with each socket: its round trip, whether it has keys, and those
-LOOK: Final = 40 * MILLISECOND  # between looks at the links that are in use
-REVIEW: Final = 1 * SECOND  # and at all of them
-STUCK: Final = 200 * MILLISECOND  # for which a record lies in a log, as when either process is stopped
+# Sent to the client with each socket: the round trip, whether the link is encrypted, and its two keys.
+TERMS: Final = struct.Struct("<qq32s32s")
+LOOK: Final = 40 * MILLISECOND  # between checks of the links that are in use
+REVIEW: Final = 1 * SECOND  # between checks of all links
+# A record that stays in a log for this long is replayed on the trunk. That happens when either process is
+# stopped.
+STUCK: Final = 200 * MILLISECOND
 DIAL_TIME: Final = 10 * SECOND
-STEADY: Final = 1 * SECOND  # a loan that lasted this long is followed by the shortest pause
+STEADY: Final = 1 * SECOND  # after a loan that lasted this long, the pause before the next is shortest
 SHORTEST_PAUSE: Final = 20 * MILLISECOND
 LONGEST_PAUSE: Final = 10 * SECOND
 
@@ -48,33 +50,40 @@ class Flow(IntEnum):
 
     QUIET = 0
     BUSY = 1
-    LATE = 2  # the peer's kernel has just missed an ack, so the trunk should try its own links
+    LATE = 2  # the peer's kernel is late with an ack, so the trunk should probe its own links
     STALLED = 3
 
 
 class Lender:
-    """What holds the sockets. This one lends none."""
+    """The interface to whatever holds the sockets. This base class lends none."""
 
     def can_lend(self, pair: Pair, rails: list[Link]) -> bool:
-        """Whether it may have a link beside each of these."""
+        """Whether the pair may have a direct link beside each of the trunk's links in `rails`."""
         return False
 
     def dial(self, pair: Pair) -> None:
-        """Dial the links for which this node dialled the trunk's. With all in hand, call `lend`."""
+        """Dial a socket beside each trunk link that this node dialled.
+
+        Call `DirectLinks.lend` once all of the pair's sockets are connected.
+        """
 
     def hand_over(self, pair: Pair) -> bool:
-        """Pass the client its sockets, with their `terms`, and the memory of its logs."""
+        """Pass the client its sockets, their `terms`, and the memory of its logs. False if that fails."""
         return False
 
     def inspect(self, pair: Pair, now: int) -> Flow:
-        """It may answer for the time of the last look, and then calls `heed` as soon as it knows more."""
+        """Return the state of the pair's sockets.
+
+        The answer may date from the previous call. The lender then calls `DirectLinks.heed` when it knows
+        more.
+        """
         return Flow.QUIET
 
     def shut(self, pair: Pair, reason: str) -> None:
-        """End its dials and its sockets. There is a `reason` if an administrator should hear of it."""
+        """Cancel the pair's dials and close its sockets. A `reason` that is not empty is worth logging."""
 
     def forged(self, pair: Pair, rail: Link) -> None:
-        """The client has met a record that was not authentic."""
+        """Count a record that failed authentication at the client."""
 
 
 def terms(rail: Link, keys: tuple[bytes, bytes] | None) -> bytes:
@@ -82,7 +91,7 @@ def terms(rail: Link, keys: tuple[bytes, bytes] | None) -> bytes:
 
 
 def _candidates(channel: Channel) -> set[Link]:
-    """The links that the trunk would use, if a direct link can run beside each."""
+    """The links that the trunk would use now, or none unless a direct link can run beside each."""
     live = [link for link in channel.egress.trunk.links if not link.suspect and not link.drained]
     best = min((link.priority for link in live), default=0)
     chosen = {link for link in live if link.priority == best}
@@ -98,7 +107,7 @@ class Borrower:
     """The pairs of one endpoint."""
 
     account: Account
-    logs: Memory | None = None  # once it has had a loan
+    logs: Memory | None = None  # None until the endpoint's first loan
     pairs: dict[int, Pair] = field(default_factory=dict)  # by handle
 
 
@@ -108,10 +117,10 @@ class DirectLinks:
     ) -> None:
         self.lender = Lender()
         self.borrowers: dict[int, Borrower] = {}  # by life
-        self.past = (0, 0)  # messages and bytes of the pairs that are over
+        self.past = (0, 0)  # the messages and bytes that ended pairs have carried
         self.due = NEVER
         self._name = name
-        self._most = most  # for one endpoint
+        self._most = most  # links that one endpoint may have
         self._registry = registry
         self._accounts = accounts
         self._progress = progress
@@ -150,7 +159,10 @@ class DirectLinks:
     # Lending. Of two nodes, the one with the lower name proposes.
 
     def wanted(self, channel: Channel) -> None:
-        """Either client has asked. Past a limit it gets no answer, and asks again later."""
+        """Start a loan, because one of the two clients has asked for it.
+
+        If a limit forbids the loan, the client gets no answer and asks again later.
+        """
         if not self._most or not (candidates := _candidates(channel)):
             return
         pair, now = self._pair_of(channel), self._progress.now()
@@ -171,10 +183,9 @@ class DirectLinks:
         if sum(len(each.rails) for each in pairs) + len(rails) > self._most:
             return False
         slots = self._most if borrower.logs is None else borrower.logs.size // LOG_SLOT
-        # As with pieces, half of a user's memory is left for what it cannot do without.
         has_log = pair.log is not None or (
             sum(each.log is not None or bool(each.rails) for each in pairs) < slots
-            and 2 * borrower.account.used < borrower.account.limit
+            and borrower.account.can_spare()
         )
         return has_log and self.lender.can_lend(pair, rails)
 
@@ -195,7 +206,7 @@ class DirectLinks:
             pair.say_returned(Verb.RETURN)
 
     def lend(self, pair: Pair, logs: Memory) -> None:
-        """The lender has all of its sockets. `logs` is the endpoint's memory for those of all its pairs."""
+        """Give the client its links, now that all are connected. `logs` holds all of the client's logs."""
         borrower = self.borrowers[pair.mailbox.life]
         if not self.lender.hand_over(pair):
             self.recall(pair, "its client could not be given it")
@@ -220,22 +231,25 @@ class DirectLinks:
             pair.state = PairState.RECALLED
             pair.tell(UNLINK)
             self._replay(pair)
-            self._watch(pair)  # it may log more before it has heard
+            self._watch(pair)  # the client may log more records before it reads the UNLINK
 
     def recall_all(self) -> None:
         for pair in self.pairs():
             self.recall(pair, "")
 
     def _replay(self, pair: Pair) -> None:
-        """On the daemon's own account, so a corrupt log gets its client evicted later, and does not raise."""
+        """Replay a log when the client has not asked for it.
+
+        No caller could handle a `ProtocolError` here, so a corrupt log marks the client for eviction.
+        """
         try:
             pair.replay()
         except ProtocolError as error:
-            pair.mailbox.offence = str(error)
+            pair.mailbox.violation = str(error)
             pair.mailbox.arena.writer()
 
     def _give_back(self, pair: Pair, reason: str) -> None:
-        """Our client has no links now, and has nothing in its log."""
+        """End this node's part of a loan. The client has no links by now, and its log is empty."""
         self.lender.shut(pair, reason)
         pair.say_returned(Verb.RETURN)
         now = self._progress.now()
@@ -246,7 +260,7 @@ class DirectLinks:
         pair.rails, pair.candidates = [], set()
 
     def _ended(self, pair: Pair) -> None:
-        """The other life is over. The client keeps the log until it has received what that life sent."""
+        """Handle the end of the remote life. The client keeps the log until it has received all messages."""
         self.lender.shut(pair, "")
         self._count(pair)
         pair.state, pair.rails, pair.candidates = PairState.ENDED, [], set()
@@ -254,7 +268,7 @@ class DirectLinks:
             self._forget(pair)
 
     def closed(self, mailbox: Mailbox) -> None:
-        """Its life is over. Call this before the peers are told."""
+        """End the pairs of a local life that is over. Call this before the peers are told of the end."""
         for pair in self._held_by(mailbox):
             if pair.state is not PairState.ENDED:
                 self.lender.shut(pair, "")
@@ -281,7 +295,10 @@ class DirectLinks:
     # Records and frames.
 
     def obey(self, mailbox: Mailbox, record: Record) -> None:
-        """Raises `ProtocolError`. A record may cross the news of the end of either life."""
+        """Handle a client's record about its links. Raises `ProtocolError`.
+
+        The client may have written the record before it learned that either life had ended.
+        """
         pair = self.find(mailbox.life, record.handle)
         if (
             pair is not None
@@ -309,7 +326,7 @@ class DirectLinks:
             self._give_back(pair, "a record on it was not authentic" if record.flags & FAILED else "")
 
     def take(self, channel: Channel, frame: Frame) -> bool:
-        """A frame from the other daemon. False if it makes no sense."""
+        """Handle a PAIR frame from the other daemon. Returns False if the frame is invalid."""
         pair, verb = self._pair_of(channel), frame.flags
         leads = self._name < channel.remote.node
         if verb == Verb.ASK and leads:
@@ -362,36 +379,37 @@ class DirectLinks:
             self._look_by(now + LOOK if self._watched else self._review_at)
 
     def _look_at(self, pair: Pair, now: int) -> bool:
-        """Returns whether it needs another look."""
+        """Check a pair's log and sockets. Returns whether the pair must be checked again."""
         log = pair.log
         if log is None or pair.state not in _ON_LOAN:
             return False
         if pair.state is PairState.RECALLED:
             self._replay(pair)
             return True
-        dozes, oldest, flow = log.dozes(), log.oldest(), self.lender.inspect(pair, now)
+        was_asleep, oldest, flow = log.is_asleep(), log.oldest(), self.lender.inspect(pair, now)
         if oldest != pair.oldest[0]:
             pair.oldest = oldest, now
         elif oldest is not None and now - pair.oldest[1] >= STUCK:
             self._replay(pair)
         self.heed(pair, flow)
         if flow is Flow.QUIET and oldest is None:
-            log.doze()
-            return not dozes
+            log.mark_asleep()
+            return not was_asleep
         return True
 
     def heed(self, pair: Pair, flow: Flow) -> None:
-        """Act on what has been seen of the sockets of a pair that has them on loan."""
+        """Act on the state of a pair's sockets, while they are on loan."""
         if flow is Flow.STALLED:
             self.recall(pair, "it stalled")
         elif flow is Flow.LATE:
-            # The peer's daemon may have nothing in flight, and would send its answers by the dead rail.
+            # Make the peer probe too. Its daemon may have nothing in flight, and so would not notice the dead
+            # rail before it answered on it.
             pair.channel.egress.trunk.probe(DOUBT, LOOK)
 
-    # What a daemon reports.
+    # For reports.
 
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
-        """By the senders' addresses."""
+        """Count the unreceived messages on this mailbox's links, by sender's address."""
         counts: dict[str, int] = {}
         for pair in self._held_by(mailbox):
             if count := pair.unreceived():
@@ -399,11 +417,11 @@ class DirectLinks:
         return counts
 
     def linked_to(self, mailbox: Mailbox) -> list[str]:
-        """The addresses to which it has links now."""
+        """The addresses to which this mailbox has direct links now."""
         return sorted(pair.address for pair in self._held_by(mailbox) if pair.state is PairState.LENT)
 
     def report(self) -> dict[str, int]:
-        """The links now, and the short messages that any has ever carried from this node."""
+        """The number of links now, and the totals of the short messages that this node has sent on any."""
         total, links = self.past, 0
         for pair in self.pairs():
             total = total if pair.state is PairState.ENDED else _plus(total, pair)
@@ -412,7 +430,7 @@ class DirectLinks:
 
 
 def _plus(total: tuple[int, int], pair: Pair) -> tuple[int, int]:
-    """The counters are a client's word, so they wrap rather than outgrow a reply."""
+    """Add a pair's counters to a total. Clients write them, so the sums wrap to fit in a reply."""
     if pair.log is None:
         return total
     return (total[0] + pair.log.word(LOG_SENT)) % NEVER, (total[1] + pair.log.word(LOG_SENT_BYTES)) % NEVER

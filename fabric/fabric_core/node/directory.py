@@ -16,40 +16,40 @@ from fabric_core.wire.header import ABSENT, ENDED, FORGET, INTRODUCE, LOOKUP, LO
 
 
 class Lookup:
-    """One endpoint's wait for a name to have a life."""
+    """One endpoint's wait for a name to be opened."""
 
     def __init__(self, mailbox: Mailbox, serial: int, deadline: int, once: bool) -> None:
         self.mailbox = mailbox
         self.serial = serial
-        self.deadline = deadline  # 0: only while the peer is joined
-        self.once = once or not deadline  # the first answer ends it
+        self.deadline = deadline  # 0 means no time limit, but only for as long as the peer is joined
+        self.once = once or not deadline  # give up on the peer's first ABSENT
 
 
 class Directory:
-    """What this node and one peer know of each other's endpoints. All but the look-ups end with the epoch.
+    """What this node and one peer know of each other's endpoints.
 
-    A key is a uid and a name.
+    Everything but the look-ups is dropped when the epoch ends. A key is a uid and a name.
     """
 
     def __init__(self, node: str, registry: Registry, credit: CreditPool, reaper: Reaper) -> None:
-        self.trunk: Trunk | None = None  # while the peer is joined
-        self.failure = ""  # why it cannot be reached, for error messages
-        self.lane = Lane()  # for what no one endpoint sends
+        self.trunk: Trunk | None = None  # None unless the peer is joined
+        self.failure = ""  # why the peer cannot be reached, for error messages
+        self.lane = Lane()  # for the frames that belong to no endpoint
         self.remotes: dict[int, Remote] = {}  # by life; ended ones stay while their channels do
-        self.names: dict[tuple[int, str], Remote] = {}  # the living ones
+        self.names: dict[tuple[int, str], Remote] = {}  # the remotes that have not ended
         self.channels: dict[int, dict[int, Channel]] = {}  # by remote life, then local life
         self.egresses: dict[int, Egress] = {}  # by local life
-        self.farewells: dict[tuple[int, str], Lane] = {}  # lanes that still hold an ENDED
-        self.curious: set[tuple[int, str]] = set()  # names that the peer waits to see opened here
+        self.ending_lanes: dict[tuple[int, str], Lane] = {}  # lanes whose ENDED has not left yet
+        self.awaited: set[tuple[int, str]] = set()  # names that the peer waits to see opened here
         self.lookups: dict[tuple[int, str], dict[int, Lookup]] = {}  # by key, then local life
-        self.due = NEVER  # of the look-ups
+        self.due = NEVER  # the earliest deadline of a look-up
         self._node = node
         self._registry = registry
         self._credit = credit
         self._reaper = reaper
 
     def take(self, frame: Frame) -> bool:
-        """A frame about names. False if it makes no sense."""
+        """Handle a LOOKUP, INTRODUCE, ABSENT or ENDED. Returns False if the frame is invalid."""
         key = frame.size, frame.payload().decode(errors="replace")
         if frame.kind == LOOKUP:
             self._asked(key, frame)
@@ -79,7 +79,7 @@ class Directory:
     # Channels.
 
     def connect(self, source: int, target: int) -> Channel | None:
-        """The channel from a remote life to a local one. It is made only if both go on."""
+        """Return the channel from a remote life to a local one, and make it if neither life has ended."""
         channels = self.channels.get(source)
         if channels is None or target in channels:
             return channels[target] if channels else None
@@ -92,7 +92,7 @@ class Directory:
 
     def forget(self, channel: Channel) -> None:
         remote = channel.remote
-        if self.remotes.get(remote.life) is remote:  # and not of an earlier epoch
+        if self.remotes.get(remote.life) is remote:  # otherwise the channel is from an earlier epoch
             del self.channels[remote.life][channel.egress.life]
             self._forget_if_unused(remote)
 
@@ -104,17 +104,17 @@ class Directory:
 
     def opened(self, mailbox: Mailbox) -> None:
         key = mailbox.uid, mailbox.name
-        if key in self.curious:
-            self.curious.remove(key)
+        if key in self.awaited:
+            self.awaited.remove(key)
             self._introduce(mailbox)
 
     def _asked(self, key: tuple[int, str], frame: Frame) -> None:
         if frame.flags & FORGET:
-            self.curious.discard(key)
+            self.awaited.discard(key)
         elif key in self._registry.by_name:
             self._introduce(self._registry.by_name[key])
         elif is_name(key[1]):
-            self.curious.add(key)
+            self.awaited.add(key)
             self._query(ABSENT, key, frame.message, 0)
 
     def _introduce(self, mailbox: Mailbox) -> Egress:
@@ -122,8 +122,8 @@ class Directory:
         egress = self.egresses.get(mailbox.life)
         if egress is None:
             assert self.trunk is not None
-            # In the lane of the name's last life, so that the peer hears of that one's end first.
-            lane = self.farewells.pop((mailbox.uid, mailbox.name), Lane())
+            # Reuse the lane of the name's previous life, so that the peer reads its ENDED first.
+            lane = self.ending_lanes.pop((mailbox.uid, mailbox.name), Lane())
             egress = Egress(mailbox.life, self.trunk, lane, Lane(), Grant(self._credit, 0))
             self.egresses[mailbox.life] = egress
             frame = new_frame(INTRODUCE, mailbox.life, 0)
@@ -133,7 +133,7 @@ class Directory:
         return egress
 
     def closed(self, mailbox: Mailbox, reason: str) -> None:
-        """The peer hears of it only behind everything that it sent."""
+        """Tell the peer that a local life has ended. The ENDED follows everything that the life sent."""
         for key, waiting in list(self.lookups.items()) if mailbox.lookups else []:
             if mailbox.life in waiting:
                 self._give_up(key, waiting[mailbox.life])
@@ -143,8 +143,8 @@ class Directory:
             frame = new_frame(ENDED, mailbox.life, 0)
             frame.flags = 0 if mailbox.state is CLOSING else LOST
             self._send(egress.lane, frame, reason)
-            self.farewells = {key: lane for key, lane in self.farewells.items() if lane.in_turn}
-            self.farewells[mailbox.uid, mailbox.name] = egress.lane
+            self.ending_lanes = {key: lane for key, lane in self.ending_lanes.items() if lane.in_turn}
+            self.ending_lanes[mailbox.uid, mailbox.name] = egress.lane
 
     # Remote lives.
 
@@ -167,7 +167,7 @@ class Directory:
         return True
 
     def _ended(self, remote: Remote, reason: str, died: bool) -> list[Channel]:
-        """What it left behind can still be received. Returns its channels."""
+        """Mark a remote life as ended, and return its channels. Its messages can still be received."""
         channels = list(self.channels[remote.life].values())
         if not remote.ended:
             remote.ended = True
@@ -185,7 +185,7 @@ class Directory:
             self._query(LOOKUP, key, self._registry.serial, 0)
 
     def lost(self, reason: str) -> None:
-        """Every life on the peer is over, and nothing that they left behind can be fetched."""
+        """End every life on the peer, which is lost. Payloads that were still there cannot be fetched."""
         self.trunk = None
         self.failure = reason
         channels: list[Channel] = []
@@ -200,8 +200,8 @@ class Directory:
         self.remotes = {}
         self.channels.clear()
         self.egresses = {}
-        self.farewells = {}
-        self.curious = set()
+        self.ending_lanes = {}
+        self.awaited = set()
 
     # Looking names up.
 
@@ -225,9 +225,10 @@ class Directory:
         self.due = min(self.due, lookup.deadline or NEVER)
 
     def _found_absent(self, key: tuple[int, str], number: int) -> None:
-        """The answer settles only the look-ups that were made before it was asked for."""
+        """Handle an ABSENT. It answers only the look-ups that began before its LOOKUP was sent."""
         if key not in self.lookups:
-            self._query(LOOKUP, key, 0, FORGET)  # the question crossed the news of a life that has ended
+            # Nobody waits any more: the LOOKUP crossed the INTRODUCE of a life that has since ended.
+            self._query(LOOKUP, key, 0, FORGET)
             return
         for lookup in list(self.lookups[key].values()):
             if lookup.once and lookup.serial <= number:
@@ -243,9 +244,9 @@ class Directory:
                     self._give_up(key, lookup)
 
     def unrouted(self) -> None:
-        """No route has led to the peer for as long as a joined one is waited for.
+        """Give up on the look-ups that wait only for the node, as a rank's do, if they have a time limit.
 
-        That ends the look-ups that wait only for the node, as a rank's do, unless they have no time limit.
+        The driver calls this when no route has led to the peer for as long as `peer_timeout`.
         """
         for key, waiting in list(self.lookups.items()):
             for lookup in list(waiting.values()):

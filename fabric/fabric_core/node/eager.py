@@ -1,8 +1,8 @@
 # compile: cython
 """Puts an eager message in a MESSAGE frame.
 
-Short ones that queue up for one receiver share a frame, and so its number, its turn and its ack. Such a
-bundle's payload is `size` entries: a context, a tag, a length, and that many bytes.
+Short messages that queue up for one receiver share a frame, called a bundle, and so share its sequence number
+and its ack. A bundle's payload is `size` entries, each a context, a tag, a length and that many bytes.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ from fabric_core.wire.header import BUNDLE, BUNDLE_ENTRY, MESSAGE
 
 
 def send_eagerly(egress: Egress, target: int, batch: Owner, record: Record) -> None:
-    """It joins the message ahead of it, if that has yet to leave. Nothing ever waits for company."""
+    """Queue a message. A short one joins the frame ahead of it, if that frame has not left yet.
+
+    No message is ever delayed to fill a bundle.
+    """
     queued = egress.lane.frames
     if queued.count and record.length <= FREE_PAYLOAD:
         last: Frame = queued.last()
-        # A batch owns only this endpoint's frames, and only those since its last flush.
+        # The same owner means the same sending endpoint, with no flush between the two messages.
         if last.owner is batch and last.kind == MESSAGE and last.target == target:
             if not last.flags & BUNDLE or last.length + BUNDLE_ENTRY + record.length > SMALL:
                 last = _begin(egress, target, batch)
@@ -45,7 +48,7 @@ def _begin(egress: Egress, target: int, batch: Owner) -> Frame:
 def _append(bundle: Frame, record: Record) -> None:
     at = bundle.length
     need = BUNDLE_ENTRY + record.length
-    if at + need > bundle.memory.size:  # it grows with its contents, which are all that the budget pays for
+    if at + need > bundle.memory.size:  # grow by steps: the budget pays only for the contents
         memory = allocate(min(4 * at + need, SMALL))
         memory.copy(0, bundle.memory, 0, at)
         bundle.carry(memory, 0, at)

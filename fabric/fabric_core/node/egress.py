@@ -1,5 +1,5 @@
 # compile: cython
-"""The two ends of a channel, as far as they concern the wire."""
+"""The two ends of a channel as the trunk sees them: the remote life, and the local life's lanes."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ class Remote:
         self.uid = uid
         self.name = name
         self.life = life
-        self.handle = handle  # how local clients know it
-        self.credit = credit  # payload that this node may still send it unasked
+        self.handle = handle  # the number by which local clients know this life
+        self.credit = credit  # bytes of payload that this node may still send it without being asked
         self.ended = False
 
 
 class Egress:
-    """From one local life to one peer: a lane for ordered frames, one for chunks, and the peer's credit."""
+    """What one local life uses to send to one peer.
+
+    It has a lane for ordered frames, a lane for chunks, and the credit that this life has granted the peer.
+    """
 
     def __init__(self, life: int, trunk: Trunk, lane: Lane, bulk: Lane, grant: Grant) -> None:
         self.life = life
@@ -50,7 +53,11 @@ class Egress:
         self.trunk.send(self.lane, frame)
 
     def withdraw(self, target: int, message: int, flags: int) -> None:
-        """A lane that does not move must not grow with sends that are tried again and again."""
+        """Queue a WITHDRAW.
+
+        A program may time out and retry without end while the link is down, so cancelled offers are removed
+        from the lane from time to time.
+        """
         self._withdrawals += 1
         if self._withdrawals >= FEW and 4 * self._withdrawals >= self.lane.frames.count:
             self._withdrawals = 0
@@ -60,7 +67,7 @@ class Egress:
         self.send(frame)
 
     def _cancel_pairs(self) -> None:
-        """Drop each OFFER that has its WITHDRAW behind it in the lane, and that WITHDRAW."""
+        """Remove from the lane each OFFER whose WITHDRAW is queued too, together with that WITHDRAW."""
         frames: list[Frame] = self.lane.frames.drain()
         offers: set[int] = set()
         cancelled: set[int] = set()

@@ -11,13 +11,13 @@ from fabric_core.wire.frames import Owner
 
 
 class Batch(Owner):
-    """The sends between two flushes. Each holds a loan until it has arrived or failed."""
+    """The sends between two flushes. Each counts in `loans` until it has arrived or failed."""
 
     def __init__(self, flushes: Flushes, number: int) -> None:
         Owner.__init__(self)
         self.number = number
-        self.request = 0  # the flush that closed it
-        self.last_offer: int = NEVER  # the client's offers up to this one belong here or to an older batch
+        self.request = 0  # the client's number for the flush that closed this batch
+        self.last_offer: int = NEVER  # offers up to this number belong to this batch or an older one
         self._flushes = flushes
 
     def freed(self) -> None:
@@ -25,7 +25,7 @@ class Batch(Owner):
 
 
 class Flushes:
-    """One endpoint's batches, of which all but the `current` one have a flush waiting."""
+    """One endpoint's batches. A flush waits for each of them except `current`."""
 
     def __init__(self, arena: Arena) -> None:
         self.current = Batch(self, 0)

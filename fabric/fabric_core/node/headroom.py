@@ -10,13 +10,13 @@ from fabric_core.node.driver import Observer
 from fabric_core.ring.layout import MESSAGE_COST
 from fabric_core.trunk.trunk import Progress
 
-STEP: Final = 1 * MIB  # admitted between two questions to the driver
-RESERVE: Final = 16 * MIB  # for that step, and for all that cannot be refused
+STEP: Final = 1 * MIB  # bytes that are admitted between two calls to `can_allocate`
+RESERVE: Final = 16 * MIB  # must be free, for the next step and for work that cannot be refused
 RETRY: Final = 10 * MILLISECOND
 
 
 class Headroom:
-    """Is asked before the node takes on anything that makes it grow."""
+    """Says whether there is memory to spare. The node asks before it accepts work that makes it grow."""
 
     def __init__(self, progress: Progress, observer: Observer) -> None:
         self.observer = observer

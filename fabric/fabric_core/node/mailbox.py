@@ -1,5 +1,5 @@
 # compile: cython
-"""A local endpoint: checks its client's records, and takes each to its channel."""
+"""A local endpoint: checks its client's records, and passes each to its channel."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from fabric_core.ring.ring import Record
 
 
 class Mailbox:
-    """One life of a local endpoint. It stays for as long as its client does, or anything that it sent."""
+    """One life of a local endpoint. It lasts until the client is gone and its sends are finished."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ class Mailbox:
         self.outbox = Outbox(arena, eager_limit)
         self.inbox = Inbox(arena, releases)
         self.channels: dict[int, Channel] = {}  # by handle
-        self.lookups = 0  # names that it waits for
-        self.unread_answers = 0  # since the client last kept up with its completion ring
+        self.lookups = 0  # the number of names that it waits for
+        self.unread_answers = 0  # requests served since the completion ring last had room
         self.stalled = False  # its next record waits for the daemon to have memory
-        self.offence = ""  # for which another endpoint has asked for its eviction
-        self._recent: Channel | None = None  # the last one sent on
+        self.violation = ""  # why the client must be evicted, if another part has found it corrupt
+        self._recent: Channel | None = None  # the channel of the last send
         self._reaper = reaper
 
     def connect(self, egress: Egress, remote: Remote) -> Channel:
@@ -70,17 +70,17 @@ class Mailbox:
         self.arena.completions.put_text(f"{remote.node}/{remote.name}")
         return channel
 
-    # What a daemon reports.
+    # For reports.
 
     def posted(self) -> int:
         return 0 if self.state is DETACHED else max(self.arena.memory.acquire(POSTED), 0)
 
     def unexpected(self) -> int:
-        """Messages that have reached this node, and that no receive has taken."""
+        """Count the messages that have reached this node, and that no receive has taken."""
         return sum([channel.receiver.unreceived() for channel in self.channels.values()])
 
     def unreceived(self) -> dict[str, int]:
-        """Those, and the ones in mid-transfer, by their senders' addresses."""
+        """Count the unexpected messages and those in mid-transfer, by sender's address."""
         return {
             f"{channel.remote.node}/{channel.remote.name}": count
             for channel in self.channels.values()
@@ -94,8 +94,11 @@ class Mailbox:
                 return True
         return False
 
-    def burden(self) -> int:
-        """What it costs its user beside its account: unreceived sends, and a dead arena that they keep."""
+    def extra_charge(self) -> int:
+        """The bytes that this mailbox costs its user on top of the `Account`.
+
+        They are its unreceived sends and, once the client is gone, the arena that those sends keep mapped.
+        """
         kept = self.arena.charge() if self.state is DETACHED and self.arena.send_pool.claims else 0
         return self.outbox.budget.size + self.outbox.budget.count * MESSAGE_COST + kept
 
@@ -112,14 +115,14 @@ class Mailbox:
             channel.sender.send(record)
 
     def _channel_to(self, handle: int) -> Channel | None:
-        """None if that life has ended, which the client may not know yet."""
+        """Return the open channel to `handle`, or None if that life has ended without the client knowing."""
         if self.state is not OPEN:
             raise ProtocolError("a send after its close")
         channel: Channel | None = self.channels.get(handle)
         return channel if channel is not None and channel.open else None
 
     def taken(self, run: int) -> None:
-        """The client has received a run of eager messages."""
+        """Handle a receipt for a run of eager messages. `ring/records.py` has the format of `run`."""
         channel: Channel | None = self.channels.get(run >> RUN_HANDLE_SHIFT)
         if channel is not None:
             channel.receiver.taken(run & RUN_COUNT_MASK, run >> RUN_SIZE_SHIFT & RUN_SIZE_MASK)
@@ -127,7 +130,10 @@ class Mailbox:
                 self._reaper.review(channel)
 
     def collect_receipts(self) -> bool:
-        """Take the run that is in no record yet. Returns whether there was one."""
+        """Take the receipts that the client has left in the arena's header.
+
+        Returns whether there were any.
+        """
         header = self.arena.memory
         if not header.size or not header.acquire(RECEIPTS):
             return False
@@ -156,7 +162,7 @@ class Mailbox:
             raise ProtocolError("a record with no handle. Its nodefabric may be older than the daemon's")
         channel: Channel | None = self.channels.get(record.handle)
         too_late = record.kind == PART and (channel is None or not channel.sender.take_part(record))
-        if too_late and not record.offset:  # the client has charged its budget all the same
+        if too_late and not record.offset:  # the client has charged its budget, so refund it
             self.outbox.budget.charge(record.size)
             self.outbox.budget.refund(1, record.size)
         if channel is None:
@@ -193,7 +199,7 @@ class Mailbox:
             raise ProtocolError("an answer to a request for payload that was never made")
         segment: Segment = self.outbox.filling.peek()
         segment.sender.filled(segment, refused)
-        self.outbox.filling.pop()  # unless that raised: then `detach` must still find it
+        self.outbox.filling.pop()  # only now: if `filled` raises, `detach` must still find the segment
 
     def _drained(self) -> None:
         if not self.inbox.draining.count:
@@ -214,7 +220,7 @@ class Mailbox:
     # Ending.
 
     def close(self) -> None:
-        """The life is over. The sends that were offered go on."""
+        """End the life. The sends that were already offered go on."""
         self.state = CLOSING
         channel: Channel
         for channel in self.channels.values():
@@ -222,7 +228,7 @@ class Mailbox:
         self._reaper.sweep(list(self.channels.values()))
 
     def detach(self) -> None:
-        """The client is gone, and can answer nothing any more."""
+        """Clean up after a client that is gone, and answer its FILLs and DRAINs for it."""
         self.state = DETACHED
         self.arena.unmap()
         channel: Channel

@@ -1,5 +1,5 @@
 # compile: cython
-"""A node as its daemon, or the simulator, drives it."""
+"""The node: the whole protocol of one daemon, as fabricd or the simulator drives it."""
 
 from __future__ import annotations
 
@@ -55,21 +55,22 @@ from fabric_core.wire.frames import new_frame
 from fabric_core.wire.handshake import Agreement, Standing, agreed_epoch
 from fabric_core.wire.header import GOODBYE, MARKS, NOTE, RELEASE
 
-TURN: Final = 256  # records that one client may have served before the next gets its turn
+TURN: Final = 256  # records that are served for one client before the next client gets its turn
 
 
 class Node:
     """Ties the parts together.
 
-    A driver sets `progress.time`, feeds the node (`serve`, links' `deliver`, `tick` once `progress.due`
-    has come), calls `flush`, and then wakes the clients that `doorbells.next` names.
+    In each pass, a driver sets `progress.time` and feeds the node: `serve` for a client's ring,
+    `Link.deliver` for a frame, and `tick` once `progress.due` has come. It then calls `flush`, and wakes the
+    clients that `doorbells.next` returns.
     """
 
     def __init__(self, name: str, incarnation: int, settings: Settings) -> None:
         self.name = name
         self.incarnation = incarnation
         self.settings = settings
-        self.generation = 0  # counts the incarnations that it has met
+        self.generation = 0  # counts the incarnations of peers that this node has met
         self.progress = Progress()
         self.peers: dict[str, Peer] = {}
         self.mailboxes = Registry()
@@ -92,38 +93,38 @@ class Node:
         for peer in self.peers.values():
             peer.observer = observer
 
-    # What a daemon asks.
+    # Queries.
 
     def holder(self, uid: int, name: str) -> Mailbox | None:
-        """The open endpoint of that name."""
+        """Return the open endpoint of that name, if there is one."""
         return self.mailboxes.by_name.get((uid, name))
 
     def endpoints(self) -> list[Mailbox]:
-        """The open ones."""
+        """Return the open endpoints."""
         return list(self.mailboxes.by_name.values())
 
     def footprints(self) -> dict[int, int]:
-        """What each user holds of `memory_per_user`, by uid."""
+        """The bytes of `memory_per_user` that each user holds, by uid."""
         held = {uid: account.used for uid, account in self.accounts.items()}
         for mailbox in self.mailboxes.by_life.values():
-            held[mailbox.uid] += mailbox.burden()
+            held[mailbox.uid] += mailbox.extra_charge()
         for pair in self.links.pairs():
-            held[pair.mailbox.uid] += pair.burden()
+            held[pair.mailbox.uid] += pair.extra_charge()
         return held
 
     def unexpected(self, mailbox: Mailbox) -> int:
-        """Messages that have reached this node, and that no receive has taken."""
+        """Count the messages that have reached this node by any route, and that no receive has taken."""
         return mailbox.unexpected() + self._unreceived_directly(mailbox).total()
 
     def unreceived(self, mailbox: Mailbox) -> dict[str, int]:
-        """Those, and the ones in mid-transfer, by their senders' addresses."""
+        """Count the unexpected messages and those in mid-transfer, by sender's address."""
         return dict(Counter(mailbox.unreceived()) + self._unreceived_directly(mailbox))
 
     def _unreceived_directly(self, mailbox: Mailbox) -> Counter[str]:
         return Counter(self.direct.unreceived(mailbox)) + Counter(self.links.unreceived(mailbox))
 
     def short_of_memory(self) -> bool:
-        """Whether new messages are left with their senders."""
+        """Whether the node refuses new messages for now, and leaves them with their senders."""
         return not self._headroom.probe(0)
 
     # Peers.
@@ -137,7 +138,10 @@ class Node:
         return self.peers[name]
 
     def _forget_if_stranger(self, peer: Peer) -> bool:
-        """One that was never met is kept only for its `failure`, so not once clients have named very many."""
+        """Forget a peer that was never joined, if there are too many. Returns whether it was forgotten.
+
+        Such a peer is kept only for its `failure`, and clients can name any number of them.
+        """
         if peer.epoch or peer.incarnation or peer.directory.lookups or len(self.peers) <= MAX_STRANGERS:
             return False
         del self.peers[peer.name]
@@ -150,13 +154,17 @@ class Node:
         return Standing(self.name, self.incarnation, peer.epoch, peer.incarnation)
 
     def admit(self, agreement: Agreement, link: Link, generation: int) -> str:
-        """Attach a proved link, or fail it and say why. `generation` is from its handshake's start."""
+        """Attach a link whose handshake is done and return "", or fail the link and return the reason.
+
+        `generation` is the node's generation when the handshake began.
+        """
         theirs = agreement.theirs.standing
         peer = self.peer(theirs.node)
         epoch: int = agreed_epoch(agreement.ours.standing, theirs)
         link.dialled = agreement.dialled
         same_life = theirs.incarnation == peer.incarnation
-        # A handshake that began before the present life was met may be the last word of an older one.
+        # A handshake that began before this node met the peer's present incarnation may come from an older
+        # one.
         stale = epoch < peer.epoch or (
             not same_life and peer.incarnation != 0 and generation < peer.generation
         )
@@ -173,7 +181,10 @@ class Node:
         return ""
 
     def _settle_crossing(self, peer: Peer, link: Link) -> None:
-        """Of two links with one name, both ends keep the one that the lower-named node dialled."""
+        """Choose between `link` and an existing link with the same rail and index, and fail the other.
+
+        If each node dialled one, both keep the link that the node with the lower name dialled.
+        """
         rival: Link
         for rival in peer.trunk.links[:]:
             if rival.rail == link.rail and rival.index == link.index:
@@ -193,11 +204,11 @@ class Node:
             peer.trunk.send(peer.directory.lane, frame)
 
     def delivering(self) -> bool:
-        """Whether a live link has frames under way."""
+        """Whether any live link has unacknowledged frames."""
         return any(link.unacknowledged.count for peer in self.peers.values() for link in peer.trunk.links)
 
     def say_goodbye(self) -> None:
-        """Spare the peers their time-out."""
+        """Tell the peers that this daemon is stopping, so that they need not wait for their time-out."""
         peer: Peer
         for peer in self.peers.values():
             peer.trunk.signal_all(GOODBYE)
@@ -217,7 +228,7 @@ class Node:
         return mailbox
 
     def join_pool(self, mailbox: Mailbox, memory: Memory) -> None:
-        """Its client can use direct rings. `memory` is its user's pool, if there is one, or else blank."""
+        """Let a client use direct rings. `memory` is its user's existing pool, or blank memory for one."""
         pool = self.direct.pools.setdefault(mailbox.uid, Pool(memory, self.accounts[mailbox.uid]))
         pool.members.add(mailbox.life)
 
@@ -226,7 +237,10 @@ class Node:
         return Arena(life, memory, size, account, self.doorbells)
 
     def close(self, mailbox: Mailbox, reason: str, sound: bool = True) -> None:
-        """The client is gone. What it left in its ring is served first, if that is `sound`."""
+        """Clean up after a client that is gone.
+
+        The records left in its ring are served first, unless `sound` is False because it was evicted.
+        """
         arena = mailbox.arena
         try:
             last = arena.submissions.head + RING_SIZE
@@ -254,7 +268,7 @@ class Node:
         for peer in list(self.peers.values()):
             peer.directory.closed(mailbox, reason)
             self._forget_if_stranger(peer)
-        self._local.trunk.flush()  # so that a writer learns of the end itself before it hears of the ring's
+        self._local.trunk.flush()  # so that a direct ring's writer reads ENDED before it reads GONE
         self.direct.closed(mailbox)
 
     def _forget_if_unused(self, mailbox: Mailbox) -> None:
@@ -262,14 +276,17 @@ class Node:
             del self.mailboxes.by_life[mailbox.life]
 
     def serve(self, mailbox: Mailbox) -> bool:
-        """Take a turn's worth of a client's records. Returns whether it took any; raises `ProtocolError`.
+        """Serve up to `TURN` of a client's records, and return whether there were any.
 
-        If that leaves the mailbox `stalled`, the driver comes back to it on a timer.
+        Raises `ProtocolError`. If the mailbox is left `stalled`, the driver must try again on a timer.
         """
         return self._serve(mailbox, False)
 
     def audit(self, mailbox: Mailbox) -> bool:
-        """`serve`, with the receipts that ring no doorbell. A driver calls it while `awaits_receipts`."""
+        """Like `serve`, but also collect the receipts, for which a client signals no doorbell.
+
+        A driver calls this on a timer while `Mailbox.awaits_receipts`.
+        """
         served = mailbox.state is not DETACHED and self._serve(mailbox, False)
         return mailbox.collect_receipts() or served
 
@@ -304,9 +321,9 @@ class Node:
         return count > 0
 
     def _obey(self, mailbox: Mailbox, record: Record) -> None:
-        mailbox.collect_receipts()  # they may be older than this record
+        mailbox.collect_receipts()  # first, because they may be older than this record
         kind = record.kind
-        if kind in (OFFER, BIND, WITHDRAW, ECHO, FLUSH):  # a client that never reads could pile up answers
+        if kind in (OFFER, BIND, WITHDRAW, ECHO, FLUSH):  # a client that never reads piles up answers
             mailbox.unread_answers = mailbox.unread_answers + 1 if mailbox.arena.completions.overflow else 0
             if mailbox.unread_answers > 3 * MAX_REQUESTS:
                 raise ProtocolError("requests without ever reading the answers")
@@ -316,7 +333,7 @@ class Node:
             mailbox.close()
             self._end_life(mailbox, "it was closed")
         elif kind == ECHO:
-            self._local.trunk.flush()  # what it has sent to this node is delivered ahead of the answer
+            self._local.trunk.flush()  # its earlier sends within this node are delivered before the answer
             mailbox.arena.writer().tell(ECHO, record.message, 0)
         elif kind == FREE:
             region = mailbox.arena.drop_region(record.shared_offset >> OFFSET_BITS)

@@ -1,4 +1,4 @@
-"""One local endpoint and one life on another node that talk often: the daemon's end of their direct links."""
+"""A local endpoint and a life on another node that talk often: the daemon's end of their direct links."""
 
 from collections import deque
 from typing import Final
@@ -14,7 +14,8 @@ from fabric_core.trunk.link import Link
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import NOTHING, PAIR, Verb
 
-# Of a pair's frames, in either daemon. An honest client cannot come near: it waits for its peer's acks.
+# The most bytes of one pair's frames that either daemon keeps. An honest client stays far below this, because
+# it waits for its peer's acks.
 MAX_BACKLOG: Final = 16 * LOG_SIZE
 
 _RECORDS: Final[dict[int, tuple[int, int]]] = {
@@ -28,31 +29,32 @@ _RECORDS: Final[dict[int, tuple[int, int]]] = {
 
 
 class Pair:
-    """Carries on the trunk what the links have not. `DirectLinks` changes its state."""
+    """Sends on the trunk what the direct links have not delivered. `DirectLinks` changes `state`."""
 
     def __init__(self, mailbox: Mailbox, handle: int, address: str) -> None:
         self.mailbox = mailbox
         self.handle = handle  # by which the client knows the other life
-        self.address = address  # of that life
+        self.address = address  # of the other life
         self.state = PairState.IDLE
         self.peer_returned = False  # the other daemon has finished with this loan
-        self.loan = 0  # its number, which each link's handshake names
-        self.rails: list[Link] = []  # the trunk's links, beside each of which it has one
-        self.candidates: set[Link] = set()  # all from which those were chosen
-        self.log: Log | None = None  # from the first loan on
-        self.heard = 0  # the number of the peer's latest record that was replayed to the client
+        self.loan = 0  # the loan's number, which each link's handshake names
+        self.rails: list[Link] = []  # the trunk's links that have a direct link of this pair beside them
+        self.candidates: set[Link] = set()  # the links from which `rails` were chosen
+        self.log: Log | None = None  # None until the first loan
+        self.heard = 0  # the number of the last record that the peer replayed to the client
         self.since = 0  # when the loan was proposed
-        self.pause = 0  # after it, before the next
+        self.pause = 0  # between the end of this loan and the next
         self.not_before = 0
-        self.oldest: tuple[int | None, int] = None, 0  # the log's oldest record, and when it was first seen
+        # The position of the log's oldest record, and when it was first seen there.
+        self.oldest: tuple[int | None, int] = None, 0
         self._backlog: deque[tuple[Frame, int]] = deque()
         self._backlog_size = 0
-        self._unread = 0  # at most what the client has yet to read of the peer's frames
+        self._unread = 0  # an upper bound on the bytes of the peer's frames that the client has not read
         self._ring_tail = 0
 
     @property
     def channel(self) -> Channel:
-        """Until the other life ends."""
+        """Valid only until the other life ends."""
         return self.mailbox.channels[self.handle]
 
     def unreceived(self) -> int:
@@ -60,12 +62,12 @@ class Pair:
             return 0
         return min(max(max(self.log.word(LOG_ARRIVED), self.heard) - self.log.word(LOG_SETTLED), 0), LOG_SIZE)
 
-    def burden(self) -> int:
-        """What the daemon may hold of the peer's frames, since the client's ring is full."""
+    def extra_charge(self) -> int:
+        """An upper bound on the bytes of the peer's frames that wait because the client's ring is full."""
         return self._unread if self.mailbox.arena.completions.overflow else 0
 
     def frame(self, verb: Verb, message: int = 0) -> Frame:
-        """A frame to the other daemon, which is sent once the caller has filled it in."""
+        """Queue a PAIR frame for the other daemon. The caller may fill it in until the next flush."""
         channel = self.channel
         frame = channel.egress.frame(PAIR, channel.remote.life, message)
         frame.flags = verb
@@ -110,14 +112,14 @@ class Pair:
     # Ending a loan, and the other daemon's frames.
 
     def say_returned(self, verb: Verb) -> None:
-        """With the client's receipts, since its last acks may have been lost."""
+        """Send a RETURN or an ABANDON. It carries the client's receipts, whose last acks may be lost."""
         self._backlog.clear()
         self._backlog_size = 0
         receipts = NOTHING if self.log is None else self.log.receipts()
         self.frame(verb).carry(receipts, 0, receipts.size)
 
     def pass_on(self, frame: Frame) -> bool:
-        """Give the client a frame that is meant for it. False if the frame makes no sense."""
+        """Write a frame from the other daemon to the client's ring. Returns False if it is invalid."""
         if self.log is None or frame.flags not in _RECORDS:
             return False
         writer = self.mailbox.arena.writer()

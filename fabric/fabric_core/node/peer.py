@@ -32,12 +32,13 @@ from fabric_core.wire.header import (
     WITHDRAW,
 )
 
-# For a link that returns at the last moment. Linux may announce its carrier, or repeat ARP, a second later.
+# Added to the time-out, for a link that returns at the last moment. Linux may take another second to report
+# the carrier or to repeat ARP.
 REDIAL_GRACE: Final = 1250 * MILLISECOND
 
 
 class Peer(Sink):
-    """Another node, or this one as its own peer. A frame that makes no sense is counted and dropped."""
+    """Another node, or this node as its own peer. An invalid frame is dropped, and counted in `strays`."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Peer(Sink):
         self.local = False
         self.epoch = 0
         self.incarnation = 0  # the peer's; 0 until a link is admitted in this epoch
-        self.generation = 0  # the node's, when that incarnation was first seen
+        self.generation = 0  # `Node.generation` when that incarnation was first seen
         self.heard_at = 0
         self.give_up_at: int = NEVER
         self.strays = 0
@@ -78,7 +79,7 @@ class Peer(Sink):
 
     @property
     def failure(self) -> str:
-        """Why it cannot be reached."""
+        """Why the peer cannot be reached."""
         return self.directory.failure
 
     @failure.setter
@@ -88,7 +89,10 @@ class Peer(Sink):
     # Frames.
 
     def admit(self, frame: Frame) -> bool:
-        """A local frame was admitted as a record. A chunk takes memory only if it finds no piece."""
+        """Whether there is memory for a frame. If not, the links fail, so that the frame is sent again.
+
+        A local frame was already admitted as a record. A chunk needs memory only if no bounce buffer is free.
+        """
         if self.local:
             return True
         if frame.kind == CHUNK:
@@ -118,7 +122,7 @@ class Peer(Sink):
             channel = self._recent
             if channel is None or not _joins(channel, frame):
                 channel = self._recent = self._channel(frame)
-            # Frames that cross the news of a life's end are ordinary.
+            # A frame for an ended life is no error: its sender may not have known yet.
             if channel is not None and channel.open:
                 self.strays += not _on_channel(channel, frame)
             elif channel is not None and kind > OFFER:
@@ -128,7 +132,10 @@ class Peer(Sink):
                 self._release_unwanted(frame)
 
     def _release_unwanted(self, push: Frame) -> None:
-        """The last message of an ended life was declined, and its channel forgotten, before the push came."""
+        """Give back the budget and credit of a PUSH whose channel is gone.
+
+        That happens if the last message of an ended life was declined while its PUSH was on the way.
+        """
         egress: Egress | None = self.directory.egresses.get(push.target)
         if egress is not None:
             frame = egress.frame(RELEASE, push.source, 0)
@@ -138,7 +145,7 @@ class Peer(Sink):
             egress.send(frame)
 
     def _channel(self, frame: Frame) -> Channel | None:
-        """A first message makes one."""
+        """Find a frame's channel. The first MESSAGE or OFFER between two lives makes it."""
         channels: dict[int, Channel] | None = self._channels.get(frame.source)
         channel: Channel | None = None if channels is None else channels.get(frame.target)
         if channel is None and frame.kind in (MESSAGE, OFFER):
@@ -159,7 +166,7 @@ class Peer(Sink):
     # Epochs.
 
     def join(self, link: Link, incarnation: int, epoch: int) -> None:
-        """Attach a link of the given life and epoch, taking the loss of any other first."""
+        """Attach a link. If its incarnation or epoch is new, give up the present epoch first."""
         if self.incarnation and (incarnation != self.incarnation or epoch != self.epoch):
             anew = incarnation != self.incarnation
             self.give_up("its daemon was started anew" if anew else "it had given this node up", epoch)
@@ -178,7 +185,10 @@ class Peer(Sink):
         self.observer.link_lost(self.name, link)
 
     def start_countdown(self, failure: str) -> None:
-        """The last link is gone. The outage began at most a heartbeat after the peer last answered."""
+        """Start the peer's time-out, because its last link is gone.
+
+        The time-out runs from the start of the outage, at most a heartbeat after the peer last answered.
+        """
         timeout: int = self._settings.peer_timeout
         outage = min(self._progress.now(), self.heard_at + self.trunk.heartbeat)
         self.directory.failure = failure
@@ -218,7 +228,7 @@ def _joins(channel: Channel, frame: Frame) -> bool:
 
 
 def _on_channel(channel: Channel, frame: Frame) -> bool:
-    """False if the frame makes no sense."""
+    """Pass a frame to its channel's sender or receiver. Returns False if the frame is invalid."""
     kind = frame.kind
     if kind == MESSAGE:
         if frame.flags & BUNDLE:

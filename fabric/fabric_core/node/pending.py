@@ -13,9 +13,9 @@ PAGE: Final = 128 * ROW
 
 
 class PendingTable:
-    """Rows in the order they were added, which can be sought by any column whose values rise.
+    """Rows in the order they were added. Any column whose values rise can be searched.
 
-    `seek` places a cursor, for `word` and `remove`.
+    `seek` moves a cursor to a row, on which `word` and `remove` then act.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class PendingTable:
         self.count += 1
 
     def seek(self, column: int, key: int) -> int:
-        """Go to the first row whose value in `column` is not below `key`. Returns that value, or -1."""
+        """Move to the first row whose value in `column` is at least `key`. Returns that value, or -1."""
         page: Block
         low: int = 0
         high: int = len(self._pages)
@@ -74,7 +74,7 @@ class PendingTable:
         return b"".join([page.memory.read(0, page.end) for page in self._pages])
 
     def load(self, rows: Memory) -> None:
-        """Take what `dump` returned."""
+        """Fill an empty table with the rows that `dump` returned."""
         if rows.size % ROW:
             raise ValueError(f"a table of {rows.size} bytes")
         at: int

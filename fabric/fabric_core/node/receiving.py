@@ -1,5 +1,5 @@
 # compile: cython
-"""The way in: from envelopes to a client's records, and pulling the payloads that it accepts."""
+"""The receiving half of a channel: turns envelopes into records, and pulls the accepted payloads."""
 
 from __future__ import annotations
 
@@ -43,16 +43,19 @@ from fabric_core.wire.header import TIMED as FRAME_TIMED
 
 RELEASE_COUNT: Final = 2048
 RELEASE_DELAY: Final = 10 * MILLISECOND
-STRIDE_COST: Final = 4 * KIB  # on top of its length, so that the window bounds the number of short ones too
+STRIDE_COST: Final = 4 * KIB  # added to a stride's length, so that the window also limits short strides
 
 # The columns of an offer that the client has not answered.
-TICKET: Final = 0  # the client's number for it
-MESSAGE: Final = 1  # the sender's
+TICKET: Final = 0  # the number by which the receiving client knows the message
+MESSAGE: Final = 1  # the number by which the sender knows it
 SIZE: Final = 2
 
 
 class Stride:
-    """A pulled range of a message. It has no memory until its first chunk comes, which may be never."""
+    """A range of a message that has been pulled, at most one bounce buffer long.
+
+    It gets its memory only when its first chunk arrives, because a stopped sender may never send one.
+    """
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -69,11 +72,13 @@ class Incoming:
         self.message = message
         self.size = size
         self.state = state
-        self.target: Memory = NOTHING  # the client's shared buffer
+        self.target: Memory = NOTHING  # the client's shared buffer, if the payload is received in place
         self.start = 0
-        self.asked = -1  # bytes pulled; an empty message is pulled too
+        self.asked = -1  # bytes pulled so far; -1 before the first PULL, which an empty message needs too
         self.strides: dict[int, Stride] = {}  # by offset
-        self.short = False  # it is staged in a record, so that many can be under way where few pieces are
+        # The payload reaches the client in a ring record. So many short messages can be under way with few
+        # bounce buffers.
+        self.short = False
 
     def in_place(self) -> bool:
         return self.state is IN_PLACE or self.state is WRITING
@@ -109,23 +114,26 @@ class Inbox:
         self.arena = arena
         self.releases = releases
         self.last_ticket = 1
-        self.draining: Fifo[tuple[Receiver, int]] = Fifo()  # each with its piece, or -1
+        # One entry for each unanswered DRAIN, with the offset of its bounce buffer, or -1.
+        self.draining: Fifo[tuple[Receiver, int]] = Fifo()
 
 
 class Receiver:
-    """The inward half of a channel."""
+    """The receiving half of a channel."""
 
     def __init__(self, inbox: Inbox, egress: Egress, remote: Remote) -> None:
-        # The sender's even numbers rise, and so do its odd ones. Apart, each can be sought by either number.
+        # The offers that the client has not answered. The sending client numbers its offers with rising even
+        # numbers, and its daemon with rising odd ones. With a table for each, both the ticket and the message
+        # number rise, so either can be searched.
         self.even = PendingTable()
         self.odd = PendingTable()
         self.transfers: dict[int, Incoming] = {}  # by message
         self.tickets: dict[int, Incoming] = {}
-        self.accepted: Fifo[Incoming] = Fifo()  # pulled in turn
-        self.staged = 0  # strides that pass through the arena, from their pull until they are drained
-        self.direct = 0  # the cost of those that need no piece
-        self.failed = False  # nothing more will come in
-        self.untaken_count = 0  # delivered with their payload, and not known to be received
+        self.accepted: Fifo[Incoming] = Fifo()  # transfers with more to pull, oldest first
+        self.staged = 0  # strides that claim a bounce buffer, from their PULL until they are drained
+        self.direct = 0  # the cost, in bytes, of the pulled strides that need no bounce buffer
+        self.failed = False  # nothing more will arrive
+        self.untaken_count = 0  # messages delivered with their payload, for which there is no receipt yet
         self.untaken_size = 0
         self.owed_count = 0
         self.owed_size = 0
@@ -152,7 +160,7 @@ class Receiver:
         writer.put()
 
     def take_bundle(self, frame: Frame) -> bool:
-        """False if the rest of it makes no sense."""
+        """Deliver each message of a bundle. Returns False on reaching an invalid entry."""
         memory = frame.memory
         at = frame.start
         end = at + frame.length
@@ -171,7 +179,7 @@ class Receiver:
 
     def taken(self, count: int, size: int) -> None:
         """The client has received `count` messages of `size` bytes each."""
-        if self.failed:  # that has settled every receipt
+        if self.failed:  # `fail` has already cleared the counts
             return
         if not 0 < count <= self.untaken_count or size > MAX_INLINE or count * size > self.untaken_size:
             raise ProtocolError("a receipt for a message that was never delivered")
@@ -188,24 +196,27 @@ class Receiver:
     def release(self) -> None:
         if not self.owed_count:
             return
-        frame = self._invitation(RELEASE, 0)
+        frame = self._frame_with_pushable(RELEASE, 0)
         frame.count = self.owed_count
         frame.size = self.owed_size
         frame.credit = self.owed_credit
-        if self._egress.grant.starved:  # and since messages are being received, more would be used well
+        if self._egress.grant.starved:  # the sender was short of credit, and the client does receive
             frame.credit += self._egress.grant.grow()
         self.owed_count = self.owed_size = self.owed_credit = 0
         self._egress.send(frame)
 
-    def _invitation(self, kind: int, message: int) -> Frame:
-        """A frame that also says whether the client takes pushes."""
+    def _frame_with_pushable(self, kind: int, message: int) -> Frame:
+        """Make a PULL or a RELEASE, flagged with whether the client understands PUSH records."""
         frame = self._egress.frame(kind, self.remote.life, message)
         header = self._arena.memory
         frame.flags = PUSHABLE if header.size and header.acquire(TAKES_PUSHES) else 0
         return frame
 
     def take_push(self, frame: Frame) -> bool:
-        """False if it makes no sense. It may have crossed a PULL, which its sender ignores, or a DONE."""
+        """Deliver a payload that was sent without a PULL. Returns False if the frame is invalid.
+
+        The PUSH may have crossed our PULL, which the sender then ignores, or our DONE.
+        """
         if self.failed:
             return True
         table = self.odd if frame.message & 1 else self.even
@@ -233,10 +244,10 @@ class Receiver:
         self._arena.completions.put()
         return True
 
-    # Offers, and the client's answers. One that was withdrawn may still be answered.
+    # Offers, and the client's answers. A client may answer an offer that has just been withdrawn.
 
     def take_offer(self, frame: Frame) -> bool:
-        """False if it makes no sense."""
+        """Keep a row for an offer, and pass it to the client. Returns False if the frame is invalid."""
         table = self.odd if frame.message & 1 else self.even
         rising = table.seek(MESSAGE, frame.message) < 0 and frame.message not in self.transfers
         if frame.size > MAX_MESSAGE or not rising:
@@ -256,7 +267,7 @@ class Receiver:
         return True
 
     def _table_of(self, ticket: int) -> PendingTable | None:
-        """With its cursor on that row."""
+        """Return the table that has this ticket, with its cursor on the ticket's row."""
         if self.even.seek(TICKET, ticket) == ticket:
             return self.even
         return self.odd if self.odd.seek(TICKET, ticket) == ticket else None
@@ -296,7 +307,10 @@ class Receiver:
             table.remove()
 
     def redirect(self, record: Record) -> None:
-        """The client needs its shared buffer back in mid-transfer. The rest comes like any other payload."""
+        """Stop writing to a shared buffer that the client needs back in mid-transfer.
+
+        The rest of the payload goes through bounce buffers.
+        """
         incoming: Incoming | None = self.tickets.get(record.message)
         if incoming is None or not incoming.in_place():
             return
@@ -326,7 +340,7 @@ class Receiver:
                     incoming.strides[offset] = Stride(incoming.asked - offset)
                     self.claim(incoming.skips_bounce(), incoming.asked - offset)
                 if incoming.asked != before:
-                    frame = self._invitation(PULL, incoming.message)
+                    frame = self._frame_with_pushable(PULL, incoming.message)
                     frame.offset = incoming.asked
                     frame.size = stride_size
                     self._egress.send(frame)
@@ -335,7 +349,10 @@ class Receiver:
             self.accepted.pop()
 
     def _has_room(self, incoming: Incoming) -> bool:
-        """One stride is always allowed, so that senders which have stopped hold up nobody else."""
+        """Whether another stride may be pulled.
+
+        A channel may always have one, so that stopped senders cannot block it by claiming every buffer.
+        """
         if incoming.skips_bounce():
             return self.direct < 2 * FLOW_WINDOW
         return self._arena.receive_pool.has_room(self.staged) or not self.staged
@@ -348,14 +365,14 @@ class Receiver:
             self._arena.receive_pool.claims += 1
 
     def unclaim(self, bounce_offset: int) -> None:
-        """A staged stride is done with, and with its piece unless `place` is -1."""
+        """End a stride's claim, and free its bounce buffer unless `bounce_offset` is -1."""
         self.staged -= 1
         self._arena.receive_pool.claims -= 1
         if bounce_offset >= 0:
             self._arena.receive_pool.free.append(bounce_offset)
 
     def may_spill(self) -> bool:
-        """Whether a chunk could find no piece, and so land in the daemon's own memory."""
+        """Whether a chunk could find no free bounce buffer, and so need the daemon's own memory."""
         return self.staged > 0 and not self._arena.receive_pool.free
 
     def land(self, chunk: Frame) -> bool:
@@ -384,7 +401,10 @@ class Receiver:
         return allocate(stride.length)
 
     def landed(self, chunk: Frame) -> None:
-        """The trunk passes each chunk once, so counting bytes counts distinct ranges."""
+        """Count a chunk that has arrived whole, and pass its stride to the client once that is complete.
+
+        The trunk drops repeats, so counting bytes is enough.
+        """
         incoming: Incoming = self.transfers[chunk.message]
         offset = chunk.offset - chunk.offset % self._arena.receive_pool.buffer_size
         stride: Stride = incoming.strides[offset]
@@ -404,7 +424,11 @@ class Receiver:
         self.advance()
 
     def _hand_over(self, ticket: int, offset: int, stride: Stride, memory: Memory) -> None:
-        """A stride that found no piece goes through the ring, with an empty DRAIN to learn when."""
+        """Ask the client to copy a stride out of its bounce buffer.
+
+        A stride that found no buffer goes in PART records. An empty DRAIN follows those, so that the answer
+        tells the daemon when the client has read them.
+        """
         writer = self._arena.writer()
         bounced = memory is self._arena.memory
         if not bounced:
@@ -441,7 +465,11 @@ class Receiver:
         return True
 
     def _drop_row(self, table: PendingTable, flags: int) -> None:
-        """A client that has not seen an offer need never hear of it, unless its send may have returned."""
+        """Remove the offer at the table's cursor, and tell the client.
+
+        If the send was taken back and its OFFER still waits for room in the ring, that record is removed and
+        the client hears nothing.
+        """
         ticket = table.word(TICKET)
         table.remove()
         if not (flags & REFUSED and self._arena.completions.retract(ticket)):
@@ -475,7 +503,7 @@ class Receiver:
         incoming.strides.clear()
 
     def fail(self) -> None:
-        """The sender's node is lost, or the local receiver is gone."""
+        """Stop receiving, because the sender's node is lost or the local life is over."""
         self.failed = True
         self.untaken_count = self.untaken_size = 0
         self.owed_count = self.owed_size = self.owed_credit = 0
@@ -486,18 +514,18 @@ class Receiver:
         """Drop up to `quota` messages that cannot come any more, oldest first. Returns how many."""
         if not self.failed:
             return 0
-        doomed: list[Incoming] = list(islice(self.transfers.values(), quota))
+        dropped: list[Incoming] = list(islice(self.transfers.values(), quota))
         incoming: Incoming
-        for incoming in doomed:
+        for incoming in dropped:
             self._drop(incoming, FAILED)
             if self.accepted.count:
                 self.accepted.pop()
-        rows = min(quota - len(doomed), self.even.count + self.odd.count)
+        rows = min(quota - len(dropped), self.even.count + self.odd.count)
         for _ in range(rows):
             even = self.even.seek(TICKET, 0)
             odd = self.odd.seek(TICKET, 0)
             self._drop_row(self.even if odd < 0 or 0 <= even < odd else self.odd, FAILED)
-        return len(doomed) + rows
+        return len(dropped) + rows
 
     def settled(self) -> bool:
         return not (self.unreceived() or self.transfers)

@@ -1,5 +1,5 @@
 # compile: cython
-"""The way out: from a client's records to envelopes, and to chunks once the receiver pulls them."""
+"""The sending half of a channel: turns records into envelopes, and pulled payloads into chunks."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ from fabric_core.wire.header import TIMED as FRAME_TIMED
 # The columns of a pending send.
 MESSAGE: Final = 0
 SIZE: Final = 1
-SHARED_OFFSET: Final = 2  # of its shared buffer, or -1
+SHARED_OFFSET: Final = 2  # of the send's buffer, or -1 if that is not in shared memory
 
 
 class Outgoing(Owner):
@@ -64,9 +64,9 @@ class Outgoing(Owner):
         self.source: Memory = NOTHING
         self.start = 0
         self.supplied = 0  # bytes that the client has copied in
-        self.stride = 0  # 0 until it is matched
-        self.wanted = -1  # bytes pulled; an empty message is pulled too, and has one chunk
-        self.served = -1  # bytes queued as chunks or asked of the client
+        self.stride = 0  # the receiver's stride size; 0 until the send is matched
+        self.wanted = -1  # bytes pulled; -1 before the first PULL, since an empty message also has a chunk
+        self.served = -1  # bytes that are queued as chunks, or asked of the client with FILL
 
     def returned(self) -> bool:
         return self.state is BUFFERED or self.state is SUPPLIED
@@ -77,7 +77,7 @@ class Outgoing(Owner):
 
 
 class Segment(Owner):
-    """A piece of the arena, holding part of an outgoing message."""
+    """A bounce buffer that holds part of an outgoing message."""
 
     def __init__(self, sender: Sender, message: int, offset: int, length: int, bounce_offset: int) -> None:
         Owner.__init__(self)
@@ -100,34 +100,37 @@ class Outbox:
         self.arena = arena
         self.budget = Budget(arena, eager_limit)
         self.flushes = Flushes(arena)
-        self.unfinished = 0  # rendezvous sends
+        self.unfinished = 0  # the number of rendezvous sends that are not over
         self.last_offer = 0  # the client numbers its offers with rising even numbers
-        self.last_own = 1  # and the daemon its own with the odd ones
-        self.filling: Fifo[Segment] = Fifo()  # pieces that the client was asked to fill
-        self.starved: dict[Sender, None] = {}  # those that hold no piece, and found none
+        self.last_own = 1  # the daemon numbers the offers that it makes itself with rising odd numbers
+        self.filling: Fifo[Segment] = Fifo()  # bounce buffers that the client was asked to fill
+        self.starved: dict[Sender, None] = {}  # senders that hold no bounce buffer and wait for one
 
 
 class Sender:
-    """The outward half of a channel."""
+    """The sending half of a channel."""
 
     def __init__(self, outbox: Outbox, egress: Egress, remote: Remote) -> None:
         self.outbox = outbox
         self.pending = PendingTable()
         self.transfers: dict[int, Outgoing] = {}  # by message
-        self.lingering: dict[int, Outgoing] = {}  # DELIVERED or UNDELIVERED
-        self.pulled: Fifo[Outgoing] = Fifo()  # served in turn
+        self.lingering: dict[int, Outgoing] = {}  # sends that are over, but whose buffers a link may read
+        self.pulled: Fifo[Outgoing] = Fifo()  # transfers with pulled bytes to serve, oldest first
         self.bounce_buffers = 0
         self.handed = 0  # sends that the client has counted as returned
         self.unreleased_count = 0  # sent with their payload, and not known to be received
         self.unreleased_size = 0
-        self.pushable = False  # the receiver takes a PUSH, as it says in each PULL and RELEASE
+        self.pushable = False  # the receiver understands PUSH, as each PULL and RELEASE says
         self._egress = egress
         self.remote = remote
 
     # From the client.
 
     def send(self, record: Record) -> None:
-        """A send that has returned. Without credit, its payload waits here as if it had come in parts."""
+        """Send a message whose send has already returned.
+
+        Without credit, only an OFFER goes, and the daemon keeps a copy of the payload.
+        """
         size = record.length
         self.handed += 1
         batch = self.outbox.flushes.current
@@ -147,7 +150,7 @@ class Sender:
         self.unreleased_size += size
 
     def offer(self, record: Record, shared_offset: int) -> None:
-        """A send whose payload stays with the client for now."""
+        """Announce a send whose payload stays with the client for now."""
         self.pending.add(record.message, record.size, shared_offset)
         flags = FRAME_BUFFERABLE if record.flags & BUFFERABLE else 0
         flags |= FRAME_TIMED if record.flags & TIMED else 0
@@ -165,7 +168,10 @@ class Sender:
         self._egress.send(frame)
 
     def take_part(self, record: Record) -> bool:
-        """The client has found room in its budget for a message that it offered. False if that is over."""
+        """Buffer part of an offered message, for which the client has since found room in its budget.
+
+        Returns False if the send is already over.
+        """
         if record.offset + record.length == record.size:
             self.handed += 1
         outgoing = self._find(record.message)
@@ -196,14 +202,17 @@ class Sender:
                 self.handed += 1
             self._send_segment(outgoing, segment)
             return
-        if outgoing is not None and outgoing.state is BUFFERED:  # the pull crossed the client's parts
+        if outgoing is not None and outgoing.state is BUFFERED:  # the FILL crossed the client's PARTs
             self._serve(outgoing, segment.offset, segment.length)
         elif outgoing is not None:
             raise ProtocolError(f"the payload of message {outgoing.message} was refused")
         segment.freed()
 
     def _send_segment(self, outgoing: Outgoing, segment: Segment) -> None:
-        """A short message leaves as a copy, so that its piece serves the next one without a round trip."""
+        """Queue a filled bounce buffer as a chunk.
+
+        A short message is copied out, so that the buffer is free without waiting for an ack.
+        """
         memory = self.outbox.arena.memory
         if outgoing.size > FREE_PAYLOAD:
             self._chunk(segment.message, segment.offset, segment).carry(
@@ -215,7 +224,10 @@ class Sender:
         segment.freed()
 
     def withdraw(self, record: Record) -> None:
-        """The client gives a send up. For shared memory only the daemon knows whether that is too late."""
+        """Take a send back at the client's request, unless it is too late.
+
+        If all of a shared buffer is already in chunks, the chunks get copies and the send succeeds.
+        """
         outgoing = self._find(record.message)
         if outgoing is None or outgoing.returned() or (record.flags & UNMATCHED and outgoing.stride):
             return
@@ -227,7 +239,7 @@ class Sender:
         else:
             self._finish(outgoing, REFUSED)
 
-    # From the receiver. Each returns False if the frame makes no sense.
+    # Frames from the receiver. Each method returns False if the frame is invalid.
 
     def take_pull(self, frame: Frame) -> bool:
         outgoing = self._find(frame.message)
@@ -264,15 +276,15 @@ class Sender:
         self.unreleased_size -= size
         self.outbox.budget.refund(count, size)
 
-    # Pushing. A payload that has missed its envelope, for want of budget or of credit, follows as soon as it
-    # has both. Otherwise each receive of a long backlog would wait a round trip for its own.
+    # Pushing. A payload that could not travel with its envelope, for lack of budget or credit, is sent as
+    # soon as it has both. Otherwise each receive of a long backlog would wait a round trip for its payload.
 
     def _awaits_push(self, outgoing: Outgoing) -> bool:
         whole = outgoing.state is BUFFERED and outgoing.size <= MAX_INLINE
         return self.pushable and whole and not outgoing.stride
 
     def _push_buffered(self) -> None:
-        """The oldest first, as far as the credit goes."""
+        """Push the buffered payloads, oldest first, as far as the credit goes."""
         self.pushable = True
         credit = self.remote.credit
         due: list[Outgoing] = []
@@ -287,7 +299,10 @@ class Sender:
             self._push(outgoing)
 
     def _push(self, outgoing: Outgoing) -> None:
-        """It ends as a transfer, and stays in the budget until a RELEASE, like any eager message."""
+        """Send a payload and end its transfer.
+
+        Like an eager message, it stays in the budget until RELEASE.
+        """
         self._spend_credit(outgoing.size)
         frame = self._egress.frame(PUSH, self.remote.life, outgoing.message)
         frame.carry(outgoing.source, outgoing.start, outgoing.size)
@@ -299,7 +314,7 @@ class Sender:
     # Moving payloads.
 
     def advance(self) -> None:
-        """Serve what has been pulled, as far as the pieces go."""
+        """Send what has been pulled, for as long as there are bounce buffers for it."""
         while self.pulled.count:
             outgoing: Outgoing = self.pulled.peek()
             if outgoing.served == outgoing.wanted:
@@ -340,7 +355,7 @@ class Sender:
         return chunk
 
     def return_bounce_buffer(self, bounce_offset: int) -> None:
-        """Those that have waited with nothing go first."""
+        """Free a bounce buffer. Senders that hold none get the first chance to take it."""
         outbox = self.outbox
         self.bounce_buffers -= 1
         outbox.arena.send_pool.claims -= 1
@@ -356,7 +371,10 @@ class Sender:
     # Ending sends.
 
     def _find(self, message: int) -> Outgoing | None:
-        """The send as a transfer, whether or not it was one. None if it is over, or cannot go on."""
+        """Return a send's transfer, and make one from its pending row if needed.
+
+        Returns None if the send is over, or has to end now because its buffer or one of its ends is gone.
+        """
         outgoing: Outgoing | None = self.transfers.get(message)
         if outgoing is not None or self.pending.seek(MESSAGE, message) != message:
             return outgoing
@@ -366,7 +384,7 @@ class Sender:
         self.pending.remove()
         self.transfers[message] = outgoing
         region = self.outbox.arena.region_at(shared_offset, outgoing.size) if shared_offset >= 0 else NOTHING
-        if region is None or self._doomed():
+        if region is None or self._cannot_go_on():
             self._finish(outgoing, FAILED if self.remote.ended else REFUSED)
             return None
         if shared_offset >= 0:
@@ -376,7 +394,7 @@ class Sender:
         return outgoing
 
     def _finish(self, outgoing: Outgoing, outcome: int) -> None:
-        """`outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
+        """End a transfer. `outcome` is 0 if it was received, REFUSED if it is taken back, or FAILED."""
         del self.transfers[outgoing.message]
         if outcome == REFUSED:
             self._egress.withdraw(self.remote.life, outgoing.message, 0 if self._attached() else LOST)
@@ -410,7 +428,10 @@ class Sender:
         return self.unreleased_count > 0
 
     def abandon(self) -> None:
-        """One end is gone. If it is the client, what it had handed over whole still arrives."""
+        """End the transfers, because one end is gone.
+
+        If that end is the local client, the sends that had returned are still delivered.
+        """
         ended = self.remote.ended
         if ended:
             self._release(self.unreleased_count, self.unreleased_size)
@@ -420,8 +441,12 @@ class Sender:
                 self._finish(outgoing, FAILED if ended else REFUSED)
 
     def sweep(self, quota: int) -> int:
-        """End up to `quota` pending sends that cannot go on, as the lane takes them. Returns how many."""
-        if not self._doomed():
+        """End up to `quota` pending sends that cannot go on, and return how many.
+
+        While the remote life goes on, each send queues a WITHDRAW, so frames in the lane count against the
+        quota.
+        """
+        if not self._cannot_go_on():
             return 0
         count = min(
             self.pending.count, quota if self.remote.ended else quota - self._egress.lane.frames.count
@@ -431,7 +456,7 @@ class Sender:
         return max(count, 0)
 
     def unswept(self) -> bool:
-        return self.pending.count > 0 and self._doomed()
+        return self.pending.count > 0 and self._cannot_go_on()
 
     def settled(self) -> bool:
         return not (self.unreleased_count or self.pending.count or self.transfers)
@@ -439,5 +464,5 @@ class Sender:
     def _attached(self) -> bool:
         return self.outbox.arena.memory.size != 0
 
-    def _doomed(self) -> bool:
+    def _cannot_go_on(self) -> bool:
         return self.remote.ended or not self._attached()

@@ -11,13 +11,13 @@ class MailboxState(Enum):
 
 
 class SendState(Enum):
-    """Where the payload is. Until a send is matched or buffered, it is a row and has no state."""
+    """Where a send's payload is. Until the send is matched or buffered, it is only a row in a table."""
 
-    PRIVATE = 0  # in the client's own memory, from where it comes piece by piece
+    PRIVATE = 0  # in the client's private memory, from where it is copied through bounce buffers
     SHARED = 1  # in the client's shared memory, where chunks read it
     BUFFERING = 2  # on its way to the daemon's memory, in parts
     BUFFERED = 3  # in the daemon's memory; the send has returned
-    SUPPLIED = 4  # all in chunks; the send has returned
+    SUPPLIED = 4  # all of it is in chunks; the send has returned
     DELIVERED = 5  # received, but a link may still read the shared buffer
     UNDELIVERED = 6  # the receiver is gone, but a link may still read the shared buffer
     FINISHED = 7
@@ -25,28 +25,28 @@ class SendState(Enum):
 
 
 class ReceiveState(Enum):
-    """Where the payload goes. Until a message is accepted, it is a row and has no state."""
+    """Where a message's payload goes. Until the message is accepted, it is only a row in a table."""
 
-    STAGED = 0  # through pieces of the arena
+    STAGED = 0  # through bounce buffers
     IN_PLACE = 1  # to the client's shared buffer, which is still untouched
-    WRITING = 2  # to that buffer, which holds some of it
-    REDIRECTED = 3  # some went to that buffer, and the rest goes through pieces
+    WRITING = 2  # to the shared buffer, which already holds some of it
+    REDIRECTED = 3  # some went to the shared buffer, and the rest goes through bounce buffers
     OVER = 4
 
 
 class PairState(Enum):
-    """Of the loan of direct links to a pair, in one of its two daemons."""
+    """The state of a pair's loan of direct links, in one of the two daemons."""
 
     IDLE = 0
     PROPOSED = 1  # the other daemon has yet to agree
     DIALLING = 2
     LENT = 3
     RECALLED = 4  # the sockets are shut, and the client has yet to let go
-    RETURNED = 5  # it has, and the other daemon has yet to say the same
+    RETURNED = 5  # the client has let go, and the other daemon has yet to say the same of its own
     ENDED = 6  # the other life is over, and the client still has the log
 
 
-# Compiled code reads these as C variables, where a member of an enum would be a look-up.
+# Compiled code reads these aliases as C variables. Naming a member of an enum would cost a look-up.
 OPEN: Final = MailboxState.OPEN
 CLOSING: Final = MailboxState.CLOSING
 DETACHED: Final = MailboxState.DETACHED

@@ -1,5 +1,5 @@
 # compile: cython
-"""When a peer deserves a queue pair of its own."""
+"""Decides when a peer is busy enough for a queue pair of its own."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ FRAME_WEIGHT: Final = 1 * KIB
 
 
 def weight(frame: Frame) -> int:
-    """How much work for clients a frame stands for. The daemons' own talk has none."""
+    """How much client traffic a frame stands for. Frames between the daemons themselves weigh nothing."""
     if not CHUNK <= frame.kind <= RELEASE:
         return 0
     if frame.kind == MESSAGE and frame.flags & BUNDLE:

@@ -32,7 +32,7 @@ class Loan:
 
 
 class Fetch:
-    """A chunk that the peer has lent, and the stream that arrived behind it."""
+    """A chunk that the peer has lent for a READ, and the bytes of the stream that arrived after it."""
 
     def __init__(self, loans: Memory, at: int) -> None:
         self.chunk = Frame()
@@ -40,7 +40,8 @@ class Fetch:
         self.chunk.carry(NOTHING, 0, self.chunk.length)
         self.address: int = loans.get(at + HEADER)
         self.key: int = loans.get(at + HEADER + WORD)
-        self.pin: Pin | None = None  # of the destination; without one, the chunk goes by the bounce buffer
+        # Of the destination; without one, the chunk goes through the bounce buffer.
+        self.pin: Pin | None = None
         self.arrived = 0
         self.reading = 0
         self.behind: list[Memory] = []
@@ -51,8 +52,8 @@ class Fetch:
 class RcLink(Link):
     """Carries frames over one connected `Pair`.
 
-    It holds no frame. A lent payload may be reused once the peer has it from another link; by then the
-    peer has stopped any READ of it, and it drops that chunk unread when this link's copy turns up.
+    The link holds no frame, so a lent payload may be reused once the peer has received it on another link.
+    That is safe: by then the peer has stopped any READ of it, and drops this link's copy of the chunk unread.
 
     An encrypted link neither lends nor READs, since only the daemon's own memory can be authenticated.
     """
@@ -63,7 +64,7 @@ class RcLink(Link):
         super().__init__(rail, "rc", index, priority)
         self.pair = pair
         self.load = 0  # the weight of the frames carried, both ways
-        self.read_bytes = 0  # that went straight to their destinations
+        self.read_bytes = 0  # bytes that were READ straight to their destinations
         self._send_queue: SendQueue = pair.send_queue
         self._pins = pins
         self._reader = FrameReader(self)
@@ -74,7 +75,7 @@ class RcLink(Link):
         self._loans: Fifo[Loan] = Fifo()
         self._fetches: Fifo[Fetch] = Fifo()  # not yet delivered
         self._reads: Fifo[Fetch] = Fifo()  # in the order posted
-        self._behind: list[Memory] = []  # of the newest fetch
+        self._behind: list[Memory] = []  # the `behind` list of the newest fetch
         self._parked = 0
 
     # Sending.
@@ -129,7 +130,7 @@ class RcLink(Link):
         return True
 
     def _pin(self, chunk: Frame, lent: bool) -> Pin | None:
-        # The daemon's own heap is used once, and copying it costs less than registering it.
+        # A buffer on the daemon's heap is used only once, and copying it costs less than registering it.
         if chunk.length < WORTH_LENDING or chunk.memory.is_heap():
             return None
         return self._pins.acquire(chunk.memory, chunk.start, chunk.length, lent)
@@ -145,14 +146,13 @@ class RcLink(Link):
     # Receiving. `receive` and `fetched` raise `ProtocolError`.
 
     def receive(self, data: Memory, start: int, length: int) -> None:
-        """Take one send of the peer's, which is only lent."""
+        """Take one of the peer's sends. `data` is valid only during the call."""
         kind: int = data.get(start) if length > WORD else 0
         start += WORD
         length -= WORD
         if self._opener is not None:
-            self._opener.feed(
-                data, start, max(length, 0)
-            )  # whatever kind it claims: nothing proves that word
+            # Ignore the kind, because that word is not authenticated.
+            self._opener.feed(data, start, max(length, 0))
         elif kind == LOANS and not length % LOAN:
             at: int
             for at in range(start, start + length, LOAN):
@@ -174,7 +174,7 @@ class RcLink(Link):
         Link.deliver(self, frame)
 
     def fetched(self) -> None:
-        """The oldest READ has finished."""
+        """Handle the completion of the oldest READ."""
         fetch: Fetch = self._reads.pop()
         chunk = fetch.chunk
         if fetch.pin is not None:
@@ -203,7 +203,7 @@ class RcLink(Link):
         self.pair.read(address, length, key, fetch.address + fetch.arrived, fetch.key)
 
     def _advance(self) -> None:
-        """Deliver, in order, all that waits for no READ."""
+        """Deliver chunks, and the frames behind them, in order, up to the first unfinished READ."""
         while self._fetches.count:
             fetch: Fetch = self._fetches.peek()
             if fetch.reading:

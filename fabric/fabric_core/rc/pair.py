@@ -18,8 +18,8 @@ from fabric_core.rc.constants import (
 class Pair:
     """One end of a connection. `memory`, of `PAIR_MEMORY` bytes, is registered under `key`.
 
-    A kind of pair implements `send`, `read`, `push` and `stop`. It reports signalled sends to
-    `send_queue.completed`, and to its link each READ that finishes and each send that arrives.
+    A subclass implements `send`, `read`, `push` and `stop`. It reports signalled sends to
+    `send_queue.completed`, finished READs to `RcLink.fetched`, and arriving sends to `RcLink.receive`.
     """
 
     def __init__(self, memory: Memory, key: int, inline_limit: int) -> None:
@@ -49,7 +49,7 @@ class SendQueue:
     """Copies bytes into a pair's send buffers, or into the heap while the NIC has them all."""
 
     def __init__(self, pair: Pair, pool: Pool) -> None:
-        self.memory: Memory = pool.memory  # where `reserve` points
+        self.memory: Memory = pool.memory  # the memory in which `reserve` returns offsets
         self.spilt: Fifo[Memory] = Fifo()  # whole sends that wait for a buffer
         self._pair = pair
         self._pool = pool
@@ -91,7 +91,7 @@ class SendQueue:
         self._buffer = None
 
     def completed(self) -> None:
-        """The oldest signalled send has completed."""
+        """Handle the completion of the oldest signalled send."""
         for _ in range(SIGNAL_EVERY):
             buffer: Buffer = self._posted.pop()
             self._pool.complete(buffer.index)
@@ -100,7 +100,7 @@ class SendQueue:
     def _begin(self, kind: int) -> None:
         self.seal()
         self._kind = kind
-        buffer = self._buffer = self._pool.take()  # there is none while anything is spilt
+        buffer = self._buffer = self._pool.take()  # None whenever `spilt` is not empty
         self.memory = allocate(SEND_SIZE) if buffer is None else self._pool.memory
         self._start = 0 if buffer is None else buffer.start
         self._end = self._start + WORD
@@ -116,9 +116,9 @@ class SendQueue:
             self._post(buffer, send.size)
 
     def _post(self, buffer: Buffer, length: int) -> None:
-        # An inline send keeps its buffer too: the buffer stands for its place in the send queue.
+        # An inline send keeps its buffer too, so that the buffers count the free slots of the send queue.
         buffer.posted = True
-        self._pool.acknowledge(buffer)  # sending it again is the NIC's job
+        self._pool.acknowledge(buffer)  # the NIC does any retransmission
         self._posted.push(buffer)
         self._unsignalled = (self._unsignalled + 1) % SIGNAL_EVERY
         address = self._pool.memory.address() + buffer.start

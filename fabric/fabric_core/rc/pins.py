@@ -8,10 +8,11 @@ from fabric_core.limits import MAX_CHUNK, MIB, NEVER
 from fabric_core.native.memory import Memory
 from fabric_core.rc.constants import LIFE, REGION_LIFE
 
-BUCKET: Final = 1 * MIB  # ranges merge only if they start in the same piece, which bounds their size
-# So much of a region is registered in ranges first: one small message should not fault it all in.
+BUCKET: Final = 1 * MIB  # ranges merge only if they start in the same bucket, which bounds their size
+# A region is registered whole only after this many bytes of it were registered in ranges. One small message
+# should not fault in all of its pages.
 WORTH_WHOLE: Final = 1 * MIB
-# The daemon stands still while it registers, so a larger region is registered in parts of this size.
+# Registering blocks the daemon, so a larger region is registered in parts of this size.
 SLAB: Final = 1024 * MIB
 
 
@@ -23,9 +24,9 @@ class Pin:
         self.start = start
         self.end = end
         self.lent = lent
-        self.bucket = bucket  # or for a whole region, minus one and the number of its slab
+        self.bucket = bucket  # for a slab of a region, -1 minus the slab's number
         self.key = 0  # the remote key if it is lent, else the local one
-        self.handle: object = None  # the registrar's
+        self.handle: object = None  # for the `Registrar`'s own use
         self.users = 0
         self.age = 0
         self.cached = True
@@ -43,11 +44,11 @@ class Registrar:
 
 
 class Pins:
-    """Registers memory on demand and keeps it so for a while, up to `limit` bytes.
+    """Registers memory on demand, and keeps up to `limit` bytes of registrations for a while.
 
-    A region of `alloc()` memory that is in real use is registered whole. An arena is mostly untouched, so
-    only the ranges in use are, and so it is with a region too large to lock. Ranges that overlap are
-    merged, so a buffer in steady use soon needs no more registering, however it is cut.
+    A region of `alloc()` memory that is used much is registered whole. In an arena, which is mostly
+    untouched, and in a region too large to lock, only the ranges in use are registered. Overlapping ranges
+    are merged, so a buffer in steady use soon needs no new registration, however it is cut into chunks.
     """
 
     def __init__(self, registrar: Registrar, limit: int | None) -> None:
@@ -59,11 +60,11 @@ class Pins:
         self._registrar = registrar
         self._buckets: dict[tuple[Memory, int, bool], list[Pin]] = {}
         self._idle: dict[Pin, None] = {}  # the least recently used first
-        self._missed: dict[Memory, int] = {}  # bytes of each region that were not found
+        self._missed: dict[Memory, int] = {}  # for each region, the bytes that missed the cache
 
     def acquire(self, memory: Memory, start: int, length: int, lent: bool) -> Pin | None:
-        """A registration that covers the range, to be given to `release`. None means: copy instead."""
-        memory.part(start, length)  # the NIC checks no bounds but those that it is given
+        """Return a registration that covers the range, to `release` later. On None, the caller must copy."""
+        memory.part(start, length)  # raises if out of bounds, which the NIC would not notice
         end = start + length
         bucket = start // BUCKET
         found = self._find(memory, -1 - start // SLAB, lent, start, end)
@@ -120,7 +121,10 @@ class Pins:
         return None
 
     def _add_whole(self, memory: Memory, lent: bool, start: int, end: int) -> Pin | None:
-        """It displaces nothing: regions that took turns would cost more than their ranges."""
+        """Register a whole slab of a region, if the region is used enough and there is room.
+
+        This evicts nothing, because regions that evicted each other would cost more than their ranges.
+        """
         missed = self._missed[memory] = self._missed.get(memory, 0) + end - start
         if missed <= WORTH_WHOLE:
             return None

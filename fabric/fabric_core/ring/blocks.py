@@ -1,5 +1,8 @@
 # compile: cython
-"""Very many small entries in a list of blocks, so that none is an object and no step moves them all."""
+"""Stores very many small entries in a list of blocks.
+
+No entry is a Python object, and removing an entry moves at most one block.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from fabric_core.native.memory import Memory
 
 
 class Block:
-    """Entries from `start` to `end`. None has a key above `key`, and those of the next block all do."""
+    """Holds entries from `start` to `end`. Their keys are at most `key`; those of later blocks are above."""
 
     def __init__(self, memory: Memory, key: int) -> None:
         self.memory = memory
@@ -31,7 +34,7 @@ def seek(blocks: list[Block], key: int) -> int:
 
 
 def cut(blocks: list[Block], index: int, at: int, size: int) -> None:
-    """Remove an entry. Only the last block, which is still being filled, may stay mostly empty."""
+    """Remove an entry. A block that is left mostly empty shrinks, unless it is the last and still filling."""
     block: Block = blocks[index]
     block.end -= size
     block.memory.copy(at, block.memory, at + size, block.end - at)

@@ -1,4 +1,4 @@
-"""The daemon's view of a pair's log, which the client writes meanwhile. See `client/libnf/state/pair.h`."""
+"""The daemon's view of a pair's log, which the client may be writing. See `client/libnf/state/pair.h`."""
 
 from collections.abc import Iterator
 
@@ -24,8 +24,8 @@ class Log:
 
     def __init__(self, logs: Memory, offset: int, replayed: int = 0, marked: int = 0) -> None:
         self.offset = offset
-        self.replayed = replayed  # a position
-        self.marked = marked  # the number of the record whose MARK went last
+        self.replayed = replayed  # the position up to which the log has been sent on the trunk
+        self.marked = marked  # the number of the last record whose MARK has been sent
         self._memory = logs.part(offset, LOG_SLOT)
 
     def clear(self) -> None:
@@ -43,18 +43,21 @@ class Log:
         position = max(self.word(HEAD), self.replayed)
         return position if position < self.word(TAIL) else None
 
-    def doze(self) -> None:
-        """Ask for a STIR with the client's next write. Look at the links once more after this."""
+    def mark_asleep(self) -> None:
+        """Ask the client to send STIR on its next write. Check the links once more after this call."""
         self._memory.publish(ASLEEP, 1)
         fence()
 
-    def dozes(self) -> bool:
+    def is_asleep(self) -> bool:
         return self.word(ASLEEP) != 0
 
     def replay(self) -> Iterator[Record]:
-        """Copies of those records, as far as their MARKs have gone. Raises `ProtocolError`."""
+        """Yield copies of the records that are neither acknowledged nor replayed. Raises `ProtocolError`.
+
+        It stops at a record whose MARK has not been sent yet.
+        """
         tail = self.word(TAIL)
-        for _ in range(LOG_SIZE // SHORT_HEADER + 2):  # a client could move its head for ever
+        for _ in range(LOG_SIZE // SHORT_HEADER + 2):  # bounded: a client could keep moving the head
             if (position := max(self.word(HEAD), self.replayed)) >= tail:
                 return
             at = position % LOG_SIZE
@@ -63,7 +66,7 @@ class Log:
             sound = not at % 8 and 0 <= first >> 32 <= MAX_INLINE and size <= LOG_SIZE - at
             copy = self._memory.clone(LOG_HEADER + at, size) if sound and first != PAD else None
             fence()
-            if self.word(HEAD) > position:  # it was acknowledged meanwhile, and perhaps overwritten
+            if self.word(HEAD) > position:  # the record was acknowledged, and perhaps overwritten, meanwhile
                 continue
             if not sound or not size <= tail - position <= LOG_SIZE:
                 break

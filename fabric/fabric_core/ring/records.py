@@ -42,9 +42,8 @@ CONNECT: Final = 24  # a client asks for a ring, or for links, to `handle`; the 
 # `message`, or a direct link's record of that number.
 MARK: Final = 25
 NUDGE: Final = 26  # a client asks the daemon to wake the other end
-GONE: Final = (
-    27  # the daemon says that the other end is gone; a client lets go, FAILED if the ring is corrupt
-)
+# From the daemon: the other end is gone. From a client: it lets go, with FAILED if the ring is corrupt.
+GONE: Final = 27
 # About the direct links to `handle`.
 LINKS: Final = 28  # their sockets wait at the lender socket, and their log is at `shared_offset`
 UNLINK: Final = 29  # the daemon recalls them; the client confirms, FAILED if link `message` had a forgery

@@ -56,7 +56,7 @@ class Record:
             self.memory = NOTHING
 
     def decode(self, first: int, data: Memory, at: int) -> None:
-        """Each word is read once, so a client cannot change it between the check and the use."""
+        """Read the header. Each word is read once, so a client cannot change it between check and use."""
         self.reset(first & 0xFF, data.get(at + 8), 0)
         self.flags = first >> 8 & 0xFFFFFF
         self.context = data.get(at + 16)
@@ -79,14 +79,14 @@ def footprint(first: int) -> int:
 
 
 class RingWriter:
-    """Writes records. What does not fit waits, in order, in private memory.
+    """Writes records. Those that do not fit in the ring wait, in order, in private memory.
 
-    One with an empty arena drops them. It stands in for a client that is gone, so that no rule needs to ask.
+    A writer with an empty arena drops its records. It stands in for a client that is gone.
     """
 
     def __init__(self, arena: Memory, words: int, base: int) -> None:
         self.tail = 0
-        self.overflow: list[Block] = []  # the key of each is the last OFFER written up to its end
+        self.overflow: list[Block] = []  # a block's key is the number of the last OFFER up to its end
         self.corrupt = False
         self._arena = arena
         self._words = words
@@ -95,7 +95,7 @@ class RingWriter:
         self._record = Record()
 
     def start(self, kind: int, handle: int, message: int) -> Record:
-        """A blank record to fill in; `put` then writes it."""
+        """Return a blank record for the caller to fill in. `put` then writes it."""
         self._record.reset(kind, handle, message)
         return self._record
 
@@ -137,7 +137,7 @@ class RingWriter:
         return self.tail != before
 
     def retract(self, message: int) -> bool:
-        """Remove an OFFER that is still in the overflow. Returns whether it was. Their numbers must rise."""
+        """Remove an OFFER from the overflow, and return whether it was there. Offer numbers must rise."""
         index = seek(self.overflow, message)
         if index == len(self.overflow):
             return False
@@ -155,21 +155,21 @@ class RingWriter:
         return False
 
     def read(self) -> int:
-        """How far the reader says that it has come."""
+        """The position up to which the reader says that it has read."""
         return self._arena.acquire(self._words + HEAD)
 
     def take_sleeper(self) -> bool:
-        """Whether the reader sleeps, in which case the caller must ring its bell."""
+        """Clear the reader's ASLEEP flag. If it was set, return True: the caller must signal the doorbell."""
         fence()
         asleep = self._words + ASLEEP
         return self._arena.acquire(asleep) != 0 and self._arena.exchange(asleep, 0) != 0
 
     def _reserve(self, size: int) -> int:
-        """Where `size` bytes go, or -1."""
+        """Return the offset at which to write `size` bytes, or -1 if the ring is full."""
         at = self.tail & (RING_SIZE - 1)
         gap = RING_SIZE - at if at + size > RING_SIZE else 0
         if self.tail + gap + size - self._head > RING_SIZE and not self._find_room(gap + size):
-            # Ask, then look again: the reader may have finished just before it could see the request.
+            # Ask for ROOM and look again: the reader may have made room just before it could see the request.
             self._arena.publish(self._words + WANTS_ROOM, 1)
             fence()
             if not self._find_room(gap + size):
@@ -250,17 +250,19 @@ class RingReader:
         self.head -= footprint(self._record.kind | self._record.length << 32)
 
     def release(self) -> bool:
-        """Give back what was read. Returns whether the writer waits for that, and so needs a ROOM."""
+        """Free the space of the records read so far. Returns whether the writer waits for a ROOM record."""
         self._arena.publish(self._words + HEAD, self.head)
-        fence()  # the writer asks and then looks at the head: one of us sees the other
+        # The writer sets WANTS_ROOM and then reads the head. With a fence on each side, at least one side
+        # sees the other's write.
+        fence()
         wants = self._words + WANTS_ROOM
         return self._arena.acquire(wants) != 0 and self._arena.exchange(wants, 0) != 0
 
-    def doze(self) -> bool:
-        """Ask for the bell. Returns False if a record came first, so that sleeping would miss it."""
+    def mark_asleep(self) -> bool:
+        """Ask the writer to signal the doorbell. Returns False if a record came first: then do not sleep."""
         self._arena.publish(self._words + ASLEEP, 1)
         fence()
         return not self.ready()
 
-    def rouse(self) -> None:
+    def mark_awake(self) -> None:
         self._arena.publish(self._words + ASLEEP, 0)

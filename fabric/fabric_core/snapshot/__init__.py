@@ -1,6 +1,7 @@
-"""Saves all of a node that outlives its links, so that another process can carry on with it.
+"""Saves a node's state, except its links, so that another process can carry on with it.
 
-A snapshot is a header (magic, version, CRC-32) and then the records of `schema.py` in msgpack.
+A snapshot is a header (magic, version, CRC-32) and then the records of `schema` in msgpack. `capture` makes
+those records from a node, and `rebuild` makes a node from them.
 """
 
 import struct
@@ -26,13 +27,13 @@ DAMAGE: Final = (ArithmeticError, AttributeError, LookupError, RecursionError, T
 
 
 def snapshot(node: Node) -> bytes:
-    """Call it between passes. It recalls direct links and what NICs hold; the node stays usable.
+    """Save the node, between two passes. This recalls direct links and the memory that NICs hold.
 
-    The snapshot is valid only until the node is driven again, since that moves the shared rings.
+    The node stays usable, but driving it again moves the shared rings and so makes the snapshot invalid.
     """
     node.links.recall_all()
     for link in [link for peer in node.peers.values() for link in peer.trunk.links]:
-        link.recall()  # a frame that is acknowledged but still held is known to its link alone
+        link.recall()  # only its link knows of a frame that is acknowledged but still held
     return seal(STATE_VERSION, msgspec.msgpack.encode(Capture(node).node()))
 
 

@@ -1,4 +1,4 @@
-"""From a node to the records of a snapshot."""
+"""Turns a node into the records of a snapshot."""
 
 from fabric_core.native.memory import Memory, allocate
 from fabric_core.node.channel import Channel
@@ -175,7 +175,7 @@ class Capture:
             for egress in (*present, *directory.egresses.values())
         }
         own = index(directory.lane)
-        farewells = [(key, index(lane)) for key, lane in directory.farewells.items()]
+        ending_lanes = [(key, index(lane)) for key, lane in directory.ending_lanes.items()]
         return schema.SavedPeer(
             peer.epoch,
             peer.incarnation,
@@ -187,14 +187,14 @@ class Capture:
             [[self._frame(frame) for frame in lane.frames.items()] for lane in lanes],
             own,
             egresses,
-            farewells,
+            ending_lanes,
             [
                 schema.SavedRemote(
                     r.uid, r.name, r.life, r.handle, r.credit, r.ended, directory.remotes.get(r.life) is not r
                 )
                 for r in self._remotes[peer.name]
             ],
-            sorted(directory.curious),
+            sorted(directory.awaited),
             [
                 (name, life, lookup.serial, lookup.deadline, lookup.once)
                 for (_, name), waiting in directory.lookups.items()

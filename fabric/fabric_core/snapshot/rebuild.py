@@ -1,4 +1,4 @@
-"""From the records of a snapshot to a node, deriving all that they leave out."""
+"""Turns the records of a snapshot into a node, and derives all that they leave out."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -41,16 +41,16 @@ def _take_bounce_buffer(pool: BounceBuffers, bounce_offset: int) -> None:
 
 
 class Rebuild:
-    """Mailboxes first, then peers, then the channels between them, and last the frames, which those own."""
+    """Builds the mailboxes, the peers, the channels between them, and last the frames that channels own."""
 
     def __init__(self, saved: schema.SavedNode, settings: Settings, memories: Memories, now: int) -> None:
         self.node = node = Node(saved.name, saved.incarnation, settings)
         node.generation, node.mailboxes.serial, node.progress.time = saved.generation, saved.serial, now
         self._memories = memories
         self._mailboxes = node.mailboxes.by_life
-        self._remotes: dict[int, tuple[Remote, bool]] = {}  # by handle, and whether each is lost
+        self._remotes: dict[int, tuple[Remote, bool]] = {}  # by handle, each with `SavedRemote.lost`
         self._egresses: dict[tuple[str, int], Egress] = {}
-        self._segments: dict[tuple[int, int], Segment] = {}  # by life and place
+        self._segments: dict[tuple[int, int], Segment] = {}  # by life and bounce buffer offset
         for life, mailbox in saved.mailboxes.items():
             self._mailbox(life, mailbox)
         lanes = {name: self._peer(node.peer(name), peer) for name, peer in saved.peers.items()}
@@ -135,8 +135,8 @@ class Rebuild:
             peer.start_countdown(saved.failure or "this daemon was restarted")
         lanes = [Lane() for _ in saved.lanes]
         directory.lane = lanes[saved.lane]
-        directory.farewells = {key: lanes[index] for key, index in saved.farewells}
-        directory.curious = set(saved.curious)
+        directory.ending_lanes = {key: lanes[index] for key, index in saved.ending_lanes}
+        directory.awaited = set(saved.awaited)
         for life, (lane, bulk, granted, starved) in saved.egresses.items():
             egress = Egress(life, peer.trunk, lanes[lane], lanes[bulk], Grant(self.node.credit, granted))
             egress.grant.starved = starved
@@ -157,7 +157,7 @@ class Rebuild:
         for handle, each in saved.channels.items():
             remote, lost = self._remotes[handle]
             peer = self.node.peers[remote.node]
-            if lost:  # it sends nothing any more
+            if lost:  # the channel will never send again, so its lanes belong to no directory
                 egress = Egress(mailbox.life, peer.trunk, Lane(), Lane(), Grant(self.node.credit, 0))
             else:
                 egress = self._egresses[peer.name, mailbox.life]
@@ -242,7 +242,7 @@ class Rebuild:
         out.next = saved.next - len(saved.open)
         for each in saved.open:
             frame = Frame() if each is None else self._frame(each)
-            frame.acknowledged = each is None  # it keeps its place, since the window counts it
+            frame.acknowledged = each is None  # a placeholder, because the window counts its number
             out.number(frame)
             peer.trunk.scheduler.retransmits.push(frame)
         into.expected = saved.expected
@@ -267,7 +267,7 @@ class Rebuild:
         return frame
 
     def _resume(self, mailbox: Mailbox) -> None:
-        """Put what waited back in its queue, and tell the client what a migration has settled."""
+        """Resume the transfers and flushes that were waiting, and bring the client's refunds up to date."""
         if mailbox.state is DETACHED:
             mailbox.arena.unmap()
         elif mailbox.arena.memory.acquire(REFUNDED_COUNT) != mailbox.outbox.budget.refunded_count:

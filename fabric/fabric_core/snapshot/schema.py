@@ -1,9 +1,9 @@
 """The format of a snapshot.
 
 Records are nested by ownership, and refer to each other by the protocol's own numbers: lives, handles,
-messages, places. Whatever can be derived is left out: indexes, queues, free lists, counts of loans.
+messages and offsets. Whatever can be derived is left out: indexes, queues, free lists, counts of loans.
 
-They are stored as arrays. A new field goes last and has a default; any other change needs a new
+Records are stored as arrays. A new field goes last and has a default. Any other change needs a new
 `STATE_VERSION`, and a migration.
 """
 
@@ -27,7 +27,7 @@ class Saved(Struct, array_like=True, gc=False):
 
 
 class Mapped(Saved):
-    """A place in the shared memory of an attached client. Any other payload is stored as its bytes."""
+    """A payload in the shared memory of an attached client. Any other payload is stored as its bytes."""
 
     life: int
     region: int
@@ -56,12 +56,13 @@ class SavedIncoming(Saved):
     state: ReceiveState
     target: Payload
     asked: int
-    strides: dict[int, tuple[int, Payload | None]]  # by offset: the bytes missing, and where the others are
+    # By offset: the number of bytes missing, and the memory of those that have arrived.
+    strides: dict[int, tuple[int, Payload | None]]
     short: bool = False
 
 
 class SavedChannel(Saved):
-    pending: bytes  # rows of three words: message, size, place
+    pending: bytes  # rows of three words: message, size, shared offset
     outgoing: list[SavedOutgoing]
     handed: int
     unreleased: tuple[int, int]  # count and size
@@ -75,9 +76,9 @@ class SavedChannel(Saved):
 class SavedArena(Saved):
     size: Annotated[int, Meta(ge=MIN_ARENA, le=MAX_ARENA)]
     regions: dict[int, int]  # their sizes, by number
-    bounce_offset: int  # its place
-    charged: tuple[int, int]  # pieces, for sending and for receiving
-    head: Count  # of the submit ring
+    bounce_offset: int  # where the bounce buffers start
+    charged: tuple[int, int]  # the number of bounce buffers, for sending and for receiving
+    head: Count  # of the submission ring
     tail: Count  # of the completion ring
     overflow: list[tuple[int, bytes]]  # blocks of records, each with the last ticket so far
 
@@ -94,18 +95,19 @@ class SavedMailbox(Saved):
     last_offer: int
     last_own: int
     last_ticket: int
-    flushes: list[tuple[int, int]]  # request and last offer. A send's `batch` counts the flushes before it
+    # The request and the last offer of each flush. A send's `batch` is the number of flushes before it.
+    flushes: list[tuple[int, int]]
     channels: dict[int, SavedChannel]  # by handle
-    filling: list[tuple[int, int, int, int, int]]  # handle, message, offset, length, place
-    draining: list[tuple[int, int]]  # handle, and place or -1
+    filling: list[tuple[int, int, int, int, int]]  # handle, message, offset, length, bounce offset
+    draining: list[tuple[int, int]]  # handle, and bounce offset or -1
 
 
 class SavedFrame(Saved):
     header: bytes  # as on the wire
     payload: Payload
     batch: int | None = None  # of a MESSAGE
-    handle: int | None = None  # of the channel that waits for a CHUNK's memory,
-    bounce_offset: int | None = None  # which is this piece, or else its message's own
+    handle: int | None = None  # for a CHUNK, the channel that owns its memory
+    bounce_offset: int | None = None  # set if that memory is a bounce buffer, and not the message's own
 
 
 class SavedSequence(Saved):
@@ -124,7 +126,7 @@ class SavedRemote(Saved):
     handle: int
     credit: int
     ended: bool
-    lost: bool  # with an earlier epoch
+    lost: bool  # it belongs to an earlier epoch
 
 
 class SavedPeer(Saved):
@@ -135,32 +137,32 @@ class SavedPeer(Saved):
     counters: tuple[int, int, int]  # strays, repeats, resent
     ordered: SavedSequence
     chunks: SavedSequence
-    lanes: list[list[SavedFrame]]  # in turn; the fields below have indexes into it
+    lanes: list[list[SavedFrame]]  # in the order of their turns; the fields below index this list
     lane: Count
     egresses: dict[int, tuple[Count, Count, int, bool]]  # by local life: lane, bulk, granted, starved
-    farewells: list[tuple[Key, Count]]
+    ending_lanes: list[tuple[Key, Count]]
     remotes: list[SavedRemote]
-    curious: list[Key]
+    awaited: list[Key]
     lookups: list[tuple[str, int, int, int, bool]]  # name, local life, serial, deadline, once
 
 
 class SavedPool(Saved):
     members: list[int]
-    # Of each: its place and source, each end's life (or 0) and handle, and whether it is reusable.
+    # For each ring: offset, source, the writer's life (or 0) and handle, the reader's, and `reusable`.
     rings: list[tuple[int, str, int, int, int, int, bool]]
     free: list[int]
     unused: Count
 
 
 class SavedPair(Saved):
-    """It has no links, since a restart takes them all back."""
+    """A pair without its links, since a restart takes them all back."""
 
     life: int
     handle: int
     address: str
     state: PairState
     peer_returned: bool
-    log: tuple[Count, Count, Count] | None  # its place, the position that is replayed, and the last MARK
+    log: tuple[Count, Count, Count] | None  # the `offset`, `replayed` and `marked` of its `Log`
     heard: Count
 
 

@@ -4,9 +4,10 @@ from typing import Final
 
 from fabric_core.limits import KIB, MIB, MILLISECOND
 
-ACK_BYTES: Final = 16 * KIB  # this much is acknowledged at once, without waiting for a ride
-ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for a frame to ride on
-SUSPECT_AFTER: Final = 150 * MILLISECOND  # without an ack, on top of the round trip, before a link is suspect
+ACK_BYTES: Final = 16 * KIB  # once this much is unacknowledged, an ack is sent at once
+ACK_DELAY: Final = 1 * MILLISECOND  # how long an ack waits for an outgoing frame to carry it
+# A link is suspect when an ack is this late, on top of four round trips.
+SUSPECT_AFTER: Final = 150 * MILLISECOND
 SMALL: Final = 1 * KIB
 MAX_WINDOW: Final = 32 * MIB
-WINDOW: Final = 1 << 14  # numbers that a sequence may run ahead of its oldest unacknowledged frame
+WINDOW: Final = 1 << 14  # how far a sequence may run ahead of its oldest unacknowledged frame

@@ -8,11 +8,13 @@ from typing import Final
 from fabric_core.limits import KIB, MAX_CHUNK, MIB, MILLISECOND, NEVER, SECOND
 from fabric_core.trunk.constants import MAX_WINDOW
 
-QUEUE_TIME: Final = 1500  # microseconds of work that may wait on a link, and so delay a small frame
-DEPTH_TIME: Final = 10 * MILLISECOND  # more, while nobody minds: it bridges the daemon's waits for a CPU
+QUEUE_TIME: Final = 1500  # µs of data that may queue on a link, and so delay a small frame
+# More may queue while no small messages share the trunk. It keeps the link busy while the daemon waits for a
+# CPU.
+DEPTH_TIME: Final = 10 * MILLISECOND
 MIN_WINDOW: Final = 64 * KIB
 MIN_CHUNK: Final = 16 * KIB
-LOADED: Final = 8 * KIB  # with less in flight, acks time the round trip and not the rate
+LOADED: Final = 8 * KIB  # with less in flight, acks measure the round trip rather than the rate
 SAMPLE_TIME: Final = 8 * MILLISECOND
 SAMPLE_BYTES: Final = 8 * MIB
 FLOOR_LIFE: Final = 10 * SECOND
@@ -25,7 +27,7 @@ class Gauge:
 
     def __init__(self) -> None:
         self.in_flight = 0  # bytes written and not yet acknowledged
-        self.rtt = 0  # smoothed, of frames that found the link empty
+        self.rtt = 0  # smoothed, and measured by PINGs that found the link empty
         self.floor = NEVER  # the shortest recent round trip
         self.rate: float = FIRST_RATE
         self.window = 2 * MIN_WINDOW
@@ -57,7 +59,8 @@ class Gauge:
             self.floor = rtt
             self._floor_at = now
         if self.rate < FIRST_RATE and now - self._mark > RATE_LIFE:
-            # A link that was too slow to use gets another chance, or nobody would see it recover.
+            # Raise the estimate of a link that was too slow to use. Otherwise it would never be measured
+            # again.
             self.rate = min(2 * self.rate, FIRST_RATE)
             self._mark = now
 
@@ -67,7 +70,7 @@ class Gauge:
         weight: float = 0.25 if sample > self.rate else min(self._busy_time / (8 * SAMPLE_TIME), 0.5)
         self.rate = max(self.rate + (sample - self.rate) * weight, 0.001)
         self._busy_time = self._busy_bytes = 0
-        # Twice the round trip, so that a window that limits the rate goes on growing.
+        # Allow twice the round trip, so that a window that limits the rate keeps growing.
         window: int = int(self.rate * (2 * (self.floor if self.rtt else 0) + QUEUE_TIME))
         self.window = min(max(window, MIN_WINDOW), MAX_WINDOW)
         self.depth = min(int(self.rate * DEPTH_TIME), MAX_WINDOW)

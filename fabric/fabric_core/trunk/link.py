@@ -16,13 +16,13 @@ class Port:
     """A trunk, as its links see it."""
 
     def time(self) -> int:
-        """The time, in microseconds."""
+        """Return the time, in microseconds."""
         raise NotImplementedError
 
     def land(self, chunk: Frame) -> bool:
-        """Point `chunk.memory` and `chunk.start` at its destination. False means: throw it away.
+        """Point `chunk.memory` and `chunk.start` at the chunk's destination. False means to discard it.
 
-        The answer holds only until control returns to the trunk, so a link asks again before each write.
+        The destination is valid only until control returns to the trunk, so a link asks before each write.
         """
         raise NotImplementedError
 
@@ -40,11 +40,11 @@ class Port:
 class Link:
     """Carries frames to one peer, reliably and in order, until it fails.
 
-    A kind of link implements `write`, `flush` and `close`. It passes each frame that arrives to
-    `deliver`, and calls `fail` when it breaks or when `deliver` raises `ProtocolError`.
+    A subclass implements `write`, `flush` and `close`. It passes each frame that arrives to `deliver`, and
+    calls `fail` when it breaks or when `deliver` raises `ProtocolError`.
 
-    Each frame says how many frames its sender has received on this link. That count is the trunk's
-    only acknowledgement: it tells exactly what a dead link leaves to be sent again.
+    Each frame says how many frames its sender has received on this link. That count is the trunk's only
+    acknowledgement: it tells exactly which frames of a dead link must be sent again.
     """
 
     def __init__(self, rail: str, kind: str, index: int, priority: int) -> None:
@@ -56,31 +56,31 @@ class Link:
         self.dialled = False
         self.encrypted = False
         self.lends = False  # both ends can run direct links beside it
-        self.failure = ""  # why it is down
-        self.timed_out = False  # it is down because the peer's answer never came
-        self.blocked = False  # while the kind can take no more; clearing it needs a `request_flush`
-        self.drained = False  # takes no new data, on an administrator's word
-        self.standby = False  # yields to the other links of its priority
+        self.failure = ""  # why the link is down; empty while it is up
+        self.timed_out = False  # the link is down because the peer never answered
+        self.blocked = False  # the link can take no more frames; call `request_flush` after clearing it
+        self.drained = False  # an administrator has drained its rail, so it is used only as a last resort
+        self.standby = False  # used only if no other link of its priority is
         self.suspect = False
         self.landings = 0  # chunks that a NIC may be writing to their destinations; see `recall`
         self.gauge = Gauge()
         self.tx_bytes = 0
         self.rx_bytes = 0
         self.unacknowledged: Fifo[Frame] = Fifo()
-        self.waiting_since = 0  # of the oldest unacknowledged frame, or the latest ack
+        self.waiting_since = 0  # when the oldest unacknowledged frame left, or the latest ack came
         self.answered_at = 0
         self.owed = 0  # bytes received since our last ack
         self.owed_since = 0
-        self.written = False  # since the last flush
+        self.written = False  # a frame was queued since the last flush
         self._sizes: Fifo[int] = Fifo()
         self._confirmed = 0
         self._received = 0
         self._timed_at = -1
 
-    # What a kind of link implements.
+    # What a subclass implements.
 
     def write(self, frame: Frame) -> None:
-        """Queue a frame. Encode its header now; to read its payload later, `hold` it until then."""
+        """Queue a frame, and encode its header now. To read the payload later, call `frame.hold` first."""
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -88,7 +88,7 @@ class Link:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Free the link's resources, stop its landings, and let go of its frames once nothing reads them."""
+        """Free the link's resources, stop the NIC's writes, and let go of frames once nothing reads them."""
         raise NotImplementedError
 
     def recall(self) -> None:
@@ -101,7 +101,7 @@ class Link:
         """Whether the chunk with this number is among the `landings`."""
         return False
 
-    # What a kind of link calls.
+    # What a subclass calls.
 
     def deliver(self, frame: Frame) -> None:
         """Take a whole frame from the peer. A chunk's payload may already lie at its destination."""
@@ -130,7 +130,7 @@ class Link:
             self.port.request_flush()
 
     def fail(self, reason: str) -> None:
-        """Take the link down. What it left unacknowledged goes out on another."""
+        """Take the link down. Its unacknowledged frames are sent again on another link."""
         if self.failure:
             return
         self.failure = reason
@@ -147,7 +147,7 @@ class Link:
         if frame.kind != ACK:
             if not self.unacknowledged.count:
                 self.waiting_since = now
-                self._timed_at = now if frame.kind == PING else -1  # others' acks may wait for a ride
+                self._timed_at = now if frame.kind == PING else -1  # only a PING is acknowledged at once
             self.unacknowledged.push(frame)
             self._sizes.push(size)
             self.gauge.sent(size, now)
@@ -168,7 +168,7 @@ class Link:
         now = port.time()
         if self._timed_at >= 0:
             rtt: int = now - self._timed_at
-            # An outage is not a round trip: it would make the next one slow to notice.
+            # Do not count an outage as a round trip, or the next outage would be slow to be noticed.
             if self.suspect and self.gauge.rtt:
                 rtt = min(rtt, 2 * self.gauge.rtt + 10 * MILLISECOND)
             self.gauge.timed(rtt, now)

@@ -29,7 +29,7 @@ class Loopback(Link):
             frame: Frame = self._frames.pop()
             self.port.accept(frame)
             frame.acknowledge()
-        self.request_flush()  # the window has moved on
+        self.request_flush()  # the acks may have made room in the sequence's window
 
     def close(self) -> None:
         self._frames.drain()

@@ -1,8 +1,8 @@
 # compile: cython
-"""Frames as a stream of sealed records, for every kind of link that is reliable by itself.
+"""Encrypts the stream of frames on a link that is reliable by itself (TCP or RC).
 
-A record is a word with its length, then that many bytes of ciphertext and tag. Its counter is its place
-in the stream, so one that is dropped, repeated or moved fails like one that was altered.
+A record is a word with its length, and then that many bytes of ciphertext and tag. Its nonce is its number in
+the stream, so a record that is dropped, repeated or reordered fails authentication.
 """
 
 from __future__ import annotations
@@ -20,15 +20,16 @@ from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import HEADER
 
 MAX_PLAINTEXT: Final = MAX_RECORD - TAG & -64  # whole cache lines
-COPY_LIMIT: Final = 8 * KIB  # a smaller payload is copied behind its header, which beats a record of its own
-GATHERED: Final = 32 * KIB  # of small frames, for one record
-CAPACITY: Final = MAX_CHUNK + 2 * GATHERED  # at least the largest frame, and what was gathered before it
+# Up to this size, copying a payload behind its header is cheaper than a second record.
+COPY_LIMIT: Final = 8 * KIB
+GATHERED: Final = 32 * KIB  # bytes of small frames that may share one record
+CAPACITY: Final = MAX_CHUNK + 2 * GATHERED  # fits the largest frame, and the small frames before it
 
 
 class RecordWriter:
-    """Seals frames into the first `end` bytes of `buffer`. Whoever has sent those sets `end` to 0.
+    """Encrypts frames into the first `end` bytes of `buffer`.
 
-    It has finished with a frame's payload when `add` returns.
+    The caller sends those bytes and then sets `end` to 0. A frame's payload is not read after `add` returns.
     """
 
     def __init__(self, session: Session) -> None:
@@ -39,8 +40,8 @@ class RecordWriter:
         self._count = 0
 
     def has_room(self, frame: Frame) -> bool:
-        """Always true when `end` is 0."""
-        return self.end + self._count + frame.length + KIB <= CAPACITY  # more than its header and tags
+        """Whether `add` can take the frame. Always true when `end` is 0."""
+        return self.end + self._count + frame.length + KIB <= CAPACITY  # 1 KiB covers header and tags
 
     def add(self, frame: Frame) -> None:
         copied: int = frame.length if frame.length <= COPY_LIMIT else 0
@@ -59,7 +60,7 @@ class RecordWriter:
             done += count
 
     def finish(self) -> None:
-        """Seal the small frames that were waiting for company."""
+        """Encrypt the small frames that have been gathered so far."""
         if self._count:
             self._seal(self._gathered, 0, self._count)
             self._count = 0
@@ -69,10 +70,10 @@ class RecordWriter:
 
 
 class RecordReader:
-    """Opens records in private memory, and delivers the frames of those that are authentic.
+    """Decrypts records in private memory, and delivers the frames of those that are authentic.
 
-    With bytes in hand, call `feed`. To read in place, fill `buffer` from `end`, and report how many
-    bytes to `advance`. Both raise `ProtocolError`.
+    If the bytes are already in memory, call `feed`. To read from a socket without a copy, fill `buffer` from
+    `end` and pass the count to `advance`. Both methods raise `ProtocolError`.
     """
 
     def __init__(self, session: Session, link: Link) -> None:
@@ -108,7 +109,8 @@ class RecordReader:
             self._start = 0
 
     def _open(self, start: int, length: int) -> None:
-        # The frame reader always has room for a record, and nothing past its `end` counts until `advance`.
+        # Decrypt straight into the frame reader, which always has room for a record. It ignores the bytes
+        # past its `end` until `advance`, so it never parses a forgery.
         frames: FrameReader = self._frames
         session: Session = self._session
         if not session.open_record(frames.buffer, frames.end, self.buffer, start, length):

@@ -13,10 +13,12 @@ from fabric_core.trunk.sequence import Numbering
 from fabric_core.wire.frames import Frame
 from fabric_core.wire.header import CHUNK, MESSAGE
 
-HEADROOM: Final = 32 * KIB  # small frames may pass a full window by this much, so bulk never shuts them out
-HYSTERESIS: Final = 150  # microseconds that another link must gain before small frames move to it
-SLACK: Final = 4 * MILLISECOND  # that a link with room may take, beyond twice the time of a full one
-SHORT_QUEUE_TIME: Final = 50 * MILLISECOND  # that queues stay short after a bystander's small message
+HEADROOM: Final = 32 * KIB  # small frames may exceed a full window by this much, so bulk cannot block them
+HYSTERESIS: Final = 150  # µs by which another link must be faster before small frames move to it
+# Bulk waits for a full link, rather than take a link that would need twice as long plus this much.
+SLACK: Final = 4 * MILLISECOND
+# How long link queues stay short after a small message from an endpoint that sends no bulk.
+SHORT_QUEUE_TIME: Final = 50 * MILLISECOND
 MAX_BULK_SENDERS: Final = 1024
 DRAINED: Final = 1 << 32  # added to the priority: a drained link is still better than none
 
@@ -30,7 +32,7 @@ class Lane:
 
 
 class Meter:
-    """Is told of each frame as it first leaves, so that a rail can open links where they are needed."""
+    """Is told of each frame when it is first sent, so that a rail can open links where they are needed."""
 
     def count(self, frame: Frame, link: Link, now: int) -> None:
         raise NotImplementedError
@@ -43,7 +45,7 @@ class Scheduler:
         self.ordered = Numbering(first)
         self.chunks = Numbering(first)
         self.turns: Fifo[Lane] = Fifo()  # the lanes that hold frames
-        self.retransmits: Fifo[Frame] = Fifo()  # numbered frames whose link let them down
+        self.retransmits: Fifo[Frame] = Fifo()  # numbered frames whose link failed or is suspect
         self.resent = 0
         self.meters: list[Meter] = []
         self._links = links
@@ -59,14 +61,14 @@ class Scheduler:
         lane.frames.push(frame)
 
     def retransmit(self, link: Link) -> None:
-        """Send again, elsewhere, all that `link` has not had acknowledged."""
+        """Queue the unacknowledged frames of `link` to be sent on another link."""
         frame: Frame
         for frame in link.unacknowledged.items():
             if frame.kind >= CHUNK and not frame.acknowledged:
                 self.retransmits.push(frame)
 
     def run(self, now: int) -> None:
-        """Write frames to links until either runs out."""
+        """Write frames to the links until there are no more frames, or no link has room."""
         frame: Frame
         while self.retransmits.count:
             frame = self.retransmits.peek()
@@ -106,7 +108,10 @@ class Scheduler:
         return True
 
     def _observe(self, frame: Frame, now: int) -> None:
-        """Deep queues keep links full, but one endpoint's bulk must not delay another's small messages."""
+        """Shorten the links' queues while one endpoint sends bulk and another sends small messages.
+
+        Deep queues keep the links full, but they would delay those small messages.
+        """
         if frame.length > SMALL:
             if len(self._bulk_senders) >= MAX_BULK_SENDERS:
                 self._bulk_senders.clear()
@@ -125,7 +130,9 @@ class Scheduler:
         best: Link | None = None
         best_rank: int = NEVER
         best_time: float = 0
-        soonest: float = NEVER  # of the full links: nothing would end a wait for any other
+        # The least time that a full link needs. Only a full link is worth waiting for, because its next ack
+        # runs the scheduler again.
+        soonest: float = NEVER
         link: Link
         for link in self._links:
             rank: int = 2 * link.priority + link.standby + (DRAINED if link.drained else 0)
@@ -141,7 +148,7 @@ class Scheduler:
                 continue
             time: float = gauge.arrival(min(size, gauge.chunk))
             if small and link is self._small_link:
-                time -= HYSTERESIS  # frames that stay together share a system call and arrive in order
+                time -= HYSTERESIS  # frames on one link share a system call and arrive in order
             if best is None or time < best_time:
                 best = link
                 best_time = time
@@ -150,7 +157,7 @@ class Scheduler:
         if small:
             self._small_link = best
         elif _draining(best, size) > 2 * soonest + SLACK:
-            return None  # it would hold up its message, and all behind it, for longer than waiting does
+            return None  # waiting for a full link is faster than using this slow one
         return best
 
     def _has_room(self, link: Link, headroom: int, now: int) -> bool:
@@ -184,6 +191,6 @@ class Scheduler:
 
 
 def _draining(link: Link, size: int) -> float:
-    """How many microseconds a link needs for what it has and for its piece of `size` more bytes."""
+    """The microseconds that a link needs for its bytes in flight, plus one chunk of at most `size`."""
     gauge = link.gauge
     return (gauge.in_flight + min(size, gauge.chunk)) / gauge.rate

@@ -35,7 +35,7 @@ class Numbering:
 
 
 class Sequencer:
-    """Tells new frames from repeats, whichever link brought them, and keeps those that came early."""
+    """Tells new frames from repeats, whichever link brought them, and keeps frames that came early."""
 
     def __init__(self, first: int) -> None:
         self.expected = first
@@ -53,12 +53,12 @@ class Sequencer:
         self.early[frame.seq] = copy
 
     def advance(self) -> Frame | None:
-        """Pass the expected number. Returns the next frame, if it is already here."""
+        """Move on to the next number, and return its frame if that has already arrived."""
         self.expected += 1
         return self.early.pop(self.expected, None) if self.early else None
 
     def mark_received(self, seq: int) -> None:
-        """Note a frame that needs no order."""
+        """Note the arrival of a chunk. Chunks are taken in any order, so only the number is kept."""
         if seq != self.expected:
             self.early[seq] = None
             return

@@ -1,5 +1,5 @@
 # compile: cython
-"""Cuts a byte stream into frames, for every kind of link that is one."""
+"""Parses a byte stream into frames."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ SHORT_READ: Final = 4 * KIB
 class FrameReader:
     """Parses a stream and delivers its frames. The payload of a chunk goes straight to its destination.
 
-    With bytes in hand, call `feed`. To read in place, call `aim`, fill up to `direct` bytes of
-    `chunk.memory` from `direct_at` and then up to `room` bytes of `buffer` from `end`, and report
-    the total to `advance`. Both raise `ProtocolError`.
+    If the bytes are already in memory, call `feed`. To read from a socket without a copy, call `aim`. Then
+    fill up to `direct` bytes of `chunk.memory` from `direct_at`, then up to `room` bytes of `buffer` from
+    `end`, and pass the total to `advance`. `feed` and `advance` raise `ProtocolError`.
     """
 
     def __init__(self, link: Link) -> None:
@@ -32,7 +32,7 @@ class FrameReader:
         self.direct_at = 0
         self._link = link
         self._start = 0
-        self._missing = 0  # of the chunk's payload
+        self._missing = 0  # bytes of the current chunk's payload that have not arrived
         self._bulky = False  # the last frame was a chunk, so the next one likely is
 
     def aim(self) -> None:
@@ -40,7 +40,7 @@ class FrameReader:
         if self._missing and self._link.land(self.chunk):
             self.direct = self._missing
             self.direct_at = self.chunk.start + self.chunk.length - self._missing
-        # Reading little more than the next header saves copying the payload behind it.
+        # If a chunk is likely next, read little more than its header, so that its payload need not be copied.
         self.room = SHORT_READ if self.direct or (self._bulky and not self._missing) else CAPACITY - self.end
 
     def advance(self, count: int) -> None:
@@ -69,7 +69,7 @@ class FrameReader:
 
     def _deliver_chunk(self) -> None:
         self._link.deliver(self.chunk)
-        self.chunk.carry(self.buffer, 0, 0)  # an arena must not stay mapped for an idle link's sake
+        self.chunk.carry(self.buffer, 0, 0)  # or an idle link would keep a client's arena mapped
 
     def _parse(self) -> None:
         frame = self.chunk
@@ -79,7 +79,7 @@ class FrameReader:
                 if not available:
                     break
                 count = min(available, self._missing)
-                # A chunk that has come by another link in the meantime is read to its end and dropped.
+                # A chunk that has since arrived on another link is read to its end and dropped.
                 if self._link.land(frame):
                     frame.memory.copy(
                         frame.start + frame.length - self._missing, self.buffer, self._start, count

@@ -18,8 +18,9 @@ from fabric_core.wire.header import ACK, CHUNK, GOODBYE, PING
 class Progress:
     """What a node and its driver share: the time, the next deadline, and the trunks to flush.
 
-    The driver sets `time` for each pass. While it says that it is `idle`, any use calls `on_wake` first,
-    so that it can set the time and plan a pass: no caller has to remember either.
+    The driver sets `time` for each pass, and sets `idle` between passes. Using the node while it is idle
+    calls `on_wake`, in which the driver updates `time` and schedules a pass. So other code need not do
+    either.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Progress:
         self.on_wake: Callable[[], None] | None = None
 
     def wake(self) -> None:
-        """There is work for a pass."""
+        """Tell an idle driver that there is work for a pass."""
         if self.idle and self.on_wake is not None:
             self.on_wake()
 
@@ -46,10 +47,10 @@ class Progress:
 
 
 class Sink:
-    """What sits above a trunk."""
+    """What a trunk delivers its frames to."""
 
     def admit(self, frame: Frame) -> bool:
-        """Whether there is memory for a frame. A sink that refuses fails its links, so it comes again."""
+        """Whether there is memory for a frame. A sink that refuses fails the links, to have it sent again."""
         return True
 
     def dispatch(self, frame: Frame) -> None:
@@ -61,7 +62,7 @@ class Sink:
         raise NotImplementedError
 
     def landed(self, chunk: Frame) -> None:
-        """A chunk lies whole at its destination."""
+        """Called when all of a chunk is at its destination."""
         raise NotImplementedError
 
     def link_lost(self, link: Link) -> None:
@@ -122,7 +123,10 @@ class Trunk(Port):
         self.request_flush()
 
     def probe(self, flags: int, silence: int) -> None:
-        """Try every link, as a rail may have been silent for so long. With DOUBT, the peer does too."""
+        """Send a PING on each idle link, which is treated as already silent for `silence` microseconds.
+
+        With DOUBT in `flags`, the PING goes on every link, and makes the peer probe its links too.
+        """
         link: Link
         for link in self.links[:]:
             idle: bool = not link.unacknowledged.count
@@ -171,7 +175,7 @@ class Trunk(Port):
             self._progress.wake()
 
     def request_ack(self) -> None:
-        """Have what is sent in this pass, or was before, acknowledged without delay."""
+        """Ask the peer to acknowledge at once all that has been sent by the end of this pass."""
         self._ack_requested = True
         self.request_flush()
 
@@ -194,7 +198,7 @@ class Trunk(Port):
                 link.written = False
                 self._wake_by(now + SUSPECT_AFTER // 2)
                 link.flush()
-                self.scheduler.trim()  # while the frames travel
+                self.scheduler.trim()  # after the write, so that it does not delay the frames
             index = min(index, len(self.links))
         self._ack_requested = False
 
@@ -236,7 +240,7 @@ class Trunk(Port):
             link: Link
             for link in self.links[:]:
                 if link.landings and link.is_landing(chunk.seq):
-                    link.recall()  # its copy could arrive after the memory has been handed over
+                    link.recall()  # its duplicate could be written after the client has the memory back
             self._sink.landed(chunk)
 
     # Watching the links.
@@ -255,8 +259,9 @@ class Trunk(Port):
                 self.request_flush()
             if link.unacknowledged.count:
                 continue
-            # When one link is late, the others are tried before they are needed: they may be dead too.
-            # Otherwise heartbeats fall on one beat for all peers, so that an idle daemon wakes once for them.
+            # When one link is late, probe the others early, because they may be dead too. Otherwise the
+            # heartbeats of all peers fall at the same moments, so that an idle daemon wakes once for them
+            # all.
             beat: int = (link.answered_at // self.heartbeat + 1) * self.heartbeat
             probe_at = link.answered_at + SUSPECT_AFTER // 2 if any_late else beat
             if now >= probe_at:
@@ -271,7 +276,7 @@ class Trunk(Port):
         self._progress.wake_by(deadline)
 
     def _watch(self, link: Link, now: int) -> bool:
-        """Returns whether the link is late but not yet suspect."""
+        """Suspect or fail a link that stays silent. Returns whether it is late but not yet suspect."""
         silence = now - link.waiting_since
         threshold = SUSPECT_AFTER + 4 * link.gauge.rtt
         if silence >= max(self._link_timeout, 2 * threshold):

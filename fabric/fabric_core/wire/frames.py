@@ -35,13 +35,13 @@ class Owner:
             self.freed()
 
     def freed(self) -> None:
-        """No frame refers to the memory any more."""
+        """Called when no frame refers to the memory any more."""
 
 
 class Frame:
     """One unit of the trunk. Its payload is `length` bytes of `memory`, from `start`.
 
-    A frame that a link delivers is only lent: whoever keeps it or its payload makes a copy.
+    A frame that a link delivers is valid only during the call. To keep the frame or its payload, copy it.
     """
 
     def __init__(self) -> None:
@@ -74,16 +74,16 @@ class Frame:
         return self.memory.read(self.start, self.length)
 
     def hold(self) -> None:
-        """A link will read the payload after `write` has returned."""
+        """Keep the payload for a link that will read it after `write` has returned."""
         self.readers += 1
 
     def let_go(self) -> None:
-        """That link, its kernel and its NIC have finished with the payload."""
+        """Undo `hold`, once the link, its kernel and its NIC have finished with the payload."""
         self.readers -= 1
         self._settle()
 
     def acknowledge(self) -> None:
-        """The peer has the frame, or never will."""
+        """Note that the peer has the frame, or that the frame will never be sent again."""
         self.acknowledged = True
         self._settle()
 

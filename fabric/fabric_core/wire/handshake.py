@@ -50,14 +50,14 @@ class Advert(msgspec.Struct, frozen=True, omit_defaults=True):
     address: str = ""
     port: int = 0
     links: int = 1
-    found: bool = False  # not configured, so joined by reachability rather than by name
+    found: bool = False  # discovered rather than configured, so it is paired by address and not by name
     prefix: int = 0  # length of the address's network prefix
     detail: dict[str, int | str] = {}  # what only this kind of rail understands
     encryption: Policy = OFF
 
 
 class Standing(msgspec.Struct, frozen=True):
-    """Which life of a daemon speaks, and what it remembers of the other."""
+    """Which incarnation of which daemon is speaking, and what it remembers of the other daemon."""
 
     node: Name
     incarnation: Count
@@ -74,10 +74,10 @@ class Greeting(msgspec.Struct, frozen=True):
     rails: tuple[Advert, ...] = ()
     release: str = ""  # the speaker's software version, for diagnosis only
     encryption: Policy = OFF
-    version: Count = 0  # the speaker's newest. The handshake fills this in, and the keys
+    version: Count = 0  # the newest that the speaker knows; the handshake fills in `version` and `keys`
     keys: Annotated[tuple[Fingerprint, ...], msgspec.Meta(max_length=MAX_KEYS)] = ()  # the preferred first
     lends: bool = False  # the speaker takes part in lending direct links on this rail
-    # For such a link: the dialler's life, the other life, and the loan's number.
+    # Set if the connection is a direct link: the dialler's life, the other life, and the loan's number.
     loan: tuple[Count, Count, Count] | None = None
 
 
@@ -88,10 +88,10 @@ class Agreement(msgspec.Struct, frozen=True):
     theirs: Greeting
     dialled: bool
     version: int
-    key: str  # the fingerprint of the cluster key that proved it
+    key: str  # the fingerprint of the cluster key that both sides proved
     secret: bytes  # for the tokens of datagrams, and for nothing else
     session: Session | None  # if the link is encrypted
-    # For a client that is lent the link: its sending and receiving keys, which `session` never uses.
+    # The sending and receiving keys for a client that is lent this link. They differ from `session`'s.
     lent_keys: tuple[bytes, bytes] | None
 
 
@@ -100,8 +100,8 @@ class _Body(msgspec.Struct, omit_defaults=True):
     proof: bytes = b""
     refusal: str = ""
     noise: bytes = b""
-    key: str = ""  # the fingerprint of the one that the listener has chosen for Noise
-    padding: bytes = b""  # means nothing, and no proof covers it
+    key: str = ""  # the fingerprint of the cluster key that the listener has chosen for Noise
+    padding: bytes = b""  # ignored, and not covered by any proof
 
 
 class Refused(ProtocolError):
@@ -128,7 +128,7 @@ def _pack(body: _Body) -> bytes:
 
 
 def padded(message: bytes, size: int) -> bytes:
-    """One of our messages, a little over `size` bytes long if it was shorter, to try the path's MTU."""
+    """Pad a handshake message to a little over `size` bytes, to test the path's MTU."""
     body = _decode(message[PREFIX.size :], _Body)
     body.padding = bytes(max(size - len(message), 0))
     return _pack(body)
@@ -142,7 +142,7 @@ def _decode(data: bytes, kind: type[T]) -> T:
 
 
 def _unpack(message: bytes) -> tuple[int, _Body]:
-    """The version that both sides speak, and the body."""
+    """Return the newest version that both sides speak, and the message's body."""
     if body_length(message) != len(message) - PREFIX.size:
         raise Refused("a handshake message of the wrong length")
     _, oldest, newest, _ = PREFIX.unpack_from(message)
@@ -154,7 +154,7 @@ def _unpack(message: bytes) -> tuple[int, _Body]:
         )
     body = _decode(message[PREFIX.size :], _Body)
     if body.refusal:
-        # Unauthenticated text on its way to a log.
+        # The text is not authenticated and will be logged, so cut and escape it.
         raise Refused(f"refused by the other side: {ascii(body.refusal[:300])[1:-1]}", tell=False)
     return version, body
 
@@ -169,7 +169,7 @@ def _unproved(keyring: Keyring, reason: str) -> Refused:
 
 
 def _negotiate(keyring: Keyring, version: int, ours: Greeting, theirs: Greeting) -> bool:
-    """Whether the link is encrypted. It rests on the greetings alone, since the proofs cover those."""
+    """Decide whether the link is encrypted. Only the greetings count, because the proofs cover them."""
     if version != min(ours.version, theirs.version):
         raise _unproved(keyring, ALTERED)
     if not compatible(ours.encryption, theirs.encryption):
@@ -192,7 +192,7 @@ class Dialler:
         self.hello = _pack(_Body(self._encoded, noise=self._noise.write_first() if self._noise else b""))
 
     def finish(self, welcome: bytes) -> tuple[Agreement, bytes]:
-        """The agreement, and the proof to send. Raises `Refused`."""
+        """Return the agreement, and the proof to send. Raises `Refused`."""
         version, body = _unpack(welcome)
         key, greeting, proofs = self._verify_noise(body) if body.noise else self._verify_plain(version, body)
         ours, theirs = self._ours, _decode(greeting, Greeting)
@@ -206,7 +206,7 @@ class Dialler:
         return agreement, _pack(_Body(proof=proofs.prove_dialler()))
 
     def _verify_plain(self, version: int, body: _Body) -> tuple[str, bytes, PlainProofs]:
-        for name, key in self._keyring.keys.items():  # a plain welcome does not say which it used
+        for name, key in self._keyring.keys.items():  # a plain welcome does not name its key
             proofs = PlainProofs(key, version, self._encoded, body.greeting)
             if hmac.compare_digest(body.proof, proofs.of_listener):
                 return name, body.greeting, proofs
@@ -223,7 +223,8 @@ class Dialler:
 class Listener:
     """The side that answers a hello: send `welcome`, then pass the proof to `finish`.
 
-    `greet` makes our greeting from theirs. Theirs is not yet proved, so it must change no state.
+    `greet` makes our greeting from the dialler's. That greeting is not proved yet, so `greet` must change no
+    state.
     """
 
     def __init__(self, keyring: Keyring, hello: bytes, greet: Callable[[Greeting], Greeting]) -> None:
@@ -248,7 +249,7 @@ class Listener:
         self.welcome = _pack(welcome)
 
     def finish(self, proof: bytes) -> Agreement:
-        """Raises `Refused`."""
+        """Check the dialler's proof. Raises `Refused`."""
         proofs = self._proofs
         if not proofs.verify_dialler(_unpack(proof)[1].proof):
             raise _unproved(self._keyring, KEYS_DIFFER)
@@ -278,7 +279,7 @@ class Listener:
 
 
 def agreed_epoch(one: Standing, other: Standing) -> int:
-    """The epoch of a link. A side that remembers another life of its peer must leave its own."""
+    """The epoch of a new link. A side that remembers another incarnation of its peer starts a new epoch."""
     return max(
         one.epoch + (one.known not in (0, other.incarnation)),
         other.epoch + (other.known not in (0, one.incarnation)),

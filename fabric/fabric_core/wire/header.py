@@ -8,13 +8,13 @@ from fabric_core.native.memory import Memory, allocate
 HEADER: Final = 72
 BUNDLE_ENTRY: Final = 24  # the header of one message in a bundle
 
-# Frames of one link, in no sequence.
+# These concern only their own link, and have no sequence number.
 ACK: Final = 1  # carries only the `ack` that every frame has
 PING: Final = 2  # asks for an ack at once
 GOODBYE: Final = 3  # the daemon is stopping for good
-# Numbered on their own, and taken in any order.
+# Chunks have a sequence of their own, and are taken in any order.
 CHUNK: Final = 4  # bytes of `message`, from `offset`
-# Numbered together, and dispatched in order.
+# The other kinds share one sequence, and are dispatched in order.
 MESSAGE: Final = 5  # an envelope with its payload
 OFFER: Final = 6  # an envelope whose payload waits at the sender
 PULL: Final = 7  # asks for `message` up to `offset`, in chunks that cross no multiple of `size`
@@ -44,14 +44,14 @@ NOTHING: Final[Memory] = allocate(0)
 
 
 class Verb(IntEnum):
-    """Of a PAIR. Only a node that has said that it lends links is sent one."""
+    """What a PAIR frame says. Only a node whose greeting said `lends` is sent PAIR frames."""
 
-    ASK = 1  # for a PROPOSE
-    PROPOSE = 2  # the loan `message`, with a link beside each of the trunk's that the payload names
+    ASK = 1  # asks for a PROPOSE
+    PROPOSE = 2  # proposes the loan `message`, with a direct link beside each link named in the payload
     AGREE = 3
     MESSAGE = 4  # a SEND from the log, whose number is in `message`
     OFFER = 5  # an OFFER from the log
     RETRACT = 6  # the offer `message` is taken back
     RETURN = 7  # the loan is refused or over, and the log is replayed. The payload has the client's receipts
-    ABANDON = 8  # the same, as the life ends
-    MARK = 9  # the record of the log with the number `message` is due
+    ABANDON = 8  # like RETURN, but because the life has ended
+    MARK = 9  # the log's record with the number `message` may now be delivered

@@ -36,14 +36,17 @@ class PlainProofs:
 
 
 def start_noise(keyring: Keyring, dialling: bool, hello: bytes) -> "Handshake":
-    """The dialler's greeting is the prologue and the listener's a payload, so the hash covers both."""
+    """Start Noise with the dialler's greeting as its prologue.
+
+    The listener's greeting will be a payload, so the handshake hash covers both.
+    """
     from fabric_core.crypto.noise import Handshake
 
     return Handshake(dialling, PROLOGUE + hello, keyring.entropy(KEY_SIZE))
 
 
 class NoiseProofs:
-    """For an encrypted link, after Noise's two messages. The dialler's proof is its first record, empty."""
+    """For an encrypted link, after Noise's two messages. The dialler's proof is an empty first record."""
 
     def __init__(self, keyring: Keyring, handshake: "Handshake") -> None:
         split = handshake.split()

@@ -76,7 +76,7 @@ class Connection(PairOwner):
         self.answer: asyncio.Future[Accept] | None = None  # if we dialled
         self.link: RcLink | None = None
         self.ended = False
-        self.load = 0  # the link's, at the last look
+        self.load = 0  # the link's `load` at the last sweep
         self.used_at = self.busy_at = time.monotonic()
         self._rail = rail
         self._pairs = pairs
@@ -101,7 +101,7 @@ class Connection(PairOwner):
         self._task = self._rail.spawn(self._run(self._accept, request))
 
     def end(self, reason: str) -> None:
-        """Safe anywhere, even inside the node's own work."""
+        """Stop the pair. This is safe to call anywhere, even in the middle of the node's work."""
         if self.ended:
             return
         self.ended = True

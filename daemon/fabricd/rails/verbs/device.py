@@ -38,11 +38,11 @@ class Block:
 
     def close(self) -> None:
         self._device.destroy(self._region)
-        self._pages.madvise(mmap.MADV_REMOVE)  # the mapping itself waits for the garbage collector
+        self._pages.madvise(mmap.MADV_REMOVE)  # frees the pages now; the garbage collector unmaps them
 
 
 class Device:
-    """One port, opened for one rail. Raises `RailDown`. What `cleanup` is given is undone by `close`."""
+    """One port, opened for one rail. Raises `RailDown`. `close` runs the callbacks in `cleanup`."""
 
     def __init__(self, config: RailConfig, port: Port, changed: Callable[[], None]) -> None:
         self.verbs = verbs = library.load()
@@ -106,7 +106,7 @@ class Device:
     def queue_pair(
         self, kind: int, queue: Any, sends: int, receives: int = 0, shared: Any = None
     ) -> tuple[Any, int]:
-        """A queue pair in RESET, and its largest inline send: hns grants less than it is asked for."""
+        """Make a queue pair in RESET, and return it with its inline limit, which hns may have lowered."""
         verbs = self.verbs
         for inline in INLINE_SIZES:
             room = verbs.QPCap(sends, receives, 1, 1, inline)
@@ -166,7 +166,7 @@ class Device:
         verbs = self.verbs
         try:
             event = self.context.get_async_event()
-            event.ack()  # first: destroying what the event is about would wait for this
+            event.ack()  # first, because destroying the event's object would wait for the ack
             kind = event.event_type
         except Exception as error:
             self.fail(f"{self.source.port.device} has stopped answering: {library.explain(error)}")
@@ -174,6 +174,6 @@ class Device:
         if kind in (verbs.IBV_EVENT_DEVICE_FATAL, verbs.IBV_EVENT_CQ_ERR, verbs.IBV_EVENT_SRQ_ERR):
             self.fail(f"{self.source.port.device} reported a fatal error (event {int(kind)})")
         elif kind not in (verbs.IBV_EVENT_QP_LAST_WQE_REACHED, verbs.IBV_EVENT_COMM_EST):
-            # pyverbs does not say which port an event is about, so ours is looked at again.
+            # pyverbs does not say which port an event is about, so check ours again.
             self._event_seen = True
             self._changed()

@@ -32,7 +32,7 @@ def load() -> Any:
 
 @functools.cache
 def _import() -> SimpleNamespace | str:
-    """Or why that fails. Compiled modules cannot be imported a second time."""
+    """Return pyverbs' names, or why it does not load. Cached: compiled modules import only once."""
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
     try:
@@ -53,7 +53,7 @@ def _import() -> SimpleNamespace | str:
 
 
 def explain(error: Exception) -> str:
-    """Whatever a call into pyverbs has raised, and after a full stop, any fix that follows from it."""
+    """Describe an exception from pyverbs, with a sentence on the fix if there is one."""
     if isinstance(error, RailDown):
         return str(error)
     if not isinstance(error, load().PyverbsError | OSError):
@@ -96,9 +96,9 @@ def _event_fds() -> set[int]:
 
 
 def send_request(following: Any) -> tuple[Any, Any]:
-    """A work request, and the scatter element through which its buffer can be changed.
+    """Return a work request, and the scatter element through which its buffer can be changed.
 
-    Keep both for ever: pyverbs frees neither when it is dropped, and they share one allocation.
+    Keep both for the life of the process: they share one allocation, which pyverbs never frees.
     """
     verbs = load()
     element = verbs.SGE(0, 0, 0)

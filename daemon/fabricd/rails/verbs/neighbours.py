@@ -1,8 +1,8 @@
-"""Waits for a neighbour's Ethernet address off the event loop.
+"""Resolves a neighbour's Ethernet address without blocking the event loop.
 
-On RoCE, making an address handle or connecting a pair blocks for a second if the neighbour does not
-answer. pyverbs keeps the GIL meanwhile, so a thread would not help it. A thread therefore makes the same
-handle through libibverbs itself, which leaves the answer in the kernel's table for pyverbs to find.
+On RoCE, making an address handle or connecting a pair blocks for a second if the neighbour does not answer.
+pyverbs keeps the GIL meanwhile, so calling it on a thread would not help. Instead, a thread makes the same
+handle by calling libibverbs directly. That leaves the answer in the kernel's table, where pyverbs finds it.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ def _open(name: str) -> c_void_p:
 
 
 class Neighbours:
-    """On RoCE, it has a context of its own on the rail's device. Raises `OSError`."""
+    """Does nothing on InfiniBand. On RoCE, it opens the rail's device a second time. Raises `OSError`."""
 
     def __init__(self, source: SourcePort) -> None:
         self._source = source

@@ -22,7 +22,7 @@ HOP_LIMIT: Final = 64
 
 
 class Port(NamedTuple):
-    """A port as sysfs lists it, which takes neither pyverbs nor an open device."""
+    """A port as sysfs lists it. Reading that needs neither pyverbs nor an open device."""
 
     device: str
     number: int
@@ -67,20 +67,20 @@ class Address(msgspec.Struct, frozen=True):
     lid: Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
     mtu: Annotated[int, msgspec.Meta(ge=256, le=4096)]
     pkey: int
-    reads: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0  # that it serves at once on a pair
+    reads: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0  # READs that it serves at once on one pair
 
     def __str__(self) -> str:
         gid = IPv6Address(self.gid)
         return f"LID {self.lid}" if self.lid else str(gid.ipv4_mapped or gid)
 
     def detail(self) -> dict[str, int | str]:
-        """For an advert."""
+        """The address as the `detail` of an advert."""
         fields: dict[str, int | str] = msgspec.to_builtins(self)
         return fields
 
 
 class Hop(NamedTuple):
-    """What tells one address handle of a port from another. With no GID, packets have no global header."""
+    """The destination of an address handle. With no GID, packets have no global header."""
 
     gid: bytes
     lid: int
@@ -104,7 +104,7 @@ class SourcePort:
     traffic_class: int
 
     def hop_to(self, other: Address) -> Hop:
-        """Raises `OSError` if no packet could get there."""
+        """The hop to another port. Raises `OSError` if no packet could get there."""
         if bool(other.lid) != self.port.infiniband:
             raise OSError("one port is InfiniBand and the other is RoCE")
         if (other.pkey ^ self.pkey) & ~FULL_MEMBER or not (other.pkey | self.pkey) & FULL_MEMBER:
@@ -155,7 +155,7 @@ def candidates(config: RailConfig, ports: list[Port]) -> list[Port]:
 
 
 def settle(config: RailConfig, port: Port, survey: Survey) -> SourcePort:
-    """Raises `RailDown` if the port has nothing that fits the config."""
+    """Choose the port's GID, partition and MTU. Raises `RailDown` if none fits the config."""
     if port.infiniband and not survey.lid:
         raise RailDown(f"{port} has no LID. {NO_MANAGER}")
     if (config.mtu or 0) > survey.mtu:
@@ -200,7 +200,7 @@ def _choose_gid(config: RailConfig, port: Port, table: list[Gid]) -> Gid:
         raise RailDown(f"{port} has no {wanted}" + (f" for {where}" if where else "") + ". " + SEE_GIDS)
     if port.infiniband:
         return min(fitting)
-    # By value: the same index means different things on different nodes.
+    # Choose by the GID's value, because the same index means different things on different nodes.
     return min(fitting, key=lambda gid: (gid.ip.is_link_local, gid.ip.version, gid.table_index))
 
 

@@ -39,9 +39,9 @@ class Work:
 
 
 class Poster:
-    """Posts up to `BATCH` requests with one ring of the doorbell. One serves the whole process.
+    """Posts up to `BATCH` work requests in one call. The whole process shares one poster.
 
-    pyverbs cannot unlink a request, so they form one fixed chain, and a batch fills its far end.
+    pyverbs cannot unlink a request, so the requests form one fixed chain, and a batch uses the chain's tail.
     """
 
     def __init__(self) -> None:
@@ -75,10 +75,10 @@ class Poster:
 
 
 class ReceiveBuffers:
-    """The buffers of a receive queue. Each group is posted again as its last one is finished with."""
+    """The buffers of a receive queue. Each group is posted again once all of its buffers are recycled."""
 
     def __init__(self, block: Block, start: int, size: int, fail: Callable[[str], None]) -> None:
-        """They fill `block` from `start`. `fail` is told if the queue stops taking them."""
+        """The buffers fill `block` from `start`. `fail` is called if the queue stops taking them."""
         count: int = (block.memory.size - start) // size
         self.memory: Memory = block.memory.part(start, count * size)
         self.size = size
@@ -123,10 +123,10 @@ class Handler:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """A batch has ended."""
+        """Called after each batch of completions."""
 
     def tick(self) -> None:
-        """The time that was asked of the pump, for this rail's `Completions`, has come."""
+        """Called when the time given to `Pump.call_at` for the rail's `Completions` has come."""
 
 
 class Completions(Source):
@@ -135,7 +135,7 @@ class Completions(Source):
     def __init__(self, device: Device, pump: Pump, size: int, handler: Handler) -> None:
         super().__init__()
         verbs = device.verbs
-        self.taken: Fifo[Any] = Fifo()  # from the queue, and not yet handled
+        self.taken: Fifo[Any] = Fifo()  # completions that are polled but not yet handled
         self._device = device
         self._pump = pump
         self._handler = handler
@@ -154,7 +154,7 @@ class Completions(Source):
             self.queue.ack_events(1)
         except Exception as error:
             self._fail(error)
-        self._armed = False  # and left so while the pump spins, which spares an interrupt for each batch
+        self._armed = False  # it stays unarmed while the pump spins, which saves an interrupt per batch
         self._pump.activate(self)
         self.poll()
 
@@ -178,11 +178,11 @@ class Completions(Source):
                 self.queue.req_notify()
             except Exception as error:
                 self._fail(error)
-        self.take()  # what came before the request raises no event
+        self.take()  # a completion that came before `req_notify` raises no event
         return not self.taken.count
 
     def tick(self, now: int) -> None:
-        self.poll()  # an ack that has arrived must not be timed out
+        self.poll()  # first, so that an ack that has arrived is not timed out
         if self._open:
             self._handler.tick()
 
@@ -201,7 +201,9 @@ class Completions(Source):
         return bool(count)
 
     def finish(self, number: int) -> None:
-        """Hand over a pair's last completions. Destroying it would discard them, and free its number."""
+        """Handle a queue pair's last completions now, before destroying it discards them and frees its
+        number.
+        """
         while self.take():
             pass
         for completion in self.taken.drain():

@@ -26,7 +26,7 @@ def describe_failure(completion: Any) -> str:
 
 
 def read_detail(detail: object, kind: type[T]) -> T:
-    """Raises `OSError`."""
+    """Convert the `detail` of a peer's advert. Raises `OSError` if it is malformed."""
     try:
         return msgspec.convert(detail, kind)
     except msgspec.ValidationError as error:
@@ -37,7 +37,7 @@ class VerbsRail(Rail):
     """A rail on one port of an RDMA device. A fault of the port or of a shared queue reopens all of it."""
 
     kind: ClassVar[str]
-    device: Device  # while it is open
+    device: Device  # set while the rail is open
 
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
@@ -46,7 +46,7 @@ class VerbsRail(Rail):
 
     @classmethod
     def find(cls, config: Config, known: Container[str]) -> list[RailConfig]:
-        """A port that cannot be used is found too, to be shown as down, unless it never had a cable."""
+        """List even the unusable ports, so that `status` shows them, except those that never had a cable."""
         present = ports.list_ports()
         if present and config.key_file is None:
             raise RailDown('RDMA is off: it reaches beyond loopback, which needs a "key_file"')
@@ -61,7 +61,10 @@ class VerbsRail(Rail):
 
     @abstractmethod
     def start(self) -> dict[str, int]:
-        """Make the queues, leaving their undoing to `device.cleanup`. Returns what to add to the advert."""
+        """Make the queues, and register their clean-up with `device.cleanup`.
+
+        Returns detail for the advert.
+        """
 
     def open(self) -> None:
         try:

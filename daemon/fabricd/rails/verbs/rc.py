@@ -18,8 +18,8 @@ from fabricd.rails.verbs.memlock import depth_scale
 from fabricd.rails.verbs.rail import VerbsRail, shared_poster
 from fabricd.rails.verbs.rc_pairs import Pairs
 
-SWEEP: Final = 1.0  # seconds between looks at the pairs and registrations, while there are any
-LULL: Final = 2 * SWEEP  # a pair that has not been busy for this long gives way to a peer that is
+SWEEP: Final = 1.0  # seconds between checks of the pairs and registrations, while there are any
+LULL: Final = 2 * SWEEP  # a pair that has not been busy for this long may be closed to make room
 FIRST_PAUSE: Final = 0.05
 LONGEST_PAUSE: Final = 1.0
 CROSSED: Final = "replaced by a newer attempt"
@@ -32,17 +32,17 @@ class RcRail(VerbsRail):
 
     kind = "rc"
     on_demand = True
-    pairs: Pairs  # while it is open
+    pairs: Pairs  # set while the rail is open
 
     def __init__(self, config: RailConfig, manager: ConnectionManager) -> None:
         super().__init__(config, manager)
         self._node = manager.node
         self._connections: dict[End, Connection] = {}
-        self._failures: Counter[End] = Counter()  # in a row, of the pairs to be rebuilt
+        self._failures: Counter[End] = Counter()  # failures in a row, for each pair that is to be rebuilt
         self._demands: dict[str, Demand] = {}
         self._retries: dict[End, asyncio.TimerHandle] = {}
         self._sweeper: asyncio.TimerHandle | None = None
-        self._read_bytes = 0  # by the links that have ended
+        self._read_bytes = 0  # read by links that have ended
         manager.notes.on(f"rc {self.name}", self._note_arrived)
 
     def start(self) -> dict[str, int]:
@@ -59,7 +59,7 @@ class RcRail(VerbsRail):
     def peer_ready(self, peer: str) -> None:
         if peer not in self._demands:
             configured = self.manager.config.rails
-            # With no `ud` rail, nothing else would carry a quiet peer's messages over RDMA.
+            # With no `ud` rail, open a pair at the first message: nothing else would carry it over RDMA.
             threshold = BUSY if self.config.found or any(rail.kind == "ud" for rail in configured) else 1
             loop = asyncio.get_running_loop()
             self._demands[peer] = Demand(

@@ -1,5 +1,5 @@
 # compile: cython
-"""The RC queue pairs of one rail, and their receive queues: one for all, where the device can share one."""
+"""The RC queue pairs of one rail. They share one receive queue if the device can do that."""
 
 from __future__ import annotations
 
@@ -29,15 +29,15 @@ if TYPE_CHECKING:
     from fabricd.rails.verbs.ports import Address, Hop
 
 DEPTH: Final = SENDS + MAX_LOANS
-RECEIVES: Final = 128  # in the shared queue, at the least depth
-OWN_RECEIVES: Final = 64  # of a pair with none to share: a peer's SENDS, and a group not yet posted again
+RECEIVES: Final = 128  # the depth of the shared queue, before `depth_scale`
+OWN_RECEIVES: Final = 64  # without a shared queue: the peer's SENDS, plus a group that is not reposted yet
 ACK_TIMEOUT: Final = 14  # 4.096 us * 2**14 = 67 ms
 RETRIES: Final = 6  # Soft-RoCE takes 7 to mean for ever
-FOR_EVER: Final = 7  # of retries while the peer has no receive buffer; the trunk notices a stuck peer
+FOR_EVER: Final = 7  # as `rnr_retry`, while the peer has no receive buffer; the trunk notices a stuck peer
 RNR_PAUSE: Final = 12  # 0.64 ms
 FLUSH_WAIT: Final = 0.05  # seconds
-# A receive buffer that a broken pair had half filled comes back only as a completion, and destroying the
-# pair would discard that.
+# Seconds for which a stopped pair is kept. A receive buffer that it had half filled comes back only as a
+# completion, which destroying the pair would discard.
 LINGER: Final = 0.25
 
 
@@ -45,7 +45,7 @@ class PairOwner:
     """What a queue pair tells the connection that it belongs to."""
 
     def heard(self, greeting: bytes) -> None:
-        """Bytes of the handshake. Raises `ProtocolError`."""
+        """Take bytes of the handshake. Raises `ProtocolError`."""
 
     def end(self, reason: str) -> None:
         """Fail the link, if there is one yet, and stop the pair."""
@@ -86,7 +86,7 @@ class QueuePair(Pair):
         )
         self.block: Any = block
         self.number: int = self.raw.qp_num
-        self.first_psn: int = secrets.randbits(24)  # so that packets of an earlier pair do not fit
+        self.first_psn: int = secrets.randbits(24)  # so that packets of an earlier pair are rejected
         self.link: RcLink | None = None
         self.stopped = False
         self.touched = False
@@ -112,7 +112,7 @@ class QueuePair(Pair):
         attributes.min_rnr_timer = RNR_PAUSE
         self.raw.to_init(attributes)
         if self._pairs.shared is None:
-            self.receives.fill(self.raw)  # not before INIT, and before the peer can send
+            self.receives.fill(self.raw)  # after INIT, and before the peer can send
         self.raw.to_rts(attributes)
 
     def send(self, address: int, length: int, inline: bool, signalled: bool) -> None:
@@ -154,7 +154,7 @@ class QueuePair(Pair):
         self._owner.end("")
 
     def _await_flush(self) -> bool:
-        """A READ can write until it has completed, even on a pair in error."""
+        """Wait for the outstanding READs, which can still write on a pair in error. False on a time-out."""
         completions = self._pairs.completions
         deadline = time.monotonic() + FLUSH_WAIT
         while self._reads:
@@ -193,14 +193,14 @@ class QueuePair(Pair):
 
 
 class Pairs(Handler):
-    """Makes and destroys queue pairs, and takes each completion to its own."""
+    """Makes and destroys queue pairs, and passes each completion to its pair."""
 
     def __init__(self, device: Device, pump: Pump, poster: Poster, scale: int, config: RailConfig) -> None:
         self.device = device
         self.poster = poster
         self.pins = Pins(Domain(device), config.max_registered)
         self.shared: Any = _shared_queue(device, scale * RECEIVES)
-        self.receives: ReceiveBuffers | None = None  # of that queue
+        self.receives: ReceiveBuffers | None = None  # the buffers of the shared queue
         self.own_receives: int = OWN_RECEIVES if self.shared is None else 0
         common = 0 if self.shared is None else scale * RECEIVES
         self._pair_memory: int = PAIR_MEMORY + self.own_receives * SEND_SIZE
@@ -208,7 +208,7 @@ class Pairs(Handler):
         # Every request of every pair may be flushed at once, and as many pairs may linger as are open.
         flushed = 2 * (DEPTH + self.own_receives)
         self.most: int = min(config.max_pairs, (device.limits.max_cqe - common) // flushed)
-        if (limit := memlock.limit()) is not None:  # completions for more pairs would only use it up
+        if (limit := memlock.limit()) is not None:  # no completion entries for pairs that cannot exist
             self.most = min(self.most, max(limit // pair_locks, 1))
         completions = common + self.most * flushed
         self.locked: int = (
@@ -225,13 +225,13 @@ class Pairs(Handler):
         device.cleanup.callback(self._close)
 
     def make(self, owner: PairOwner) -> QueuePair:
-        """Raises `RailDown`."""
+        """Make a queue pair. Raises `RailDown`."""
         if len(self._lingering) >= self.most:
             self._destroy(next(iter(self._lingering)))
         try:
             pair = self._make(owner)
         except RailDown:
-            self.pins.shed()  # they may have taken all of memlock
+            self.pins.shed()  # cached registrations may have used up memlock
             pair = self._make(owner)
         self._pairs[pair.number] = pair
         return pair
@@ -292,7 +292,10 @@ class Pairs(Handler):
 
 
 def _shared_queue(device: Device, depth: int) -> Any:
-    """None on a device that has none, such as irdma or mana. Only trying tells what its provider can do."""
+    """Make a shared receive queue, or return None if the device has none, like irdma or mana.
+
+    Only trying shows what the device's provider can do.
+    """
     verbs = device.verbs
     try:
         return verbs.SRQ(device.domain, verbs.SrqInitAttr(verbs.SrqAttr(max_wr=depth)))

@@ -15,7 +15,8 @@ from fabricd.rails.verbs.ports import Address, Hop
 from fabricd.rails.verbs.rail import VerbsRail, read_detail, shared_poster
 from fabricd.rails.verbs.ud_wire import Neighbour, UdDestination, UdWire
 
-FRESH: Final = TIMEOUT / SECOND  # a handle holds an Ethernet address, so each handshake gets a recent one
+# Seconds to keep a caller's address handle, whose Ethernet address may change.
+FRESH: Final = TIMEOUT / SECOND
 
 
 class _UdAddress(Address, frozen=True, kw_only=True):
@@ -23,7 +24,7 @@ class _UdAddress(Address, frozen=True, kw_only=True):
 
 
 class UdRail(VerbsRail):
-    """Its advert holds its queue pair's number, so peers learn a new one over an IP link."""
+    """Its advert holds its queue pair's number, so peers learn of a new queue pair over an IP link."""
 
     kind = "ud"
 
@@ -59,7 +60,10 @@ class UdRail(VerbsRail):
     # Address handles.
 
     def _neighbour_at(self, hop: Hop) -> Neighbour | None:
-        """The port that a datagram came from. Answers are dropped until it is resolved; diallers repeat."""
+        """The port that a datagram came from.
+
+        Answers are dropped until its address is resolved. That is safe, because a dialler repeats itself.
+        """
         now = time.monotonic()
         while self._callers and self._callers[oldest := next(iter(self._callers))][1] < now - FRESH:
             del self._callers[oldest]

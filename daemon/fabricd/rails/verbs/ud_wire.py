@@ -22,17 +22,17 @@ if TYPE_CHECKING:
     from fabricd.rails.verbs.device import Device
     from fabricd.rails.verbs.ports import Hop
 
-QKEY: Final = 0x4E464142  # keeps other programs' datagrams out; the tokens inside are what authenticates
+QKEY: Final = 0x4E464142  # only keeps other programs' datagrams out; the tokens authenticate
 BUFFERS: Final = 128
-RECEIVES: Final = 2 * BUFFERS  # one link may fill half of its sender's buffers, so this is four links' worth
+RECEIVES: Final = 2 * BUFFERS  # a link may fill half of its sender's buffers, so this serves four links
 # A datagram larger than its receive buffer breaks the queue pair, so these fit any MTU.
 RECEIVE_SIZE: Final = 4096 + 64
-SIGNAL_EVERY: Final = 8  # sends; a completion also speaks for the unsignalled ones before it
+SIGNAL_EVERY: Final = 8  # sends; one completion also covers the unsignalled sends before it
 SMALLEST_MTU: Final = 256
 
 
 class Neighbour:
-    """A remote port. Its address handle is None until it is resolved, and lives while it is in use."""
+    """A remote port. Its address handle is None until it is resolved, and is freed with its last user."""
 
     def __init__(self) -> None:
         self.handle: Any = None
@@ -66,7 +66,7 @@ class UdWire(Wire):
         self._poster = poster
         self._neighbour_at = neighbour_at
         self._key: int = block.key
-        self._depth: int = 2 * scale * BUFFERS  # an inline send has no buffer, but has a place in the queue
+        self._depth: int = 2 * scale * BUFFERS  # inline sends take a queue slot but no buffer
         self._works: Fifo[Work] = Fifo()
         self._sending: Fifo[tuple[int, Any]] = Fifo()  # a buffer's index, or -1, and the handle in use
         self._unsignalled = 0
