@@ -4,6 +4,7 @@ import contextlib
 import gc
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -103,7 +104,8 @@ HOARDER = """
 
 
 @pytest.mark.parametrize("api", ["blocking", "asyncio"])
-def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api):
+@pytest.mark.parametrize("burst", [20_000, 300, 30])  # between bursts, the receiver may fall asleep
+def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api, burst):
     (node,) = cluster.start("a")
     with (
         Program(node, HOARDER, API=api, MALLOC_ARENA_MAX="1") as hoarder,
@@ -112,6 +114,8 @@ def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api):
         with contextlib.suppress(PeerLost):
             for n in range(20_000):
                 ep.send("hoarder", bytes(n % 200), timeout=PATIENCE)
+                if n % burst == 0:
+                    time.sleep(0.001)  # a pause in the traffic, which nothing depends on
         assert hoarder.says() == "20000 True"
 
 

@@ -265,7 +265,7 @@ class Endpoint(BaseEndpoint):
 
     async def _close(self, abort: bool) -> None:
         try:
-            await self._waiter.wait([self._attachment.begin_close(abort)])
+            await self._waiter.wait([self._attachment.begin_close(abort)], patient=True)
         finally:
             self._waiter.leave()
             self._attachment.detach()

@@ -47,10 +47,26 @@ class Waker:
             self.future.set_result(None)
 
 
-def answer_bell(core: Core, wanted: Callable[[], object]) -> None:
-    """On a loop that watches the endpoint's doorbell, and goes on doing so while that is `wanted`."""
+def answer_doorbell(
+    core: Core, wanted: Callable[[], object], on_starved: Callable[[], None] | None = None
+) -> None:
+    """Take what has arrived, and ask for the doorbell to be signalled again if `wanted()` is true.
+
+    `on_starved` is called if a message had to stay in its ring for want of memory.
+    """
     if not core.listen(bool(wanted())):
-        asyncio.get_running_loop().call_later(RETRY if core.starved else 0, answer_bell, core, wanted)
+        delay = RETRY if core.starved else 0
+        asyncio.get_running_loop().call_later(delay, answer_doorbell, core, wanted, on_starved)
+    if core.starved and on_starved is not None:
+        on_starved()
+
+
+def any_finished(requests: list[Request]) -> bool:
+    request: Request
+    for request in requests:  # noqa: SIM110 (a generator would need memory)
+        if request.finished:
+            return True
+    return False
 
 
 class LoopWaiter:
@@ -59,8 +75,9 @@ class LoopWaiter:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._bell = -1
+        self._doorbell = -1
         self._sleepers: set[Waker] = set()
+        self._impatient: set[Waker] = set()  # the sleepers that a shortage of memory wakes
         self._yielded_at = 0
         self._calls = 0
         self._skips = 0
@@ -85,25 +102,40 @@ class LoopWaiter:
         self._backoff = min(2 * self._backoff + 1, MAX_SKIPS)
         return False
 
-    async def wait(self, requests: list[Request]) -> None:
-        """Until one of them has finished. The loop always gets a turn."""
-        if any(request.finished for request in requests):
+    async def wait(self, requests: list[Request], *, patient: bool = False) -> None:
+        """Wait until one of the requests has finished, and give the loop a turn even if one already has.
+
+        Unless the wait is `patient`, a shortage of memory ends it with `MemoryError`. The task may well hold
+        the memory that is lacking, and nothing would arrive until it freed some.
+        """
+        if not patient and not self._core.has_headroom():
+            self._core.wait_any(requests, RETRY)  # without the loop, which would die of the shortage
+        elif any_finished(requests):
             await asyncio.sleep(0)
         else:
             began = clock()
             waker = self.enlist(requests)
             try:
+                if not patient:
+                    self._impatient.add(waker)
                 await waker.future
             finally:
+                self._impatient.discard(waker)
                 self.discharge(requests, waker)
             self._core.slept(clock() - began)
         self._yielded_at = clock()
+        if not any_finished(requests):
+            raise MemoryError("there is too little memory to take in messages; they wait for a later receive")
+
+    def _wake_impatient(self) -> None:
+        for waker in self._impatient:
+            waker(None)
 
     async def outlast(self, request: Request) -> None:
         """Until a request that was given up lets go of its buffer, however often the task is cancelled."""
         while not request.finished:
             try:  # noqa: SIM105 (the caller raises its own)
-                await self.wait([request])
+                await self.wait([request], patient=True)
             except asyncio.CancelledError:
                 pass
 
@@ -111,17 +143,18 @@ class LoopWaiter:
         if self._core.inherited:
             self._core.check()
         loop = asyncio.get_running_loop()
+        listener = self._core, self._sleepers.__len__, self._wake_impatient
         if loop is not self._loop and self._core.bell >= 0:
             self.leave()
-            self._bell, self._loop = self._core.loop_bell(), loop
-            loop.add_reader(self._bell, answer_bell, self._core, self._sleepers.__len__)
+            self._doorbell, self._loop = self._core.loop_bell(), loop
+            loop.add_reader(self._doorbell, answer_doorbell, *listener)
         waker = Waker(loop)
         self._sleepers.add(waker)
         request: Request
         for request in requests:
             request.waiters += 1
             self._core.on_done(request, waker)
-        answer_bell(self._core, self._sleepers.__len__)
+        answer_doorbell(*listener)
         return waker
 
     def discharge(self, requests: list[Request], waker: Waker) -> None:
@@ -133,5 +166,5 @@ class LoopWaiter:
 
     def leave(self) -> None:
         if self._loop is not None and not self._loop.is_closed() and not self._core.inherited:
-            self._loop.remove_reader(self._bell)
+            self._loop.remove_reader(self._doorbell)
         self._loop = None

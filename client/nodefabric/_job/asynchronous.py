@@ -49,8 +49,9 @@ class JoinedEndpoint(Member, Endpoint):
         try:
             if not self._waiter.ready(request):
                 await self._waiter.wait([request])
-        except asyncio.CancelledError:
-            run.abandon(Cancelled("its task was cancelled"))
+        except (asyncio.CancelledError, MemoryError) as error:
+            cause = "ran out of memory" if isinstance(error, MemoryError) else "was cancelled"
+            run.abandon(Cancelled(f"its task {cause}"))
             await self._waiter.outlast(request)
             raise
         request.result(TaskCancelled)

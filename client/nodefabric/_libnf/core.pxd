@@ -3,6 +3,9 @@ from libc.stdint cimport int64_t
 
 from fabric_core.native.memory cimport Memory
 
+cdef extern from "base/headroom.h" nogil:
+    bint nf_has_headroom "has_headroom"()
+
 cdef extern from "nf.h" nogil:
     ctypedef bint bool
     const int64_t NF_NEVER

@@ -224,6 +224,8 @@ class Core:
     starved: bool  # the last `poll` left a message in the ring, for want of memory
     def spin(self) -> bool:
         """Poll briefly, without the GIL. Returns whether a record came."""
+    def has_headroom(self) -> bool:
+        """Whether the process has the little memory to spare that an event loop needs."""
     def loop_bell(self) -> int:
         """A descriptor that is readable when the doorbell is signalled or a direct link has data."""
     def listen(self, on: bool) -> bool:

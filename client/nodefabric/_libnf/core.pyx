@@ -828,6 +828,9 @@ cdef class Core:
             came = nf_spin(ep, NF_NEVER)
         return came
 
+    def has_headroom(self):
+        return nf_has_headroom()
+
     def loop_bell(self):
         cdef int bell = nf_bell(self._own())
         if bell < 0:

@@ -15,7 +15,7 @@ from typing import Final
 from nodefabric import DaemonUnavailable, FabricError, NameInUse, sync
 from nodefabric._daemon.control import request
 from nodefabric._endpoint.base import core_of
-from nodefabric._endpoint.loop import answer_bell
+from nodefabric._endpoint.loop import answer_doorbell
 from nodefabric._job.joining import find_or_start_daemon
 from nodefabric._libnf.core import Contact, Core, Request
 from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
@@ -114,8 +114,8 @@ class Station:
         loop = asyncio.get_running_loop()
         if loop not in self._loops and self.core.failure is None:
             self._loops.add(loop)
-            loop.add_reader(self.core.loop_bell(), answer_bell, self.core, lambda: True)
-            answer_bell(self.core, lambda: True)
+            loop.add_reader(self.core.loop_bell(), answer_doorbell, self.core, lambda: True)
+            answer_doorbell(self.core, lambda: True)
 
     def defer(self, chore: Callable[[], object]) -> None:
         """Safe in a finalizer, which may run even inside the core, or after its loop has closed."""
