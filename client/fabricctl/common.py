@@ -1,7 +1,8 @@
-"""What the commands share: their options, their way to the daemon, and their way to the terminal."""
+"""What the commands share: options, requests to the daemon, exit statuses and formatting."""
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -54,7 +55,7 @@ def fabric_errors() -> Iterator[None]:
 
 
 def ask(op: str, socket: str | None, **arguments: Any) -> dict[str, Any]:
-    """One question to the daemon."""
+    """Send the daemon one request. An error becomes a `Failure`."""
     from nodefabric._daemon.control import request
 
     with fabric_errors():
@@ -85,7 +86,7 @@ node_argument = click.argument("node", callback=_check_node, shell_complete=comp
 
 
 def plain(text: object) -> str:
-    """`text` on one line, with whatever a terminal would obey spelled out."""
+    """`text` on one line, with control characters escaped so that a terminal does not obey them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
@@ -98,7 +99,7 @@ def console() -> Console:
 
 
 def table(*columns: str) -> Table:
-    """A borderless table. A heading that starts with ">" is of a right-aligned column."""
+    """A borderless table. A heading that starts with ">" makes its column right-aligned."""
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, header_style="dim")
@@ -123,8 +124,13 @@ def micros_text(micros: float) -> str:
     return f"{micros:.0f} µs" if micros < 1000 else f"{micros / 1000:.1f} ms"
 
 
+def ip_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The host in a rail's or a link's address, such as `[fd00::1]:7470`."""
+    return ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+
+
 def read_text(path: str, limit: int) -> str:
-    """A file that a person wrote. Raises `ValueError` with the reason if it cannot be read."""
+    """The text of a file that a person wrote. Raises `ValueError` with the reason if it is unreadable."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(limit + 1)

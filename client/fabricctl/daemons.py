@@ -7,25 +7,25 @@ import tempfile
 
 from fabricctl.common import Failure
 from nodefabric._daemon.control import find_socket, is_served, named_socket
-from nodefabric._daemon.private import FOLDER_PREFIX, runtime_folder, usable_folder
+from nodefabric._daemon.on_demand import FOLDER_PREFIX, STEM, runtime_folder, usable_folder
 
 
 def job_folder_prefix() -> str:
-    """Of the private daemons that `run` and `exec` start."""
+    """The start of the path of each folder that `run` and `exec` make for a job's private daemons."""
     return os.path.join(usable_folder(tempfile.gettempdir()), "fabric-")
 
 
 def private_sockets(socket: str | None) -> list[str]:
-    """None if the user has named a daemon."""
+    """The sockets of the user's running private daemons, or none if the user has named a daemon."""
     if named_socket(socket):
         return []
     found = glob.glob(f"{glob.escape(job_folder_prefix())}*/node0.sock")
-    found += glob.glob(f"{glob.escape(runtime_folder())}/{FOLDER_PREFIX}*/fabricd.sock")
+    found += glob.glob(f"{glob.escape(runtime_folder())}/{FOLDER_PREFIX}*/{STEM}.sock")
     return sorted(path for path in found if _is_ours(os.path.dirname(path)) and is_served(path))
 
 
 def socket_with_jobs(socket: str | None) -> str | None:
-    """`socket`, or the user's private daemon where no other runs."""
+    """`socket`, or the user's private daemon if no other daemon runs."""
     private = private_sockets(socket)
     if not private or is_served(find_socket()):
         return socket
@@ -37,7 +37,7 @@ def socket_with_jobs(socket: str | None) -> str | None:
 
 
 def _is_ours(folder: str) -> bool:
-    """Anyone can make a folder under /tmp."""
+    """Whether this user owns the folder. Anyone can make one with a fitting name under /tmp."""
     with contextlib.suppress(OSError):
         return os.lstat(folder).st_uid == os.geteuid()
     return False

@@ -1,6 +1,5 @@
-"""Judges what a daemon reports of its machine. Nothing here asks the daemon or prints."""
+"""The checks of `fabricctl doctor`. They judge what the daemon reports, and neither ask nor print."""
 
-import ipaddress
 import resource
 import stat
 from collections import defaultdict
@@ -12,13 +11,13 @@ from fabric_core.limits import MIB
 from fabric_core.release import VERSION
 from fabric_core.ring import ring
 from fabricctl import provider
-from fabricctl.common import bytes_text
+from fabricctl.common import bytes_text, ip_of
 
 Facts = dict[str, Any]  # the answer to `examine`
 
 NOFILE_NEEDED: Final = 4096  # about 600 endpoints
 NOFILE_OF_A_USER: Final = 1024
-MEMLOCK_FOR_CLIENTS: Final = 1024 * MIB  # beside the rails' own buffers and queues
+MEMLOCK_FOR_CLIENTS: Final = 1024 * MIB  # in addition to the rails' own buffers and queues
 UDP_BUFFER: Final = 4 * MIB
 ROOMY_TIMEOUT: Final = 2.0  # a peer_timeout that leaves room for a restart
 REINSTALL: Final = "install a wheel built for this Python, or run `make build` in a checkout"
@@ -32,12 +31,12 @@ class Finding(NamedTuple):
 
 
 class Install(NamedTuple):
-    """The installation that `fabricctl` itself runs from, and its user's limit."""
+    """The installation that `fabricctl` itself runs from, and its user's limit on open files."""
 
     version: str
     compiled: bool
     nofile: int
-    mpi_trouble: str = ""  # what keeps MPI programs from the provider, and after a full stop, the fix
+    mpi_trouble: str = ""  # why MPI programs cannot use the provider, then a full stop, then the fix
 
 
 def this_install() -> Install:
@@ -47,7 +46,7 @@ def this_install() -> Install:
 
 
 def diagnose(facts: Facts, install: Install) -> list[Finding]:
-    """Problems first."""
+    """Every finding, with the problems before the advice."""
     findings = [*this_user(install), *_releases(facts, install)]
     for check in (_limits, _keys, _encryption, _rails, _rdma, _reachability, _mtus, _timeouts):
         findings += check(facts)
@@ -130,12 +129,12 @@ def _key(key: Facts | None) -> Iterator[Finding]:
 
 
 def _is_exposed(rail: Facts, link: Facts) -> bool:
-    """Whether it is plain, and neither on loopback nor on an RDMA fabric that this node trusts."""
+    """Whether the link is unencrypted, and neither on loopback nor on an RDMA rail that is set to be so."""
     if link["state"] != "up" or link["encrypted"]:
         return False
     if link["kind"] in VERBS_KINDS:
         return bool(rail["encryption"] != "off")
-    return not ipaddress.ip_address(link["address"].rpartition(":")[0].strip("[]")).is_loopback
+    return not ip_of(link["address"]).is_loopback
 
 
 def _encryption(facts: Facts) -> Iterator[Finding]:
@@ -191,7 +190,7 @@ def _rdma(facts: Facts) -> Iterator[Finding]:
         fix = "set LimitMEMLOCK=infinity in its unit, or `ulimit -l unlimited`, and start it anew"
         yield Finding("problem", "memlock", text, fix)
     for rail in rails:
-        # InfiniBand goes by LID, and its GIDs are all link-local.
+        # InfiniBand routes by LID, and all its GIDs are link-local, so this concerns only RoCE.
         if not rail.get("lid") and rail.get("gid", "").startswith("fe80:"):
             text = f"rail {rail['name']} uses the link-local GID {rail['gid']}, which no router forwards"
             fix = f"give the interface of {rail['device']} an IP address, or set gid_index to a RoCE v2 entry"

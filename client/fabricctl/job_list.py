@@ -16,7 +16,7 @@ from fabric_core.waits import EndpointReport
 from fabricctl.accounts import Account, Tally
 from fabricctl.common import NoDaemon, ask
 from fabricctl.daemons import private_sockets
-from fabricctl.hangs.graph import node_of
+from fabricctl.hangs.phrases import node_of
 from fabricctl.hangs.survey import look, nodes_in
 
 RATE_TIME: Final = 0.5  # seconds over which a job's rate is first measured
@@ -27,13 +27,13 @@ class Job:
     job: str
     uid: int
     size: int | None = None  # unknown until its ranks have met, unless its launcher says
-    ranks: int = 0  # those that are open; or for a job that has ended, all that ever were
+    ranks: int = 0  # how many are open or, for a job that has ended, how many there were in all
     nodes: list[str] = field(default_factory=list)
     states: dict[str, int] = field(default_factory=dict)  # how many ranks are in each
     command: list[str] | None = None
-    age: float | None = None  # for a job that has ended, how long it ran
+    age: float | None = None  # in seconds; for a job that has ended, how long it ran
     socket: str | None = None  # of its private daemon
-    # These are unknown if its programs or its daemons keep no accounts.
+    # The fields below are None if the job's programs or daemons are of a release that keeps no accounts.
     scheduler_id: str | None = None
     tx_bytes: int | None = None
     rx_bytes: int | None = None
@@ -51,7 +51,7 @@ class Listing:
 
 
 class Lister:
-    """Lists the user's jobs, or those that are called `wanted`. Rates are those since its last listing."""
+    """Lists the user's jobs, or those called `wanted`. Rates are measured since the previous listing."""
 
     def __init__(self, socket: str | None, wanted: str | None, finished: bool) -> None:
         self._socket = socket
@@ -71,14 +71,15 @@ class Lister:
             if not private:
                 raise
         for path in private:
-            with contextlib.suppress(NoDaemon):  # it has just ended, with its job
+            with contextlib.suppress(NoDaemon):  # the daemon has just ended, with its job
                 listing.jobs += self._list(path, listing.silent, private=True)
         listing.jobs.sort(key=lambda job: -(job.ended or 0))
         return listing
 
     def _list(self, socket: str | None, silent: dict[str, str], private: bool) -> list[Job]:
         nodes = nodes_in(ask("status", socket))
-        unheard: dict[str, str] = {}  # apart from `silent`, since all private daemons have the same names
+        # Kept apart from `silent`, since the private daemons of different jobs share node names.
+        unheard: dict[str, str] = {}
         if self._finished:
             accounts = Tally(socket, nodes, unheard, math.inf).accounts()
             jobs = [_ended(each) for each in accounts if not each.is_running and self._is_wanted(each)]
@@ -112,7 +113,7 @@ class Lister:
 def _group(
     endpoints: list[EndpointReport], accounts: list[Account]
 ) -> list[tuple[Account, list[EndpointReport]]]:
-    """The endpoints of each job. One whose program or daemon keeps no accounts is placed by what it says."""
+    """The endpoints of each job. An endpoint that no account lists goes by the job that it names itself."""
     accounts = list(accounts)
     by_address = {(each.uid, address): n for n, each in enumerate(accounts) for address in each.addresses}
     by_name = {(each.uid, each.name): n for n, each in enumerate(accounts)}
@@ -128,7 +129,7 @@ def _group(
 
 
 def _job_of(endpoint: EndpointReport) -> str:
-    """A rank that is joining, or cannot answer, is known by its name."""
+    """The endpoint's job, or "". A rank that is still joining, or cannot answer, is known by its address."""
     if endpoint.answer and endpoint.answer.job:
         return endpoint.answer.job
     named = re.fullmatch(r"[^/]*/(.+)\.\d+", endpoint.address)
@@ -139,8 +140,8 @@ def _accounted(account: Account) -> Job:
     job, parts = Job(account.name, account.uid), account.parts
     if parts:
         traffic = account.traffic
-        job.size = max(part.told.size for part in parts) or None
-        job.command = parts[0].told.command or None
+        job.size = max(part.reported.size for part in parts) or None
+        job.command = parts[0].reported.command or None
         job.age = round(account.ended - account.began, 1)
         job.scheduler_id, job.link_failures = account.scheduler_id, account.link_failures
         job.tx_bytes, job.rx_bytes, job.messages = traffic.tx_bytes, traffic.rx_bytes, traffic.messages
@@ -151,21 +152,21 @@ def _accounted(account: Account) -> Job:
 
 def _ended(account: Account) -> Job:
     job = _accounted(account)
-    job.ranks = sum(part.told.ranks for part in account.parts)
+    job.ranks = sum(part.reported.ranks for part in account.parts)
     job.nodes, job.ended = sorted(account.nodes), round(account.ended, 3)
     return job
 
 
 def _open(account: Account, endpoints: list[EndpointReport], local: set[str]) -> Job:
     job = _accounted(account)
-    # A process may have more endpoints than the one that makes it a rank.
+    # Count each process once, since it may have other endpoints besides its rank's.
     sized = [each for each in endpoints if each.answer and each.answer.job_size]
     ranks = list({(node_of(each.address), each.pid): each for each in endpoints + sized}.values())
     job.size = max((each.answer.job_size for each in sized if each.answer), default=job.size)
     job.ranks, job.nodes = len(ranks), sorted({node_of(each.address) for each in ranks})
     job.states = dict(Counter(map(_state, ranks)).most_common())
     for pid in sorted(each.pid for each in ranks if node_of(each.address) in local):
-        with contextlib.suppress(psutil.Error, ValueError):  # the first that can be seen
+        with contextlib.suppress(psutil.Error, ValueError):  # show the first process that we may look at
             process = psutil.Process(pid)
             job.command, job.age = process.cmdline(), round(time.time() - process.create_time(), 1)
             break
@@ -174,8 +175,9 @@ def _open(account: Account, endpoints: list[EndpointReport], local: set[str]) ->
 
 def _state(rank: EndpointReport) -> str:
     if rank.answer is None:
-        return "stopped" if rank.stopped else "running"  # it holds the GIL
+        return "stopped" if rank.stopped else "running"  # a rank that holds the GIL cannot answer
     if any(wait.label.startswith("join()") for wait in rank.answer.waits):
         return "joining"
-    polls = rank.answer.process and rank.answer.process.activity == "poll"  # perhaps for shared memory
+    # It may be waiting on the library's shared memory.
+    polls = rank.answer.process and rank.answer.process.activity == "poll"
     return "waiting" if polls or any(wait.blocked for wait in rank.answer.waits) else "running"

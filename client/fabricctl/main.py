@@ -10,7 +10,7 @@ from fabricctl import commands
 
 
 class LazyGroup(click.Group):
-    """Imports only the command that runs."""
+    """Imports only the module of the command that runs, which keeps start-up fast."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]

@@ -1,4 +1,4 @@
-"""The variables that put MPI libraries on the libfabric provider, and what would keep them off it."""
+"""The variables that make MPI libraries use the libfabric provider, and checks that they can."""
 
 import contextlib
 import ctypes
@@ -18,16 +18,18 @@ BUILD_IT: Final = (
     "install nodefabric again"
 )
 LAUNCHERS: Final = ("mpiexec", "mpirun")
-PASSED_ON: Final = "PMIX_MCA_pmdl_ompi_include_envars"  # to other hosts, Open MPI passes only what this lists
+# Open MPI passes to other hosts only the variables that this one lists.
+PASSED_ON: Final = "PMIX_MCA_pmdl_ompi_include_envars"
 
-# Each leaves its library no other choice, so that a job which cannot use the provider fails.
+# These leave each library no other transport, so that a job which cannot use the provider fails.
 VARIABLES: Final = {
     "FI_PROVIDER_PATH": str(PROVIDER.parent),
     "FI_PROVIDER": "nodefabric",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "MPIR_CVAR_NEMESIS_NETMOD": "ofi",
     "I_MPI_OFI_PROVIDER": "nodefabric",
-    # Its documented default. Unless it is spelled out, a job on one node has no endpoint for `why` to ask.
+    # This is Intel MPI's documented default. But unless it is set, a job on one node opens no endpoint, and
+    # `fabricctl why` cannot see it.
     "I_MPI_FABRICS": os.environ.get("I_MPI_FABRICS") or "shm:ofi",
     "OMPI_MCA_pml": "cm",
     "OMPI_MCA_mtl": "ofi",
@@ -37,17 +39,19 @@ VARIABLES: Final = {
     "OMPI_MCA_coll_hcoll_enable": "0",
     PASSED_ON: "OMPI_*,FI_PROVIDER*,FABRIC_JOB",
 }
-# Debian's MPICH has only UCX, and heeds none of those. This value stops MPICH's UCX netmod, its only reader.
+# Debian's MPICH is built with UCX alone, and would ignore the variables above. This invalid value makes
+# MPICH's UCX netmod fail, and nothing else reads it.
 NO_UCX_NETMOD: Final = {"MPIR_CVAR_CH4_UCX_MAX_VNIS": "-2"}
 
 _MPI_LIBRARY: Final = re.compile(r"/.*/lib(?:mpi|mpich|mpi_abi)\.so[.\d]*")
-# The call, or a parameter of a copy that is built in. Every MPICH has an error named "**ofi_getinfo".
+# Strings that show that a library uses libfabric: the call, or a parameter of a built-in copy. The
+# look-behind skips "**ofi_getinfo", the name of an error that every MPICH has.
 _LIBFABRIC: Final = (rb"fi_getinfo\0(?<!\*\*ofi_getinfo\0)", rb"provider_path\0")
 _SESSION_INIT: Final = (rb"MPI_Session_init\0", rb"mpi_session_init_")  # from C, and from Fortran
 
 
 def for_any_launcher(socket: str | None) -> dict[str, str]:
-    """For ranks that we cannot look into as they start."""
+    """The variables for ranks that another launcher starts, whose libraries we cannot check as they start."""
     named = (
         {"FABRIC_SOCKET": os.path.abspath(socket), PASSED_ON: f"{VARIABLES[PASSED_ON]},FABRIC_SOCKET"}
         if socket
@@ -57,7 +61,7 @@ def for_any_launcher(socket: str | None) -> dict[str, str]:
 
 
 def trouble() -> str:
-    """Why the provider would not load, and the fix; or nothing."""
+    """Why the provider would not load, and the fix. Empty if it loads."""
     if not PROVIDER.exists():
         return (
             f"this nodefabric was built without its libfabric provider, which MPI programs need. {BUILD_IT}"
@@ -70,7 +74,7 @@ def trouble() -> str:
 
 
 def trouble_with_command(command: Sequence[str]) -> str:
-    """The same for the MPI programs that a command names, or failing those, for its launcher's library."""
+    """Why the MPI programs in a command, or else its launcher's library, cannot use the fabric; or ""."""
     libraries = [library for word in command for library in _linked(word)]
     launcher = shutil.which(command[0])
     if not libraries and launcher and os.path.basename(launcher).startswith(LAUNCHERS):
@@ -84,7 +88,7 @@ def slurm_plugins(words: Sequence[str]) -> tuple[str, ...]:
     if not libraries and (launcher := shutil.which("mpiexec")):
         libraries = _beside(Path(launcher).resolve())
     with contextlib.suppress(OSError, ValueError, IndexError):
-        if _holds(libraries[0], rb"libopen-rte"):  # until Open MPI 4
+        if _holds(libraries[0], rb"libopen-rte"):  # up to Open MPI 4
             return "pmix", "pmi2"
         needs_pmix = _holds(libraries[0], b"ompi_mpi_comm_world") or b"libpmix.so" in _ldd(libraries[0])
         return ("pmix",) if needs_pmix else ("pmi2",)
@@ -92,13 +96,15 @@ def slurm_plugins(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def trouble_with_process(pid: int) -> str:
+    """Why the MPI library that a process has loaded cannot use the fabric, or ""."""
     return _trouble_with(_loaded_by(pid))
 
 
 def needs_every_rank(pid: int) -> bool:
-    """Whether its MPI library waits for all of the job's ranks, perhaps where PMI cannot see it wait.
+    """Whether the process's MPI library will wait for all of the job's ranks, perhaps unseen by PMI.
 
-    A session on some ranks takes group barriers, which MPICH 5.0 uses only through a separate libpmi.
+    The exception is a program that uses MPI sessions, which may involve only some ranks. That takes PMI's
+    group barriers, which MPICH 5.0 uses only through a separate libpmi.
     """
     with contextlib.suppress(OSError):
         if b"/libpmi.so" in Path(f"/proc/{pid}/maps").read_bytes():
@@ -112,7 +118,7 @@ def _loaded_by(pid: int) -> list[Path]:
         program = Path(f"/proc/{pid}/exe")
         libraries = _named_in(Path(f"/proc/{pid}/maps").read_bytes())
         return [program] if not libraries and _holds(program, b"MPIR_CVAR_") else libraries
-    except OSError:  # it has ended, or may not be looked into
+    except OSError:  # the process has ended, or we may not inspect it
         return []
 
 
@@ -144,14 +150,17 @@ def _ldd(file: str | Path) -> bytes:
 
 
 def _beside(launcher: Path) -> list[Path]:
-    """Debian keeps both libraries in one folder, so there the launcher's name must tell which."""
+    """The MPI libraries installed with a launcher.
+
+    Debian keeps MPICH and Open MPI in one folder, so there the launcher's name tells which is meant.
+    """
     prefix = launcher.parent.parent
     debians = prefix.glob("lib/*-linux-*/libmpich.so.*") if launcher.name.endswith(".hydra") else ()
     return list(prefix.glob("lib*/libmpi.so.*")) or list(debians)
 
 
 def _has_libfabric(library: Path) -> bool:
-    """Linked, built in, or in one of Open MPI's components. A library that cannot be read is trusted."""
+    """Whether libfabric is linked, built in, or in an Open MPI component. True if the file is unreadable."""
     try:
         return any(_holds(library, sign) for sign in _LIBFABRIC) or (
             _holds(library, b"ompi_mpi_comm_world") and any(library.parent.glob("openmpi*/**/mca_mtl_ofi.so"))

@@ -1,6 +1,6 @@
-"""Builds pyverbs with the libibverbs and the providers of its own release: it loads against no other.
+"""Builds pyverbs, together with the libibverbs and providers of its own release, which it needs to load.
 
-`TARGET/pyverbs` is a link into `TARGET/pyverbs-*`, so a build that fails leaves the last one in use.
+`TARGET/pyverbs` is a link into `TARGET/pyverbs-build-*`, so a build that fails leaves the last one in use.
 """
 
 import http.client
@@ -22,13 +22,14 @@ NEEDS: Final = (
     "It needs gcc, pkg-config, this Python's headers and venv, and libnl's headers "
     "(apt: libnl-route-3-dev; dnf: libnl3-devel)"
 )
-# The libraries and pyverbs, without the programs or the vendors' own bindings, which take as long again.
+# The targets to build: the libraries and pyverbs. The programs and the vendors' own bindings would double the
+# time.
 WANTED: Final = re.compile(r"^((?:lib|python/pyverbs)/[^/\n]+\.so):", re.MULTILINE)
 PREFIX: Final = "pyverbs-build-"
 
 
 def install(source: str, target: Path, tell: Callable[[str], None]) -> None:
-    """Raises `Failure` or `OSError`."""
+    """Build from `source`, and install in `target`. Raises `Failure` or `OSError`."""
     link = target / "pyverbs"
     if link.exists() and not link.is_symlink():
         raise Failure(f"{link} exists. Uninstall that pyverbs first")
@@ -68,7 +69,7 @@ def _fetch(source: str, scratch: Path, tell: Callable[[str], None]) -> Path:
 
 
 def _build(source: Path, tools: Path, home: Path, tell: Callable[[str], None]) -> None:
-    # Before release 59, pyverbs needs its constants outside their enums, where Cython 3.1 has none.
+    # Before release 59, pyverbs uses enum members as module constants, which Cython 3.1 no longer exports.
     cython = "cython==3.0.*" if (source / "pyverbs/enums.pyx").exists() else "cython==3.1.*"
     python, ninja = tools / "bin/python", tools / "bin/ninja"
     tell("Installing CMake, Ninja and Cython in a temporary environment")
@@ -102,7 +103,7 @@ def _build(source: Path, tools: Path, home: Path, tell: Callable[[str], None]) -
     jobs = f"-j{len(os.sched_getaffinity(0))}"
     _run("cannot compile rdma-core", ninja, "-C", home, jobs, *targets)
 
-    shutil.rmtree(home / "pyverbs")  # its objects
+    shutil.rmtree(home / "pyverbs")  # the object files
     shutil.copytree(home / "python/pyverbs", home / "pyverbs")  # some of its files are links to the source
     for path in home.iterdir():
         if not path.is_dir():
@@ -114,7 +115,7 @@ def _build(source: Path, tools: Path, home: Path, tell: Callable[[str], None]) -
 
 
 def _run(complaint: str, *command: str | Path) -> str:
-    """Its output, of which the end is shown if it fails."""
+    """Run a command, and return its output. If it fails, show the end of that and raise `complaint`."""
     done = subprocess.run(
         command, input="", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )

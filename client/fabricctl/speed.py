@@ -10,7 +10,7 @@ import nodefabric
 import nodefabric.sync
 from nodefabric.sync import Endpoint
 
-ORDER: Final = struct.Struct("<3I")  # size, window, rounds; no rounds means the end
+ORDER: Final = struct.Struct("<3I")  # size, window and rounds; 0 rounds ends the run
 MAX_WINDOW_BYTES: Final = 64 << 20
 MAX_WINDOW: Final = 64
 BATCH_TIME: Final = 0.02
@@ -21,7 +21,7 @@ LIFETIME: Final = 300.0
 def measure(
     endpoint: Endpoint, peer: str, size: int, window: int, seconds: float, shared: bool = False
 ) -> float:
-    """The median seconds a message. A window of 0 is ping-pong. `shared` buffers come from `alloc()`."""
+    """The median seconds per message. A window of 0 is ping-pong. `shared` buffers come from `alloc()`."""
     data = endpoint.alloc(size) if shared else bytearray(size)
     end, rounds, times = time.monotonic() + seconds, 1, list[float]()
     while len(times) < 2 or time.monotonic() < end:
@@ -37,7 +37,7 @@ def measure(
         spent = time.perf_counter() - began
         times.append(spent / rounds / (window or 2))
         rounds = max(1, min(4 * rounds, round(rounds * BATCH_TIME / spent)))
-    return statistics.median(times[1:])  # the first touched its memory
+    return statistics.median(times[1:])  # the first batch also paid for page faults
 
 
 def dismiss(endpoint: Endpoint, peer: str) -> None:
@@ -45,7 +45,7 @@ def dismiss(endpoint: Endpoint, peer: str) -> None:
 
 
 def answer(endpoint: Endpoint, peer: str) -> None:
-    """It runs as the daemon's user, on any user's word, so it does nothing but echo, in bounded memory."""
+    """The far end. Any user can start it as the daemon's user, so it only echoes, in bounded memory."""
     shape, buffers, order = None, [], bytearray(ORDER.size)
     while True:
         shared = endpoint.recv_into(order, source=peer, timeout=TIMEOUT).tag

@@ -15,8 +15,8 @@ Status = dict[str, Any]
 LinkKey = tuple[str, str, int]
 Rates = dict[LinkKey, tuple[float, float]]
 
-ROWS = 24  # of healthy links, and of endpoints; the rest are counted
-NAMED = 4  # of the links that are down for one cause
+ROWS = 24  # the most rows of healthy links, and of endpoints; the rest are only counted
+NAMED = 4  # the most links that are named for one cause of failure
 STYLES = {"up": "green", "idle": "dim", "down": "bold red"}
 
 
@@ -27,7 +27,7 @@ def problems(status: Status) -> list[str]:
         found.append("the daemon is short of memory and takes no new messages: raise its limit")
     for peer in status["peers"]:
         if peer["state"] == "down":
-            # A node that was reached once by name, and has left, is nobody's problem.
+            # An unlisted node, which some program once reached by name, may leave without harm.
             found += [f"peer {peer['node']} is down"] if peer.get("listed", True) else []
         else:
             rails = {link["rail"]: None for link in peer["links"] if link["state"] == "down"}
@@ -90,7 +90,7 @@ def _headline(status: Status) -> Text:
 
 
 def _causes(status: Status) -> Iterator[Text]:
-    """Each cause once, however many rails, links and peers it has brought down."""
+    """A line for each cause of failure, however many rails, links and peers it has brought down."""
     down: dict[str, dict[str, None]] = {}
     rails = {rail["name"]: rail["reason"] for rail in status["rails"] if rail.get("reason")}
     for name, reason in rails.items():
@@ -101,9 +101,8 @@ def _causes(status: Status) -> Iterator[Text]:
         for link in peer["links"]:
             if link.get("reason") and link["rail"] not in rails:
                 where = f" ({link['address']})" if link.get("address") else ""
-                down.setdefault(cause_of(link["reason"]), {})[f"{peer['node']} on {link['rail']}{where}"] = (
-                    None
-                )
+                victim = f"{peer['node']} on {link['rail']}{where}"
+                down.setdefault(cause_of(link["reason"]), {})[victim] = None
     for cause, victims in down.items():
         more = f" and {len(victims) - NAMED} more" * (len(victims) > NAMED)
         yield Text.assemble((plain(", ".join(list(victims)[:NAMED]) + more), "red"), ": ", plain(cause))
@@ -142,9 +141,8 @@ def _peers(status: Status, rates: Rates | None, rows: int | None) -> Table:
             if rates is None:
                 amounts = [bytes_text(link["tx_bytes"]), bytes_text(link["rx_bytes"])]
             else:
-                amounts = [
-                    f"{bytes_text(rate)}/s" for rate in rates.get(key, ())
-                ]  # none before a second look
+                # A link has no rates until it has been seen twice.
+                amounts = [f"{bytes_text(rate)}/s" for rate in rates.get(key, ())]
             rtt = micros_text(link["rtt_us"]) if link["state"] == "up" and link["rtt_us"] else ""
             encrypted = "" if link["state"] != "up" else "yes" if link["encrypted"] else "no"
             peers.add_row(*lead, plain(link["rail"]), _state(link), encrypted, rtt, *amounts)
@@ -156,7 +154,8 @@ def _endpoints(status: Status, rows: int | None) -> Table:
     endpoints = table("ENDPOINT", ">PID", ">POSTED", ">UNEXPECTED", ">LINKED")
     ordered = sorted(status["endpoints"], key=lambda each: (-each["unexpected"], each["name"]))
     for each in ordered[:rows]:
-        linked = len(each.get("linked_to", ()))  # a daemon that awaits its restart may be of the last release
+        # An older daemon that has not been restarted yet lacks this field.
+        linked = len(each.get("linked_to", ()))
         counts = (f"{count:,}" for count in (each["posted"], each["unexpected"], linked))
         endpoints.add_row(plain(each["name"]), str(each["pid"]), *counts)
     if left := len(ordered) - endpoints.row_count:

@@ -10,12 +10,12 @@ import pytest
 
 from harness.ctl import FABRICCTL, ROOT, python
 from harness.daemons import until
-from nodefabric._daemon import private
+from nodefabric._daemon import on_demand
 
 pytestmark = pytest.mark.slow
 
 HELLO = ROOT / "examples/hello.py"
-FOLDER = Path(private.private_socket()).parent.name
+FOLDER = Path(on_demand.private_socket()).parent.name
 # It says when it has joined, and uses the daemon again at the end of its input.
 LINGER = """
 import sys, nodefabric.sync
@@ -78,8 +78,8 @@ def test_a_program_with_a_hard_limit_keeps_its_daemon_to_itself(bare):
 def test_logins_share_a_daemon_and_any_other_cgroup_has_its_own(monkeypatch):
     def socket_in(cgroup, memory="max"):
         files = {"/proc/self/cgroup": f"0::{cgroup}\n", f"/sys/fs/cgroup{cgroup}/memory.max": f"{memory}\n"}
-        monkeypatch.setattr(private, "_text", files.get)
-        return private.private_socket()
+        monkeypatch.setattr(on_demand, "_text", files.get)
+        return on_demand.private_socket()
 
     user = "/user.slice/user-7.slice"
     terminal = f"{user}/user@7.service/app.slice/terminal.scope"

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from fabric_core.config import ConfigError, parse_config
-from fabricctl.support.secrecy import Censor
+from fabricctl.support.secrecy import Redactor
 from harness.ctl import fabricctl
 from harness.daemons import KEY
 
@@ -78,18 +78,18 @@ def test_bundle_needs_no_daemon_and_replaces_no_file(folder):
     ],
 )
 def test_a_secret_in_the_config_is_removed(config):
-    censor = Censor()
-    text = censor.clean(censor.config(config))
+    redactor = Redactor()
+    text = redactor.clean(redactor.config(config))
     assert "horse" not in text and GENERATED[:20] not in text
 
 
 def test_the_peers_addresses_are_kept():
     config = '[peers]\na = ["198.18.0.1:7000", "fd00::1"]\n"b.example" = "gateway"\nc = []\n'
-    assert tomllib.loads(Censor().config(config)) == tomllib.loads(config)
+    assert tomllib.loads(Redactor().config(config)) == tomllib.loads(config)
 
 
 @pytest.mark.parametrize("line", ["key_file = {}", "{}", '"{}" = 1', 'key_file = ["{}", 1]', 'node = "{}"'])
 def test_the_daemons_complaint_about_a_config_is_cut_before_its_quotation(line):
     with pytest.raises(ConfigError) as refusal:
         parse_config(line.format(PASSWORD))
-    assert "horse" not in Censor().clean_log(f"fabricd: /etc/fabricd/fabricd.toml: {refusal.value}")
+    assert "horse" not in Redactor().clean_log(f"fabricd: /etc/fabricd/fabricd.toml: {refusal.value}")

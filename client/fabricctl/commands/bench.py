@@ -22,7 +22,7 @@ def command(node: str, seconds: float, as_json: bool, socket: str | None) -> Non
     name = f"bench-{secrets.token_hex(4)}"
     peer = f"{node}/{name}.echo"
     with common.fabric_errors(), nodefabric.sync.open(name, socket=socket) as endpoint:
-        naming = endpoint.irecv(source=peer)  # naming a node has it dialled
+        naming = endpoint.irecv(source=peer)  # naming the node makes the daemon connect to it
         common.ask("bench", socket, timeout=15.0, node=node, name=name, echo=f"{name}.echo")
         naming.cancel()
         latency = speed.measure(endpoint, peer, 8, 0, seconds) * 1e6

@@ -27,7 +27,7 @@ def check(file: str, as_json: bool) -> None:
             raise Failure(f"{file}: {error}") from None
         print_json({"file": file, "valid": False, "error": str(error)})
         sys.exit(PROBLEM)
-    # One file serves a whole cluster, so what this machine lacks is no mistake in it.
+    # One config serves a whole cluster, so a key file that this machine lacks is only worth a note.
     missing = [path for path in config.key_file or () if not os.path.exists(path)]
     notes = [f"the key_file {path} is not on this machine" for path in missing]
     rails = [rail.name for rail in config.rails]

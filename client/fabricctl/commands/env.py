@@ -19,8 +19,10 @@ def command(socket: str | None) -> None:
     """
     for name, value in (provider.for_any_launcher(socket) | slurm.variables()).items():
         click.echo(os.fsencode(f"export {name}={shlex.quote(value)}"))
-    # They are printed even so: `eval` ignores our status, and the job must not use another transport.
+    # The variables are printed even if the provider is unusable. `eval` ignores our exit status, and the job
+    # must then fail and not use another transport.
     if trouble := provider.trouble():
         raise Failure(trouble)
-    if trouble := provider.trouble_with_command(["mpiexec"]):  # the job may use another library
+    # Only a warning, since the job may use another library.
+    if trouble := provider.trouble_with_command(["mpiexec"]):
         click.echo(f"fabricctl: {plain(trouble)}", err=True)

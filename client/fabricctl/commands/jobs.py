@@ -5,7 +5,7 @@ import json
 import pwd
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Final
 
@@ -25,7 +25,7 @@ from fabricctl.common import (
 )
 from fabricctl.hangs.phrases import duration
 from fabricctl.job_list import Job, Lister, Listing
-from fabricctl.watch import display, interval_option
+from fabricctl.watch import display, interval_option, repeat
 
 NODES_SHOWN: Final = 4
 COMMAND_SHOWN: Final = 60
@@ -49,7 +49,7 @@ def command(
     listing = lister.take()
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
-            updates = _updates(listing, lister, interval)
+            updates = repeat(listing, lister.take, interval)
             if as_json:
                 for each in updates:
                     each.show() if isinstance(each, Failure) else click.echo(json.dumps(_as_json(each)))
@@ -63,23 +63,12 @@ def command(
         raise SystemExit(PROBLEM)
 
 
-def _updates(first: Listing, lister: Lister, interval: float) -> Iterator[Listing | Failure]:
-    """A watch outlasts the daemon."""
-    yield first
-    while True:
-        time.sleep(interval)
-        try:
-            yield lister.take()
-        except Failure as failure:
-            yield failure
-
-
 def _as_json(listing: Listing) -> dict[str, Any]:
     return {"schema": 1, "jobs": [asdict(job) for job in listing.jobs], "silent_nodes": listing.silent}
 
 
 def _render(listing: Listing, wanted: str | None, finished: bool) -> RenderableType:
-    # A column that no job has anything for is left out.
+    # Leave out a column that is empty for every job.
     columns = {heading: [cell(job) for job in listing.jobs] for heading, cell in COLUMNS.items()}
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     rows = table(*columns)

@@ -13,7 +13,7 @@ from fabricctl.common import Failure, plain
 def command(file: str) -> None:
     """Write a new cluster key to FILE, making its folder if need be."""
     try:
-        # The daemon's user must pass through the folder, so it is the file's mode that guards the key.
+        # The daemon's user must be able to enter the folder, so only the file's own mode guards the key.
         os.makedirs(os.path.dirname(file) or ".", exist_ok=True)
     except OSError as error:
         raise Failure(f"cannot make the folder of {file}: {error.strerror}") from None

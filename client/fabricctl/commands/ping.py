@@ -26,7 +26,7 @@ def command(node: str, count: int, timeout: float, as_json: bool, socket: str | 
     """
     samples: dict[tuple[str, str, int], list[int | None]] = defaultdict(list)
     with common.fabric_errors(), nodefabric.sync.open(socket=socket) as endpoint:
-        endpoint.irecv(source=f"{node}/ping")  # naming a node has it dialled
+        endpoint.irecv(source=f"{node}/ping")  # naming the node makes the daemon connect to it
         for _ in range(count):
             answered = ask("ping", socket, timeout=2 * timeout + 5, node=node, patience=timeout)["links"]
             for link in answered:

@@ -4,7 +4,7 @@ import click
 
 from fabricctl.common import ask, json_option, plain, print_json, socket_option
 
-TIMEOUT = 150.0  # the daemon gives its check a minute, and then loads the same code again
+TIMEOUT = 150.0  # seconds; the daemon allows a minute to check the new code, and then has to load it again
 
 
 @click.command()

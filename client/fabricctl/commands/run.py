@@ -188,7 +188,7 @@ def _allocated_hosts() -> list[Host]:
 
 
 def _by_site(listed: list[Host], placed: dict[str, list[int]]) -> dict[Host, list[list[int]]]:
-    """This machine is one site, under however many names. Rank 0's comes first."""
+    """The ranks of each host, rank 0's host first. This machine is one host, by however many names."""
     ports = {host.name: host.port for host in listed if host.port}
     sites: dict[Host, list[int]] = {}
     for name, ranks in placed.items():

@@ -10,7 +10,7 @@ import click
 
 from fabricctl.common import PROBLEM, Failure, ask, console, json_option, print_json, socket_option
 from fabricctl.status_view import Rates, Status, keyed_links, link_rates, problems, render
-from fabricctl.watch import display, interval_option
+from fabricctl.watch import display, interval_option, repeat
 
 
 @click.command()
@@ -41,19 +41,17 @@ Update = tuple[Status, Rates] | Failure
 
 
 def _updates(before: Status, socket: str | None, interval: float) -> Iterator[Update]:
-    """A status per interval. A watch outlasts the daemon, so that it shows a restart."""
+    """A status per interval, with each link's rates since the last one."""
     then = time.monotonic()
-    yield before, {}
-    while True:
-        time.sleep(interval)
-        try:
-            status = ask("status", socket)
-        except Failure as failure:
-            yield failure
-            continue
-        now = time.monotonic()
-        yield status, link_rates(before, status, now - then)
+
+    def take() -> tuple[Status, Rates]:
+        nonlocal before, then
+        status, now = ask("status", socket), time.monotonic()
+        rates = link_rates(before, status, now - then)
         before, then = status, now
+        return status, rates
+
+    return repeat((before, {}), take, interval)
 
 
 def _stream(updates: Iterator[Update]) -> None:

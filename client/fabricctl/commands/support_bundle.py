@@ -16,7 +16,7 @@ from fabricctl.common import Failure, ask, plain, read_text, socket_option
 from fabricctl.diagnosis import diagnose, this_install, this_user
 from fabricctl.status_view import problems
 from fabricctl.support import machine
-from fabricctl.support.secrecy import Censor
+from fabricctl.support.secrecy import Redactor
 
 FOLDER: Final = "nodefabric-support"
 SYSTEM_CONFIG: Final = "/etc/fabricd/fabricd.toml"
@@ -53,8 +53,8 @@ def command(file: str, config: str | None, socket: str | None) -> None:
 
 
 def _gather(config: str | None, socket: str | None) -> tuple[dict[str, str], list[str]]:
-    """The text of each file, and what could not be had."""
-    censor, missing = Censor(), []
+    """The text of each file of the bundle, and a line for each thing that could not be gathered."""
+    redactor, missing = Redactor(), []
     reports: dict[str, Any] = {"versions": machine.versions(), "nics": machine.nics()}
     files: dict[str, str] = {}
     logs = {"journal.txt": machine.journal()}
@@ -68,11 +68,11 @@ def _gather(config: str | None, socket: str | None) -> tuple[dict[str, str], lis
 
     install, facts = this_install(), None
     if status := answer("status", "all that the daemon knows"):
-        censor.fingerprints(status)
+        redactor.fingerprints(status)
         reports["status"] = status | {"problems": problems(status)}
         if facts := answer("examine", "the daemon's limits"):
-            censor.fingerprints(facts["status"])
-            censor.key_files(key["path"] for key in (facts["key"], *facts["other_keys"]) if key)
+            redactor.fingerprints(facts["status"])
+            redactor.key_files(key["path"] for key in (facts["key"], *facts["other_keys"]) if key)
             reports["daemon"] = {name: value for name, value in facts.items() if name != "status"}
         if own := answer("support", "the daemon's own log and the config in force"):
             reports["config-in-force"] = own["config"]
@@ -82,13 +82,15 @@ def _gather(config: str | None, socket: str | None) -> tuple[dict[str, str], lis
     reports["doctor"] = {"findings": [finding._asdict() for finding in findings]}
     if path := config or _config_of(status):
         try:
-            files["config.toml"] = censor.config(read_text(path, MAX_CONFIG))
+            files["config.toml"] = redactor.config(read_text(path, MAX_CONFIG))
         except ValueError as error:
             missing.append(f"{path}: {error}")
     files["missing.txt"] = "".join(f"{line}\n" for line in missing)
     files |= {f"{name}.json": json.dumps(report, indent=2) + "\n" for name, report in reports.items()}
-    files = {name: censor.clean(text) for name, text in files.items()}
-    return files | {name: censor.clean_log(text) for name, text in logs.items()} | machine.describe(), missing
+    files = {name: redactor.clean(text) for name, text in files.items()}
+    return files | {
+        name: redactor.clean_log(text) for name, text in logs.items()
+    } | machine.describe(), missing
 
 
 def _config_of(status: dict[str, Any] | None) -> str | None:

@@ -2,67 +2,24 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import click
-import msgspec
 
-from fabric_core.waits import EndpointReport, NodeReport, SourceLine
+from fabric_core.waits import EndpointReport, NodeReport
 from fabricctl.accounts import addresses_of
 from fabricctl.common import PROBLEM, Failure, ask, json_option, print_json, socket_option
 from fabricctl.daemons import socket_with_jobs
-from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.findings import examine
-from fabricctl.hangs.graph import Endpoint, compare, node_of
+from fabricctl.hangs.graph import compare
+from fabricctl.hangs.json_view import report_as_json
+from fabricctl.hangs.phrases import node_of
 from fabricctl.hangs.survey import look, nodes_in
 from fabricctl.hangs.symbols import Symbols
 from fabricctl.hangs.view import show
 
 
-def _line_as_json(frame: SourceLine | None) -> dict[str, Any]:
-    if frame and frame.offset:
-        return {
-            "file": None,
-            "line": None,
-            "function": frame.function or None,
-            "binary": frame.file,
-            "offset": frame.offset,
-        }
-    return {name: getattr(frame, name, None) for name in ("file", "line", "function")}
-
-
-def _finding_as_json(finding: Finding) -> dict[str, Any]:
-    return {name: getattr(finding, name) for name in ("kind", "problem", "text", "endpoints", "held_up")}
-
-
-def _as_json(endpoint: Endpoint, stacks: bool) -> dict[str, Any]:
-    asdict = msgspec.structs.asdict
-    described = {
-        "address": endpoint.address,
-        "uid": endpoint.report.uid,
-        "pid": endpoint.report.pid,
-        "job": endpoint.job or None,
-        "rank": endpoint.rank,
-        "state": endpoint.state,
-        "call": endpoint.stays[0].site.call if endpoint.stays else None,
-        **_line_as_json(endpoint.frame),
-        "waits": [
-            {name: value for name, value in asdict(wait).items() if name not in ("order", "frame")}
-            | _line_as_json(wait.frame)
-            for wait in endpoint.waits
-        ],
-        "omitted_waits": endpoint.said.omitted,
-        "queued": [asdict(queued) for queued in endpoint.queued],
-    }
-    if stacks:
-        described["stacks"] = [
-            asdict(stack) | {"frames": list(map(_line_as_json, stack.frames))} for stack in endpoint.stacks
-        ]
-    return described
-
-
 def _of_job(reports: list[NodeReport], job: str | None, accounted: set[str]) -> list[EndpointReport]:
-    """On a busy cluster, other jobs' binaries would use up the time that there is for reading lines."""
+    """The endpoints whose binaries to read. On a busy cluster, other jobs' would use up the time limit."""
     return [
         each
         for report in reports
@@ -87,7 +44,7 @@ def _of_job(reports: list[NodeReport], job: str | None, accounted: set[str]) -> 
 @socket_option
 @json_option
 def command(
-    job: str | None, local: bool, interval: float, socket: str | None, as_json: bool, stacks: bool = False
+    job: str | None, local: bool, interval: float, socket: str | None, as_json: bool, stacks: bool
 ) -> None:
     """Say what your endpoints wait for, across nodes, and why.
 
@@ -114,7 +71,7 @@ def command(
         for each in graph.endpoints.values()
         if each.job == job or each.address in accounted
     ]
-    # A stopped rank of torch cannot say which job it is in, but those that wait for it can.
+    # A stopped rank of torch cannot say which job it is in, so include whoever the job's ranks wait for.
     awaited = {wait.peer for each in ranks for wait in each.waits if wait.context}
     members = {each.address for each in ranks} | awaited
 
@@ -138,14 +95,7 @@ def command(
     ]
     findings.sort(key=lambda finding: not finding.problem)
     if as_json:
-        print_json(
-            {
-                "schema": 1,
-                "findings": [_finding_as_json(finding) for finding in findings],
-                "endpoints": [_as_json(endpoint, stacks) for endpoint in endpoints],
-                "silent_nodes": silent,
-            }
-        )
+        print_json(report_as_json(findings, endpoints, silent, stacks))
     else:
         show(findings, endpoints, silent, len(second), stacks)
     if any(finding.problem for finding in findings):

@@ -1,12 +1,12 @@
-"""Two looks at the cluster, a moment apart. Only what is the same in both can be a hang."""
+"""Builds the wait graph from two looks at the cluster. Only a wait that is in both can be a hang."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
 
 from fabric_core.waits import EndpointReport, NodeReport, Queued, SourceLine, Stack, Wait, WaitReport
-from fabricctl.hangs.phrases import Names, at, communicator_of
-from fabricctl.hangs.ranks import BUSY, Rank, Stay, awaited_by, is_collective, mark_blocked, observe
+from fabricctl.hangs.phrases import Names, at, communicator_of, node_of
+from fabricctl.hangs.ranks import BUSY, OngoingCall, Rank, awaited_by, is_collective, mark_blocked, observe
 from fabricctl.hangs.sites import Sites
 from fabricctl.hangs.symbols import Symbols
 
@@ -15,16 +15,16 @@ LONG: Final = 300.0  # seconds after which a wait for a busy peer is no longer t
 
 @dataclass(eq=False)
 class Endpoint:
-    """One endpoint over both looks."""
+    """What the two looks show of one endpoint."""
 
     report: EndpointReport
-    waits: list[Wait]  # pending throughout
+    waits: list[Wait]  # those that were pending in both looks
     queued: list[Queued]
-    progressing: bool  # it finished an operation
+    progressing: bool  # it finished an operation between the looks
     computing: bool
-    said: WaitReport  # empty if it did not answer
-    names: Names  # for all of its user's endpoints
-    mpi: Rank | None = None  # if it is a real MPI library's
+    said: WaitReport  # its second answer; empty if it gave none
+    names: Names  # shared by all the endpoints of its user
+    mpi: Rank | None = None  # set if it belongs to a real MPI library, through the provider
 
     @property
     def address(self) -> str:
@@ -57,8 +57,8 @@ class Endpoint:
         return self.mpi.stacks if self.mpi else self.said.stacks
 
     @property
-    def stays(self) -> list[Stay]:
-        return self.mpi.stays if self.mpi else []
+    def ongoing(self) -> list[OngoingCall]:
+        return self.mpi.ongoing if self.mpi else []
 
     @property
     def active(self) -> bool:
@@ -66,7 +66,7 @@ class Endpoint:
 
     @property
     def at_work(self) -> bool:
-        """Perhaps only beside a thread that waits in MPI."""
+        """Whether it is active, or has a thread that works beside one that waits in MPI."""
         return self.active or bool(self.mpi and self.mpi.other_threads)
 
     @property
@@ -75,11 +75,11 @@ class Endpoint:
 
     @property
     def stuck(self) -> bool:
-        return bool(self.blocked or self.stays) and not self.active
+        return bool(self.blocked or self.ongoing) and not self.active
 
     @property
     def waited(self) -> float:
-        ages = [stay.age for stay in self.stays] + [wait.age for wait in self.blocked]
+        ages = [entered.age for entered in self.ongoing] + [wait.age for wait in self.blocked]
         return max(ages, default=0.0)
 
     @property
@@ -91,7 +91,7 @@ class Endpoint:
         if self.mpi and self.stuck:
             return "is itself waiting"
         if self.mpi:
-            within = f" within {self.stays[0].site.call}" if self.stays and self.stays[0].proven else ""
+            within = f" within {self.ongoing[0].site.call}" if self.ongoing and self.ongoing[0].proven else ""
             return ("is exchanging messages" if self.progressing else self.mpi.state) + within
         if self.active:
             return "is exchanging messages" if self.progressing else "is computing"
@@ -104,13 +104,18 @@ class Endpoint:
         return (
             self.waiting(self.blocked[0])
             if self.blocked
-            else f"waits{at(self.frame)} in {self.stays[0].site.call}"
+            else f"waits{at(self.frame)} in {self.ongoing[0].site.call}"
         )
 
     def call_for(self, wait: Wait) -> str:
-        """The MPI call that waits for it, if any."""
+        """The name of the MPI call that waits for this operation, or ""."""
         return next(
-            (stay.site.call for stay in self.stays if wait in awaited_by(stay.site.call, self.waits)), ""
+            (
+                entered.site.call
+                for entered in self.ongoing
+                if wait in awaited_by(entered.site.call, self.waits)
+            ),
+            "",
         )
 
     def waiting(self, wait: Wait) -> str:
@@ -122,7 +127,7 @@ class Endpoint:
 
 @dataclass
 class WaitGraph:
-    """One user's endpoints."""
+    """One user's endpoints, and who waits for whom."""
 
     nodes: dict[str, NodeReport]
     silent: dict[str, str]  # nodes that did not answer, and why
@@ -134,7 +139,7 @@ class WaitGraph:
 
     @cached_property
     def waiters(self) -> dict[str, set[str]]:
-        """Who waits for each address by name."""
+        """For each address, the endpoints whose blocked operations name it."""
         waiters: dict[str, set[str]] = {}
         for endpoint in self.endpoints.values():
             for wait in endpoint.blocked:
@@ -142,31 +147,31 @@ class WaitGraph:
         return waiters
 
     @cached_property
-    def hopeful(self) -> set[str]:
-        """Those that are at work, or may be waiting for one that is. A name with no slash is a group."""
+    def may_progress(self) -> set[str]:
+        """The endpoints that are at work, or may be waiting for one that is.
+
+        A real MPI's rank may wait where the fabric cannot see for whom. It is taken to wait for a group, its
+        job or its job's ranks on one node, whose name joins the addresses in the graph.
+        """
         waiters = {address: set(those) for address, those in self.waiters.items()}
         for each in self.endpoints.values():
             neighbours = f"{each.job} on {each.node}"
             waiters.setdefault(each.address, set()).update([each.job, neighbours] * bool(each.job))
-            if each.stays and not (each.blocked and all(wait.peer for wait in each.blocked)):
+            if each.ongoing and not (each.blocked and all(wait.peer for wait in each.blocked)):
                 waiters.setdefault(each.job, set()).add(each.address)
-            elif each.stays and each.mpi and each.mpi.shares_memory:
+            elif each.ongoing and each.mpi and each.mpi.shares_memory:
                 waiters.setdefault(neighbours, set()).add(each.address)
         return behind([each.address for each in self.endpoints.values() if each.at_work], waiters)
 
 
-def behind(seats: list[str], waiters: dict[str, set[str]]) -> set[str]:
-    """The seats, and all from which a chain of waits leads to one."""
-    found, edge = set(seats), list(seats)
+def behind(culprits: list[str], waiters: dict[str, set[str]]) -> set[str]:
+    """The `culprits`, and everyone from whom a chain of waits leads to one of them."""
+    found, edge = set(culprits), list(culprits)
     while edge:
         more = waiters.get(edge.pop(), set()) - found
         found |= more
         edge += more
     return found
-
-
-def node_of(address: str) -> str:
-    return address.partition("/")[0]
 
 
 def _endpoint(before: EndpointReport | None, now: EndpointReport, interval: float, names: Names) -> Endpoint:
@@ -189,7 +194,7 @@ def _endpoint(before: EndpointReport | None, now: EndpointReport, interval: floa
 
 
 def _observe(ports: list[tuple[Endpoint, WaitReport | None]], interval: float, sites: Sites) -> None:
-    """For the endpoints of one MPI process, each with its first report. Only one of them may be polled."""
+    """Judge one MPI process from all its endpoints, since the library may poll only one of them."""
     work = min(each.said.cpu - (earlier or each.said).cpu for each, earlier in ports)
     progressing = any(each.progressing or earlier is None for each, earlier in ports)
     main, earlier = max(ports, key=lambda port: port[0].said.finished)

@@ -1,4 +1,4 @@
-"""Ranks of an MPI job that wait at the same place, and the words for such a group."""
+"""Groups the ranks of an MPI job that wait at the same line, and describes such a group."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ PIDS_SHOWN: Final = 2
 
 
 def processes(endpoints: Iterable[Endpoint]) -> list[Endpoint]:
-    """One endpoint for each, by rank. Open MPI opens a second one for its windows."""
+    """One endpoint for each process, in the order of rank. Open MPI opens a second one for its windows."""
     chosen: dict[object, Endpoint] = {}
     for each in sorted(endpoints, key=lambda each: (each.rank or 0, not each.blocked, -each.said.finished)):
         chosen.setdefault((each.node, each.report.pid, each.rank), each)
@@ -28,25 +28,25 @@ def _grouped(ranks: list[Endpoint], key: Callable[[Endpoint], object]) -> list[l
 
 
 def _site(rank: Endpoint) -> object:
-    """One call of mpi4py's, such as `allreduce`, may make several of MPI's."""
-    site = rank.stays[0].site
+    """What groups a rank. In Python it is the line alone, as one mpi4py call may make several MPI calls."""
+    site = rank.ongoing[0].site
     return site.frame, "" if site.in_python and site.frame else site.call
 
 
 def by_site(ranks: list[Endpoint]) -> list[list[Endpoint]]:
-    """The smallest group first. If all wait at one line, as in a wrapper, then by how they came there."""
+    """The groups, smallest first. If all ranks wait at one line, as in a wrapper, they go by their stacks."""
     groups = _grouped(ranks, _site)
-    return _grouped(ranks, lambda each: each.stays[0].site.stack) if len(groups) == 1 else groups
+    return _grouped(ranks, lambda each: each.ongoing[0].site.stack) if len(groups) == 1 else groups
 
 
 def place_of(group: list[Endpoint], groups: list[list[Endpoint]]) -> str:
-    """`solver.c:9`, or `sum.c:3 from solver.c:9` if it takes that to tell the group from the others."""
-    site = group[0].stays[0].site
+    """`solver.c:9`, or `sum.c:3 from solver.c:9` if the caller is needed to tell the groups apart."""
+    site = group[0].ongoing[0].site
     if site.frame is None:
         return ""
     other = groups[0] if group is groups[-1] else groups[-1]
     if other is not group and _site(other[0]) == _site(group[0]):
-        pairs = zip_longest(reversed(site.stack), reversed(other[0].stays[0].site.stack))
+        pairs = zip_longest(reversed(site.stack), reversed(other[0].ongoing[0].site.stack))
         if caller := next((ours for ours, theirs in pairs if ours != theirs), None):
             return f"{line(site.frame)} from {line(caller)}"
     return line(site.frame)
@@ -54,13 +54,13 @@ def place_of(group: list[Endpoint], groups: list[list[Endpoint]]) -> str:
 
 def calls_of(group: list[Endpoint]) -> str:
     """`MPI_Allreduce on MPI_COMM_WORLD`, or `MPI_Recv (pending: receive from rank 1, tag 7, ...)`."""
-    calls = Counter(each.stays[0].site.call for each in group)
+    calls = Counter(each.ongoing[0].site.call for each in group)
     name = " or ".join(call for call, _ in calls.most_common())
-    pending = [wait for each in group for wait in awaited_by(each.stays[0].site.call, each.blocked)]
+    pending = [wait for each in group for wait in awaited_by(each.ongoing[0].site.call, each.blocked)]
     if name.startswith(("MPI_Init", "MPI_Finalize")):
         return name
     if all(map(is_collective, calls)):
-        # A library splits a communicator into its own, by node, so other numbers would only mislead.
+        # A library splits a communicator internally, by node, so the number of any other would mislead.
         return name + " on MPI_COMM_WORLD" * ({wait.communicator for wait in pending} == {"MPI_COMM_WORLD"})
     if not pending:
         return name
@@ -74,12 +74,12 @@ def calls_of(group: list[Endpoint]) -> str:
 
 
 def pid_of(rank: Endpoint) -> str:
-    """A daemon in a container is not told the pids of other containers."""
+    """`pid 4242 on b`, or only `on b` if the daemon is in another container and cannot see the pid."""
     return f"pid {rank.report.pid} on {rank.node}" if rank.report.pid else f"on {rank.node}"
 
 
 def with_pids(group: list[Endpoint]) -> str:
-    """`rank 3 (solver, pid 4242 on b)`. Of many ranks, only the first's is given."""
+    """`rank 3 (solver, pid 4242 on b)`. For a large group, only the first rank's pid is given."""
     first = group[0]
     ranks = first.names.brief((each.address for each in group), first.job)
     if len(group) > PIDS_SHOWN:

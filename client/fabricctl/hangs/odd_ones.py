@@ -1,7 +1,7 @@
-"""Compares the ranks of an MPI job, and names those that differ from the rest.
+"""Compares the ranks of a real MPI library's job, and names those that differ from the rest.
 
-Much of such a job's waiting is in the library's shared memory, where nothing says for whom a rank waits. What
-does show is which ranks wait, in which call, and what the others do meanwhile.
+Such a job often waits in the library's shared memory, where nothing shows for whom a rank waits. What does
+show is which ranks wait, in which call, and what the other ranks do meanwhile.
 """
 
 import re
@@ -16,7 +16,7 @@ from fabricctl.hangs.ranks import is_collective
 
 GROUPS_SHOWN: Final = 3
 PLURAL: Final = {"is": "are", "does": "do", "shows": "show"}
-# What may be waiting for a process that is no rank of the job, or none yet.
+# Calls that may wait for a process which is not, or not yet, a rank of the job.
 OPEN_ENDED: Final = re.compile(r"MPI_(Init\w*|Session_init|Comm_(accept|connect|join|spawn\w*)|Lookup_name)")
 # One-sided calls that not every rank has to make.
 NOT_FOR_ALL: Final = re.compile(
@@ -45,7 +45,7 @@ class _Job:
         self._others = [each for each in ranks if not each.stuck]
         self._sites = by_site(self._waiting)
         size = max(each.said.job_size for each in ranks)
-        # A rank may claim any size.
+        # The size is the rank's own claim, so bound it.
         self._missing = set(range(min(size, 1 << 20))) - {each.rank for each in ranks}
 
     def examine(self) -> Finding | None:
@@ -56,7 +56,7 @@ class _Job:
         return self._none_waits()
 
     def _none_waits(self) -> Finding | None:
-        """MPI_Init does not poll. It blocks, sleeps or spins until every rank has come."""
+        """No rank polls, but they may hang in MPI_Init, which waits for every rank without polling."""
         blocked = [each for each in self._others if not each.active]
         if self._missing and (blocked or not any(each.said.finished for each in self._others)):
             text = (
@@ -70,13 +70,13 @@ class _Job:
         return self._finding("stall", True, text, self._others, Certainty.STOPPED)
 
     def _some_wait(self) -> Finding:
-        hopeful = any(each.at_work for each in self._endpoints)
+        some_work = any(each.at_work for each in self._endpoints)
         stopped = any(each.report.stopped for each in self._others)
-        if len(self._others) > len(self._waiting) and hopeful and not stopped:
+        if len(self._others) > len(self._waiting) and some_work and not stopped:
             text = f"{self._describe_waiting(lead=True)}, while {self._describe_others(lead=False)}"
             return self._finding("odd one out", False, text, self._waiting, Certainty.ABSENT)
         text = f"{self._describe_others(lead=True)}, while {self._describe_waiting(lead=False)}"
-        problem = stopped or not hopeful or max(each.waited for each in self._waiting) > LONG
+        problem = stopped or not some_work or max(each.waited for each in self._waiting) > LONG
         if not problem:
             text += ". The job may only be slow"
         return self._finding("odd one out", problem, text, self._others, Certainty.STOPPED)
@@ -99,7 +99,7 @@ class _Job:
         most = len(self._sites[-1])
         odd = [each for group in self._sites if len(group) < most for each in group]
         text = f"{self._describe_waiting(lead=True)}. Every rank waits"
-        unproven = [each for each in self._waiting if not any(stay.proven for stay in each.stays)]
+        unproven = [each for each in self._waiting if not any(entered.proven for entered in each.ongoing)]
         if doubt := self._doubt():
             kind, problem, text = "stall", False, f"{text}. {doubt}"
         elif unproven:
@@ -113,7 +113,7 @@ class _Job:
         return self._finding(kind, problem, text, odd or self._waiting, Certainty.ABSENT)
 
     def _doubt(self) -> str:
-        """Why the ranks may get on by themselves, though all that can be seen wait."""
+        """Why the ranks may yet make progress, although all those in sight wait. Empty if they cannot."""
         ranks = [(each, each.mpi) for each in self._waiting if each.mpi]
         if threaded := [each for each, rank in ranks if rank.other_threads]:
             return f"But other threads of {self._brief(threaded)} are at work"
@@ -122,14 +122,14 @@ class _Job:
         unheard = any(not each.job and not each.report.answer for each in self._graph.endpoints.values())
         if self._missing and (self._graph.silent or unheard):
             return "But not every node and process has answered"
-        if any(OPEN_ENDED.fullmatch(stay.site.call) for _, rank in ranks for stay in rank.stays):
+        if any(OPEN_ENDED.fullmatch(entered.site.call) for _, rank in ranks for entered in rank.ongoing):
             return "But that call may wait for a process that is yet to start"
-        if any(rank.connected or each.address in self._graph.hopeful for each, rank in ranks):
+        if any(rank.connected or each.address in self._graph.may_progress for each, rank in ranks):
             return "But the job also talks to processes outside it"
         return ""
 
     def _advice(self) -> str:
-        calls = {stay.site.call for each in self._waiting for stay in each.stays}
+        calls = {entered.site.call for each in self._waiting for entered in each.ongoing}
         if not all(is_collective(call) and not NOT_FOR_ALL.fullmatch(call) for call in calls):
             return ""
         if len(self._sites) > 1:
@@ -137,9 +137,9 @@ class _Job:
         return ". Do all ranks give it the same communicator, root and sizes?"
 
     def _finding(
-        self, kind: str, problem: bool, text: str, seats: list[Endpoint], sure: Certainty
+        self, kind: str, problem: bool, text: str, culprits: list[Endpoint], sure: Certainty
     ) -> Finding:
-        addresses = [each.address for each in seats]
+        addresses = [each.address for each in culprits]
         everyone = [each.address for each in self._endpoints]
         return Finding(kind, problem, text, addresses, addresses, sure, whole_job=everyone)
 
@@ -149,7 +149,7 @@ class _Job:
     def _describe(
         self, groups: list[list[Endpoint]], lead: bool, verb: Callable[[list[Endpoint]], str]
     ) -> str:
-        """The smallest groups, and the largest. Those that lead are named in full."""
+        """Describe the smallest groups and the largest. With `lead`, the odd ones get their pids too."""
         shown = groups if len(groups) <= GROUPS_SHOWN else [*groups[: GROUPS_SHOWN - 1], groups[-1]]
         parts = []
         for group in shown:

@@ -1,4 +1,4 @@
-"""The user's words for ranks, communicators, waits and lines, however many there are."""
+"""Words for ranks, communicators, waits and lines, which stay short however many there are."""
 
 import re
 from collections.abc import Iterable, Sized
@@ -23,7 +23,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def addresses(many: Iterable[str]) -> str:
-    """A few in full, and more by their numbers: `job.[0-999] on 16 nodes`."""
+    """A few addresses in full, or many by their numbers: `job.[0-999] on 16 nodes`."""
     distinct = sorted(set(many), key=lambda address: (len(address), address))
     if len(distinct) <= SPELLED_OUT:
         return ", ".join(distinct)
@@ -41,8 +41,12 @@ def addresses(many: Iterable[str]) -> str:
     return f"{_few(stems + others, '')} on {_nodes(distinct)}"
 
 
+def node_of(address: str) -> str:
+    return address.partition("/")[0]
+
+
 def _nodes(many: Iterable[str]) -> str:
-    nodes = sorted({address.partition("/")[0] for address in many})
+    nodes = sorted(set(map(node_of, many)))
     return ", ".join(nodes) if len(nodes) <= SPELLED_OUT else f"{len(nodes)} nodes"
 
 
@@ -75,7 +79,7 @@ def at(frame: SourceLine | None) -> str:
 
 
 def communicator_of(context: int) -> str:
-    """For a client that does not name it, as when it has freed it."""
+    """The name that a context implies. A client gives none for a communicator that it has freed."""
     if context >> 62:
         return "" if context % 4 else f"communicator {context >> 2 & 0xFFFFFF:06x}"
     if context >> 61:
@@ -84,13 +88,16 @@ def communicator_of(context: int) -> str:
 
 
 def collective_of(wait: Wait) -> str:
-    """`Allreduce #4`, or "" if it is part of none. Each rank may have its own name for the communicator."""
+    """The collective that a wait is part of, such as `Allreduce #4`, or "".
+
+    The communicator is left out, since each rank may have its own name for it.
+    """
     match = re.match(r"(.+? #\d+|a collective) on ", wait.label)
     return match[1] if match else ""
 
 
 def is_programs_own(wait: Wait) -> bool:
-    """Whether the program chose its peer and tag."""
+    """Whether the program itself, and not a collective, chose the operation's peer and tag."""
     return not wait.label or (bool(wait.communicator) and not collective_of(wait))
 
 
@@ -114,13 +121,13 @@ class Names:
             self.places[address] = Place(job, rank)
 
     def place(self, address: str) -> Place | None:
-        """Also of a rank that is stopped, not open yet, or out of reach."""
+        """An endpoint's job and rank. For one that has not answered, they are inferred from its name."""
         job, _, number = address.partition("/")[2].rpartition(".")
         implied = Place(job, int(number)) if job in self.jobs and number.isdecimal() else None
         return self.places.get(address, implied)
 
     def _ranks(self, many: set[str]) -> tuple[str, str]:
-        """Their job and `ranks 0-3`, or else nothing."""
+        """The job and `ranks 0-3`, if all the addresses are ranks of one job. Otherwise two empty strings."""
         places = [place for address in many if (place := self.place(address))]
         if len(places) < len(many) or len({place.job for place in places}) != 1:
             return "", ""
@@ -136,13 +143,13 @@ class Names:
         return f"{ranks} ({min(distinct) if len(distinct) == 1 else f'{job} on {_nodes(distinct)}'})"
 
     def brief(self, many: Iterable[str], job: str) -> str:
-        """`rank 3`, where it is known that `job` is spoken of."""
+        """`rank 3` for ranks of `job`, which the text has already named. Otherwise the same as `full`."""
         distinct = set(many)
         theirs, ranks = self._ranks(distinct)
         return ranks if ranks and theirs == job else self.full(distinct)
 
     def operation(self, waits: list[Wait], job: str, waiters: Iterable[str] = ()) -> str:
-        """What alike waits of one job wait for. In a collective, `waiters` also wait for each other."""
+        """What similar waits of one job wait for. For a collective, the `waiters` themselves are left out."""
         first = waits[0]
         awaited = {wait.peer for wait in waits if wait.peer}
         if not is_programs_own(first):

@@ -9,20 +9,24 @@ from fabric_core.waits import INSTALLED, Address, Call, PythonFrame, SourceLine
 from fabricctl.hangs.symbols import INTERPRETER, SYSTEM, Symbols, path_of, text_of
 
 UNNAMED: Final = "an MPI call"
-# `PMPI_Recv`, `pmpi_recv_`, `mpi_recv_f08ts_`, `ompi_recv_f`, and what Open MPI's MPI_Finalize jumps to.
+# The names of an MPI entry point, such as `PMPI_Recv`, `pmpi_recv_`, `mpi_recv_f08ts_` and `ompi_recv_f`.
+# Open MPI's MPI_Finalize jumps to `ompi_mpi_finalize`.
 ENTRY: Final = re.compile(
     r"(?i)(?:p?mpir?(?=_\w+_f08)|p?mpi|ompi_mpi|ompi(?=_\w+_f$))_(\w+?)(?:_f|_f08\w*|_c)?_*"
 )
-RESERVED: Final = re.compile(r"P?MPI_[A-Z][a-z_]+")  # outside the library, `mpi_halo_` is the program's own
+# Outside the library only these are MPI's, since `mpi_halo_` may be the program's.
+RESERVED: Final = re.compile(r"P?MPI_[A-Z][a-z_]+")
 PYTHONS_OWN: Final = re.compile(r"^<frozen |/lib(64)?/python[\d.]+/(?!(site|dist)-packages/)|/mpi4py/")
 HEADERS: Final = re.compile(r"^/usr/(include|lib)/|/include/(c\+\+|boost)/")
 
 
 @dataclass(frozen=True)
 class Site:
+    """Where a program has called MPI."""
+
     call: str  # "MPI_Allreduce"; empty for a thread of the library's own
     frame: SourceLine | None
-    stack: tuple[SourceLine, ...]  # the program's, the outermost first
+    stack: tuple[SourceLine, ...]  # the program's frames, the outermost first
     trouble: str = ""  # why `frame` has no line
     in_python: bool = False
 
@@ -33,20 +37,20 @@ def _entry(symbol: str) -> str:
 
 
 def python_stack(frames: tuple[PythonFrame, ...]) -> tuple[SourceLine, ...]:
-    """The outermost first."""
+    """The frames, with the outermost first."""
     return tuple(
         SourceLine(text_of(each.file), each.line, text_of(each.function)) for each in reversed(frames)
     )
 
 
 def python_line(stack: tuple[SourceLine, ...]) -> SourceLine | None:
-    """The innermost of the program's own, or of an installed package if the whole program is installed."""
+    """The program's innermost line. One in an installed package is chosen only if there is no other."""
     own = [frame for frame in reversed(stack) if not PYTHONS_OWN.search(frame.file)]
     return next((frame for frame in own if not INSTALLED.search(frame.file)), own[0] if own else None)
 
 
 class Sites:
-    """Most ranks have the same stack, which is read once."""
+    """A cache of the `Site` of each stack, since most ranks have the same stack."""
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
@@ -62,7 +66,8 @@ class Sites:
         name = next(filter(None, (_entry(text_of(symbol)) for symbol in reversed(call.inside))), "")
         addresses = [each for each in call.outside if not SYSTEM.search(path_of(each.binary))]
         native = [(each, frame) for each in addresses for frame in self._symbols.frames(uid, each)]
-        # A profiler may wrap the call under the same name, and a static library is part of the program.
+        # The call may also appear outside the library: in a profiler's wrapper, or if MPI is linked
+        # statically.
         for index, (_, frame) in reversed(list(enumerate(native))):
             if RESERVED.fullmatch(frame.function) and name in ("", _entry(frame.function)):
                 name, native = _entry(frame.function), native[index + 1 :]

@@ -15,7 +15,7 @@ AT_ONCE: Final = 64
 
 class Answer(NamedTuple):
     node: str
-    asked: float  # it was made between these two times
+    asked: float  # the report was made between `asked` and `heard`
     heard: float
     report: bytes
 

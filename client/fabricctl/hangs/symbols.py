@@ -1,6 +1,7 @@
 """Turns a rank's return addresses into functions and lines, with binutils.
 
-This happens here, as the daemon cannot see its users' files, and a rank should do no more than it must.
+`fabricctl` does this itself, because the daemon cannot read its users' files, and a rank should do as little
+as possible to answer.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from fabric_core.waits import Address, Binary, EndpointReport, SourceLine
 
 TIME_LIMIT: Final = 8.0  # seconds for the binaries of one look
 AT_ONCE: Final = 8
-MAX_OUTPUT: Final = 4 * MIB  # of one tool. What is wanted comes first
+MAX_OUTPUT: Final = 4 * MIB  # bytes read from one tool; what we need comes first
 NO_GROUP: Final = 65534
 SYSTEM: Final = re.compile(
     r"/(libc|libpthread|ld(-linux[\w-]*)?|libgomp|libiomp5|libomp|libstdc\+\+)[-.][^/]*$"
@@ -39,7 +40,7 @@ def path_of(binary: Binary) -> str:
 
 
 class Unreadable(Exception):
-    """Its text completes "no lines from FILE: "."""
+    """Why a binary gives no lines. The text follows "No line from FILE: "."""
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Symbols:
             list(pool.map(lambda key: self._read(key[0], key[1], new[key], deadline), new))
 
     def _read(self, uid: int, binary: Binary, symbols: dict[int, bytes], deadline: float) -> None:
-        """`symbols` has the name that the rank knows of each offset."""
+        """Look up some offsets in one binary. `symbols` has the name that the rank itself found for each."""
         table, tools = self._tables[uid, binary], _Binutils(uid, deadline)
         table.frames |= {offset: [] for offset in symbols}
         if SYSTEM.search(path_of(binary)) or INTERPRETER.search(path_of(binary)):
@@ -88,7 +89,7 @@ class Symbols:
                 table.frames[offset] = [SourceLine(path_of(binary), 0, name, offset=offset)]
 
     def frames(self, uid: int, address: Address) -> list[SourceLine]:
-        """The innermost first. There is at least one."""
+        """The frames at an address, the innermost first. There is always at least one."""
         table = self._tables.get((uid, address.binary))
         known = table and table.frames.get(address.offset)
         return known or [
@@ -96,15 +97,17 @@ class Symbols:
         ]
 
     def trouble(self, uid: int, binary: Binary) -> str:
-        """Why an address in it has no line."""
+        """Why an address in this binary has no line."""
         table = self._tables.get((uid, binary))
         return f"No line from {path_of(binary)}: {table.trouble}." if table else ""
 
 
 class _Binutils:
-    """A rank may name any file. So root has it read by the rank's own user, who can also reach it on NFS.
+    """Runs binutils on a rank's files.
 
-    That user may take control of such a process, so it gets none of root's terminal, folder or environment.
+    A rank may name any file, so root runs the tools as the rank's own user, who can also reach the file on
+    NFS. That user could take control of such a process, so it gets none of root's terminal, folder or
+    environment.
     """
 
     def __init__(self, uid: int, deadline: float) -> None:
@@ -142,7 +145,8 @@ class _Binutils:
         finally:
             child.stdout.close()
             child.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # a file system may not let it go
+            # A hung file system may keep even a killed process.
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(1)
 
     def _is_same(self, binary: Binary, path: bytes, headers: str) -> bool:
@@ -151,7 +155,7 @@ class _Binutils:
         return self._run("stat", "-L", "-c", "%s %Y", path) == f"{binary.size} {binary.modified}\n"
 
     def _find(self, binary: Binary, pid: int) -> tuple[bytes, str]:
-        """The file that the rank loaded, and its headers. If deleted or in a container, it is in /proc."""
+        """The file that the rank loaded, and its headers. /proc has one that is deleted or in a container."""
         path, exists = b"/" + binary.path.lstrip(b"/"), False
         for candidate in (path, b"/proc/%d/root%s" % (pid, path), b"/proc/%d/exe" % pid):
             headers = self._run("readelf", "--wide", "--sections", "--notes", candidate)
@@ -174,7 +178,7 @@ class _Binutils:
                 for function, where in zip(rows[::2], rows[1::2], strict=False)
                 if (place := re.fullmatch(r"(.+):([1-9]\d{0,8})( \(discriminator \d+\))?", where))
             ]
-            # Of a stripped file, addr2line names the nearest exported function, which may be another.
+            # In a stripped file, addr2line names the nearest exported function, which may be the wrong one.
             if not found[offset] and rows and rows[0] != "??" and " .symtab " in headers:
                 found[offset] = [SourceLine(path_of(binary), 0, rows[0], offset=offset)]
         return found
@@ -184,7 +188,7 @@ class _Binutils:
 
 
 def _read_lines(pipe: IO[bytes], deadline: float) -> bytes:
-    """Until its end, or as many whole lines as `MAX_OUTPUT` holds. Raises `TimeoutError`."""
+    """Read to the end, or as many whole lines as fit in `MAX_OUTPUT`. Raises `TimeoutError`."""
     said = bytearray()
     while len(said) < MAX_OUTPUT:
         if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:

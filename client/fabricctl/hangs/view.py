@@ -1,4 +1,4 @@
-"""Findings and waits on one screen, however many ranks there are."""
+"""Prints the findings and waits on one screen, however many ranks there are."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -73,7 +73,9 @@ def _show_waits(out: Console, endpoints: list[Endpoint]) -> None:
     origins = {name: frame for each in endpoints for name, frame in each.said.origins.items()}
     for name, frame in list(origins.items())[:FINDINGS_OF_A_KIND]:
         out.print(plain(f"{name} was made at {line(frame)}"), style="dim")
-    troubles = {stay.site.trouble: None for each in endpoints for stay in each.stays if stay.site.trouble}
+    troubles = {
+        entered.site.trouble: None for each in endpoints for entered in each.ongoing if entered.site.trouble
+    }
     for trouble in list(troubles)[:FINDINGS_OF_A_KIND]:
         out.print(plain(trouble), style="dim")
 
@@ -83,14 +85,14 @@ def _who(endpoints: list[Endpoint]) -> str:
 
 
 def _lines(frames: Iterable[SourceLine | None]) -> str:
-    """The commonest."""
+    """The commonest line, and how many others there are."""
     counts = Counter(line(frame) for frame in frames if frame)
     more = f" and {len(counts) - 1} more" if len(counts) > 1 else ""
     return counts.most_common(1)[0][0] + more if counts else ""
 
 
 def _bystanders(endpoints: list[Endpoint]) -> Iterator[Row]:
-    """Those that do not wait, while others wait for them or their job. Of a real MPI's, all that do not."""
+    """Rows for the endpoints that do not wait although their peers do. Of a real MPI, for all such ranks."""
     awaited = {wait.peer for endpoint in endpoints for wait in endpoint.blocked}
     jobs = {endpoint.job for endpoint in endpoints if (endpoint.blocked or endpoint.mpi) and endpoint.job}
     waiting = {
@@ -103,7 +105,7 @@ def _bystanders(endpoints: list[Endpoint]) -> Iterator[Row]:
         concerned = each.job in jobs and (each.node, each.report.pid, each.rank) not in waiting
         free = not each.blocked and (each.address in awaited or (concerned and each.rank is not None))
         if not each.stuck if each.mpi else free:
-            place = None if each.active else each.frame  # one at work is at another line each time
+            place = None if each.active else each.frame  # a busy endpoint is at a different line each time
             groups.setdefault((each.report.uid, each.job, each.state, place), []).append(each)
     for members in sorted(groups.values(), key=len):
         state = members[0].state.removeprefix("is ")
@@ -116,7 +118,7 @@ def _calls(endpoints: list[Endpoint]) -> Iterator[Row]:
     """The ranks that wait in a real MPI library, by job and line."""
     jobs: dict[object, list[Endpoint]] = {}
     for each in endpoints:
-        if each.stays and each.stuck:
+        if each.ongoing and each.stuck:
             jobs.setdefault((each.report.uid, each.job), []).append(each)
     for members in jobs.values():
         groups = by_site(processes(members))
@@ -132,7 +134,7 @@ def _groups(endpoints: list[Endpoint]) -> list[list[tuple[Endpoint, Wait]]]:
     for endpoint in endpoints:
         for wait in endpoint.waits:
             if endpoint.mpi and (wait.blocked or collective_of(wait)):
-                continue  # the row of its call stands for it
+                continue  # `_calls` gives it a row
             form = wait.kind, wait.label, wait.context, wait.blocked, wait.absent, wait.matched, wait.frame
             detail = (wait.peer is None, wait.tag is None) if crowded else (wait.peer, wait.tag)
             key = (
@@ -157,12 +159,12 @@ def _row(members: list[tuple[Endpoint, Wait]]) -> Row:
 
 def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
     groups: dict[object, list[tuple[Endpoint, Stack]]] = {}
-    tellers: dict[object, Endpoint] = {}
-    # Each endpoint of a process tells the same story, and one that is a rank has the best name for it.
+    reporters: dict[object, Endpoint] = {}
+    # The endpoints of one process report the same stacks. Keep one, and prefer a rank for its name.
     for endpoint in sorted(endpoints, key=lambda each: (each.rank is None, not each.blocked)):
         process = (endpoint.job, endpoint.rank) if endpoint.mpi else endpoint.report.pid or endpoint.address
-        tellers.setdefault((endpoint.node, process), endpoint)
-    for endpoint in tellers.values():
+        reporters.setdefault((endpoint.node, process), endpoint)
+    for endpoint in reporters.values():
         for stack in endpoint.stacks:
             lines = tuple((frame.file, frame.line, frame.offset, frame.function) for frame in stack.frames)
             groups.setdefault((endpoint.report.uid, endpoint.job, lines), []).append((endpoint, stack))
@@ -176,10 +178,10 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
             out.print(plain(f"  {_in_stack(frame)}"), soft_wrap=True)
             if frame.source:
                 out.print(plain(f"    {frame.source}"), style="cyan", soft_wrap=True)
-    if mute := [endpoint for endpoint in tellers.values() if not endpoint.stacks]:
+    if stackless := [endpoint for endpoint in reporters.values() if not endpoint.stacks]:
         out.print()
-        out.print(plain(f"No stack from {_who(mute)}."), style="dim")
-        if rank := next((each for each in mute if each.mpi and each.report.pid), None):
+        out.print(plain(f"No stack from {_who(stackless)}."), style="dim")
+        if rank := next((each for each in stackless if each.mpi and each.report.pid), None):
             hint = f"A rank gives it only while MPI polls. On {rank.node}, try `gdb -p {rank.report.pid}`."
             out.print(plain(hint), style="dim")
     out.print()

@@ -19,21 +19,25 @@ from fabricctl import provider
 from fabricctl.common import NO_DAEMON, PROBLEM, plain
 from fabricctl.launch import environment, messages
 from fabricctl.launch.children import Child, Children, allow_many_files, list_cores, start_failure
+from fabricctl.launch.job_daemons import JobDaemons
 from fabricctl.launch.joins import RankSocket
 from fabricctl.launch.pmi import State
 from fabricctl.launch.pmi_sockets import PmiSockets
-from fabricctl.launch.private import DaemonFailed, PrivateDaemons
 from nodefabric._daemon.control import find_socket, request
+from nodefabric._daemon.private import DaemonFailed, PrivateDaemon
 from nodefabric._job import launcher
 
-ABORT_TIME = 0.5  # for a rank that aborts to exit with its code, unless a wrapper hides that
+# Seconds for an aborting rank to exit with its code, after which a wrapper is assumed to hide it.
+ABORT_TIME = 0.5
 
 
 class Agent:
+    """Carries out the launcher's orders on this host, and sends back events."""
+
     def __init__(self, events: asyncio.StreamWriter) -> None:
         self._events = events
         self._children = Children()
-        self._private: PrivateDaemons | None = None
+        self._private: JobDaemons | None = None
         self._pmi: PmiSockets | None = None
         self._job = ""
         self._aborts: dict[int, int] = {}
@@ -73,9 +77,10 @@ class Agent:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._settle)
+        task.add_done_callback(self._task_done)
 
-    def _settle(self, task: asyncio.Task[None]) -> None:
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        """Report a task's exception to the launcher, which then ends the job."""
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
             absent = isinstance(error, nodefabric.DaemonUnavailable)
@@ -97,41 +102,33 @@ class Agent:
         if order.private is None:
             self._sockets = [os.path.abspath(find_socket())]
         else:
-            self._private = PrivateDaemons(order.private, self._children)
+            self._private = JobDaemons(order.private, self._children)
             await self._private.start()
-            self._sockets = list(self._private.sockets.values())
-            for node in self._private.sockets:
-                self._spawn(self._watch_daemon(self._private, node))
+            self._sockets = [daemon.socket for daemon in self._private.daemons]
+            for daemon, child in self._private.processes.items():
+                self._spawn(self._watch_daemon(daemon, child))
         statuses = [request("status", socket=socket) for socket in self._sockets]
         master = environment.offer_master(statuses[0])
         self._tell(messages.Ready([status["node"] for status in statuses], master))
 
-    async def _watch_daemon(self, daemons: PrivateDaemons, node: str) -> None:
-        status = await asyncio.shield(daemons.processes[node].exited)
+    async def _watch_daemon(self, daemon: PrivateDaemon, child: Child) -> None:
+        status = await asyncio.shield(child.exited)
         self._tell(
-            messages.Notice(f"the private daemon {node} ended ({status}): {daemons.last_log_line(node)}")
+            messages.Notice(f"the private daemon {daemon.node} ended ({status}): {daemon.last_log_line()}")
         )
 
     async def _inspect(self) -> None:
         self._tell(messages.Inspected([request("status", socket=socket) for socket in self._sockets]))
 
     async def _explain(self) -> None:
-        why = [
-            sys.executable,
-            "-P",
-            "-m",
-            "fabricctl",
-            "why",
-            "--socket",
-            self._sockets[0],
-            "--job",
-            self._job,
-        ]
-        with tempfile.TemporaryFile() as said:
-            asking = self._children.start(why, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
+        """Run `fabricctl why` on the job, and send the launcher its output."""
+        fabricctl = [sys.executable, "-P", "-m", "fabricctl"]
+        why = [*fabricctl, "why", "--socket", self._sockets[0], "--job", self._job]
+        with tempfile.TemporaryFile() as output:
+            asking = self._children.start(why, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             await asyncio.shield(asking.exited)
-            said.seek(0)
-            self._tell(messages.Explained(said.read()))
+            output.seek(0)
+            self._tell(messages.Explained(output.read()))
 
     async def _start(self, order: messages.Start) -> None:
         for command in order.commands:
@@ -140,7 +137,7 @@ class Agent:
                 return
         self._job = order.job
         pmi = self._pmi = PmiSockets(order, self._tell)
-        words = RankSocket(order.job, self._hear_rank)
+        rank_socket = RankSocket(order.job, self._handle_rank_event)
         cores = list_cores() if order.bind else []
         if 0 < len(cores) < (count := sum(map(len, order.ranks))):
             self._tell(messages.Notice(f"{count} ranks are bound to {len(cores)} cores, so some share one"))
@@ -148,7 +145,7 @@ class Agent:
             for local_rank, rank in enumerate(ranks):
                 command = order.commands[order.program_of(rank)]
                 env = environment.for_rank(order, node, local_rank) | {"FABRIC_SOCKET": self._sockets[node]}
-                env[launcher.VARIABLE] = words.name
+                env[launcher.VARIABLE] = rank_socket.name
                 try:
                     with pmi.open(rank) as its_end:
                         child = self._children.start(
@@ -165,17 +162,17 @@ class Agent:
                     self._tell(messages.Failed(plain(text), status))
                     return
                 self._ranks.append(child)
-                self._spawn(self._attend(rank, child, pmi, words))
+                self._spawn(self._watch_rank(rank, child, pmi, rank_socket))
 
-    def _hear_rank(self, rank: int, word: str, number: int) -> None:
-        if word == "aborted":
+    def _handle_rank_event(self, rank: int, event: str, number: int) -> None:
+        if event == "aborted":
             self._aborts[rank] = number
             asyncio.get_running_loop().call_later(ABORT_TIME, self._tell, messages.Aborted(rank, number))
         else:
-            self._tell(messages.Joining(rank, word))
+            self._tell(messages.Joining(rank, event))
 
-    async def _attend(self, rank: int, child: Child, pmi: PmiSockets, words: RankSocket) -> None:
-        """Relay a rank's output, and after all of it, its exit."""
+    async def _watch_rank(self, rank: int, child: Child, pmi: PmiSockets, rank_socket: RankSocket) -> None:
+        """Relay a rank's output, and then its exit once all that it wrote has been sent."""
         process = child.process
         assert process.stdout and process.stderr
         if process.stdin:
@@ -186,8 +183,8 @@ class Agent:
         status = await asyncio.shield(child.exited)
         for event in caught_up:
             await event.wait()
-        pmi.read(rank)  # its last words may be an abort
-        words.read()
+        pmi.read(rank)  # the rank may have aborted just before it exited
+        rank_socket.read()
         if self._aborts.get(rank, status) != status:
             self._tell(messages.Aborted(rank, self._aborts[rank]))
         state = pmi.server.states[rank]
@@ -196,7 +193,11 @@ class Agent:
     async def _relay(
         self, rank: int, stream: int, pipe: IO[bytes], child: Child, caught_up: asyncio.Event
     ) -> None:
-        """What a rank left running may hold its pipe open, so its end is not waited for."""
+        """Send the launcher what a rank writes to `pipe`.
+
+        `caught_up` is set once everything that the rank wrote before it exited has been sent. The end of the
+        pipe would not do for that, since a process that the rank left running may hold the pipe open.
+        """
         loop, fd, wakeup = asyncio.get_running_loop(), pipe.fileno(), asyncio.Event()
         os.set_blocking(fd, False)
         child.exited.add_done_callback(lambda _: wakeup.set())
@@ -221,7 +222,7 @@ class Agent:
         pipe.close()
 
     async def _feed(self, pipe: IO[bytes]) -> None:
-        """One piece at a time, so that input which rank 0 leaves unread never holds up a signal."""
+        """Ask for rank 0's input one chunk at a time, so that unread input never delays a later order."""
         with contextlib.closing(await _writer(pipe)) as writer, contextlib.suppress(ConnectionError):
             while not writer.is_closing():
                 self._tell(messages.WantInput())
@@ -247,7 +248,8 @@ async def main() -> None:
     )
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, transport.close)
-    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends them to every process, for the ranks' sake
+    # Slurm sends these to every process of a job, but they are meant for the ranks.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
         loop.add_signal_handler(number, lambda: None)
     events = await _writer(sys.stdout.buffer)
     events.write(messages.GREETING)

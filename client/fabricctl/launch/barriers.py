@@ -1,4 +1,4 @@
-"""The launcher's view of PMI's barriers, each over the whole job or a group of its ranks."""
+"""The launcher's count of who is in each PMI barrier, over the whole job or a group of its ranks."""
 
 from collections import Counter
 
@@ -6,16 +6,16 @@ from fabricctl.launch import messages
 
 
 class Barriers:
-    """Groups may overlap, and the threads of one rank may wait in several barriers, or twice in one."""
+    """The open barriers. Groups may overlap, and one rank's threads may wait in several, or twice in one."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: dict[messages.Barrier, Counter[int]] = {}
-        self._fresh: dict[str, str] = {}  # what ranks have put since the last release
+        self._fresh: dict[str, str] = {}  # the keys and values that ranks have put since the last release
         self._exited: dict[int, str] = {}
 
     def enter(self, entry: messages.InBarrier) -> messages.Release | None:
-        """Returns the release if this rank is the last to come."""
+        """Count a rank in. Returns the release if it was the last rank to come."""
         self._fresh |= entry.values
         barrier = entry.barrier
         entries = self._entries.setdefault(barrier, Counter())
@@ -32,6 +32,6 @@ class Barriers:
         self._exited[rank] = name
 
     def missing(self) -> str:
-        """The first rank to have exited that a barrier waits for."""
+        """The name of the first rank that has exited though a barrier waits for it, or ""."""
         awaited = (name for each in self._entries for rank, name in self._exited.items() if each.has(rank))
         return next(awaited, "")

@@ -1,4 +1,4 @@
-"""Owns every process below this one, so that none outlives it."""
+"""Starts and reaps child processes, and makes sure that no descendant outlives this process."""
 
 import asyncio
 import contextlib
@@ -23,8 +23,8 @@ class Child(NamedTuple):
     exited: asyncio.Future[int]
 
     def signal(self, number: int) -> None:
-        """Signal its whole process group."""
-        if not self.exited.done():  # or else its pid may be another's by now
+        """Signal the child's whole process group."""
+        if not self.exited.done():  # once reaped, its pid may belong to another process
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
 
@@ -46,7 +46,7 @@ class Children:
         return child
 
     async def kill_all(self) -> None:
-        """Each death hands that process's children to us, so this goes on until there are none."""
+        """Kill every descendant. The children of a killed process become ours, so this repeats."""
         while self._reap():
             for pid in _children():
                 with contextlib.suppress(ProcessLookupError):
@@ -54,7 +54,7 @@ class Children:
             await asyncio.sleep(0.005)
 
     def _reap(self) -> bool:
-        """Returns whether any child is left."""
+        """Reap the children that have exited. Returns whether any child is left."""
         try:
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._running.pop(found[0], None):
@@ -66,19 +66,19 @@ class Children:
 
 
 def start_failure(program: str | bytes, error: OSError) -> tuple[str, int]:
-    """What to say, and the exit status."""
+    """The message and the exit status for a program that could not be started."""
     status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
     return f"cannot start {os.fsdecode(program)}: {error.strerror}", status
 
 
 def allow_many_files() -> None:
-    """Each child takes a few pipes, and the usual soft limit is 1,024 descriptors."""
+    """Raise the soft limit on descriptors, usually 1,024, since each child takes a few pipes."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def list_cores() -> list[frozenset[int]]:
-    """The CPUs that this process may use, with the threads of each core together."""
+    """The CPUs that this process may use, grouped by physical core."""
     cores: dict[str, set[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")

@@ -1,12 +1,10 @@
-"""Whether a job gets the running daemon, or private ones."""
+"""Decides whether a job gets the running daemon, or private ones."""
 
-import itertools
 import os
 import secrets
 
 import click
 
-from fabric_core.config import parse_config
 from fabric_core.limits import MAX_CONFIG
 from fabricctl.common import NoDaemon, ask, plain, read_text
 from fabricctl.daemons import job_folder_prefix
@@ -14,6 +12,7 @@ from fabricctl.launch.messages import Private
 
 
 def daemon_answers(socket: str | None) -> bool:
+    """Whether the job can use a running daemon. Raises `NoDaemon` if `--socket` names one that is absent."""
     try:
         ask("status", socket)
     except NoDaemon:
@@ -28,14 +27,15 @@ def daemon_answers(socket: str | None) -> bool:
 
 
 def plan_private(count: int, config: str | None) -> Private:
+    """A plan for `count` private daemons. A mistake in the file `config` is a usage error."""
     folder = job_folder_prefix() + secrets.token_hex(6)
     if config is None:
         return Private(folder, count, "")
-    from fabricctl.launch.private import configs
+    from fabricctl.launch.job_daemons import check_settings
 
     try:
         plan = Private(folder, count, read_text(config, MAX_CONFIG))
-        parse_config(configs(plan, itertools.count(1).__next__)["node0"])
+        check_settings(plan)
     except ValueError as error:
         raise click.UsageError(plain(f"{config}: {error}")) from None
     return plan

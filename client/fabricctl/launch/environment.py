@@ -1,6 +1,5 @@
 """The variables that a rank starts with."""
 
-import ipaddress
 import os
 import socket
 import sys
@@ -10,16 +9,18 @@ from typing import Any
 
 import nodefabric
 from fabricctl import provider
+from fabricctl.common import ip_of
 from fabricctl.launch import messages
 
-# These would lead an MPI library away from our PMI server, and torch away from rank 0's store.
+# Inherited from another launcher, these would lead an MPI library away from our PMI server, and torch away
+# from rank 0's store.
 OUTER_LAUNCHERS = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_")
 TORCH = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 def set_for_host(order: messages.Prepare) -> None:
-    """Give this process what all its ranks, and their private daemons, inherit."""
-    # `python` should be the one that has nodefabric, though ssh activates no virtual environment.
+    """Set the variables that all of this agent's ranks, and its private daemons, inherit."""
+    # `python` should be the one that has nodefabric, even though ssh activates no virtual environment.
     paths = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
     os.environ["PATH"] = os.pathsep.join(paths if order.remote else paths[::-1])
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
@@ -34,7 +35,7 @@ def set_for_host(order: messages.Prepare) -> None:
 
 
 def for_rank(order: messages.Start, node: int, local_rank: int) -> dict[str, str]:
-    """`node` counts this host's nodes. What `-x` has set overrules torch's variables."""
+    """One rank's variables. `node` numbers this host's nodes. Values from `-x` overrule those for torch."""
     rank = order.ranks[node][local_rank]
     torch = (rank, order.size, local_rank, len(order.ranks[node]), order.first_node + node)
     place = {"FABRIC_JOB": order.job, "FABRIC_ROOT": order.root, "FABRIC_LOCAL_RANK": local_rank}
@@ -46,15 +47,16 @@ def for_rank(order: messages.Start, node: int, local_rank: int) -> dict[str, str
 
 
 def offer_master(status: dict[str, Any]) -> tuple[str, int]:
-    """Where other hosts could reach a server on this one. The launcher may know it only by an ssh alias."""
+    """An address and a free port of this host, for torch's MASTER_ADDR and MASTER_PORT.
+
+    The address is that of the rail with the most live links. The launcher's name for the host would not do,
+    since it may be only an ssh alias.
+    """
     used = Counter(
         link["rail"] for peer in status["peers"] for link in peer["links"] if link["state"] == "up"
     )
     rails = [rail for rail in status["rails"] if rail["state"] == "up" and rail["kind"] in ("tcp", "udp")]
-    addresses = [
-        (ipaddress.ip_address(rail["address"].rpartition(":")[0].strip("[]")), used[rail["name"]])
-        for rail in rails
-    ]
+    addresses = [(ip_of(rail["address"]), used[rail["name"]]) for rail in rails]
     addresses.sort(key=lambda entry: (entry[0].is_loopback, -entry[1]))
     with socket.socket() as trial:
         trial.bind(("", 0))

@@ -26,19 +26,20 @@ _SETTINGS = {
     **{name: "most" for count in _COUNTS for name in (f"max_{count}", f"{count}_max")},
     **dict.fromkeys(("user", "username", "user_name"), "user"),
     "port": "port",
-    # The daemon's rails choose the NICs, and --bind-to the cores.
+    # These are accepted and ignored, since the daemon's rails choose the NICs, and --bind-to the cores.
     **dict.fromkeys(("ifhn", "binding", "boards", "sockets", "sockets_per_board"), ""),
     **dict.fromkeys(("cores", "cores_per_socket"), ""),
 }
 _COMMENT = re.compile(r"/\*.*?(?:\*/|\Z)|(?:#|//)[^\n]*", re.DOTALL)
 # A comma ends an entry, but not inside brackets or in the cores that MPICH or Grid Engine binds to.
+# Within those, a comma separates ranges or cores.
 _LISTED = re.compile(r"(?:\[[^][]*\]|binding\s*=\s*\S+|@\S+\s+\d+,[\d,:]+|[^,])+", re.IGNORECASE)
 
 
 class Host(NamedTuple):
     name: str  # as ssh takes it, perhaps with `user@`
     slots: int | None = None
-    port: int | None = None  # ssh's
+    port: int | None = None  # of ssh
 
 
 def parse_hosts(text: str) -> list[Host]:
@@ -64,7 +65,7 @@ def _read(lines: list[tuple[str, str]]) -> list[Host]:
             except ValueError as error:
                 raise ValueError(f"{where}{error}") from None
             room -= len(names) - 1
-            for name in names:  # ssh tells aliases apart by case, but one machine is one host
+            for name in names:  # keep the first spelling, since ssh's aliases are case-sensitive
                 user, _, machine = name.rpartition("@")
                 first = spellings.setdefault((user, machine.lower()), name)
                 if host.port and ports.setdefault(first, host.port) != host.port:
@@ -103,12 +104,12 @@ def _parse(entry: str) -> Host:
 
 
 def _expand(name: str, room: int) -> list[str]:
-    """`r[1-2]n[08-10]`, with the zeros that each range starts with."""
-    pieces = re.split(r"\[(.*?)\]", name)
-    groups = [[_range(text) for text in piece.split(",")] for piece in pieces[1::2]]
+    """The names that a pattern such as `r[1-2]n[08-10]` stands for, with the ranges' leading zeros."""
+    parts = re.split(r"\[(.*?)\]", name)
+    groups = [[_range(text) for text in part.split(",")] for part in parts[1::2]]
     if math.prod(sum(len(numbers) for numbers, _ in group) for group in groups) - 1 > room:
         raise ValueError(f"{name[:60]} takes the list over the limit of {MAX_EXPANDED} hosts")
-    choices = [[piece] for piece in pieces]
+    choices = [[part] for part in parts]
     choices[1::2] = [[f"{n:0{width}}" for numbers, width in group for n in numbers] for group in groups]
     return ["".join(choice) for choice in itertools.product(*choices)]
 

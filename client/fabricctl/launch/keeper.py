@@ -1,4 +1,4 @@
-"""The name by which a launcher starts the agent on another host."""
+"""Runs the agent. Launchers of every release start it on other hosts by this module's name."""
 
 import asyncio
 

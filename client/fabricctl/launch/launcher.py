@@ -1,4 +1,4 @@
-"""Leads a job from start to end: who has failed first, when to end the others, and what to return."""
+"""Runs a job from start to end: decides which rank failed first, when to end the rest, and the status."""
 
 import asyncio
 import itertools
@@ -23,13 +23,13 @@ from fabricctl.launch.terminal import Terminal
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PASSING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
-CAUSE_TIME = 2.0  # for the rank that was lost to exit, after one that died of losing it
-OUTPUT_TIME = 2.0  # for the last output of killed ranks
+CAUSE_TIME = 2.0  # seconds to wait for the real culprit, after a rank has died of losing a peer
+OUTPUT_TIME = 2.0  # seconds to wait for the last output of killed ranks
 CLEAN_UP_TIME = 15.0
 EXPLAIN_TIME = 20.0
-START_TIME = 10.0  # for the hosts to get ready, however short the time limit
+START_TIME = 10.0  # seconds that the hosts have to get ready, however short the time limit is
 TIMED_OUT = 124  # as timeout(1) reports it
-LOST_A_PEER = re.compile(rb'PeerLost|nodefabric: \S+: lost "')  # as the SDK says it, and the provider
+LOST_A_PEER = re.compile(rb'PeerLost|nodefabric: \S+: lost "')  # the SDK's wording, and the provider's
 LACKS_MPI = re.compile(
     rb"No module named 'mpi4py'|mpi4py.*(cannot load MPI library|cannot open shared)", re.S
 )
@@ -53,23 +53,25 @@ class Outcome:
 
 
 class Launcher:
+    """Turns the agents' events, the time limit and the user's signals into orders and an `Outcome`."""
+
     def __init__(self, sites: list[Site], job: Job) -> None:
         self._sites = sites
         self._job = job
         self._size = sum(len(ranks) for site in sites for ranks in site.ranks)
         self._terminal = Terminal(job.tagged, alone=self._size == 1)
         self._ready: dict[Site, messages.Ready] = {}
-        self._running: dict[int, tuple[Site, str]] = {}
+        self._running: dict[int, tuple[Site, str]] = {}  # the site and node of each rank
         self._last_errors: dict[int, bytes] = {}
         self._barriers = Barriers(self._size)
         self._joins = Joins()
         self._deadline: asyncio.TimerHandle | None = None
-        self._in_mpi = False
-        self._first_without_mpi = ""
-        self._unreported = set(sites)
+        self._in_mpi = False  # some rank has called MPI_Init
+        self._first_without_mpi = ""  # the first rank that exited without calling MPI_Init
+        self._unreported = set(sites)  # `--status` still expects a report from these
         self._outcome = Outcome()
-        self._blamed = False
-        self._ending = False
+        self._blamed = False  # `_outcome` is final
+        self._ending = False  # the ranks have been signalled to end
         self._interrupted = False
         self._over = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -86,7 +88,7 @@ class Launcher:
         await asyncio.gather(*(site.dismiss(CLEAN_UP_TIME) for site in self._sites))
         return self._outcome
 
-    # What the agents say.
+    # Events from the agents.
 
     async def _follow(self, site: Site) -> None:
         try:
@@ -122,8 +124,8 @@ class Launcher:
                 if release := self._barriers.enter(event):
                     self._tell_all(release)
                 self._check_barrier()
-            case messages.Joining(rank, word):
-                self._joins.note(rank, word)
+            case messages.Joining(rank, stage):
+                self._joins.note(rank, stage)
                 self._check_joins()
             case messages.Explained(text):
                 await self._terminal.show(text)
@@ -154,7 +156,7 @@ class Launcher:
         start = messages.Start(
             commands[0], job, self._size, first.nodes[0], [], mapping, master, 0, others, self._job.bind
         )
-        for number, site in enumerate(self._sites):  # only a lone site has several nodes
+        for number, site in enumerate(self._sites):  # only a job on a single site has several nodes there
             site.tell(replace(start, ranks=site.ranks, first_node=number))
             for node, ranks in zip(self._ready[site].nodes, site.ranks, strict=False):
                 self._running |= dict.fromkeys(ranks, (site, node))
@@ -164,7 +166,7 @@ class Launcher:
         site.tell(messages.Input(await self._terminal.read()))
 
     def _check_barrier(self) -> None:
-        # MPI_Init is one too, though MPICH 5 waits there in shared memory and not in PMI.
+        # MPI_Init is a barrier too, but MPICH 5 waits for it in shared memory, where PMI does not see it.
         missing = self._barriers.missing() or (self._in_mpi and self._first_without_mpi)
         if missing:
             self._fail(PROBLEM, f"{missing} has exited, and other ranks wait for it in MPI")
@@ -177,7 +179,9 @@ class Launcher:
         return f"rank {rank} on {self._running[rank][1]}"
 
     def _blame(self, rank: int, status: int, reason: str) -> None:
-        # A rank that closes its endpoint on its way out is often outrun by one that dies of that.
+        """End the job for a rank's failure, unless the failure may only be a consequence of another's."""
+        # A failing rank closes its endpoint before it exits, so a peer that dies of `PeerLost` often exits
+        # first. Blame that peer only if no other rank fails soon.
         if not LOST_A_PEER.search(self._last_errors.get(rank, b"")) or self._ending:
             self._fail(status, reason)
         elif not self._outcome.status:
@@ -230,7 +234,7 @@ class Launcher:
             )
 
     def _time_out(self) -> None:
-        """The ranks run on while an agent asks what they wait for."""
+        """Have an agent run `fabricctl why` while the ranks still wait, and then end them."""
         if (
             self._ending
             or self._outcome.status
@@ -256,6 +260,7 @@ class Launcher:
         self._end(signal.SIGTERM)
 
     def _end(self, number: int) -> None:
+        """Send every rank this signal, and SIGKILL after the grace time."""
         if not self._ending:
             self._ending = True
             self._tell_all(messages.Signal(number))

@@ -1,4 +1,8 @@
-"""What the launcher and an agent say to each other, over the agent's stdin and stdout."""
+"""The messages between the launcher and an agent, which travel over the agent's stdin and stdout.
+
+The launcher sends orders, and the agent sends events. The two may be of different releases, so a message's
+tag and the order of its fields must not change.
+"""
 
 import asyncio
 import contextlib
@@ -24,7 +28,7 @@ class Private(msgspec.Struct):
 
 
 class Prepare(Message):
-    """Find the running daemon, or start private ones. Text that the OS holds as bytes travels as bytes."""
+    """Find the running daemon, or start private ones. Paths and variables are bytes, as the OS has them."""
 
     exports: dict[bytes, bytes]
     folder: bytes  # the working directory
@@ -34,12 +38,14 @@ class Prepare(Message):
 
 
 class Start(Message):
+    """Start this agent's ranks."""
+
     command: list[bytes]
     job: str
     size: int
     root: str
     ranks: list[list[int]]  # for each of the agent's nodes
-    mapping: str  # PMI's, of the whole job's ranks to its nodes
+    mapping: str  # the value of `PMI_process_mapping`: which ranks of the job are on which node
     master: tuple[str, int]  # where torch's rank 0 is to listen
     first_node: int  # how many of the job's nodes come before this agent's
     others: list[tuple[int, list[bytes]]]  # each further program's first rank, and its command
@@ -54,9 +60,9 @@ class Start(Message):
 
 
 class Barrier(msgspec.Struct, frozen=True, array_like=True):
-    """One of PMI's."""
+    """Identifies one PMI barrier."""
 
-    ranks: frozenset[int]  # empty for all of the job's
+    ranks: frozenset[int]  # empty for the whole job
     tag: int
 
     def has(self, rank: int) -> bool:
@@ -64,14 +70,14 @@ class Barrier(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Release(Message):
-    """All of a barrier's ranks are in it. `values` were put since the last release of any."""
+    """All of a barrier's ranks have entered it. `values` are those put since any barrier was released."""
 
     barrier: Barrier
     values: dict[str, str]
 
 
 class Input(Message):
-    """For rank 0's stdin. Empty at its end."""
+    """Data for rank 0's stdin. Empty data means the end of the input."""
 
     data: bytes
 
@@ -81,7 +87,7 @@ class Signal(Message):
 
 
 class Inspect(Message):
-    pass
+    """Report the status of each of the agent's nodes."""
 
 
 class Explain(Message):
@@ -115,7 +121,7 @@ class InMpi(Message):
 
 
 class InBarrier(Message):
-    """`values` were put by any of the agent's ranks, since it last said so."""
+    """A rank has entered a barrier. `values` are all that the agent's ranks put since its last such event."""
 
     rank: int
     barrier: Barrier
@@ -123,10 +129,10 @@ class InBarrier(Message):
 
 
 class Joining(Message):
-    """A rank has come to a point in the SDK's `join()`."""
+    """A rank has begun, completed or given up the SDK's `join()`."""
 
     rank: int
-    word: str
+    event: str
 
 
 class Explained(Message):
@@ -139,7 +145,7 @@ class Aborted(Message):
 
 
 class Refused(Message):
-    """A rank needs what it cannot have."""
+    """A rank has asked for something that `run` cannot provide, so the job must end."""
 
     rank: int
     text: str

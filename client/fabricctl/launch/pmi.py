@@ -1,7 +1,8 @@
-"""PMI 1.2, by which MPICH's ranks learn their places and trade addresses: one host's server, without I/O.
+"""One host's server of PMI 1.2, by which MPICH's ranks learn their places and exchange addresses.
 
-A request and its reply are each a line of `key=value` words. What ranks put is passed to the other hosts at
-the next barrier, which is when PMI first promises it. The launcher counts who is in each barrier.
+It does no I/O. A request and its reply are each a line of `key=value` words. The values that ranks put reach
+the other hosts at the next barrier, which is the earliest that PMI promises them. The launcher counts the
+ranks in each barrier.
 """
 
 import re
@@ -14,7 +15,7 @@ from fabricctl.launch import messages
 
 MAX_KEY: Final = 64
 MAX_VALUE: Final = 1024
-MAX_LINE: Final = 4 * MAX_VALUE  # beside the ranks that a barrier lists
+MAX_LINE: Final = 4 * MAX_VALUE  # not counting the ranks that a group barrier lists
 _GROUP: Final = re.compile(r"(WORLD|NODE|\d{1,9}(?:,\d{1,9})*)(?::(-?\d{1,10}))?", re.ASCII)
 NO_SPAWNING: Final = "`fabricctl run` cannot spawn processes. Start the job with `fabricctl exec mpiexec`"
 
@@ -26,7 +27,7 @@ class State(Enum):
 
 
 def process_mapping(nodes: Sequence[Sequence[int]]) -> str:
-    """From each node's ranks, blocks of (first node, how many nodes, ranks on each), in the order of rank."""
+    """The value of `PMI_process_mapping`: blocks of (first node, number of nodes, ranks on each)."""
     node_of = {rank: node for node, ranks in enumerate(nodes) for rank in ranks}
     blocks: list[list[int]] = []
     for node, run in groupby(node_of[rank] for rank in sorted(node_of)):
@@ -36,7 +37,7 @@ def process_mapping(nodes: Sequence[Sequence[int]]) -> str:
         else:
             blocks.append([node, 1, count])
     mapping = "(vector," + ",".join("({},{},{})".format(*block) for block in blocks) + ")"
-    return mapping if len(mapping) < MAX_VALUE else ""  # MPICH then goes by host names
+    return mapping if len(mapping) < MAX_VALUE else ""  # without a mapping, MPICH compares host names
 
 
 class PmiServer:
@@ -52,7 +53,7 @@ class PmiServer:
         self._fresh: dict[str, str] = {}
 
     def handle(self, rank: int, line: str) -> None:
-        line, _, value = line.partition(" value=")  # it comes last, and may have spaces
+        line, _, value = line.partition(" value=")  # the value comes last, and may contain spaces
         words = dict(word.partition("=")[::2] for word in line.split())
         match words.get("cmd") or words.get("mcmd"):
             case "init":
@@ -95,7 +96,7 @@ class PmiServer:
                 self._tell(messages.Refused(rank, f"it sent {line[:60]!r}, which is not PMI-1"))
 
     def _barrier(self, rank: int, group: str) -> messages.Barrier | None:
-        """`group` is WORLD, NODE or a list such as `0,4,8`, and then perhaps `:TAG`."""
+        """Parse `group`: WORLD, NODE or a list such as `0,4,8`, with an optional `:TAG`. None if invalid."""
         if not (match := _GROUP.fullmatch(group)):
             return None
         if match[1] == "NODE":
@@ -106,7 +107,7 @@ class PmiServer:
         return barrier if barrier.has(rank) and max(ranks, default=0) < self._size else None
 
     def release(self, order: messages.Release) -> None:
-        # What a rank here has put since is newer.
+        # A value that a rank here has put since the barrier is newer than the one in the release.
         self._values |= order.values | self._fresh
         for rank in filter(order.barrier.has, self.states):
             self._reply(rank, f"cmd=barrier_out tag={order.barrier.tag} rc=0")

@@ -21,7 +21,7 @@ class Sender(NamedTuple):
 
 
 def receive_with_sender(source: socket.socket, limit: int) -> tuple[bytes, Sender | None]:
-    """`source` has SO_PASSCRED set."""
+    """The next data on `source`, which must have SO_PASSCRED set, and the process that sent it."""
     data, extras, _, _ = source.recvmsg(limit, socket.CMSG_SPACE(_CREDENTIALS.size))
     return data, Sender(*_CREDENTIALS.unpack(extras[0][2])) if extras else None
 
@@ -34,10 +34,11 @@ class PmiSockets:
         self._unread: dict[int, bytes] = {}
         self._longest_line = MAX_LINE + order.size * len(f"{order.size},")
         self._program_of = order.program_of
-        self._troubles: dict[int, str] = {}  # for each program, with the library of its first rank to speak
+        # For each program, why its MPI library cannot use the fabric, or "".
+        self._troubles: dict[int, str] = {}
 
     def open(self, rank: int) -> socket.socket:
-        """Returns the rank's end."""
+        """Make a rank's socket pair, and return the rank's end."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -58,7 +59,8 @@ class PmiSockets:
             asyncio.get_running_loop().remove_reader(self._sockets[rank])
             self._sockets.pop(rank).close()
             return
-        # A script may hide its MPI library until now. Some ignore our variables, and use their own sockets.
+        # Check the library only now, since a wrapper script hides the real program until it speaks PMI. A
+        # library without libfabric would ignore our variables and silently use its own sockets.
         program = self._program_of(rank)
         if program not in self._troubles and sender:
             self._troubles[program] = provider.trouble_with_process(sender.pid)
@@ -72,6 +74,6 @@ class PmiSockets:
             self.server.handle(rank, line.decode("latin-1"))
 
     def _reply(self, rank: int, line: str) -> None:
-        """A rank waits for each reply, so there is room for it."""
+        """A rank waits for each reply before its next request, so the socket's buffer always has room."""
         with contextlib.suppress(KeyError, OSError):
             self._sockets[rank].send(line.encode("latin-1") + b"\n")

@@ -1,4 +1,4 @@
-"""Reads `CMD... [: -n M CMD...]`."""
+"""Splits the command line of `run` into its programs: `CMD... [: -n M CMD...]`."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ class Program(NamedTuple):
 
 
 def split_programs(size: int | None, words: Sequence[str]) -> list[Program]:
-    """`size` is the first program's. A colon that no count follows is an argument, as in `cut -d : -f 1`."""
+    """The programs, of which the first has `size` ranks.
+
+    A colon with no count after it is an ordinary argument, as in `cut -d : -f 1`.
+    """
     programs, at = [Program(size, [])], 0
     while at < len(words):
         for length in (1, 2) if words[at] == ":" else ():

@@ -1,4 +1,4 @@
-"""The launcher's hold on one host: an agent that it started, directly or through ssh."""
+"""The launcher's connection to the agent on one host, which it starts directly or through ssh."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from fabricctl.launch.hosts import Host
 
 HERE = Host("localhost")
 AGENT = ["-P", "-m", "fabricctl.launch.keeper"]
-# After the user's own options, so that theirs win.
+# These come after the user's own options, because ssh uses the first value that it is given.
 SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
 
 
@@ -51,7 +51,11 @@ def _own_addresses() -> set[str]:
 
 
 def agent_command(host: Host, ssh: list[str], python: str) -> list[str]:
-    """The job's command and variables go over stdin, where no shell reads them and `ps` cannot see."""
+    """The command that starts an agent.
+
+    It holds nothing of the job. The job's command and variables go over stdin, where no shell interprets them
+    and `ps` does not show them.
+    """
     if host == HERE:
         return [sys.executable, *AGENT]
     port = ["-p", str(host.port)] if host.port else []
@@ -60,6 +64,8 @@ def agent_command(host: Host, ssh: list[str], python: str) -> list[str]:
 
 @dataclass(eq=False)
 class Site:
+    """One host of a job, with its agent's process."""
+
     host: str
     command: list[str]
     prepare: messages.Prepare
@@ -68,7 +74,7 @@ class Site:
 
     async def events(self) -> AsyncIterator[messages.Event]:
         """Start the agent, and pass on what it says until it has gone."""
-        # In a session of its own, it gets the terminal's signals only through us.
+        # In a session of its own, the agent gets the terminal's signals only as the launcher passes them on.
         self.process = await asyncio.create_subprocess_exec(
             *self.command, stdin=PIPE, stdout=PIPE, start_new_session=True, limit=1 << 20
         )
@@ -90,7 +96,7 @@ class Site:
             self.process.stdin.write(messages.pack(order))
 
     async def dismiss(self, timeout: float) -> None:
-        """Have the agent clean up, and wait until it has."""
+        """Close the agent's stdin, and wait for it to clean up. After `timeout`, kill it."""
         if self.process is None or self.process.stdin is None or self.process.stdout is None:
             return
         self.process.stdin.close()

@@ -12,10 +12,10 @@ from fabricctl.launch.hosts import Host, parse_hosts
 from fabricctl.launch.site import AGENT, is_here
 
 SUBMITTERS: Final = ("srun", "salloc", "sbatch")
-FIRST_SPECIAL_STEP: Final = 0xFFFFFFF0  # the batch and interactive steps start here
+FIRST_SPECIAL_STEP: Final = 0xFFFFFFF0  # the ids of the batch step and the interactive step are at least this
 QUERY_TIME: Final = 10.0
-# srun takes these from the allocation or the user as if they were options. They are meant for a step of
-# ranks, and would make it refuse a step of one agent, narrow its share of the node, or garble its output.
+# srun reads these variables as if they were options. They describe a step of ranks, so they would make it
+# refuse a step of one agent, narrow that step's share of the node, or garble its output.
 FOR_RANKS: Final = re.compile(
     r"(SLURM|SRUN)_(N?(TASKS|CPUS|GPUS|TRES)_PER_(TASK|NODE|CORE|SOCKET|GPU)|GPUS|DISTRIBUTION|HOSTFILE|HINT"
     r"|EXACT|EXCLUSIVE|LABELIO|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR)"
@@ -23,9 +23,10 @@ FOR_RANKS: Final = re.compile(
 
 
 def allocation() -> list[Host]:
-    """The nodes that a job started from here should use, each with its tasks as slots. Raises `ValueError`.
+    """The allocated nodes, each with a slot for each of its tasks. Raises `ValueError`.
 
-    There are none outside an allocation, in one of this machine alone, and in a task that `srun` has placed.
+    The list is empty outside an allocation, if only this machine is allocated, and in a task that `srun` has
+    already placed.
     """
     nodes = os.environ.get("SLURM_JOB_NODELIST")
     if not nodes or _is_task():
@@ -38,13 +39,14 @@ def allocation() -> list[Host]:
         return []
     runs = re.findall(r"(\d{1,5})(?:\(x(\d{1,6})\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))
     tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    if len(tasks) != len(hosts) or not any(tasks):  # they are those of the step that gave us a terminal
+    # The counts are not the job's, but those of the `srun --pty` that we run in.
+    if len(tasks) != len(hosts) or not any(tasks):
         tasks = [1] * len(hosts)
     return [Host(host.name, count) for host, count in zip(hosts, tasks, strict=True)]
 
 
 def _is_task() -> bool:
-    """A batch script or an interactive shell has a task's variables too."""
+    """Whether `srun` started us as a task. Batch scripts and interactive shells have a step id too."""
     step = os.environ.get("SLURM_STEP_ID", "")
     return step.isdecimal() and int(step) < FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
 
@@ -63,7 +65,7 @@ def share_out(hosts: list[Host], size: int) -> list[Host]:
 
 
 def agent_command(host: Host, python: str) -> list[str]:
-    """A step that has the job's whole share of one node, so Slurm confines, counts and ends its ranks."""
+    """Start an agent as a step with the job's whole share of one node, so that Slurm confines its ranks."""
     unset = [f"--unset={os.fsdecode(name)}" for name in variables_for_ranks()]
     step = "--nodes=1 --ntasks=1 --whole --overlap --cpu-bind=none --mpi=none --export=ALL"
     step += " --unbuffered --quiet --job-name=fabricctl"
@@ -71,7 +73,7 @@ def agent_command(host: Host, python: str) -> list[str]:
 
 
 def variables_for_ranks() -> dict[bytes, bytes]:
-    """Those that an agent's `srun` must not see. The agent gives them to its ranks."""
+    """The variables that an agent's `srun` must not see. The agent passes them on to its ranks."""
     return {name: value for name, value in os.environb.items() if FOR_RANKS.fullmatch(os.fsdecode(name))}
 
 
@@ -87,7 +89,7 @@ def submits_elsewhere(command: Sequence[str]) -> bool:
 
 
 def variables(command: Sequence[str] = ()) -> dict[str, str]:
-    """What makes an `srun` start MPI ranks, and end them all if one fails. The user's own values stand."""
+    """Variables that make `srun` start MPI ranks, and end them all if one fails. The user's values win."""
     chosen = {"SLURM_KILL_BAD_EXIT": "1"}
     if command and os.path.basename(command[0]) in SUBMITTERS and (plugin := _mpi_plugin(command)):
         chosen["SLURM_MPI_TYPE"] = plugin
@@ -95,7 +97,7 @@ def variables(command: Sequence[str] = ()) -> dict[str, str]:
 
 
 def _mpi_plugin(command: Sequence[str]) -> str:
-    """One that the program's library understands, if the site's default is not. `--mpi` overrules it."""
+    """An MPI plugin that the program's library understands, or "" to keep the site's default."""
     understood = provider.slurm_plugins(command[1:])
     default = re.search(r"^MpiDefault\s*=\s*(\S+)", _ask("scontrol", "show", "config"), re.M)
     if not understood or not default:
@@ -108,7 +110,7 @@ def _mpi_plugin(command: Sequence[str]) -> str:
 
 
 def _ask(*command: str) -> str:
-    """Nothing if it fails: the user's own command is about to fail too, and will say why."""
+    """The command's output, or "" if it fails. The user's own command will then fail too, and say why."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=QUERY_TIME, check=True

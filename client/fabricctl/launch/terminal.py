@@ -1,4 +1,4 @@
-"""The launcher's own stdin, stdout and stderr. Each may block for ever, so each is served by a thread."""
+"""The launcher's own stdin, stdout and stderr. They may block for ever, so threads serve them."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class _Worker:
         return asyncio.wrap_future(future)
 
     def _work(self) -> None:
-        # In the background of a shell, a read from the terminal then fails instead of stopping the job.
+        # With SIGTTIN blocked, a background job's read from the terminal fails, and does not stop the job.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         while True:
             future, function = self._calls.get()
@@ -60,7 +60,7 @@ class Lines:
         self._last = b"\n"  # the last byte shown
 
     def take(self, rank: int, data: bytes) -> bytes:
-        """What to show now."""
+        """Take a rank's output, and return what to show now."""
         held, end = self._held[rank], data.rfind(b"\n") + 1
         if b"\r" in data[end:] or (not end and self._drawing == rank):
             end = len(data)
@@ -90,7 +90,7 @@ class Terminal:
     """Shows the ranks' output, and reads input for rank 0."""
 
     def __init__(self, tagged: bool, alone: bool) -> None:
-        self._verbatim = alone and not tagged  # with nothing to mix with, prompts and binary data pass
+        self._verbatim = alone and not tagged  # a lone rank's prompts and binary data pass untouched
         self._lines = {1: Lines(tagged), 2: Lines(tagged)}
         self._reader, self._writer = _Worker(), _Worker()
 
@@ -108,7 +108,7 @@ class Terminal:
         await self.show(f"fabricctl: {plain(text)}\n".encode())
 
     async def show(self, lines: bytes) -> None:
-        """The launcher's own."""
+        """Write the launcher's own lines to stderr."""
         with contextlib.suppress(OSError):
             await self._write(2, self._lines[2].end_line() + lines)
 
@@ -118,7 +118,7 @@ class Terminal:
 
 
 def open_closed_streams() -> None:
-    """Or else the next descriptors that we open would be taken for stdin, stdout or stderr."""
+    """Open /dev/null as any standard stream that is closed, or the next file opened would become it."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -17,7 +17,7 @@ import psutil
 from fabric_core.release import VERSION
 
 TIMEOUT: Final = 10.0  # for each program
-# Each is a program to run, or a pattern of files to read: a container may have none of the programs.
+# Each source is a command to run or, since a container may lack the commands, a pattern of files to read.
 SOURCES: Final = {
     "system.txt": ["/etc/os-release", "lscpu", "/proc/meminfo"],
     "nics.txt": ["ip -details -statistics address", "/proc/net/dev"],
@@ -74,7 +74,7 @@ def nics() -> dict[str, Any]:
 
 
 def describe() -> dict[str, str]:
-    """By the name of a file."""
+    """The text of each of the `SOURCES`, by its file's name in the bundle."""
     return {
         name: "\n".join(f"$ {each}\n{_read(each) if each[0] == '/' else _run(each)}" for each in group)
         for name, group in SOURCES.items()

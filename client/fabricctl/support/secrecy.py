@@ -16,15 +16,15 @@ from fabric_core.config.values import host_port
 from fabric_core.limits import MAX_KEY
 
 REMOVED: Final = "(removed)"
-# What `fabricctl keygen` writes, for a caller who may not read the key that a log or a config quotes.
+# What `fabricctl keygen` writes. It catches a quoted key even if the caller may not read the key's file.
 LIKE_A_KEY: Final = r"[0-9a-fA-F]{32,}"
 LIKE_A_NAME: Final = re.compile(r"[A-Za-z_-]{1,24}")  # a misspelt setting is worth showing
-# How the daemon's complaints about a config begin, up to where they quote it.
+# How the daemon's complaints about a config begin. The rest of such a line quotes the config.
 COMPLAINTS: Final = (r"not valid TOML: .*?\):", "unknown key", r"\w =(?= .*: )", r"key_file(?= [^/=])")
-LEAST_PART: Final = 12  # characters of a key that count as a quotation
+LEAST_PART: Final = 12  # a line of a secret is removed from any text if it has at least so many characters
 
 
-class Censor:
+class Redactor:
     """Learns the secrets from the config and from `status`, and then removes them from any text."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Censor:
         self._fingerprints: dict[str, str] = {}
 
     def config(self, text: str) -> str:
-        """Only the values of the keys that the daemon knows, with no comments."""
+        """The config without comments, and without the values of settings that the daemon does not know."""
         try:
             table = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
@@ -45,7 +45,8 @@ class Censor:
         if "rail" in table:
             rails = _each(table["rail"])
             kept["rail"] = [self._known(rail, RAIL_KEYS) for rail in rails if isinstance(rail, dict)]
-        if isinstance(peers := table.get("peers"), dict):  # where a line added to the file's end lands
+        # A line pasted at the end of the file usually lands in this table.
+        if isinstance(peers := table.get("peers"), dict):
             kept["peers"] = {name: _addresses(entry) for name, entry in peers.items() if is_name(name)}
         return tomli_w.dumps(kept)
 
@@ -58,7 +59,7 @@ class Censor:
                     self._hide(file.read(MAX_KEY))
 
     def fingerprints(self, status: dict[str, Any]) -> None:
-        """A weak key can be guessed from its fingerprint. A number still shows who shares which."""
+        """Have each key's fingerprint replaced by a number, since it would let a weak key be guessed."""
         for node in (status, *status["peers"]):
             for fingerprint in node.get("keys", ()):
                 self._fingerprints.setdefault(fingerprint, f"key-{len(self._fingerprints) + 1}")

@@ -1,206 +1,169 @@
-"""The private daemon that starts on demand, for programs on a machine where no daemon is set up.
+"""Configures private daemons, and waits for them to start.
 
-A user's programs share one such daemon, so that ranks which are started separately still find each other.
-Each program holds a lease, which is a shared lock on the daemon's folder, until it exits. `supervisor.py`
-stops the daemon once it can lock the folder exclusively.
+A private daemon listens only on loopback, with a key and ports of its own, so it never meets a daemon that
+somebody has set up. All its files are in one folder.
 
-The daemon must not depend on the program that happened to start it, so it drops that program's variables,
-soft limits and CPU binding. It cannot leave a batch job, a cgroup or a hard limit, so programs that differ in
-those get separate daemons.
+The caller runs each daemon's `command`, and so decides how long the daemon lives: `on_demand.py` hands it to
+a supervisor, and `fabricctl` keeps it as a child that ends with the job.
 """
 
-from __future__ import annotations
-
 import contextlib
-import fcntl
+import errno
 import os
-import re
-import resource
-import select
-import socket as sockets
-import stat
+import socket
 import sys
 import time
-import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fabric_core.addresses import is_name
-from nodefabric._daemon.control import is_served, needing_fds
+import tomli_w
+
+from fabric_core.config import VERBS_KINDS
+from nodefabric._daemon.control import request
 from nodefabric._errors import DaemonUnavailable
 
-FOLDER_PREFIX = "fabricd-private-"
-START_TIME = 60.0
 LOOPBACK = "127.0.0.1"
-# A batch system kills all that a job started, so jobs that share a machine must not share a daemon.
-BATCH_JOBS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "SGE_TASK_ID")
-# A process cannot raise its hard limits, and a limit below these values could kill or starve a daemon.
-AMPLE = dict.fromkeys(
-    (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE), sys.maxsize
-) | {resource.RLIMIT_NOFILE: 4096}
-# The daemon inherits only the variables by which Python finds its own libraries and nodefabric.
-SEARCH_PATHS = (
-    "HOME",
-    "LD_LIBRARY_PATH",
-    "PYTHONHOME",
-    "PYTHONPATH",
-    "PYTHONPYCACHEPREFIX",
-    "PYTHONUSERBASE",
-)
-SWITCHES = ("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE")
-
-_leases: dict[str, int] = {}  # the descriptor that holds the lock, for each folder
+START_TIME = 60.0
+POLL_INTERVAL = 0.01
 
 
-def start_private_daemon() -> str:
-    """Start the daemon unless it runs already, and return its socket. It runs until this process exits."""
-    path = private_socket()
-    folder = os.path.dirname(path)
+class PrivateDaemon(NamedTuple):
+    """One daemon's name, and the paths of its files."""
+
+    node: str
+    folder: str
+    stem: str  # of its files' names
+
+    @property
+    def config(self) -> str:
+        return f"{self.folder}/{self.stem}.toml"
+
+    @property
+    def socket(self) -> str:
+        return f"{self.folder}/{self.stem}.sock"
+
+    @property
+    def log(self) -> str:
+        """Where the caller must send the daemon's stderr."""
+        return f"{self.folder}/{self.stem}.log"
+
+    @property
+    def key_file(self) -> str:
+        return f"{self.folder}/key"
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "fabricd", "--config", self.config]
+
+    def last_log_line(self) -> str:
+        with open(self.log, errors="replace") as log:
+            return log.read().rstrip().rpartition("\n")[2]
+
+
+class DaemonFailed(Exception):
+    """A private daemon has exited as it started, or is not ready in time."""
+
+    def __init__(self, daemon: PrivateDaemon, what: str) -> None:
+        self.last_log_line = daemon.last_log_line()
+        super().__init__(f"the private daemon {daemon.node} {what}: {self.last_log_line}")
+
+
+def configs(
+    daemons: Sequence[PrivateDaemon], settings: Mapping[str, Any], new_port: Callable[[], int]
+) -> list[str]:
+    """Each daemon's config: the user's `settings`, with the names, addresses and key replaced by ours."""
+    rails = settings.get("rail", [])
+    if not isinstance(rails, list) or not all(isinstance(rail, dict) for rail in rails):
+        raise ValueError("each rail is a table that starts with [[rail]], in double brackets")
+    if all(map(_is_verbs, rails)):  # the daemons need an IP rail to find each other
+        rails = [*rails, {"name": "lo"}]
+
+    def on_loopback(number: int, rail: dict[str, Any]) -> dict[str, Any]:
+        named = {"name": f"r{number}"} | rail
+        if _is_verbs(rail):
+            return named
+        kept = {key: value for key, value in named.items() if key not in ("interface", "subnet")}
+        return kept | {"address": LOOPBACK, "port": new_port()}
+
+    rails_of = {daemon: [on_loopback(*each) for each in enumerate(rails)] for daemon in daemons}
+    common = {key: value for key, value in settings.items() if key != "metrics"}  # they cannot share its port
+    common["peers"] = {
+        daemon.node: [f"{LOOPBACK}:{rail['port']}" for rail in own if not _is_verbs(rail)]
+        for daemon, own in rails_of.items()
+    }
+    return [
+        tomli_w.dumps(
+            common | {"node": each.node, "socket": each.socket, "key_file": each.key_file, "rail": own}
+        )
+        for each, own in rails_of.items()
+    ]
+
+
+def _is_verbs(rail: dict[str, Any]) -> bool:
+    return str(rail.get("kind")).lower() in VERBS_KINDS
+
+
+def configure(
+    daemons: Sequence[PrivateDaemon], settings: Mapping[str, Any], ports: contextlib.ExitStack
+) -> None:
+    """Write a new key and each daemon's config into their common folder.
+
+    Their ports stay reserved until `ports` is closed, which must not be before the daemons are ready.
+    """
+    _write(daemons[0].key_file, os.urandom(32).hex())
+    for daemon, text in zip(daemons, configs(daemons, settings, lambda: _reserve_port(ports)), strict=True):
+        _write(daemon.config, text)
+
+
+def _write(path: str, text: str) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(text.encode())
+
+
+def _reserve_port(ports: contextlib.ExitStack) -> int:
+    """A port that is free for both TCP and UDP.
+
+    A socket stays bound to it without listening. The kernel then gives the port to nobody else, while
+    SO_REUSEADDR still lets the daemon bind it.
+    """
+    while True:
+        holder = ports.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        port: int = holder.getsockname()[1]
+        if not _is_taken_for_udp(port):
+            return port
+
+
+def _is_taken_for_udp(port: int) -> bool:
     try:
-        with needing_fds():
-            _lease(folder)
-            with open(f"{folder}/starting", "w") as turn:
-                fcntl.flock(turn, fcntl.LOCK_EX)
-                try:
-                    if not is_served(path):
-                        _start(folder, path)
-                finally:
-                    # Closing would not unlock it if another thread has forked meanwhile.
-                    fcntl.flock(turn, fcntl.LOCK_UN)
+        with socket.socket(type=socket.SOCK_DGRAM) as trial:
+            trial.bind((LOOPBACK, port))
     except OSError as error:
-        raise DaemonUnavailable(
-            f"no daemon runs, and a private one cannot start in {folder}: {error.strerror or error}. "
-            "Start `fabricd`, or name its socket in $FABRIC_SOCKET"
-        ) from None
-    return path
-
-
-def private_socket() -> str:
-    """The daemon's socket. Its folder's name has a hash of whatever confines this process."""
-    batch = [os.environ[name] for name in BATCH_JOBS if name in os.environ]
-    bounds = (batch or _confining_cgroups()) + _tight_limits()  # a batch job's tasks may each have a cgroup
-    suffix = f"-{zlib.crc32(ascii(bounds).encode()):08x}" if bounds else ""
-    return f"{runtime_folder()}/{FOLDER_PREFIX}{os.geteuid()}{suffix}/fabricd.sock"
-
-
-def _tight_limits() -> list[str]:
-    hard = {kind: resource.getrlimit(kind)[1] for kind in AMPLE}
-    return [f"{kind}={most}" for kind, most in hard.items() if 0 <= most < AMPLE[kind]]
-
-
-def _confining_cgroups() -> list[str]:
-    """This process's cgroups. A daemon that it starts would be limited, frozen and killed with them.
-
-    The cgroups of a user's logins and terminals are left out, so that ranks which are started by hand in
-    several terminals share a daemon.
-    """
-    paths = {line.split(":", 2)[2] for line in _text("/proc/self/cgroup").splitlines()}
-    return sorted(path for path in paths if path != "/" and not _is_login(path))
-
-
-def _is_login(cgroup: str) -> bool:
-    unlimited = _text(f"/sys/fs/cgroup{cgroup}/memory.max") in ("", "max\n")
-    return unlimited and bool(re.fullmatch(r"/user\.slice(/.*\.(slice|scope))?", cgroup))
-
-
-def _text(path: str) -> str:
-    with contextlib.suppress(FileNotFoundError, PermissionError), open(path, errors="replace") as file:
-        return file.read()
-    return ""
-
-
-def runtime_folder() -> str:
-    return usable_folder(os.environ.get("XDG_RUNTIME_DIR", ""))
-
-
-def usable_folder(folder: str) -> str:
-    """The first of `folder`, /tmp, $TMPDIR, /var/tmp and /dev/shm that can hold a daemon's files.
-
-    /tmp comes before $TMPDIR so that programs with different values of $TMPDIR choose the same folder.
-    """
-    folders = folder, "/tmp", os.environ.get("TMPDIR", ""), "/var/tmp", "/dev/shm"
-    return next(filter(_is_usable, folders), "/tmp")
-
-
-def _is_usable(folder: str) -> bool:
-    """Whether the folder is writable, can be named in a TOML file, and is short enough for a socket path."""
-    fits = os.path.isabs(folder) and folder.isprintable() and len(folder.encode()) <= 56
-    return fits and os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
-
-
-def _lease(folder: str) -> None:
-    """Make the folder if it is missing, and take a shared lock on it for the life of this process.
-
-    If a daemon is just stopping, its supervisor holds the lock and then removes the folder, so the loop makes
-    a new one.
-    """
-    while not _holds(folder):
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder, 0o700)
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
-            lease = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            undo.callback(os.close, lease)
-            found = os.fstat(lease)
-            if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-                raise PermissionError("it is not private to this user")
-            fcntl.flock(lease, fcntl.LOCK_SH)
-            # Not 0, 1 or 2, which a program that has closed its standard streams may reopen.
-            _leases[folder] = fcntl.fcntl(lease, fcntl.F_DUPFD_CLOEXEC, 3)
-
-
-def _holds(folder: str) -> bool:
-    """Whether this process has a lease on the folder that is at this path now."""
-    with contextlib.suppress(KeyError, OSError):
-        return os.path.samestat(os.fstat(_leases[folder]), os.lstat(folder))
+        return error.errno == errno.EADDRINUSE  # a sandbox may forbid UDP altogether
     return False
 
 
-def _start(folder: str, path: str) -> None:
-    import subprocess
+def pauses_until_ready(
+    daemons: Sequence[PrivateDaemon], has_exited: Callable[[PrivateDaemon], bool]
+) -> Iterator[float]:
+    """Yield the seconds to sleep, until every daemon answers and has joined the others.
 
-    supervisor = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "supervisor.py")]
-    daemon = [sys.executable, "-P", "-m", "fabricd", "--config", f"{folder}/fabricd.toml"]
-    with sockets.socket() as holder, open(f"{folder}/fabricd.log", "w+", errors="replace") as log:
-        # Bound but never listening, the port is given to nobody else, yet the daemon may bind it too.
-        holder.setsockopt(sockets.SOL_SOCKET, sockets.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, 0))
-        _configure(folder, path, holder.getsockname()[1])
-        with subprocess.Popen(
-            [*supervisor, folder, *daemon],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,  # which ends when the daemon does
-            stderr=log,
-            env=_environment(),
-            cwd="/",
-            umask=0o077,
-            start_new_session=True,
-        ) as detaching:
-            assert detaching.stdout is not None
-            ended, deadline = select.poll(), time.monotonic() + START_TIME
-            ended.register(detaching.stdout, select.POLLIN)
-            while not is_served(path):
-                if ended.poll(10) or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise OSError(log.read().rstrip().rpartition("\n")[2] or "it does not answer")
+    The caller does the sleeping, with or without asyncio. Raises `DaemonFailed`.
+    """
+    deadline = time.monotonic() + START_TIME
+    for daemon in daemons:
+        while not _is_ready(daemon, peers=len(daemons) - 1):
+            if exited := next(filter(has_exited, daemons), None):
+                raise DaemonFailed(exited, "did not start")
+            if time.monotonic() > deadline:
+                raise DaemonFailed(daemon, "is not ready")
+            yield POLL_INTERVAL
 
 
-def _environment() -> dict[str, str]:
-    env = {name: os.environ[name] for name in SWITCHES if name in os.environ}
-    # Made absolute, since the daemon runs in another folder.
-    for name in filter(os.environ.get, SEARCH_PATHS):
-        env[name] = os.pathsep.join(map(os.path.abspath, os.environ[name].split(os.pathsep)))
-    return env
-
-
-def _configure(folder: str, path: str, port: int) -> None:
-    """A key and a port of its own keep it apart from any daemon that is started later."""
-    import tomli_w
-
-    host = os.uname().nodename.partition(".")[0]
-    config = {
-        "node": host if is_name(host) else "localhost",
-        "socket": path,
-        "key_file": f"{folder}/key",
-        "rail": [{"name": "lo", "address": LOOPBACK, "port": port}],
-    }
-    for name, text in (("key", os.urandom(32).hex()), ("fabricd.toml", tomli_w.dumps(config))):
-        with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(text.encode())
+def _is_ready(daemon: PrivateDaemon, peers: int) -> bool:
+    try:
+        status = request("status", socket=daemon.socket)
+    except DaemonUnavailable:
+        return False
+    return sum(peer["state"] == "up" for peer in status["peers"]) == peers

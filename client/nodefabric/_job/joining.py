@@ -10,7 +10,7 @@ import zlib
 from itertools import islice
 
 from nodefabric._daemon.control import SocketPath, find_socket, is_served, named_socket, needing_fds, request
-from nodefabric._daemon.private import start_private_daemon
+from nodefabric._daemon.on_demand import start_private_daemon
 from nodefabric._endpoint.attachment import Attachment
 from nodefabric._errors import FabricError, PeerLost
 from nodefabric._job.claim import claim_place
