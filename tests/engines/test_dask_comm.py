@@ -16,9 +16,9 @@ from distributed.comm.registry import get_backend
 from distributed.protocol import to_serialize
 
 from harness.daemons import eventually
-from nodefabric.dask._channel import READ_AHEAD
 from nodefabric.dask._frames import ALIGNMENT, LARGE, pack, unpack
-from nodefabric.dask._station import get_station
+from nodefabric.dask._shared import shared_endpoint
+from nodefabric.dask._stream import READ_AHEAD
 
 LISTENER = """
 import asyncio, numpy
@@ -99,7 +99,7 @@ def far_process(shared_nodes):
 
 def leftovers(node):
     with on(node):
-        core = get_station().core
+        core = shared_endpoint().core
     requests = [each for each in core.pending() if each.label != "watch for new Dask comms"]
     return requests + core.unexpected()
 
@@ -136,7 +136,7 @@ async def test_shards_of_an_array_are_joined_without_a_copy(shared_nodes):
         near, far = await comms_between(*shared_nodes)
     array = numpy.arange(100_001)
     await near.write(to_serialize(array))
-    frames = await far._channel.read()
+    frames = await far._stream.read()
     shards = frames[-9:]
     assert len({id(shard.obj) for shard in shards}) == 1 and shards[0].obj.nbytes == array.nbytes
     await near.write(to_serialize(array))
@@ -184,8 +184,8 @@ async def test_unread_messages_wait_at_their_sender(comms):
     block = numpy.zeros(READ_AHEAD // 4, "u1")
     for number in range(10):
         await near.write([number, to_serialize(block)])
-    await eventually(lambda: far._channel._paused)
-    assert len(far._channel._inbox) == 4
+    await eventually(lambda: far._stream._paused)
+    assert len(far._stream._inbox) == 4
     assert [(await far.read())[0] for _ in range(10)] == list(range(10))
 
 

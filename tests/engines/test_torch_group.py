@@ -113,7 +113,7 @@ def test_every_collective_moves_the_right_elements(job, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_all_reduces_of_many_pieces_run_side_by_side(job, size):
+def test_all_reduces_of_many_segments_run_side_by_side(job, size):
     @job(size)
     def _(rank):
         operands = [torch.arange(count, dtype=torch.int32) for count in (3_000_001, 200_003)]

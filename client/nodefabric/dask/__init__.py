@@ -1,4 +1,4 @@
-"""Dask's `fabric://` addresses. Dask finds the backend by its entry point, so nothing need import this."""
+"""Dask's `fabric://` addresses. Dask loads this backend through its entry point, with no import."""
 
 from nodefabric.dask._backend import FabricBackend
 

@@ -1,8 +1,8 @@
 """How `fabric://node:port` maps to an endpoint.
 
-Dask takes every address apart into a host and a port, so ours have both. A port that the user chose
-names a doorway: an endpoint that only takes greetings. A port that we chose is above TCP's range, and
-names a process's shared endpoint and one of its listeners.
+Dask splits every address into a host and a port, so ours have both. A port that the user chose names an
+endpoint of its own, which takes only connect requests. A port that we chose is above TCP's range. Its
+quotient by `SLOTS` names a process's shared endpoint, and its remainder one of that process's listeners.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from distributed.comm.addressing import parse_host_port
 
 PREFIX: Final = "fabric://"
 MAX_FIXED_PORT: Final = 65535
-SLOTS: Final = 1000  # ports of one process; the first stands for the process itself
-STATIONS: Final = range(10_000, 100_000)
+SLOTS: Final = 1000  # ports for each process; the first is its own address as a client, and not a listener
+ENDPOINT_NUMBERS: Final = range(10_000, 100_000)
 
 
 def split(location: str) -> tuple[str, int]:
@@ -23,7 +23,7 @@ def split(location: str) -> tuple[str, int]:
         host, port = parse_host_port(location.removesuffix(":"), 0)
     except ValueError:
         port = -1
-    if not 0 <= port < STATIONS.stop * SLOTS:
+    if not 0 <= port < ENDPOINT_NUMBERS.stop * SLOTS:
         raise ValueError(f"bad address {PREFIX + location!r}: write it as {PREFIX}NODE:PORT")
     return host, port
 

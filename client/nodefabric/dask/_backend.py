@@ -11,7 +11,7 @@ from distributed.comm.registry import Backend
 from nodefabric.dask._addresses import split
 from nodefabric.dask._connector import FabricConnector
 from nodefabric.dask._listener import FabricListener
-from nodefabric.dask._station import get_station
+from nodefabric.dask._shared import shared_endpoint
 
 
 class FabricBackend(Backend):
@@ -33,7 +33,7 @@ class FabricBackend(Backend):
 
     def resolve_address(self, loc: str) -> str:
         host, port = split(loc)
-        return f"{get_station().locate(host)}:{port}"
+        return f"{shared_endpoint().locate(host)}:{port}"
 
     def get_local_address_for(self, loc: str) -> str:
-        return get_station().node
+        return shared_endpoint().node

@@ -10,17 +10,17 @@ from dask.utils import parse_bytes
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.utils import from_frames, to_frames
 
-from nodefabric.dask._channel import Channel
+from nodefabric.dask._stream import CommStream
 
 
 class FabricComm(Comm):
-    def __init__(self, channel: Channel, local_address: str, peer_address: str, deserialize: bool) -> None:
+    def __init__(self, stream: CommStream, local_address: str, peer_address: str, deserialize: bool) -> None:
         super().__init__(deserialize=deserialize)
-        self._channel = channel
+        self._stream = stream
         self._local_addr = local_address  # `distributed.comm.connect` reads both by these names
         self._peer_addr = peer_address
         self._shard_size = parse_bytes(dask.config.get("distributed.comm.shard"))
-        weakref.finalize(self, channel.abort)
+        weakref.finalize(self, stream.abort)
 
     @property
     def local_address(self) -> str:
@@ -32,11 +32,11 @@ class FabricComm(Comm):
 
     async def read(self, deserializers: Any = None) -> Any:
         try:
-            frames = await self._channel.read()
+            frames = await self._stream.read()
         except CommClosedError as error:
             raise self._closed_error(error) from error.__cause__
         except BaseException:
-            self.abort()  # as on TCP: the reply that nobody awaits must not answer the next question
+            self.abort()  # as on TCP: a reply that nobody awaits must not be taken for the next one
             raise
         return await from_frames(
             frames,
@@ -55,7 +55,7 @@ class FabricComm(Comm):
             frame_split_size=self._shard_size,
         )
         try:
-            return self._channel.write(frames)
+            return self._stream.write(frames)
         except CommClosedError as error:
             raise self._closed_error(error) from error.__cause__
 
@@ -63,10 +63,10 @@ class FabricComm(Comm):
         return CommClosedError(f"in {self!r}: {error}")
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._stream.close()
 
     def abort(self) -> None:
-        self._channel.abort()
+        self._stream.abort()
 
     def closed(self) -> bool:
-        return self._channel.closed
+        return self._stream.closed

@@ -17,12 +17,12 @@ from distributed.utils import ensure_memoryview
 
 from fabric_core.limits import KIB
 
-Frame = bytes | memoryview
+FrameData = bytes | memoryview
 
 LARGE: Final = 32 * KIB
 ALIGNMENT: Final = 16
 
-# Kinds of frame.
+# Kinds of frame: one inside the head, or a shard of an array that travels as a body.
 INSIDE: Final = 0
 FIRST_SHARD: Final = 1
 NEXT_SHARD: Final = 2
@@ -35,12 +35,12 @@ def _owner(frame: object) -> int:
     return id(frame.obj if isinstance(frame, memoryview) else frame)
 
 
-def pack(frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+def pack(frames: Sequence[FrameData]) -> tuple[bytes, list[FrameData]]:
     """The head, and the bodies to send after it."""
     sizes: list[int] = []
     kinds = bytearray()
-    inside: list[Frame] = []
-    bodies: list[Frame] = []
+    inside: list[FrameData] = []
+    bodies: list[FrameData] = []
     for _, run in groupby(frames, _owner):
         shards = [shard if isinstance(shard, bytes) else ensure_memoryview(shard) for shard in run]
         sizes += map(len, shards)
@@ -72,8 +72,8 @@ def unpack(head: memoryview) -> tuple[list[memoryview], list[memoryview]]:
             end = index + 1
             while end < count and kinds[end] == NEXT_SHARD:
                 end += 1
-            room = host_array(sum(sizes[index:end]))
-        bodies.append(room[:size])
+            rest = host_array(sum(sizes[index:end]))
+        bodies.append(rest[:size])
         frames.append(bodies[-1])
-        room = room[size:]
+        rest = rest[size:]
     return frames, bodies

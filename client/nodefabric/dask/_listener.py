@@ -1,4 +1,4 @@
-"""The answering side of a new comm."""
+"""The listening side of a new comm."""
 
 from __future__ import annotations
 
@@ -26,42 +26,42 @@ from nodefabric.dask._addresses import (
     refuse_encryption,
     split,
 )
-from nodefabric.dask._channel import Channel
 from nodefabric.dask._comm import FabricComm
-from nodefabric.dask._connector import GREETING
-from nodefabric.dask._station import ANSWERS, GREETINGS, Station, get_station, receive_each
+from nodefabric.dask._connector import CONNECT_REQUEST
+from nodefabric.dask._shared import ANSWERS, CONNECTS, SharedEndpoint, receive_each, shared_endpoint
+from nodefabric.dask._stream import CommStream
 
 logger = logging.getLogger("distributed.comm.fabric")
 
-_greeted: weakref.WeakSet[Station] = weakref.WeakSet()
-_slots = itertools.cycle(range(1, SLOTS))  # in turn, so that a closed listener's port rests
+_accepting: weakref.WeakSet[SharedEndpoint] = weakref.WeakSet()  # the endpoints that take connect requests
+_slots = itertools.cycle(range(1, SLOTS))  # in rotation, so that a closed port is not soon reused
 
 
-def _take_greetings(station: Station, door: Core) -> None:
-    """Hand each greeting that comes through `door` to the listener on its port."""
+def _take_requests(shared: SharedEndpoint, core: Core) -> None:
+    """Hand each connect request that arrives at the endpoint `core` to the listener on its port."""
 
     def post() -> Request | None:
         with contextlib.suppress(FabricError):
-            return door.receive(None, ANY, GREETINGS)
+            return core.receive(None, ANY, CONNECTS)
         return None
 
-    def take(greeting: Request) -> bool:
-        if greeting.contact is None:
+    def take(request: Request) -> bool:
+        if request.contact is None:
             return False
         with contextlib.suppress(FabricError):
-            caller = station.core.contact(greeting.contact.address)
-            port, tag = GREETING.unpack(greeting.data)
-            if accept := station.listeners.get(greeting.tag):
-                accept(caller, port, tag)
+            client = shared.core.contact(request.contact.address)
+            port, tag = CONNECT_REQUEST.unpack(request.data)
+            if accept := shared.listeners.get(request.tag):
+                accept(client, port, tag)
             else:
-                _refuse(station, caller, tag)
+                _refuse(shared, client, tag)
         return True
 
-    receive_each(door, post, take, "watch for new Dask comms")
+    receive_each(core, post, take, "watch for new Dask comms")
 
 
-def _refuse(station: Station, caller: Contact, tag: int) -> None:
-    station.send(caller, b"nothing listens there any more", tag, ANSWERS)
+def _refuse(shared: SharedEndpoint, client: Contact, tag: int) -> None:
+    shared.send(client, b"nothing listens there any more", tag, ANSWERS)
 
 
 class FabricListener(BaseListener):
@@ -89,59 +89,59 @@ class FabricListener(BaseListener):
         self._allow_offload = allow_offload
         self._address = ""
         self._listening = False
-        self._doorway: sync.Endpoint | None = None
+        self._port_endpoint: sync.Endpoint | None = None  # only for a port that the user chose
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         try:
-            station = self._station = get_station()
+            shared = self._shared = shared_endpoint()
             if self._port:
-                self._doorway = sync.open(endpoint_name(self._port), socket=station.core.socket)
+                self._port_endpoint = sync.open(endpoint_name(self._port), socket=shared.core.socket)
         except NameInUse:
-            raise OSError(errno.EADDRINUSE, f"{join(station.node, self._port)} is already in use") from None
+            raise OSError(errno.EADDRINUSE, f"{join(shared.node, self._port)} is already in use") from None
         except FabricError as error:
             raise OSError(f"cannot listen on {PREFIX}: {error}") from error
-        with station.lock:
+        with shared.lock:
             self._port = self._port or self._free_port()
-            self._address = join(station.node, self._port)
+            self._address = join(shared.node, self._port)
             self._listening = True
-            station.listeners[self._port] = self._greeted
-            if self._doorway is not None:
-                _take_greetings(station, core_of(self._doorway))
-            elif station not in _greeted:
-                _greeted.add(station)
-                _take_greetings(station, station.core)
-        station.attend()
+            shared.listeners[self._port] = self._on_request
+            if self._port_endpoint is not None:
+                _take_requests(shared, core_of(self._port_endpoint))
+            elif shared not in _accepting:
+                _accepting.add(shared)
+                _take_requests(shared, shared.core)
+        shared.watch_doorbell()
 
     def _free_port(self) -> int:
         for slot in itertools.islice(_slots, SLOTS):
-            if self._station.port + slot not in self._station.listeners:
-                return self._station.port + slot
+            if self._shared.port + slot not in self._shared.listeners:
+                return self._shared.port + slot
         raise OSError(errno.EADDRINUSE, f"this process has {SLOTS - 1} listeners already; stop some")
 
     def stop(self) -> None:
         if self._listening:
             self._listening = False
-            del self._station.listeners[self._port]
-            if self._doorway is not None:
-                self._doorway.close()
+            del self._shared.listeners[self._port]
+            if self._port_endpoint is not None:
+                self._port_endpoint.close()
 
-    def _greeted(self, caller: Contact, port: int, tag: int) -> None:
+    def _on_request(self, client: Contact, port: int, tag: int) -> None:
         try:
-            self._loop.call_soon_threadsafe(self._accept, caller, port, tag)
+            self._loop.call_soon_threadsafe(self._accept, client, port, tag)
         except RuntimeError:  # the loop has closed
-            _refuse(self._station, caller, tag)
+            _refuse(self._shared, client, tag)
 
-    def _accept(self, caller: Contact, port: int, tag: int) -> None:
-        station = self._station
-        with contextlib.suppress(FabricError):  # the daemon is gone, and the caller knows
+    def _accept(self, client: Contact, port: int, tag: int) -> None:
+        shared = self._shared
+        with contextlib.suppress(FabricError):  # the daemon is gone, and the client knows
             if not self._listening:
-                _refuse(station, caller, tag)
+                _refuse(shared, client, tag)
                 return
-            station.send(caller, b"", tag, ANSWERS)
-            channel = Channel(station, caller, tag + 1, tag)
-            comm = FabricComm(channel, self._address, join(station.node_of(caller), port), self._deserialize)
+            shared.send(client, b"", tag, ANSWERS)
+            stream = CommStream(shared, client, tag + 1, tag)
+            comm = FabricComm(stream, self._address, join(shared.node_of(client), port), self._deserialize)
             comm.allow_offload = self._allow_offload
             task = self._loop.create_task(self._serve(comm))
             self._tasks.add(task)

@@ -1,7 +1,7 @@
 """The `torch.distributed` backend "fabric", for CPU tensors.
 
-Torch finds it by an entry point, so nothing need import this. Every `import torch` does, then: the rest
-is loaded only when a group is made.
+Torch loads this module through an entry point, so programs need not import it. That happens on every
+`import torch`, so the rest of the package is imported only when a group is made.
 """
 
 from typing import Any
@@ -16,7 +16,11 @@ def _create_group(*arguments: Any) -> Any:
 
 
 class _Plugins(dict[str, Any]):
-    """If `keys()` has any, torch 2.13 leaves a group such as "cpu:gloo" without a default backend."""
+    """Torch's table of plug-in backends, with ours left out of `keys()`.
+
+    As soon as `keys()` lists any plug-in, torch 2.13 gives a group such as "cpu:gloo" no default backend.
+    Merely installing nodefabric would then break programs that never use it.
+    """
 
     def keys(self) -> Any:
         return [name for name in self if name != "FABRIC"]

@@ -1,4 +1,4 @@
-"""The backend: one group's operations on CPU tensors, under the names that gloo's have."""
+"""The backend: one group's operations on CPU tensors, with the same method names as gloo's backend."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nodefabric._collectives.spans import SizeMismatch
 from nodefabric._collectives.team import Team
 from nodefabric._libnf.core import Contact, Request
 from nodefabric.torch import _plans as plans
-from nodefabric.torch._meeting import meet
+from nodefabric.torch._bootstrap import form_group
 from nodefabric.torch._monitor import monitored_barrier
 from nodefabric.torch._options import Options
 from nodefabric.torch._runtime import Runtime
@@ -40,7 +40,7 @@ def _only(tensors: Tensors | Tensor) -> Tensor:
 
 
 def _list(lists: Lists) -> Tensors:
-    """Torch wraps a list in another, which a short form of each call leaves out."""
+    """Torch passes `[tensors]`, and the short form of each call passes plain `tensors`."""
     return lists if not lists or isinstance(lists[0], Tensor) else lists[0]
 
 
@@ -52,7 +52,7 @@ def _settled(plan: plans.Plan, executor: Executor, outputs: Outputs) -> Schedule
 
 @uncompiled
 class FabricBackend:
-    """Collectives take the first two of its contexts, and sends the third."""
+    """A group has three matching contexts: two for its collectives, and the third for `send` and `recv`."""
 
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
@@ -64,7 +64,9 @@ class FabricBackend:
         try:
             runtime = self._runtime = Runtime.acquire(rank, store)
             try:
-                addresses, context = meet(runtime.core, runtime.address, store, rank, size, self._timeout)
+                addresses, context = form_group(
+                    runtime.core, runtime.address, store, rank, size, self._timeout
+                )
             except BaseException:
                 runtime.release()
                 raise
@@ -95,7 +97,7 @@ class FabricBackend:
         return self._team.sequence
 
     def _set_sequence_number_for_group(self) -> None:
-        """The ranks count from 0, and so agree already."""
+        """There is nothing to set, since every rank counts its collectives from 0."""
 
     def shutdown(self) -> None:
         """Finish the collectives that were started, as the other ranks count on them."""
@@ -261,9 +263,9 @@ class FabricBackend:
         self._peer(0, tag)
         return profiled("recvAnySource", self._receive, _only(tensors), None, "any rank", tag)
 
-    def _receive(self, tensor: Tensor, contact: Contact | None, whom: str, tag: int) -> FabricWork:
+    def _receive(self, tensor: Tensor, contact: Contact | None, sender: str, tag: int) -> FabricWork:
         outputs = Outputs()
-        label = f"the receive from {whom} with tag {tag} on {self._team.name}"
+        label = f"the receive from {sender} with tag {tag} on {self._team.name}"
         try:
             request = self._runtime.core.receive(contact, tag, self._team.context + 2, outputs.target(tensor))
         except FabricError as error:

@@ -1,5 +1,6 @@
-"""All that leans on the insides of `torch.distributed`, which lets Python write a group but not a backend.
+"""Everything that depends on the private parts of `torch.distributed`.
 
+Torch lets Python code implement a whole process group, but not one backend of a group that has several.
 Nothing here runs in a process that makes no "fabric" group.
 """
 
@@ -20,10 +21,10 @@ from nodefabric.torch._backend import NAME
 
 
 def group_of_other_devices() -> ProcessGroup | None:
-    """While torch makes a group such as "cpu:fabric,cuda:nccl", a plain one with the rest of its backends.
+    """For a group such as "cpu:fabric,cuda:nccl" that torch is making, a plain group of the other backends.
 
-    Torch does not tell us of them, and makes no more once it is handed a whole group. So the call that is
-    under way is read from the stack, and made again for those that it has not reached.
+    Torch does not tell us about those backends, and stops creating them once we return a whole group. So we
+    read the arguments of torch's call from the stack, and repeat the call for the backends not yet created.
     """
     helper, frame = c10d._new_process_group_helper, inspect.currentframe()
     while frame is not None and frame.f_code is not helper.__code__:
@@ -40,7 +41,7 @@ def group_of_other_devices() -> ProcessGroup | None:
     ]
     if missing:
         arguments = {name: call[name] for name in inspect.signature(helper).parameters}
-        # The call under way binds the device and registers the name, for the group as a whole.
+        # Torch's outer call binds the device and registers the name for the whole group.
         rest, _ = helper(**arguments | {"backend": ",".join(missing), "device_id": None})
         _unregister(rest)
         adopt_backends(group, rest)
@@ -48,7 +49,7 @@ def group_of_other_devices() -> ProcessGroup | None:
 
 
 def _can_start(backend: str) -> bool:
-    """One string may serve machines with GPUs and without."""
+    """NCCL is skipped where there is no GPU, so that one backend string serves every machine."""
     return backend != dist.Backend.NCCL or bool(torch.cuda.is_available())
 
 
@@ -83,8 +84,8 @@ def _divert(name: str, ours: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def admit(kind: type[ProcessGroup]) -> None:
-    """Two of torch's functions ask what a group is, and not what it can do."""
+def extend_torch_for(kind: type[ProcessGroup]) -> None:
+    """Make two of torch's functions accept groups of type `kind`. Other groups go to the originals."""
 
     def monitored_barrier(
         group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
@@ -96,7 +97,7 @@ def admit(kind: type[ProcessGroup]) -> None:
         return group.monitored_barrier(limit, wait_all_ranks)
 
     def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> Any:
-        """Torch starts them as one only on a plain group. One by one, NCCL's may deadlock."""
+        """Torch batches the operations only for its own type of group. Unbatched, NCCL's may deadlock."""
         c10d._check_p2p_op_list(p2p_op_list)
         group, device = p2p_op_list[0].group, p2p_op_list[0].tensor.device
         if not (isinstance(group, kind) and group.coalesces_on(device)):

@@ -17,13 +17,13 @@ CPU: Final = torch.device("cpu")
 
 
 def create_group(store: Store, rank: int, size: int, timeout: timedelta) -> FabricGroup:
-    _c10d.admit(FabricGroup)
+    _c10d.extend_torch_for(FabricGroup)
     others = _c10d.group_of_other_devices()
     return FabricGroup(FabricBackend(store, rank, size, timeout), others)
 
 
 def _device(argument: Any) -> torch.device | None:
-    """Of a tensor, of the first in a list, or of a barrier's options."""
+    """The device of a tensor, of the first tensor in a list, or of a barrier's options."""
     while isinstance(argument, (list, tuple)) and argument:
         argument = argument[0]
     return getattr(argument, "device", None)
@@ -42,7 +42,7 @@ def _routed(name: str) -> Callable[..., Any]:
 
 @uncompiled
 class FabricGroup(ProcessGroup):
-    """The fabric has the CPU, and `others` any devices that have backends of their own."""
+    """CPU tensors go to the fabric. `others` takes the devices that have backends of their own."""
 
     def __init__(self, backend: FabricBackend, others: ProcessGroup | None) -> None:
         super().__init__(backend.rank(), backend.size())

@@ -1,6 +1,6 @@
 """`monitored_barrier`: every rank reports to rank 0, which answers with its verdict.
 
-The messages begin as gloo's do, since programs and log searches look for those words.
+The error messages begin as gloo's do, since programs and log searches look for those words.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _collect(team: Team, tag: int, label: str, timeout: float, name_all: bool) -
             f"Rank{'s' * name_all} {', '.join(map(str, named))} failed to pass monitoredBarrier "
             f"in {timeout:g} s ({label}){cause}"
         )
-    for contact in team.contacts[1:]:  # a rank that comes late learns of it too
+    for contact in team.contacts[1:]:  # also to the missing ranks, in case they come late
         team.core.send(contact, verdict.encode(), tag, team.context).seen = True
     if verdict:
         raise DistBackendError(verdict)

@@ -1,4 +1,4 @@
-"""What follows the tensors in a call to a group: torch's object of options, or some of them one by one."""
+"""The arguments after the tensors in a call: torch's options object, or single options."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from torch.distributed import ReduceOp
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """Torch says "none" with zero or less."""
+    """Torch uses zero or less to mean no time-out."""
     return None if timeout is None or timeout <= timedelta(0) else timeout.total_seconds()
 
 
 class Options:
-    """Each has a type of its own, so neither order nor names matter."""
+    """Each option has a type of its own, so the arguments' order and names do not matter."""
 
     op: Any = ReduceOp.SUM
     root = 0

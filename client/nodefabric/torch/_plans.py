@@ -1,7 +1,7 @@
 """Each of torch's collectives, in terms of the shared schedules.
 
-A planner checks its arguments and raises before the collective takes a number, so that a bad call leaves
-the group in step. The plan that it returns runs later, on whichever thread makes progress.
+A planner checks its arguments and raises before the collective takes a sequence number, so that a bad call
+leaves the ranks in step. The plan that it returns runs later, on whichever thread makes progress.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def check_rank(layout: Layout, rank: int) -> None:
 
 
 def _check_list(layout: Layout, tensors: Sequence[Tensor], own: Tensor) -> None:
-    """`tensors` has one for each rank, and this rank's is like `own`."""
+    """Check that there is a tensor for each rank, and that this rank's matches `own`."""
     if len(tensors) != layout.size:
         raise ValueError(f"the list needs a tensor for each of {layout.size} ranks, and has {len(tensors)}")
     same_type((*tensors, own))
@@ -86,7 +86,7 @@ def allreduce(
 
 
 def _sum_sparse(outputs: Outputs, tensor: Tensor) -> Plan:
-    """For the gradients of embeddings."""
+    """Sum sparse tensors, such as the gradients of embeddings, by gathering every rank's entries."""
     own = tensor.detach().coalesce()
     own_indices, own_values = source(own.indices().T), source(own.values())
     outputs.tensors.append(tensor)
@@ -94,9 +94,9 @@ def _sum_sparse(outputs: Outputs, tensor: Tensor) -> Plan:
     def plan(executor: Executor) -> Schedule[None]:
         indices = joined((yield from algorithms.allgather_unsized(executor, own_indices)))
         values = joined((yield from algorithms.allgather_unsized(executor, own_values)))
-        places = view(indices, torch.int64).view(-1, own.sparse_dim()).T
-        entries = view(values, own.dtype).view(places.shape[1], *own.values().shape[1:])
-        total = torch.sparse_coo_tensor(places, entries, own.shape, check_invariants=True)
+        coordinates = view(indices, torch.int64).view(-1, own.sparse_dim()).T
+        entries = view(values, own.dtype).view(coordinates.shape[1], *own.values().shape[1:])
+        total = torch.sparse_coo_tensor(coordinates, entries, own.shape, check_invariants=True)
         with torch.no_grad():
             tensor.copy_(total.coalesce())
 
@@ -180,7 +180,7 @@ def alltoall(layout: Layout, outputs: Outputs, results: Sequence[Tensor], tensor
     _check_list(layout, results, tensors[layout.rank])
     same_type(tensors)
     targets = [outputs.target(result) for result in results]
-    sources = [_apart(source(tensor), targets) for tensor in tensors]
+    sources = [_unaliased(source(tensor), targets) for tensor in tensors]
     return lambda executor: algorithms.alltoallv(executor, sources, targets)
 
 
@@ -194,16 +194,16 @@ def alltoall_single(
 ) -> Plan:
     same_type((result, tensor))
     target = outputs.target(result)
-    # Always block by block: a rank cannot know that the others' splits are even too.
+    # Always `alltoallv`, because a rank with even splits cannot know that the others have them too.
     targets = cut(target, _split(layout, result, result_rows))
-    sources = cut(_apart(source(tensor), [target]), _split(layout, tensor, tensor_rows))
+    sources = cut(_unaliased(source(tensor), [target]), _split(layout, tensor, tensor_rows))
     if sources[layout.rank].size != targets[layout.rank].size:
         raise ValueError("what this rank sends itself differs in size from what it expects")
     return lambda executor: algorithms.alltoallv(executor, sources, targets)
 
 
 def _split(layout: Layout, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-    """The bytes for each rank."""
+    """How many bytes of `tensor` belong to each rank."""
     check(tensor)
     count = len(tensor)
     rows = rows or [count // layout.size] * layout.size
@@ -212,7 +212,7 @@ def _split(layout: Layout, tensor: Tensor, rows: Sequence[int]) -> list[int]:
     return [tensor.nbytes // count * each if each else 0 for each in rows]
 
 
-def _apart(data: Memory, targets: Sequence[Memory]) -> Memory:
+def _unaliased(data: Memory, targets: Sequence[Memory]) -> Memory:
     """`data`, or a copy if one of the targets overlaps it."""
     start, end = data.address(), data.address() + data.size
     overlaps = any(target.address() < end and start < target.address() + target.size for target in targets)

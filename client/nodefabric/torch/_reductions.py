@@ -24,7 +24,8 @@ _OPERATIONS = {
     "BXOR": "bxor",
 }
 
-# NumPy has no bfloat16, and is slow at float16. It does the rest, as it starts no threads of its own.
+# Torch reduces these two types, since NumPy has no bfloat16 and is slow at float16. NumPy reduces all other
+# types, because it starts no threads of its own.
 _HALVES = (torch.bfloat16, torch.float16)
 _ON_HALVES: dict[str, Callable[..., object]] = {
     "sum": torch.add,

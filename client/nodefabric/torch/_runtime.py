@@ -24,9 +24,9 @@ from nodefabric._job.joining import CONNECT_TIMEOUT, find_or_start_daemon
 from nodefabric._job.place import RANK_VARIABLES
 from nodefabric._libnf.core import Core, Request
 
-TICK: Final = 0.1  # seconds between looks for overdue work
+TICK: Final = 0.1  # seconds between checks for overdue work
 CLOSE_TIMEOUT: Final = 10.0
-MOST_CALLBACKS: Final = 256  # that may be blocked at once
+MOST_CALLBACKS: Final = 256  # how many callbacks of futures may block at the same time
 
 
 class Driven(Protocol):
@@ -36,13 +36,13 @@ class Driven(Protocol):
 
 
 def _job_name(store: Store) -> str:
-    """Ranks that no launcher has started, as under `mp.spawn`, have only their store in common."""
+    """Without a launcher, as under `mp.spawn`, the job is named after the store that its ranks share."""
     if any(name in os.environ for name in ("FABRIC_JOB", *RANK_VARIABLES)):
         return ""
     while inner := getattr(store, "underlying_store", None):
         store = inner
-    place = [str(getattr(store, field)) for field in ("host", "port", "path") if hasattr(store, field)]
-    return re.sub(r"[^\w.]+", "-", "-".join(["torch", *place]), flags=re.ASCII)
+    location = [str(getattr(store, field)) for field in ("host", "port", "path") if hasattr(store, field)]
+    return re.sub(r"[^\w.]+", "-", "-".join(["torch", *location]), flags=re.ASCII)
 
 
 class Runtime:
@@ -63,7 +63,7 @@ class Runtime:
         self._driver = threading.Thread(target=self._drive, name="nodefabric torch", daemon=True)
         self._driver.start()
         # A future's callback may start a collective and wait for it, as PowerSGD does. So callbacks run
-        # neither inside the core nor on the driver, and a blocked one holds up no other.
+        # neither inside the core nor on the driver, and a blocked callback delays no other.
         self._callers = ThreadPoolExecutor(MOST_CALLBACKS, "nodefabric torch futures")
         atexit.register(self._close)
 
@@ -98,21 +98,21 @@ class Runtime:
             return allocate(size)
 
     def drive(self, work: Driven) -> None:
-        """Keep the core turning until `work` has finished, and fail it when its time is up."""
+        """Make progress on a helper thread until `work` has finished, and fail it when its time is up."""
         self._handed.put(work)
 
     def _drive(self) -> None:
         works: deque[Driven] = deque()
-        next_look = 0.0
-        while self._take_on(works):
+        next_check = 0.0
+        while self._accept_work(works):
             # A wait for one request advances them all.
             if self.core.wait(works[0].request, TICK):
                 works.popleft()
-            if (now := monotonic()) >= next_look:
-                next_look = now + TICK
+            if (now := monotonic()) >= next_check:
+                next_check = now + TICK
                 works = deque(work for work in works if not work.expire(now))
 
-    def _take_on(self, works: deque[Driven]) -> bool:
+    def _accept_work(self, works: deque[Driven]) -> bool:
         """Add what was handed over, sleeping while there is nothing to do. False once the runtime closes."""
         while not works or not self._handed.empty():
             if (work := self._handed.get()) is None:

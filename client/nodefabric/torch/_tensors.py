@@ -50,7 +50,7 @@ def _flattened(tensor: Tensor) -> Tensor:
 
 
 def source(tensor: Tensor) -> Memory:
-    """The elements in order: the tensor's own bytes if they lie so, or else a copy."""
+    """The elements in order: the tensor's own bytes if it is contiguous, or else a copy."""
     return _span(tensor if _is_flat(tensor) else _flattened(tensor))
 
 
@@ -67,7 +67,7 @@ def same_type(tensors: Iterable[Tensor]) -> None:
 
 
 class Outputs:
-    """The tensors that one operation writes. One whose elements are scattered gets a stand-in."""
+    """The tensors that one operation writes. A tensor that is not contiguous gets a stand-in."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
@@ -85,7 +85,7 @@ class Outputs:
 
     def settle(self) -> None:
         for tensor, stand_in in self._stand_ins:
-            # This may be another thread than the caller's, with another mode.
+            # Inference mode is per thread, and this thread may not be the caller's.
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(stand_in)
         self._stand_ins = []

@@ -11,7 +11,10 @@ Class = TypeVar("Class", bound=type)
 
 
 def uncompiled(cls: Class) -> Class:
-    """Its methods, and all that they call. `torch.compiler.disable` would import the compiler, in seconds."""
+    """Exclude the methods of `cls`, and all that they call, from compilation.
+
+    `torch.compiler.disable` does the same, but imports the compiler, which takes seconds.
+    """
     skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
     for member in vars(cls).values():
         if isinstance(function := getattr(member, "fget", member), FunctionType):

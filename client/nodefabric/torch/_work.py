@@ -40,7 +40,7 @@ def profiled(name: str, start: Callable[..., FabricWork], *arguments: object) ->
 
 @uncompiled
 class FabricWork(Work):
-    """Once `timeout` seconds have passed it fails, and its tensors are not touched again."""
+    """An operation that fails after `timeout` seconds, and then leaves its tensors alone."""
 
     def __init__(self, runtime: Runtime, request: Request, outputs: Outputs, timeout: float) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class FabricWork(Work):
         self._future: Future[list[Tensor]] | None = None
 
     def drive(self) -> None:
-        """Have it advance, and time out, with nobody waiting."""
+        """Let the operation advance and time out even while nobody waits for it."""
         if self._deadline is None and not self.request.finished:
             self._deadline = monotonic() + self._timeout
             self._runtime.drive(self)
@@ -112,7 +112,7 @@ class FabricWork(Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            # Only an error raised in a callback reaches C++ callers, such as DistributedDataParallel, as one.
+            # C++ callers, such as DistributedDataParallel, see an error only if a callback has raised it.
             finished: Future[None] = Future()
             self._future = finished.then(lambda _: self.result())
 

@@ -18,10 +18,10 @@ from nodefabric._endpoint.base import core_of
 from nodefabric._endpoint.loop import answer_doorbell
 from nodefabric._job.joining import find_or_start_daemon
 from nodefabric._libnf.core import Contact, Core, Request
-from nodefabric.dask._addresses import SLOTS, STATIONS, endpoint_name
+from nodefabric.dask._addresses import ENDPOINT_NUMBERS, SLOTS, endpoint_name
 
-# Contexts. A greeting's tag is the port, and every other tag is one direction of one comm.
-GREETINGS: Final = 64
+# Matching contexts. A connect request's tag is the port. Every other tag is one direction of one comm.
+CONNECTS: Final = 64
 ANSWERS: Final = 65
 HEADS: Final = 66
 BODIES: Final = 67
@@ -30,7 +30,7 @@ CONNECT_TIMEOUT: Final = 10.0  # of one attempt; Dask tries again until its own 
 LOCATE_TIMEOUT: Final = 30.0
 OWN_HOSTS: Final = ("", "0.0.0.0", "::", "localhost", "127.0.0.1", "::1")
 
-_random = random.SystemRandom()  # programs seed the shared generator, and forks copy it
+_random = random.SystemRandom()  # not the module's generator, which programs seed and forks copy
 
 
 def receive_each(
@@ -51,17 +51,17 @@ def receive_each(
 
 
 def _forget_error(send: Request) -> None:
-    send.seen = True  # else the endpoint would keep it for a `flush` that never comes
+    send.seen = True  # otherwise the endpoint would keep it for a `flush` that never comes
 
 
-class Station:
-    """Every loop that has a comm listens to the endpoint's one bell, and whichever wakes first serves all."""
+class SharedEndpoint:
+    """Every loop with a comm watches this endpoint's doorbell. The first to wake makes progress for all."""
 
     def __init__(self) -> None:
         socket = find_or_start_daemon()
         self._private = socket is not None
         while True:
-            self.port: int = _random.choice(STATIONS) * SLOTS
+            self.port: int = _random.choice(ENDPOINT_NUMBERS) * SLOTS
             with contextlib.suppress(NameInUse):
                 self._endpoint = sync.open(
                     endpoint_name(self.port), socket=socket, connect_timeout=CONNECT_TIMEOUT
@@ -73,8 +73,8 @@ class Station:
         self.listeners: dict[int, Callable[[Contact, int, int], None]] = {}  # by port
         self.lock = threading.Lock()
         self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-        self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        threading.Thread(target=self._do_chores, name="nodefabric dask", daemon=True).start()
+        self._deferred: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        threading.Thread(target=self._run_deferred, name="nodefabric dask", daemon=True).start()
 
     def locate(self, host: str) -> str:
         """The node that a node name, a host name or an IP address stands for. Only the first call blocks."""
@@ -104,30 +104,30 @@ class Station:
         return node
 
     def send(self, contact: Contact, data: object, tag: int, context: int) -> Request:
-        self.core.take_discard(contact)  # the comms that lost messages have been closed, and this is another
+        self.core.take_discard(contact)  # an earlier loss concerned comms that are closed by now
         send = self.core.send(contact, data, tag, context)
         self.core.on_done(send, _forget_error)
         return send
 
-    def attend(self) -> None:
-        """Have the running loop make progress."""
+    def watch_doorbell(self) -> None:
+        """Have the running loop watch the doorbell and make progress from now on."""
         loop = asyncio.get_running_loop()
         if loop not in self._loops and self.core.failure is None:
             self._loops.add(loop)
             loop.add_reader(self.core.loop_bell(), answer_doorbell, self.core, lambda: True)
             answer_doorbell(self.core, lambda: True)
 
-    def defer(self, chore: Callable[[], object]) -> None:
-        """Safe in a finalizer, which may run even inside the core, or after its loop has closed."""
-        self._chores.put(chore)
+    def defer(self, call: Callable[[], object]) -> None:
+        """Run `call` on a helper thread, for a finalizer that runs inside the core or without a loop."""
+        self._deferred.put(call)
 
-    def _do_chores(self) -> None:
+    def _run_deferred(self) -> None:
         while True:
-            self._chores.get()()
+            self._deferred.get()()
 
 
-class _Stations:
-    """One for each daemon that $FABRIC_SOCKET has named. One whose daemon has died is replaced."""
+class _Registry:
+    """The shared endpoint for each value of $FABRIC_SOCKET. An endpoint whose daemon died is replaced."""
 
     def __init__(self) -> None:
         self.reset()
@@ -135,14 +135,14 @@ class _Stations:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[str, Station] = {}
+        self._open: dict[str, SharedEndpoint] = {}
 
-    def get(self) -> Station:
+    def get(self) -> SharedEndpoint:
         socket = os.environ.get("FABRIC_SOCKET", "")
         with self._lock:
             if socket not in self._open or self._open[socket].core.failure is not None:
-                self._open[socket] = Station()
+                self._open[socket] = SharedEndpoint()
             return self._open[socket]
 
 
-get_station = _Stations().get
+shared_endpoint = _Registry().get

@@ -1,4 +1,4 @@
-"""A two-way stream of lists of frames, as one pair of tags on the shared endpoint."""
+"""The two-way stream under a Dask comm. Each direction is one tag on the process's shared endpoint."""
 
 from __future__ import annotations
 
@@ -15,38 +15,38 @@ from fabric_core.limits import KIB, MIB
 from nodefabric import FabricError
 from nodefabric._endpoint.loop import Waker
 from nodefabric._libnf.core import Contact, Request
-from nodefabric.dask._frames import Frame, pack, unpack
-from nodefabric.dask._station import BODIES, HEADS, Station, receive_each
+from nodefabric.dask._frames import FrameData, pack, unpack
+from nodefabric.dask._shared import BODIES, HEADS, SharedEndpoint, receive_each
 
 READ_AHEAD: Final = 16 * MIB  # once this much is unread, further messages wait at their sender
-MESSAGE_COST: Final = 1 * KIB  # what a message counts for, beyond its bytes
+MESSAGE_COST: Final = 1 * KIB  # added to each message's size, so that tiny ones also fill the read-ahead
 GOODBYE: Final = b""
 
 
-class Parcel(NamedTuple):
+class Inbound(NamedTuple):
     frames: list[memoryview]
-    transfers: list[Request]  # that fill the large frames
-    cost: int
+    transfers: list[Request]  # the receives that are filling the large frames
+    cost: int  # its share of `READ_AHEAD`
 
 
-class Channel:
-    """Like a socket, it queues what is written, reads ahead, and notices the other end's close while idle.
+class CommStream:
+    """Carries lists of frames. Like a socket, it queues writes, reads ahead, and notices a close while idle.
 
-    Each end says goodbye once, and takes messages until the other has, so that none is left in the endpoint.
-    Messages arrive on whichever thread makes progress.
+    Each end sends one goodbye, an empty message, and goes on receiving until the other end's goodbye comes.
+    That leaves no message behind in the shared endpoint. Messages arrive on whichever thread makes progress.
     """
 
-    def __init__(self, station: Station, contact: Contact, inbound: int, outbound: int) -> None:
-        self._station = station
-        self._core = station.core
+    def __init__(self, shared: SharedEndpoint, contact: Contact, inbound: int, outbound: int) -> None:
+        self._shared = shared
+        self._core = shared.core
         self._contact = contact
         self._inbound = inbound
         self._outbound = outbound
-        self._life = 0  # the other end's, once it has spoken
-        self._ending = ""  # why nothing more can be written, or will join the inbox
-        self._shut = False  # by this end
+        self._life = 0  # the life of the other end's endpoint, known from its first message
+        self._ending = ""  # once set, the reason why nothing more can be written or received
+        self._shut = False  # this end has closed or aborted
         self._said_goodbye = False
-        self._inbox: deque[Parcel] = deque()
+        self._inbox: deque[Inbound] = deque()
         self._unread = 0
         self._paused = False
         self._reader: Waker | None = None
@@ -63,7 +63,7 @@ class Channel:
 
     # Writing.
 
-    def write(self, frames: Sequence[Frame]) -> int:
+    def write(self, frames: Sequence[FrameData]) -> int:
         """Queue a message, and return its size. Large frames are read later, and must not change."""
         head, bodies = pack(frames)
         with self._lock:
@@ -78,8 +78,8 @@ class Channel:
                 raise CommClosedError(str(error)) from error
         return len(head) + sum(map(len, bodies))
 
-    def _send(self, data: Frame, context: int) -> None:
-        send = self._station.send(self._contact, data, self._outbound, context)
+    def _send(self, data: FrameData, context: int) -> None:
+        send = self._shared.send(self._contact, data, self._outbound, context)
         if send.error is not None:
             raise send.error
         if not send.finished:
@@ -89,10 +89,10 @@ class Channel:
     # Reading.
 
     async def read(self) -> list[memoryview]:
-        self._station.attend()
+        self._shared.watch_doorbell()
         loop = asyncio.get_running_loop()
         while True:
-            self._reader = waker = Waker(loop)  # before looking, so that no arrival is missed
+            self._reader = waker = Waker(loop)  # set before the check, so that no arrival is missed
             if (frames := self._next()) is not None:
                 return frames
             await waker.future
@@ -103,19 +103,19 @@ class Channel:
                 raise CommClosedError(self._ending)
             if not self._inbox:
                 return None
-            parcel = self._inbox[0]
-            while parcel.transfers:
-                transfer = parcel.transfers[-1]
+            message = self._inbox[0]
+            while message.transfers:
+                transfer = message.transfers[-1]
                 if not transfer.finished:
                     self._core.on_done(transfer, self._wake)
                     return None
-                if parcel.transfers.pop().error is not None:
+                if message.transfers.pop().error is not None:
                     self._close(str(transfer.error))
                     raise CommClosedError(self._ending) from transfer.error
             self._inbox.popleft()
-            self._unread -= parcel.cost
+            self._unread -= message.cost
             self._resume()
-            return parcel.frames
+            return message.frames
 
     def _wake(self, cause: Request | None = None) -> None:
         if (reader := self._reader) is not None:
@@ -134,9 +134,10 @@ class Channel:
         try:
             if not self._life_ending():
                 return self._core.receive(self._contact, self._inbound, HEADS)
-            # A node that was lost may be back, and a receive would wait on the endpoint's next life.
-            if survivor := self._core.peek(self._contact, self._inbound, HEADS, claim=True):
-                return self._core.receive_claimed(survivor)
+            # The other end is gone. A receive would wait for a new endpoint of the same name if its node has
+            # come back, so take only what has already arrived.
+            if arrived := self._core.peek(self._contact, self._inbound, HEADS, claim=True):
+                return self._core.receive_claimed(arrived)
             raise self._contact.lost(self._life_ending())
         except FabricError as error:
             self._end(str(error))
@@ -162,19 +163,19 @@ class Channel:
 
     def _admit(self, head: memoryview) -> None:
         frames, bodies = unpack(head)
-        # A body that does not fit its buffer is consumed without being carried.
+        # After a close, empty buffers discard the bodies: a truncated message is never transferred.
         buffers = [bytearray()] * len(bodies) if self._shut else bodies
         transfers = [self._core.receive(self._contact, self._inbound, BODIES, buffer) for buffer in buffers]
         if not self._shut:
-            self._inbox.append(Parcel(frames, transfers, MESSAGE_COST + len(head) + sum(map(len, bodies))))
+            self._inbox.append(Inbound(frames, transfers, MESSAGE_COST + len(head) + sum(map(len, bodies))))
             self._unread += self._inbox[-1].cost
 
     # Closing.
 
     async def close(self) -> None:
-        """Returns once all that was written would outlive this process."""
+        """Return once everything that was written would arrive even if this process exited."""
         self._close("the comm is closed")
-        self._station.attend()
+        self._shared.watch_doorbell()
         for send in list(self._unsent):
             if not send.finished:
                 waker = Waker(asyncio.get_running_loop())
@@ -182,11 +183,11 @@ class Channel:
                 await waker.future
 
     def abort(self) -> None:
-        """Safe in a finalizer."""
+        """Close without waiting. A finalizer may call this, so the work is left to another thread."""
         if not self._shut:
             self._ending = self._ending or "the comm was aborted"
             self._shut = True
-            self._station.defer(lambda: self._close(self._ending))
+            self._shared.defer(lambda: self._close(self._ending))
 
     def _close(self, reason: str) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 Rank 0 puts its address and a random context in torch's store. The others report to it over the fabric,
 and it sends them every address. So a group that has formed is known to work, and the store carries one
-key. A store outlives a job that torchrun restarts, so the key may be stale: ranks keep looking at it.
+key. A store outlives a job that torchrun restarts, so the key may be stale, and ranks poll it.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from nodefabric._libnf.core import ANY, Core, Request
 
 KEY: Final = "nodefabric"
 LABEL: Final = "the forming of a torch group"
-FIRST_LOOK: Final = 0.01  # seconds between looks at the store, doubling
-LAST_LOOK: Final = 1.0
-MOST_NAMED: Final = 8
+FIRST_POLL: Final = 0.01  # seconds between polls of the store, doubling up to `LAST_POLL`
+LAST_POLL: Final = 1.0
+MOST_NAMED: Final = 8  # missing ranks in an error message
 
 
 class Roster(NamedTuple):
     addresses: list[str]
-    context: int  # the first of three that the group may use; the meeting itself takes the one before
+    context: int  # the first of three that the group may use; forming it uses the one before
 
 
-def meet(core: Core, address: str, store: Store, rank: int, size: int, timeout: float) -> Roster:
+def form_group(core: Core, address: str, store: Store, rank: int, size: int, timeout: float) -> Roster:
     if rank:
         return _report(core, store, rank, timeout)
     # Above the contexts of the SDK, below those of MPI, and never that of an earlier group.
@@ -66,7 +66,7 @@ def _hear_from_all(core: Core, context: int, size: int, timeout: float) -> list[
 
 def _report(core: Core, store: Store, rank: int, timeout: float) -> Roster:
     deadline = monotonic() + timeout
-    pause = FIRST_LOOK
+    pause = FIRST_POLL
     notice = b""
     failure: BaseException | None = None
     pending: list[Request] = []  # the report, and the receive of its answer
@@ -74,7 +74,7 @@ def _report(core: Core, store: Store, rank: int, timeout: float) -> Roster:
         while monotonic() < deadline:
             if (latest := store.get(KEY)) and latest != notice:
                 _cancel(core, pending)
-                notice, pause = latest, FIRST_LOOK
+                notice, pause = latest, FIRST_POLL
                 root, context = core.contact(notice.split()[0].decode()), int(notice.split()[1])
                 pending = [core.send(root, b"", rank, context), core.receive(root, 0, context)]
                 pending[-1].label = LABEL
@@ -84,9 +84,9 @@ def _report(core: Core, store: Store, rank: int, timeout: float) -> Roster:
                 if answer.error is None:
                     return Roster(str(answer.data, "ascii").split(), answer.context + 1)
                 core.check()
-                failure = answer.error  # perhaps of an earlier run's rank 0
+                failure = answer.error  # the key may have named the rank 0 of an earlier run
                 _cancel(core, pending)
-            pause = min(2 * pause, LAST_LOOK)
+            pause = min(2 * pause, LAST_POLL)
     finally:
         _cancel(core, pending)
     raise DistBackendError(
