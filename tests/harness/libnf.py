@@ -1,5 +1,6 @@
 """Builds the client library apart from its binding: under the sanitizers, short of memory, or with a bug."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,14 +13,15 @@ CHANCY = [str(TESTS / "chance.c"), "-Wl,--wrap=malloc,--wrap=calloc"]  # allocat
 
 def build(target, *arguments, change=None, compiler="gcc"):
     """`change` is a path in the library, a passage that it has once, and what to compile instead."""
-    sources = {str(path.relative_to(SOURCE)): path for path in SOURCE.rglob("*.c")}
+    root = SOURCE
     if change:
         name, right, wrong = change
-        text = sources[name].read_text()
+        text = (SOURCE / name).read_text()
         assert text.count(right) == 1, f"{name} no longer has this once, so update its plant: {right}"
-        sources[name] = target.with_name(Path(name).name)
-        sources[name].write_text(text.replace(right, wrong))
-    subprocess.run([compiler, *STRICT, "-pthread", *sources.values(), *arguments, "-o", target], check=True)
+        root = shutil.copytree(SOURCE, target.with_name("changed"), dirs_exist_ok=True)
+        (root / name).write_text(text.replace(right, wrong))
+    command = [compiler, f"-I{root}", *STRICT, "-pthread", *root.rglob("*.c"), *arguments, "-o", target]
+    subprocess.run(command, check=True)
     return target
 
 

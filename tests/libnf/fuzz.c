@@ -1,7 +1,7 @@
 /* A daemon that writes records which are nearly right, to a program that does anything, with little memory.
  * The sanitizers judge; and every request must come back, once. Arguments: the first seed, and how many. */
 #include "program.h"
-#include "state/direct_ring.h"
+#include "state/state.h"
 
 #include <unistd.h>
 

@@ -2,7 +2,7 @@
  * same with its records about them. The sanitizers judge; every request must come back, once; no forged byte
  * may be delivered; and no descriptor may be left. Arguments: the first seed, and how many. */
 #include "program.h"
-#include "state/session.h"
+#include "state/state.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

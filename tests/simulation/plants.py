@@ -81,21 +81,21 @@ PLANTS = {
     ),
     "send-to-old-life": Plant(
         "a send is bound to a life whose end lies unread in the ring",
-        "endpoint/endpoint.c",
+        "endpoint/requests.c",
         "if (ring_ready(&s->inbound)) session_catch_up(s);",
         "",
         "new_life",
     ),
     "overtaking": Plant(
         "a receive finishes though an earlier one may yet need its message",
-        "protocol/receive.c",
+        "protocol/internal.h",
         "return earlier && earlier->order < receive->envelope.order;",
         "return false;",
         "taken_back",
     ),
     "trace-of-a-time-out": Plant(
         "a send that may time out is written straight to its receiver's buffer",
-        "protocol/receive.c",
+        "protocol/receive_transfer.c",
         "bool revocable = message->flags & F_TIMED;",
         "bool revocable = false;",
         "taken_back",
@@ -116,7 +116,7 @@ PLANTS = {
     ),
     "link-overtakes-daemon": Plant(
         "a record on a direct link is taken before the mark behind the daemon's last message",
-        "direct_link/receiving.c",
+        "progress/link_records.c",
         "record->flags & F_MARKED && record->handle > pair->marked",
         "false",
         "linked",
@@ -144,7 +144,7 @@ PLANTS = {
     ),
     "put-back-last": Plant(
         "the message of an interrupted receive goes to the end of the queue",
-        "protocol/receive.c",
+        "protocol/withdraw.c",
         "message->envelope.order = receive->progress;",
         "message->envelope.order = ++s->arrivals;",
     ),
@@ -207,7 +207,7 @@ PLANTS = {
     ),
     "push-without-receipt": Plant(
         "a pushed message is received, and its sender never gets the budget back",
-        "protocol/receive.c",
+        "protocol/receive_transfer.c",
         "message->receipt = BY_DAEMON;",
         "",
         "ahead",

@@ -1,8 +1,9 @@
 #include "control/place.h"
-#include "control/attachment.h"
+#include "base/constants.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/utsname.h>
 #include <unistd.h>

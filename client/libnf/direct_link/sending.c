@@ -1,16 +1,17 @@
-/* The way out of a pair: the log of its envelopes, its offers, and what the peer's answers settle. */
-#include "state/session.h"
+/* The sending half of a pair: the log of its envelopes, its offers, and the peer's acks. */
+#include "direct_link/internal.h"
 
 enum {
-    REWIND = 32 << 10, /* an empty log begins again beyond this, so that a quiet pair touches few pages */
-    PATIENCE = 3000,   /* for room, before a send goes through the daemon */
-    TRUNK_RATE = 600,  /* bytes in a microsecond */
-    SHYNESS = 500000,  /* for which a flood is left to the daemon */
-    /* A stream of short sends shares packets. */
-    CORK_GAP = 20,         /* microseconds within which a send follows the last */
-    CORK_SIZE = 2 << 10,   /* of a message */
-    CORK_BYTES = 16 << 10, /* of a packet */
-    LONG_BURST = 8,
+    REWIND =
+        32 << 10,    /* beyond this offset an empty log starts over, so that a quiet pair touches few pages */
+    PATIENCE = 3000, /* microseconds that a send waits for room, before it goes through the daemon */
+    TRUNK_RATE = 600, /* bytes per microsecond that the daemon can keep up with */
+    SHYNESS = 500000, /* microseconds for which a flood is then left to the daemon */
+    /* Short sends in a burst are corked, so that they share packets. */
+    CORK_GAP = 20,         /* microseconds; a send that follows the last one later is not corked */
+    CORK_SIZE = 2 << 10,   /* the longest message that is corked */
+    CORK_BYTES = 16 << 10, /* a packet leaves once it has this much */
+    LONG_BURST = 8,        /* sends; after a burst this long, the next is corked from its second send */
 };
 
 static void set_head(struct pair *pair, int64_t position) {
@@ -22,17 +23,22 @@ static void set_head(struct pair *pair, int64_t position) {
     atomic_thread_fence(memory_order_release);
 }
 
-/* Whatever the log holds has been replayed. */
+/* Empty the log for new links. The daemon has replayed all that it holds. */
 void pair_restart(struct pair *pair) {
     pair->acked = pair->replayed = pair->logged;
     set_head(pair, pair->log.position);
 }
 
-/* Have the daemon send what the peer may lack, ahead of our next record to it. */
 void pair_replay(struct session *s, struct pair *pair) {
     if (pair->acked < pair->logged && pair->replayed < pair->logged)
         outbox_tell(s, R_REPLAY, pair->life, 0, 0);
     pair->replayed = pair->logged;
+}
+
+void pair_pass(struct session *s, struct pair *pair) {
+    pair_replay(s, pair);
+    pair->passed = true;
+    pair->patience = 0;
 }
 
 static bool has_room(const struct pair *pair, const struct record *record) {
@@ -43,10 +49,11 @@ static bool has_room(const struct pair *pair, const struct record *record) {
            (record->kind != R_SEND || unreceived + record->length + MESSAGE_COST <= PAIR_WINDOW);
 }
 
-/* How many sends after a poll leave at once. */
+/* How many sends at the start of a burst are never corked. */
 static int64_t prompt_sends(const struct pair *pair) { return pair->streams ? 1 : 2; }
 
-/* A send waits for the next poll if it closely follows unanswered ones. The driver's timer ends that wait. */
+/* Count a send in the burst since the program's last poll, and return whether it should be corked. The next
+ * poll sends what is corked, or else the background thread does, on a timer. */
 static bool joins_a_stream(struct session *s, struct pair *pair) {
     if (pair->polls != s->polls) {
         pair->polls = s->polls;
@@ -60,7 +67,7 @@ static bool joins_a_stream(struct session *s, struct pair *pair) {
 }
 
 /* Records are read in order, so a flood of them on unequal rails waits for the slowest, and the log is too
- * short to hide that. The daemon has room for more, and keeps up with rails that are this slow. */
+ * short to hide that wait. The daemon has more room, and keeps up with rails that are this slow. */
 static bool suits_the_trunk(const struct pair *pair) {
     return pair->count > 1 && pair_rate(pair) < TRUNK_RATE;
 }
@@ -78,6 +85,7 @@ static enum admission admit(struct session *s, struct pair *pair, const struct r
     return DELAYED;
 }
 
+/* Add a record to the log, and transmit or cork it. */
 static enum admission append(struct session *s, struct pair *pair, struct record *record, const void *data) {
     enum admission admission = admit(s, pair, record);
     if (admission != ADMITTED) return admission;
@@ -147,13 +155,7 @@ static nf_request *find_send(const struct pair *pair, int64_t offer) {
     return send && send->offer == offer ? send : NULL;
 }
 
-/* A send keeps its slot to its end, even if the daemon has taken it over. */
-void pair_release(nf_request *send) {
-    send->life->pair->sends[slot_of(send->offer)] = NULL;
-    send->life->pair->open--;
-}
-
-/* Take an ACCEPT or a DECLINE. Its send may have been taken back meanwhile. */
+/* The send may have been cancelled while the answer was on its way. */
 void pair_answered(struct session *s, struct pair *pair, const struct record *answer) {
     nf_request *send = find_send(pair, answer->message);
     if (!send || !(send->flags & LINKED) || send->state != NF_ANNOUNCED) return;
@@ -165,7 +167,6 @@ void pair_answered(struct session *s, struct pair *pair, const struct record *an
     pair_talk(s, pair);
 }
 
-/* Take back a send that no receive is known to have matched. */
 void pair_retract(struct session *s, nf_request *send) {
     pair_pass(s, send->life->pair);
     outbox_tell(s, R_RETRACT, send->life, send->offer, 0);
@@ -185,12 +186,13 @@ void pair_offer_again(struct session *s, struct pair *pair) {
         if (!send || !(send->flags & LINKED)) continue;
         request_link(s, send, false);
         request_move(s, send, send->state, NULL);
-        send_offer_again(s, send, send->offer);
+        offer_again_by_daemon(s, send, send->offer);
     }
 }
 
 /* Acks. */
 
+/* Drop the records up to the number `arrived`. */
 static void trim_log(struct pair *pair, int64_t arrived) {
     struct ring rest = pair->log;
     rest.position = rest.known;
@@ -203,7 +205,7 @@ static void trim_log(struct pair *pair, int64_t arrived) {
     set_head(pair, rest.position);
 }
 
-/* Links that are lent amid a flood come with round trips that include the flood's queues. */
+/* A round trip that was measured amid a flood includes the flood's queues, so look for a shorter one. */
 static void review_round_trips(struct pair *pair) {
     for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
         link->gauge.round_trip = min(link->gauge.round_trip, socket_round_trip(link->socket));
@@ -233,7 +235,8 @@ void pair_acked(struct session *s, struct direct_link *link, const struct acks *
         pair_talk(s, pair);
 }
 
-/* The end of the peer's log header, as its daemon found it. That tells what its lost acks would have. */
+/* Take the receipts from the peer's log header, which its daemon sends when the loan ends. They stand in for
+ * any acks that were lost with the links. */
 void pair_settle(struct session *s, struct pair *pair, const char *words) {
     int64_t word;
     memcpy(&word, words, sizeof word);

@@ -1,17 +1,17 @@
-/* What a pair writes next, and to which of its links. */
-#include "state/session.h"
+/* Chooses what a pair writes next, and to which of its links. */
+#include "direct_link/internal.h"
 
 #include <math.h>
 
 enum {
-    PLAIN_CHUNK = 1 << 20,
-    TURN = 1 << 20, /* bytes of chunks, before the links are read again */
+    PLAIN_CHUNK = 1 << 20, /* the largest chunk on a link that is not encrypted */
+    TURN = 1 << 20,        /* bytes of chunks that a pair may write before the links are read again */
 };
 
 static const struct iovec NOTHING;
 
-/* The link with room that would deliver `size` of `left` bytes first. NULL if there is none, or if a link
- * without room would still deliver them all sooner. */
+/* Of the links with room, the one that would deliver the next `size` bytes first. Returns NULL if none has
+ * room, or if waiting is better: a link without room would deliver all `left` bytes sooner still. */
 static struct direct_link *choose(struct session *s, struct pair *pair, int64_t size, int64_t left) {
     if (pair->count == 1) return link_is_free(pair->links) ? pair->links : NULL;
     struct direct_link *best = NULL;
@@ -34,7 +34,7 @@ static struct direct_link *choose(struct session *s, struct pair *pair, int64_t 
     return best;
 }
 
-/* The log's next records that lie side by side and fit a packet. */
+/* The next records of the log, as many as are contiguous and fit one packet. */
 static struct iovec next_records(struct pair *pair) {
     struct ring rest = {.data = pair->log.data, .size = LOG_SIZE, pair->transmitted, pair->log.position};
     int64_t most = pair->count > 1 ? 2 * LOADED : MAX_PACKET;
@@ -84,13 +84,13 @@ static int64_t chunk_size(const struct pair *pair, const struct direct_link *lin
     return min(size, share > LOADED ? share : LOADED);
 }
 
-/* Returns the bytes that it wrote, or 0 if no link has room. */
+/* Returns the work done, in bytes, or 0 if no link has room. */
 static int64_t transmit_chunk(struct session *s, struct pair *pair, nf_request *send) {
     int64_t left = send->size - send->progress;
     struct direct_link *link =
         choose(s, pair, min(left, LOADED), send->waiting.next == &pair->accepted ? left : NF_NEVER);
     if (!link || link->flown - link->landed == MAX_FLIGHTS) return 0;
-    struct iovec chunk = send_span(send, send->progress, chunk_size(pair, link, left));
+    struct iovec chunk = offer_span(send, send->progress, chunk_size(pair, link, left));
     struct record part = {
         .kind = R_PART, .message = send->offer, .size = (int64_t)chunk.iov_len, .offset = send->progress};
     link_write(s, link, (struct iovec){&part, sizeof part}, chunk);
@@ -101,7 +101,7 @@ static int64_t transmit_chunk(struct session *s, struct pair *pair, nf_request *
     return part.size + MESSAGE_COST;
 }
 
-/* It goes on when a socket has room again, or an ack comes, or else after the links have been read. */
+/* What is left over goes when a socket has room again, when an ack comes, or at the pair's next turn. */
 void pair_transmit(struct session *s, struct pair *pair) {
     for (int i = 0; i < pair->count; i++) link_flush(s, &pair->links[i]);
     if (pair->answer_count && link_is_free(pair->links)) transmit_answers(s, pair);

@@ -1,6 +1,7 @@
-/* The reader's end of a direct ring. It trusts the writer no more than the daemon trusts a client. */
-#include "state/session.h"
+/* The reader's end of a direct ring. It checks all that the writer writes, as the daemon checks a client. */
+#include "direct_ring/internal.h"
 
+/* Give the ring back to the daemon once its writer is gone and all of its messages have been received. */
 static void release_if_done(struct session *s, struct route *route) {
     if (route->state != ROUTE_ORPHANED || route->count != route->arrived || route->open || route_ready(route))
         return;
@@ -13,9 +14,9 @@ static struct iovec remote(int64_t address, int64_t size) {
     return (struct iovec){(void *)address, (size_t)size}; // NOLINT(performance-no-int-to-ptr)
 }
 
-/* The writer may have died, and its pid be another's. One call reads one process, so each fetches the secret
- * too. Whatever came from a process that lacks the secret is wiped. `written` counts the bytes of `to` that
- * have changed. */
+/* Read from the writer's memory. The writer may have died, and another process may have its pid. So the same
+ * system call also fetches the writer's secret, and if that is wrong, the bytes that came are wiped.
+ * `written` counts the bytes of `to` that have changed. */
 static bool read_writer(struct session *s, const struct route *route, char *to, int64_t address, int64_t size,
                         int64_t *written) {
     int64_t found = 0;
@@ -27,7 +28,7 @@ static bool read_writer(struct session *s, const struct route *route, char *to, 
     return found == route->secret && copied == size;
 }
 
-/* The writer has begun an epoch. The first time, see whether the system lets us read its memory. */
+/* At the first MARK, find out whether the system lets us read the writer's memory. */
 void direct_marked(struct session *s, struct route *route, int64_t epoch) {
     if (route->state != ROUTE_CURRENT) return;
     if (!route->epoch) {
@@ -40,14 +41,13 @@ void direct_marked(struct session *s, struct route *route, int64_t epoch) {
     route->seen = route->ring.position;
 }
 
-/* A slot is used again only after its offer was taken back. */
+/* The writer may use a slot again whose offer it has cancelled, while we still have that message queued. */
 static bool is_free(const struct route *route, int64_t slot) {
     return slot < DIRECT_OFFERS &&
            (!route->messages[slot] || route->messages[slot]->state == MESSAGE_EXPOSED);
 }
 
-/* The next record, or NULL if there is none of this epoch. After one that makes no sense there never is, and
- * the daemon evicts the writer. */
+/* After a corrupt record the ring is never read again, and the daemon evicts the writer. */
 const char *direct_peek(struct session *s, struct route *route, struct record *record) {
     if (route->state == ROUTE_CORRUPT) return NULL;
     route->seen = route->ring.position;
@@ -93,10 +93,7 @@ void direct_receipt(struct session *s, struct route *route, int64_t size) {
     if (route->state == ROUTE_ORPHANED) release_if_done(s, route);
 }
 
-/* The writer's process is gone, and all that it wrote has been taken from the ring. */
 void direct_orphaned(struct session *s, struct route *route) {
-    for (int slot = 0; slot < DIRECT_OFFERS; slot++)
-        if (route->messages[slot]) receive_withdraw(s, route->messages[slot], F_REFUSED | F_FAILED);
     if (route->state == ROUTE_CURRENT) route->state = ROUTE_ORPHANED;
     route->seen = atomic_load(route->word);
     direct_watch(s, route, false);
@@ -117,10 +114,8 @@ static bool change(const struct message *message, int from, int to) {
                                           offer_word(message, to));
 }
 
-void direct_offered(struct session *s, struct message *message, const struct record *record) {
+void direct_offered(struct message *message, const struct record *record) {
     struct route *route = message->life->in;
-    if (route->messages[record->offset])
-        receive_drop(s, route->messages[record->offset]); /* it was taken back */
     route->messages[record->offset] = message;
     route->open++;
     message->state = MESSAGE_EXPOSED;
@@ -142,15 +137,13 @@ void direct_forget(struct message *message) {
     message->life->in->open--;
 }
 
+/* Whether the writer will offer the message again, through the daemon. */
 static bool comes_again(const struct message *message) { return change(message, OFFER_AGAIN, OFFER_AGAIN); }
 
-/* Whether the offer still stands. If we `take` it, its sender can no longer cancel it. */
 bool direct_stands(const struct message *message, bool take) {
     return change(message, OFFER_OPEN, take ? OFFER_TAKEN : OFFER_OPEN) || comes_again(message);
 }
 
-/* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. If it cannot
- * be read, the message is ANNOUNCED, and waits to be offered again. False if it is lost. */
 bool direct_fetch(struct session *s, struct message *message, char *to) {
     struct route *route = message->life->in;
     struct direct_header *header = route->header;

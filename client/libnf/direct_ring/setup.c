@@ -1,20 +1,9 @@
-/* What both ends of a direct ring do: begin, and ask to be woken. The daemon is their doorbell. */
-#include "state/session.h"
+/* Sets up either end of a direct ring. */
+#include "direct_ring/internal.h"
 
 #include <sys/mman.h>
 
-void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags) {
-    outbox_put(s, &(struct record){.kind = kind, .flags = flags, .shared_offset = route->place}, NULL);
-}
-
-void direct_watch(struct session *s, struct route *route, bool on) {
-    list_remove(&route->watched);
-    if (on) list_insert(&s->routes, &route->watched);
-    s->dozing = false;
-    s->stirred++;
-}
-
-/* The secret has a page that no child inherits, since a child's child may get our pid once we are dead. */
+/* No child inherits the secret's page, since a descendant may get our pid once we are dead. */
 static bool make_secret(struct session *s) {
     int64_t *page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED) return false;
@@ -31,7 +20,6 @@ void direct_free(struct session *s) {
     if (s->secret) munmap(s->secret, sizeof *s->secret);
 }
 
-/* Take the daemon's CONNECT. False without memory. */
 bool direct_connect(struct session *s, struct life *life, const struct record *record) {
     bool writes = record->flags & F_SHARED;
     struct route **end = writes ? &life->out : &life->in;
@@ -62,17 +50,4 @@ bool direct_connect(struct session *s, struct life *life, const struct record *r
     }
     direct_mark(s, route); /* or a pair with only long messages would never find itself readable */
     return true;
-}
-
-/* Ask the other end of every ring for a NUDGE. False if work came first. */
-bool direct_doze(struct session *s) {
-    bool quiet = true;
-    for (struct link *link = s->routes.next; link != &s->routes; link = link->next) {
-        struct route *route = container_of(link, struct route, watched);
-        struct ring_words *words = &route->header->words;
-        /* Pairs with the fence in ring_take_sleeper, or the count in direct_fetch. */
-        atomic_store(route == route->life->in ? &words->asleep : &words->wants_room, 1);
-        quiet &= atomic_load(route->word) == route->seen;
-    }
-    return s->dozing = quiet;
 }

@@ -1,11 +1,10 @@
 /* The writer's end of a direct ring. */
-#include "state/session.h"
+#include "direct_ring/internal.h"
 
 static int64_t offer_word(const nf_request *send, int state) {
     return send->envelope.order << OFFER_BITS | state;
 }
 
-/* False if the ring must yet be emptied of what the daemon's last message came behind. */
 bool direct_mark(struct session *s, struct route *route) {
     struct record mark = {.kind = R_MARK, .handle = route->life->handle.key, .message = route->epoch + 1};
     if (atomic_load(&route->header->words.head) != route->ring.position || !outbox_try(s, &mark, NULL))
@@ -15,7 +14,7 @@ bool direct_mark(struct session *s, struct route *route) {
     return true;
 }
 
-/* False if the ring is full, or not yet ours to write. */
+/* Returns false if the ring is full, or if a new epoch is needed and cannot start yet. */
 ALWAYS_INLINE bool write_record(struct session *s, struct route *route, struct record *record,
                                 const void *payload) {
     if (route->state == ROUTE_PASSED && !direct_mark(s, route)) return false;
@@ -25,7 +24,8 @@ ALWAYS_INLINE bool write_record(struct session *s, struct route *route, struct r
     return true;
 }
 
-/* The annex fills from its start, and begins again whenever the reader has caught up. False if it is full. */
+/* The annex fills from its start, and starts again whenever the reader has caught up. Returns false if the
+ * annex or the ring is full. */
 static bool write_annexed(struct session *s, struct route *route, const struct record *send,
                           const void *data) {
     /* Pairs with the release in direct_advance: the reader has finished with those payloads. */
@@ -59,6 +59,9 @@ bool direct_send(struct session *s, struct route *route, int64_t context, int64_
     hint(&route->header->sent_bytes, route->bytes += size);
     return true;
 }
+
+/* Offers. An exposed send's `progress` is 0 until the send is abandoned. From then on it is the time until
+ * which a copy that the reader has begun is waited for. */
 
 bool direct_offer(struct session *s, struct route *route, nf_request *send) {
     if (!route->epoch) direct_mark(s, route); /* there was no room for it in direct_connect */
@@ -101,11 +104,11 @@ static void offer_again(struct session *s, struct route *route, int slot) {
     bool given_up = send->progress;
     send->progress = 0;
     request_move(s, send, NF_ANNOUNCED, NULL);
-    send_offer_again(s, send, send->envelope.order);
-    if (given_up) send_cancel(s, send, true);
+    offer_again_by_daemon(s, send, send->envelope.order);
+    if (given_up) offer_withdraw(s, send);
 }
 
-/* The daemon takes no offer after our CLOSE, so a read that failed then could not be made good. */
+/* The daemon takes no offer after our CLOSE, so it could not step in for a read that failed later. */
 void direct_offer_all_again(struct session *s) {
     for (struct link *link = s->routes.next, *next; link != &s->routes; link = next) {
         struct route *route = container_of(link, struct route, watched);
@@ -123,8 +126,8 @@ void direct_offer_all_again(struct session *s) {
     }
 }
 
-/* Finish a send that has been answered. One that has not is taken back, if it is at most in the state
- * `latest`. */
+/* If the reader has answered the offer in `slot`, act on the answer. Otherwise take the offer back and finish
+ * its send with `status`, unless the offer has gone beyond the state `latest`. */
 static void settle(struct session *s, struct route *route, int slot, int latest, enum nf_status status,
                    const char *reason) {
     const nf_request *send = route->sends[slot];
@@ -146,8 +149,7 @@ static void settle(struct session *s, struct route *route, int slot, int latest,
         finish(s, route, slot, NF_LOST, "it could not read the message from this process's memory");
 }
 
-/* Take the reader's answers. A reader that was stopped in mid-copy is not waited for by a send that was given
- * up. */
+/* This also ends the abandoned sends whose reader seems to have been stopped in mid-copy. */
 void direct_answered(struct session *s, struct route *route) {
     route->seen = atomic_load(route->word);
     for (int slot = 0; slot < DIRECT_OFFERS && route->open; slot++) {
@@ -168,7 +170,6 @@ void direct_cancel(struct session *s, nf_request *send, bool abandon) {
     settle(s, route, slot, OFFER_OPEN, NF_CANCELLED, NULL);
 }
 
-/* The reader's life is over, or our own session. */
 void direct_disconnect(struct session *s, struct life *life, enum nf_status status, const char *reason) {
     struct route *route = life->out;
     for (int slot = 0; slot < DIRECT_OFFERS; slot++)

@@ -1,12 +1,10 @@
 /* The background thread, which makes progress while the program computes. */
 #include "base/time_slice.h"
-#include "endpoint/endpoint.h"
+#include "endpoint/internal.h"
 
-enum {
-    LOOK = 10000, /* between its looks at direct rings and links that are in use */
-};
+enum { LOOK = 10000 }; /* microseconds between the thread's looks at direct rings and links that are in use */
 
-/* The background thread's part in direct links. Returns whether the program is reading them itself. */
+/* Send what is corked, and poll the links unless the program does. Returns whether the program does. */
 static bool tend_links(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (!s->link_count) return false;
@@ -23,7 +21,7 @@ void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner) {
     unlock(ep);
 }
 
-/* No poll will come after the owner's answers, so they must not wait for company. */
+/* No poll follows the replies that `serve` sends, so they are uncorked here. */
 static void call_owner(nf_endpoint *ep) {
     struct session *s = &ep->session;
     ep->listens = s->listens;
@@ -34,11 +32,12 @@ static void call_owner(nf_endpoint *ep) {
     if (s->link_count) pairs_uncork(s);
 }
 
-/* More requests are likely to follow the one that was served, and the daemon would wake us for each only once
- * it has lain unread for long. So ask for the program's own doorbell. False if a record came first. */
+/* More requests are likely to follow the one that was served, and the daemon would wake this thread for each
+ * only after a millisecond. So the thread listens to the program's doorbell. Returns false if a record came.
+ */
 static bool stand_by(struct session *s) { return ring_doze(&s->inbound) && direct_doze(s); }
 
-/* The daemon wakes this thread when the program has left records lying. */
+/* The daemon wakes this thread when the program has left records unread. */
 void *attend(void *endpoint) {
     nf_endpoint *ep = endpoint;
     (void)use_short_slices(true); /* if that is refused, this thread only waits longer for the core */
@@ -76,7 +75,7 @@ void *attend(void *endpoint) {
         if (news) ring_eventfd(ep->config.notify);
         called = found > 0 || time <= 0 || sleep_on(bells, links, time);
         enter(ep);
-        if (stands_by && has_sleeper(ep)) ring_peer_of(ep->config.thread); /* we may have taken its ring */
+        if (stands_by && has_sleeper(ep)) wake_program(ep); /* we may have taken its ring */
     }
     leave(ep);
     return NULL;

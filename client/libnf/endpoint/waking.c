@@ -1,14 +1,13 @@
-/* Sleeping on doorbells, and waking each thread that a change in the session concerns. */
-#include "endpoint/endpoint.h"
+/* Sleeps on doorbells, and wakes each thread that a change in the session concerns. */
+#include "endpoint/internal.h"
 
 #include <poll.h>
 
 enum {
-    CORK_TIME = 120, /* the longest that a send of a stream waits for the program's next poll */
-    STREAK = 16,     /* reads of one link in a row, after which it is favoured */
+    CORK_TIME = 120, /* the longest that a corked send waits for the program's next poll, in microseconds */
+    STREAK = 16,     /* reads of one link in a row, after which it leaves the epoll set */
 };
 
-/* Returns whether a bell was rung, and takes its rings; or whether a direct link has stirred. */
 bool sleep_on(const int bells[3], int links, int64_t time) {
     struct pollfd all[] = {
         {bells[0], POLLIN, 0}, {bells[1], POLLIN, 0}, {bells[2], POLLIN, 0}, {links, POLLIN, 0}};
@@ -30,7 +29,7 @@ void tell_threads(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
     if (has_sleeper(ep) && needs_a_look(s) && !direct_doze(s))
-        ring_peer_of(ep->config.thread); /* a sleeper's request for wake-ups must cover every ring */
+        wake_program(ep); /* a sleeper's request for wake-ups must cover every ring */
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
         /* Only a hint to take the lock, which orders the requests themselves. */
         atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
@@ -39,7 +38,7 @@ void tell_threads(nf_endpoint *ep) {
     }
     if (s->due < ep->alarm || (ep->alarm == NF_NEVER && needs_a_look(s))) {
         ep->alarm = min(s->due, NF_NEVER - 1);
-        ring_peer_of(ep->config.own);
+        wake_background(ep);
     }
 }
 
@@ -55,10 +54,10 @@ void tell_of_links(nf_endpoint *ep) {
     ep->corked = !list_empty(&s->corked);
     if (ep->deserted && s->listens != ep->listens) {
         ep->deserted = false;
-        ring_peer_of(ep->config.own);
+        wake_background(ep);
     }
     bool sleeper = has_sleeper(ep);
     if (!sleeper && !ep->deserted && s->streak >= STREAK && !s->favoured) pairs_favour(s);
     /* No socket will signal for what we have read from it, or have yet to write. */
-    if (sleeper && pairs_ready(s)) ring_peer_of(ep->config.thread);
+    if (sleeper && pairs_ready(s)) wake_program(ep);
 }

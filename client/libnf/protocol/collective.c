@@ -1,20 +1,9 @@
-/* Runs a collective's schedule. Its sends and receives are ordinary requests that nobody reaps, so they keep
- * the order and meet the failures of any other, on whichever thread makes progress. */
-#include "state/session.h"
+/* Runs a collective's schedule, on whichever thread makes progress. Its sends and receives are ordinary
+ * requests, which keep the same order and meet the same failures as any other. When one finishes,
+ * request_finish queues it in its run, and not for nf_reap. */
+#include "protocol/internal.h"
 
 enum { LARGEST_SPARE = 16 << 20, ALIGNMENT = 64 };
-
-/* One block: this, the transfers, the buffers' addresses, and the scratch memory. */
-struct run {
-    int64_t size;
-    nf_request *request;
-    const struct nf_schedule *schedule;
-    char **buffers;
-    int64_t next, started, unfinished; /* a step; and counts of transfers */
-    nf_request *finished;              /* those that `advance` has yet to see */
-    struct link ready;
-    nf_request transfers[];
-};
 
 static struct run *new_run(struct session *s, nf_request *request) {
     const struct nf_schedule *schedule = request->schedule;
@@ -38,7 +27,7 @@ static struct run *new_run(struct session *s, nf_request *request) {
     return run;
 }
 
-/* The largest block is kept, as fresh pages would cost more than the copies through them. */
+/* The largest allocation is kept for the next run, as faulting in fresh pages costs more than the copies. */
 static void end(struct session *s, struct run *run) {
     nf_request *request = run->request;
     request->run = NULL;
@@ -53,30 +42,22 @@ static char *at(const struct run *run, int64_t place) {
     return run->buffers[place >> NF_PLACE_BITS] + (place & ((INT64_C(1) << NF_PLACE_BITS) - 1));
 }
 
-static void wake(struct session *s, struct run *run) {
-    if (list_empty(&run->ready)) list_insert(&s->ready_runs, &run->ready);
-}
-
-void collective_note(struct session *s, nf_request *transfer) {
-    transfer->next = transfer->run->finished;
-    transfer->run->finished = transfer;
-    wake(s, transfer->run);
-}
-
-/* The first cause stands. The collective ends once its transfers have let go of their buffers. */
+/* The first failure is the one reported. The collective ends once its transfers have let go of their buffers.
+ */
 static void fail(struct session *s, struct run *run, enum nf_status status, const char *reason) {
     if (run->request->status != NF_OK) return;
     run->request->status = status;
     run->request->reason = reason;
     for (nf_request *transfer = run->transfers; transfer < run->transfers + run->started; transfer++)
-        if (transfer->state != NF_DONE) session_withdraw(s, transfer, true);
+        if (transfer->state != NF_DONE) withdraw_request(s, transfer, true);
 }
 
 void collective_cancel(struct session *s, nf_request *request) {
     fail(s, request->run, NF_CANCELLED, NULL);
-    wake(s, request->run);
+    run_mark_ready(s, request->run);
 }
 
+/* Fail the collective if a finished transfer has failed, or had the wrong size. */
 static void examine(struct session *s, struct run *run, const nf_request *transfer) {
     nf_request *request = run->request;
     bool whole = transfer->size == transfer->capacity;
@@ -128,7 +109,7 @@ static void expect(struct session *s, struct run *run, const struct nf_step *ste
     fail(s, run, NF_TRUNCATED, NULL);
 }
 
-/* False if it must wait. */
+/* Returns false if the step must wait. */
 static bool perform(struct session *s, struct run *run, const struct nf_step *step) {
     switch (step->action) {
     case NF_DO_SEND:

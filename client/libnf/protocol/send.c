@@ -1,10 +1,13 @@
-/* Sends: eager while the budget lasts, and otherwise by rendezvous, supplying the payload on demand. */
-#include "state/session.h"
+/* Starts a send on the best route: eager while the budget lasts, and otherwise by rendezvous. */
+#include "protocol/internal.h"
 
-enum { BYTES_LIKE_A_SEND = 64 << 10 }; /* so many bytes count as one more send towards a direct way */
-enum { LONGEST_SILENCE = 1024 }; /* sends between two requests for one, which a limit or a fault may refuse */
+enum {
+    BYTES_LIKE_A_SEND = 64 << 10, /* so many bytes count as one more send towards asking for a direct route */
+    LONGEST_SILENCE = 1024,       /* the most sends between two such requests, which the daemon may refuse */
+};
 
-/* The daemon keeps the same count, and evicts a client that oversteps. It only ever raises the refunds. */
+/* The daemon keeps the same count, and evicts a client that exceeds its budget. The refunds only rise, so a
+ * stale value errs on the safe side. */
 static inline bool has_budget(const struct session *s, int64_t size) {
     uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
     uint64_t bytes = (uint64_t)s->buffered_bytes - (uint64_t)atomic_load(&s->header->refunded_bytes);
@@ -24,7 +27,8 @@ static bool fits_a_record(const struct session *s, int64_t size) {
     return size <= s->eager_limit && size <= MAX_INLINE;
 }
 
-/* An envelope has gone through the daemon, at the cost of so many `sends`. */
+/* An envelope has gone through the daemon, and counts for so many `sends`. A direct ring to the peer now
+ * needs a new epoch. If there is no direct route, it may be time to ask for one. */
 static inline void passed(struct session *s, struct life *life, int64_t sends) {
     if (life->out) life->out->state = ROUTE_PASSED;
     if ((life->sends += sends) < life->ask_at) return;
@@ -32,7 +36,7 @@ static inline void passed(struct session *s, struct life *life, int64_t sends) {
     if (!life->out && !(life->pair && life->pair->count)) outbox_tell(s, R_CONNECT, life, 0, 0);
 }
 
-/* False if the ring is full. */
+/* Returns false if the daemon's ring is full. */
 ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t context, int64_t tag,
                                const void *data, int64_t size) {
     struct record record = {
@@ -50,7 +54,6 @@ static inline bool needs_no_request(const struct session *s, const struct contac
            fits_a_record(s, size);
 }
 
-/* For a peer to which we have a direct ring. */
 bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size) {
     bool sent = needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
@@ -75,35 +78,8 @@ bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t
     return sent;
 }
 
-struct iovec send_span(const nf_request *send, int64_t offset, int64_t size) {
-    if (!size) return (struct iovec){0};
-    if (!(send->flags & NF_GATHER)) return (struct iovec){send->buffer + offset, (size_t)size};
-    const struct nf_parts *parts = (const void *)send->buffer;
-    const struct nf_part *part = parts->part;
-    for (int64_t left = parts->count; left > 1; left -= left / 2)
-        if (part[left / 2].start <= offset) part += left / 2;
-    return (struct iovec){(char *)part->base + (offset - part->start), (size_t)min(part->end - offset, size)};
-}
-
-static void copy_payload(char *to, const nf_request *send, int64_t offset, int64_t size) {
-    for (int64_t done = 0; done < size;) {
-        struct iovec span = send_span(send, offset + done, size - done);
-        if (span.iov_len) memcpy(to + done, span.iov_base, span.iov_len);
-        done += (int64_t)span.iov_len;
-    }
-}
-
-/* Its last byte is in a record. It may return once that would outlive this process. */
-static void hand_over(struct session *s, nf_request *send) {
-    send->life->handed++;
-    table_remove(&s->ids, &send->id);
-    if (s->overflow_end)
-        request_move(s, send, NF_SETTLING, &s->settling);
-    else
-        request_finish(s, send, NF_OK, NULL);
-}
-
-/* Hand over the sends that were announced only for want of budget, or of room in one record. */
+/* Copy to the daemon the sends that are within `eager_limit`, and were offered only because they exceeded the
+ * budget or one record. They then return without waiting for a match. */
 static void buffer_late(struct session *s) {
     for (nf_request *send; !s->overflow_end && (send = first_waiting(&s->over_budget));) {
         if (send->life->ending) { /* the daemon's SENT is on its way */
@@ -124,12 +100,12 @@ static void buffer_late(struct session *s) {
             outbox_put(s, &part, part.length ? send->buffer + part.offset : NULL);
         } while ((part.offset += part.length) < send->size);
         charge(s, send->size);
-        hand_over(s, send);
+        send_hand_over(s, send);
     }
 }
 
-/* A link's send returns when the peer acknowledges it, and until then nobody knows whether it has arrived. So
- * one that must be able to time out without a trace is left to the daemon. */
+/* A rendezvous send on a link returns when the peer acknowledges it, and until then nobody knows whether it
+ * has arrived. So a send that must be able to time out without a trace is left to the daemon. */
 static enum admission submit_to_pair(struct session *s, struct pair *pair, nf_request *send) {
     const struct entry *envelope = &send->envelope;
     if (send->flags & NF_SYNCHRONOUS || send->size > s->eager_limit)
@@ -140,7 +116,7 @@ static enum admission submit_to_pair(struct session *s, struct pair *pair, nf_re
     return admission;
 }
 
-/* False if the ring or the log is full. */
+/* Returns false if the send must wait for room, in the daemon's ring or in its pair's log. */
 static bool submit(struct session *s, nf_request *send) {
     struct life *life = send->life;
     const struct entry *envelope = &send->envelope;
@@ -167,7 +143,7 @@ static bool submit(struct session *s, nf_request *send) {
     }
     /* For a small one, a copy costs less than the round trips of sending in place. */
     bool gathered = send->flags & NF_GATHER;
-    int64_t place = small || gathered ? -1 : directory_place(s, send->buffer, send->size);
+    int64_t place = small || gathered ? -1 : region_offset(s, send->buffer, send->size);
     bool bufferable = standard && send->size <= s->eager_limit && place < 0;
     if (life->out && !bufferable && !gathered && place < 0 && direct_offer(s, life->out, send)) return true;
     struct record offer = {.kind = R_OFFER,
@@ -188,21 +164,6 @@ static bool submit(struct session *s, nf_request *send) {
     return true;
 }
 
-/* Have the daemon carry the rest of a send that was offered on a direct ring or link, as `offer`. */
-void send_offer_again(struct session *s, nf_request *send, int64_t offer) {
-    send->base = send->progress;
-    outbox_put(s,
-               &(struct record){.kind = R_OFFER,
-                                .flags = F_AGAIN | (send->flags & NF_TIMED ? F_TIMED : 0),
-                                .handle = send->life->handle.key,
-                                .context = send->base,
-                                .tag = offer,
-                                .message = request_id(s, send),
-                                .size = send->size - send->base},
-               NULL);
-}
-
-/* Returned sends to a contact were lost. The next send there, or the next flush, says so once. */
 void report_discard(struct session *s, nf_request *request, struct contact *contact) {
     list_remove(&contact->discard);
     request_finish(s, request, NF_DISCARDED, contact->last->ending);
@@ -221,83 +182,10 @@ void send_start(struct session *s, nf_request *send) {
     }
 }
 
-/* Go on with what waited for room, in the ring or in the budget. */
 void send_resume(struct session *s) {
     nf_request *send;
     if (s->overflow_end) outbox_retry(s);
     while (!s->overflow_end && (send = first_waiting(&s->settling))) request_finish(s, send, NF_OK, NULL);
     while ((send = first_waiting(&s->backlog)) && submit(s, send)) continue;
     if (!list_empty(&s->over_budget)) buffer_late(s);
-}
-
-static nf_request *find_send(struct session *s, int64_t id) {
-    nf_request *request = request_find(s, id);
-    return request && request->kind == NF_SEND ? request : NULL;
-}
-
-void send_fill(struct session *s, const struct record *record) {
-    nf_request *send = find_send(s, record->message);
-    if (send && record->offset > send->size - send->base - record->size) {
-        s->broken = "its daemon asked for bytes beyond the end of a message";
-        return;
-    }
-    if (send && record->size)
-        copy_payload((char *)s->header + record->shared_offset, send, send->base + record->offset,
-                     record->size);
-    outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
-    if (!send) return;
-    request_move(s, send, NF_MOVING, NULL);
-    if ((send->progress += record->size) == send->size) hand_over(s, send);
-}
-
-void send_sent(struct session *s, const struct record *record) {
-    nf_request *send = find_send(s, record->message);
-    if (!send) return;
-    enum nf_status status = record->flags & F_REFUSED  ? NF_CANCELLED
-                            : record->flags & F_FAILED ? NF_LOST
-                                                       : NF_OK;
-    request_finish(s, send, status, send->life->ending);
-}
-
-/* Go on from a copy, since the receiver has the start of the message in its buffer. */
-static bool detach(struct session *s, nf_request *send) {
-    nf_request *copy = malloc(sizeof *copy + (size_t)send->size);
-    if (!copy) return false;
-    *copy = (nf_request){.kind = NF_SEND,
-                         .flags = DETACHED,
-                         .buffer = (char *)(copy + 1),
-                         .envelope = send->envelope,
-                         .size = send->size,
-                         .progress = send->progress,
-                         .base = send->base};
-    copy_payload(copy->buffer + send->progress, send, send->progress, send->size - send->progress);
-    request_bind(copy, send->life);
-    request_enter(s, copy);
-    request_move(s, copy, NF_MOVING, NULL);
-    table_add(&s->ids, &copy->id, send->id.key);
-    return true;
-}
-
-/* For a send that has been announced. */
-void send_cancel(struct session *s, nf_request *send, bool abandon) {
-    if (send->state == NF_EXPOSED) {
-        direct_cancel(s, send, abandon);
-        if (send->state != NF_ANNOUNCED) return; /* or it has just been offered again */
-    }
-    if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
-    if (send->flags & LINKED && send->state == NF_ANNOUNCED) {
-        pair_retract(s, send);
-        return;
-    }
-    if (send->flags & LINKED) pair_unlink(s, send->life->pair);
-    if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
-        outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
-        outbox_tell(s, R_ECHO, NULL, send->id.key, 0);
-        request_move(s, send, NF_CANCELLING, NULL);
-        return;
-    }
-    bool goes_on =
-        send->state == NF_MOVING && !(send->flags & (NF_TIMED | NF_ABORT | DETACHED)) && detach(s, send);
-    if (!goes_on) outbox_tell(s, R_WITHDRAW, send->life, send->id.key, 0);
-    request_finish(s, send, NF_CANCELLED, NULL);
 }

@@ -1,9 +1,4 @@
-/* Direct rings: one endpoint writes to another on its node, with no daemon on the path.
- *
- * The daemon lends each a slot of the pool that one user's endpoints share. Short messages are copied through
- * the ring, or its annex. For a long one only the envelope is, and the reader fetches the payload from the
- * writer's own memory. Whatever does not suit a ring goes through the daemon, so records carry an epoch,
- * which the writer raises after each such message, and announces behind it with a MARK. */
+/* The state of a direct ring, which direct_ring/direct_ring.h explains. */
 #pragma once
 
 #include "base/ring.h"

@@ -1,9 +1,10 @@
-/* What names stand for: addresses and their lives, and the regions of shared memory. */
-#include "state/session.h"
+/* Looks addresses up, keeps their lives, and forgets those that nothing needs any more. */
+#include "state/state.h"
 
-enum { REMEMBERED = 3840 }; /* contacts with no life. The binding lets 256 more come between two calls */
+/* How many contacts without a life are kept. The binding calls nf_forget before 256 more have come. */
+enum { REMEMBERED = 3840 };
 
-/* An address or a reason, kept once. */
+/* An interned string: an address, or the reason for a failure. */
 struct text {
     struct keyed hash;
     struct contact *contact;
@@ -62,20 +63,18 @@ static void answered(struct session *s, struct contact *contact) {
     contact->asked = 0;
 }
 
-/* Keep a request until its peer has a life. A receive is posted meanwhile, as an earlier life's message may
- * yet be put back. False if it was refused, and is done. */
-bool directory_await(struct session *s, nf_request *request) {
+/* A receive is posted while it waits, because a message from an earlier life may yet be put back. */
+void directory_await(struct session *s, nf_request *request) {
     struct contact *contact = peer_of(request);
     if (!contact->asked && s->asking >= MAX_LOOKUPS) {
         request_finish(s, request, NF_LIMIT, "the endpoint waits for 65536 absent names");
-        return false;
+        return;
     }
     int64_t patience = contact->last ? 0 : s->connect_timeout; /* nothing waits for the dead */
     bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
     request->progress = s->driver->now(s) + patience;
     request_move(s, request, matches ? NF_POSTED : NF_UNBOUND, &contact->unbound);
     if (!contact->asked) ask(s, contact, patience);
-    return true;
 }
 
 struct life *directory_bind(struct session *s, struct contact *contact, int64_t handle) {
@@ -91,9 +90,27 @@ struct life *directory_bind(struct session *s, struct contact *contact, int64_t 
     return contact->life = life;
 }
 
+/* Fail the requests whose time is up, and ask again for the others. */
+void directory_absent(struct session *s, struct contact *contact, const char *reason) {
+    int64_t now = s->driver->now(s), earliest = NF_NEVER;
+    for (struct link *link = contact->unbound.next, *next; link != &contact->unbound; link = next) {
+        nf_request *request = container_of(link, nf_request, waiting);
+        next = link->next;
+        if (request->envelope.order > contact->asked ||
+            (!contact->public.has_lived && request->progress > now))
+            earliest = min(earliest, request->progress);
+        else if (request->kind == NF_WATCH && contact->last)
+            request_finish(s, request, NF_OK, NULL);
+        else
+            request_finish(s, request, NF_LOST, contact->last ? contact->last->ending : reason);
+    }
+    answered(s, contact);
+    if (!list_empty(&contact->unbound)) ask(s, contact, earliest > now ? earliest - now : 0);
+}
+
 /* Forgetting. */
 
-/* For one that has ended. */
+/* Whether a life that has ended can be freed. */
 static bool is_idle(const struct life *life) {
     return !life->uses && !life->pair && !life->out && (!life->in || life->in->state == ROUTE_CORRUPT);
 }
@@ -107,7 +124,7 @@ static void free_life(struct session *s, struct life *life) {
     free(life);
 }
 
-/* Looks at the first few, and sends those that are still in use to the back. */
+/* Free the idle lives among the first `looks`, and move the others to the back of the list. */
 static void free_superseded(struct session *s, int looks) {
     struct link *link = s->superseded.next;
     for (struct link *next; looks-- && link != &s->superseded; link = next) {
@@ -121,7 +138,7 @@ static void free_superseded(struct session *s, int looks) {
     }
 }
 
-/* A contact keeps the latest life that has ended, for its reason, and earlier ones while they are in use. */
+/* A contact keeps its latest ended life, which says why it ended, and earlier ones while they are in use. */
 void directory_end(struct session *s, struct life *life) {
     struct contact *contact = life->contact;
     if (contact->last) list_insert(&s->superseded, &contact->last->superseded);
@@ -131,7 +148,7 @@ void directory_end(struct session *s, struct life *life) {
     free_superseded(s, 4);
 }
 
-/* The latest discard stays, so that a flush still reports a loss. */
+/* The contact with the latest discard is kept, so that a flush still reports a loss. */
 static bool is_forgettable(const struct session *s, const struct contact *contact) {
     if (contact->public.has_lived || contact->asked || contact->posted || !list_empty(&contact->unbound))
         return false;
@@ -157,60 +174,10 @@ bool directory_forget(struct session *s, bool (*let_go)(nf_contact *, void *), v
     return true;
 }
 
-/* Fail the requests whose time is up, and ask again for the others. */
-void directory_absent(struct session *s, struct contact *contact, const char *reason) {
-    int64_t now = s->driver->now(s), earliest = NF_NEVER;
-    for (struct link *link = contact->unbound.next, *next; link != &contact->unbound; link = next) {
-        nf_request *request = container_of(link, nf_request, waiting);
-        next = link->next;
-        if (request->envelope.order > contact->asked ||
-            (!contact->public.has_lived && request->progress > now))
-            earliest = min(earliest, request->progress);
-        else if (request->kind == NF_WATCH && contact->last)
-            request_finish(s, request, NF_OK, NULL);
-        else
-            request_finish(s, request, NF_LOST, contact->last ? contact->last->ending : reason);
-    }
-    answered(s, contact);
-    if (!list_empty(&contact->unbound)) ask(s, contact, earliest > now ? earliest - now : 0);
-}
-
-bool directory_region(struct session *s, int64_t number, void *base, int64_t size) {
-    if (size) {
-        struct region *more = realloc(s->regions, (size_t)(s->region_count + 1) * sizeof *more);
-        if (!more) return false;
-        s->regions = more;
-        more[s->region_count++] = (struct region){number, (uintptr_t)base, (uintptr_t)base + (uintptr_t)size};
-        return true;
-    }
-    for (int i = 0; i < s->region_count; i++)
-        if (s->regions[i].number == number) s->regions[i] = s->regions[--s->region_count];
-    outbox_put(s, &(struct record){.kind = R_FREE, .shared_offset = number << OFFSET_BITS}, NULL);
-    return true;
-}
-
-/* Where the daemon finds a buffer, or -1 if it is private. */
-int64_t directory_place(const struct session *s, const void *buffer, int64_t size) {
-    for (int i = 0; i < s->region_count; i++) {
-        const struct region *region = &s->regions[i];
-        if (region->start <= (uintptr_t)buffer && (uintptr_t)buffer + (uintptr_t)size <= region->end)
-            return region->number << OFFSET_BITS | (int64_t)((uintptr_t)buffer - region->start);
-    }
-    return -1;
-}
-
-void directory_free(struct session *s) {
+void directory_free_contacts(struct session *s) {
     for (struct keyed *item = table_clear(&s->texts), *next; item; item = next) {
         next = item->next;
         free(container_of(item, struct text, hash)->contact);
         free(item);
     }
-    for (struct keyed *item = table_clear(&s->lives), *next; item; item = next) {
-        next = item->next;
-        free(container_of(item, struct life, handle)->in);
-        free(container_of(item, struct life, handle)->out);
-        pair_free(s, container_of(item, struct life, handle)->pair);
-        free(item);
-    }
-    free(s->regions);
 }

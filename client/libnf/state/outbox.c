@@ -1,9 +1,8 @@
-/* The way to the daemon. Records that find the ring full wait, in order, in private memory. */
-#include "state/session.h"
+/* Writes records to the daemon. Records that find the ring full wait, in order, in private memory. */
+#include "state/state.h"
 
-enum { QUIET = 32 << 10 }; /* the budget that receipts must give back to be worth a doorbell */
+enum { QUIET = 32 << 10 }; /* receipts signal the doorbell once they give back this much budget */
 
-/* Make sure that `size` bytes of records can be put. */
 bool outbox_reserve(struct session *s, int64_t size) {
     if (s->overflow_end + size <= s->overflow_size) return true;
     int64_t used = s->overflow_end - s->overflow_start;
@@ -46,7 +45,8 @@ void outbox_retry(struct session *s) {
     hint_pending(s);
 }
 
-/* A run is a number of received messages of one sender and size: handle, size and count, from the top. */
+/* The budget that a run of receipts gives back. A run is one word that stands for several received messages
+ * with the same sender and size. From the high bits down, it holds the handle, the size and the count. */
 static int64_t weight(int64_t run) {
     return (run & RUN_COUNT_MASK) * ((run >> RUN_SIZE_SHIFT & RUN_SIZE_MASK) + MESSAGE_COST);
 }
@@ -59,7 +59,8 @@ static void post_run(struct session *s, int64_t run) {
     if (s->urgent) s->quiet = 0;
 }
 
-/* Receipts ring no doorbell until there are many: the daemon collects them on a timer. */
+/* The newest run stays in the arena's header, where the daemon collects it on a timer. So most receipts cost
+ * neither a record nor a doorbell. */
 void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
     int64_t alike = (int64_t)((uint64_t)life->handle.key << RUN_HANDLE_SHIFT) | size << RUN_SIZE_SHIFT;
     /* Pairs with the daemon's exchange, so that each run is counted by one of us. */

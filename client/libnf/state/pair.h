@@ -1,11 +1,4 @@
-/* Direct links: an endpoint talks to one on another node through sockets that their daemons have lent, one
- * on each rail. docs/internals/direct-links.md tells the whole story.
- *
- * Envelopes are the records of a ring, numbered from 1. Each stays in a log, which the daemon can read, until
- * the peer acknowledges it. Whenever anything goes wrong, or a message must go through the daemon, the daemon
- * replays the log on the trunk, and the reader drops by their numbers the records that it has. So nothing
- * here ever resends, or chooses another link. A large payload follows in chunks, once its offer is accepted.
- * It is not logged: its send returns when all is acknowledged, and else offers the rest to the daemon. */
+/* The state of direct links, which direct_link/direct_link.h explains. */
 #pragma once
 
 #include "base/gauge.h"
@@ -13,10 +6,20 @@
 #include "base/sockets.h"
 #include "nf.h"
 
+/* A packet is its length, these words, and records. A chunk follows the packet of its PART. */
+struct acks {
+    int64_t taken; /* bytes of records and chunks, from this link */
+    int64_t arrived, freed;
+};
+
 enum {
     PAIR_OFFERS = 1 << SLOT_BITS,
     MAX_PACKET = 128 << 10, /* of records, or of a sealed chunk */
     MAX_FLIGHTS = 64,       /* chunks on one link that are not acknowledged */
+    LONGEST_FRAMED = MAX_PACKET + RECORD_PREFIX + sizeof(struct acks) + CIPHER_TAG,
+    LINK_ALIGNMENT = 4 << 10,
+    LINK_BUFFER =
+        (2 * LONGEST_FRAMED / LINK_ALIGNMENT + 1) * LINK_ALIGNMENT, /* bytes, for reading or writing */
 };
 
 /* Only the client writes it, but for `asleep`, which the daemon sets when it stops watching the links. */
@@ -36,12 +39,6 @@ ASSERT_OFFSET(log_header, arrived, LOG_ARRIVED);
 ASSERT_OFFSET(log_header, settled, LOG_SETTLED);
 ASSERT_OFFSET(log_header, freed, LOG_RECEIPTS);
 ASSERT_OFFSET(log_header, finished[PAIR_OFFERS], LOG_RECEIPTS + LOG_RECEIPTS_SIZE);
-
-/* A packet is its length, these words, and records. A chunk follows the packet of its PART. */
-struct acks {
-    int64_t taken; /* bytes of records and chunks, from this link */
-    int64_t arrived, freed;
-};
 
 struct direct_link {
     struct pair *pair;

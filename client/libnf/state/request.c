@@ -1,5 +1,5 @@
-/* A request's state. Only this file changes it, and with it the queues that each state implies. */
-#include "state/session.h"
+/* Changes the state of a request, and with it the queues and the counts that each state implies. */
+#include "state/state.h"
 
 void request_enter(struct session *s, nf_request *request) {
     request->envelope.order = ++s->serial;
@@ -14,8 +14,9 @@ static bool is_unsent(const nf_request *request, enum nf_state state) {
     return request->kind == NF_SEND && (state == NF_UNBOUND || state == NF_QUEUED);
 }
 
-/* A flush waits for exposed sends too, as the daemon does not know of them. A close must not: it refuses
- * them. */
+/* A flush or a close counts in `progress` the earlier sends that it waits for. Both wait for unsent ones. A
+ * flush also waits for exposed ones, which the daemon cannot see. A close does not, as it ends those itself.
+ */
 static void count_ahead(struct session *s, const nf_request *send, int unsent, int exposed) {
     s->unsent += unsent;
     s->exposed += exposed;
@@ -37,7 +38,6 @@ static struct queue *queue_for(struct session *s, enum nf_state state) {
     return state == NF_TENTATIVE || state == NF_HELD ? &s->tentative : NULL;
 }
 
-/* `list` is where it waits from now on, if anywhere: it goes before that link. */
 void request_move(struct session *s, nf_request *request, enum nf_state state, struct link *list) {
     struct queue *from = queue_for(s, request->state), *to = queue_for(s, state);
     if (from != to) {
@@ -54,7 +54,7 @@ void request_move(struct session *s, nf_request *request, enum nf_state state, s
     request->state = state;
 }
 
-/* The number by which the daemon knows it. The format wants them even and rising. */
+/* The format of the ring requires ids that are even and rising. */
 int64_t request_id(struct session *s, nf_request *request) {
     if (!request->id.key) table_add(&s->ids, &request->id, s->last_id += 2);
     return request->id.key;
@@ -63,6 +63,12 @@ int64_t request_id(struct session *s, nf_request *request) {
 nf_request *request_find(struct session *s, int64_t id) {
     struct keyed *found = table_find(&s->ids, id);
     return found ? container_of(found, nf_request, id) : NULL;
+}
+
+/* A send keeps its slot in the pair until it finishes, even if the daemon has taken the transfer over. */
+static void pair_release(nf_request *send) {
+    send->life->pair->sends[slot_of(send->offer)] = NULL;
+    send->life->pair->open--;
 }
 
 void request_finish(struct session *s, nf_request *request, enum nf_status status, const char *reason) {
@@ -85,7 +91,9 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
     if (request->flags & DETACHED) {
         free(request);
     } else if (request->run) {
-        collective_note(s, request);
+        request->next = request->run->finished;
+        request->run->finished = request;
+        run_mark_ready(s, request->run);
     } else if (request != s->starting) {
         s->completions++;
         *s->done_end = request;

@@ -1,5 +1,5 @@
-/* Takes each record from the daemon that is not a message to its rule. */
-#include "state/session.h"
+/* Acts on the daemon's records other than envelopes: about names, lives, transfers and direct routes. */
+#include "progress/internal.h"
 
 static bool bound(struct session *s, const struct record *record, const char *address) {
     struct contact *contact = directory_contact(s, address, record->length);
@@ -12,7 +12,7 @@ static bool bound(struct session *s, const struct record *record, const char *ad
     return true;
 }
 
-/* The payload is an address, a space, and why it has no life. */
+/* The payload is an address, a space, and the reason why the address has no life. */
 static bool absent(struct session *s, const char *text, size_t size) {
     const char *space = memchr(text, ' ', size);
     size_t length = space ? (size_t)(space - text) : size, skip = length + (space != NULL);
@@ -21,13 +21,33 @@ static bool absent(struct session *s, const char *text, size_t size) {
     return contact;
 }
 
+/* Withdraw the open offers of a pair that has lost its links. The peer has offered the others again through
+ * the daemon, so it has cancelled these, or has died. */
+static void withdraw_link_offers(struct session *s, struct pair *pair, int flags) {
+    for (int slot = 0; slot < PAIR_OFFERS; slot++)
+        if (pair->messages[slot]) receive_withdraw(s, pair->messages[slot], F_REFUSED | flags);
+}
+
+static void end_pair(struct session *s, struct pair *pair) {
+    pair_close_links(s, pair);
+    withdraw_link_offers(s, pair, F_FAILED);
+    pair_end(s, pair);
+}
+
+static void lose_ring_writer(struct session *s, struct route *route) {
+    for (int slot = 0; slot < DIRECT_OFFERS; slot++)
+        if (route->messages[slot]) receive_withdraw(s, route->messages[slot], F_REFUSED | F_FAILED);
+    direct_orphaned(s, route);
+}
+
+/* A receive that is just being started was meant for the contact's next life, so it starts again. */
 static void ended(struct session *s, struct life *life, const struct record *record, const char *reason) {
     struct contact *contact = life->contact;
     life->ending = directory_intern(s, reason, record->length);
     contact->public.died = record->message != 0;
     directory_end(s, life);
     if (life->out) direct_disconnect(s, life, NF_LOST, life->ending);
-    if (life->pair) pair_end(s, life->pair);
+    if (life->pair) end_pair(s, life->pair);
     if ((record->flags & F_FAILED || life->discarded || life->handed > record->size) &&
         list_empty(&contact->discard))
         list_insert(&s->discards, &contact->discard);
@@ -58,18 +78,25 @@ static void echoed(struct session *s, nf_request *request) {
         request_finish(s, request, NF_OK, NULL);
 }
 
+static void retracted(struct session *s, struct pair *pair, int64_t offer) {
+    struct message *message = pair_find(pair, offer);
+    if (message) receive_withdraw(s, message, F_REFUSED);
+}
+
 static void take_for_pair(struct session *s, const struct record *record, const char *payload,
                           struct pair *pair) {
     switch (record->kind) {
     case R_MARK: pair_marked(s, pair, record->message); break;
-    case R_RETRACT: pair_retracted(s, pair, record->message); break;
+    case R_RETRACT: retracted(s, pair, record->message); break;
     case R_UNLINK: pair_unlink(s, pair); break;
-    case R_REPLAYED: pair_returned(s, pair, record, payload); break;
+    case R_REPLAYED:
+        pair_returned(s, pair, record, payload);
+        withdraw_link_offers(s, pair, record->flags & F_FAILED);
+        break;
     default: break;
     }
 }
 
-/* Any record but a message. False without memory, and then nothing has changed. */
 bool news_take(struct session *s, const struct record *record, const char *payload, struct life *life) {
     nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
     if ((record->kind == R_FILL || record->kind == R_DRAIN) &&
@@ -78,7 +105,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
         return true;
     }
     struct message *message =
-        record->kind == R_RECEIVED || record->kind == R_WITHDRAW ? receive_find(s, record->message) : NULL;
+        record->kind == R_RECEIVED || record->kind == R_WITHDRAW ? message_find(s, record->message) : NULL;
     if (message && record->kind == R_WITHDRAW) receive_withdraw(s, message, record->flags);
     switch (record->kind) {
     case R_DRAIN: return receive_fetch(s, record, (char *)s->header + record->shared_offset);
@@ -98,7 +125,7 @@ bool news_take(struct session *s, const struct record *record, const char *paylo
     if (life && record->kind == R_ENDED && !life->ending) ended(s, life, record, payload);
     if (life && record->kind == R_MARK && life->in) direct_marked(s, life->in, record->message);
     if (life && record->kind == R_GONE && !(record->flags & F_SHARED) && life->in)
-        direct_orphaned(s, life->in);
+        lose_ring_writer(s, life->in);
     if (life && record->kind == R_GONE && record->flags & F_SHARED && life->out)
         direct_disconnect(s, life, NF_LOST, "it was closed, or its process ended");
     if (record->kind == R_ECHO && record->message == s->stray_flush) s->stray_flush = 0;

@@ -1,0 +1,11 @@
+/* What the files of this layer share. */
+#pragma once
+
+#include "direct_ring/direct_ring.h"
+
+/* Send the daemon a record about this ring. */
+void direct_tell(struct session *s, const struct route *route, enum record_kind kind, int flags);
+/* Move the ring to the back of the list that progress polls, or take it off that list. */
+void direct_watch(struct session *s, struct route *route, bool on);
+/* Start a new epoch. Fails until the reader has drained the old one, or if the daemon's ring is full. */
+bool direct_mark(struct session *s, struct route *route);

@@ -1,0 +1,38 @@
+/* The calls of nf.h for a program that sleeps in its own event loop. */
+#include "endpoint/internal.h"
+
+int nf_bell(nf_endpoint *ep) {
+    int bell = sockets_bell(&enter(ep)->sockets, ep->config.own);
+    unlock(ep);
+    return bell;
+}
+
+bool nf_spin(nf_endpoint *ep, int64_t deadline) {
+    bool came = false;
+    enter(ep);
+    if (!ep->leader) {
+        ep->idle_since = monotonic();
+        came = leader_spin(ep, ep->idle_since, deadline);
+        ep->idle_until = came ? 0 : monotonic();
+        leader_step_down(ep);
+    }
+    leave(ep);
+    return came;
+}
+
+bool nf_listen(nf_endpoint *ep, bool on) {
+    struct session *s = enter(ep);
+    ep->listening = false;                           /* the result tells the loop what a ring would */
+    if (s->link_count && !on) pairs_listen(s, true); /* or its bell would stay readable */
+    bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || arm_all_routes(s);
+    announce(ep);
+    ep->listening = on;
+    unlock(ep);
+    return quiet;
+}
+
+void nf_slept(nf_endpoint *ep, int64_t time) {
+    enter(ep);
+    if (!ep->leader) spin_learn(&ep->spinner, time + ep->spinner.limit);
+    leave(ep);
+}

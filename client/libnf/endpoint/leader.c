@@ -1,0 +1,107 @@
+/* How the leader, the one thread that waits for records, spins and sleeps. */
+#include "endpoint/internal.h"
+
+enum {
+    MOST_WATCHED = 128, /* words of shared memory that a spin polls */
+    EAGER_POLLS = 32,   /* polls of the direct links before a yield, while no other thread wants the core */
+};
+
+bool arm_all_routes(struct session *s) {
+    if (s->link_count) {
+        pairs_uncork(s);
+        pairs_listen(s, true);
+    }
+    bool quiet = ring_doze(&s->inbound) && !pairs_ready(s);
+    return direct_doze(s) && quiet;
+}
+
+struct watch {
+    _Atomic int64_t *word;
+    int64_t seen;
+};
+
+static inline bool changed(const struct watch *watches, int count) {
+    for (int i = 0; i < count; i++)
+        if (atomic_load_explicit(watches[i].word, memory_order_relaxed) != watches[i].seen) return true;
+    return false;
+}
+
+bool daemon_needs_core(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    struct path was = ep->path, *path = &ep->path;
+    *path = (struct path){was.relayed, s->buffered_count + s->last_id, s->inbound.position, s->stirred};
+    /* The daemon also writes a record to wake us for a direct route, which is no traffic of its own. */
+    if (path->sent != was.sent || path->stirred != was.stirred || path->read != was.read)
+        path->relayed = path->sent != was.sent || path->stirred == was.stirred;
+    int64_t core = sched_getcpu() + 1;
+    hint(&s->header->client_core, core);
+    return path->relayed && core == atomic_load_explicit(&s->header->daemon_core, memory_order_relaxed);
+}
+
+/* It is called without the lock. */
+static bool links_have_work(nf_endpoint *ep) {
+    struct session *s = enter(ep);
+    session_poll(s);
+    bool ready = pairs_ready(s);
+    leave(ep);
+    return ready;
+}
+
+bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
+    struct session *s = &ep->session;
+    if (daemon_needs_core(ep)) return false;
+    struct watch watches[MOST_WATCHED] /* only the first `count` are set */;
+    int64_t done = s->completions, end = now + ep->spinner.limit, latest = end + SPIN_SLICE;
+    int count = 0;
+    watches[count++] = (struct watch){&s->inbound.words->tail, s->inbound.position};
+    watches[count++] = (struct watch){&ep->completions, done};
+    for (struct link *link = s->routes.next; link != &s->routes && count < MOST_WATCHED; link = link->next)
+        watches[count++] = (struct watch){container_of(link, struct route, watched)->word,
+                                          container_of(link, struct route, watched)->seen};
+    bool came = false, linked = s->link_count, spoke = false;
+    ep->leader = SPINNING;
+    hint(&s->header->attending, 1);
+    leave(ep);
+    while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
+        for (int polls = !linked ? 0 : ep->alone ? EAGER_POLLS : 1; polls && !came; polls--)
+            came = changed(watches, count) || (spoke = links_have_work(ep));
+        if (came) break;
+        if (linked) now = monotonic();
+        if (count > 2 && ep->alone && !linked) {
+            for (int spins = EAGER_SPINS; spins && !(came = changed(watches, count)); spins--) spin_relax();
+            if (came) break;
+            now = monotonic();
+        }
+        int64_t before = now;
+        now = spin_pause(&ep->spinner, now);
+        end += ep->spinner.lent;
+        came = changed(watches, count);
+        ep->alone = now - before <= SPIN_SWITCH;
+    }
+    bool answering = !spoke && spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
+    atomic_store_explicit(&ep->answering, answering, memory_order_relaxed);
+    enter(ep);
+    return came || s->completions != done;
+}
+
+bool leader_sleep(nf_endpoint *ep, int64_t time, bool hand_over) {
+    bool woken = true;
+    if (arm_all_routes(&ep->session)) {
+        ep->leader = SLEEPING;
+        /* Hand the core to the daemon, to spin on: waking it on an idle one takes several times as long. */
+        if (hand_over) ep->session.urgent = true;
+        int links = ep->session.sockets.poller;
+        leave(ep);
+        woken = time > 0 && sleep_on((int[]){ep->config.own, ep->poke, -1}, links, time);
+        enter(ep);
+    }
+    hint(&ep->session.inbound.words->asleep, 0);
+    if (ep->listening) wake_program(ep); /* the loop's own request may have been used up */
+    return woken;
+}
+
+void leader_step_down(nf_endpoint *ep) {
+    hint(&ep->session.header->attending, 0);
+    ep->leader = NO_LEADER;
+    wake_followers(ep);
+}

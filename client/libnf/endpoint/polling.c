@@ -1,0 +1,67 @@
+/* The calls of nf.h that make progress without sleeping. */
+#include "endpoint/internal.h"
+
+enum {
+    GLANCE = 8,      /* microseconds between polls of the direct links, while the program tests amid work */
+    IMPATIENCE = 32, /* calls of nf_progress that skip the brief spin, after one that found nothing */
+};
+
+/* A program that tests amid its work would otherwise spend most of its time in system calls. */
+static void glance_at_links(nf_endpoint *ep) {
+    int64_t now = monotonic();
+    pairs_uncork(&ep->session);
+    if (now - ep->glanced < GLANCE) return;
+    ep->glanced = now;
+    pairs_listen(&ep->session, false);
+}
+
+/* A peer on this node often answers in less time than the caller would take to release its locks and take
+ * them again. So this spin keeps the lock. */
+bool linger(nf_endpoint *ep) {
+    if (!ep->alone || ep->leader || list_empty(&ep->session.routes)) return false;
+    for (int spins = EAGER_SPINS; spins; spins--) {
+        if (session_ready(&ep->session)) return true;
+        spin_relax();
+    }
+    return false;
+}
+
+ALWAYS_INLINE int poll_once(nf_endpoint *ep) {
+    struct session *s = &ep->session;
+    ep->on_call = false;
+    if (s->link_count && ep->testing)
+        glance_at_links(ep);
+    else
+        session_poll(s);
+    int found = 0, last = 1;
+    for (int round = 1;; round++) {
+        if (ep->config.clock && s->owes_acks) pairs_acknowledge(s);
+        found |= last = session_step(s, false);
+        if (last <= 0 || round == LONGEST_WORK || !session_ready(s)) return found;
+        leave(ep);
+        session_poll(enter(ep));
+    }
+}
+
+int nf_poll(nf_endpoint *ep) {
+    enter(ep);
+    int found = poll_once(ep);
+    leave(ep);
+    return found;
+}
+
+int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *count) {
+    struct session *s = enter(ep);
+    if (patient && !list_empty(&s->routes) && !s->link_count && !s->done && --ep->impatience < 0)
+        ep->impatience = linger(ep) ? 0 : IMPATIENCE;
+    int found = poll_once(ep);
+    announce(ep);
+    if (s->done) *batch = reap(ep, count);
+    unlock(ep);
+    return found;
+}
+
+int64_t nf_due(nf_endpoint *ep) {
+    const struct session *s = &ep->session;
+    return s->owes_acks || !list_empty(&s->corked) || pairs_ready(s) ? 0 : s->due;
+}

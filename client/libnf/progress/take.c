@@ -1,0 +1,89 @@
+/* The fast path of a blocking receive: if the next record is the wanted message, copy it out with no request.
+ */
+#include "progress/internal.h"
+
+/* Whether the queue has an entry that matches. A `tag` of -1 matches any. */
+static __attribute__((noinline)) bool holds(struct queue *queue, nf_contact *source, int64_t context,
+                                            int64_t tag) {
+    struct entry entry; /* a search reads only these */
+    entry.source = source;
+    entry.context = context;
+    entry.tag = tag;
+    entry.ignore = tag < 0 ? -1 : 0;
+    entry.context_ignore = 0;
+    return queue_match(queue, &entry);
+}
+
+/* Copy the message out if it is the wanted one, and if no posted receive has an earlier claim to it. */
+ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, struct nf_room *room,
+                                const struct record *record, const char *payload, struct life *life) {
+    nf_contact *source = &life->contact->public;
+    if (record->context != wanted->context || (wanted->tag >= 0 && record->tag != wanted->tag)) return false;
+    /* A sender that the caller has never named takes memory to name, and then it would be too late to fail.
+     */
+    if (wanted->source ? wanted->source != source : !source->user) return false;
+    if (s->posted.count && holds(&s->posted, source, record->context, record->tag)) return false;
+    if (record->length > room->capacity) {
+        char *larger = room->flags & NF_ALLOCATE ? malloc(record->length) : NULL;
+        if (!larger) return false;
+        room->buffer = larger;
+    }
+    *wanted = (struct nf_envelope){source, record->context, record->tag, record->length};
+    memcpy(room->buffer, payload, record->length);
+    count_received(s, record->length);
+    s->latest_taker = ++s->serial;
+    return true;
+}
+
+static __attribute__((noinline)) bool take_direct(struct session *s, struct nf_envelope *wanted,
+                                                  struct nf_room *room, struct route *route) {
+    struct record record;
+    const char *payload = route == route->life->in ? direct_peek(s, route, &record) : NULL;
+    if (!payload || record.kind != R_SEND || !take_message(s, wanted, room, &record, payload, route->life))
+        return false;
+    direct_advance(s, route, &record);
+    direct_receipt(s, route, record.length);
+    return true;
+}
+
+static __attribute__((noinline)) bool take_linked(struct session *s, struct nf_envelope *wanted,
+                                                  struct nf_room *room, struct direct_link *link) {
+    if (link->pair->landing) return false; /* a chunk could change the queues that the caller has searched */
+    struct record record;
+    int64_t work = 0, pending = s->pending_count;
+    const char *payload = link_peek(s, link, &record, &work, 2 * (int64_t)STEP);
+    bool taken =
+        payload && record.kind == R_SEND && take_message(s, wanted, room, &record, payload, link->pair->life);
+    if (taken) {
+        consume_link_record(s, link, &record);
+        pair_receipt(s, link->pair, record.length);
+    }
+    if (s->pending_count != pending || s->unsent || !list_empty(&s->talking)) session_resume(s);
+    return taken;
+}
+
+ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
+    struct record record;
+    const char *payload = ring_peek(&s->inbound, &record);
+    struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
+    if (!life || life->in /* which may hold earlier ones */ || life->garbled) return false;
+    if (!take_message(s, wanted, room, &record, payload, life)) return false;
+    s->inbound.position += footprint(&record);
+    release_inbound(s);
+    outbox_receipt(s, life, record.length);
+    return true;
+}
+
+int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
+    if (s->state != SESSION_OPEN || s->tentative.count) return -1;
+    if (s->unexpected.count && holds(&s->unexpected, wanted->source, wanted->context, wanted->tag)) return -1;
+    if (s->link_count) pairs_uncork(s);
+    struct route *via = ready_route(s);
+    struct direct_link *link = first_heard(s);
+    if (!((via || link) && s->direct_first) && ring_ready(&s->inbound))
+        return take_relayed(s, wanted, room) ? 1 : -1;
+    if (link) return take_linked(s, wanted, room, link) ? 1 : -1;
+    if (via) return take_direct(s, wanted, room, via) ? 1 : -1;
+    if (s->link_count && (!list_empty(&s->talking) || room->flags & NF_IMMEDIATE)) return -1;
+    return wanted->source && !((struct contact *)wanted->source)->life ? -1 : 0;
+}
