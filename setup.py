@@ -18,7 +18,7 @@ ROOTS = [Path("fabric"), Path("daemon"), Path("client")]
 LIBRARY = Path("client/libnf")
 PROVIDER = Path("client/provider")
 PROVIDER_NAME = "libnodefabric-fi"  # libfabric loads the files that end in -fi.so
-ATTACHING = ("attachment", "control", "launcher", "membership", "place")
+ATTACHING = ("attachment", "control", "launcher", "membership", "process", "rank")
 # Besides `core`, which has all of the client library, these have some of its files.
 BINDINGS = {
     "nodefabric._libnf.attaching": ("base/msgpack.c", *(f"control/{name}.c" for name in ATTACHING)),

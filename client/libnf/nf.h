@@ -88,7 +88,7 @@ typedef void nf_reducer(const char *left, char *right, int64_t size);
 enum nf_action { NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT };
 
 /* A place is a buffer's number above an offset. Buffer 0 is the schedule's scratch memory. */
-enum { NF_PLACE_BITS = 44 };
+enum { NF_OFFSET_BITS = 44 };
 
 /* Sends and receives are *transfers*, numbered as they start.
  * A note writes a notice of the size in `transfer`, and an expect checks that another rank's has the same. */
@@ -176,10 +176,10 @@ struct nf_room {
 
 /* What a caller whose polls find nothing may be doing. */
 enum nf_idleness {
-    NF_TESTING,   /* it may have work between its polls, so it must not sleep */
-    NF_GLANCING,  /* it only waits, but expects nothing from us */
-    NF_AWAITING,  /* it only waits, and for us */
-    NF_DISPLACED, /* it only waits, and yields to so many others that they should all sleep */
+    NF_TESTING,           /* it may have work between its polls, so it must not sleep */
+    NF_WAITING_ELSEWHERE, /* it only waits, but expects nothing from us */
+    NF_AWAITING,          /* it only waits, and for us */
+    NF_DISPLACED,         /* it only waits, and yields to so many others that they should all sleep */
 };
 
 #pragma GCC visibility push(default)
@@ -242,13 +242,13 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
 /* For a simulator: when nf_poll must be called, records or none. */
 int64_t nf_due(nf_endpoint *ep);
 
-/* For an event loop, which sleeps on the descriptor of nf_bell, and takes the rings from `own`. */
-int nf_bell(nf_endpoint *ep);                    /* -1, with errno set */
+/* For an event loop, which sleeps on the descriptor of nf_doorbell, and takes the rings from `own`. */
+int nf_doorbell(nf_endpoint *ep);                /* -1, with errno set */
 bool nf_spin(nf_endpoint *ep, int64_t deadline); /* for a short while; true if a record came */
 bool nf_listen(nf_endpoint *ep, bool on);        /* ask for the doorbell; false if a record came first */
 void nf_slept(nf_endpoint *ep, int64_t time);
 /* After a blocking send: if it answers what we waited for, let a daemon on this core run now. */
-void nf_give_way(nf_endpoint *ep);
+void nf_yield_to_daemon(nf_endpoint *ep);
 
 struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request);
 /* Each fills in up to `room`, oldest first, and returns how many there are. */

@@ -110,14 +110,14 @@ const char *job_find(struct job *job, const void *caller, uint64_t tag_format) {
     /* Read the environment as it was at exec. When Open MPI finds no launcher, it sets a launcher's variables
      * itself. */
     struct strings env = strings_read("/proc/self/environ");
-    struct place place;
-    place_find(&place, env, true);
-    job->rank = place.rank;
-    job->size = place.size;
-    choose_name(job, place.job, env);
+    struct rank_info rank_info;
+    rank_info_find(&rank_info, env, true);
+    job->rank = rank_info.rank;
+    job->size = rank_info.size;
+    choose_name(job, rank_info.job, env);
     find_tag_layout(job, tag_format);
     const char *problem =
-        place.of_mpi && (place.size > 1 || place.rank) ? check_launcher(job, env, caller) : NULL;
+        rank_info.of_mpi && (rank_info.size > 1 || rank_info.rank) ? check_launcher(job, env, caller) : NULL;
     free(env.text);
     return problem;
 }

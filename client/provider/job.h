@@ -1,7 +1,7 @@
 /* What libfabric does not tell a provider: which MPI library calls it, and for which rank of which job. */
 #pragma once
 
-#include "control/place.h"
+#include "control/rank.h"
 
 enum library { OTHER_LIBRARY, MPICH /* or Intel MPI, which derives from it */, OPEN_MPI };
 

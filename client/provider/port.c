@@ -16,8 +16,8 @@ enum {
 /* The watcher thread. It answers `fabricctl why`, and fails the port when the control socket closes. */
 static void *watch(void *argument) {
     struct port *port = argument;
-    for (enum news news; !attachment_hear(&port->attachment, &news);)
-        if (news == NEWS_WHY) why_report(port);
+    for (enum control_event event; !attachment_receive(&port->attachment, &event);)
+        if (event == CONTROL_WHY) why_report(port);
     port->failed = true;
     nf_fail(port->library);
     lock_domain(port->domain);
@@ -87,10 +87,10 @@ static int attach_as_rank(struct attachment *attachment, const struct job *job) 
 /* Suggests `fabricctl exec` only for a job on one machine: its private daemon does not run on the other
  * machines. */
 static void print_no_daemon(const char *cause) {
-    struct place place;
-    place_find(&place, (struct strings){0}, true);
+    struct rank_info rank_info;
+    rank_info_find(&rank_info, (struct strings){0}, true);
     struct utsname host;
-    if ((place.spread || secure_getenv("SLURM_STEP_ID")) && !uname(&host))
+    if ((rank_info.spread || secure_getenv("SLURM_STEP_ID")) && !uname(&host))
         print_error("on %s, %s. Every node of the job needs a daemon", host.nodename, cause);
     else
         print_error("%s, or use `fabricctl exec`", cause);

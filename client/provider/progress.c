@@ -146,7 +146,7 @@ static enum nf_idleness idleness_of(const struct port *port, int64_t now) {
     bool works = now < history->working_until && now - history->idle_since < LONGEST_TEST;
     if (works || now - history->sampled_at > TIGHT_GAP * history->stride) return NF_TESTING;
     bool expects = port->awaited || has_missed_peek(port) || now - history->idle_since < REPLY_TIME;
-    return expects ? NF_AWAITING : NF_GLANCING;
+    return expects ? NF_AWAITING : NF_WAITING_ELSEWHERE;
 }
 
 /* Lets the client library spin, yield or sleep, and then polls again. Returns whether the thread slept. */

@@ -44,7 +44,7 @@ int wait_control(struct wait_object *wait, int command, void *argument) {
 }
 
 int wait_attach(struct wait_object *wait, struct port *port) {
-    return wait->poller < 0 ? 0 : watch(wait, nf_bell(port->library));
+    return wait->poller < 0 ? 0 : watch(wait, nf_doorbell(port->library));
 }
 
 void wait_signal(struct wait_object *wait) {

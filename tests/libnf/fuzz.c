@@ -42,7 +42,7 @@ static void make_collective(nf_endpoint *ep, nf_request *request) {
     static struct nf_schedule schedule = {steps, STEPS, .transfers = 3, .buffers = 1, .scratch = SIZE};
     nf_contact *near = nf_contact_at(ep, ADDRESSES[1]), *far = nf_contact_at(ep, ADDRESSES[2]);
     if (!near || !far) return;
-    int64_t own = INT64_C(1) << NF_PLACE_BITS;
+    int64_t own = INT64_C(1) << NF_OFFSET_BITS;
     const struct nf_step written[STEPS] = {{NF_DO_RECEIVE, far, 0, SIZE, 0, 0},
                                            {NF_DO_SEND, near, 1, SIZE, own, 0},
                                            {NF_DO_WAIT, near, 1, 0, 0, 0},

@@ -242,7 +242,7 @@ static void lend(void) {
 /* Hand on the rest of a large message, as the daemons do once its links are gone. */
 static void offer_again(struct offer *offer) {
     int64_t base = below(2) || far.forges ? 0 : offer->sent, rest = offer->size - base;
-    int64_t ticket = ++far.tickets, place = ARENA - REGION;
+    int64_t ticket = ++far.tickets, offset = ARENA - REGION;
     bool accepted = is_accepted(offer);
     tell((struct record){.kind = R_OFFER,
                          .flags = F_AGAIN,
@@ -253,7 +253,7 @@ static void offer_again(struct offer *offer) {
          NULL);
     *offer = (struct offer){0};
     if (!accepted) return;
-    tell((struct record){.kind = R_DRAIN, .message = ticket, .size = wild(rest), .shared_offset = place},
+    tell((struct record){.kind = R_DRAIN, .message = ticket, .size = wild(rest), .shared_offset = offset},
          NULL);
     tell((struct record){.kind = below(4) ? R_RECEIVED : R_WITHDRAW, .message = ticket}, NULL);
 }

@@ -25,7 +25,7 @@ static void *write_all(void *unused) {
     for (int64_t number = 0; number < RECORDS; number++) {
         struct record record = numbered(number);
         while (!ring_write(&ring, &record, noise + number % 256)) sem_wait(&room);
-        if (ring_take_sleeper(&ring)) sem_post(&doorbell);
+        if (ring_claim_wakeup(&ring)) sem_post(&doorbell);
     }
     return unused;
 }
@@ -39,7 +39,7 @@ int main(void) {
     struct ring ring = {.words = &words, .data = data, .size = RING_SIZE};
     for (int64_t number = 0; number < RECORDS; number++) {
         while (!ring_ready(&ring))
-            if (ring_doze(&ring)) sem_wait(&doorbell);
+            if (ring_arm(&ring)) sem_wait(&doorbell);
         struct record record, expected = numbered(number);
         const char *payload = ring_peek(&ring, &record);
         CHECK(payload && !memcmp(&record, &expected, sizeof record));

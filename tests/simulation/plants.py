@@ -103,14 +103,14 @@ PLANTS = {
     "ring-overtakes-daemon": Plant(
         "a direct ring is used again with no mark behind the daemon's last message",
         "protocol/send.c",
-        "if (life->out) life->out->state = ROUTE_PASSED;",
+        "if (life->out) life->out->state = RING_BYPASSED;",
         "",
         "routes",
     ),
     "daemon-overtakes-ring": Plant(
         "a message through the daemon is taken before those in its sender's direct ring",
         "progress/reading.c",
-        "if (life && life->in && !read_direct(s, step, life->in)) break;",
+        "if (life && life->in && !read_direct_ring(s, step, life->in)) break;",
         "",
         "routes",
     ),
@@ -138,7 +138,7 @@ PLANTS = {
     "daemon-overtakes-link": Plant(
         "a message goes through the daemon with no replay of the log ahead of it",
         "direct_link/sending.c",
-        "outbox_tell(s, R_REPLAY, pair->life, 0, 0);",
+        "outbox_put_simple(s, R_REPLAY, pair->life, 0, 0);",
         ";",
         "linked",
     ),

@@ -4,7 +4,7 @@
 #include "base/spin.h"
 
 enum crowding {
-    ROOMY,
+    UNCROWDED,
     CROWDED, /* other threads take a good part of the core */
     PACKED,  /* they take nearly all of it, in whole time slices, since they do not yield to us */
 };
@@ -34,5 +34,5 @@ static inline enum crowding crowd_measure(struct crowd *crowd, int64_t now) {
         *crowd =
             (struct crowd){now, usage.time, usage.preemptions, 0, crowd->crowded_until, crowd->packed_until};
     }
-    return now < crowd->packed_until ? PACKED : now < crowd->crowded_until ? CROWDED : ROOMY;
+    return now < crowd->packed_until ? PACKED : now < crowd->crowded_until ? CROWDED : UNCROWDED;
 }

@@ -58,9 +58,9 @@ static inline struct keyed *table_find(struct table *table, int64_t key) {
 }
 
 static inline void table_remove(struct table *table, struct keyed *item) {
-    struct keyed **place = table_bucket(table, item->key);
-    while (*place != item) place = &(*place)->next;
-    *place = item->next;
+    struct keyed **slot = table_bucket(table, item->key);
+    while (*slot != item) slot = &(*slot)->next;
+    *slot = item->next;
     item->key = 0;
     table->count--;
 }

@@ -34,7 +34,7 @@ static void insert(struct link *list, struct entry *entry, int slot) {
 
 /* An envelope is filed under every shape, and a pattern under its own. An entry known to be the `last` need
  * not be compared with its neighbour, which in a long queue is a cache miss. */
-static bool file(struct queue *queue, struct entry *entry, int i, bool last) {
+static bool add_to_index(struct queue *queue, struct entry *entry, int i, bool last) {
     list_init(&entry->links[1 + i]);
     if (queue->of_patterns && !has_shape(&queue->indexes[i], entry)) return false;
     struct link *list = bucket(&queue->indexes[i], entry);
@@ -58,7 +58,7 @@ static int index_for(struct queue *queue, const struct entry *pattern) {
     queue->indexes[queue->indexed] =
         (struct index){!pattern->source, pattern->ignore, pattern->context_ignore, buckets, size - 1};
     for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next)
-        file(queue, entry_of(link), queue->indexed, true);
+        add_to_index(queue, entry_of(link), queue->indexed, true);
     return queue->indexed++;
 }
 
@@ -74,10 +74,10 @@ void queue_add(struct queue *queue, struct entry *entry) {
         if (queue->count % LONG == 0 && !queue->of_patterns) index_for(queue, &BY_TAG);
         return;
     }
-    bool filed = false;
-    for (int i = 0; i < queue->indexed; i++) filed |= file(queue, entry, i, false);
+    bool indexed = false;
+    for (int i = 0; i < queue->indexed; i++) indexed |= add_to_index(queue, entry, i, false);
     bool outgrown = (uint64_t)queue->count > queue->indexes[0].mask;
-    if (outgrown || (!filed && index_for(queue, entry) < 0)) drop_indexes(queue);
+    if (outgrown || (!indexed && index_for(queue, entry) < 0)) drop_indexes(queue);
 }
 
 void queue_remove(struct queue *queue, struct entry *entry) {
@@ -91,7 +91,7 @@ void queue_change_context(struct queue *queue, struct entry *envelope, int64_t c
     for (int i = 0; i < queue->indexed; i++) {
         if (!(changed & ~queue->indexes[i].context_ignore)) continue;
         list_remove(&envelope->links[1 + i]);
-        file(queue, envelope, i, false);
+        add_to_index(queue, envelope, i, false);
     }
 }
 

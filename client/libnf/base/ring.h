@@ -134,8 +134,8 @@ ALWAYS_INLINE bool ring_write(struct ring *ring, const struct record *record, co
 }
 
 /* Whether the reader sleeps, in which case the caller must signal its doorbell. */
-static inline bool ring_take_sleeper(struct ring *ring) {
-    /* Pairs with the store in ring_doze: either the reader sees our tail, or we see its flag. */
+static inline bool ring_claim_wakeup(struct ring *ring) {
+    /* Pairs with the store in ring_arm: either the reader sees our tail, or we see its flag. */
     atomic_thread_fence(memory_order_seq_cst);
     return atomic_load(&ring->words->asleep) && atomic_exchange(&ring->words->asleep, 0);
 }
@@ -164,7 +164,7 @@ static inline bool ring_release(struct ring *ring) {
 }
 
 /* Ask to be woken by the next record. Returns false if one has come already, so the caller must not sleep. */
-static inline bool ring_doze(struct ring *ring) {
+static inline bool ring_arm(struct ring *ring) {
     atomic_store(&ring->words->asleep, 1);
     return atomic_load(&ring->words->tail) == ring->position;
 }

@@ -27,30 +27,31 @@ static bool add(int poller, int fd, uint32_t events, void *owner) {
 }
 
 void sockets_init(struct sockets *sockets, int lender) {
-    *sockets = (struct sockets){.lender = lender, .poller = -1, .timer = -1, .bell = -1, .forks = forks};
+    *sockets = (struct sockets){.lender = lender, .poller = -1, .timer = -1, .doorbell = -1, .forks = forks};
 }
 
 void sockets_free(struct sockets *sockets) {
     close_if_open(&sockets->poller);
     close_if_open(&sockets->timer);
-    close_if_open(&sockets->bell);
+    close_if_open(&sockets->doorbell);
     sockets->lender = -1;
 }
 
-int sockets_bell(struct sockets *sockets, int doorbell) {
+int sockets_doorbell(struct sockets *sockets, int doorbell) {
     if (sockets->lender < 0) return doorbell;
-    if (sockets->bell >= 0 || (sockets->bell = epoll_create1(EPOLL_CLOEXEC)) < 0) return sockets->bell;
-    if (!add(sockets->bell, doorbell, EPOLLIN, NULL) ||
-        (sockets->poller >= 0 && !add(sockets->bell, sockets->poller, EPOLLIN, NULL)))
-        close_if_open(&sockets->bell);
-    return sockets->bell;
+    if (sockets->doorbell >= 0 || (sockets->doorbell = epoll_create1(EPOLL_CLOEXEC)) < 0)
+        return sockets->doorbell;
+    if (!add(sockets->doorbell, doorbell, EPOLLIN, NULL) ||
+        (sockets->poller >= 0 && !add(sockets->doorbell, sockets->poller, EPOLLIN, NULL)))
+        close_if_open(&sockets->doorbell);
+    return sockets->doorbell;
 }
 
 static bool prepare(struct sockets *sockets) {
     if (sockets->poller >= 0) return true;
     if (sockets->timer < 0) sockets->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
     if (sockets->timer < 0 || (sockets->poller = epoll_create1(EPOLL_CLOEXEC)) < 0) return false;
-    if (sockets->bell >= 0 && !add(sockets->bell, sockets->poller, EPOLLIN, NULL))
+    if (sockets->doorbell >= 0 && !add(sockets->doorbell, sockets->poller, EPOLLIN, NULL))
         close_if_open(&sockets->poller);
     return sockets->poller >= 0;
 }
@@ -83,9 +84,9 @@ bool sockets_borrow(struct sockets *sockets, struct loan *loan) {
     return false;
 }
 
-void *log_map(const struct loan *loan, int64_t place, int64_t size) {
-    if (lseek(loan->logs, 0, SEEK_END) - size < place) return NULL;
-    void *log = mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_SHARED, loan->logs, place);
+void *log_map(const struct loan *loan, int64_t offset, int64_t size) {
+    if (lseek(loan->logs, 0, SEEK_END) - size < offset) return NULL;
+    void *log = mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_SHARED, loan->logs, offset);
     return log == MAP_FAILED ? NULL : log;
 }
 

@@ -13,8 +13,8 @@ struct sockets {
     int lender; /* by which the daemon passes what it lends */
     int poller; /* an epoll set of the links, on their edges */
     int timer;
-    int bell;  /* an epoll set of the doorbell and the poller, for an event loop */
-    int forks; /* a child of this process has another count, and may use no link */
+    int doorbell; /* an epoll set of the doorbell and the poller, for an event loop */
+    int forks;    /* a child of this process has another count, and may use no link */
 };
 
 /* What the daemon sends with each socket. fabric_core/node/direct_links.py writes it. */
@@ -42,12 +42,12 @@ static inline void close_if_open(int *fd) {
 void sockets_init(struct sockets *sockets, int lender);
 void sockets_free(struct sockets *sockets);
 /* A descriptor that is readable when the doorbell or any link is; or -1, with errno set. */
-int sockets_bell(struct sockets *sockets, int doorbell);
+int sockets_doorbell(struct sockets *sockets, int doorbell);
 
 /* Take the daemon's next loan. False if this process has too few descriptors, and then it holds none. */
 bool sockets_borrow(struct sockets *sockets, struct loan *loan);
 /* Map part of the loan's logs, or return NULL. `log_unmap` also frees its pages. */
-void *log_map(const struct loan *loan, int64_t place, int64_t size);
+void *log_map(const struct loan *loan, int64_t offset, int64_t size);
 void log_unmap(const struct sockets *sockets, void *log, int64_t size);
 /* Wipe the keys, and close the descriptors that are not -1. */
 void loan_end(struct loan *loan);

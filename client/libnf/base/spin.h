@@ -19,10 +19,10 @@ enum {
 
 struct spinner {
     int64_t least, limit; /* how long to spin: as configured, and as spin_learn has adapted it */
-    int64_t lent;      /* how long other threads ran during the last pause; it does not count as spinning */
-    int64_t shy_until; /* there is no spinning before this time, because yields have been slow */
-    int64_t penalty;   /* the length of the latest such ban */
-    int64_t calm;      /* yields since the last slow one */
+    int64_t lent; /* how long other threads ran during the last pause; it does not count as spinning */
+    int64_t backoff_until; /* there is no spinning before this time, because yields have been slow */
+    int64_t penalty;       /* the length of the latest such ban */
+    int64_t quick_yields;  /* yields since the last slow one */
 };
 
 static inline int64_t monotonic(void) {
@@ -54,7 +54,7 @@ static inline void spin_relax(void) {
 
 /* False if spinning is turned off, or is banned for now. */
 static inline bool spin_willing(const struct spinner *spinner, int64_t now) {
-    return spinner->limit > 0 && now >= spinner->shy_until;
+    return spinner->limit > 0 && now >= spinner->backoff_until;
 }
 
 /* Work has come after `idle` microseconds. If a longer spin would have caught it, spin longer from now on.
@@ -70,14 +70,14 @@ static inline int64_t spin_pause(struct spinner *spinner, int64_t now) {
     sched_yield();
     int64_t after = monotonic(), gone = after - now;
     spinner->lent = SPIN_SWITCH < gone && gone < SPIN_SLICE ? gone - SPIN_SWITCH : 0;
-    spinner->calm++;
+    spinner->quick_yields++;
     if (gone >= SPIN_SLICE) {
         int64_t longer = spinner->penalty ? 4 * spinner->penalty : SPIN_MIN_PENALTY;
-        spinner->penalty = spinner->calm > SPIN_FORGIVEN ? 0
-                           : longer < SPIN_MAX_PENALTY   ? longer
-                                                         : SPIN_MAX_PENALTY;
-        spinner->shy_until = after + spinner->penalty;
-        spinner->calm = 0;
+        spinner->penalty = spinner->quick_yields > SPIN_FORGIVEN ? 0
+                           : longer < SPIN_MAX_PENALTY           ? longer
+                                                                 : SPIN_MAX_PENALTY;
+        spinner->backoff_until = after + spinner->penalty;
+        spinner->quick_yields = 0;
     }
     return after;
 }

@@ -88,16 +88,16 @@ int attachment_open(struct attachment *attachment, const char *name) {
     return 0;
 }
 
-int attachment_hear(struct attachment *attachment, enum news *news) {
+int attachment_receive(struct attachment *attachment, enum control_event *event) {
     struct control *control = &attachment->control;
     char text[MAX_CAUSE];
     int error = control_receive(control);
     if (error) return error;
     if (unpack_text(unpack_field(control->message, "fatal"), text, sizeof text))
         return control_fail(control, EIO, "the daemon closed %s: %s", attachment->address, text);
-    *news = NEWS_REPLY;
+    *event = CONTROL_REPLY;
     if (unpack_text(unpack_field(control->message, "question"), text, sizeof text))
-        *news = strcmp(text, "why") ? NEWS_OTHER : NEWS_WHY;
+        *event = strcmp(text, "why") ? CONTROL_OTHER : CONTROL_WHY;
     return 0;
 }
 

@@ -21,10 +21,10 @@ void attachment_init(struct attachment *attachment, int64_t patience, bool (*int
  * the name, and otherwise EPERM. */
 int attachment_open(struct attachment *attachment, const char *name);
 
-enum news { NEWS_REPLY, NEWS_WHY, NEWS_OTHER };
+enum control_event { CONTROL_REPLY, CONTROL_WHY, CONTROL_OTHER };
 
 /* Receives the daemon's next message to an open endpoint. After an error there will be no more. */
-int attachment_hear(struct attachment *attachment, enum news *news);
+int attachment_receive(struct attachment *attachment, enum control_event *event);
 /* After nf_stop, or a failure to open. It may be called again. */
 void attachment_close(struct attachment *attachment);
 /* After nf_destroy. Unmaps the memory. */

@@ -1,5 +1,5 @@
 #include "control/launcher.h"
-#include "control/place.h"
+#include "control/rank.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -40,10 +40,10 @@ static bool is_launcher(long pid) {
 /* Whether it began with a rank's variables: as the rank itself, or as a wrapper such as a script. */
 static bool is_of_a_rank(long pid) {
     struct strings environment = strings_of_process(pid, "environ");
-    struct place place = {0};
-    if (environment.text) place_find(&place, environment, false);
+    struct rank_info info = {0};
+    if (environment.text) rank_info_find(&info, environment, false);
     free(environment.text);
-    return place.size > 1;
+    return info.size > 1;
 }
 
 void launcher_admit_ranks(void) {

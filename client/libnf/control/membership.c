@@ -26,11 +26,11 @@ static void find_command(struct membership *membership) {
 }
 
 void membership_find(struct membership *membership, const char *job, int64_t size) {
-    struct place place;
+    struct rank_info info;
     if (!*job) {
-        place_find(&place, (struct strings){0}, false);
-        job = place.job;
-        size = place.alone ? 0 : place.size;
+        rank_info_find(&info, (struct strings){0}, false);
+        job = info.job;
+        size = info.alone ? 0 : info.size;
     }
     *membership = (struct membership){.size = size};
     copy_printable(membership->job, sizeof membership->job, job);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/msgpack.h"
-#include "control/place.h"
+#include "control/rank.h"
 
 enum { BATCH_VARIABLES = 6, MAX_BATCH_VALUE = 64, MAX_COMMAND = 256, MAX_COMMAND_WORDS = 16 };
 

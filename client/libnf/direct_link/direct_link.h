@@ -22,7 +22,8 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
 void pair_unlink(struct session *s, struct pair *pair);
 void pairs_unlink(struct session *s);
 /* Take a REPLAYED: the peer has given its links back, and all that they failed to carry has come. */
-void pair_returned(struct session *s, struct pair *pair, const struct record *record, const char *payload);
+void pair_take_replayed(struct session *s, struct pair *pair, const struct record *record,
+                        const char *payload);
 /* When the peer's life is over: close the links, withdraw the peer's open offers, and then call pair_end. */
 void pair_close_links(struct session *s, struct pair *pair);
 void pair_end(struct session *s, struct pair *pair);
@@ -38,19 +39,19 @@ enum admission pair_offer(struct session *s, struct pair *pair, nf_request *send
 /* Cancel an offered send that the peer has not accepted. */
 void pair_retract(struct session *s, nf_request *send);
 /* These take the peer's ACCEPT or DECLINE, and the acks at the head of each packet. */
-void pair_answered(struct session *s, struct pair *pair, const struct record *answer);
-void pair_acked(struct session *s, struct direct_link *link, const struct acks *acks);
+void pair_take_answer(struct session *s, struct pair *pair, const struct record *answer);
+void pair_take_acks(struct session *s, struct direct_link *link, const struct acks *acks);
 /* Call this before sending the peer a record through the daemon, so that it overtakes none in the log. */
-void pair_pass(struct session *s, struct pair *pair);
+void pair_bypass(struct session *s, struct pair *pair);
 
 /* receiving.c: what the peer is told about its messages. */
 
 /* An eager message has been received, which frees its share of the peer's window. */
 void pair_receipt(struct session *s, struct pair *pair, int64_t size);
-/* Give a new message the slot that its OFFER names. pair_forget empties the slot again. */
-void pair_offered(struct message *message, const struct record *record);
-void pair_forget(struct session *s, struct message *message);
-struct message *pair_find(const struct pair *pair, int64_t offer);
+/* Give a new message the slot that its OFFER names. pair_remove_offer empties the slot again. */
+void pair_add_offer(struct message *message, const struct record *record);
+void pair_remove_offer(struct session *s, struct message *message);
+struct message *pair_find_offer(const struct pair *pair, int64_t offer);
 void pair_answer(struct session *s, struct message *message, bool accepts);
 
 /* pairs.c: work on all pairs at once. */
@@ -67,28 +68,28 @@ void pairs_replay(struct session *s);
 
 void links_take_events(struct session *s);
 /* Take the link that was read last out of the epoll set. No thread may be asleep on that set. */
-void pairs_favour(struct session *s);
-void pairs_end_streak(struct session *s);
+void links_start_busy_polling(struct session *s);
+void links_end_streak(struct session *s);
 
 /* Queue a link to be read. */
-static inline void link_hear(struct session *s, struct direct_link *link) {
-    if (list_empty(&link->heard)) list_insert(&s->heard, &link->heard);
+static inline void link_queue_read(struct session *s, struct direct_link *link) {
+    if (list_empty(&link->readable)) list_insert(&s->readable, &link->readable);
 }
 
 /* Queue a pair for pairs_transmit. */
-static inline void pair_talk(struct session *s, struct pair *pair) {
-    if (list_empty(&pair->talking)) list_insert(&s->talking, &pair->talking);
+static inline void pair_queue_transmit(struct session *s, struct pair *pair) {
+    if (list_empty(&pair->to_transmit)) list_insert(&s->to_transmit, &pair->to_transmit);
 }
 
 /* Have the link send an ack now, even if it has nothing else to send. */
 static inline void link_acknowledge(struct session *s, struct direct_link *link) {
-    link->owes = true;
-    pair_talk(s, link->pair);
+    link->ack_due = true;
+    pair_queue_transmit(s, link->pair);
 }
 
 /* Have pairs_transmit give the links back. The caller may still be using them, so they stay open until then.
  */
 static inline void pair_break(struct session *s, struct pair *pair) {
     pair->state = PAIR_BROKEN;
-    pair_talk(s, pair);
+    pair_queue_transmit(s, pair);
 }

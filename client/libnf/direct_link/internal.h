@@ -21,7 +21,7 @@ void pair_transmit(struct session *s, struct pair *pair);
 void pair_replay(struct session *s, struct pair *pair);
 void pair_restart(struct pair *pair);
 void pair_offer_again(struct session *s, struct pair *pair);
-void pair_settle(struct session *s, struct pair *pair, const char *words);
+void pair_take_receipts(struct session *s, struct pair *pair, const char *words);
 
 /* loan.c */
 void pair_free_if_done(struct session *s, struct pair *pair);
@@ -31,7 +31,7 @@ static inline bool link_is_free(const struct direct_link *link) {
 }
 
 /* The daemon stops watching idle links for stalls, so it must be told when they carry traffic again. */
-static inline void pair_stir(struct session *s, struct pair *pair) {
-    s->stirred++;
-    if (ring_take_sleeper(&pair->log)) outbox_tell(s, R_STIR, pair->life, 0, 0);
+static inline void pair_note_traffic(struct session *s, struct pair *pair) {
+    s->direct_activity++;
+    if (ring_claim_wakeup(&pair->log)) outbox_put_simple(s, R_STIR, pair->life, 0, 0);
 }

@@ -6,7 +6,7 @@ enum { COPY_LIMIT = 2 << 10 }; /* copying a packet this short together is faster
 bool link_open(struct session *s, struct direct_link *link, int socket, const struct terms *terms) {
     link->socket = socket;
     link->gauge = (struct gauge){.round_trip = terms->round_trip, .rate = FIRST_RATE};
-    list_init(&link->heard);
+    list_init(&link->readable);
     if (!s->scratch) s->scratch = malloc(LINK_BUFFER);
     if (terms->encrypted && !((link->sealer = cipher_new(terms->sending, CIPHER_LIFETIME)) &&
                               (link->opener = cipher_new(terms->receiving, CIPHER_LIFETIME))))
@@ -18,13 +18,13 @@ bool link_open(struct session *s, struct direct_link *link, int socket, const st
 }
 
 void link_close(struct session *s, struct direct_link *link) {
-    if (s->speaker == link) {
-        s->speaker = NULL;
-        s->favoured = false;
+    if (s->last_read == link) {
+        s->last_read = NULL;
+        s->busy_polling = false;
         s->streak = 0;
     }
     socket_close(&s->sockets, link->socket);
-    list_remove(&link->heard);
+    list_remove(&link->readable);
     cipher_free(link->sealer);
     cipher_free(link->opener);
     free(link->in);
@@ -100,8 +100,8 @@ void link_write(struct session *s, struct direct_link *link, struct iovec record
         cipher_prime(link->opener, false);
     }
     link->gauge.written += (int64_t)(records.iov_len + chunk.iov_len);
-    link->told = link->taken;
-    link->owes = false;
-    pair->told_refunded = pair->refunded;
-    pair_stir(s, pair);
+    link->taken_acked = link->taken;
+    link->ack_due = false;
+    pair->refunded_acked = pair->refunded;
+    pair_note_traffic(s, pair);
 }

@@ -9,12 +9,12 @@ void pair_close_links(struct session *s, struct pair *pair) {
     pair->count = pair->answer_count = 0;
     pair->state = PAIR_UNLINKED;
     list_remove(&pair->linked);
-    list_remove(&pair->talking);
+    list_remove(&pair->to_transmit);
     list_remove(&pair->corked);
 }
 
-static bool open_links(struct session *s, struct pair *pair, int64_t place, struct loan *loan) {
-    if (!pair->header && (pair->header = log_map(loan, place, LOG_SLOT)))
+static bool open_links(struct session *s, struct pair *pair, int64_t offset, struct loan *loan) {
+    if (!pair->header && (pair->header = log_map(loan, offset, LOG_SLOT)))
         pair->log = (struct ring){&pair->header->words, (char *)pair->header + LOG_HEADER, LOG_SIZE, 0, 0};
     if (!pair->header || !(pair->links = calloc((size_t)loan->count, sizeof *pair->links))) return false;
     for (int i = 0; i < loan->count; i++) {
@@ -33,7 +33,7 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
     if (!life->pair) {
         life->pair = pair;
         pair->life = life;
-        struct link *lists[] = {&pair->linked, &pair->talking, &pair->corked, &pair->accepted, NULL};
+        struct link *lists[] = {&pair->linked, &pair->to_transmit, &pair->corked, &pair->accepted, NULL};
         for (struct link **list = lists; *list; list++) list_init(*list);
     }
     if (pair->count) {
@@ -41,19 +41,19 @@ bool pair_connect(struct session *s, struct life *life, const struct record *rec
         return true;
     }
     struct loan loan;
-    bool linked = sockets_borrow(&s->sockets, &loan) && s->state == SESSION_OPEN && !life->ending &&
+    bool linked = sockets_borrow(&s->sockets, &loan) && s->state == SESSION_OPEN && !life->end_reason &&
                   open_links(s, pair, record->shared_offset, &loan);
     loan_end(&loan);
     if (!linked) {
         pair_close_links(s, pair);
-        outbox_tell(s, R_UNLINK, life, 0, F_REFUSED);
+        outbox_put_simple(s, R_UNLINK, life, 0, F_REFUSED);
         return true;
     }
     pair->state = PAIR_GREETING;
-    pair->passed = true;
+    pair->bypassed = true;
     pair_restart(pair);
     list_insert(&s->pairs, &pair->linked);
-    s->listens++; /* so that the background thread learns of the descriptors */
+    s->socket_polls++; /* so that the background thread learns of the descriptors */
     link_acknowledge(s, pair->links);
     return true;
 }
@@ -62,8 +62,8 @@ void pair_unlink(struct session *s, struct pair *pair) {
     if (!pair->count) return;
     pair_replay(s, pair);
     pair_offer_again(s, pair);
-    outbox_tell(s, R_UNLINK, pair->life, pair->forged ? pair->forged - pair->links : 0,
-                pair->forged ? F_FAILED : 0);
+    outbox_put_simple(s, R_UNLINK, pair->life, pair->forged ? pair->forged - pair->links : 0,
+                      pair->forged ? F_FAILED : 0);
     pair_close_links(s, pair);
     pair->life->sends = 0;
     pair->life->ask_at = s->direct_after;
@@ -73,15 +73,16 @@ void pairs_unlink(struct session *s) {
     while (!list_empty(&s->pairs)) pair_unlink(s, container_of(s->pairs.next, struct pair, linked));
 }
 
-void pair_returned(struct session *s, struct pair *pair, const struct record *record, const char *payload) {
-    if (record->length == sizeof(int64_t[1 + PAIR_OFFERS])) pair_settle(s, pair, payload);
+void pair_take_replayed(struct session *s, struct pair *pair, const struct record *record,
+                        const char *payload) {
+    if (record->length == sizeof(int64_t[1 + PAIR_OFFERS])) pair_take_receipts(s, pair, payload);
     pair_unlink(s, pair);
 }
 
 void pair_end(struct session *s, struct pair *pair) {
     struct life *life = pair->life;
     for (int slot = 0; slot < PAIR_OFFERS; slot++)
-        if (pair->sends[slot]) request_finish(s, pair->sends[slot], NF_LOST, life->ending);
+        if (pair->sends[slot]) request_finish(s, pair->sends[slot], NF_LOST, life->end_reason);
     life->discarded |= pair->freed != pair->spent;
     pair->ended = true;
     pair_free_if_done(s, pair);
@@ -96,7 +97,7 @@ void pair_free_if_done(struct session *s, struct pair *pair) {
     pair->header = NULL;
     pair_free(s, pair);
     life->pair = NULL;
-    outbox_tell(s, R_UNLINK, life, 0, F_ONCE);
+    outbox_put_simple(s, R_UNLINK, life, 0, F_ONCE);
 }
 
 /* The log is only unmapped, and keeps its contents, since the daemon may have yet to replay it. */

@@ -2,11 +2,11 @@
 #include "direct_link/internal.h"
 
 void pairs_transmit(struct session *s) {
-    const struct link *last = s->talking.prev;
+    const struct link *last = s->to_transmit.prev;
     for (bool more = true; more;) {
-        struct pair *pair = container_of(s->talking.next, struct pair, talking);
-        more = &pair->talking != last;
-        list_remove(&pair->talking);
+        struct pair *pair = container_of(s->to_transmit.next, struct pair, to_transmit);
+        more = &pair->to_transmit != last;
+        list_remove(&pair->to_transmit);
         if (pair->state != PAIR_BROKEN) pair_transmit(s, pair);
         if (pair->state == PAIR_BROKEN) pair_unlink(s, pair);
     }
@@ -23,7 +23,8 @@ void pairs_acknowledge(struct session *s) {
     for (struct link *each = s->pairs.next; each != &s->pairs; each = each->next) {
         struct pair *pair = container_of(each, struct pair, linked);
         for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
-            if (link->taken != link->told || (link == pair->links && pair->refunded != pair->told_refunded))
+            if (link->taken != link->taken_acked ||
+                (link == pair->links && pair->refunded != pair->refunded_acked))
                 link_acknowledge(s, link);
     }
 }

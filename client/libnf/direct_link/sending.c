@@ -3,10 +3,10 @@
 
 enum {
     REWIND =
-        32 << 10,    /* beyond this offset an empty log starts over, so that a quiet pair touches few pages */
-    PATIENCE = 3000, /* microseconds that a send waits for room, before it goes through the daemon */
-    TRUNK_RATE = 600, /* bytes per microsecond that the daemon can keep up with */
-    SHYNESS = 500000, /* microseconds for which a flood is then left to the daemon */
+        32 << 10, /* beyond this offset an empty log starts over, so that a quiet pair touches few pages */
+    ROOM_WAIT = 3000,       /* microseconds that a send waits for room, before it goes through the daemon */
+    TRUNK_RATE = 600,       /* bytes per microsecond that the daemon can keep up with */
+    FLOOD_BACKOFF = 500000, /* microseconds for which a flood is then left to the daemon */
     /* Short sends in a burst are corked, so that they share packets. */
     CORK_GAP = 20,         /* microseconds; a send that follows the last one later is not corked */
     CORK_SIZE = 2 << 10,   /* the longest message that is corked */
@@ -31,20 +31,20 @@ void pair_restart(struct pair *pair) {
 
 void pair_replay(struct session *s, struct pair *pair) {
     if (pair->acked < pair->logged && pair->replayed < pair->logged)
-        outbox_tell(s, R_REPLAY, pair->life, 0, 0);
+        outbox_put_simple(s, R_REPLAY, pair->life, 0, 0);
     pair->replayed = pair->logged;
 }
 
-void pair_pass(struct session *s, struct pair *pair) {
+void pair_bypass(struct session *s, struct pair *pair) {
     pair_replay(s, pair);
-    pair->passed = true;
-    pair->patience = 0;
+    pair->bypassed = true;
+    pair->room_deadline = 0;
 }
 
 static bool has_room(const struct pair *pair, const struct record *record) {
     /* Once it has had to pass to the daemon, a pair does not return for a few bytes of room. */
     int64_t in_log = pair->log.position - pair->log.known, unreceived = pair->spent - pair->freed;
-    if (pair->passed && (2 * in_log > LOG_SIZE || 2 * unreceived > PAIR_WINDOW)) return false;
+    if (pair->bypassed && (2 * in_log > LOG_SIZE || 2 * unreceived > PAIR_WINDOW)) return false;
     return in_log + 2 * footprint(record) <= LOG_SIZE &&
            (record->kind != R_SEND || unreceived + record->length + MESSAGE_COST <= PAIR_WINDOW);
 }
@@ -54,7 +54,7 @@ static int64_t prompt_sends(const struct pair *pair) { return pair->streams ? 1 
 
 /* Count a send in the burst since the program's last poll, and return whether it should be corked. The next
  * poll sends what is corked, or else the background thread does, on a timer. */
-static bool joins_a_stream(struct session *s, struct pair *pair) {
+static bool should_cork(struct session *s, struct pair *pair) {
     if (pair->polls != s->polls) {
         pair->polls = s->polls;
         pair->streams = pair->burst >= LONG_BURST;
@@ -73,14 +73,16 @@ static bool suits_the_trunk(const struct pair *pair) {
 }
 
 static enum admission admit(struct session *s, struct pair *pair, const struct record *record) {
-    if (pair->state != PAIR_LINKED || (pair->passed && pair->shy_until > s->driver->now(s))) return REFUSED;
+    if (pair->state != PAIR_LINKED || (pair->bypassed && pair->backoff_until > s->driver->now(s)))
+        return REFUSED;
     if (has_room(pair, record)) return ADMITTED;
-    if (pair->passed) return REFUSED;
+    if (pair->bypassed) return REFUSED;
     int64_t now = s->driver->now(s);
-    if (!pair->patience) pair->patience = now + PATIENCE;
-    if (pair->transmitted < pair->log.position && suits_the_trunk(pair)) pair->shy_until = now + SHYNESS;
-    if (now >= pair->patience || now < pair->shy_until) return REFUSED;
-    s->due = min(s->due, pair->patience);
+    if (!pair->room_deadline) pair->room_deadline = now + ROOM_WAIT;
+    if (pair->transmitted < pair->log.position && suits_the_trunk(pair))
+        pair->backoff_until = now + FLOOD_BACKOFF;
+    if (now >= pair->room_deadline || now < pair->backoff_until) return REFUSED;
+    s->due = min(s->due, pair->room_deadline);
     s->wants_acks = true;
     return DELAYED;
 }
@@ -90,23 +92,23 @@ static enum admission append(struct session *s, struct pair *pair, struct record
     enum admission admission = admit(s, pair, record);
     if (admission != ADMITTED) return admission;
     record->handle = pair->logged + 1;
-    if (pair->passed) {
+    if (pair->bypassed) {
         struct record mark = {.kind = R_MARK, .handle = pair->life->handle.key, .message = record->handle};
         if (!outbox_try(s, &mark, NULL)) return REFUSED;
         record->flags = F_MARKED;
-        pair->passed = false;
+        pair->bypassed = false;
     }
     struct ring *log = &pair->log;
     if (log->known == log->position && log->position % LOG_SIZE > REWIND)
         set_head(pair, log->position += LOG_SIZE - log->position % LOG_SIZE);
     ring_write(log, record, data);
     pair->logged++;
-    pair->patience = 0;
-    bool corks = joins_a_stream(s, pair) && record->length <= CORK_SIZE;
+    pair->room_deadline = 0;
+    bool corks = should_cork(s, pair) && record->length <= CORK_SIZE;
     if (corks && log->position - pair->transmitted < CORK_BYTES) {
         if (list_empty(&pair->corked)) {
             list_insert(&s->corked, &pair->corked);
-            pair_stir(s, pair);
+            pair_note_traffic(s, pair);
         }
         return ADMITTED;
     }
@@ -123,9 +125,9 @@ enum admission pair_send(struct session *s, struct pair *pair, int64_t context, 
     enum admission admission = append(s, pair, &record, data);
     if (admission != ADMITTED) return admission;
     pair->spent += size + MESSAGE_COST;
-    hint(&pair->header->sent, atomic_load_explicit(&pair->header->sent, memory_order_relaxed) + 1);
-    hint(&pair->header->sent_bytes,
-         atomic_load_explicit(&pair->header->sent_bytes, memory_order_relaxed) + size);
+    store_relaxed(&pair->header->sent, atomic_load_explicit(&pair->header->sent, memory_order_relaxed) + 1);
+    store_relaxed(&pair->header->sent_bytes,
+                  atomic_load_explicit(&pair->header->sent_bytes, memory_order_relaxed) + size);
     return ADMITTED;
 }
 
@@ -156,7 +158,7 @@ static nf_request *find_send(const struct pair *pair, int64_t offer) {
 }
 
 /* The send may have been cancelled while the answer was on its way. */
-void pair_answered(struct session *s, struct pair *pair, const struct record *answer) {
+void pair_take_answer(struct session *s, struct pair *pair, const struct record *answer) {
     nf_request *send = find_send(pair, answer->message);
     if (!send || !(send->flags & LINKED) || send->state != NF_ANNOUNCED) return;
     if (answer->kind == R_DECLINE) {
@@ -164,19 +166,19 @@ void pair_answered(struct session *s, struct pair *pair, const struct record *an
         return;
     }
     request_move(s, send, NF_MOVING, &pair->accepted);
-    pair_talk(s, pair);
+    pair_queue_transmit(s, pair);
 }
 
 void pair_retract(struct session *s, nf_request *send) {
-    pair_pass(s, send->life->pair);
-    outbox_tell(s, R_RETRACT, send->life, send->offer, 0);
+    pair_bypass(s, send->life->pair);
+    outbox_put_simple(s, R_RETRACT, send->life, send->offer, 0);
     request_finish(s, send, NF_CANCELLED, NULL);
 }
 
 /* The links are going. Offer the daemon whatever of each send the peer has not acknowledged. */
 void pair_offer_again(struct session *s, struct pair *pair) {
     for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
-        for (int64_t i = link->landed; i < link->flown; i++) {
+        for (int64_t i = link->chunks_acked; i < link->chunks_sent; i++) {
             const struct flight *flight = &link->flights[i % MAX_FLIGHTS];
             nf_request *send = find_send(pair, flight->offer);
             if (send) send->progress = min(send->progress, flight->offset);
@@ -211,7 +213,7 @@ static void review_round_trips(struct pair *pair) {
         link->gauge.round_trip = min(link->gauge.round_trip, socket_round_trip(link->socket));
 }
 
-void pair_acked(struct session *s, struct direct_link *link, const struct acks *acks) {
+void pair_take_acks(struct session *s, struct direct_link *link, const struct acks *acks) {
     struct pair *pair = link->pair;
     struct gauge *gauge = &link->gauge;
     if (acks->taken < gauge->acked || acks->taken > gauge->written || acks->arrived > pair->logged ||
@@ -226,18 +228,19 @@ void pair_acked(struct session *s, struct direct_link *link, const struct acks *
     int64_t period_end = gauge->period_end;
     gauge_ack(gauge, acks->taken, pair->count > 1 ? s->driver->now(s) : 0);
     if (pair->count > 1 && gauge->period_end != period_end) review_round_trips(pair);
-    for (; link->landed < link->flown && link->flights[link->landed % MAX_FLIGHTS].end <= acks->taken;
-         link->landed++) {
-        nf_request *send = find_send(pair, link->flights[link->landed % MAX_FLIGHTS].offer);
+    for (; link->chunks_acked < link->chunks_sent &&
+           link->flights[link->chunks_acked % MAX_FLIGHTS].end <= acks->taken;
+         link->chunks_acked++) {
+        nf_request *send = find_send(pair, link->flights[link->chunks_acked % MAX_FLIGHTS].offer);
         if (send && !--send->flights && list_empty(&send->waiting)) request_finish(s, send, NF_OK, NULL);
     }
     if (!list_empty(&pair->accepted) || (pair->transmitted < pair->log.position && list_empty(&pair->corked)))
-        pair_talk(s, pair);
+        pair_queue_transmit(s, pair);
 }
 
 /* Take the receipts from the peer's log header, which its daemon sends when the loan ends. They stand in for
  * any acks that were lost with the links. */
-void pair_settle(struct session *s, struct pair *pair, const char *words) {
+void pair_take_receipts(struct session *s, struct pair *pair, const char *words) {
     int64_t word;
     memcpy(&word, words, sizeof word);
     if (word > pair->freed) pair->freed = min(word, pair->spent);

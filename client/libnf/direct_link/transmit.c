@@ -20,7 +20,7 @@ static struct direct_link *choose(struct session *s, struct pair *pair, int64_t 
     for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++) {
         const struct gauge *gauge = &link->gauge;
         double all = gauge_arrival(gauge, left), next = gauge_arrival(gauge, size);
-        bool has_room = link_is_free(link) && link->flown - link->landed < MAX_FLIGHTS &&
+        bool has_room = link_is_free(link) && link->chunks_sent - link->chunks_acked < MAX_FLIGHTS &&
                         gauge_in_flight(gauge) < gauge_window(gauge);
         if (left > LEAST_WINDOW && gauge_is_stale(gauge, now)) next = 0;
         if (all < whole) whole = all;
@@ -89,12 +89,12 @@ static int64_t transmit_chunk(struct session *s, struct pair *pair, nf_request *
     int64_t left = send->size - send->progress;
     struct direct_link *link =
         choose(s, pair, min(left, LOADED), send->waiting.next == &pair->accepted ? left : NF_NEVER);
-    if (!link || link->flown - link->landed == MAX_FLIGHTS) return 0;
+    if (!link || link->chunks_sent - link->chunks_acked == MAX_FLIGHTS) return 0;
     struct iovec chunk = offer_span(send, send->progress, chunk_size(pair, link, left));
     struct record part = {
         .kind = R_PART, .message = send->offer, .size = (int64_t)chunk.iov_len, .offset = send->progress};
     link_write(s, link, (struct iovec){&part, sizeof part}, chunk);
-    link->flights[link->flown++ % MAX_FLIGHTS] =
+    link->flights[link->chunks_sent++ % MAX_FLIGHTS] =
         (struct flight){link->gauge.written, send->offer, part.offset};
     send->flights++;
     if ((send->progress += part.size) == send->size) request_move(s, send, NF_MOVING, NULL);
@@ -110,6 +110,6 @@ void pair_transmit(struct session *s, struct pair *pair) {
     for (nf_request *send; size && total < TURN && (send = first_waiting(&pair->accepted)); total += size)
         size = transmit_chunk(s, pair, send);
     for (struct direct_link *link = pair->links; link < pair->links + pair->count; link++)
-        if (link->owes && link_is_free(link)) link_write(s, link, NOTHING, NOTHING);
-    if (size && !list_empty(&pair->accepted)) pair_talk(s, pair);
+        if (link->ack_due && link_is_free(link)) link_write(s, link, NOTHING, NOTHING);
+    if (size && !list_empty(&pair->accepted)) pair_queue_transmit(s, pair);
 }

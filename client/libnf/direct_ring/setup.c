@@ -16,38 +16,39 @@ static bool make_secret(struct session *s) {
     return true;
 }
 
-void direct_free(struct session *s) {
+void direct_rings_free(struct session *s) {
     if (s->secret) munmap(s->secret, sizeof *s->secret);
 }
 
-bool direct_connect(struct session *s, struct life *life, const struct record *record) {
+bool direct_ring_connect(struct session *s, struct life *life, const struct record *record) {
     bool writes = record->flags & F_SHARED;
-    struct route **end = writes ? &life->out : &life->in;
+    struct direct_ring **end = writes ? &life->out : &life->in;
     if (*end || record->shared_offset % DIRECT_HEADER ||
         record->shared_offset > s->pool_size - DIRECT_HEADER - DIRECT_RING) {
         s->broken = "its daemon named a direct ring that cannot be";
         return true;
     }
-    struct route *route = *end = calloc(1, sizeof *route);
-    if (!route) return false;
-    struct direct_header *header = route->header = (struct direct_header *)(s->pool + record->shared_offset);
-    route->ring = (struct ring){&header->words, (char *)header + DIRECT_HEADER, DIRECT_RING, 0, 0};
+    struct direct_ring *direct = *end = calloc(1, sizeof *direct);
+    if (!direct) return false;
+    struct direct_header *header = direct->header = (struct direct_header *)(s->pool + record->shared_offset);
+    direct->ring = (struct ring){&header->words, (char *)header + DIRECT_HEADER, DIRECT_RING, 0, 0};
     bool annexed = record->offset && record->offset <= s->pool_size - DIRECT_ANNEX;
-    route->annex = annexed ? s->pool + record->offset : NULL;
+    direct->annex = annexed ? s->pool + record->offset : NULL;
     if (!writes) atomic_store(&header->annexed, annexed);
     atomic_store(writes ? &header->offers_again : &header->takes_again, (record->flags & F_AGAIN) != 0);
-    route->life = life;
-    route->place = record->shared_offset;
-    route->word = writes ? &header->answers : &header->words.tail;
-    route->state = writes ? ROUTE_PASSED : ROUTE_CURRENT;
-    list_init(&route->watched);
-    direct_watch(s, route, !writes);
+    direct->life = life;
+    direct->offset = record->shared_offset;
+    direct->word = writes ? &header->answers : &header->words.tail;
+    direct->state = writes ? RING_BYPASSED : RING_CURRENT;
+    list_init(&direct->watched);
+    direct_ring_watch(s, direct, !writes);
     if (!writes) return true;
     if (s->secret || make_secret(s)) { /* without one, long messages go through the daemon */
         atomic_store(&header->secret, *s->secret);
         atomic_store(&header->address, (intptr_t)s->secret);
         atomic_store(&header->pid, s->pid);
     }
-    direct_mark(s, route); /* or a pair with only long messages would never find itself readable */
+    direct_ring_start_epoch(s,
+                            direct); /* or a pair with only long messages would never find itself readable */
     return true;
 }

@@ -17,16 +17,16 @@ const char *nf_ending(nf_endpoint *ep, nf_contact *contact, int64_t handle) {
     struct session *s = enter(ep);
     struct contact *known = (struct contact *)contact;
     struct life *life = handle ? directory_life_of(s, known, handle) : known->life ? NULL : known->last;
-    const char *ending = life ? life->ending : NULL;
+    const char *end_reason = life ? life->end_reason : NULL;
     leave(ep);
-    return ending;
+    return end_reason;
 }
 
 const char *nf_take_discard(nf_endpoint *ep, nf_contact **contact) {
     struct session *s = enter(ep);
     struct contact *known = (struct contact *)*contact;
     if (!known && !list_empty(&s->discards)) known = container_of(s->discards.next, struct contact, discard);
-    const char *reason = known && !list_empty(&known->discard) ? known->last->ending : NULL;
+    const char *reason = known && !list_empty(&known->discard) ? known->last->end_reason : NULL;
     if (reason) list_remove(&known->discard);
     *contact = (nf_contact *)known;
     leave(ep);

@@ -1,10 +1,10 @@
 /* The calls of nf.h for a program that sleeps in its own event loop. */
 #include "endpoint/internal.h"
 
-int nf_bell(nf_endpoint *ep) {
-    int bell = sockets_bell(&enter(ep)->sockets, ep->config.own);
+int nf_doorbell(nf_endpoint *ep) {
+    int doorbell = sockets_doorbell(&enter(ep)->sockets, ep->config.own);
     unlock(ep);
-    return bell;
+    return doorbell;
 }
 
 bool nf_spin(nf_endpoint *ep, int64_t deadline) {
@@ -22,10 +22,10 @@ bool nf_spin(nf_endpoint *ep, int64_t deadline) {
 
 bool nf_listen(nf_endpoint *ep, bool on) {
     struct session *s = enter(ep);
-    ep->listening = false;                           /* the result tells the loop what a ring would */
-    if (s->link_count && !on) pairs_listen(s, true); /* or its bell would stay readable */
+    ep->listening = false;                         /* the result tells the loop what a ring would */
+    if (s->link_count && !on) links_poll(s, true); /* or its bell would stay readable */
     bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || arm_all_routes(s);
-    announce(ep);
+    wake_concerned(ep);
     ep->listening = on;
     unlock(ep);
     return quiet;

@@ -41,7 +41,7 @@ int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room) {
     int64_t count = 0;
     for (struct link *link = queue->entries.next; link != &queue->entries; link = link->next) {
         const struct message *message = container_of(entry_of(link), struct message, envelope);
-        if (message->state == MESSAGE_EXPOSED && !direct_stands(message, false)) continue;
+        if (message->state == MESSAGE_EXPOSED && !direct_ring_offer_stands(message, false)) continue;
         if (count++ < room)
             *out++ = (struct nf_envelope){message->envelope.source, message->envelope.context,
                                           message->envelope.tag, 0};

@@ -23,7 +23,7 @@ enum {
  */
 struct path {
     bool relayed;
-    int64_t sent, read, stirred;
+    int64_t sent, read, direct_activity;
 };
 
 struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by their use
@@ -37,12 +37,12 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
      * followers, and sleep on the futex `turn`. */
     enum { NO_LEADER, SPINNING, SLEEPING } leader;
     struct spinner spinner;
-    int poke;                       /* an eventfd that wakes the leader */
+    int leader_doorbell;            /* an eventfd that wakes the leader */
     int64_t idle_since, idle_until; /* the start and the end of the leader's last wait, if it found nothing */
     bool alone;                     /* at the last yield, no other thread had work */
     int followers;
     _Atomic uint32_t turn;
-    _Atomic bool answering; /* a thread has waited for the daemon since the last nf_give_way */
+    _Atomic bool answering; /* a thread has waited for the daemon since the last nf_yield_to_daemon */
     bool listening;         /* an event loop sleeps on the doorbell */
     bool running;           /* the background thread is to go on */
     pthread_t thread;
@@ -50,23 +50,23 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
 
     /* For a program that polls. */
     struct crowd crowd;
-    int64_t yielded; /* when nf_pause last yielded */
-    int64_t misses;  /* the waits in a row in which yielding brought nothing, so that nf_pause slept */
-    int64_t paused;  /* the start of the last wait */
-    int64_t napped;  /* the start of the last wait in which nf_pause slept */
-    int impatience;  /* calls of nf_progress to go before it tries a brief spin again */
-    bool testing;    /* the last nf_pause said NF_TESTING */
-    int64_t glanced; /* when the links were last polled in that state */
+    int64_t yielded;   /* when nf_pause last yielded */
+    int64_t misses;    /* the waits in a row in which yielding brought nothing, so that nf_pause slept */
+    int64_t paused_in; /* the start of the last wait */
+    int64_t slept_in;  /* the start of the last wait in which nf_pause slept */
+    int spins_to_skip; /* calls of nf_progress to go before it tries a brief spin again */
+    bool testing;      /* the last nf_pause said NF_TESTING */
+    int64_t links_polled_at; /* when the links were last polled in that state */
 
     /* For the background thread. */
     int64_t alarm;         /* when the thread will wake by itself */
     void (*serve)(void *); /* see nf_serve_with; or NULL */
     void *owner;
-    bool on_call;      /* the thread has called `serve` since the program last polled */
-    bool deserted;     /* the program is not polling the links, so the thread sleeps on them */
-    int64_t listens;   /* the session's count when the thread last looked */
-    bool corked;       /* some sends were corked at the end of the last call */
-    int64_t uncork_at; /* when the timer will wake the thread to send them */
+    bool serving;              /* the thread has called `serve` since the program last polled */
+    bool background_has_links; /* the program is not polling the links, so the thread sleeps on them */
+    int64_t socket_polls;      /* the session's count when the thread last looked */
+    bool corked;               /* some sends were corked at the end of the last call */
+    int64_t uncork_at;         /* when the timer will wake the thread to send them */
 };
 
 /* Unless its comment says otherwise, each function is called with the lock, and returns with it. */
@@ -74,10 +74,10 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
 /* waking.c */
 /* Without the lock: sleep until a doorbell is signalled or the epoll set `links` has events, and return true;
  * or return false after `time`, or on a signal. Any descriptor may be -1. */
-bool sleep_on(const int bells[3], int links, int64_t time);
+bool sleep_on(const int doorbells[3], int links, int64_t time);
 void wake_followers(nf_endpoint *ep);
-void tell_threads(nf_endpoint *ep);
-void tell_of_links(nf_endpoint *ep);
+void wake_threads(nf_endpoint *ep);
+void wake_for_links(nf_endpoint *ep);
 
 /* leader.c */
 /* Ask every route for a wake-up. Returns false if work came first. */
@@ -94,14 +94,14 @@ void leader_step_down(nf_endpoint *ep);
 void dismiss_leader(nf_endpoint *ep);
 
 /* polling.c: spin for a few microseconds on the direct rings. Returns whether a record came. */
-bool linger(nf_endpoint *ep);
+bool spin_on_rings(nf_endpoint *ep);
 
 /* background.c: the thread's function, which starts without the lock. */
-void *attend(void *endpoint);
+void *background_main(void *endpoint);
 
 /* These make their system calls by number, because libc's wrappers could cancel a thread that holds the lock.
  * They ignore errors: a doorbell that is full has been signalled already. */
-static inline void ring_eventfd(int fd) { syscall(SYS_write, fd, &(uint64_t){1}, 8); }
+static inline void signal_eventfd(int fd) { syscall(SYS_write, fd, &(uint64_t){1}, 8); }
 static inline void signal_socket(int socket) {
     syscall(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 }
@@ -120,8 +120,8 @@ static inline void unlock(nf_endpoint *ep) { lock_give(&ep->lock); }
 
 /* The daemon does not see what lies unread in a direct ring. So while requests are pending and the rings have
  * not been asked for a wake-up, the background thread must poll them. */
-static inline bool needs_a_look(const struct session *s) {
-    return !list_empty(&s->routes) && s->pending_count && !s->dozing;
+static inline bool rings_need_polling(const struct session *s) {
+    return !list_empty(&s->watched_rings) && s->pending_count && !s->rings_armed;
 }
 
 static inline bool has_sleeper(const nf_endpoint *ep) { return ep->listening || ep->leader == SLEEPING; }
@@ -137,20 +137,20 @@ static inline nf_request *reap(nf_endpoint *ep, int64_t *count) {
 }
 
 /* Wake the threads and the daemon that the session's latest changes concern. Most concern only the daemon. */
-ALWAYS_INLINE void announce(nf_endpoint *ep) {
+ALWAYS_INLINE void wake_concerned(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken || s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed) ||
-        s->due < ep->alarm || ((has_sleeper(ep) || ep->alarm == NF_NEVER) && needs_a_look(s)))
-        tell_threads(ep);
-    if (s->link_count) tell_of_links(ep);
-    if (!s->urgent) return;
-    s->urgent = false;
-    if (!ring_take_sleeper(&s->submissions)) return;
-    hint(&s->header->client_core, sched_getcpu() + 1);
-    ring_eventfd(ep->config.daemon);
+        s->due < ep->alarm || ((has_sleeper(ep) || ep->alarm == NF_NEVER) && rings_need_polling(s)))
+        wake_threads(ep);
+    if (s->link_count) wake_for_links(ep);
+    if (!s->doorbell_due) return;
+    s->doorbell_due = false;
+    if (!ring_claim_wakeup(&s->submissions)) return;
+    store_relaxed(&s->header->client_core, sched_getcpu() + 1);
+    signal_eventfd(ep->config.daemon);
 }
 
 static inline void leave(nf_endpoint *ep) {
-    announce(ep);
+    wake_concerned(ep);
     unlock(ep);
 }

@@ -9,10 +9,10 @@ enum {
 bool arm_all_routes(struct session *s) {
     if (s->link_count) {
         pairs_uncork(s);
-        pairs_listen(s, true);
+        links_poll(s, true);
     }
-    bool quiet = ring_doze(&s->inbound) && !pairs_ready(s);
-    return direct_doze(s) && quiet;
+    bool quiet = ring_arm(&s->inbound) && !pairs_ready(s);
+    return direct_rings_arm(s) && quiet;
 }
 
 struct watch {
@@ -29,12 +29,13 @@ static inline bool changed(const struct watch *watches, int count) {
 bool daemon_needs_core(nf_endpoint *ep) {
     struct session *s = &ep->session;
     struct path was = ep->path, *path = &ep->path;
-    *path = (struct path){was.relayed, s->buffered_count + s->last_id, s->inbound.position, s->stirred};
+    *path =
+        (struct path){was.relayed, s->buffered_count + s->last_id, s->inbound.position, s->direct_activity};
     /* The daemon also writes a record to wake us for a direct route, which is no traffic of its own. */
-    if (path->sent != was.sent || path->stirred != was.stirred || path->read != was.read)
-        path->relayed = path->sent != was.sent || path->stirred == was.stirred;
+    if (path->sent != was.sent || path->direct_activity != was.direct_activity || path->read != was.read)
+        path->relayed = path->sent != was.sent || path->direct_activity == was.direct_activity;
     int64_t core = sched_getcpu() + 1;
-    hint(&s->header->client_core, core);
+    store_relaxed(&s->header->client_core, core);
     return path->relayed && core == atomic_load_explicit(&s->header->daemon_core, memory_order_relaxed);
 }
 
@@ -55,16 +56,17 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     int count = 0;
     watches[count++] = (struct watch){&s->inbound.words->tail, s->inbound.position};
     watches[count++] = (struct watch){&ep->completions, done};
-    for (struct link *link = s->routes.next; link != &s->routes && count < MOST_WATCHED; link = link->next)
-        watches[count++] = (struct watch){container_of(link, struct route, watched)->word,
-                                          container_of(link, struct route, watched)->seen};
-    bool came = false, linked = s->link_count, spoke = false;
+    for (struct link *link = s->watched_rings.next; link != &s->watched_rings && count < MOST_WATCHED;
+         link = link->next)
+        watches[count++] = (struct watch){container_of(link, struct direct_ring, watched)->word,
+                                          container_of(link, struct direct_ring, watched)->seen};
+    bool came = false, linked = s->link_count, got_data = false;
     ep->leader = SPINNING;
-    hint(&s->header->attending, 1);
+    store_relaxed(&s->header->attending, 1);
     leave(ep);
     while (!came && now < end && now < latest && now < deadline && spin_willing(&ep->spinner, now)) {
         for (int polls = !linked ? 0 : ep->alone ? EAGER_POLLS : 1; polls && !came; polls--)
-            came = changed(watches, count) || (spoke = links_have_work(ep));
+            came = changed(watches, count) || (got_data = links_have_work(ep));
         if (came) break;
         if (linked) now = monotonic();
         if (count > 2 && ep->alone && !linked) {
@@ -78,7 +80,7 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
         came = changed(watches, count);
         ep->alone = now - before <= SPIN_SWITCH;
     }
-    bool answering = !spoke && spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
+    bool answering = !got_data && spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
     atomic_store_explicit(&ep->answering, answering, memory_order_relaxed);
     enter(ep);
     return came || s->completions != done;
@@ -89,19 +91,19 @@ bool leader_sleep(nf_endpoint *ep, int64_t time, bool hand_over) {
     if (arm_all_routes(&ep->session)) {
         ep->leader = SLEEPING;
         /* Hand the core to the daemon, to spin on: waking it on an idle one takes several times as long. */
-        if (hand_over) ep->session.urgent = true;
+        if (hand_over) ep->session.doorbell_due = true;
         int links = ep->session.sockets.poller;
         leave(ep);
-        woken = time > 0 && sleep_on((int[]){ep->config.own, ep->poke, -1}, links, time);
+        woken = time > 0 && sleep_on((int[]){ep->config.own, ep->leader_doorbell, -1}, links, time);
         enter(ep);
     }
-    hint(&ep->session.inbound.words->asleep, 0);
+    store_relaxed(&ep->session.inbound.words->asleep, 0);
     if (ep->listening) wake_program(ep); /* the loop's own request may have been used up */
     return woken;
 }
 
 void leader_step_down(nf_endpoint *ep) {
-    hint(&ep->session.header->attending, 0);
+    store_relaxed(&ep->session.header->attending, 0);
     ep->leader = NO_LEADER;
     wake_followers(ep);
 }

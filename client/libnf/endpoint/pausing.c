@@ -2,51 +2,53 @@
 #include "endpoint/internal.h"
 
 enum {
-    MISSES = 4,   /* after yielding has brought nothing in this many waits in a row, a wait sleeps at once */
-    RETRIAL = 64, /* one wait in this many then tries yielding again */
+    MISSES = 4, /* after yielding has brought nothing in this many waits in a row, a wait sleeps at once */
+    RETRY_EVERY = 64, /* one wait in this many then tries yielding again */
     /* In microseconds: */
-    PROBE = 10,     /* the time between the yields that find out whether another thread wants the core */
-    YIELDING = 100, /* how long a wait on a crowded core yields before it sleeps */
-    NAP = 500,      /* a sleep is short, as the caller may also wait for what signals none of our doorbells */
+    YIELD_GAP = 10,   /* the time between the yields that find out whether another thread wants the core */
+    YIELD_TIME = 100, /* how long a wait on a crowded core yields before it sleeps */
+    SHORT_SLEEP =
+        500, /* a sleep is short, as the caller may also wait for what signals none of our doorbells */
     HANDOVER = 1000, /* the longest that one wait leaves the core to the daemon */
-    LONGEST_NAP = 32000,
+    LONGEST_PAUSE = 32000,
 };
 
 /* How long the caller is to sleep, or 0. Yielding is cheaper, but gives no time to a process of another
  * session or cgroup. So the caller yields only for as long as that brings answers. */
-static int64_t nap_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
-    bool needed = daemon_needs_core(ep), again = ep->napped == since;
+static int64_t sleep_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
+    bool needed = daemon_needs_core(ep), again = ep->slept_in == since;
     if (idleness == NF_TESTING) return 0;
-    int64_t growing = min(NAP + (now - since) / 8, LONGEST_NAP);
+    int64_t growing = min(SHORT_SLEEP + (now - since) / 8, LONGEST_PAUSE);
     if (idleness == NF_DISPLACED) return growing;
-    bool fresh = ep->paused != since;
-    if (fresh && ep->napped != ep->paused) ep->misses = 0; /* the last wait ended without a nap */
-    ep->paused = since;
+    bool fresh = ep->paused_in != since;
+    if (fresh && ep->slept_in != ep->paused_in) ep->misses = 0; /* the last wait ended without a nap */
+    ep->paused_in = since;
     /* Once is enough: a daemon that has slept so long takes the core by itself when it wakes. */
     if (idleness == NF_AWAITING && needed && !again) return HANDOVER;
     enum crowding crowding = crowd_measure(&ep->crowd, now);
-    if (crowding == PACKED && now - since >= YIELDING) return growing;
-    if (crowding == ROOMY || idleness == NF_GLANCING) return 0;
-    if (again || (fresh && ep->misses >= MISSES && ++ep->misses % RETRIAL)) return NAP;
-    if (now - since < YIELDING) return 0;
+    if (crowding == PACKED && now - since >= YIELD_TIME) return growing;
+    if (crowding == UNCROWDED || idleness == NF_WAITING_ELSEWHERE) return 0;
+    if (again || (fresh && ep->misses >= MISSES && ++ep->misses % RETRY_EVERY)) return SHORT_SLEEP;
+    if (now - since < YIELD_TIME) return 0;
     ep->misses++;
-    return NAP;
+    return SHORT_SLEEP;
 }
 
 bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now) {
     enter(ep);
     ep->testing = idleness == NF_TESTING;
-    int64_t time = ep->leader ? 0 : nap_time(ep, idleness, since, now);
+    int64_t time = ep->leader ? 0 : sleep_time(ep, idleness, since, now);
     if (time) {
-        hint(&ep->session.header->attending, 1);
-        leader_sleep(ep, time, ep->napped != since && daemon_needs_core(ep));
-        ep->napped = since;
+        store_relaxed(&ep->session.header->attending, 1);
+        leader_sleep(ep, time, ep->slept_in != since && daemon_needs_core(ep));
+        ep->slept_in = since;
         leader_step_down(ep);
         ep->crowd.slept += min(monotonic() - now, time);
-    } else if (!ep->alone || ep->path.relayed || now - (since > ep->yielded ? since : ep->yielded) >= PROBE) {
+    } else if (!ep->alone || ep->path.relayed ||
+               now - (since > ep->yielded ? since : ep->yielded) >= YIELD_GAP) {
         ep->yielded = now;
         if (idleness == NF_AWAITING && !ep->leader && spin_willing(&ep->spinner, now)) {
-            leader_spin(ep, now, now + (ep->alone && !ep->path.relayed ? 1 : PROBE));
+            leader_spin(ep, now, now + (ep->alone && !ep->path.relayed ? 1 : YIELD_GAP));
             leader_step_down(ep);
         } else {
             leave(ep);
@@ -60,7 +62,7 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
     return time;
 }
 
-void nf_give_way(nf_endpoint *ep) {
+void nf_yield_to_daemon(nf_endpoint *ep) {
     if (!atomic_load_explicit(&ep->answering, memory_order_relaxed)) return;
     atomic_store_explicit(&ep->answering, false, memory_order_relaxed);
     sched_yield();

@@ -2,23 +2,23 @@
 #include "endpoint/internal.h"
 
 enum {
-    GLANCE = 8,      /* microseconds between polls of the direct links, while the program tests amid work */
-    IMPATIENCE = 32, /* calls of nf_progress that skip the brief spin, after one that found nothing */
+    LINK_POLL_GAP = 8, /* microseconds between polls of the direct links, while the program tests amid work */
+    SPINS_SKIPPED = 32, /* calls of nf_progress that skip the brief spin, after one that found nothing */
 };
 
 /* A program that tests amid its work would otherwise spend most of its time in system calls. */
-static void glance_at_links(nf_endpoint *ep) {
+static void poll_links_if_due(nf_endpoint *ep) {
     int64_t now = monotonic();
     pairs_uncork(&ep->session);
-    if (now - ep->glanced < GLANCE) return;
-    ep->glanced = now;
-    pairs_listen(&ep->session, false);
+    if (now - ep->links_polled_at < LINK_POLL_GAP) return;
+    ep->links_polled_at = now;
+    links_poll(&ep->session, false);
 }
 
 /* A peer on this node often answers in less time than the caller would take to release its locks and take
  * them again. So this spin keeps the lock. */
-bool linger(nf_endpoint *ep) {
-    if (!ep->alone || ep->leader || list_empty(&ep->session.routes)) return false;
+bool spin_on_rings(nf_endpoint *ep) {
+    if (!ep->alone || ep->leader || list_empty(&ep->session.watched_rings)) return false;
     for (int spins = EAGER_SPINS; spins; spins--) {
         if (session_ready(&ep->session)) return true;
         spin_relax();
@@ -28,9 +28,9 @@ bool linger(nf_endpoint *ep) {
 
 ALWAYS_INLINE int poll_once(nf_endpoint *ep) {
     struct session *s = &ep->session;
-    ep->on_call = false;
+    ep->serving = false;
     if (s->link_count && ep->testing)
-        glance_at_links(ep);
+        poll_links_if_due(ep);
     else
         session_poll(s);
     int found = 0, last = 1;
@@ -52,10 +52,10 @@ int nf_poll(nf_endpoint *ep) {
 
 int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *count) {
     struct session *s = enter(ep);
-    if (patient && !list_empty(&s->routes) && !s->link_count && !s->done && --ep->impatience < 0)
-        ep->impatience = linger(ep) ? 0 : IMPATIENCE;
+    if (patient && !list_empty(&s->watched_rings) && !s->link_count && !s->done && --ep->spins_to_skip < 0)
+        ep->spins_to_skip = spin_on_rings(ep) ? 0 : SPINS_SKIPPED;
     int found = poll_once(ep);
-    announce(ep);
+    wake_concerned(ep);
     if (s->done) *batch = reap(ep, count);
     unlock(ep);
     return found;

@@ -13,18 +13,18 @@ int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, con
     if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
     if (s->wants_acks) session_catch_up(s);
     int sent = send_inject(s, (struct contact *)to, context, tag, data, size);
-    if (!list_empty(&s->talking)) session_resume(s); /* a link may have broken under it */
+    if (!list_empty(&s->to_transmit)) session_resume(s); /* a link may have broken under it */
     sent += sent && s->done;
-    announce(ep);
+    wake_concerned(ep);
     unlock(ep);
     return sent;
 }
 
 int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room) {
     int taken = session_take(enter(ep), envelope, room);
-    if (!taken && !(room->flags & NF_IMMEDIATE) && linger(ep))
+    if (!taken && !(room->flags & NF_IMMEDIATE) && spin_on_rings(ep))
         taken = session_take(&ep->session, envelope, room);
-    announce(ep);
+    wake_concerned(ep);
     unlock(ep);
     return taken;
 }
@@ -36,8 +36,8 @@ bool nf_start(nf_endpoint *ep, nf_request *request) {
     if (!over) request->since = roughly_now();
     for (int round = 0; round < LONGEST_WORK && request->kind == NF_COLLECTIVE && request->state != NF_DONE;
          round++) {
-        announce(ep);
-        if (!linger(ep) || session_step(s, true) <= 0) break;
+        wake_concerned(ep);
+        if (!spin_on_rings(ep) || session_step(s, true) <= 0) break;
     }
     leave(ep);
     return over;

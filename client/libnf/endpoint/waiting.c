@@ -41,7 +41,7 @@ static bool follow(nf_endpoint *ep, int64_t time) {
 
 void dismiss_leader(nf_endpoint *ep) {
     while (ep->leader) {
-        ring_eventfd(ep->poke);
+        signal_eventfd(ep->leader_doorbell);
         follow(ep, LONGEST_SLEEP);
     }
 }
@@ -49,7 +49,7 @@ void dismiss_leader(nf_endpoint *ep) {
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
     struct session *s = enter(ep);
     int found = 0;
-    ep->on_call = false;
+    ep->serving = false;
     for (int round = 0; round < LONGEST_WORK && s->completions == count && s->state != SESSION_FAILED;
          round++) {
         session_poll(s);

@@ -8,15 +8,16 @@ enum {
     STREAK = 16,     /* reads of one link in a row, after which it leaves the epoll set */
 };
 
-bool sleep_on(const int bells[3], int links, int64_t time) {
+bool sleep_on(const int doorbells[3], int links, int64_t time) {
     struct pollfd all[] = {
-        {bells[0], POLLIN, 0}, {bells[1], POLLIN, 0}, {bells[2], POLLIN, 0}, {links, POLLIN, 0}};
+        {doorbells[0], POLLIN, 0}, {doorbells[1], POLLIN, 0}, {doorbells[2], POLLIN, 0}, {links, POLLIN, 0}};
     struct timespec span = {time / 1000000, time % 1000000 * 1000};
-    char rings[512];
-    bool rung = false;
+    char drained[512];
+    bool signalled = false;
     ppoll(all, 4, &span, NULL);
-    for (int i = 0; i < 3; i++) rung |= all[i].revents & POLLIN && read(bells[i], rings, sizeof rings) > 0;
-    return rung || all[3].revents;
+    for (int i = 0; i < 3; i++)
+        signalled |= all[i].revents & POLLIN && read(doorbells[i], drained, sizeof drained) > 0;
+    return signalled || all[3].revents;
 }
 
 void wake_followers(nf_endpoint *ep) {
@@ -25,24 +26,24 @@ void wake_followers(nf_endpoint *ep) {
     syscall(SYS_futex, &ep->turn, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
 
-void tell_threads(nf_endpoint *ep) {
+void wake_threads(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
-    if (has_sleeper(ep) && needs_a_look(s) && !direct_doze(s))
+    if (has_sleeper(ep) && rings_need_polling(s) && !direct_rings_arm(s))
         wake_program(ep); /* a sleeper's request for wake-ups must cover every ring */
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
         /* Only a hint to take the lock, which orders the requests themselves. */
         atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
-        if (ep->leader == SLEEPING) ring_eventfd(ep->poke);
+        if (ep->leader == SLEEPING) signal_eventfd(ep->leader_doorbell);
         wake_followers(ep);
     }
-    if (s->due < ep->alarm || (ep->alarm == NF_NEVER && needs_a_look(s))) {
+    if (s->due < ep->alarm || (ep->alarm == NF_NEVER && rings_need_polling(s))) {
         ep->alarm = min(s->due, NF_NEVER - 1);
         wake_background(ep);
     }
 }
 
-void tell_of_links(nf_endpoint *ep) {
+void wake_for_links(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (!list_empty(&s->corked) && !ep->corked) {
         int64_t now = container_of(s->corked.next, struct pair, corked)->last_send;
@@ -52,12 +53,13 @@ void tell_of_links(nf_endpoint *ep) {
         }
     }
     ep->corked = !list_empty(&s->corked);
-    if (ep->deserted && s->listens != ep->listens) {
-        ep->deserted = false;
+    if (ep->background_has_links && s->socket_polls != ep->socket_polls) {
+        ep->background_has_links = false;
         wake_background(ep);
     }
     bool sleeper = has_sleeper(ep);
-    if (!sleeper && !ep->deserted && s->streak >= STREAK && !s->favoured) pairs_favour(s);
+    if (!sleeper && !ep->background_has_links && s->streak >= STREAK && !s->busy_polling)
+        links_start_busy_polling(s);
     /* No socket will signal for what we have read from it, or have yet to write. */
     if (sleeper && pairs_ready(s)) wake_program(ep);
 }

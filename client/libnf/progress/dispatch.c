@@ -2,7 +2,8 @@
 #include "progress/internal.h"
 
 void session_withdraw(struct session *s, nf_request *request, bool abandon) {
-    if (request->kind == NF_FLUSH && request->id.key > s->stray_flush) s->stray_flush = request->id.key;
+    if (request->kind == NF_FLUSH && request->id.key > s->cancelled_flush)
+        s->cancelled_flush = request->id.key;
     if (request->kind == NF_COLLECTIVE)
         collective_cancel(s, request);
     else
@@ -24,7 +25,7 @@ static void begin_close(struct session *s, bool abort) {
     }
 }
 
-void session_route(struct session *s, nf_request *request) {
+void session_dispatch(struct session *s, nf_request *request) {
     struct contact *peer = peer_of(request);
     switch (request->kind) {
     case NF_SEND: send_start(s, request); break;
@@ -43,12 +44,12 @@ void session_route(struct session *s, nf_request *request) {
     case NF_CLOSE: begin_close(s, request->flags & NF_ABORT); /* fall through */
     case NF_FLUSH:
         request->progress = s->unsent + (request->kind == NF_FLUSH ? s->exposed : 0);
-        request_move(s, request, NF_QUEUED, &s->gated);
+        request_move(s, request, NF_QUEUED, &s->fenced);
         break;
     case NF_COLLECTIVE: collective_start(s, request); break;
     case NF_RETIRE: receive_retire(s, request); break;
     case NF_ARRIVAL: receive_await_arrival(s, request); break;
-    case NF_SYNC: outbox_tell(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
+    case NF_SYNC: outbox_put_simple(s, R_ECHO, NULL, request_id(s, request), 0); /* fall through */
     case NF_CUSTOM: request_move(s, request, NF_ANNOUNCED, NULL);
     }
 }

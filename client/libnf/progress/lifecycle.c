@@ -21,12 +21,12 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
         .words = &header->submissions, .data = (char *)header + SUBMISSION_RING, .size = RING_SIZE};
     s->inbound = (struct ring){
         .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
-    struct link *lists[] = {&s->pending,     &s->gated,      &s->closers, &s->discards, &s->backlog,
-                            &s->over_budget, &s->settling,   &s->held,    &s->claimed,  &s->routes,
-                            &s->ready_runs,  &s->pairs,      &s->talking, &s->corked,   &s->heard,
-                            &s->departed,    &s->superseded, NULL};
+    struct link *lists[] = {
+        &s->pending,     &s->fenced, &s->closes,   &s->discards,      &s->backlog,    &s->over_budget,
+        &s->settling,    &s->held,   &s->claimed,  &s->watched_rings, &s->ready_runs, &s->pairs,
+        &s->to_transmit, &s->corked, &s->readable, &s->departed,      &s->superseded, NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
-    hint(&header->takes_pushes, 1);
+    store_relaxed(&header->takes_pushes, 1);
     sockets_init(&s->sockets, config->link_after ? config->lender : -1);
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);
@@ -43,7 +43,7 @@ void session_fail(struct session *s, const char *reason) {
     while (!list_empty(&s->pending)) {
         nf_request *request = container_of(s->pending.next, nf_request, pending);
         if (request->state == NF_EXPOSED) {
-            direct_disconnect(s, request->life, NF_FAILED, reason);
+            direct_ring_disconnect(s, request->life, NF_FAILED, reason);
             continue;
         }
         if (request->kind == NF_COLLECTIVE) { /* it ends after its transfers */
@@ -74,7 +74,7 @@ void session_free(struct session *s) {
     directory_free_contacts(s);
     free_lives(s);
     free(s->regions);
-    direct_free(s);
+    direct_rings_free(s);
     table_clear(&s->ids);
     free(s->overflow);
     free(s->spare_run);

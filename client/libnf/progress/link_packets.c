@@ -24,7 +24,7 @@ int64_t link_fill(struct session *s, struct direct_link *link) {
         link->end = have;
     }
     int64_t room = LINK_BUFFER - link->end;
-    if (link->pair->landing) room = min(room, need - have + LOOK_AHEAD);
+    if (link->pair->accepted_offers) room = min(room, need - have + LOOK_AHEAD);
     char *to = is_raw(link) ? chunk_destination(s, link) : NULL;
     int64_t direct = to ? link->chunk.left : 0;
     struct iovec parts[] = {{to, (size_t)direct}, {link->in + link->end, (size_t)room}};
@@ -32,24 +32,25 @@ int64_t link_fill(struct session *s, struct direct_link *link) {
     link->drained = size < direct + room;
     if (size < 0) pair_break(s, link->pair);
     if (size <= 0) return 0;
-    if (s->speaker != link) pairs_end_streak(s);
-    s->speaker = link;
+    if (s->last_read != link) links_end_streak(s);
+    s->last_read = link;
     s->streak++;
     link->end += size - min(size, direct);
-    if (direct) chunk_landed(s, link, min(size, direct));
+    if (direct) chunk_written(s, link, min(size, direct));
     return size;
 }
 
-void pairs_listen(struct session *s, bool events) {
-    struct direct_link *link = s->speaker;
+void links_poll(struct session *s, bool events) {
+    struct direct_link *link = s->last_read;
     s->wants_acks = false;
-    s->listens++;
-    if (events || (link && link->unsent)) pairs_end_streak(s);
+    s->socket_polls++;
+    if (events || (link && link->unsent)) links_end_streak(s);
     /* Reading without being told to takes one system call, in place of two. */
-    bool blindly = link && (s->favoured || (s->link_count == 1 && s->streak));
-    bool spoke = blindly && list_empty(&link->heard) && link_fill(s, link);
-    if (spoke) link_hear(s, link);
-    if (!blindly || (s->link_count > 1 && (!spoke || s->streak % FLOOD_POLLS == 0))) links_take_events(s);
+    bool read_directly = link && (s->busy_polling || (s->link_count == 1 && s->streak));
+    bool got_data = read_directly && list_empty(&link->readable) && link_fill(s, link);
+    if (got_data) link_queue_read(s, link);
+    if (!read_directly || (s->link_count > 1 && (!got_data || s->streak % FLOOD_POLLS == 0)))
+        links_take_events(s);
 }
 
 static void refuse(struct session *s, struct direct_link *link) {
@@ -62,7 +63,7 @@ static void take_raw(struct session *s, struct direct_link *link) {
     char *to = chunk_destination(s, link);
     if (to) memcpy(to, link->in + link->start, (size_t)size);
     link->start += size;
-    chunk_landed(s, link, size);
+    chunk_written(s, link, size);
 }
 
 /* A chunk is decrypted straight into a private buffer, where a forgery leaves only zeros in bytes that had
@@ -76,7 +77,7 @@ static void take_sealed(struct session *s, struct direct_link *link, char *seale
         return;
     }
     if (to && to != out) memcpy(to, out, (size_t)size);
-    chunk_landed(s, link, size);
+    chunk_written(s, link, size);
 }
 
 static void take_packet(struct session *s, struct direct_link *link, char *packet, int64_t length) {
@@ -89,7 +90,7 @@ static void take_packet(struct session *s, struct direct_link *link, char *packe
     memcpy(&acks, packet, sizeof acks);
     link->at = packet + sizeof acks - link->in;
     link->packet_end = link->at + link->packet_size;
-    pair_acked(s, link, &acks);
+    pair_take_acks(s, link, &acks);
 }
 
 /* Once the open packet is used up: take the next packet, or more of a chunk, from the link's buffer. Returns

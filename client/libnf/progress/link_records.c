@@ -3,7 +3,7 @@
 #include "progress/internal.h"
 
 /* Whether an envelope keeps within the peer's window, or names a free slot. */
-static bool is_sound(const struct pair *pair, const struct record *record) {
+static bool is_valid(const struct pair *pair, const struct record *record) {
     if (record->kind == R_SEND)
         return pair->charged - pair->refunded + record->length + MESSAGE_COST <= PAIR_WINDOW;
     return record->kind == R_OFFER && !record->length && record->size <= INT64_C(1) << OFFSET_BITS &&
@@ -11,31 +11,31 @@ static bool is_sound(const struct pair *pair, const struct record *record) {
 }
 
 /* A link's next record was not yet due, and may be now. */
-static void go_on(struct session *s, struct pair *pair) {
+static void requeue_links(struct session *s, struct pair *pair) {
     pair->waiting = false;
-    for (int i = 0; i < pair->count; i++) link_hear(s, &pair->links[i]);
+    for (int i = 0; i < pair->count; i++) link_queue_read(s, &pair->links[i]);
 }
 
 /* Take a MARK: the record with that number no longer has to wait for one that went through the daemon. */
-void pair_marked(struct session *s, struct pair *pair, int64_t number) {
+void pair_take_mark(struct session *s, struct pair *pair, int64_t number) {
     pair->marked = number;
-    if (pair->waiting) go_on(s, pair);
+    if (pair->waiting) requeue_links(s, pair);
 }
 
 /* The peer's next envelope has been taken. */
-void pair_arrived(struct session *s, struct pair *pair, const struct record *record) {
-    hint(&pair->header->arrived, ++pair->arrived);
+void pair_count_arrival(struct session *s, struct pair *pair, const struct record *record) {
+    store_relaxed(&pair->header->arrived, ++pair->arrived);
     if (record->kind == R_SEND) pair->charged += record->length + MESSAGE_COST;
-    if (pair->waiting) go_on(s, pair);
+    if (pair->waiting) requeue_links(s, pair);
 }
 
 /* Turn a REPLAY into the record that it stands for. Returns false if that is a repeat, or is invalid. */
-bool pair_replayed(struct pair *pair, struct record *record) {
+bool pair_decode_replay(struct pair *pair, struct record *record) {
     record->kind = record->flags & F_AGAIN ? R_OFFER : R_SEND;
     record->handle = record->message >> SLOT_BITS;
     if (!pair || !pair->header || pair->ended || record->handle <= pair->arrived) return false;
-    pair->life->garbled |= record->handle != pair->arrived + 1 || !is_sound(pair, record);
-    return !pair->life->garbled;
+    pair->life->corrupt |= record->handle != pair->arrived + 1 || !is_valid(pair, record);
+    return !pair->life->corrupt;
 }
 
 void link_advance(struct session *s, struct direct_link *link, const struct record *record) {
@@ -45,12 +45,12 @@ void link_advance(struct session *s, struct direct_link *link, const struct reco
 }
 
 /* Take any record but a new envelope. Returns false if it is invalid. */
-static bool obey(struct session *s, struct direct_link *link, const struct record *record) {
+static bool take_other_record(struct session *s, struct direct_link *link, const struct record *record) {
     link_advance(s, link, record);
     switch (record->kind) {
     case R_PART: return chunk_begin(s, link, record);
     case R_ACCEPT:
-    case R_DECLINE: pair_answered(s, link->pair, record); return true;
+    case R_DECLINE: pair_take_answer(s, link->pair, record); return true;
     default: return record->kind == R_SEND || record->kind == R_OFFER; /* that a replay has brought */
     }
 }
@@ -73,18 +73,18 @@ const char *link_peek(struct session *s, struct direct_link *link, struct record
         bool fresh =
             payload && (record->kind == R_SEND || record->kind == R_OFFER) && record->handle > pair->arrived;
         if (!fresh) {
-            if (!payload || !obey(s, link, record)) pair_break(s, pair);
+            if (!payload || !take_other_record(s, link, record)) pair_break(s, pair);
             *work += MESSAGE_COST;
         } else if (record->handle > pair->arrived + 1 ||
                    (record->flags & F_MARKED && record->handle > pair->marked)) {
             pair->waiting = true;
             break;
-        } else if (is_sound(pair, record) && !pair->life->garbled) {
+        } else if (is_valid(pair, record) && !pair->life->corrupt) {
             return payload;
         } else {
             pair_break(s, pair);
         }
     }
-    list_remove(&link->heard);
+    list_remove(&link->readable);
     return NULL;
 }

@@ -1,6 +1,6 @@
 /* The progress layer: reads the three routes, and hands each record and each request to the protocol.
  *
- * After any of these calls, the caller signals the daemon's doorbell if `s->urgent` is set, and calls
+ * After any of these calls, the caller signals the daemon's doorbell if `s->doorbell_due` is set, and calls
  * session_fail if `s->broken` is. */
 #pragma once
 
@@ -34,14 +34,14 @@ void session_catch_up(struct session *s);
 void session_resume(struct session *s);
 
 /* link_packets.c: find the readable links. A thread that is about to sleep must use up epoll's `events`. */
-void pairs_listen(struct session *s, bool events);
+void links_poll(struct session *s, bool events);
 
 /* While one link keeps us busy, the others are polled once in this many times. */
 enum { FLOOD_POLLS = 8 };
 
 /* Whether the links have work for session_step. */
 static inline bool pairs_ready(const struct session *s) {
-    return !list_empty(&s->heard) || !list_empty(&s->talking);
+    return !list_empty(&s->readable) || !list_empty(&s->to_transmit);
 }
 
 /* Each poll or wait of the program begins with this. Starting a request does not, to save the system calls.
@@ -49,5 +49,5 @@ static inline bool pairs_ready(const struct session *s) {
 static inline void session_poll(struct session *s) {
     if (!s->link_count) return;
     pairs_uncork(s);
-    if (list_empty(&s->heard) || s->polls % FLOOD_POLLS == 0) pairs_listen(s, false);
+    if (list_empty(&s->readable) || s->polls % FLOOD_POLLS == 0) links_poll(s, false);
 }

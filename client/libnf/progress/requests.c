@@ -20,7 +20,7 @@ void session_start(struct session *s, nf_request *request) {
     }
     s->starting = request;
     request_enter(s, request);
-    session_route(s, request);
+    session_dispatch(s, request);
     for (int step = 0; step < RINGFUL && receives && request->state != NF_DONE; step++)
         if (session_step(s, true) <= 0) break;
     session_resume(s);

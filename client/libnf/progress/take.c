@@ -31,24 +31,25 @@ ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, s
     *wanted = (struct nf_envelope){source, record->context, record->tag, record->length};
     memcpy(room->buffer, payload, record->length);
     count_received(s, record->length);
-    s->latest_taker = ++s->serial;
+    s->latest_matched = ++s->serial;
     return true;
 }
 
-static __attribute__((noinline)) bool take_direct(struct session *s, struct nf_envelope *wanted,
-                                                  struct nf_room *room, struct route *route) {
+static __attribute__((noinline)) bool take_from_ring(struct session *s, struct nf_envelope *wanted,
+                                                     struct nf_room *room, struct direct_ring *direct) {
     struct record record;
-    const char *payload = route == route->life->in ? direct_peek(s, route, &record) : NULL;
-    if (!payload || record.kind != R_SEND || !take_message(s, wanted, room, &record, payload, route->life))
+    const char *payload = direct == direct->life->in ? direct_ring_peek(s, direct, &record) : NULL;
+    if (!payload || record.kind != R_SEND || !take_message(s, wanted, room, &record, payload, direct->life))
         return false;
-    direct_advance(s, route, &record);
-    direct_receipt(s, route, record.length);
+    direct_ring_advance(s, direct, &record);
+    direct_ring_receipt(s, direct, record.length);
     return true;
 }
 
-static __attribute__((noinline)) bool take_linked(struct session *s, struct nf_envelope *wanted,
-                                                  struct nf_room *room, struct direct_link *link) {
-    if (link->pair->landing) return false; /* a chunk could change the queues that the caller has searched */
+static __attribute__((noinline)) bool take_from_link(struct session *s, struct nf_envelope *wanted,
+                                                     struct nf_room *room, struct direct_link *link) {
+    if (link->pair->accepted_offers)
+        return false; /* a chunk could change the queues that the caller has searched */
     struct record record;
     int64_t work = 0, pending = s->pending_count;
     const char *payload = link_peek(s, link, &record, &work, 2 * (int64_t)STEP);
@@ -58,15 +59,15 @@ static __attribute__((noinline)) bool take_linked(struct session *s, struct nf_e
         consume_link_record(s, link, &record);
         pair_receipt(s, link->pair, record.length);
     }
-    if (s->pending_count != pending || s->unsent || !list_empty(&s->talking)) session_resume(s);
+    if (s->pending_count != pending || s->unsent || !list_empty(&s->to_transmit)) session_resume(s);
     return taken;
 }
 
-ALWAYS_INLINE bool take_relayed(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
+ALWAYS_INLINE bool take_from_daemon(struct session *s, struct nf_envelope *wanted, struct nf_room *room) {
     struct record record;
     const char *payload = ring_peek(&s->inbound, &record);
     struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
-    if (!life || life->in /* which may hold earlier ones */ || life->garbled) return false;
+    if (!life || life->in /* which may hold earlier ones */ || life->corrupt) return false;
     if (!take_message(s, wanted, room, &record, payload, life)) return false;
     s->inbound.position += footprint(&record);
     release_inbound(s);
@@ -78,12 +79,12 @@ int session_take(struct session *s, struct nf_envelope *wanted, struct nf_room *
     if (s->state != SESSION_OPEN || s->tentative.count) return -1;
     if (s->unexpected.count && holds(&s->unexpected, wanted->source, wanted->context, wanted->tag)) return -1;
     if (s->link_count) pairs_uncork(s);
-    struct route *via = ready_route(s);
-    struct direct_link *link = first_heard(s);
+    struct direct_ring *via = first_ready_ring(s);
+    struct direct_link *link = first_readable(s);
     if (!((via || link) && s->direct_first) && ring_ready(&s->inbound))
-        return take_relayed(s, wanted, room) ? 1 : -1;
-    if (link) return take_linked(s, wanted, room, link) ? 1 : -1;
-    if (via) return take_direct(s, wanted, room, via) ? 1 : -1;
-    if (s->link_count && (!list_empty(&s->talking) || room->flags & NF_IMMEDIATE)) return -1;
+        return take_from_daemon(s, wanted, room) ? 1 : -1;
+    if (link) return take_from_link(s, wanted, room, link) ? 1 : -1;
+    if (via) return take_from_ring(s, wanted, room, via) ? 1 : -1;
+    if (s->link_count && (!list_empty(&s->to_transmit) || room->flags & NF_IMMEDIATE)) return -1;
     return wanted->source && !((struct contact *)wanted->source)->life ? -1 : 0;
 }

@@ -38,8 +38,8 @@ static void end(struct session *s, struct run *run) {
     if (keep) s->spare_run = run;
 }
 
-static char *at(const struct run *run, int64_t place) {
-    return run->buffers[place >> NF_PLACE_BITS] + (place & ((INT64_C(1) << NF_PLACE_BITS) - 1));
+static char *at(const struct run *run, int64_t location) {
+    return run->buffers[location >> NF_OFFSET_BITS] + (location & ((INT64_C(1) << NF_OFFSET_BITS) - 1));
 }
 
 /* The first failure is the one reported. The collective ends once its transfers have let go of their buffers.
@@ -77,15 +77,15 @@ static void start_transfer(struct session *s, struct run *run, const struct nf_s
     int64_t size = step->size;
     /* No send here need return before it is received. So what does not fit a direct ring is read from our
      * memory, and not buffered by the daemon, which also keeps a root from running far ahead. */
-    bool near = sends && peer->life && direct_is_readable(peer->life->out);
-    if (sends &&
-        (near ? send_direct : send_inject)(s, peer, envelope->context, envelope->tag, buffer, size)) {
+    bool on_ring = sends && peer->life && direct_ring_can_expose(peer->life->out);
+    if (sends && (on_ring ? send_inject_on_ring : send_inject)(s, peer, envelope->context, envelope->tag,
+                                                               buffer, size)) {
         transfer->state = NF_DONE;
         return;
     }
     *transfer =
         (nf_request){.kind = sends ? NF_SEND : NF_RECEIVE,
-                     .flags = near ? NF_SYNCHRONOUS : 0,
+                     .flags = on_ring ? NF_SYNCHRONOUS : 0,
                      .buffer = buffer,
                      .capacity = size,
                      .envelope = {.source = step->peer, .context = envelope->context, .tag = envelope->tag},

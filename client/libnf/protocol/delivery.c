@@ -47,7 +47,7 @@ void receive_commit_before(struct session *s, const nf_request *later) {
     }
 }
 
-void receive_release(struct session *s) {
+void receive_finish_held(struct session *s) {
     for (nf_request *receive; (receive = first_waiting(&s->held));) {
         if (overtakes(s, receive, &receive->message->envelope)) {
             if (s->driver->now(s) < receive->message->held_until) {

@@ -65,17 +65,17 @@ static inline struct message *message_new(struct session *s, struct life *life, 
     return message;
 }
 
-static inline void send_receipt(struct session *s, struct life *life, enum way way, int64_t size) {
-    if (way == BY_DAEMON)
+static inline void send_receipt(struct session *s, struct life *life, enum route route, int64_t size) {
+    if (route == BY_DAEMON)
         outbox_receipt(s, life, size);
-    else if (way == BY_RING)
-        direct_receipt(s, life->in, size);
+    else if (route == BY_RING)
+        direct_ring_receipt(s, life->in, size);
     else
         pair_receipt(s, life->pair, size);
 }
 
 static inline void note_matched(struct session *s, const nf_request *receive) {
-    if (receive->envelope.order > s->latest_taker) s->latest_taker = receive->envelope.order;
+    if (receive->envelope.order > s->latest_matched) s->latest_matched = receive->envelope.order;
 }
 
 /* Finish a receive or a probe, and tell it which message it has matched. */

@@ -14,19 +14,19 @@ char *allocate_payload(int64_t size) {
     return data;
 }
 
-struct message *message_find(struct session *s, int64_t ticket) {
-    struct keyed *found = table_find(&s->tickets, ticket);
-    return found ? container_of(found, struct message, ticket) : NULL;
+struct message *message_find(struct session *s, int64_t daemon_id) {
+    struct keyed *found = table_find(&s->by_daemon_id, daemon_id);
+    return found ? container_of(found, struct message, daemon_id) : NULL;
 }
 
 void message_unregister(struct session *s, struct message *message) {
-    if (message->ticket.key) {
-        table_remove(&s->tickets, &message->ticket);
+    if (message->daemon_id.key) {
+        table_remove(&s->by_daemon_id, &message->daemon_id);
         nf_request *arrival = message->arrival ? request_find(s, message->arrival) : NULL;
         if (arrival) request_finish(s, arrival, NF_OK, NULL);
     }
-    if (message->linked) pair_forget(s, message);
-    if (message->slotted) direct_forget(message);
+    if (message->linked) pair_remove_offer(s, message);
+    if (message->slotted) direct_ring_remove_offer(message);
 }
 
 void message_release(struct session *s, struct message *message) {
@@ -50,7 +50,7 @@ void message_decline(struct session *s, struct message *message) {
     if (message->linked)
         pair_answer(s, message, false);
     else
-        outbox_tell(s, R_DECLINE, message->life, message->ticket.key, 0);
+        outbox_put_simple(s, R_DECLINE, message->life, message->daemon_id.key, 0);
 }
 
 /* No request may be pending. */
@@ -65,6 +65,6 @@ void messages_free(struct session *s) {
         free(container_of(link, struct message, claimed)->data);
         free(container_of(link, struct message, claimed));
     }
-    free((void *)s->tickets.buckets);
+    free((void *)s->by_daemon_id.buckets);
     free(s->spare);
 }

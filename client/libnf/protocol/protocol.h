@@ -9,12 +9,13 @@
 #include "state/state.h"
 
 /* send.c */
-/* Send at once, with no request; or return false. send_direct tries only the direct ring, which must exist.
+/* Send at once, with no request; or return false. send_inject_on_ring tries only the direct ring, which must
+ * exist.
  */
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size);
-bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
-                 int64_t size);
+bool send_inject_on_ring(struct session *s, struct contact *to, int64_t context, int64_t tag,
+                         const void *data, int64_t size);
 void send_start(struct session *s, nf_request *send);
 /* Go on with the sends that waited for room in a ring, or for budget. */
 void send_resume(struct session *s);
@@ -31,7 +32,7 @@ void send_sent(struct session *s, const struct record *record);
 void receive_start(struct session *s, nf_request *receive);
 /* Take a SEND or an OFFER. `first` is the earliest posted receive that it fits, or NULL. */
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    enum way way, nf_request *first);
+                    enum route route, nf_request *first);
 
 /* receive_transfer.c */
 /* These take the daemon's DRAIN or PART, its PUSH, and its OFFER with F_AGAIN. */
@@ -44,8 +45,8 @@ bool receive_complete(struct session *s, struct message *message);
 void receive_await_arrival(struct session *s, nf_request *request);
 
 /* withdraw.c */
-/* The sender has taken a message back, or died. `flags` are those of a WITHDRAW. If that sets `s->orphan`,
- * call receive_match_again before taking any other kind of record. */
+/* The sender has taken a message back, or died. `flags` are those of a WITHDRAW. If that sets
+ * `s->first_unmatched`, call receive_match_again before taking any other kind of record. */
 void receive_withdraw(struct session *s, struct message *message, unsigned flags);
 void receive_match_again(struct session *s);
 /* Cancel any request but a collective. nf_cancel explains `abandon`. */
@@ -54,14 +55,14 @@ void receive_abandon(struct session *s, nf_request *receive);
 bool receive_put_back(struct session *s, nf_request *receive);
 
 /* delivery.c: finish the held receives that need wait no longer. */
-void receive_release(struct session *s);
+void receive_finish_held(struct session *s);
 
 /* retire.c */
 void receive_retire(struct session *s, nf_request *request);
 void retired_free(struct session *s);
 
 /* message.c */
-struct message *message_find(struct session *s, int64_t ticket);
+struct message *message_find(struct session *s, int64_t daemon_id);
 void messages_free(struct session *s);
 
 /* collective.c */

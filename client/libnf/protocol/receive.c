@@ -11,15 +11,15 @@ static void accept_offer(struct session *s, nf_request *receive, struct message 
         return;
     }
     bool direct = !allocates(receive) && !(message->flags & F_TIMED);
-    int64_t place = direct ? region_offset(s, receive->buffer, receive->capacity) : -1;
-    if (place >= 0 && overtakes(s, receive, &message->envelope)) receive_commit_before(s, receive);
-    message->state = place < 0 ? MESSAGE_MOVING : MESSAGE_IN_PLACE;
+    int64_t offset = direct ? region_offset(s, receive->buffer, receive->capacity) : -1;
+    if (offset >= 0 && overtakes(s, receive, &message->envelope)) receive_commit_before(s, receive);
+    message->state = offset < 0 ? MESSAGE_MOVING : MESSAGE_IN_PLACE;
     outbox_put(s,
                &(struct record){.kind = R_ACCEPT,
-                                .flags = place < 0 ? 0 : F_SHARED,
+                                .flags = offset < 0 ? 0 : F_SHARED,
                                 .handle = message->life->handle.key,
-                                .message = message->ticket.key,
-                                .shared_offset = place < 0 ? 0 : place},
+                                .message = message->daemon_id.key,
+                                .shared_offset = offset < 0 ? 0 : offset},
                NULL);
 }
 
@@ -72,13 +72,13 @@ static enum match_result match_exposed(struct session *s, nf_request *receive, s
         receive_finish(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
         return LEFT;
     }
-    if (!direct_stands(message, true)) { /* it was taken back a moment ago */
+    if (!direct_ring_offer_stands(message, true)) { /* it was taken back a moment ago */
         free(data);
         message_release(s, message);
         return GONE;
     }
     message->data = data;
-    if (direct_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
+    if (direct_ring_fetch(s, message, aside ? data : fits ? receive->buffer : NULL))
         return assign(s, receive, message) ? TAKEN : LEFT;
     message->receive = receive;
     message_finish(s, message, NF_LOST,
@@ -93,12 +93,12 @@ static enum match_result match(struct session *s, nf_request *receive, struct me
 }
 
 /* Whether the sender has cancelled an offer on a direct ring. It sends no record to say so. */
-static bool is_stale(const struct message *message) {
-    return message->state == MESSAGE_EXPOSED && !direct_stands(message, false);
+static bool is_cancelled(const struct message *message) {
+    return message->state == MESSAGE_EXPOSED && !direct_ring_offer_stands(message, false);
 }
 
 void match_or_queue(struct session *s, struct message *message) {
-    if (is_stale(message)) {
+    if (is_cancelled(message)) {
         message_release(s, message);
         return;
     }
@@ -115,7 +115,7 @@ void match_or_queue(struct session *s, struct message *message) {
 /* Returns false if no unexpected message matches. */
 static bool match_unexpected(struct session *s, nf_request *receive) {
     for (struct entry *found; (found = queue_match(&s->unexpected, &receive->envelope));) {
-        if (is_stale(message_of(found))) {
+        if (is_cancelled(message_of(found))) {
             message_drop(s, message_of(found));
             continue;
         }
@@ -157,11 +157,11 @@ static void take_ring_offer(struct session *s, struct message *message, const st
     struct message *cancelled = message->life->in->messages[record->offset];
     if (cancelled)
         message_drop(s, cancelled); /* the writer uses a slot again only after cancelling its offer */
-    direct_offered(message, record);
+    direct_ring_add_offer(message, record);
 }
 
 bool receive_arrive(struct session *s, const struct record *record, const char *payload, struct life *life,
-                    enum way way, nf_request *first) {
+                    enum route route, nf_request *first) {
     bool eager = record->kind == R_SEND;
     if (eager && first && first->kind == NF_RECEIVE &&
         (allocates(first) || record->length <= first->capacity)) {
@@ -173,7 +173,7 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
         if (!overtakes(s, first, &envelope)) { /* straight from the ring */
             if (allocates(first) && !(first->buffer = allocate_payload(record->length))) return false;
             copy_bytes(first->buffer, payload, record->length);
-            send_receipt(s, life, way, record->length);
+            send_receipt(s, life, route, record->length);
             receive_finish(s, first, &envelope, life, record->length, NF_OK, NULL);
             return true;
         }
@@ -189,13 +189,13 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
     if (eager) {
         copy_bytes(message->data, payload, message->size);
         message->state = MESSAGE_WHOLE;
-        message->receipt = way;
-    } else if (way == BY_RING) {
+        message->receipt = route;
+    } else if (route == BY_RING) {
         take_ring_offer(s, message, record);
-    } else if (way == BY_LINK) {
-        pair_offered(message, record);
+    } else if (route == BY_LINK) {
+        pair_add_offer(message, record);
     } else {
-        table_add(&s->tickets, &message->ticket, record->message);
+        table_add(&s->by_daemon_id, &message->daemon_id, record->message);
         message->flags = record->flags;
     }
     message->envelope.order = ++s->arrivals;

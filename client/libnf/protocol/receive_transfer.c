@@ -40,7 +40,7 @@ bool receive_fetch(struct session *s, const struct record *record, const char *p
         if (!to) return false;
         copy_bytes(to + offset, payload, size);
     }
-    if (record->kind == R_DRAIN) outbox_tell(s, R_DRAINED, NULL, 0, 0);
+    if (record->kind == R_DRAIN) outbox_put_simple(s, R_DRAINED, NULL, 0, 0);
     return true;
 }
 
@@ -76,7 +76,7 @@ bool receive_pushed(struct session *s, struct life *life, const struct record *r
     }
     message->receipt = BY_DAEMON;
     if (receive_complete(s, message)) return true;
-    message->receipt = NO_WAY;
+    message->receipt = NO_ROUTE;
     return false;
 }
 
@@ -84,17 +84,17 @@ bool receive_pushed(struct session *s, struct life *life, const struct record *r
  * is no longer open, we have received or declined the message, and only our answer was lost. */
 void receive_offered_again(struct session *s, struct life *life, const struct record *record) {
     struct message *message =
-        life->in ? direct_find(life->in, record->tag) : pair_find(life->pair, record->tag);
+        life->in ? direct_ring_find_offer(life->in, record->tag) : pair_find_offer(life->pair, record->tag);
     if (!message || record->size != message->size - record->context || record->context > message->fetched) {
-        if (s->state == SESSION_OPEN) outbox_tell(s, R_DECLINE, life, record->message, 0);
+        if (s->state == SESSION_OPEN) outbox_put_simple(s, R_DECLINE, life, record->message, 0);
         return;
     }
     message_unregister(s, message);
-    table_add(&s->tickets, &message->ticket, record->message);
+    table_add(&s->by_daemon_id, &message->daemon_id, record->message);
     message->base = record->context;
     message->flags = record->flags & F_TIMED;
     if (message->state == MESSAGE_EXPOSED) message->state = MESSAGE_ANNOUNCED;
-    if (message->state == MESSAGE_MOVING) outbox_tell(s, R_ACCEPT, life, record->message, 0);
+    if (message->state == MESSAGE_MOVING) outbox_put_simple(s, R_ACCEPT, life, record->message, 0);
 }
 
 static struct entry *find_claimed(struct session *s, const struct entry *wanted) {
@@ -112,7 +112,7 @@ void receive_await_arrival(struct session *s, nf_request *request) {
     struct entry *found = claimed ? claimed : queue_match(&s->unexpected, &request->envelope);
     struct message *message = found ? message_of(found) : NULL;
     /* A payload that waits on a direct ring or link comes only for a receive. */
-    if (!message || (message->state != MESSAGE_WHOLE && !message->ticket.key)) {
+    if (!message || (message->state != MESSAGE_WHOLE && !message->daemon_id.key)) {
         request_finish(s, request, NF_CANCELLED, NULL);
         return;
     }

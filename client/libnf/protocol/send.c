@@ -3,7 +3,7 @@
 
 enum {
     BYTES_LIKE_A_SEND = 64 << 10, /* so many bytes count as one more send towards asking for a direct route */
-    LONGEST_SILENCE = 1024,       /* the most sends between two such requests, which the daemon may refuse */
+    LONGEST_ASK_GAP = 1024,       /* the most sends between two such requests, which the daemon may refuse */
 };
 
 /* The daemon keeps the same count, and evicts a client that exceeds its budget. The refunds only rise, so a
@@ -29,11 +29,11 @@ static bool fits_a_record(const struct session *s, int64_t size) {
 
 /* An envelope has gone through the daemon, and counts for so many `sends`. A direct ring to the peer now
  * needs a new epoch. If there is no direct route, it may be time to ask for one. */
-static inline void passed(struct session *s, struct life *life, int64_t sends) {
-    if (life->out) life->out->state = ROUTE_PASSED;
+static inline void count_daemon_send(struct session *s, struct life *life, int64_t sends) {
+    if (life->out) life->out->state = RING_BYPASSED;
     if ((life->sends += sends) < life->ask_at) return;
-    life->ask_at = life->sends + min(life->sends, LONGEST_SILENCE);
-    if (!life->out && !(life->pair && life->pair->count)) outbox_tell(s, R_CONNECT, life, 0, 0);
+    life->ask_at = life->sends + min(life->sends, LONGEST_ASK_GAP);
+    if (!life->out && !(life->pair && life->pair->count)) outbox_put_simple(s, R_CONNECT, life, 0, 0);
 }
 
 /* Returns false if the daemon's ring is full. */
@@ -41,11 +41,11 @@ ALWAYS_INLINE bool write_eager(struct session *s, struct life *life, int64_t con
                                const void *data, int64_t size) {
     struct record record = {
         .kind = R_SEND, .length = (uint32_t)size, .handle = life->handle.key, .context = context, .tag = tag};
-    if (life->pair) pair_pass(s, life->pair);
+    if (life->pair) pair_bypass(s, life->pair);
     if (!outbox_try(s, &record, data)) return false;
     charge(s, size);
-    life->handed++;
-    passed(s, life, 1);
+    life->buffered_sends++;
+    count_daemon_send(s, life, 1);
     return true;
 }
 
@@ -54,9 +54,9 @@ static inline bool needs_no_request(const struct session *s, const struct contac
            fits_a_record(s, size);
 }
 
-bool send_direct(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
-                 int64_t size) {
-    bool sent = needs_no_request(s, to, size) && direct_send(s, to->life->out, context, tag, data, size);
+bool send_inject_on_ring(struct session *s, struct contact *to, int64_t context, int64_t tag,
+                         const void *data, int64_t size) {
+    bool sent = needs_no_request(s, to, size) && direct_ring_send(s, to->life->out, context, tag, data, size);
     if (sent) count_sent(s, size);
     return sent;
 }
@@ -65,7 +65,7 @@ ALWAYS_INLINE bool inject(struct session *s, struct contact *to, int64_t context
                           const void *data, int64_t size) {
     struct life *life = to->life;
     if (!needs_no_request(s, to, size)) return false;
-    if (life->out && direct_send(s, life->out, context, tag, data, size)) return true;
+    if (life->out && direct_ring_send(s, life->out, context, tag, data, size)) return true;
     enum admission admission = life->pair ? pair_send(s, life->pair, context, tag, data, size) : REFUSED;
     if (admission != REFUSED) return admission == ADMITTED;
     return has_budget(s, size) && write_eager(s, life, context, tag, data, size);
@@ -82,7 +82,7 @@ bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t
  * budget or one record. They then return without waiting for a match. */
 static void buffer_late(struct session *s) {
     for (nf_request *send; !s->overflow_end && (send = first_waiting(&s->over_budget));) {
-        if (send->life->ending) { /* the daemon's SENT is on its way */
+        if (send->life->end_reason) { /* the daemon's SENT is on its way */
             request_move(s, send, NF_ANNOUNCED, NULL);
             continue;
         }
@@ -120,19 +120,19 @@ static enum admission submit_to_pair(struct session *s, struct pair *pair, nf_re
 static bool submit(struct session *s, nf_request *send) {
     struct life *life = send->life;
     const struct entry *envelope = &send->envelope;
-    if (life->ending) {
-        request_finish(s, send, NF_LOST, life->ending);
+    if (life->end_reason) {
+        request_finish(s, send, NF_LOST, life->end_reason);
         return true;
     }
     send->progress = 0;
     if (life->pair) {
         enum admission admission = submit_to_pair(s, life->pair, send);
         if (admission != REFUSED) return admission == ADMITTED;
-        pair_pass(s, life->pair);
+        pair_bypass(s, life->pair);
     }
     bool standard = !(send->flags & NF_SYNCHRONOUS), small = standard && fits_a_record(s, send->size);
     if (small && life->out &&
-        direct_send(s, life->out, envelope->context, envelope->tag, send->buffer, send->size)) {
+        direct_ring_send(s, life->out, envelope->context, envelope->tag, send->buffer, send->size)) {
         request_finish(s, send, NF_OK, NULL);
         return true;
     }
@@ -143,22 +143,23 @@ static bool submit(struct session *s, nf_request *send) {
     }
     /* For a small one, a copy costs less than the round trips of sending in place. */
     bool gathered = send->flags & NF_GATHER;
-    int64_t place = small || gathered ? -1 : region_offset(s, send->buffer, send->size);
-    bool bufferable = standard && send->size <= s->eager_limit && place < 0;
-    if (life->out && !bufferable && !gathered && place < 0 && direct_offer(s, life->out, send)) return true;
+    int64_t offset = small || gathered ? -1 : region_offset(s, send->buffer, send->size);
+    bool bufferable = standard && send->size <= s->eager_limit && offset < 0;
+    if (life->out && !bufferable && !gathered && offset < 0 && direct_ring_offer(s, life->out, send))
+        return true;
     struct record offer = {.kind = R_OFFER,
-                           .flags = (bufferable ? F_BUFFERABLE : 0) | (place >= 0 ? F_SHARED : 0) |
+                           .flags = (bufferable ? F_BUFFERABLE : 0) | (offset >= 0 ? F_SHARED : 0) |
                                     (send->flags & NF_TIMED ? F_TIMED : 0),
                            .handle = life->handle.key,
                            .context = envelope->context,
                            .tag = envelope->tag,
                            .message = s->last_id + 2,
                            .size = send->size,
-                           .shared_offset = place < 0 ? 0 : place};
+                           .shared_offset = offset < 0 ? 0 : offset};
     if (!outbox_try(s, &offer, NULL)) return false;
     request_id(s, send);
-    passed(s, life, place < 0 ? 1 + send->size / BYTES_LIKE_A_SEND : 1);
-    send->flags |= place >= 0 ? IN_PLACE : 0;
+    count_daemon_send(s, life, offset < 0 ? 1 + send->size / BYTES_LIKE_A_SEND : 1);
+    send->flags |= offset >= 0 ? IN_PLACE : 0;
     request_move(s, send, NF_ANNOUNCED, bufferable ? &s->over_budget : NULL);
     buffer_late(s);
     return true;
@@ -166,7 +167,7 @@ static bool submit(struct session *s, nf_request *send) {
 
 void report_discard(struct session *s, nf_request *request, struct contact *contact) {
     list_remove(&contact->discard);
-    request_finish(s, request, NF_DISCARDED, contact->last->ending);
+    request_finish(s, request, NF_DISCARDED, contact->last->end_reason);
     request->envelope.source = &contact->public;
 }
 

@@ -12,7 +12,7 @@ static void copy_payload(char *to, const nf_request *send, int64_t offset, int64
 /* The daemon has been given the last byte. The send returns once all of its records are in shared memory,
  * where they outlive this process. */
 void send_hand_over(struct session *s, nf_request *send) {
-    send->life->handed++;
+    send->life->buffered_sends++;
     table_remove(&s->ids, &send->id);
     if (s->overflow_end)
         request_move(s, send, NF_SETTLING, &s->settling);
@@ -34,7 +34,7 @@ void send_fill(struct session *s, const struct record *record) {
     if (send && record->size)
         copy_payload((char *)s->header + record->shared_offset, send, send->base + record->offset,
                      record->size);
-    outbox_tell(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
+    outbox_put_simple(s, R_FILLED, NULL, 0, send ? 0 : F_REFUSED);
     if (!send) return;
     request_move(s, send, NF_MOVING, NULL);
     if ((send->progress += record->size) == send->size) send_hand_over(s, send);
@@ -46,7 +46,7 @@ void send_sent(struct session *s, const struct record *record) {
     enum nf_status status = record->flags & F_REFUSED  ? NF_CANCELLED
                             : record->flags & F_FAILED ? NF_LOST
                                                        : NF_OK;
-    request_finish(s, send, status, send->life->ending);
+    request_finish(s, send, status, send->life->end_reason);
 }
 
 /* Let the transfer go on from a copy of the payload, because the receiver already has the start of the
@@ -71,7 +71,7 @@ static bool detach(struct session *s, nf_request *send) {
 
 void send_cancel(struct session *s, nf_request *send, bool abandon) {
     if (send->state == NF_EXPOSED) {
-        direct_cancel(s, send, abandon);
+        direct_ring_cancel(s, send, abandon);
         if (send->state != NF_ANNOUNCED) return; /* or it has just been offered again */
     }
     if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
@@ -81,8 +81,8 @@ void send_cancel(struct session *s, nf_request *send, bool abandon) {
     }
     if (send->flags & LINKED) pair_unlink(s, send->life->pair);
     if (send->flags & IN_PLACE) { /* only the daemon knows whether it is too late */
-        outbox_tell(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
-        outbox_tell(s, R_ECHO, NULL, send->id.key, 0);
+        outbox_put_simple(s, R_WITHDRAW, send->life, send->id.key, abandon ? 0 : F_UNMATCHED);
+        outbox_put_simple(s, R_ECHO, NULL, send->id.key, 0);
         request_move(s, send, NF_CANCELLING, NULL);
         return;
     }

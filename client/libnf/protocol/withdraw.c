@@ -11,8 +11,8 @@ static struct message *unmatch(nf_request *receive) {
 /* Some tentative receives have lost their messages. Match them again, and the tentative receives after them,
  * as if those messages had never come. */
 void receive_match_again(struct session *s) {
-    nf_request *first = s->orphan;
-    s->orphan = NULL;
+    nf_request *first = s->first_unmatched;
+    s->first_unmatched = NULL;
     struct link again;
     list_init(&again);
     int64_t latest = 0;
@@ -49,7 +49,7 @@ static void drop_after(struct session *s, struct message *lost) {
 static bool can_match_again(const struct session *s, const struct message *message, bool touched_in_place) {
     const nf_request *receive = message->receive;
     if (touched_in_place || (message->fetched && !message->data) || receive->flags & CLAIMED) return false;
-    return receive->state != NF_MOVING || receive->envelope.order == s->latest_taker;
+    return receive->state != NF_MOVING || receive->envelope.order == s->latest_matched;
 }
 
 void receive_withdraw(struct session *s, struct message *message, unsigned flags) {
@@ -63,13 +63,14 @@ void receive_withdraw(struct session *s, struct message *message, unsigned flags
         message_drop(s, message);
     } else if (flags & F_FAILED) {
         message_finish(s, message, NF_LOST,
-                       message->life->ending ? message->life->ending : "it died in mid-message");
+                       message->life->end_reason ? message->life->end_reason : "it died in mid-message");
     } else if (receive->state == NF_CANCELLING) {
         message_finish(s, message, NF_CANCELLED, NULL);
     } else if (can_match_again(s, message, flags & F_TOUCHED)) {
         request_move(s, receive, NF_TENTATIVE, NULL);
         message_release(s, message);
-        if (!s->orphan || receive->envelope.order < s->orphan->envelope.order) s->orphan = receive;
+        if (!s->first_unmatched || receive->envelope.order < s->first_unmatched->envelope.order)
+            s->first_unmatched = receive;
     } else {
         message_finish(s, message, NF_LOST, "it took the message back in mid-transfer");
     }
@@ -81,8 +82,8 @@ void receive_withdraw(struct session *s, struct message *message, unsigned flags
 void receive_abandon(struct session *s, nf_request *receive) {
     struct message *message = receive->message;
     if (message->state == MESSAGE_IN_PLACE && receive->state != NF_CANCELLING) {
-        outbox_tell(s, R_REDIRECT, message->life, message->ticket.key, 0);
-        outbox_tell(s, R_ECHO, NULL, request_id(s, receive), 0);
+        outbox_put_simple(s, R_REDIRECT, message->life, message->daemon_id.key, 0);
+        outbox_put_simple(s, R_ECHO, NULL, request_id(s, receive), 0);
         request_move(s, receive, NF_CANCELLING, NULL);
         return;
     }

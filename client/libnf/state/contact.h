@@ -17,16 +17,16 @@ struct contact {
 struct life {
     struct keyed handle; /* the number by which the daemon knows the life */
     struct contact *contact;
-    int64_t uses;           /* how many messages and pending requests point here */
-    struct link superseded; /* in the session's list once a later life has ended too */
-    int64_t handed;         /* sends through the daemon that returned without waiting for its answer */
-    int64_t sends;          /* all sends through the daemon, weighted by size */
-    int64_t ask_at;         /* the value of `sends` at which we ask for a direct ring or direct links */
-    const char *ending;     /* why the life ended; NULL while it lasts */
-    struct route *in, *out; /* the direct rings from and to the peer, or NULL */
-    struct pair *pair;      /* the direct links, or NULL */
-    bool discarded;         /* the peer left messages unreceived that we sent on a direct ring or link */
-    bool garbled;           /* the peer wrote a corrupt record, so none of its later messages is delivered */
+    int64_t uses;                 /* how many messages and pending requests point here */
+    struct link superseded;       /* in the session's list once a later life has ended too */
+    int64_t buffered_sends;       /* sends through the daemon that returned without waiting for its answer */
+    int64_t sends;                /* all sends through the daemon, weighted by size */
+    int64_t ask_at;               /* the value of `sends` at which we ask for a direct ring or direct links */
+    const char *end_reason;       /* why the life ended; NULL while it lasts */
+    struct direct_ring *in, *out; /* the direct rings from and to the peer, or NULL */
+    struct pair *pair;            /* the direct links, or NULL */
+    bool discarded; /* the peer left messages unreceived that we sent on a direct ring or link */
+    bool corrupt;   /* the peer wrote a corrupt record, so none of its later messages is delivered */
 };
 
 /* The destination of a send, or the source of a receive. NULL for a receive from any source. */

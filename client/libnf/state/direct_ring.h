@@ -34,11 +34,11 @@ ASSERT_OFFSET(direct_header, received, DIRECT_RECEIVED);
 ASSERT_OFFSET(direct_header, offers, DIRECT_FIRST_OFFER);
 
 /* One end of a direct ring. */
-struct route {
+struct direct_ring {
     struct ring ring;
     struct direct_header *header;
     struct life *life;
-    int64_t place, epoch;
+    int64_t offset, epoch;
     char *annex;        /* or NULL */
     int64_t annex_used; /* the writer's: since the ring was last empty */
     int64_t peeked;     /* the reader's: the bytes that its next record takes */
@@ -53,10 +53,10 @@ struct route {
     int64_t pid, address, secret;
     int open; /* offers */
     enum {
-        ROUTE_CURRENT,
-        ROUTE_PASSED /* by a message through the daemon */,
-        ROUTE_ORPHANED,
-        ROUTE_CORRUPT
+        RING_CURRENT,
+        RING_BYPASSED /* by a message through the daemon */,
+        RING_ORPHANED,
+        RING_CORRUPT
     } state;
     union {
         nf_request *sends[DIRECT_OFFERS];
@@ -65,15 +65,15 @@ struct route {
 };
 
 /* Whether there is such a ring, and its reader can fetch payloads from our memory. */
-static inline bool direct_is_readable(const struct route *route) {
-    return route && atomic_load(&route->header->readable);
+static inline bool direct_ring_can_expose(const struct direct_ring *direct) {
+    return direct && atomic_load(&direct->header->readable);
 }
 
-static inline bool route_ready(const struct route *route) {
+static inline bool direct_ring_ready(const struct direct_ring *direct) {
     /* A short record's cache lines then come from the writer's core with the tail's, and not after it. */
     enum { SHORT_RECORD = 40 };
-    __builtin_prefetch(route->ring.data + (route->ring.position & (DIRECT_RING - 1)));
-    __builtin_prefetch(route->ring.data + ((route->ring.position + SHORT_RECORD - 1) & (DIRECT_RING - 1)));
+    __builtin_prefetch(direct->ring.data + (direct->ring.position & (DIRECT_RING - 1)));
+    __builtin_prefetch(direct->ring.data + ((direct->ring.position + SHORT_RECORD - 1) & (DIRECT_RING - 1)));
     /* Pairs with the other side's release of the tail, or of an answer. */
-    return atomic_load_explicit(route->word, memory_order_acquire) != route->seen;
+    return atomic_load_explicit(direct->word, memory_order_acquire) != direct->seen;
 }

@@ -50,10 +50,10 @@ struct contact *directory_contact(struct session *s, const char *address, size_t
     return text ? text->contact : NULL;
 }
 
-static void ask(struct session *s, struct contact *contact, int64_t patience) {
+static void ask(struct session *s, struct contact *contact, int64_t timeout) {
     s->asking++;
     contact->asked = s->serial;
-    struct record bind = {.kind = R_BIND, .flags = contact->public.has_lived ? F_ONCE : 0, .size = patience};
+    struct record bind = {.kind = R_BIND, .flags = contact->public.has_lived ? F_ONCE : 0, .size = timeout};
     bind.length = (uint32_t)strlen(contact->public.address);
     outbox_put(s, &bind, contact->public.address);
 }
@@ -70,11 +70,11 @@ void directory_await(struct session *s, nf_request *request) {
         request_finish(s, request, NF_LIMIT, "the endpoint waits for 65536 absent names");
         return;
     }
-    int64_t patience = contact->last ? 0 : s->connect_timeout; /* nothing waits for the dead */
+    int64_t timeout = contact->last ? 0 : s->connect_timeout; /* nothing waits for the dead */
     bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
-    request->progress = s->driver->now(s) + patience;
+    request->progress = s->driver->now(s) + timeout;
     request_move(s, request, matches ? NF_POSTED : NF_UNBOUND, &contact->unbound);
-    if (!contact->asked) ask(s, contact, patience);
+    if (!contact->asked) ask(s, contact, timeout);
 }
 
 struct life *directory_bind(struct session *s, struct contact *contact, int64_t handle) {
@@ -102,7 +102,7 @@ void directory_absent(struct session *s, struct contact *contact, const char *re
         else if (request->kind == NF_WATCH && contact->last)
             request_finish(s, request, NF_OK, NULL);
         else
-            request_finish(s, request, NF_LOST, contact->last ? contact->last->ending : reason);
+            request_finish(s, request, NF_LOST, contact->last ? contact->last->end_reason : reason);
     }
     answered(s, contact);
     if (!list_empty(&contact->unbound)) ask(s, contact, earliest > now ? earliest - now : 0);
@@ -112,7 +112,7 @@ void directory_absent(struct session *s, struct contact *contact, const char *re
 
 /* Whether a life that has ended can be freed. */
 static bool is_idle(const struct life *life) {
-    return !life->uses && !life->pair && !life->out && (!life->in || life->in->state == ROUTE_CORRUPT);
+    return !life->uses && !life->pair && !life->out && (!life->in || life->in->state == RING_CORRUPT);
 }
 
 static void free_life(struct session *s, struct life *life) {

@@ -3,7 +3,7 @@
 
 #include "nf.h"
 
-enum way { NO_WAY, BY_DAEMON, BY_RING, BY_LINK };
+enum route { NO_ROUTE, BY_DAEMON, BY_RING, BY_LINK };
 
 enum message_state {
     MESSAGE_ANNOUNCED, /* only the envelope is here; the payload waits at the sender */
@@ -18,18 +18,18 @@ struct message {
     struct entry envelope;
     enum message_state state;
     unsigned flags;     /* those of the daemon's OFFER */
-    enum way receipt;   /* for an eager message, the route by which its sender is owed a receipt */
+    enum route receipt; /* for an eager message, the route by which its sender is owed a receipt */
     int slot;           /* of an offer on a direct ring: its index in the ring's `offers` */
     int64_t address;    /* of such an offer: where the payload is in the sender's memory */
     int64_t number;     /* the id of an offer on a direct ring or link */
     bool slotted;       /* it holds `slot`, and keeps it while it waits to be offered again by the daemon */
     bool linked;        /* it is an open offer of its life's pair */
-    int64_t landed;     /* the bytes that direct links have brought */
+    int64_t link_bytes; /* the bytes that direct links have brought */
     int64_t base;       /* the offset from which the daemon has taken the transfer over */
     int64_t held_until; /* kept with the message, so that a series of short receives cannot extend the hold */
     struct life *life;
-    struct keyed ticket; /* the daemon's id for the message, until the payload is whole */
-    int64_t arrival;     /* the id of an NF_ARRIVAL that waits for the payload; or 0 */
+    struct keyed daemon_id; /* the daemon's id for the message, until the payload is whole */
+    int64_t arrival;        /* the id of an NF_ARRIVAL that waits for the payload; or 0 */
     struct link claimed;
     int64_t size;
     int64_t fetched; /* the bytes so far lie below this offset: in `data`, or else in the receive's buffer */

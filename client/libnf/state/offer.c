@@ -25,6 +25,6 @@ void offer_again_by_daemon(struct session *s, nf_request *send, int64_t offer) {
 }
 
 void offer_withdraw(struct session *s, nf_request *send) {
-    outbox_tell(s, R_WITHDRAW, send->life, send->id.key, 0);
+    outbox_put_simple(s, R_WITHDRAW, send->life, send->id.key, 0);
     request_finish(s, send, NF_CANCELLED, NULL);
 }

@@ -1,7 +1,7 @@
 /* Writes records to the daemon. Records that find the ring full wait, in order, in private memory. */
 #include "state/state.h"
 
-enum { QUIET = 32 << 10 }; /* receipts signal the doorbell once they give back this much budget */
+enum { RECEIPT_BATCH = 32 << 10 }; /* receipts signal the doorbell once they give back this much budget */
 
 bool outbox_reserve(struct session *s, int64_t size) {
     if (s->overflow_end + size <= s->overflow_size) return true;
@@ -22,14 +22,14 @@ void outbox_put(struct session *s, const struct record *record, const void *payl
     if (outbox_reserve(s, footprint(record))) {
         record_encode(s->overflow + s->overflow_end, record, payload);
         s->overflow_end += footprint(record);
-        hint_pending(s);
+        publish_pending(s);
     } else {
         s->broken = "the process ran out of memory while its daemon was not reading";
     }
 }
 
-void outbox_tell(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
-                 int flags) {
+void outbox_put_simple(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
+                       int flags) {
     int64_t handle = life ? life->handle.key : 0;
     outbox_put(s, &(struct record){.kind = kind, .flags = flags, .handle = handle, .message = message}, NULL);
 }
@@ -39,10 +39,10 @@ void outbox_retry(struct session *s) {
         const struct record *record = (const struct record *)(s->overflow + s->overflow_start);
         if (!ring_write(&s->submissions, record, (const char *)record + header_size(record->kind))) return;
         s->overflow_start += footprint(record);
-        s->urgent = true;
+        s->doorbell_due = true;
     }
     s->overflow_start = s->overflow_end = 0;
-    hint_pending(s);
+    publish_pending(s);
 }
 
 /* The budget that a run of receipts gives back. A run is one word that stands for several received messages
@@ -52,11 +52,11 @@ static int64_t weight(int64_t run) {
 }
 
 static void post_run(struct session *s, int64_t run) {
-    bool urgent = s->urgent;
-    outbox_tell(s, R_TAKEN, NULL, run, 0);
-    s->quiet += weight(run);
-    s->urgent = urgent || s->quiet >= QUIET;
-    if (s->urgent) s->quiet = 0;
+    bool doorbell_due = s->doorbell_due;
+    outbox_put_simple(s, R_TAKEN, NULL, run, 0);
+    s->unsignalled += weight(run);
+    s->doorbell_due = doorbell_due || s->unsignalled >= RECEIPT_BATCH;
+    if (s->doorbell_due) s->unsignalled = 0;
 }
 
 /* The newest run stays in the arena's header, where the daemon collects it on a timer. So most receipts cost
@@ -69,7 +69,7 @@ void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
         if (run) post_run(s, run);
         run = alike;
     }
-    if (weight(run + 1) < QUIET)
+    if (weight(run + 1) < RECEIPT_BATCH)
         atomic_store_explicit(&s->header->receipts, run + 1, memory_order_release);
     else
         post_run(s, run + 1);

@@ -48,13 +48,13 @@ struct direct_link {
      */
     char *in;
     int64_t at, packet_end, packet_size, start, end;
-    bool drained;      /* the socket had no more, and has not signalled since */
-    struct link heard; /* in the session's list while there may be something to read */
+    bool drained;         /* the socket had no more, and has not signalled since */
+    struct link readable; /* in the session's list while there may be something to read */
     struct {
         int64_t offer, offset, size, left, count /* ever */;
     } chunk;
-    int64_t taken, told;
-    bool owes; /* an ack that cannot wait for a ride */
+    int64_t taken, taken_acked;
+    bool ack_due; /* an ack that cannot wait for a ride */
     /* Writing. */
     char *unsent; /* what the socket would not take */
     int64_t unsent_start, unsent_end;
@@ -62,7 +62,7 @@ struct direct_link {
     struct flight {
         int64_t end /* of the gauge's bytes */, offer, offset;
     } flights[MAX_FLIGHTS];
-    int64_t landed, flown; /* counts of flights */
+    int64_t chunks_acked, chunks_sent; /* counts of flights */
 };
 
 /* Our end of all that passes between us and one life, from the first loan until that life is over. */
@@ -79,16 +79,16 @@ struct pair { // NOLINT(clang-analyzer-optin.performance.Padding): its fields ar
     struct direct_link *forged; /* that has carried a record which was not authentic */
     int count;
     struct direct_link *links;
-    struct link linked, talking, corked; /* in the session's lists */
+    struct link linked, to_transmit, corked; /* in the session's lists */
 
     /* The way out. The log's `known` is the position of its oldest record. */
     struct ring log;
     int64_t logged, acked, replayed; /* numbers of records */
     int64_t transmitted;             /* a position */
     int64_t spent, freed;            /* of the window */
-    bool passed;                     /* by a record through the daemon, so the next needs a MARK */
-    int64_t patience;                /* until when a send waits for room, or 0 */
-    int64_t shy_until;               /* when it may return from the daemon */
+    bool bypassed;                   /* by a record through the daemon, so the next needs a MARK */
+    int64_t room_deadline;           /* until when a send waits for room, or 0 */
+    int64_t backoff_until;           /* when it may return from the daemon */
     int64_t polls, burst, last_send; /* sends since that poll of the session's; the time of the latest */
     bool streams;                    /* the last burst was long */
     nf_request *sends[PAIR_OFFERS];
@@ -97,9 +97,9 @@ struct pair { // NOLINT(clang-analyzer-optin.performance.Padding): its fields ar
 
     /* The way in. */
     int64_t arrived, settled, marked; /* numbers and counts of records */
-    int64_t charged, refunded, told_refunded;
+    int64_t charged, refunded, refunded_acked;
     struct message *messages[PAIR_OFFERS];
-    int landing;                  /* of those, how many are accepted */
+    int accepted_offers;          /* of those, how many are accepted */
     bool waiting;                 /* a link's next record is not yet due */
     int64_t answers[PAIR_OFFERS]; /* offers to accept; or negated, to decline */
     int answer_count;

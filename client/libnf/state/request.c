@@ -5,9 +5,9 @@ void request_enter(struct session *s, nf_request *request) {
     request->envelope.order = ++s->serial;
     list_init(&request->waiting);
     list_insert(&s->pending, &request->pending);
-    s->closer_count += request->kind == NF_CLOSE;
+    s->close_count += request->kind == NF_CLOSE;
     s->pending_count++;
-    hint_pending(s);
+    publish_pending(s);
 }
 
 static bool is_unsent(const nf_request *request, enum nf_state state) {
@@ -20,10 +20,10 @@ static bool is_unsent(const nf_request *request, enum nf_state state) {
 static void count_ahead(struct session *s, const nf_request *send, int unsent, int exposed) {
     s->unsent += unsent;
     s->exposed += exposed;
-    for (struct link *link = s->gated.prev; link != &s->gated; link = link->prev) {
-        nf_request *gated = container_of(link, nf_request, waiting);
-        if (gated->envelope.order < send->envelope.order) break;
-        gated->progress += unsent + (gated->kind == NF_FLUSH ? exposed : 0);
+    for (struct link *link = s->fenced.prev; link != &s->fenced; link = link->prev) {
+        nf_request *fenced = container_of(link, nf_request, waiting);
+        if (fenced->envelope.order < send->envelope.order) break;
+        fenced->progress += unsent + (fenced->kind == NF_FLUSH ? exposed : 0);
     }
 }
 
@@ -44,7 +44,7 @@ void request_move(struct session *s, nf_request *request, enum nf_state state, s
         if (from) queue_remove(from, &request->envelope);
         if (to) queue_add(to, &request->envelope);
         if (peer_of(request)) peer_of(request)->posted += (to == &s->posted) - (from == &s->posted);
-        hint(&s->header->posted, s->posted.count);
+        store_relaxed(&s->header->posted, s->posted.count);
     }
     int unsent = is_unsent(request, state) - is_unsent(request, request->state);
     int exposed = (state == NF_EXPOSED) - (request->state == NF_EXPOSED);
@@ -82,9 +82,9 @@ void request_finish(struct session *s, nf_request *request, enum nf_status statu
         request->life = NULL;
     }
     list_remove(&request->pending);
-    s->closer_count -= request->kind == NF_CLOSE;
+    s->close_count -= request->kind == NF_CLOSE;
     s->pending_count--;
-    hint_pending(s);
+    publish_pending(s);
     if (request->kind == NF_SEND && status == NF_OK) count_sent(s, request->size);
     request->status = status;
     request->reason = reason;

@@ -31,15 +31,15 @@ struct session {
     struct ring submissions;
     char *overflow; /* encoded records that found the ring full */
     int64_t overflow_start, overflow_end, overflow_size;
-    int64_t quiet;      /* the budget that receipts have given back since they last signalled the doorbell */
-    bool urgent;        /* the daemon's doorbell must be signalled at the end of this call */
-    const char *broken; /* why the session must fail at the end of this call; or NULL */
+    int64_t unsignalled; /* the budget that receipts have given back since they last signalled the doorbell */
+    bool doorbell_due;   /* the daemon's doorbell must be signalled at the end of this call */
+    const char *broken;  /* why the session must fail at the end of this call; or NULL */
 
     /* Requests. */
     struct link pending;
-    struct link gated;   /* flushes and closes that wait for earlier sends to reach the daemon */
-    struct link closers; /* closes that wait for all other requests to finish */
-    int64_t pending_count, closer_count;
+    struct link fenced; /* flushes and closes that wait for earlier sends to reach the daemon */
+    struct link closes; /* closes that wait for all other requests to finish */
+    int64_t pending_count, close_count;
     int64_t unsent; /* sends whose envelope has not left yet */
     int64_t serial; /* the order of the latest request */
     int64_t last_id, completions;
@@ -64,12 +64,13 @@ struct session {
     /* Receives. */
     struct queue posted, unexpected, tentative;
     struct link held, claimed;
-    struct table tickets, retired;
+    struct table by_daemon_id, retired;
     struct message *spare;    /* saves a call to malloc for the next message */
     int64_t queued_unchecked; /* bytes of unexpected messages since the headroom was last checked */
-    nf_request *orphan;       /* the earliest receive that has lost its message and must be matched again */
-    int64_t arrivals;         /* the order of the latest message */
-    int64_t latest_taker;     /* the order of the latest receive that has been matched */
+    nf_request
+        *first_unmatched;   /* the earliest receive that has lost its message and must be matched again */
+    int64_t arrivals;       /* the order of the latest message */
+    int64_t latest_matched; /* the order of the latest receive that has been matched */
 
     /* Collectives. */
     struct link ready_runs;
@@ -78,38 +79,38 @@ struct session {
     /* Direct rings. */
     char *pool;
     int64_t pool_size, direct_after, pid;
-    int64_t exposed;    /* pending sends on direct rings and links, of which the daemon knows nothing */
-    int64_t stirred;    /* rises with all traffic on direct rings and links */
-    int64_t *secret;    /* lets a reader tell this process from a later one with the same pid; or NULL */
-    struct link routes; /* the direct rings that may bring work */
-    bool dozing;        /* they have all been asked for a wake-up, and none has had traffic since */
+    int64_t exposed;         /* pending sends on direct rings and links, of which the daemon knows nothing */
+    int64_t direct_activity; /* rises with all traffic on direct rings and links */
+    int64_t *secret;         /* lets a reader tell this process from a later one with the same pid; or NULL */
+    struct link watched_rings; /* the direct rings that may bring work */
+    bool rings_armed;          /* they have all been asked for a wake-up, and none has had traffic since */
 
     /* Direct links. */
     struct sockets sockets;
-    struct link pairs;   /* the pairs that have links */
-    struct link talking; /* the pairs that have something to write, or are broken */
-    struct link corked;  /* the pairs whose short sends wait to share a packet */
-    struct link heard;   /* the links that may have something to read */
+    struct link pairs;       /* the pairs that have links */
+    struct link to_transmit; /* the pairs that have something to write, or are broken */
+    struct link corked;      /* the pairs whose short sends wait to share a packet */
+    struct link readable;    /* the links that may have something to read */
     int64_t link_count;
-    int64_t polls;               /* how often the program has polled or waited */
-    int64_t listens;             /* how often the sockets have been polled */
-    struct direct_link *speaker; /* the link that was read last */
-    int64_t streak;              /* how many reads in a row were from that link */
-    bool favoured;               /* that link is read at every poll, and has left the epoll set */
-    bool owes_acks;              /* some link has taken bytes that it has not acknowledged */
-    bool wants_acks;             /* some pair is short of room, so a send polls for acks first */
-    char *scratch;               /* where a packet is assembled or encrypted */
+    int64_t polls;                 /* how often the program has polled or waited */
+    int64_t socket_polls;          /* how often the sockets have been polled */
+    struct direct_link *last_read; /* the link that was read last */
+    int64_t streak;                /* how many reads in a row were from that link */
+    bool busy_polling;             /* that link is read at every poll, and has left the epoll set */
+    bool owes_acks;                /* some link has taken bytes that it has not acknowledged */
+    bool wants_acks;               /* some pair is short of room, so a send polls for acks first */
+    char *scratch;                 /* where a packet is assembled or encrypted */
 
     /* Progress. */
     struct ring inbound;
-    nf_request *starting; /* the request that session_start is starting, whose caller sees it finish */
-    int64_t stray_flush;  /* the id of a cancelled flush that the daemon has yet to answer; or 0 */
-    bool behind;          /* see nf_was_behind */
-    bool direct_first;    /* the daemon's ring and the direct routes take turns at being read first */
+    nf_request *starting;    /* the request that session_start is starting, whose caller sees it finish */
+    int64_t cancelled_flush; /* the id of a cancelled flush that the daemon has yet to answer; or 0 */
+    bool behind;             /* see nf_was_behind */
+    bool direct_first;       /* the daemon's ring and the direct routes take turns at being read first */
 };
 
 /* Store a shared word that orders no other memory: a counter, or a hint about whom to wake. */
-static inline void hint(_Atomic int64_t *word, int64_t value) {
+static inline void store_relaxed(_Atomic int64_t *word, int64_t value) {
     atomic_store_explicit(word, value, memory_order_relaxed);
 }
 
@@ -120,6 +121,6 @@ static inline void count_sent(struct session *s, int64_t size) {
 static inline void count_received(struct session *s, int64_t size) { s->header->received_bytes += size; }
 
 /* While this word is not 0, the daemon wakes the background thread for records that stay unread. */
-static inline void hint_pending(struct session *s) {
-    hint(&s->header->pending, s->pending_count + (s->overflow_end != 0));
+static inline void publish_pending(struct session *s) {
+    store_relaxed(&s->header->pending, s->pending_count + (s->overflow_end != 0));
 }

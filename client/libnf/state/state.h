@@ -17,12 +17,12 @@ enum { LONGEST_HOLD = 100000 };
 /* Write a record to the ring. Returns false if it has no room, or if earlier records wait for room. */
 ALWAYS_INLINE bool outbox_try(struct session *s, const struct record *record, const void *payload) {
     if (s->overflow_end || !ring_write(&s->submissions, record, payload)) return false;
-    return s->urgent = true;
+    return s->doorbell_due = true;
 }
 /* These keep a record that finds no room, and outbox_retry writes it later. */
 void outbox_put(struct session *s, const struct record *record, const void *payload);
-void outbox_tell(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
-                 int flags);
+void outbox_put_simple(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
+                       int flags);
 void outbox_receipt(struct session *s, const struct life *life, int64_t size);
 void outbox_retry(struct session *s);
 /* Make sure that putting `size` bytes of records will need no memory. */

@@ -20,7 +20,7 @@ cdef extern from "control/attachment.h" nogil:
         control control
         nf_config config
         char* address
-    enum news: NEWS_REPLY, NEWS_WHY
+    enum control_event: CONTROL_REPLY, CONTROL_WHY
     ctypedef bool (*interruption)() noexcept
     void control_init(control*, int64_t, interruption)
     const char* control_named_socket()
@@ -35,19 +35,19 @@ cdef extern from "control/attachment.h" nogil:
     void attachment_init(attachment*, int64_t, interruption)
     void membership_find(membership*, const char*, int64_t)
     int attachment_open(attachment*, const char*)
-    int attachment_hear(attachment*, news*)
+    int attachment_receive(attachment*, control_event*)
     void attachment_close(attachment*)
     void attachment_free(attachment*)
 
-cdef extern from "control/place.h":
+cdef extern from "control/rank.h":
     struct strings:
         char* text
         size_t size
-    struct place:
+    struct rank_info:
         char* job
         char* root
         char* problem
         int64_t rank, size
         bint root_is_host, spread, alone
-    void place_find(place*, strings, bint)
-    const char* place_rank_variable(size_t)
+    void rank_info_find(rank_info*, strings, bint)
+    const char* rank_variable(size_t)

@@ -33,8 +33,8 @@ cdef int _check(control* connection, int error) except -1:
 
 
 def read_place(bytes environment):
-    cdef place found
-    place_find(&found, strings(environment, len(environment)), False)
+    cdef rank_info found
+    rank_info_find(&found, strings(environment, len(environment)), False)
     if found.problem[0]:
         raise ValueError(os.fsdecode(<bytes>found.problem))
     if found.alone:
@@ -45,8 +45,8 @@ def read_place(bytes environment):
 
 def rank_variables():
     names = []
-    while place_rank_variable(len(names)) != NULL:
-        names.append(place_rank_variable(len(names)).decode())
+    while rank_variable(len(names)) != NULL:
+        names.append(rank_variable(len(names)).decode())
     return tuple(dict.fromkeys(names))
 
 
@@ -154,14 +154,14 @@ cdef class Connection:
         return self.c.address.decode()
 
     def hear(self, replies):
-        cdef news heard
+        cdef control_event heard
         cdef int error
         with nogil:
-            error = attachment_hear(&self.c, &heard)
+            error = attachment_receive(&self.c, &heard)
         _check(&self.c.control, error)
-        if heard == NEWS_REPLY:
+        if heard == CONTROL_REPLY:
             replies.put(self._message())
-        return heard == NEWS_WHY
+        return heard == CONTROL_WHY
 
     def hang_up(self):
         control_hang_up(&self.c.control)

@@ -17,7 +17,7 @@ cdef extern from "nf.h" nogil:
         bint has_lived, died
     enum nf_kind: NF_SEND, NF_RECEIVE, NF_PROBE, NF_CLAIM, NF_REACH, NF_WATCH, NF_FLUSH, NF_SYNC, NF_CLOSE, NF_CUSTOM, NF_COLLECTIVE, NF_RETIRE
     enum nf_action: NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT
-    enum: NF_PLACE_BITS
+    enum: NF_OFFSET_BITS
     enum: NF_CANCELLING
     enum: NF_OK, NF_CANCELLED, NF_LOST, NF_DISCARDED, NF_TRUNCATED, NF_LIMIT, NF_NO_MEMORY, NF_FAILED
     enum: NF_SYNCHRONOUS, NF_TIMED, NF_IMMEDIATE, NF_ALLOCATE, NF_ABORT, NF_GATHER, NF_KEEP
@@ -92,10 +92,10 @@ cdef extern from "nf.h" nogil:
     int64_t nf_due(nf_endpoint*)
     bint nf_spin(nf_endpoint*, int64_t)
     int nf_take(nf_endpoint*, nf_envelope*, nf_room*)
-    int nf_bell(nf_endpoint*)
+    int nf_doorbell(nf_endpoint*)
     bint nf_listen(nf_endpoint*, bint)
     void nf_slept(nf_endpoint*, int64_t)
-    void nf_give_way(nf_endpoint*)
+    void nf_yield_to_daemon(nf_endpoint*)
     nf_info nf_inspect(nf_endpoint*, const nf_request*)
     int64_t nf_pending(nf_endpoint*, void**, int64_t)
     int64_t nf_transfers(nf_endpoint*, const nf_request*, nf_transfer*, int64_t)

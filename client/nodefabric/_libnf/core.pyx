@@ -182,7 +182,7 @@ cdef class Steps:
     @staticmethod
     def placeholder(int64_t number, int64_t size):
         cdef Memory span = Memory.__new__(Memory)
-        span.base, span.size = <char*>(PLACEHOLDER | number << NF_PLACE_BITS), size
+        span.base, span.size = <char*>(PLACEHOLDER | number << NF_OFFSET_BITS), size
         return span
 
     def __init__(self, Core core, list steps, list sizes, Reducer reducer):
@@ -206,7 +206,7 @@ cdef class Steps:
         if span is None or size == 0:
             return 0
         cdef int64_t position = <int64_t>span.at(0, size) ^ PLACEHOLDER
-        if position >> NF_PLACE_BITS > self.c.buffers:
+        if position >> NF_OFFSET_BITS > self.c.buffers:
             raise ValueError("a step names memory that is no placeholder")
         return position
 
@@ -463,7 +463,7 @@ cdef class Core:
             lent = borrow(data, False)
             sent = nf_inject(self._own(), peer, context, number, lent.base, lent.size)
         if sent:
-            nf_give_way(self.ep)
+            nf_yield_to_daemon(self.ep)
         # The message is sent, and other requests have finished meanwhile.
         if sent > 1:
             self._collect()
@@ -817,7 +817,7 @@ cdef class Core:
         return self.wait(self.begin(NF_SYNC), timeout)
 
     cpdef void give_way(self) noexcept:
-        nf_give_way(self.ep)
+        nf_yield_to_daemon(self.ep)
 
     cpdef bint spin(self) except -1:
         cdef nf_endpoint* ep = self._own()
@@ -832,7 +832,7 @@ cdef class Core:
         return nf_has_headroom()
 
     def loop_bell(self):
-        cdef int bell = nf_bell(self._own())
+        cdef int bell = nf_doorbell(self._own())
         if bell < 0:
             PyErr_SetFromErrno(OSError)
         return bell

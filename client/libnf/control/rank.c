@@ -1,4 +1,4 @@
-#include "control/place.h"
+#include "control/rank.h"
 #include "base/constants.h"
 
 #include <inttypes.h>
@@ -18,30 +18,12 @@ size_t name_length(const char *text) {
     return strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz" DIGITS "._-");
 }
 
-struct strings strings_read(const char *path) {
-    struct strings found = {0};
-    FILE *in = fopen(path, "re"), *out = in ? open_memstream(&found.text, &found.size) : NULL;
-    for (int byte; out && (byte = getc(in)) != EOF;) (void)putc(byte, out);
-    if (out) (void)fclose(out);
-    if (in) (void)fclose(in);
-    return found;
-}
-
-const char *strings_variable(struct strings environment, const char *name) {
-    if (!environment.text) return secure_getenv(name);
-    size_t length = strlen(name);
-    for (size_t at = 0; at < environment.size; at += strlen(environment.text + at) + 1)
-        if (!strncmp(environment.text + at, name, length) && environment.text[at + length] == '=')
-            return environment.text + at + length + 1;
-    return NULL;
-}
-
 /* One launcher's reading of the variables. */
 struct search {
     struct strings env;
     const struct launcher *launcher;
     char job[1024]; /* as the launcher has it */
-    struct place place;
+    struct rank_info info;
 };
 
 struct launcher {
@@ -67,7 +49,7 @@ static int64_t number(const struct search *s, const char *name) {
 }
 
 #define PRINT(array, ...) ((void)snprintf(array, sizeof(array), __VA_ARGS__))
-#define COMPLAIN(s, ...) (*(s)->place.problem ? (void)0 : PRINT((s)->place.problem, __VA_ARGS__))
+#define COMPLAIN(s, ...) (*(s)->info.problem ? (void)0 : PRINT((s)->info.problem, __VA_ARGS__))
 
 /* With no `size`, only the user can tell it. */
 static void take_rank(struct search *s, const char *rank, const char *size) {
@@ -77,9 +59,9 @@ static void take_rank(struct search *s, const char *rank, const char *size) {
                  "with `fabricctl run`, or give every rank FABRIC_SIZE, " JOB_AND_ROOT,
                  rank, get(s, rank));
     if (!size) size = "FABRIC_SIZE";
-    if (number(s, rank) >= 0) s->place.rank = number(s, rank);
+    if (number(s, rank) >= 0) s->info.rank = number(s, rank);
     if (number(s, rank) >= 0 && number(s, rank) < number(s, size))
-        s->place.size = number(s, size);
+        s->info.size = number(s, size);
     else
         COMPLAIN(
             s,
@@ -88,13 +70,13 @@ static void take_rank(struct search *s, const char *rank, const char *size) {
             rank, get(s, rank), size, get(s, size));
 }
 
-static void take_host(struct place *place, const char *host, size_t length) {
-    PRINT(place->root, "%.*s", (int)length, host);
-    place->root_is_host = true;
+static void take_host(struct rank_info *info, const char *host, size_t length) {
+    PRINT(info->root, "%.*s", (int)length, host);
+    info->root_is_host = true;
 }
 
 /* The first name in a Slurm host list such as `rack[1-2]n[07,09-12],login`. */
-static void take_first_host(struct place *place, const char *hosts) {
+static void take_first_host(struct rank_info *info, const char *hosts) {
     char host[MAX_HOST];
     size_t length = 0;
     for (bool ranged = false; *hosts && length < sizeof host && (ranged || *hosts != ','); hosts++) {
@@ -104,13 +86,13 @@ static void take_first_host(struct place *place, const char *hosts) {
         else
             host[length++] = *hosts;
     }
-    take_host(place, length ? host : "", length);
+    take_host(info, length ? host : "", length);
 }
 
 static void take_slurm_host(struct search *s) {
     const char *hosts = get(s, "SLURM_STEP_NODELIST");
     if (!*hosts) hosts = get(s, "SLURM_JOB_NODELIST");
-    take_first_host(&s->place, *hosts ? hosts : get(s, "SLURM_NODELIST"));
+    take_first_host(&s->info, *hosts ? hosts : get(s, "SLURM_NODELIST"));
 }
 
 /* The launchers. */
@@ -123,7 +105,7 @@ static bool fabricctl(struct search *s) {
 static bool torch_without_master(struct search *s) {
     if (!has(s, "WORLD_SIZE")) return false;
     take_rank(s, "RANK", "WORLD_SIZE");
-    return s->place.root_is_host = true;
+    return s->info.root_is_host = true;
 }
 
 static bool torchrun(struct search *s) {
@@ -134,41 +116,27 @@ static bool torchrun(struct search *s) {
     struct utsname host;
     bool here = starts(master, "127.") || same(master, "localhost") || same(master, "::1") ||
                 (!uname(&host) && same(master, host.nodename));
-    int64_t local = has(s, "LOCAL_WORLD_SIZE") ? number(s, "LOCAL_WORLD_SIZE") : here ? s->place.size : 1;
-    s->place.spread = local != s->place.size;
-    if (!same(get(s, "GROUP_RANK"), "0")) take_host(&s->place, master, strlen(master));
+    int64_t local = has(s, "LOCAL_WORLD_SIZE") ? number(s, "LOCAL_WORLD_SIZE") : here ? s->info.size : 1;
+    s->info.spread = local != s->info.size;
+    if (!same(get(s, "GROUP_RANK"), "0")) take_host(&s->info, master, strlen(master));
     return true;
 }
 
 static bool open_mpi(struct search *s) {
     take_rank(s, s->launcher->rank, s->launcher->size);
     PRINT(s->job, "%s", get(s, *get(s, "PMIX_NAMESPACE") ? "PMIX_NAMESPACE" : "OMPI_MCA_ess_base_jobid"));
-    s->place.spread = number(s, "OMPI_COMM_WORLD_LOCAL_SIZE") != s->place.size;
-    if (!s->place.spread) return true;
+    s->info.spread = number(s, "OMPI_COMM_WORLD_LOCAL_SIZE") != s->info.size;
+    if (!s->info.spread) return true;
     /* Open MPI does not say where rank 0 is. Most often it is beside mpirun, and rank 0 checks that. */
-    take_first_host(&s->place, get(s, "SLURM_JOB_NODELIST"));
-    if (*s->place.root) return true;
+    take_first_host(&s->info, get(s, "SLURM_JOB_NODELIST"));
+    if (*s->info.root) return true;
     const char *host = strchr(s->job, '-'), *pid = strrchr(s->job, '-'); /* prterun-HOST-PID@1 */
     const char *uri = strstr(get(s, "OMPI_MCA_orte_hnp_uri"), "tcp://");
     if (host && pid > host + 1 && pid[1 + strspn(pid + 1, DIGITS)] == '@')
-        take_host(&s->place, host + 1, (size_t)(pid - host - 1));
+        take_host(&s->info, host + 1, (size_t)(pid - host - 1));
     else if (uri)
-        take_host(&s->place, uri + strlen("tcp://"), strspn(uri + strlen("tcp://"), DIGITS "."));
+        take_host(&s->info, uri + strlen("tcp://"), strspn(uri + strlen("tcp://"), DIGITS "."));
     return true;
-}
-
-struct strings strings_of_process(long pid, const char *file) {
-    char path[64];
-    PRINT(path, "/proc/%ld/%s", pid, file);
-    return strings_read(path);
-}
-
-long parent_of(long pid) {
-    struct strings status = strings_of_process(pid, "status");
-    const char *line = status.text ? strstr(status.text, "\nPPid:") : NULL;
-    long parent = line ? strtol(line + strlen("\nPPid:"), NULL, 10) : 0;
-    free(status.text);
-    return parent;
 }
 
 /* Hydra names no job, but the proxy on each host is told the `host:port` of the one mpiexec. */
@@ -189,20 +157,20 @@ static bool hydra(struct search *s) {
     take_rank(s, s->launcher->rank, s->launcher->size);
     char mpiexec[MAX_HOST] = "";
     find_mpiexec(mpiexec);
-    s->place.spread = number(s, "MPI_LOCALNRANKS") != s->place.size;
+    s->info.spread = number(s, "MPI_LOCALNRANKS") != s->info.size;
     if (*mpiexec)
         PRINT(s->job, "hydra-%s", mpiexec);
     else if (has(s, "I_MPI_HYDRA_UUID")) /* Intel's proxies are not told that address */
         PRINT(s->job, "hydra-%s", get(s, "I_MPI_HYDRA_UUID"));
-    else if (!s->place.spread)
+    else if (!s->info.spread)
         PRINT(s->job, "hydra-%d", getppid());
     else if (has(s, "SLURM_STEP_ID"))
         PRINT(s->job, "hydra-%s-%s", get(s, "SLURM_JOB_ID"), get(s, "SLURM_STEP_ID"));
-    if (!s->place.spread) return true;
+    if (!s->info.spread) return true;
     take_slurm_host(s);
     const char *port = strrchr(mpiexec, ':');
-    if (!*s->place.root && port) /* a guess, which rank 0 checks */
-        take_host(&s->place, mpiexec, (size_t)(port - mpiexec));
+    if (!*s->info.root && port) /* a guess, which rank 0 checks */
+        take_host(&s->info, mpiexec, (size_t)(port - mpiexec));
     return true;
 }
 
@@ -214,7 +182,7 @@ static bool slurm(struct search *s) {
         return false;
     take_rank(s, "SLURM_PROCID", has(s, "SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS");
     PRINT(s->job, "slurm-%s-%s", get(s, "SLURM_JOB_ID"), step);
-    s->place.spread =
+    s->info.spread =
         !same(get_or(s, "SLURM_STEP_NUM_NODES", "1"), "1") || !same(get_or(s, "SLURM_NODEID", "0"), "0");
     if (!same(get(s, "SLURM_NODEID"), "0")) take_slurm_host(s);
     return true;
@@ -225,7 +193,7 @@ static bool is_set_by_srun(const struct search *s) {
     const char *rank = s->launcher->rank, *size = s->launcher->size;
     struct search task = {.env = s->env};
     return has(s, "SLURM_PROCID") && slurm(&task) && !same(rank, "PMI_ID") &&
-           number(s, rank) == task.place.rank && (!has(s, size) || number(s, size) == task.place.size) &&
+           number(s, rank) == task.info.rank && (!has(s, size) || number(s, size) == task.info.size) &&
            starts(get_or(s, "PMIX_NAMESPACE", "slurm"), "slurm");
 }
 
@@ -234,7 +202,7 @@ static bool other(struct search *s) {
     if (is_set_by_srun(s)) return false;
     take_rank(s, s->launcher->rank, has(s, s->launcher->size) ? s->launcher->size : NULL);
     PRINT(s->job, "%s", get(s, "PMIX_NAMESPACE"));
-    return s->place.root_is_host = true;
+    return s->info.root_is_host = true;
 }
 
 /* Innermost first: torchrun and mpirun are often started by srun, and inherit its variables. */
@@ -257,7 +225,7 @@ static const struct launcher LAUNCHERS[] = {
     {0},
 };
 
-const char *place_rank_variable(size_t index) { return LAUNCHERS[index].rank; }
+const char *rank_variable(size_t index) { return LAUNCHERS[index].rank; }
 
 static bool find_launcher(struct search *s, bool only_mpi) {
     for (s->launcher = LAUNCHERS; s->launcher->read; s->launcher++)
@@ -267,38 +235,38 @@ static bool find_launcher(struct search *s, bool only_mpi) {
 }
 
 /* A name that is unfit is made legible, and its CRC-32 keeps it distinct from other jobs'. */
-static void name_job(struct place *place, const char *job) {
+static void name_job(struct rank_info *info, const char *job) {
     uint32_t crc = UINT32_MAX;
     for (const char *at = job; *at; at++) {
         crc ^= (unsigned char)*at;
         for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
     }
     if (!job[name_length(job)] && strlen(job) <= MAX_JOB_NAME)
-        PRINT(place->job, "%.*s", MAX_JOB_NAME, job);
+        PRINT(info->job, "%.*s", MAX_JOB_NAME, job);
     else
-        PRINT(place->job, "%.*s-%08" PRIx32, MAX_JOB_NAME - 9, job, ~crc);
-    for (char *at = place->job; *(at += name_length(at));) *at = '-';
+        PRINT(info->job, "%.*s-%08" PRIx32, MAX_JOB_NAME - 9, job, ~crc);
+    for (char *at = info->job; *(at += name_length(at));) *at = '-';
 }
 
-void place_find(struct place *place, struct strings environment, bool for_mpi) {
+void rank_info_find(struct rank_info *info, struct strings environment, bool for_mpi) {
     struct search search = {.env = environment}, *s = &search;
     bool launched = (for_mpi && find_launcher(s, true)) || find_launcher(s, false);
     const char *job = get(s, "FABRIC_JOB"), *root = get(s, "FABRIC_ROOT");
-    name_job(&s->place, *job ? job : s->job);
+    name_job(&s->info, *job ? job : s->job);
     if (launched && *root) {
-        PRINT(s->place.root, "%s", root);
-        s->place.root_is_host = false;
+        PRINT(s->info.root, "%s", root);
+        s->info.root_is_host = false;
         if (root[name_length(root)] || strlen(root) > MAX_NAME)
             COMPLAIN(s,
                      "bad node name in FABRIC_ROOT '%.200s': use 1 to %d of A-Z, a-z, 0-9, '.', '_' and '-'",
                      root, MAX_NAME);
     }
-    if (!launched) s->place.size = 1;
-    bool lacking = !launched || !*s->place.job || (s->place.root_is_host && !*s->place.root);
-    if (lacking && s->place.size != 1)
+    if (!launched) s->info.size = 1;
+    bool lacking = !launched || !*s->info.job || (s->info.root_is_host && !*s->info.root);
+    if (lacking && s->info.size != 1)
         COMPLAIN(s, "this launcher does not say which job this is and where its rank 0 runs. Give every "
                     "rank " JOB_AND_ROOT);
-    s->place.alone = lacking && s->place.size == 1;
-    s->place.of_mpi = s->launcher->of_mpi;
-    *place = s->place;
+    s->info.alone = lacking && s->info.size == 1;
+    s->info.of_mpi = s->launcher->of_mpi;
+    *info = s->info;
 }
