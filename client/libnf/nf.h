@@ -1,7 +1,11 @@
-/* The client library: one endpoint's ring, matching, requests, transfers, waiting and background progress.
+/* The client library: one endpoint's rings, matching, requests, transfers, waiting and background progress.
  *
  * It is private to the project. Any thread may call any function but nf_destroy. Times are microseconds on
- * CLOCK_MONOTONIC. Contacts last until nf_forget, and other strings as long as the endpoint. */
+ * CLOCK_MONOTONIC. Contacts last until nf_forget, and other strings as long as the endpoint.
+ *
+ * Each folder is a layer, and uses only the layers before it: base, state, direct_ring and direct_link,
+ * protocol, progress, endpoint. This header is the interface of the last. control/ talks to the daemon's
+ * control socket, and uses only base and this header. */
 #pragma once
 
 #include "base/match.h"
@@ -10,11 +14,13 @@
 
 typedef struct nf_endpoint nf_endpoint;
 
-/* An address, through all of its lives. */
+/* An address. Each opening of an endpoint at that address is a new *life*. */
 typedef struct nf_contact {
     const char *address;
     void *user;
-    bool has_lived; /* set it before first use if it is known to have been open: absent, it has then left */
+    /* Set this before the first use if the address is known to have been open. If it is absent, it has then
+     * closed, and is not waited for. */
+    bool has_lived;
     _Atomic bool died; /* the latest of its lives that has ended was never closed */
 } nf_contact;
 
@@ -27,10 +33,12 @@ enum nf_kind {
     NF_WATCH,      /* done when that life ends */
     NF_FLUSH,      /* done when every earlier send is at its receiver's node */
     NF_SYNC,       /* done when the daemon has obeyed every earlier record */
-    NF_CLOSE,      /* cancels receives, ends the life, and is done when all else is */
-    NF_CUSTOM,     /* done when its maker cancels it */
+    NF_CLOSE,      /* cancels receives and ends the life; done when all other requests are */
+    NF_CUSTOM,     /* done when the caller cancels it */
     NF_COLLECTIVE, /* runs a schedule */
-    NF_RETIRE, /* done at once. No receive will come for a lower tag of its context, so those are discarded */
+    /* Says that no receive will come for a lower tag in its context, so such messages are discarded. Done at
+     * once. */
+    NF_RETIRE,
     /* Finds the earliest message with exactly this envelope that waits for a receive, and clears the bits of
      * its context that are set in `capacity`. Done when its payload is here too, or will never come.
      * Cancelled at once if there is no such message. */
@@ -46,9 +54,10 @@ enum nf_state {
     NF_EXPOSED,   /* a send that its receiver will read from our memory */
     NF_POSTED,    /* waits for a message */
     NF_TENTATIVE, /* matched, but its sender can still take the message back unnoticed */
-    NF_HELD,      /* its message is whole, and would go to an earlier receive if that one's were taken back */
-    NF_MOVING,    /* matched for good */
-    NF_SETTLING,  /* a send whose last record is not yet in the ring */
+    /* Its message is whole, but would go to an earlier, tentative receive if that lost its own message. */
+    NF_HELD,
+    NF_MOVING,     /* matched for good */
+    NF_SETTLING,   /* a send whose last record is not yet in the ring */
     NF_CANCELLING, /* the daemon may be using its buffer, and has yet to answer */
     NF_DONE,
 };
@@ -56,11 +65,11 @@ enum nf_state {
 enum nf_status {
     NF_OK,
     NF_CANCELLED,
-    NF_LOST,      /* the peer, or its message, for `reason` */
+    NF_LOST,      /* the peer or its message is lost, for `reason` */
     NF_DISCARDED, /* not sent, since earlier sends to the peer may not have arrived, for `reason` */
     NF_TRUNCATED,
     NF_LIMIT,     /* `reason` says which */
-    NF_NO_MEMORY, /* nothing is lost by it */
+    NF_NO_MEMORY, /* no message is lost, so the caller may try again */
     NF_FAILED,    /* the endpoint is closed or has failed; `reason` is set if the library found the cause */
 };
 
@@ -71,14 +80,15 @@ enum nf_flags {
     NF_ALLOCATE = 8,    /* receive: sets `buffer` to memory from malloc, which is the caller's to free */
     NF_ABORT = 16,      /* close: take back the sends that have not returned */
     NF_GATHER = 32,     /* send of over `eager_limit`: `buffer` is an nf_parts of `capacity` bytes in all */
-    NF_KEEP = 64, /* receive: if it is truncated it holds its message, as a claim does, and can be put back */
+    /* receive: if it is truncated, it keeps its message as a claim does, and can be put back */
+    NF_KEEP = 64,
 };
 
 struct nf_parts {
     int64_t count;
     struct nf_part {
         const char *base;
-        int64_t start, end; /* its place in the message */
+        int64_t start, end; /* its offsets in the message */
     } part[];
 };
 
@@ -87,11 +97,13 @@ typedef void nf_reducer(const char *left, char *right, int64_t size);
 
 enum nf_action { NF_DO_SEND, NF_DO_RECEIVE, NF_DO_WAIT, NF_DO_COPY, NF_DO_REDUCE, NF_DO_NOTE, NF_DO_EXPECT };
 
-/* A place is a buffer's number above an offset. Buffer 0 is the schedule's scratch memory. */
+/* A step's `from` and `to` have a buffer's number in their high bits, and an offset in these low bits. Buffer
+ * 0 is the schedule's scratch memory. */
 enum { NF_OFFSET_BITS = 44 };
 
-/* Sends and receives are *transfers*, numbered as they start.
- * A note writes a notice of the size in `transfer`, and an expect checks that another rank's has the same. */
+/* Sends and receives are *transfers*, numbered as they start. Ranks compare their sizes by *notices*:
+ * NF_DO_NOTE writes a notice of the size in `transfer`, and NF_DO_EXPECT checks that another rank's notice
+ * has the same. */
 struct nf_step {
     enum nf_action action;
     nf_contact *peer;
@@ -106,7 +118,8 @@ struct nf_schedule {
     nf_reducer *reduce;
 };
 
-/* The caller zeroes it, fills in the first group, and keeps it and its buffer until nf_reap returns it. */
+/* The caller zeroes a request, fills in the first group of fields, and keeps the request and its buffer until
+ * nf_reap returns it. The second group is the result. */
 typedef struct nf_request {
     enum nf_kind kind;
     unsigned flags;
@@ -124,27 +137,30 @@ typedef struct nf_request {
 
     /* The library's own. */
     enum nf_state state;
-    struct life *life; /* until it is done */
-    int64_t handle;    /* of that life, from then on */
+    struct life *life; /* the peer's life, until the request is done */
+    int64_t handle;    /* the handle of that life, from then on */
     struct run *run;   /* of a collective, and of its transfers */
     struct link pending, waiting;
     struct keyed id;
-    int64_t progress; /* bytes supplied; sends ahead of a flush; a deadline; or its message's order */
-    /* Of a send that was offered on a direct link: its id there, its chunks that are not acknowledged, and
-     * where the part begins that the daemon has taken over. */
+    /* For a send, the bytes supplied. For a flush or a close, the sends that it waits for. For a request that
+     * is unbound or exposed, a deadline. For a finished receive, its message's order. */
+    int64_t progress;
+    /* For a send that was offered on a direct link: its id there, how many of its chunks are unacknowledged,
+     * and the offset from which the daemon has taken the transfer over. */
     int64_t offer, flights, base;
 } nf_request;
 
-/* A doorbell of -1 rings nowhere. `own` and `thread` are the ends of one socket pair. */
+/* `own` is the program's doorbell and `thread` the background thread's. They are the ends of one socket pair,
+ * so a write to either signals the other. `daemon` is the daemon's doorbell. Any of them may be -1. */
 struct nf_config {
     void *arena;
     int64_t arena_size, eager_limit, connect_timeout, spin;
     int own, daemon, thread;
     int notify;           /* an eventfd, written when the background thread has left requests to reap */
-    const int64_t *clock; /* a simulator's, which also stands in for the background thread; or NULL */
+    const int64_t *clock; /* a simulator's clock, and then no background thread runs; or NULL */
     void *pool;           /* for direct rings; or NULL */
     int64_t pool_size;
-    int64_t direct_after; /* sends to one life before a ring is asked for, as the daemon says; or 0 */
+    int64_t direct_after; /* how many sends to a life precede asking for a direct ring; or 0 */
     int lender;           /* a socket by which the daemon lends links; or -1 */
     int64_t link_after;   /* the same as `direct_after`, for links */
 };
@@ -186,7 +202,7 @@ enum nf_idleness {
 
 /* NULL, with errno set. The arena and the descriptors stay the caller's. */
 nf_endpoint *nf_open(const struct nf_config *config);
-/* End every request with NF_FAILED, and refuse new ones. */
+/* Finish every request with NF_FAILED, and refuse new ones. */
 void nf_fail(nf_endpoint *ep);
 /* nf_fail, and then wait until no thread uses the descriptors. */
 void nf_stop(nf_endpoint *ep);
@@ -197,29 +213,30 @@ void nf_serve_with(nf_endpoint *ep, void (*serve)(void *), void *owner);
 
 /* `address` is a valid node/name. NULL without memory. */
 nf_contact *nf_contact_at(nf_endpoint *ep, const char *address);
-/* Free the contacts that have no life and no use, but for the latest few thousand, if `let_go` agrees. The
- * caller knows every reaped request's contact. False if there are requests to reap first. */
+/* Free the contacts that have no life and no use, except for the latest few thousand, if `let_go` agrees. It
+ * must refuse a contact that a reaped request still names. Returns false if there are requests to reap
+ * first. */
 bool nf_forget(nf_endpoint *ep, bool (*let_go)(nf_contact *, void *), void *argument);
-/* Buffers in a region are read and written in place. A size of 0 gives the region back. False without memory.
- */
+/* Buffers in a region are read and written in place. A size of 0 gives the region back. Returns false without
+ * memory. */
 bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);
 
-/* Send with no request, if that can be done at once. Returns 0 if not, and 2 if there are also requests to
- * reap. */
+/* Send with no request, if that can be done at once. Returns 0 if it cannot, 1 if the message is sent, and 2
+ * if there are also requests to reap. */
 int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);
 /* Receive with no request, if the next record is the message. `envelope` is the pattern, with -1 for any tag,
- * and becomes the message's. One that exceeds the room gets a new `buffer` with NF_ALLOCATE. Without
- * NF_IMMEDIATE it may wait a few microseconds. Returns 1 if it has the message; 0 if there is no record, so
- * that nf_spin and another try may pay; or -1 if it takes a request. */
+ * and becomes the message's envelope. With NF_ALLOCATE, a message that exceeds the room gets a new `buffer`.
+ * Without NF_IMMEDIATE the call may wait a few microseconds. Returns 1 if it has the message; 0 if there is
+ * no record, so that nf_spin and another try may succeed; or -1 if the caller must start a request. */
 int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room);
-/* True if it is over already, and then nf_reap will not return it. */
+/* Returns true if the request is done already, and then nf_reap will not return it. */
 bool nf_start(nf_endpoint *ep, nf_request *request);
-/* Cancel it unless it is matched. That is decided once its state is not NF_CANCELLING. With `abandon`, a
- * matched one lets go of its buffer too, and is done soon: its message is queued again, or arrives whole or
- * not at all. */
+/* Cancel a request unless it is matched. The outcome is known once its state is not NF_CANCELLING. With
+ * `abandon`, a matched request lets go of its buffer too, and is done soon: a receive's message is queued
+ * again, and a send's message arrives whole or not at all. */
 void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon);
-/* Nobody will see this reaped request: queue a receive's message again, or the news of an NF_DISCARDED. False
- * without memory. */
+/* The program will never see this reaped request, so queue a receive's message again, or the report of an
+ * NF_DISCARDED. Returns false without memory. */
 bool nf_put_back(nf_endpoint *ep, nf_request *request);
 /* The requests that are done, oldest first. `count` is set to how many there have ever been. */
 nf_request *nf_reap(nf_endpoint *ep, int64_t *count);
@@ -235,19 +252,20 @@ int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *coun
 /* Until more than `count` requests are done, or `deadline`. It also returns for signals, and now and then. */
 int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline);
 
-/* For a caller whose polls have found nothing `since` then: yield or sleep a little, if others need the core.
- * Returns whether it slept. */
+/* For a caller whose polls have found nothing from `since` until `now`: yield or sleep a little, if other
+ * threads need the core. Returns whether it slept. */
 bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t now);
 
-/* For a simulator: when nf_poll must be called, records or none. */
+/* For a simulator: the time by which nf_poll must be called, even if no record comes. */
 int64_t nf_due(nf_endpoint *ep);
 
-/* For an event loop, which sleeps on the descriptor of nf_doorbell, and takes the rings from `own`. */
-int nf_doorbell(nf_endpoint *ep);                /* -1, with errno set */
+/* For an event loop, which sleeps on the descriptor from nf_doorbell, and drains `own` when it wakes. */
+int nf_doorbell(nf_endpoint *ep);                /* or -1, with errno set */
 bool nf_spin(nf_endpoint *ep, int64_t deadline); /* for a short while; true if a record came */
-bool nf_listen(nf_endpoint *ep, bool on);        /* ask for the doorbell; false if a record came first */
+bool nf_listen(nf_endpoint *ep, bool on);        /* ask to be woken; false if a record came first */
 void nf_slept(nf_endpoint *ep, int64_t time);
-/* After a blocking send: if it answers what we waited for, let a daemon on this core run now. */
+/* Call this after a blocking send. If the send answers a message that we waited for, a daemon on this core
+ * gets to forward it at once. */
 void nf_yield_to_daemon(nf_endpoint *ep);
 
 struct nf_info nf_inspect(nf_endpoint *ep, const nf_request *request);
@@ -259,7 +277,8 @@ int64_t nf_unexpected(nf_endpoint *ep, struct nf_envelope *out, int64_t room);
 bool nf_was_behind(nf_endpoint *ep);
 /* Why the life with that handle ended, or for 0 the contact's latest; NULL if it has not. */
 const char *nf_ending(nf_endpoint *ep, nf_contact *contact, int64_t life);
-/* Take the news of a discard, for `*contact` or else for any. Returns the reason, or NULL. */
+/* Take the report that returned sends were lost: for `*contact`, or if that is NULL for any contact, which is
+ * stored there. Returns the reason, or NULL. */
 const char *nf_take_discard(nf_endpoint *ep, nf_contact **contact);
 
 #pragma GCC visibility pop

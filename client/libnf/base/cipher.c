@@ -47,11 +47,11 @@ const char *cipher_load(void) {
 }
 
 struct cipher {
-    void *previous, *current,
-        *next;               /* a context for each key; the outer two are NULL until they are needed */
+    /* A context for each key. `previous` and `next` are NULL until they are needed. */
+    void *previous, *current, *next;
     int64_t first, lifetime; /* the counters that the current key covers */
     int64_t counter;
-    bool primed; /* the current key has begun the message of that counter */
+    bool primed; /* cipher_prime has set the nonce for `counter` */
 };
 
 static void *new_key(const void *key) {

@@ -1,7 +1,6 @@
 /* The record layer of every encrypted link, the daemon's and a client's: AES-256-GCM from OpenSSL's
- * libcrypto, with the nonces and the rekeying of Noise's transport messages. docs/internals/formats.md
- * has the format.
- */
+ * libcrypto, with the nonces and the rekeying of Noise's transport messages. docs/internals/formats.md has
+ * the format. */
 #pragma once
 
 #include "base/constants.h"
@@ -21,7 +20,7 @@ void cipher_free(struct cipher *cipher);
 /* The counter of the next message to seal; or one more than the highest that was authentic. */
 int64_t cipher_counter(const struct cipher *cipher);
 
-/* Do now what the next message needs whatever it holds, which is much of the work for a short one. */
+/* Set the next message's nonce ahead of time. For a short message that is much of the work. */
 void cipher_prime(struct cipher *cipher, bool seals);
 
 /* Write the parts as one message, and then its tag, which also covers `header`. Only this function chooses a
@@ -33,7 +32,8 @@ int64_t cipher_seal(struct cipher *cipher, char *out, const struct iovec *parts,
 bool cipher_open(struct cipher *cipher, int64_t counter, char *out, const char *in, int64_t length,
                  struct iovec header);
 
-/* In a stream, a message is a record behind its length, and its counter is its place. So a record that is
- * dropped, repeated or moved fails like one that was altered. `record_open` takes what follows the length. */
+/* In a stream, each message is a record after its length, and its counter is its index in the stream. So a
+ * record that is dropped, repeated or moved fails like one that was altered. `record_open` takes what follows
+ * the length. */
 int64_t record_seal(struct cipher *cipher, char *out, const struct iovec *parts, int count);
 bool record_open(struct cipher *cipher, char *out, const char *in, int64_t length);

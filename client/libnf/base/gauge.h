@@ -1,13 +1,14 @@
-/* What a direct link has been measured to do, by which a pair shares its bytes among unequal rails.
+/* Measures a direct link's rate and window, by which a pair shares its bytes among unequal rails.
  *
- * A shaper lets a burst through at any speed, and whatever is then in flight on a slow link holds its message
- * up. So a link's window follows what it has delivered over a longer time, and not its latest rate. */
+ * A traffic shaper lets a short burst through at any speed, and a slow link that then has much in flight
+ * holds its message up. So a link's window follows what it has delivered over a longer time, and not its
+ * latest rate. */
 #pragma once
 
 #include "base/list.h"
 
 enum {
-    LOADED = 16 << 10, /* bytes that a reader acknowledges at once, so that the ack times them */
+    LOADED = 16 << 10, /* a link with this many bytes in flight is acknowledged at once, and is timed */
     LEAST_WINDOW = 2 * LOADED,
     FIRST_RATE = 100,
     /* Microseconds: */
@@ -19,8 +20,8 @@ enum {
 struct gauge {
     int64_t written, acked; /* bytes, ever */
     int64_t round_trip;
-    double rate;                   /* bytes in a microsecond, while it had work */
-    int64_t mark;                  /* when it was last loaded, or answered */
+    double rate;                   /* bytes per microsecond, while the link had work */
+    int64_t mark;                  /* the start of the current sample */
     int64_t busy_time, busy_bytes; /* recent work */
     int64_t period_end, period_bytes, most_bytes;
 };
@@ -31,8 +32,8 @@ static inline bool gauge_is_stale(const struct gauge *gauge, int64_t now) {
     return gauge_in_flight(gauge) < LOADED && now - gauge->mark > RATE_LIFE;
 }
 
-/* A link that is tried again starts afresh, since its last sample may have timed a reader that was not
- * running. */
+/* Call this before writing to the link. A link that is tried again starts afresh, since its last sample may
+ * have timed a reader that was not running. */
 static inline void gauge_load(struct gauge *gauge, int64_t now) {
     if (gauge_is_stale(gauge, now)) gauge->busy_time = gauge->busy_bytes = 0;
     if (gauge_in_flight(gauge) < LOADED) gauge->mark = now;
@@ -60,7 +61,8 @@ static inline void gauge_ack(struct gauge *gauge, int64_t acked, int64_t now) {
     gauge->acked = acked;
 }
 
-/* Twice the round trip, so that a window that limits the rate goes on growing. */
+/* The most bytes to have in flight. It covers twice the round trip, so that a window that limits the rate
+ * goes on growing. */
 static inline int64_t gauge_window(const struct gauge *gauge) {
     int64_t window = gauge->most_bytes * (2 * gauge->round_trip + QUEUE_TIME) / PERIOD;
     return window > LEAST_WINDOW ? window : LEAST_WINDOW;

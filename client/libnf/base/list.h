@@ -17,7 +17,7 @@ struct link {
 static inline void list_init(struct link *list) { list->next = list->prev = list; }
 static inline bool list_empty(const struct link *list) { return list->next == list; }
 
-/* Before the head is at the end. */
+/* Inserting before the head appends to the list. */
 static inline void list_insert(struct link *before, struct link *item) {
     *item = (struct link){before, before->prev};
     before->prev = before->prev->next = item;
@@ -41,7 +41,7 @@ struct keyed {
     int64_t key;
 };
 
-/* All zero, it is an empty table with one bucket. If it cannot grow, its chains do. */
+/* A zeroed table is empty, and has one bucket. Without memory to grow, its chains get longer instead. */
 struct table {
     struct keyed **buckets, *only;
     size_t mask, count;

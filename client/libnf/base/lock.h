@@ -1,5 +1,5 @@
-/* A lock for what every poll takes and hardly any finds held, so giving it back is a plain store. pthread's
- * mutex would be a tenth of a message's cost. */
+/* A lock that every poll takes and that is seldom contended, so releasing it is a plain store. pthread's
+ * mutex would add a tenth to the cost of a message. */
 #pragma once
 
 #include <linux/futex.h>
@@ -13,7 +13,8 @@ struct lock {
     _Atomic uint32_t held, waiters;
 };
 
-/* With no fence, the holder may overlook a waiter that has just come. So a waiter's sleep is short. */
+/* lock_give has no fence, so it may overlook a waiter that has just come. A waiter therefore sleeps only
+ * briefly. */
 static __attribute__((noinline, cold, unused)) void lock_contend(struct lock *lock) {
     lock->waiters++;
     while (atomic_exchange(&lock->held, 1))

@@ -32,8 +32,8 @@ static void insert(struct link *list, struct entry *entry, int slot) {
     list_insert(next, &entry->links[slot]);
 }
 
-/* An envelope is filed under every shape, and a pattern under its own. An entry known to be the `last` need
- * not be compared with its neighbour, which in a long queue is a cache miss. */
+/* An envelope is added to every index, and a pattern only to the index of its shape. An entry that is known
+ * to be the `last` is not compared with its neighbour, which in a long queue would be a cache miss. */
 static bool add_to_index(struct queue *queue, struct entry *entry, int i, bool last) {
     list_init(&entry->links[1 + i]);
     if (queue->of_patterns && !has_shape(&queue->indexes[i], entry)) return false;

@@ -56,7 +56,8 @@ static bool prepare(struct sockets *sockets) {
     return sockets->poller >= 0;
 }
 
-/* The kernel gives out the lowest free number. The last quarter is left to the program. */
+/* The last quarter of the process's descriptors is left to the program. The kernel gives out the lowest free
+ * number, so a new descriptor tells how many are in use. */
 static bool can_spare(int fd) {
     struct rlimit limit;
     return fd >= 0 && !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd < limit.rlim_cur / 4 * 3;

@@ -8,13 +8,13 @@
 
 enum { MAX_EVENTS = 64 };
 
-/* One endpoint's descriptors. All but the lender are -1 until they are needed. */
+/* One endpoint's descriptors. All but `lender` are -1 until they are needed. */
 struct sockets {
-    int lender; /* by which the daemon passes what it lends */
-    int poller; /* an epoll set of the links, on their edges */
+    int lender; /* the socket through which the daemon passes loans */
+    int poller; /* an edge-triggered epoll set of the links */
     int timer;
     int doorbell; /* an epoll set of the doorbell and the poller, for an event loop */
-    int forks;    /* a child of this process has another count, and may use no link */
+    int forks;    /* the count of forks at the start; a child has another, and may use no link */
 };
 
 /* What the daemon sends with each socket. fabric_core/node/direct_links.py writes it. */
@@ -46,7 +46,7 @@ int sockets_doorbell(struct sockets *sockets, int doorbell);
 
 /* Take the daemon's next loan. False if this process has too few descriptors, and then it holds none. */
 bool sockets_borrow(struct sockets *sockets, struct loan *loan);
-/* Map part of the loan's logs, or return NULL. `log_unmap` also frees its pages. */
+/* Map part of the loan's logs, or return NULL. Unless `sockets` is NULL, log_unmap also frees the pages. */
 void *log_map(const struct loan *loan, int64_t offset, int64_t size);
 void log_unmap(const struct sockets *sockets, void *log, int64_t size);
 /* Wipe the keys, and close the descriptors that are not -1. */
@@ -58,7 +58,7 @@ void socket_close(struct sockets *sockets, int socket);
 /* These two return the bytes moved, 0 if the socket is full or empty, or -1 if it has ended. */
 int64_t socket_write(const struct sockets *sockets, int socket, struct iovec *parts, int count);
 int64_t socket_read(const struct sockets *sockets, int socket, struct iovec *parts, int count);
-/* The shortest that the kernel has seen, in microseconds; or more than any, if it knows of none. */
+/* The shortest round trip that the kernel has seen, in microseconds; or UINT32_MAX if it has seen none. */
 int64_t socket_round_trip(int socket);
 /* Fills in up to MAX_EVENTS, and returns how many. */
 int sockets_poll(const struct sockets *sockets, struct socket_event *events);

@@ -70,7 +70,8 @@ static int dial(int socket, const char *path) {
     return connect(socket, (struct sockaddr *)&address, sizeof address) ? errno : 0;
 }
 
-/* Anyone can make a socket under /tmp. A daemon whose backlog is full is judged by its file. */
+/* Anyone can make a socket under /tmp, so check who owns it. If the daemon's backlog is full, the owner of
+ * the file counts. */
 static bool serves_this_user(int probe, const char *path) {
     struct ucred peer = {.uid = (uid_t)-1};
     struct stat file;
@@ -130,7 +131,8 @@ int control_connect(struct control *control, const char *path) {
 
 /* Messages: each is its length, and then a map. */
 
-/* After a call on the socket has failed. Returns 0 when that call is worth another try, or else an errno. */
+/* Call this after a call on the socket has failed. Returns 0 once that call is worth another try, or else an
+ * errno. */
 static int await(const struct control *control, short event, int64_t deadline) {
     if (errno != EAGAIN) return errno;
     int64_t left = deadline - monotonic();

@@ -11,7 +11,7 @@
 enum { MAX_CAUSE = 512, MAX_SOCKET_PATH = 256, MOST_FDS = 6 };
 
 struct control {
-    int64_t patience;          /* microseconds for each call, or NF_NEVER */
+    int64_t patience;          /* the time limit of each call in microseconds, or NF_NEVER */
     bool (*interrupted)(void); /* whether to give up after a signal; NULL for never */
 
     int socket;
@@ -20,24 +20,25 @@ struct control {
     int fds[MOST_FDS], fd_count; /* received, oldest first, and not yet taken */
     uint8_t *buffer;
     size_t room;
-    struct link open; /* among those of this process */
+    struct link open; /* in the list of this process's connections */
 };
 
 void control_init(struct control *control, int64_t patience, bool (*interrupted)(void));
-/* $FABRIC_SOCKET, or "". It does not count if it has come from another machine, where it named the private
- * daemon of `fabricctl exec`. */
+/* $FABRIC_SOCKET, or "". The variable is ignored if it was inherited from another machine, where it named the
+ * private daemon of `fabricctl exec`. */
 const char *control_named_socket(void);
 /* Sets `path` to that socket, else the user's own daemon if it runs, else the system's. Never waits. */
 int control_find(struct control *control);
 int control_connect(struct control *control, const char *path);
-/* If the message cannot be sent, the next receive says why: a daemon that refuses us leaves its reason. */
+/* A failure to send is reported by the next receive, since a daemon that refuses us first sends its
+ * reason. */
 int control_send(struct control *control, const void *message, size_t size);
 int control_receive(struct control *control);
 int control_take_fd(struct control *control); /* the descriptor, or -1 */
 /* Ends the connection, and with it the receive of another thread. */
 void control_hang_up(struct control *control);
 void control_close(struct control *control); /* it may be called again */
-void control_free(struct control *control);  /* after that */
+void control_free(struct control *control);  /* after control_close */
 
 /* Sets `cause`, and returns `error`. */
 __attribute__((format(printf, 3, 4))) int control_fail(struct control *control, int error, const char *format,

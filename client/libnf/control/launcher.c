@@ -6,8 +6,8 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-/* How the names begin of the programs whose descendants are one job's. A shell, a terminal or init may start
- * ranks too, but naming one of those would open the rank to whatever else the user runs there. */
+/* Prefixes of the names of programs whose descendants all belong to one job. A shell, a terminal or init may
+ * start ranks too, but naming one of those would open the rank to whatever else the user runs there. */
 // clang-format off
 static const char *const LAUNCHERS[] = {
     "fabricctl", "slurmstepd",
@@ -37,7 +37,8 @@ static bool is_launcher(long pid) {
     return *name;
 }
 
-/* Whether it began with a rank's variables: as the rank itself, or as a wrapper such as a script. */
+/* Whether the process started with a rank's variables: as the rank itself, or as a wrapper such as a
+ * script. */
 static bool is_of_a_rank(long pid) {
     struct strings environment = strings_of_process(pid, "environ");
     struct rank_info info = {0};

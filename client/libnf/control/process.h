@@ -13,8 +13,8 @@ struct strings {
 struct strings strings_read(const char *path);
 /* The same for a file in /proc/PID. */
 struct strings strings_of_process(long pid, const char *file);
-/* The value of a variable, or NULL if it is not set. With no `text`, this process's environment is searched.
- */
+/* The value of a variable, or NULL if it is not set. With no `text`, this process's environment is
+ * searched. */
 const char *strings_variable(struct strings environment, const char *name);
 /* Returns 0 if the parent is not known. */
 long parent_of(long pid);

@@ -27,7 +27,9 @@ struct search {
 };
 
 struct launcher {
-    bool (*read)(struct search *); /* if `rank` is set. False, with nothing changed, if by another launcher */
+    /* Called if the variable `rank` is set. Returns false, with nothing changed, if another launcher set
+     * it. */
+    bool (*read)(struct search *);
     const char *rank, *size;
     bool of_mpi;
 };
@@ -51,7 +53,7 @@ static int64_t number(const struct search *s, const char *name) {
 #define PRINT(array, ...) ((void)snprintf(array, sizeof(array), __VA_ARGS__))
 #define COMPLAIN(s, ...) (*(s)->info.problem ? (void)0 : PRINT((s)->info.problem, __VA_ARGS__))
 
-/* With no `size`, only the user can tell it. */
+/* `rank` and `size` name variables. If the launcher has none for the size, the user must set FABRIC_SIZE. */
 static void take_rank(struct search *s, const char *rank, const char *size) {
     if (!size && !has(s, "FABRIC_SIZE"))
         COMPLAIN(s,
@@ -197,7 +199,7 @@ static bool is_set_by_srun(const struct search *s) {
            starts(get_or(s, "PMIX_NAMESPACE", "slurm"), "slurm");
 }
 
-/* It gives a rank and perhaps a size, but not the rest of a place. */
+/* A launcher that gives a rank and perhaps a size, but does not say where rank 0 runs. */
 static bool other(struct search *s) {
     if (is_set_by_srun(s)) return false;
     take_rank(s, s->launcher->rank, has(s, s->launcher->size) ? s->launcher->size : NULL);
@@ -234,7 +236,8 @@ static bool find_launcher(struct search *s, bool only_mpi) {
     return false;
 }
 
-/* A name that is unfit is made legible, and its CRC-32 keeps it distinct from other jobs'. */
+/* A name that is too long or has invalid characters is cut and cleaned, and its CRC-32 keeps it distinct from
+ * other jobs' names. */
 static void name_job(struct rank_info *info, const char *job) {
     uint32_t crc = UINT32_MAX;
     for (const char *at = job; *at; at++) {

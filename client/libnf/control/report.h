@@ -6,7 +6,7 @@
 
 enum { MAX_GROUPS = 128, MAX_REPORT = 192 << 10 /* bytes, packed */ };
 
-/* Requests, or queued messages, that differ at most in size and age. The details are the first one's. */
+/* Requests, or queued messages, that differ at most in size and age. The details are those of the first. */
 struct group {
     enum nf_kind kind;
     struct nf_info info;
@@ -27,7 +27,7 @@ struct report {
     int64_t finished, job_size;
     double cpu;
     char job[128];
-    uint32_t more_fields; /* that the caller packs itself, after report_pack */
+    uint32_t more_fields; /* how many fields the caller packs itself, after report_pack */
 };
 
 /* Kinds of request that no peer can hold up are left out. */

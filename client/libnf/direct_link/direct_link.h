@@ -29,8 +29,8 @@ void pair_close_links(struct session *s, struct pair *pair);
 void pair_end(struct session *s, struct pair *pair);
 void pair_free(struct session *s, struct pair *pair);
 
-/* sending.c. A send that is DELAYED may try again after an ack. One that is REFUSED goes through the daemon.
- */
+/* sending.c. A send that is DELAYED may try again after an ack. One that is REFUSED goes through the
+ * daemon. */
 
 enum admission { REFUSED, DELAYED, ADMITTED };
 enum admission pair_send(struct session *s, struct pair *pair, int64_t context, int64_t tag, const void *data,
@@ -87,8 +87,8 @@ static inline void link_acknowledge(struct session *s, struct direct_link *link)
     pair_queue_transmit(s, link->pair);
 }
 
-/* Have pairs_transmit give the links back. The caller may still be using them, so they stay open until then.
- */
+/* Have pairs_transmit give the links back. The caller may still be using them, so they stay open until
+ * then. */
 static inline void pair_break(struct session *s, struct pair *pair) {
     pair->state = PAIR_BROKEN;
     pair_queue_transmit(s, pair);

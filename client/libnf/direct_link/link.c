@@ -11,8 +11,9 @@ bool link_open(struct session *s, struct direct_link *link, int socket, const st
     if (terms->encrypted && !((link->sealer = cipher_new(terms->sending, CIPHER_LIFETIME)) &&
                               (link->opener = cipher_new(terms->receiving, CIPHER_LIFETIME))))
         return false;
-    /* The kernel's bytes mostly start a page, and so do malloc's but for 16 bytes. On AMD Zen, a copy is
-     * several times slower if its target lies a few bytes further into a page than its source. */
+    /* On AMD Zen, a copy is several times slower if its target lies a few bytes further into a page than its
+     * source. The kernel's buffers mostly start at a page, and malloc's large blocks 16 bytes later, so this
+     * one is aligned. */
     return s->scratch && (link->in = aligned_alloc(LINK_ALIGNMENT, LINK_BUFFER)) &&
            socket_watch(&s->sockets, socket, link);
 }
@@ -95,7 +96,7 @@ void link_write(struct session *s, struct direct_link *link, struct iovec record
     }
     int64_t written = size < 0 ? -1 : socket_write(&s->sockets, link->socket, parts, count);
     if (written < 0 || written != size) keep_unsent(s, link, parts, count, written, size);
-    if (link->sealer) { /* while the packet travels */
+    if (link->sealer) { /* prepare for the next packets while this one travels */
         cipher_prime(link->sealer, true);
         cipher_prime(link->opener, false);
     }

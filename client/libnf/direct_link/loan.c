@@ -88,8 +88,8 @@ void pair_end(struct session *s, struct pair *pair) {
     pair_free_if_done(s, pair);
 }
 
-/* `fabricctl status` counts unreceived messages from the log's header, so the log stays until there are none.
- */
+/* `fabricctl status` counts unreceived messages from the log's header, so the log stays until there are
+ * none. */
 void pair_free_if_done(struct session *s, struct pair *pair) {
     if (!pair->ended || pair->settled != pair->arrived) return;
     struct life *life = pair->life;

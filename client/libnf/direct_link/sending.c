@@ -2,8 +2,8 @@
 #include "direct_link/internal.h"
 
 enum {
-    REWIND =
-        32 << 10, /* beyond this offset an empty log starts over, so that a quiet pair touches few pages */
+    /* Beyond this offset an empty log starts over, so that a quiet pair touches few pages. */
+    REWIND = 32 << 10,
     ROOM_WAIT = 3000,       /* microseconds that a send waits for room, before it goes through the daemon */
     TRUNK_RATE = 600,       /* bytes per microsecond that the daemon can keep up with */
     FLOOD_BACKOFF = 500000, /* microseconds for which a flood is then left to the daemon */
@@ -17,8 +17,8 @@ enum {
 static void set_head(struct pair *pair, int64_t position) {
     pair->log.known = position;
     if (pair->transmitted < position) pair->transmitted = position;
-    /* Pairs with the daemon's second look at the head: if it has copied bytes that we then overwrote, it sees
-     * that the head has passed them. */
+    /* Pairs with the daemon, which reads the head again after copying records. If we have overwritten those
+     * meanwhile, it sees that the head has passed them. */
     atomic_store_explicit(&pair->header->words.head, position, memory_order_relaxed);
     atomic_thread_fence(memory_order_release);
 }
@@ -42,7 +42,7 @@ void pair_bypass(struct session *s, struct pair *pair) {
 }
 
 static bool has_room(const struct pair *pair, const struct record *record) {
-    /* Once it has had to pass to the daemon, a pair does not return for a few bytes of room. */
+    /* A pair that has fallen back on the daemon returns to its links only when half of the room is free. */
     int64_t in_log = pair->log.position - pair->log.known, unreceived = pair->spent - pair->freed;
     if (pair->bypassed && (2 * in_log > LOG_SIZE || 2 * unreceived > PAIR_WINDOW)) return false;
     return in_log + 2 * footprint(record) <= LOG_SIZE &&

@@ -50,6 +50,6 @@ struct message *direct_ring_find_offer(const struct direct_ring *direct, int64_t
 /* Whether the sender has not cancelled the offer. With `take`, it no longer can. */
 bool direct_ring_offer_stands(const struct message *message, bool take);
 /* Copy the payload of an offer that we have taken, unless `to` is NULL, and let its send return. If the read
- * fails, the message becomes ANNOUNCED and waits to be offered again. Returns false if the message is lost.
- */
+ * fails, the message becomes ANNOUNCED and waits to be offered again. Returns false if the message is
+ * lost. */
 bool direct_ring_fetch(struct session *s, struct message *message, char *to);

@@ -8,7 +8,8 @@ static void release_if_done(struct session *s, struct direct_ring *direct) {
         return;
     direct_ring_watch(s, direct, false);
     direct_ring_notify(s, direct, R_GONE, 0);
-    direct->state = RING_CORRUPT; /* the slot may be another pair's by now, and is never looked at again */
+    /* The slot may be given to another pair now, so it must never be read again. */
+    direct->state = RING_CORRUPT;
 }
 
 static struct iovec remote(int64_t address, int64_t size) {
@@ -79,11 +80,12 @@ const char *direct_ring_peek(struct session *s, struct direct_ring *direct, stru
 }
 
 void direct_ring_advance(struct session *s, struct direct_ring *direct, const struct record *record) {
-    direct_ring_watch(s, direct, true); /* to the back of the line */
+    direct_ring_watch(s, direct, true); /* so that the other rings get a turn */
     s->direct_first = false;
     direct->arrived += record->kind == R_SEND;
     direct->seen = direct->ring.position += direct->peeked;
-    /* Pairs with the writer's load in ring_has_room. It never waits for room, so needs no answer. */
+    /* Pairs with the writer's load in ring_has_room. A writer never waits for room here, so it needs no
+     * ROOM. */
     atomic_store_explicit(&direct->header->words.head, direct->ring.position, memory_order_release);
 }
 
@@ -151,11 +153,12 @@ bool direct_ring_fetch(struct session *s, struct message *message, char *to) {
     int64_t written = 0;
     bool read = !to || !message->size || comes_again(message) ||
                 read_writer(s, direct, to, message->address, message->size, &written);
-    if (!read) atomic_store(&header->readable, 0); /* the next ones go through the daemon */
+    if (!read) atomic_store(&header->readable, 0); /* later long messages go through the daemon */
     int failure = atomic_load(&header->offers_again) ? OFFER_AGAIN : OFFER_FAILED;
     read &= change(message, OFFER_TAKEN, read ? OFFER_READ : failure);
     bool again = !read && comes_again(message);
-    /* Ordered before the look at the flag, as direct_rings_arm sets that before it looks at the count. */
+    /* Pairs with direct_rings_arm, which sets the flag and then reads this count. So either the writer sees
+     * the answer, or we see that it sleeps. */
     atomic_fetch_add(&header->answers, 1);
     _Atomic int64_t *waits = &header->words.wants_room;
     if (atomic_load(waits) && atomic_exchange(waits, 0)) direct_ring_notify(s, direct, R_NUDGE, 0);

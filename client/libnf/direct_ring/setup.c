@@ -43,12 +43,13 @@ bool direct_ring_connect(struct session *s, struct life *life, const struct reco
     list_init(&direct->watched);
     direct_ring_watch(s, direct, !writes);
     if (!writes) return true;
-    if (s->secret || make_secret(s)) { /* without one, long messages go through the daemon */
+    /* Without a secret, long messages go through the daemon. */
+    if (s->secret || make_secret(s)) {
         atomic_store(&header->secret, *s->secret);
         atomic_store(&header->address, (intptr_t)s->secret);
         atomic_store(&header->pid, s->pid);
     }
-    direct_ring_start_epoch(s,
-                            direct); /* or a pair with only long messages would never find itself readable */
+    /* The reader tests its access to our memory at the first MARK, and no offer is made before that test. */
+    direct_ring_start_epoch(s, direct);
     return true;
 }

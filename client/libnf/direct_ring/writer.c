@@ -64,8 +64,8 @@ bool direct_ring_send(struct session *s, struct direct_ring *direct, int64_t con
  * which a copy that the reader has begun is waited for. */
 
 bool direct_ring_offer(struct session *s, struct direct_ring *direct, nf_request *send) {
-    if (!direct->epoch)
-        direct_ring_start_epoch(s, direct); /* there was no room for it in direct_ring_connect */
+    /* The first MARK may have found the daemon's ring full in direct_ring_connect. */
+    if (!direct->epoch) direct_ring_start_epoch(s, direct);
     if (send->size > DIRECT_LONGEST || direct->open == DIRECT_OFFERS || !direct_ring_can_expose(direct))
         return false;
     int slot = 0;
@@ -142,7 +142,7 @@ static void settle(struct session *s, struct direct_ring *direct, int slot, int 
     }
     if (word == offer_word(send, OFFER_READ))
         finish(s, direct, slot, NF_OK, NULL);
-    else if (word == offer_word(send, OFFER_AGAIN) && status != NF_CANCELLED) /* the ring is at its end */
+    else if (word == offer_word(send, OFFER_AGAIN) && status != NF_CANCELLED) /* we are disconnecting */
         finish(s, direct, slot, status, reason);
     else if (word == offer_word(send, OFFER_AGAIN) && s->state != SESSION_CLOSED)
         offer_again(s, direct, slot);

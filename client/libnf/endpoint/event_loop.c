@@ -22,8 +22,10 @@ bool nf_spin(nf_endpoint *ep, int64_t deadline) {
 
 bool nf_listen(nf_endpoint *ep, bool on) {
     struct session *s = enter(ep);
-    ep->listening = false;                         /* the result tells the loop what a ring would */
-    if (s->link_count && !on) links_poll(s, true); /* or its bell would stay readable */
+    /* The result tells the loop of any work, so its doorbell need not be signalled during this call. */
+    ep->listening = false;
+    /* Use up epoll's events, or the descriptor of nf_doorbell would stay readable. */
+    if (s->link_count && !on) links_poll(s, true);
     bool quiet = !(on || ep->leader) || s->state == SESSION_FAILED || arm_all_routes(s);
     wake_concerned(ep);
     ep->listening = on;

@@ -19,8 +19,8 @@ enum {
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
-/* Whether the latest traffic passed through the daemon, and the session's counts when that was last decided.
- */
+/* Whether the latest traffic passed through the daemon, and the session's counts when that was last
+ * decided. */
 struct path {
     bool relayed;
     int64_t sent, read, direct_activity;
@@ -106,8 +106,8 @@ static inline void signal_socket(int socket) {
     syscall(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 }
 
-/* The program sleeps on `own` and the background thread on `thread`, which are the ends of one socket pair.
- */
+/* The program sleeps on `own` and the background thread on `thread`, which are the ends of one socket
+ * pair. */
 static inline void wake_background(const nf_endpoint *ep) { signal_socket(ep->config.own); }
 static inline void wake_program(const nf_endpoint *ep) { signal_socket(ep->config.thread); }
 

@@ -31,7 +31,8 @@ bool daemon_needs_core(nf_endpoint *ep) {
     struct path was = ep->path, *path = &ep->path;
     *path =
         (struct path){was.relayed, s->buffered_count + s->last_id, s->inbound.position, s->direct_activity};
-    /* The daemon also writes a record to wake us for a direct route, which is no traffic of its own. */
+    /* The daemon's ring also moves when the daemon wakes us for a direct route. That does not count as
+     * relayed traffic. */
     if (path->sent != was.sent || path->direct_activity != was.direct_activity || path->read != was.read)
         path->relayed = path->sent != was.sent || path->direct_activity == was.direct_activity;
     int64_t core = sched_getcpu() + 1;
@@ -48,6 +49,8 @@ static bool links_have_work(nf_endpoint *ep) {
     return ready;
 }
 
+/* The spin releases the lock, so it polls a snapshot of the words that would show work. Time that other
+ * threads take during a yield extends it, by at most a time slice. */
 bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
     struct session *s = &ep->session;
     if (daemon_needs_core(ep)) return false;
@@ -60,7 +63,7 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
          link = link->next)
         watches[count++] = (struct watch){container_of(link, struct direct_ring, watched)->word,
                                           container_of(link, struct direct_ring, watched)->seen};
-    bool came = false, linked = s->link_count, got_data = false;
+    bool has_rings = count > 2, came = false, linked = s->link_count, got_data = false;
     ep->leader = SPINNING;
     store_relaxed(&s->header->attending, 1);
     leave(ep);
@@ -69,7 +72,7 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
             came = changed(watches, count) || (got_data = links_have_work(ep));
         if (came) break;
         if (linked) now = monotonic();
-        if (count > 2 && ep->alone && !linked) {
+        if (has_rings && ep->alone && !linked) {
             for (int spins = EAGER_SPINS; spins && !(came = changed(watches, count)); spins--) spin_relax();
             if (came) break;
             now = monotonic();
@@ -80,7 +83,8 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
         came = changed(watches, count);
         ep->alone = now - before <= SPIN_SWITCH;
     }
-    bool answering = !got_data && spin_willing(&ep->spinner, now) && (count == 2 || changed(watches, 1));
+    /* If the record came through the daemon, so will our answer: see nf_yield_to_daemon. */
+    bool answering = !got_data && spin_willing(&ep->spinner, now) && (!has_rings || changed(watches, 1));
     atomic_store_explicit(&ep->answering, answering, memory_order_relaxed);
     enter(ep);
     return came || s->completions != done;
@@ -90,7 +94,8 @@ bool leader_sleep(nf_endpoint *ep, int64_t time, bool hand_over) {
     bool woken = true;
     if (arm_all_routes(&ep->session)) {
         ep->leader = SLEEPING;
-        /* Hand the core to the daemon, to spin on: waking it on an idle one takes several times as long. */
+        /* Wake the daemon now, so that it spins on the core that we leave. Waking it later, on an idle core,
+         * takes several times as long. */
         if (hand_over) ep->session.doorbell_due = true;
         int links = ep->session.sockets.poller;
         leave(ep);
@@ -98,7 +103,8 @@ bool leader_sleep(nf_endpoint *ep, int64_t time, bool hand_over) {
         enter(ep);
     }
     store_relaxed(&ep->session.inbound.words->asleep, 0);
-    if (ep->listening) wake_program(ep); /* the loop's own request may have been used up */
+    /* An event loop's request for a wake-up may have been cleared with ours, so have the loop ask again. */
+    if (ep->listening) wake_program(ep);
     return woken;
 }
 

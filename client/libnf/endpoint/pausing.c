@@ -7,8 +7,8 @@ enum {
     /* In microseconds: */
     YIELD_GAP = 10,   /* the time between the yields that find out whether another thread wants the core */
     YIELD_TIME = 100, /* how long a wait on a crowded core yields before it sleeps */
-    SHORT_SLEEP =
-        500, /* a sleep is short, as the caller may also wait for what signals none of our doorbells */
+    /* A sleep is short, as the caller may also wait for something that signals none of our doorbells. */
+    SHORT_SLEEP = 500,
     HANDOVER = 1000, /* the longest that one wait leaves the core to the daemon */
     LONGEST_PAUSE = 32000,
 };
@@ -21,9 +21,10 @@ static int64_t sleep_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t si
     int64_t growing = min(SHORT_SLEEP + (now - since) / 8, LONGEST_PAUSE);
     if (idleness == NF_DISPLACED) return growing;
     bool fresh = ep->paused_in != since;
-    if (fresh && ep->slept_in != ep->paused_in) ep->misses = 0; /* the last wait ended without a nap */
+    /* If the last wait ended without a sleep, yielding works. */
+    if (fresh && ep->slept_in != ep->paused_in) ep->misses = 0;
     ep->paused_in = since;
-    /* Once is enough: a daemon that has slept so long takes the core by itself when it wakes. */
+    /* One handover in a wait is enough: a daemon that has slept this long preempts us when it wakes. */
     if (idleness == NF_AWAITING && needed && !again) return HANDOVER;
     enum crowding crowding = crowd_measure(&ep->crowd, now);
     if (crowding == PACKED && now - since >= YIELD_TIME) return growing;

@@ -10,10 +10,10 @@ static int64_t roughly_now(void) {
 
 int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size) {
     struct session *s = enter(ep);
-    if (ring_ready(&s->inbound)) session_catch_up(s); /* the life may have ended */
+    if (ring_ready(&s->inbound)) session_catch_up(s); /* the peer's life may have ended */
     if (s->wants_acks) session_catch_up(s);
     int sent = send_inject(s, (struct contact *)to, context, tag, data, size);
-    if (!list_empty(&s->to_transmit)) session_resume(s); /* a link may have broken under it */
+    if (!list_empty(&s->to_transmit)) session_resume(s); /* the send may have found a link broken */
     sent += sent && s->done;
     wake_concerned(ep);
     unlock(ep);
@@ -45,7 +45,7 @@ bool nf_start(nf_endpoint *ep, nf_request *request) {
 
 void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon) {
     struct session *s = enter(ep);
-    if (!abandon) session_catch_up(s); /* its match may lie unread */
+    if (!abandon) session_catch_up(s); /* the record that matches it may be unread */
     session_cancel(s, request, abandon);
     leave(ep);
 }

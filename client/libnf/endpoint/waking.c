@@ -29,10 +29,10 @@ void wake_followers(nf_endpoint *ep) {
 void wake_threads(nf_endpoint *ep) {
     struct session *s = &ep->session;
     if (s->broken) session_fail(s, s->broken);
-    if (has_sleeper(ep) && rings_need_polling(s) && !direct_rings_arm(s))
-        wake_program(ep); /* a sleeper's request for wake-ups must cover every ring */
+    /* A thread that sleeps must be woken by every direct ring, also by one that was added since. */
+    if (has_sleeper(ep) && rings_need_polling(s) && !direct_rings_arm(s)) wake_program(ep);
     if (s->completions != atomic_load_explicit(&ep->completions, memory_order_relaxed)) {
-        /* Only a hint to take the lock, which orders the requests themselves. */
+        /* Relaxed, since a reader takes the lock before it looks at the requests. */
         atomic_store_explicit(&ep->completions, s->completions, memory_order_relaxed);
         if (ep->leader == SLEEPING) signal_eventfd(ep->leader_doorbell);
         wake_followers(ep);
@@ -60,6 +60,7 @@ void wake_for_links(nf_endpoint *ep) {
     bool sleeper = has_sleeper(ep);
     if (!sleeper && !ep->background_has_links && s->streak >= STREAK && !s->busy_polling)
         links_start_busy_polling(s);
-    /* No socket will signal for what we have read from it, or have yet to write. */
+    /* epoll will not report bytes that we have already read from a socket, or work that is queued to be
+     * written. */
     if (sleeper && pairs_ready(s)) wake_program(ep);
 }

@@ -69,7 +69,7 @@ static void take_ended(struct session *s, struct life *life, const struct record
 static void take_echo(struct session *s, nf_request *request) {
     if (request->kind == NF_RECEIVE)
         receive_abandon(s, request);
-    else if (request->kind == NF_SEND) /* its SENT would have come first, had it been taken back */
+    else if (request->kind == NF_SEND) /* too late to cancel, or a SENT would have come first */
         request_move(s, request, NF_MOVING, NULL);
     else if (request->kind == NF_CLOSE)
         request_move(s, request, NF_SETTLING, &s->closes);

@@ -44,8 +44,8 @@ enum {
     ACK_FLIGHTS = MAX_FLIGHTS / 4, /* chunks */
 };
 
-/* With several links the acks come sooner than `enough`, since the sender measures each link's rate by them.
- */
+/* With several links the acks come sooner than `enough`, since the sender measures each link's rate by
+ * them. */
 static inline void count_taken(struct session *s, struct direct_link *link, int64_t size, int64_t enough) {
     link->taken += size;
     s->direct_activity++;

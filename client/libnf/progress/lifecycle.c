@@ -31,7 +31,8 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
     queue_init(&s->posted, true);
     queue_init(&s->tentative, true);
     queue_init(&s->unexpected, false);
-    return outbox_reserve(s, MAX_INLINE); /* so that a full ring and a full heap are seldom fatal together */
+    /* With this reserve, the session mostly survives a full ring while the process is out of memory. */
+    return outbox_reserve(s, MAX_INLINE);
 }
 
 void session_fail(struct session *s, const char *reason) {
@@ -50,7 +51,8 @@ void session_fail(struct session *s, const char *reason) {
             list_remove(&request->pending);
             continue;
         }
-        if (request->message) list_insert(&s->claimed, &request->message->claimed); /* to be freed with us */
+        /* session_free frees the claimed messages. */
+        if (request->message) list_insert(&s->claimed, &request->message->claimed);
         request->message = NULL;
         request_finish(s, request, NF_FAILED, reason);
     }

@@ -8,7 +8,8 @@ char *chunk_destination(struct session *s, struct direct_link *link) {
     if (!message) return NULL;
     int64_t end = link->chunk.offset + link->chunk.size;
     char *buffer = receive_destination(s, message, end);
-    if (!buffer) pair_break(s, link->pair); /* the daemon can hold it until there is memory */
+    /* Without memory, fall back on the daemon, which can hold the payload back until there is some. */
+    if (!buffer) pair_break(s, link->pair);
     return buffer ? buffer + end - link->chunk.left : NULL;
 }
 

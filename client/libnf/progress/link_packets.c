@@ -45,7 +45,7 @@ void links_poll(struct session *s, bool events) {
     s->wants_acks = false;
     s->socket_polls++;
     if (events || (link && link->unsent)) links_end_streak(s);
-    /* Reading without being told to takes one system call, in place of two. */
+    /* Reading the likely link without asking epoll first takes one system call instead of two. */
     bool read_directly = link && (s->busy_polling || (s->link_count == 1 && s->streak));
     bool got_data = read_directly && list_empty(&link->readable) && link_fill(s, link);
     if (got_data) link_queue_read(s, link);

@@ -51,13 +51,13 @@ static bool take_other_record(struct session *s, struct direct_link *link, const
     case R_PART: return chunk_begin(s, link, record);
     case R_ACCEPT:
     case R_DECLINE: pair_take_answer(s, link->pair, record); return true;
-    default: return record->kind == R_SEND || record->kind == R_OFFER; /* that a replay has brought */
+    default: return record->kind == R_SEND || record->kind == R_OFFER; /* a repeat, after a replay */
     }
 }
 
 /* Take all that precedes the link's next envelope, and return that envelope's payload. Returns NULL if `work`
- * reaches `most` first. Also returns NULL if no envelope is due, and then the link leaves the session's list.
- */
+ * reaches `most` first. Also returns NULL if no envelope is due, and then the link leaves the session's
+ * list. */
 const char *link_peek(struct session *s, struct direct_link *link, struct record *record, int64_t *work,
                       int64_t most) {
     struct pair *pair = link->pair;

@@ -44,8 +44,8 @@ static inline bool pairs_ready(const struct session *s) {
     return !list_empty(&s->readable) || !list_empty(&s->to_transmit);
 }
 
-/* Each poll or wait of the program begins with this. Starting a request does not, to save the system calls.
- */
+/* Each poll or wait of the program begins with this. Starting a request does not, to save the system
+ * calls. */
 static inline void session_poll(struct session *s) {
     if (!s->link_count) return;
     pairs_uncork(s);

@@ -17,7 +17,7 @@ struct step {
 /* This and the next two return false if the step must end. */
 static bool arrive(struct session *s, struct step *step, const struct record *record, const char *payload,
                    struct life *life, enum route route) {
-    struct entry envelope; /* a search reads only these */
+    struct entry envelope; /* not zeroed: a search reads only the next three fields */
     envelope.source = &life->contact->public;
     envelope.context = record->context;
     envelope.tag = record->tag;
@@ -62,13 +62,14 @@ static void read_daemon(struct session *s, struct step *step) {
             s->broken = "its daemon wrote a corrupt record";
             break;
         }
-        if (record.kind == R_WITHDRAW) /* a run of these is dealt with at once */
+        if (record.kind == R_WITHDRAW) /* receives are matched again only after the last of a series */
             life = NULL;
         else if (s->first_unmatched)
             receive_match_again(s);
-        /* A wake-up has no place in its sender's order. Behind a busy ring, it would starve all others. */
+        /* A ROOM is only a wake-up, and needs no order. If it waited for a busy direct ring to empty, it
+         * would hold up all other senders. */
         if (record.kind == R_ROOM) life = NULL;
-        /* What a life has in its direct ring, it wrote before this. */
+        /* The records that are due in the sender's direct ring were written before this one. */
         if (life && life->in && !read_direct_ring(s, step, life->in)) break;
         if (life && record.kind == R_REPLAY) {
             if (!read_replayed(s, step, record, payload, life)) break;
@@ -105,7 +106,7 @@ static void read_links(struct session *s, struct step *step) {
         if (payload && !arrive(s, step, &record, payload, link->pair->life, BY_LINK)) break;
         if (payload) {
             consume_link_record(s, link, &record);
-        } else if (!list_empty(&link->readable)) { /* it has had its turn */
+        } else if (!list_empty(&link->readable)) { /* it has used up the step: move it to the back */
             list_remove(&link->readable);
             link_queue_read(s, link);
         }

@@ -25,8 +25,9 @@ void session_resume(struct session *s) {
     } while (!list_empty(&s->ready_runs));
     nf_request *request;
     while ((request = first_waiting(&s->fenced)) && !request->progress) {
-        if (request->kind == NF_FLUSH && s->cancelled_flush)
-            break; /* retries must not pile up in the daemon */
+        /* Wait for the answer to a cancelled flush, so that a program's retries do not pile up in the
+         * daemon. */
+        if (request->kind == NF_FLUSH && s->cancelled_flush) break;
         if (request->kind == NF_CLOSE && s->state == SESSION_CLOSING) {
             direct_rings_offer_again(s);
             outbox_put_simple(s, R_CLOSE, NULL, 0, 0);

@@ -1,11 +1,11 @@
-/* The fast path of a blocking receive: if the next record is the wanted message, copy it out with no request.
- */
+/* The fast path of a blocking receive: if the next record is the wanted message, copy it out with no
+ * request. */
 #include "progress/internal.h"
 
 /* Whether the queue has an entry that matches. A `tag` of -1 matches any. */
 static __attribute__((noinline)) bool holds(struct queue *queue, nf_contact *source, int64_t context,
                                             int64_t tag) {
-    struct entry entry; /* a search reads only these */
+    struct entry entry; /* not zeroed: a search reads only the fields that are set here */
     entry.source = source;
     entry.context = context;
     entry.tag = tag;
@@ -19,8 +19,8 @@ ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, s
                                 const struct record *record, const char *payload, struct life *life) {
     nf_contact *source = &life->contact->public;
     if (record->context != wanted->context || (wanted->tag >= 0 && record->tag != wanted->tag)) return false;
-    /* A sender that the caller has never named takes memory to name, and then it would be too late to fail.
-     */
+    /* The caller needs memory to name a sender that it has not seen before, and must not fail for want of
+     * that after the message is taken. So such a message takes a request. */
     if (wanted->source ? wanted->source != source : !source->user) return false;
     if (s->posted.count && holds(&s->posted, source, record->context, record->tag)) return false;
     if (record->length > room->capacity) {
@@ -48,8 +48,8 @@ static __attribute__((noinline)) bool take_from_ring(struct session *s, struct n
 
 static __attribute__((noinline)) bool take_from_link(struct session *s, struct nf_envelope *wanted,
                                                      struct nf_room *room, struct direct_link *link) {
-    if (link->pair->accepted_offers)
-        return false; /* a chunk could change the queues that the caller has searched */
+    /* A chunk that completes a message could change the queues that the caller has already searched. */
+    if (link->pair->accepted_offers) return false;
     struct record record;
     int64_t work = 0, pending = s->pending_count;
     const char *payload = link_peek(s, link, &record, &work, 2 * (int64_t)STEP);
@@ -67,7 +67,8 @@ ALWAYS_INLINE bool take_from_daemon(struct session *s, struct nf_envelope *wante
     struct record record;
     const char *payload = ring_peek(&s->inbound, &record);
     struct life *life = payload && record.kind == R_SEND ? directory_life(s, record.handle) : NULL;
-    if (!life || life->in /* which may hold earlier ones */ || life->corrupt) return false;
+    /* If the sender has a direct ring, earlier messages may wait there. */
+    if (!life || life->in || life->corrupt) return false;
     if (!take_message(s, wanted, room, &record, payload, life)) return false;
     s->inbound.position += footprint(&record);
     release_inbound(s);

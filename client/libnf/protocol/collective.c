@@ -42,8 +42,8 @@ static char *at(const struct run *run, int64_t location) {
     return run->buffers[location >> NF_OFFSET_BITS] + (location & ((INT64_C(1) << NF_OFFSET_BITS) - 1));
 }
 
-/* The first failure is the one reported. The collective ends once its transfers have let go of their buffers.
- */
+/* The first failure is the one reported. The collective ends once its transfers have let go of their
+ * buffers. */
 static void fail(struct session *s, struct run *run, enum nf_status status, const char *reason) {
     if (run->request->status != NF_OK) return;
     run->request->status = status;
@@ -75,8 +75,8 @@ static void start_transfer(struct session *s, struct run *run, const struct nf_s
     bool sends = step->action == NF_DO_SEND;
     char *buffer = at(run, sends ? step->from : step->to);
     int64_t size = step->size;
-    /* No send here need return before it is received. So what does not fit a direct ring is read from our
-     * memory, and not buffered by the daemon, which also keeps a root from running far ahead. */
+    /* A collective's send may wait for its receiver. So a payload that does not fit the direct ring is read
+     * from our memory, and is not buffered by the daemon. That also keeps a root from running far ahead. */
     bool on_ring = sends && peer->life && direct_ring_can_expose(peer->life->out);
     if (sends && (on_ring ? send_inject_on_ring : send_inject)(s, peer, envelope->context, envelope->tag,
                                                                buffer, size)) {

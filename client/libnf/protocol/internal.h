@@ -30,8 +30,8 @@ void receive_commit_before(struct session *s, const nf_request *later);
 /* retire.c */
 bool message_is_retired(struct session *s, const struct message *message);
 
-/* receive.c: give a message to the earliest posted receive that it fits, or add it to the unexpected queue.
- */
+/* receive.c: give a message to the earliest posted receive that it fits, or add it to the unexpected
+ * queue. */
 void match_or_queue(struct session *s, struct message *message);
 
 static inline nf_request *request_of(struct entry *entry) {

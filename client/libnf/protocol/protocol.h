@@ -10,8 +10,7 @@
 
 /* send.c */
 /* Send at once, with no request; or return false. send_inject_on_ring tries only the direct ring, which must
- * exist.
- */
+ * exist. */
 bool send_inject(struct session *s, struct contact *to, int64_t context, int64_t tag, const void *data,
                  int64_t size);
 bool send_inject_on_ring(struct session *s, struct contact *to, int64_t context, int64_t tag,

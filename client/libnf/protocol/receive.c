@@ -48,7 +48,8 @@ static bool assign(struct session *s, nf_request *receive, struct message *messa
         message_deliver_in_order(s, message);
     } else {
         if (message->state == MESSAGE_ANNOUNCED) accept_offer(s, receive, message);
-        bool touched = message->fetched && !message->data; /* by a read that failed half way */
+        /* A read of the sender's memory that failed half way has already changed the receive's buffer. */
+        bool touched = message->fetched && !message->data;
         if (!(receive->flags & CLAIMED)) request_move(s, receive, touched ? NF_MOVING : NF_TENTATIVE, NULL);
     }
     return true;
@@ -72,7 +73,7 @@ static enum match_result match_exposed(struct session *s, nf_request *receive, s
         receive_finish(s, receive, &message->envelope, message->life, message->size, NF_NO_MEMORY, NULL);
         return LEFT;
     }
-    if (!direct_ring_offer_stands(message, true)) { /* it was taken back a moment ago */
+    if (!direct_ring_offer_stands(message, true)) { /* the sender has just cancelled it */
         free(data);
         message_release(s, message);
         return GONE;
@@ -155,8 +156,8 @@ static bool may_queue(struct session *s, int64_t length) {
 
 static void take_ring_offer(struct session *s, struct message *message, const struct record *record) {
     struct message *cancelled = message->life->in->messages[record->offset];
-    if (cancelled)
-        message_drop(s, cancelled); /* the writer uses a slot again only after cancelling its offer */
+    /* The writer uses a slot again only after it has cancelled the offer there. */
+    if (cancelled) message_drop(s, cancelled);
     direct_ring_add_offer(message, record);
 }
 
@@ -165,12 +166,12 @@ bool receive_arrive(struct session *s, const struct record *record, const char *
     bool eager = record->kind == R_SEND;
     if (eager && first && first->kind == NF_RECEIVE &&
         (allocates(first) || record->length <= first->capacity)) {
-        struct entry envelope; /* its links are not read, and are too many to clear for each message */
+        struct entry envelope; /* not zeroed, to save time: its links are never read */
         envelope.source = &life->contact->public;
         envelope.context = record->context;
         envelope.tag = record->tag;
         envelope.order = ++s->arrivals;
-        if (!overtakes(s, first, &envelope)) { /* straight from the ring */
+        if (!overtakes(s, first, &envelope)) { /* copy straight from the ring, with no message */
             if (allocates(first) && !(first->buffer = allocate_payload(record->length))) return false;
             copy_bytes(first->buffer, payload, record->length);
             send_receipt(s, life, route, record->length);

@@ -11,7 +11,8 @@ static char *destination(struct session *s, struct message *message) {
     if (!committed || allocates(receive) || revocable) {
         if (!message->data && !message->fetched) message->data = allocate_payload(message->size);
         if (message->data || !receive || receive->state == NF_HELD) return message->data;
-        receive_commit_before(s, receive); /* without memory for a copy, it must do without one */
+        /* There is no memory for a copy, so commit the receive and use its own buffer. */
+        receive_commit_before(s, receive);
         request_move(s, receive, receive->state == NF_TENTATIVE ? NF_MOVING : receive->state, NULL);
     } else if (message->data) {
         copy_bytes(receive->buffer, message->data, message->fetched);
@@ -22,7 +23,8 @@ static char *destination(struct session *s, struct message *message) {
 }
 
 char *receive_destination(struct session *s, struct message *message, int64_t end) {
-    /* After a REDIRECT, and before its echo, the rest goes to the buffer that has the start. */
+    /* Between a REDIRECT and its ECHO, the rest of the payload still goes to the buffer that has the
+     * start. */
     char *to = message->state == MESSAGE_IN_PLACE ? message->receive->buffer : destination(s, message);
     if (to && end > message->fetched) message->fetched = end;
     return to;
@@ -57,8 +59,8 @@ bool receive_complete(struct session *s, struct message *message) {
     return true;
 }
 
-/* The daemon sends a small payload unasked once it has credit. From then on the message is like an eager one.
- */
+/* The daemon sends a small payload unasked once it has credit. From then on the message is like an eager
+ * one. */
 bool receive_pushed(struct session *s, struct life *life, const struct record *record, const char *payload) {
     struct message *message = message_find(s, record->message);
     if (!message) { /* we have declined it */
@@ -111,7 +113,7 @@ void receive_await_arrival(struct session *s, nf_request *request) {
     struct entry *claimed = find_claimed(s, &request->envelope);
     struct entry *found = claimed ? claimed : queue_match(&s->unexpected, &request->envelope);
     struct message *message = found ? message_of(found) : NULL;
-    /* A payload that waits on a direct ring or link comes only for a receive. */
+    /* A payload that was offered on a direct ring or link moves only once a receive has matched it. */
     if (!message || (message->state != MESSAGE_WHOLE && !message->daemon_id.key)) {
         request_finish(s, request, NF_CANCELLED, NULL);
         return;

@@ -1,13 +1,13 @@
-/* The usual reductions on the usual types. Integers wrap, and a NaN wins a maximum or minimum, as in NumPy.
- */
+/* The usual reductions on the usual types. Integers wrap, and a NaN wins a maximum or minimum, as in
+ * NumPy. */
 #include "nf.h"
 
 #include <string.h>
 
 enum { BLOCK = 64 };
 
-/* Blocks are copied to locals, which cannot overlap and need no alignment, so the loop becomes vector code.
- */
+/* Blocks are copied to locals, which cannot overlap and need no alignment, so the loop becomes vector
+ * code. */
 #define REDUCER(name, type, result)                                                                          \
     static inline type name##_of(type a, type b) { return (type)(result); }                                  \
     static void name(const char *left, char *right, int64_t size) {                                          \

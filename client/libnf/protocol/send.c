@@ -91,7 +91,8 @@ static void buffer_late(struct session *s) {
             atomic_store(&s->header->wants_refund, 1);
             if (!has_budget(s, send->size)) return;
         }
-        if (!outbox_reserve(s, send->size + (send->size / MAX_INLINE + 1) * 72)) return;
+        int64_t records = send->size / MAX_INLINE + 1;
+        if (!outbox_reserve(s, send->size + records * (LONG_HEADER + 8 /* padding */))) return;
         struct record part = {
             .kind = R_PART, .handle = send->life->handle.key, .message = send->id.key, .size = send->size};
         do {
@@ -141,7 +142,7 @@ static bool submit(struct session *s, nf_request *send) {
         request_finish(s, send, NF_OK, NULL);
         return true;
     }
-    /* For a small one, a copy costs less than the round trips of sending in place. */
+    /* For a small message, a copy costs less than the round trips of sending in place. */
     bool gathered = send->flags & NF_GATHER;
     int64_t offset = small || gathered ? -1 : region_offset(s, send->buffer, send->size);
     bool bufferable = standard && send->size <= s->eager_limit && offset < 0;

@@ -72,7 +72,8 @@ static bool detach(struct session *s, nf_request *send) {
 void send_cancel(struct session *s, nf_request *send, bool abandon) {
     if (send->state == NF_EXPOSED) {
         direct_ring_cancel(s, send, abandon);
-        if (send->state != NF_ANNOUNCED) return; /* or it has just been offered again */
+        /* If the send has just been offered again, it must now be withdrawn from the daemon. */
+        if (send->state != NF_ANNOUNCED) return;
     }
     if (send->state == NF_SETTLING || (send->state != NF_ANNOUNCED && !abandon)) return;
     if (send->flags & LINKED && send->state == NF_ANNOUNCED) {

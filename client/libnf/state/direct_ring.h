@@ -6,12 +6,13 @@
 
 enum {
     DIRECT_EAGER = 8 << 10,   /* the longest payload in a record */
-    DIRECT_LONGEST = 8 << 20, /* one that is fetched at once must not hold the lock for long */
-    DIRECT_WINDOW = 96 << 10, /* unreceived, with MESSAGE_COST for each */
+    DIRECT_LONGEST = 8 << 20, /* the longest that is fetched: the copy holds the endpoint's lock */
+    DIRECT_WINDOW = 96 << 10, /* the most unreceived bytes, with MESSAGE_COST more for each message */
 };
 
-/* A word of `offers` is a message's number above one of these. The two sides race by compare-and-swap, so a
- * send that is cancelled has never been matched. After OFFER_AGAIN, the daemon carries the payload. */
+/* A word of `offers` holds a message's number in its high bits, and one of these states in its low bits. The
+ * reader takes an offer and the writer cancels it by compare-and-swap, so only one of them succeeds. After
+ * OFFER_AGAIN, the daemon carries the payload. */
 enum { OFFER_NONE, OFFER_TAKEN = OFFER_OPEN + 1, OFFER_READ, OFFER_FAILED, OFFER_AGAIN };
 
 struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
@@ -22,9 +23,10 @@ struct direct_header { // NOLINT(clang-analyzer-optin.performance.Padding)
     _Atomic int64_t received_bytes;
     _Alignas(64) _Atomic int64_t readable; /* the reader has found `secret` at `address` in the writer */
     _Atomic int64_t pid, address, secret;
-    _Atomic int64_t annexed;                   /* the reader takes payloads from the annex */
-    _Atomic int64_t offers_again, takes_again; /* the writer knows OFFER_AGAIN; the reader does */
-    _Alignas(64) _Atomic int64_t answers;      /* counts the reader's changes to `offers` */
+    _Atomic int64_t annexed; /* the reader takes payloads from the annex */
+    /* Whether the writer supports OFFER_AGAIN, and whether the reader does. */
+    _Atomic int64_t offers_again, takes_again;
+    _Alignas(64) _Atomic int64_t answers; /* counts the reader's changes to `offers` */
     _Alignas(64) _Atomic int64_t offers[DIRECT_OFFERS];
 };
 
@@ -40,21 +42,21 @@ struct direct_ring {
     struct life *life;
     int64_t offset, epoch;
     char *annex;        /* or NULL */
-    int64_t annex_used; /* the writer's: since the ring was last empty */
-    int64_t peeked;     /* the reader's: the bytes that its next record takes */
-    /* There is work for us once `word` differs from `seen`. It is in the session's list while there can be.
-     */
+    int64_t annex_used; /* at the writer: the bytes used since the ring was last empty */
+    int64_t peeked;     /* at the reader: the size of the record that was last decoded */
+    /* The ring has work for us when `*word` differs from `seen`. `watched` is in the session's list while
+     * that can happen. */
     struct link watched;
     _Atomic int64_t *word;
     int64_t seen;
-    int64_t count, bytes; /* that we have sent, or received */
-    int64_t allowance;    /* the writer's: what is left of the window, as last read */
-    int64_t arrived;      /* the reader's, as are the copies of the header's words */
+    int64_t count, bytes; /* the eager messages that this end has sent, or received */
+    int64_t allowance;    /* at the writer: what was left of the window when it was last read */
+    int64_t arrived;      /* at the reader: the eager messages taken from the ring */
     int64_t pid, address, secret;
-    int open; /* offers */
+    int open; /* how many offers are open */
     enum {
         RING_CURRENT,
-        RING_BYPASSED /* by a message through the daemon */,
+        RING_BYPASSED /* a message has gone through the daemon, so the writer needs a new epoch */,
         RING_ORPHANED,
         RING_CORRUPT
     } state;
@@ -70,7 +72,8 @@ static inline bool direct_ring_can_expose(const struct direct_ring *direct) {
 }
 
 static inline bool direct_ring_ready(const struct direct_ring *direct) {
-    /* A short record's cache lines then come from the writer's core with the tail's, and not after it. */
+    /* Prefetch the next record, so that its cache lines come from the writer's core together with the
+     * tail's. */
     enum { SHORT_RECORD = 40 };
     __builtin_prefetch(direct->ring.data + (direct->ring.position & (DIRECT_RING - 1)));
     __builtin_prefetch(direct->ring.data + ((direct->ring.position + SHORT_RECORD - 1) & (DIRECT_RING - 1)));

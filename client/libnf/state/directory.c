@@ -70,7 +70,8 @@ void directory_await(struct session *s, nf_request *request) {
         request_finish(s, request, NF_LIMIT, "the endpoint waits for 65536 absent names");
         return;
     }
-    int64_t timeout = contact->last ? 0 : s->connect_timeout; /* nothing waits for the dead */
+    /* Only a name that has never had a life is waited for. */
+    int64_t timeout = contact->last ? 0 : s->connect_timeout;
     bool matches = NF_RECEIVE <= request->kind && request->kind <= NF_CLAIM;
     request->progress = s->driver->now(s) + timeout;
     request_move(s, request, matches ? NF_POSTED : NF_UNBOUND, &contact->unbound);

@@ -63,7 +63,7 @@ static void post_run(struct session *s, int64_t run) {
  * neither a record nor a doorbell. */
 void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
     int64_t alike = (int64_t)((uint64_t)life->handle.key << RUN_HANDLE_SHIFT) | size << RUN_SIZE_SHIFT;
-    /* Pairs with the daemon's exchange, so that each run is counted by one of us. */
+    /* Pairs with the daemon's exchange, so that exactly one side takes each run. */
     int64_t run = atomic_exchange(&s->header->receipts, 0);
     if ((run & ~RUN_COUNT_MASK) != alike) {
         if (run) post_run(s, run);

@@ -15,8 +15,8 @@ static bool is_unsent(const nf_request *request, enum nf_state state) {
 }
 
 /* A flush or a close counts in `progress` the earlier sends that it waits for. Both wait for unsent ones. A
- * flush also waits for exposed ones, which the daemon cannot see. A close does not, as it ends those itself.
- */
+ * flush also waits for exposed ones, which the daemon cannot see. A close does not, as it ends those
+ * itself. */
 static void count_ahead(struct session *s, const nf_request *send, int unsent, int exposed) {
     s->unsent += unsent;
     s->exposed += exposed;

@@ -65,12 +65,11 @@ struct session {
     struct queue posted, unexpected, tentative;
     struct link held, claimed;
     struct table by_daemon_id, retired;
-    struct message *spare;    /* saves a call to malloc for the next message */
-    int64_t queued_unchecked; /* bytes of unexpected messages since the headroom was last checked */
-    nf_request
-        *first_unmatched;   /* the earliest receive that has lost its message and must be matched again */
-    int64_t arrivals;       /* the order of the latest message */
-    int64_t latest_matched; /* the order of the latest receive that has been matched */
+    struct message *spare;       /* saves a call to malloc for the next message */
+    int64_t queued_unchecked;    /* bytes of unexpected messages since the headroom was last checked */
+    nf_request *first_unmatched; /* the earliest receive that has lost its message, to be matched again */
+    int64_t arrivals;            /* the order of the latest message */
+    int64_t latest_matched;      /* the order of the latest receive that has been matched */
 
     /* Collectives. */
     struct link ready_runs;

@@ -1,5 +1,5 @@
-/* The state layer: the structures that all higher layers share, and the operations that keep them consistent.
- */
+/* The state layer: the structures that all higher layers share, and the operations that keep them
+ * consistent. */
 #pragma once
 
 #include "state/contact.h"

@@ -1,7 +1,7 @@
 """Lends direct links to pairs of endpoints on two nodes, and takes them back.
 
 This module decides, and a `Lender` holds the sockets. docs/internals/states.md has the states of a loan, and
-`client/libnf/state/pair.h` has the clients' half of the protocol.
+`client/libnf/direct_link/direct_link.h` has the clients' half of the protocol.
 """
 
 import contextlib
