@@ -3,14 +3,9 @@
 import re
 
 from harness.ctl import ROOT
+from harness.manual import prose, sources
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-SOURCE_FOLDERS = "benchmarks", "client", "daemon", "deploy", "examples", "fabric", "systemd", "tests", "tools"
-BUILT = ".pyc", ".so"
-
-
-def prose(page):
-    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
 
 
 def anchors(page):
@@ -43,11 +38,9 @@ def test_the_index_lists_every_page():
 
 
 def test_every_page_that_the_source_names_exists():
-    files = [file for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*") if file.is_file()]
     found = [
         (file, target)
-        for file in files
-        if file.suffix not in BUILT
+        for file in sources()
         for target in re.findall(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?", file.read_text(errors="replace"))
     ]
     assert found
