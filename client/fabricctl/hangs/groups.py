@@ -39,7 +39,7 @@ def by_site(ranks: list[Endpoint]) -> list[list[Endpoint]]:
     return _grouped(ranks, lambda each: each.ongoing[0].site.stack) if len(groups) == 1 else groups
 
 
-def place_of(group: list[Endpoint], groups: list[list[Endpoint]]) -> str:
+def location_of(group: list[Endpoint], groups: list[list[Endpoint]]) -> str:
     """`solver.c:9`, or `sum.c:3 from solver.c:9` if the caller is needed to tell the groups apart."""
     site = group[0].ongoing[0].site
     if site.frame is None:

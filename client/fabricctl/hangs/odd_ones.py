@@ -10,7 +10,7 @@ from typing import Final
 
 from fabricctl.hangs.causes import Certainty, Finding
 from fabricctl.hangs.graph import LONG, Endpoint, WaitGraph
-from fabricctl.hangs.groups import by_site, calls_of, place_of, processes, with_pids
+from fabricctl.hangs.groups import by_site, calls_of, location_of, processes, with_pids
 from fabricctl.hangs.phrases import at, at_least, have, ranges
 from fabricctl.hangs.ranks import is_collective
 
@@ -174,7 +174,8 @@ class _Job:
 
     def _describe_waiting(self, lead: bool) -> str:
         def verb(group: list[Endpoint]) -> str:
-            waited, place = at_least(max(each.waited for each in group)), place_of(group, self._sites)
-            return f"{have(group)} waited at least {waited}{place and f' at {place}'} in {calls_of(group)}"
+            waited, location = at_least(max(each.waited for each in group)), location_of(group, self._sites)
+            where = f" at {location}" if location else ""
+            return f"{have(group)} waited at least {waited}{where} in {calls_of(group)}"
 
         return self._describe(self._sites, lead, verb)

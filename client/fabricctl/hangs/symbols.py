@@ -174,9 +174,9 @@ class _Binutils:
         for offset, answer in zip(offsets, re.split(r"(?m)^0x[0-9a-f]+\n", said)[1:], strict=False):
             rows = answer.splitlines()
             found[offset] = [
-                SourceLine(os.path.normpath(place[1]), int(place[2]), function)
+                SourceLine(os.path.normpath(location[1]), int(location[2]), function)
                 for function, where in zip(rows[::2], rows[1::2], strict=False)
-                if (place := re.fullmatch(r"(.+):([1-9]\d{0,8})( \(discriminator \d+\))?", where))
+                if (location := re.fullmatch(r"(.+):([1-9]\d{0,8})( \(discriminator \d+\))?", where))
             ]
             # In a stripped file, addr2line names the nearest exported function, which may be the wrong one.
             if not found[offset] and rows and rows[0] != "??" and " .symtab " in headers:

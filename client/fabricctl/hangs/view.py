@@ -11,7 +11,7 @@ from fabric_core.waits import SourceLine, Stack, Wait
 from fabricctl.common import console, plain, table
 from fabricctl.hangs.causes import Finding
 from fabricctl.hangs.graph import Endpoint
-from fabricctl.hangs.groups import by_site, calls_of, place_of, processes
+from fabricctl.hangs.groups import by_site, calls_of, location_of, processes
 from fabricctl.hangs.phrases import at_least, collective_of, duration, line
 
 FINDINGS_OF_A_KIND: Final = 3
@@ -105,8 +105,8 @@ def _bystanders(endpoints: list[Endpoint]) -> Iterator[Row]:
         concerned = each.job in jobs and (each.node, each.report.pid, each.rank) not in waiting
         free = not each.blocked and (each.address in awaited or (concerned and each.rank is not None))
         if not each.stuck if each.mpi else free:
-            place = None if each.active else each.frame  # a busy endpoint is at a different line each time
-            groups.setdefault((each.report.uid, each.job, each.state, place), []).append(each)
+            location = None if each.active else each.frame  # a busy endpoint is at a different line each time
+            groups.setdefault((each.report.uid, each.job, each.state, location), []).append(each)
     for members in sorted(groups.values(), key=len):
         state = members[0].state.removeprefix("is ")
         # A real MPI's rank may be waiting where it does not poll, so it is not said to wait for nothing.
@@ -124,7 +124,7 @@ def _calls(endpoints: list[Endpoint]) -> Iterator[Row]:
         groups = by_site(processes(members))
         for group in groups:
             waited = at_least(max(each.waited for each in group))
-            yield _who(group), calls_of(group), place_of(group, groups), f">{waited}"
+            yield _who(group), calls_of(group), location_of(group, groups), f">{waited}"
 
 
 def _groups(endpoints: list[Endpoint]) -> list[list[tuple[Endpoint, Wait]]]:
@@ -188,5 +188,7 @@ def _show_stacks(out: Console, endpoints: list[Endpoint]) -> None:
 
 
 def _in_stack(frame: SourceLine) -> str:
-    place = f"{frame.file}+{frame.offset:#x}" if frame.offset else frame.file and f"{frame.file}:{frame.line}"
-    return " in ".join(filter(None, (place, frame.function)))
+    location = (
+        f"{frame.file}+{frame.offset:#x}" if frame.offset else frame.file and f"{frame.file}:{frame.line}"
+    )
+    return " in ".join(filter(None, (location, frame.function)))

@@ -215,7 +215,7 @@ class Launcher:
 
     def _forget(self, site: Site) -> None:
         """Expect nothing more from a site."""
-        self._running = {rank: place for rank, place in self._running.items() if place[0] is not site}
+        self._running = {rank: entry for rank, entry in self._running.items() if entry[0] is not site}
         self._unreported.discard(site)
         self._check_over()
 

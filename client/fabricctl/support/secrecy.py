@@ -38,8 +38,8 @@ class Redactor:
         except (ValueError, RecursionError) as error:
             for path in re.findall(r"""key_file\s*=.*""", text):
                 self.key_files(re.findall(r"""["']([^"']+)["']""", path))
-            place = re.search(r"line \d+, column \d+", str(error))
-            return f"# Left out, since it is not valid TOML at {place[0] if place else 'its end'}.\n"
+            position = re.search(r"line \d+, column \d+", str(error))
+            return f"# Left out, since it is not valid TOML at {position[0] if position else 'its end'}.\n"
         self.key_files(map(str, _each(table.get("key_file", []))))
         kept = self._known(table, TOP_KEYS)
         if "rail" in table:

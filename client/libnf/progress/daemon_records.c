@@ -103,7 +103,7 @@ bool take_daemon_record(struct session *s, const struct record *record, const ch
     nf_request *request = record->kind == R_ECHO ? request_find(s, record->message) : NULL;
     if ((record->kind == R_FILL || record->kind == R_DRAIN) &&
         record->shared_offset > s->arena_size - record->size) {
-        s->broken = "its daemon named a place outside the shared memory";
+        s->broken = "its daemon named an offset outside the shared memory";
         return true;
     }
     struct message *message =

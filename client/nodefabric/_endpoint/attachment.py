@@ -96,7 +96,7 @@ class Attachment:
         watched.register(self._notify, select.POLLIN)
         watched.register(self._connection, select.POLLIN)
         try:
-            while self.core.bell >= 0:
+            while self.core.doorbell >= 0:
                 try:  # noqa: SIM105 (`suppress` needs memory itself)
                     self._handle(watched.poll()[0][0])
                 except MemoryError:

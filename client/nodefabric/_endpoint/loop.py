@@ -144,9 +144,9 @@ class LoopWaiter:
             self._core.check()
         loop = asyncio.get_running_loop()
         listener = self._core, self._sleepers.__len__, self._wake_impatient
-        if loop is not self._loop and self._core.bell >= 0:
+        if loop is not self._loop and self._core.doorbell >= 0:
             self.leave()
-            self._doorbell, self._loop = self._core.loop_bell(), loop
+            self._doorbell, self._loop = self._core.loop_doorbell(), loop
             loop.add_reader(self._doorbell, answer_doorbell, *listener)
         waker = Waker(loop)
         self._sleepers.add(waker)

@@ -173,7 +173,7 @@ cdef class Core:
     cdef readonly object socket
     cdef object node
     cdef readonly list ranks
-    cdef readonly int bell
+    cdef readonly int doorbell
     cdef int64_t finishes  # of requests and fast receives; `why` takes a change for progress
     cdef readonly bint inherited, starved
     cdef public object failure

@@ -220,13 +220,13 @@ class Core:
         """Yield the core after a blocking send that answers a message, so that the daemon sends it now."""
 
     # For an event loop, which watches `loop_fd`.
-    bell: int
+    doorbell: int
     starved: bool  # the last `poll` left a message in the ring, for want of memory
     def spin(self) -> bool:
         """Poll briefly, without the GIL. Returns whether a record came."""
     def has_headroom(self) -> bool:
         """Whether the process has the little memory to spare that an event loop needs."""
-    def loop_bell(self) -> int:
+    def loop_doorbell(self) -> int:
         """A descriptor that is readable when the doorbell is signalled or a direct link has data."""
     def listen(self, on: bool) -> bool:
         """Clear the doorbell and poll. Then, if `on`, ask the daemon to signal it for the next record.

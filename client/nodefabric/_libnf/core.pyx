@@ -351,7 +351,8 @@ cdef class Core:
 
     cdef int _open(self, const nf_config* config, object node, object socket, object memories) except -1:
         """`memories` keeps everything that `config` points to alive."""
-        self.socket, self.node, self.bell, self._eager_limit = socket, node, config.own, config.eager_limit
+        self.socket, self.node = socket, node
+        self.doorbell, self._eager_limit = config.own, config.eager_limit
         self._memories, self._recent_address = memories, object()
         self.ranks, self._contacts, self._failed_sends, self._callbacks_due = [], {}, [], deque()
         self.sent = Request()
@@ -831,15 +832,15 @@ cdef class Core:
     def has_headroom(self):
         return nf_has_headroom()
 
-    def loop_bell(self):
-        cdef int bell = nf_doorbell(self._own())
-        if bell < 0:
+    def loop_doorbell(self):
+        cdef int doorbell = nf_doorbell(self._own())
+        if doorbell < 0:
             PyErr_SetFromErrno(OSError)
-        return bell
+        return doorbell
 
     def listen(self, bint on):
         cdef char[512] signals
-        read(self.bell, signals, sizeof(signals))
+        read(self.doorbell, signals, sizeof(signals))
         self.poll()
         return nf_listen(self.ep, on)
 
@@ -975,7 +976,7 @@ cdef class Core:
         cdef nf_endpoint* ep = self._own()
         with nogil:
             nf_stop(ep)
-        self.bell = -1
+        self.doorbell = -1
         self._requeue()
         self._failed_sends.clear()
 

@@ -114,7 +114,7 @@ class SharedEndpoint:
         loop = asyncio.get_running_loop()
         if loop not in self._loops and self.core.failure is None:
             self._loops.add(loop)
-            loop.add_reader(self.core.loop_bell(), answer_doorbell, self.core, lambda: True)
+            loop.add_reader(self.core.loop_doorbell(), answer_doorbell, self.core, lambda: True)
             answer_doorbell(self.core, lambda: True)
 
     def defer(self, call: Callable[[], object]) -> None:
