@@ -15,14 +15,22 @@ ACCIDENTS = {"Final", "code", "lend", "point", "span"}  # visible in `MPI`, but 
 surface = {}
 
 
+def own_self(function):
+    return inspect.signature(function, follow_wrapped=False).parameters.get("self")
+
+
 def parameters(function):
     """(name, kind, default) of each. None if it does not say, or stands for a missing part of MPI."""
     if getattr(function, "__qualname__", None) == "unsupported.<locals>.refuse":
         return None
     with contextlib.suppress(ValueError):
+        shown = list(inspect.signature(function).parameters.values())
+        # A method that wraps a function shows that function's parameters, but the instance goes to its own.
+        if instance := own_self(inspect.unwrap(function, stop=own_self)):
+            shown[0] = instance
         return [
             (each.name, each.kind.name, None if each.default is each.empty else repr(each.default))
-            for each in inspect.signature(function).parameters.values()
+            for each in shown
         ]
 
 
