@@ -177,3 +177,11 @@ def test_an_mpi4py_that_makes_each_rank_a_world_of_its_own_is_refused(run, tmp_p
     done = run("-n", 2, "-x", f"PYTHONPATH={tmp_path}", *python(MPI_IF_ANY))
     assert (done.returncode, set(done.stdout.split())) == (1, {"mine"})
     assert "would run alone as rank 0 of 1. Add --mpi4py" in done.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--mpi4py"]])
+def test_a_program_imports_its_own_sitecustomize(run, tmp_path, options):
+    (tmp_path / "sitecustomize.py").write_text("VALUE = 'mine'")
+    program = python("import sitecustomize; print(sitecustomize.VALUE)")
+    done = run("-n", 1, *options, "-x", f"PYTHONPATH={tmp_path}", *program)
+    assert (done.returncode, done.stdout.split()) == (0, ["mine"])

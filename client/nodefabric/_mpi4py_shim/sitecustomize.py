@@ -122,7 +122,8 @@ def _run_next_sitecustomize() -> None:
     if spec and spec.loader:
         from importlib.util import module_from_spec
 
-        spec.loader.exec_module(module_from_spec(spec))
+        sys.modules[__name__] = hidden = module_from_spec(spec)
+        spec.loader.exec_module(hidden)
 
 
 if __name__ == "sitecustomize":
