@@ -18,8 +18,8 @@ typedef struct nf_endpoint nf_endpoint;
 typedef struct nf_contact {
     const char *address;
     void *user;
-    /* Set this before the first use if the address is known to have been open. If it is absent, it has then
-     * closed, and is not waited for. */
+    /* Set this before the first use if the address is known to have been open. Requests then fail at once if
+     * no endpoint has the address, and do not wait for one to open. */
     bool has_lived;
     _Atomic bool died; /* the latest of its lives that has ended was never closed */
 } nf_contact;
@@ -39,9 +39,10 @@ enum nf_kind {
     /* Says that no receive will come for a lower tag in its context, so such messages are discarded. Done at
      * once. */
     NF_RETIRE,
-    /* Finds the earliest message with exactly this envelope that waits for a receive, and clears the bits of
-     * its context that are set in `capacity`. Done when its payload is here too, or will never come.
-     * Cancelled at once if there is no such message. */
+    /* Waits until the payload of an unexpected message is here, or will never come, so that the caller can
+     * confirm its delivery. It picks the earliest message with exactly this envelope, and marks it by
+     * clearing the bits of its context that are set in `capacity`. Cancelled at once if there is no such
+     * message. */
     NF_ARRIVAL,
 };
 
@@ -150,8 +151,9 @@ typedef struct nf_request {
     int64_t offer, flights, base;
 } nf_request;
 
-/* `own` is the program's doorbell and `thread` the background thread's. They are the ends of one socket pair,
- * so a write to either signals the other. `daemon` is the daemon's doorbell. Any of them may be -1. */
+/* `own` is the program's doorbell and `thread` the background thread's. They are the ends of one socket pair:
+ * a write to `own` wakes the thread, and a write to `thread` wakes the program. `daemon` is the daemon's
+ * doorbell. Any of them may be -1. */
 struct nf_config {
     void *arena;
     int64_t arena_size, eager_limit, connect_timeout, spin;

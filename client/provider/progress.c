@@ -20,9 +20,10 @@
 enum {
     FIRST_SAMPLE = 3, /* not the first: an MPI library that drains its queue always ends on an empty poll */
     STRIDE = 4,       /* from one sample to the next, at first */
-    LONG_STRIDE = 32, /* the stride doubles up to this, or only up to BURST if the program waits for us */
-    BURST = 8,        /* this many in quick succession may be one round of tests of several requests */
-    SLEEP_COST = 8,   /* a sleep counts as this many, when why.c estimates the CPU time spent on polling */
+    LONG_STRIDE = 32, /* the stride doubles up to this */
+    AWAITING_STRIDE = 8, /* the longest stride while the program waits for this provider */
+    BURST = 8,           /* this many in quick succession may be one round of tests of several requests */
+    SLEEP_COST = 8,      /* a sleep counts as this many, when why.c estimates the CPU time spent on polling */
 };
 
 /* Times, in microseconds. */
@@ -33,14 +34,15 @@ enum {
     LONG_WAIT = 4000,       /* after this long, polls that are far apart are checked for preemption */
     WORKING_TIME = 10000,   /* once a program has shown that it tests amid work, that is assumed this long */
     LONGEST_TEST = 1000,    /* even such a program counts as waiting after this long in tight, empty polls */
-    REPLY_TIME = 20000,     /* this long after traffic, a target still expects another read or write */
+    REPLY_TIME = 20000,     /* this long after traffic, more is expected even with no receive posted */
     SYNC_TIME = 100000,     /* the longest wait for the daemon to deliver a port's messages to itself */
     LOAD_INTERVAL = 100000, /* between readings of /proc/loadavg */
-    OVERSUBSCRIBED_TIME = 60000000,
+    OVERSUBSCRIBED_TIME = 60000000, /* once the machine was oversubscribed, that is assumed this long */
 };
 
 enum {
-    TRUSTED_WAITS = 15, /* waits in a row that wait_at_once may take, before sampling must confirm one */
+    /* Once sampling has shown that a call blocks, this many more waits in it pause with no sampling. */
+    TRUSTED_WAITS = 15,
     OVERSUBSCRIBED = 6, /* a machine is oversubscribed above this many runnable threads per core */
 };
 
@@ -100,7 +102,8 @@ static __attribute__((noinline)) void sync_with_daemon(struct port *port) {
     operation_start(port, op);
     while (port->syncing && port->finished == finished && monotonic() < deadline)
         progress_wait(port, deadline);
-    port->finished++; /* forgets the last missed peek, which may find its message now */
+    /* The last peek that missed may find its message now. A change of this count ends has_missed_peek. */
+    port->finished++;
 }
 
 /* Whether the gaps between polls are due to other processes, and not to the program's own work. MPICH yields
@@ -186,7 +189,8 @@ static __attribute__((noinline)) void sample(struct port *port, const void *fram
         /* The polls are close together, and are more than one quick round of tests. */
         enum nf_idleness idleness = idleness_of(port, now);
         bool slept = pause_as(port, idleness, now);
-        if (!slept) stride = min(2 * history->stride, idleness == NF_AWAITING ? BURST : LONG_STRIDE);
+        if (!slept)
+            stride = min(2 * history->stride, idleness == NF_AWAITING ? AWAITING_STRIDE : LONG_STRIDE);
         if (slept && idleness == NF_AWAITING && !history->empty_polls) {
             history->wait_frame = frame;
             history->trusted_waits = TRUSTED_WAITS;

@@ -9,8 +9,12 @@ a pass finds no work, the pump waits in one of three ways:
 - It *holds* the core, and does not yield, while every active client only waits for a message.
 - It sleeps, once it has spun for long enough or a client needs the core.
 
-Linux divides a core among sessions first, so `sched_yield` never hands the core to a client in another
-session. The pump tracks the cores of such clients, and sleeps while one of them is awake on its own core.
+Linux divides a core among sessions (those of `setsid`) first, so `sched_yield` never hands the core to a
+client in another session. The pump tracks the cores of such clients, and sleeps while one of them is awake on
+the pump's core.
+
+The *last link* is the one that received data most recently. The pump often reads it *blind*, which means
+without asking epoll first.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ HOLD: Final = 150  # µs; the longest that the pump holds the core without findi
 # may need this very core.
 HOLD_BACKOFF: Final = 2 * MILLISECOND
 QUICK_YIELD: Final = 60  # µs; if `sched_yield` returns sooner, no other process had much work
-BLIND_READS: Final = 4  # reads of the last link, without asking epoll, between two calls to epoll
+BLIND_READS: Final = 4  # the most blind reads between two calls to epoll
 STREAK: Final = 8  # after this many blind reads have found data, the last link leaves the epoll set
 LINGER: Final = 200  # µs that a source is still polled after its last work
 CORE_EXPIRY: Final = 100 * MILLISECOND  # a client that is silent this long is assumed to have left its core
@@ -69,7 +73,7 @@ class Source:
         return False
 
     def rest(self) -> bool:
-        """Make the descriptor signal new work, because polling stops. Returns False if work came first."""
+        """Polling stops, so arm the descriptor to report later work. Returns False if work came first."""
         return True
 
     def tick(self, now: int) -> None:
@@ -96,7 +100,7 @@ class Pump:
         self._due = NEVER  # the earliest deadline in `_timed`
         self._timer_at = 0
         self._worked_at = 0
-        self._rested = False
+        self._rested = False  # the pump has slept since it last found work
         self._yielded_at = 0
         self._backoff_until = 0
         self._alone = False  # the last yield returned at once, so no other process had work
@@ -127,7 +131,11 @@ class Pump:
             self._poller.unwatch(fd)
 
     def heard(self, fd: int, link: Source | None) -> None:
-        """Note that a link has received data. A link that waits for room to write must not call this."""
+        """Note that a link has received data, which makes it the last link.
+
+        A link that waits for room to write must not call this. The last link may leave the epoll set, and
+        only epoll reports room.
+        """
         if fd != self._last_fd:
             self._watch_last_link()
             self._streak = 0
@@ -143,8 +151,8 @@ class Pump:
     def count_other_session(self, change: int) -> None:
         """Count a client in another session as it comes (1) or goes (-1).
 
-        From Linux 6.12, a short time slice lets the daemon preempt such a client. Without such clients short
-        slices do harm, because a yield gives away only one slice.
+        From Linux 6.12, a short time slice lets the daemon preempt such a client. With no such client, short
+        slices slow the other clients down, because each yield of the daemon gives them only one slice.
         """
         had_any = self._in_other_sessions > 0
         self._in_other_sessions += change
@@ -155,7 +163,7 @@ class Pump:
                 log.debug("cannot choose the length of time slices: %s", error)
 
     def note_core(self, client: Source, core: int) -> None:
-        """Note the core on which a client in another session is working. Core 0 means none."""
+        """Note the core on which a client in another session is working: from 1, or 0 for none."""
         client.seen_at = self._progress.time
         if core != client.core:
             if client.core:
@@ -208,6 +216,7 @@ class Pump:
             self._progress.idle = True
 
     def _turn(self) -> None:
+        """Run passes. After each, sleep for a client that needs the core, or spin, or end the turn."""
         now = clock()
         end = now + TURN
         self._may_block = False
@@ -219,7 +228,7 @@ class Pump:
             now = clock()
             self.holding = False
             if worked:
-                if self._rested:
+                if self._rested:  # The length of the gap tells whether spinning would have paid.
                     self._rested = False
                     self._spinner.learn(self._progress.time - self._worked_at)
                 self._worked_at = now
@@ -235,6 +244,7 @@ class Pump:
                 if self._should_yield(now):
                     self._yielded_at = self._spinner.pause(now)
                     self._alone = self._yielded_at - now < QUICK_YIELD
+                    # Time in which other processes had the core does not count as spinning.
                     self._worked_at += self._spinner.lent()
                     now = self._yielded_at
                 else:

@@ -17,8 +17,8 @@ enum {
 static void set_head(struct pair *pair, int64_t position) {
     pair->log.known = position;
     if (pair->transmitted < position) pair->transmitted = position;
-    /* Pairs with the daemon, which reads the head again after copying records. If we have overwritten those
-     * meanwhile, it sees that the head has passed them. */
+    /* The daemon reads the head again after it has copied records. If we have overwritten those meanwhile,
+     * this fence ensures that it sees that the head has passed them. */
     atomic_store_explicit(&pair->header->words.head, position, memory_order_relaxed);
     atomic_thread_fence(memory_order_release);
 }
@@ -67,7 +67,8 @@ static bool should_cork(struct session *s, struct pair *pair) {
 }
 
 /* Records are read in order, so a flood of them on unequal rails waits for the slowest, and the log is too
- * short to hide that wait. The daemon has more room, and keeps up with rails that are this slow. */
+ * short to hide that wait. The daemon has more room, and keeps up with rails that carry under TRUNK_RATE in
+ * all. */
 static bool suits_the_trunk(const struct pair *pair) {
     return pair->count > 1 && pair_rate(pair) < TRUNK_RATE;
 }

@@ -128,7 +128,8 @@ void direct_rings_offer_again(struct session *s) {
 }
 
 /* If the reader has answered the offer in `slot`, act on the answer. Otherwise take the offer back and finish
- * its send with `status`, unless the offer has gone beyond the state `latest`. */
+ * its send with `status`. An offer is first OFFER_OPEN and then OFFER_TAKEN, and `latest` is the last of
+ * these in which it may be taken back. */
 static void settle(struct session *s, struct direct_ring *direct, int slot, int latest, enum nf_status status,
                    const char *reason) {
     const nf_request *send = direct->sends[slot];

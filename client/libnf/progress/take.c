@@ -19,8 +19,8 @@ ALWAYS_INLINE bool take_message(struct session *s, struct nf_envelope *wanted, s
                                 const struct record *record, const char *payload, struct life *life) {
     nf_contact *source = &life->contact->public;
     if (record->context != wanted->context || (wanted->tag >= 0 && record->tag != wanted->tag)) return false;
-    /* The caller needs memory to name a sender that it has not seen before, and must not fail for want of
-     * that after the message is taken. So such a message takes a request. */
+    /* A sender with no `user` is new to the caller, which must allocate an object for it. If that failed
+     * after we took the message, the message would be lost. So it is left for a request. */
     if (wanted->source ? wanted->source != source : !source->user) return false;
     if (s->posted.count && holds(&s->posted, source, record->context, record->tag)) return false;
     if (record->length > room->capacity) {

@@ -6,7 +6,11 @@ enum {
     LONGEST_ASK_GAP = 1024,       /* the most sends between two such requests, which the daemon may refuse */
 };
 
-/* The daemon keeps the same count, and evicts a client that exceeds its budget. The refunds only rise, so a
+/* The budget always allows PROMISED_BYTES. Beyond that it allows an eighth of the arena, where each message
+ * costs MESSAGE_COST more than its payload. Messages of up to `tiny` bytes may charge that cost to the whole
+ * arena instead.
+ *
+ * The daemon keeps the same count, and evicts a client that exceeds its budget. The refunds only rise, so a
  * stale value errs on the safe side. */
 static inline bool has_budget(const struct session *s, int64_t size) {
     uint64_t count = (uint64_t)s->buffered_count - (uint64_t)atomic_load(&s->header->refunded_count);
@@ -27,8 +31,9 @@ static bool fits_a_record(const struct session *s, int64_t size) {
     return size <= s->eager_limit && size <= MAX_INLINE;
 }
 
-/* An envelope has gone through the daemon, and counts for so many `sends`. A direct ring to the peer now
- * needs a new epoch. If there is no direct route, it may be time to ask for one. */
+/* An envelope has gone through the daemon. The next record in a direct ring to that peer could overtake it,
+ * so the ring needs a new epoch (see "Order" in docs/internals/direct-rings.md). If there is no direct route,
+ * add `sends` to the count after which we ask for one. */
 static inline void count_daemon_send(struct session *s, struct life *life, int64_t sends) {
     if (life->out) life->out->state = RING_BYPASSED;
     if ((life->sends += sends) < life->ask_at) return;
@@ -87,7 +92,7 @@ static void buffer_late(struct session *s) {
             continue;
         }
         if (!has_budget(s, send->size)) {
-            /* Ask, then look again: the daemon refunds before it looks for the request. */
+            /* Set the flag, and then look again: the daemon refunds before it reads the flag. */
             atomic_store(&s->header->wants_refund, 1);
             if (!has_budget(s, send->size)) return;
         }

@@ -86,7 +86,7 @@ struct pair { // NOLINT(clang-analyzer-optin.performance.Padding): its fields ar
 
     /* Sending. The log's `known` is the position of its oldest record. */
     struct ring log;
-    int64_t logged, acked, replayed; /* the numbers of the last such records */
+    int64_t logged, acked, replayed; /* the number of the last record that has reached each stage */
     int64_t transmitted;             /* the position in the log up to which it was written to the links */
     int64_t spent, freed;            /* the bytes of our window that were ever used, and given back */
     bool bypassed;                   /* a record has gone through the daemon, so the next here needs a MARK */
