@@ -34,7 +34,9 @@ def test_every_file_exists():
 
 
 def test_every_name_is_in_the_source():
-    known = FOREIGN.union(*map(words, sources()), (file.stem for file in sources()))
+    files = [*sources(), ROOT / "pyproject.toml"]
+    known = FOREIGN.union(*map(words, files), (file.stem for file in files))
+    known |= {name.removeprefix("NF_") for name in known}  # the state tables leave it out
     found = {
         (page.name, part)
         for page in PAGES
@@ -60,7 +62,7 @@ def test_each_step_of_a_trace_is_defined_in_the_file_beside_it():
 def test_the_map_of_the_folders_has_every_package():
     picture = ARCHITECTURE.read_text().partition("## Folders")[2].split("```")[1]
     drawn = set()
-    for indent, folders in re.findall(r"(?m)^( *)((?:\S+/\s+?)+)", picture):
+    for indent, folders in re.findall(r"(?m)^( *)((?:\S+/ *)+)", picture):
         if not indent:
             parent = ROOT / folders.strip()
         drawn |= {parent / folder for folder in folders.split()} if indent else {parent}
