@@ -9,8 +9,8 @@ enum {
     FLOOD_BACKOFF = 500000, /* microseconds for which a flood is then left to the daemon */
     /* Short sends in a burst are corked, so that they share packets. */
     CORK_GAP = 20,         /* microseconds; a send that follows the last one later is not corked */
-    CORK_SIZE = 2 << 10,   /* the longest message that is corked */
-    CORK_BYTES = 16 << 10, /* a packet leaves once it has this much */
+    CORK_SIZE = 16 << 10,  /* the longest message that is corked */
+    CORK_BYTES = 32 << 10, /* a packet leaves once it has this much */
     LONG_BURST = 8,        /* sends; after a burst this long, the next is corked from its second send */
 };
 
