@@ -143,8 +143,8 @@ def test_a_build_drops_what_an_earlier_one_made_of_modules_that_have_changed(tmp
     build.build_lib, build.build_extensions = str(tmp_path), lambda: None
     build.ensure_finalized()
     kept = {build.get_ext_filename("nodefabric._libnf.core"), "nodefabric/sync.py"}
-    (tmp_path / "nodefabric").mkdir()
+    (tmp_path / "nodefabric/_libnf").mkdir(parents=True)
     for name in (*kept, build.get_ext_filename("nodefabric.sync"), "nodefabric/deleted.py"):
         (tmp_path / name).touch()
     build.run()
-    assert {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")} == kept
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")} == kept

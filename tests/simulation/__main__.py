@@ -85,7 +85,7 @@ def plant(names):
     if len(names) != 1:
         sys.exit(max(elsewhere("plant", name).returncode for name in names or PLANTS))
     bug = PLANTS[names[0]]
-    if not bug.file.endswith(".c"):
+    if bug.file.endswith(".py"):
         interpret(bug.file, bug.right, bug.wrong)
     elif not os.environ.pop("LD_PRELOAD", None):  # once it is loaded, it is not for our children
         with tempfile.TemporaryDirectory() as folder:

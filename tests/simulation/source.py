@@ -40,4 +40,5 @@ class Finder:
 def interpret(file="", right="", wrong=""):
     """Call this before anything imports the core."""
     assert "fabric_core.node" not in sys.modules
+    assert (ROOT / "fabric_core" / file).exists(), f"the core has no {file}, so update its plant"
     sys.meta_path.insert(0, Finder(file, (right, wrong)))
