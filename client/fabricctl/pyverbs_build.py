@@ -78,6 +78,7 @@ def _build(source: Path, tools: Path, home: Path, tell: Callable[[str], None]) -
 
     settings = {
         "IN_PLACE": 1,  # libibverbs looks for its providers where it was built
+        "CMAKE_INSTALL_RUNDIR": "/run",  # for ibacm's socket, whose path would be too long under `home`
         "NO_MAN_PAGES": 1,
         "PYTHON_EXECUTABLE": python,
         "CMAKE_MAKE_PROGRAM": ninja,
