@@ -133,13 +133,14 @@ def test_alloc_memory_is_read_in_place_and_deregistered_with_its_endpoint(trunk)
 
 
 def held(daemon):
-    """The kernel's count of what a daemon holds."""
+    """The kernel's count of what a daemon holds. A file that it only reads, as in sysfs, does not count."""
+    process = psutil.Process(daemon.pid)
+    fds = process.num_fds()
     listings = {
         kind: subprocess.check_output(["rdma", "resource", "show", kind], text=True) for kind in ("qp", "mr")
     }
     counts = {kind: listing.count(f" pid {daemon.pid} ") for kind, listing in listings.items()}
-    process = psutil.Process(daemon.pid)
-    return counts | {"fds": process.num_fds()}
+    return counts | {"fds": min(fds, process.num_fds())}
 
 
 @pytest.mark.parametrize(
