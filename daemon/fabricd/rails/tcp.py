@@ -12,7 +12,7 @@ from typing import Final
 from fabric_core.config import Config, RailConfig
 from fabric_core.trunk.link import Link
 from fabric_core.wire.handshake import Advert, Agreement, Dialler, Greeting, Listener, Refused
-from fabricd.rails import nics, routing, tcp_probe
+from fabricd.rails import nics, routing, tcp_congestion, tcp_probe
 from fabricd.rails.base import HANDSHAKE_TIMEOUT, INNER, Call, ConnectionManager, LinkPath, is_introduction
 from fabricd.rails.discovery import find_rails
 from fabricd.rails.ip import IpRail
@@ -94,6 +94,7 @@ class TcpRail(IpRail):
         # A dialler needs this too, so that a daemon that starts later can listen on the dialler's random
         # port.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        tcp_congestion.start_unpaced(sock)
         return sock
 
     def _watch(self, listener: socket.socket) -> None:
@@ -211,9 +212,10 @@ class TcpRail(IpRail):
 
 
 def _take_over(sock: socket.socket) -> socket.socket:
-    """Move the descriptor to a new socket object, because the handshake always closes `sock`."""
+    """Make it a link's socket. That takes a new object, because the handshake always closes `sock`."""
     owned = socket.socket(fileno=sock.detach())
     owned.setblocking(False)
+    tcp_congestion.restore_on_a_long_path(owned)
     return owned
 
 

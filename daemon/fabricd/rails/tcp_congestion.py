@@ -1,0 +1,39 @@
+"""Keeps BBR off the links within a cluster. Any other congestion control, such as DCTCP, is left alone.
+
+BBR paces packets at the rate that it has lately seen, which suits long paths. A parallel program sends in
+bursts between stretches of computation. So that rate is far below the network's, and bursts wait for timers.
+
+A socket that has once had BBR stays paced. So every socket starts without it, and gets it back if its path
+proves long. Only speed is at stake, so a kernel or a sandbox may refuse any of this.
+"""
+
+import contextlib
+import socket
+import struct
+from typing import Final
+
+from fabric_core.limits import MILLISECOND
+
+LONG_PATH: Final = 1 * MILLISECOND  # of round trip
+LEAST_ROUND_TRIP: Final = struct.Struct("=148xI")  # `tcpi_min_rtt`, in `struct tcp_info`
+UNPACED: Final = b"reno"  # every kernel has it, and lets any user choose it
+
+
+def start_unpaced(sock: socket.socket) -> None:
+    """Call this before `connect` or `listen`. Accepted sockets inherit the choice."""
+    with contextlib.suppress(OSError):
+        if _algorithm(sock).startswith(b"bbr"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, UNPACED)
+
+
+def restore_on_a_long_path(sock: socket.socket) -> None:
+    """Call this after the handshake, during which the kernel has timed the path."""
+    with contextlib.suppress(OSError, struct.error):
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LEAST_ROUND_TRIP.size)
+        if LEAST_ROUND_TRIP.unpack(info)[0] >= LONG_PATH and _algorithm(sock) == UNPACED:
+            with socket.socket(sock.family) as untouched:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, _algorithm(untouched))
+
+
+def _algorithm(sock: socket.socket) -> bytes:
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
