@@ -9,13 +9,12 @@ proves long. Only speed is at stake, so a kernel or a sandbox may refuse any of 
 
 import contextlib
 import socket
-import struct
 from typing import Final
 
 from fabric_core.limits import MILLISECOND
+from fabricd.rails import tcp_info
 
 LONG_PATH: Final = 1 * MILLISECOND  # of round trip
-LEAST_ROUND_TRIP: Final = struct.Struct("=148xI")  # `tcpi_min_rtt`, in `struct tcp_info`
 UNPACED: Final = b"reno"  # every kernel has it, and lets any user choose it
 
 
@@ -28,9 +27,8 @@ def start_unpaced(sock: socket.socket) -> None:
 
 def restore_on_a_long_path(sock: socket.socket) -> None:
     """Call this after the handshake, during which the kernel has timed the path."""
-    with contextlib.suppress(OSError, struct.error):
-        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LEAST_ROUND_TRIP.size)
-        if LEAST_ROUND_TRIP.unpack(info)[0] >= LONG_PATH and _algorithm(sock) == UNPACED:
+    with contextlib.suppress(OSError):
+        if tcp_info.read(sock).min_rtt >= LONG_PATH and _algorithm(sock) == UNPACED:
             with socket.socket(sock.family) as untouched:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, _algorithm(untouched))
 

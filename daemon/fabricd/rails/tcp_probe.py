@@ -15,6 +15,7 @@ from typing import Final
 
 from fabric_core.limits import MAX_HANDSHAKE_MESSAGE, SECOND
 from fabric_core.wire.handshake import PREFIX, Dialler, body_length, padded
+from fabricd.rails import tcp_info
 
 MTUS: Final = (8900, 4000, 1500, 1450, 1400, 1280, 1000, 576)  # what switches and tunnels tend to leave
 TAIL: Final = 32
@@ -22,7 +23,6 @@ LARGEST_SEGMENT: Final = MAX_HANDSHAKE_MESSAGE - 2 * TAIL
 PATIENCE: Final = 0.4  # seconds beyond four round trips; by then the kernel has resent a lost segment twice
 POLL: Final = 0.1
 SILENCE: Final = 1.5  # seconds without an answer, after which the smallest packets are tried too
-TCP_INFO: Final = struct.Struct("=24xI40xI56xQ8xI4xI")  # unacked, rtt, bytes_received, notsent, data_segs_in
 
 
 async def send(sock: socket.socket, message: bytes) -> None:
@@ -83,11 +83,10 @@ class Probe:
     def is_stuck(self, peer_is_quick: bool) -> bool:
         if self.waited < PATIENCE:
             return False
-        info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
-        info = info.ljust(TCP_INFO.size, b"\0")  # qemu-user gives only its start
-        unacknowledged, rtt, in_order, unsent, segments = TCP_INFO.unpack(info)
-        lost = unacknowledged or unsent or (segments and not in_order) or peer_is_quick
-        return bool(lost) and self.waited > PATIENCE + 4 * rtt / SECOND
+        info = tcp_info.read(self.sock)
+        has_gap = info.data_segs_in and not info.bytes_received
+        lost = info.unacked or info.notsent_bytes or has_gap or peer_is_quick
+        return bool(lost) and self.waited > PATIENCE + 4 * info.rtt / SECOND
 
     def close(self) -> None:
         if self.waited:  # reset it, since a FIN would wait behind a lost segment
