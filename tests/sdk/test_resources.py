@@ -11,6 +11,7 @@ import pytest
 
 from fabric_core.limits import MIB
 from harness.daemons import PATIENCE, until
+from harness.links import stopped
 from harness.programs import Program
 from nodefabric import PeerLost, sync
 
@@ -117,6 +118,44 @@ def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api, burst)
                 if n % burst == 0:
                     time.sleep(0.001)  # a pause in the traffic, which nothing depends on
         assert hoarder.says() == "20000 True"
+
+
+# It takes all the memory that is left, and then receives what it has queued. The messages with tag 1 stay in
+# the queue, so that the others leave no large gap in the heap.
+EXHAUSTED = """
+    import ctypes, resource
+
+    ep = nodefabric.sync.open("exhausted")
+    ep.recv(tag=2)
+    say("queued")
+    input()
+    buffer, malloc, right = bytearray(8), ctypes.CDLL(None).malloc, True
+    malloc.restype = ctypes.c_void_p
+    resource.setrlimit(resource.RLIMIT_AS, (0, -1))
+    while malloc(16 << 10):
+        pass
+    for n in range(20_000):
+        right &= n % 16 == 0 or ep.recv_into(buffer, tag=0).size == n % 7
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    for n in range(0, 20_000, 16):
+        ep.recv(tag=1)
+    say(right)
+    ep.close()
+"""
+
+
+def test_receipts_need_no_memory_while_the_daemon_is_not_reading(cluster):
+    (node,) = cluster.start("a", direct_rings=0)
+    with Program(node, EXHAUSTED, MALLOC_ARENA_MAX="1") as receiver, sync.open(socket=node.socket) as ep:
+        for n in range(20_000):  # equal sizes would share a receipt
+            ep.send("exhausted", bytes(n % 7), tag=int(n % 16 == 0), timeout=PATIENCE)
+        ep.send("exhausted", b"", tag=2)
+        assert receiver.says() == "queued"
+        with stopped(node):
+            print(file=receiver.stdin, flush=True)
+            assert receiver.says() == "True"
+        assert receiver.wait(PATIENCE) == 0
+        ep.flush(timeout=PATIENCE)  # it raises if a receipt is missing, as that message counts as discarded
 
 
 SERVER = """

@@ -21,10 +21,10 @@ bool session_init(struct session *s, const struct nf_config *config, const struc
         .words = &header->submissions, .data = (char *)header + SUBMISSION_RING, .size = RING_SIZE};
     s->inbound = (struct ring){
         .words = &header->completions, .data = (char *)header + COMPLETION_RING, .size = RING_SIZE};
-    struct link *lists[] = {
-        &s->pending,     &s->fenced, &s->closes,   &s->discards,      &s->backlog,    &s->over_budget,
-        &s->settling,    &s->held,   &s->claimed,  &s->watched_rings, &s->ready_runs, &s->pairs,
-        &s->to_transmit, &s->corked, &s->readable, &s->departed,      &s->superseded, NULL};
+    struct link *lists[] = {&s->pending,     &s->fenced,     &s->closes,      &s->discards, &s->backlog,
+                            &s->over_budget, &s->settling,   &s->held,        &s->claimed,  &s->watched_rings,
+                            &s->ready_runs,  &s->pairs,      &s->to_transmit, &s->corked,   &s->readable,
+                            &s->departed,    &s->superseded, &s->owing,       NULL};
     for (struct link **list = lists; *list; list++) list_init(*list);
     store_relaxed(&header->takes_pushes, 1);
     sockets_init(&s->sockets, config->link_after ? config->lender : -1);

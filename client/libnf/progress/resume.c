@@ -24,7 +24,8 @@ void session_resume(struct session *s) {
         if (!list_empty(&s->held) || s->due != NF_NEVER) review_deadlines(s);
     } while (!list_empty(&s->ready_runs));
     nf_request *request;
-    while ((request = first_waiting(&s->fenced)) && !request->progress) {
+    /* A close waits for the receipts too, or the daemon would report their messages as discarded. */
+    while ((request = first_waiting(&s->fenced)) && !request->progress && list_empty(&s->owing)) {
         /* Wait for the answer to a cancelled flush, so that a program's retries do not pile up in the
          * daemon. */
         if (request->kind == NF_FLUSH && s->cancelled_flush) break;

@@ -113,7 +113,8 @@ void directory_absent(struct session *s, struct contact *contact, const char *re
 
 /* Whether a life that has ended can be freed. */
 static bool is_idle(const struct life *life) {
-    return !life->uses && !life->pair && !life->out && (!life->in || life->in->state == RING_CORRUPT);
+    return !life->uses && !life->owed_count && !life->pair && !life->out &&
+           (!life->in || life->in->state == RING_CORRUPT);
 }
 
 static void free_life(struct session *s, struct life *life) {

@@ -34,17 +34,6 @@ void outbox_put_simple(struct session *s, enum record_kind kind, const struct li
     outbox_put(s, &(struct record){.kind = kind, .flags = flags, .handle = handle, .message = message}, NULL);
 }
 
-void outbox_retry(struct session *s) {
-    while (s->overflow_start < s->overflow_end) {
-        const struct record *record = (const struct record *)(s->overflow + s->overflow_start);
-        if (!ring_write(&s->submissions, record, (const char *)record + header_size(record->kind))) return;
-        s->overflow_start += footprint(record);
-        s->doorbell_due = true;
-    }
-    s->overflow_start = s->overflow_end = 0;
-    publish_pending(s);
-}
-
 /* The budget that a run of receipts gives back. A run is one word that stands for several received messages
  * with the same sender and size. From the high bits down, it holds the handle, the size and the count. */
 static int64_t weight(int64_t run) {
@@ -59,10 +48,37 @@ static void post_run(struct session *s, int64_t run) {
     if (s->doorbell_due) s->unsignalled = 0;
 }
 
+static int64_t empty_run(const struct life *life, int64_t size) {
+    return (int64_t)((uint64_t)life->handle.key << RUN_HANDLE_SHIFT) | size << RUN_SIZE_SHIFT;
+}
+
+/* While the ring is full, receipts only add up in their lives, so receiving needs no memory. */
+static __attribute__((noinline)) void owe(struct session *s, struct life *life, int64_t size) {
+    if (!life->owed_count++) list_insert(&s->owing, &life->owing);
+    life->owed_bytes += size;
+}
+
+/* The daemon only adds the sizes up, so the runs give their average: first rounded down, and then up. */
+static void post_owed(struct session *s) {
+    while (!s->overflow_end && !list_empty(&s->owing)) {
+        struct life *life = container_of(s->owing.next, struct life, owing);
+        int64_t size = life->owed_bytes / life->owed_count;
+        int64_t count = min(life->owed_count - life->owed_bytes % life->owed_count, RUN_COUNT_MASK);
+        life->owed_bytes -= count * size;
+        life->owed_count -= count;
+        if (!life->owed_count) list_remove(&life->owing);
+        post_run(s, empty_run(life, size) + count);
+    }
+}
+
 /* The newest run stays in the arena's header, where the daemon collects it on a timer. So most receipts cost
  * neither a record nor a doorbell. */
-void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
-    int64_t alike = (int64_t)((uint64_t)life->handle.key << RUN_HANDLE_SHIFT) | size << RUN_SIZE_SHIFT;
+void outbox_receipt(struct session *s, struct life *life, int64_t size) {
+    if (s->overflow_end) {
+        owe(s, life, size);
+        return;
+    }
+    int64_t alike = empty_run(life, size);
     /* Pairs with the daemon's exchange, so that exactly one side takes each run. */
     int64_t run = atomic_exchange(&s->header->receipts, 0);
     if ((run & ~RUN_COUNT_MASK) != alike) {
@@ -73,4 +89,16 @@ void outbox_receipt(struct session *s, const struct life *life, int64_t size) {
         atomic_store_explicit(&s->header->receipts, run + 1, memory_order_release);
     else
         post_run(s, run + 1);
+}
+
+void outbox_retry(struct session *s) {
+    while (s->overflow_start < s->overflow_end) {
+        const struct record *record = (const struct record *)(s->overflow + s->overflow_start);
+        if (!ring_write(&s->submissions, record, (const char *)record + header_size(record->kind))) return;
+        s->overflow_start += footprint(record);
+        s->doorbell_due = true;
+    }
+    s->overflow_start = s->overflow_end = 0;
+    post_owed(s);
+    publish_pending(s);
 }

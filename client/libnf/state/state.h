@@ -23,7 +23,7 @@ ALWAYS_INLINE bool outbox_try(struct session *s, const struct record *record, co
 void outbox_put(struct session *s, const struct record *record, const void *payload);
 void outbox_put_simple(struct session *s, enum record_kind kind, const struct life *life, int64_t message,
                        int flags);
-void outbox_receipt(struct session *s, const struct life *life, int64_t size);
+void outbox_receipt(struct session *s, struct life *life, int64_t size);
 void outbox_retry(struct session *s);
 /* Make sure that putting `size` bytes of records will need no memory. */
 bool outbox_reserve(struct session *s, int64_t size);
