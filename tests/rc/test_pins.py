@@ -1,4 +1,3 @@
-import mmap
 import random
 
 import pytest
@@ -9,8 +8,8 @@ from fabric_core.native.memory import borrow
 from fabric_core.rc.constants import LIFE, REGION_LIFE
 from fabric_core.rc.pins import SLAB, WORTH_WHOLE, Pins
 from harness.late_rc import Domain
+from harness.memory import unreserved
 
-MAP_NORESERVE = 0x4000
 ARENA = borrow(bytearray(8 * MIB), True)
 
 
@@ -33,7 +32,7 @@ def test_a_buffer_in_steady_use_stops_being_registered_however_it_is_cut():
 
 
 def region(size):
-    memory = borrow(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), True)
+    memory = unreserved(size)
     memory.is_region = True
     return memory
 

@@ -18,6 +18,7 @@ from fabric_core.ring.layout import (
     SUBMISSION_WORDS,
     TAIL,
 )
+from harness.memory import unreserved
 from nodefabric import DaemonUnavailable
 from nodefabric._libnf.core import ANY, CLAIM, PROBE, REACH, RECEIVE, SEND, SYNC, Core
 from simulation.ledger import Call
@@ -71,9 +72,8 @@ class Program:
         welcome = {"node": node.name, "eager_limit": conditions.eager_limit, "spin_us": 0}
         pool = None
         if conditions.direct_rings:
-            node.join_pool(
-                node.mailboxes.by_life[self.life], zeroed(POOL_SIZE if self.life % 2 else 8 * DIRECT_SLOT)
-            )
+            memory = unreserved(POOL_SIZE) if self.life % 2 else zeroed(8 * DIRECT_SLOT)
+            node.join_pool(node.mailboxes.by_life[self.life], memory)
             pool = node.direct.pools[self.uid].memory
             welcome["direct_after"] = self.world.random.choice((1, 1, 3))
         if conditions.direct_links:
