@@ -74,6 +74,8 @@ class Cluster:
         for machine in self.machines:
             invariants.check_empty(machine.daemon)
         invariants.check_pools(self.world)
+        for program in self.programs:
+            program.free()
 
     def _exchange(self, programs):
         """Neither backlogs, stopped programs nor past losses may keep the living from each other."""

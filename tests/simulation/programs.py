@@ -267,6 +267,11 @@ class Program:
             self.core.stop()
             self.loans.close()
 
+    def free(self):
+        """End the requests of a killed program. libnf holds them, and they hold the whole world."""
+        if self.core is not None:
+            self.core.fail(DaemonUnavailable("the run is over"))
+
     def stop(self):
         self.world.log("{} is stopped", self)
         self.stopped = True

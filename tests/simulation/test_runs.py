@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +101,7 @@ def test_a_call_reaches_the_new_life_though_the_old_one_s_end_lies_unread():
 
 def test_64_nodes_of_96_endpoints_all_connect_at_once():
     scenes.crowd(0)
+    gc.collect()  # its arenas are 11 GB of address space, with which a smaller machine could not fork
 
 
 @pytest.mark.parametrize("name", PLANTS)
