@@ -41,6 +41,7 @@ QUICK_YIELD: Final = 60  # µs; if `sched_yield` returns sooner, no other proces
 BLIND_READS: Final = 4  # the most blind reads between two calls to epoll
 STREAK: Final = 8  # after this many blind reads have found data, the last link leaves the epoll set
 LINGER: Final = 200  # µs that a source is still polled after its last work
+ACK_PAUSE: Final = 250  # µs that an ack waits for an answer to carry it, while the pump has the core
 CORE_EXPIRY: Final = 100 * MILLISECOND  # a client that is silent this long is assumed to have left its core
 
 
@@ -114,7 +115,7 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._poller.fd, self._wake)
         self._progress.on_wake = self._schedule
-        self._progress.idle = True
+        self._progress.idle = self._progress.defers_acks = True
         self._schedule()  # a restored node has work waiting
 
     def now(self) -> int:
@@ -289,6 +290,8 @@ class Pump:
             self._tick_sources()
         if self._progress.due <= self._progress.time:
             self._node.tick()
+        if self._progress.time - self._progress.deferred_at >= ACK_PAUSE:
+            self._progress.send_acks()
         self.flush()
         return worked
 
@@ -378,6 +381,9 @@ class Pump:
 
     def _rest(self, latest: int) -> bool:
         """Arm the doorbells, and set the timer for `latest` or sooner. Returns False if work came first."""
+        if latest == NEVER and self._progress.deferred_at != NEVER:
+            self._progress.send_acks()
+            return False
         index: int
         for index in range(len(self._active) - 1, -1, -1):
             self._deactivate(index)

@@ -47,6 +47,8 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     bool running;           /* the background thread is to go on */
     pthread_t thread;
     struct path path;
+    int64_t submitted;   /* the end of the last record that the daemon is to read without delay */
+    int64_t slept_after; /* the order of the latest request when a thread last slept */
 
     /* For a program that polls. */
     struct crowd crowd;
@@ -92,6 +94,9 @@ void leader_step_down(nf_endpoint *ep);
 
 /* waiting.c: wait until no thread is the leader. */
 void dismiss_leader(nf_endpoint *ep);
+
+/* pausing.c: if the daemon shares our core, sleep until it has read our records. See forward_sends. */
+void await_forwarding(nf_endpoint *ep);
 
 /* polling.c: spin for a few microseconds on the direct rings. Returns whether a record came. */
 bool spin_on_rings(nf_endpoint *ep);
@@ -145,6 +150,8 @@ ALWAYS_INLINE void wake_concerned(nf_endpoint *ep) {
     if (s->link_count) wake_for_links(ep);
     if (!s->doorbell_due) return;
     s->doorbell_due = false;
+    s->unsignalled = 0;
+    ep->submitted = s->submissions.position;
     if (!ring_claim_wakeup(&s->submissions)) return;
     store_relaxed(&s->header->client_core, sched_getcpu() + 1);
     signal_eventfd(ep->config.daemon);
@@ -153,4 +160,13 @@ ALWAYS_INLINE void wake_concerned(nf_endpoint *ep) {
 static inline void leave(nf_endpoint *ep) {
     wake_concerned(ep);
     unlock(ep);
+}
+
+/* A program that gets its message without sleeping goes on to compute, and its own sends would wait with a
+ * daemon that needs the same core. Its peer would wait for them, and the two would compute in turn. So the
+ * daemon is let run first, once the program has taken all the messages that it has. */
+static inline void forward_sends(nf_endpoint *ep) {
+    const struct session *s = &ep->session;
+    if (ep->submitted > s->submissions.known && s->latest_matched > ep->slept_after && !s->unexpected.count)
+        await_forwarding(ep);
 }

@@ -56,7 +56,10 @@ int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *coun
         ep->spins_to_skip = spin_on_rings(ep) ? 0 : SPINS_SKIPPED;
     int found = poll_once(ep);
     wake_concerned(ep);
-    if (s->done) *batch = reap(ep, count);
+    if (s->done) {
+        forward_sends(ep);
+        *batch = reap(ep, count);
+    }
     unlock(ep);
     return found;
 }

@@ -44,8 +44,7 @@ static void post_run(struct session *s, int64_t run) {
     bool doorbell_due = s->doorbell_due;
     outbox_put_simple(s, R_TAKEN, NULL, run, 0);
     s->unsignalled += weight(run);
-    s->doorbell_due = doorbell_due || s->unsignalled >= RECEIPT_BATCH;
-    if (s->doorbell_due) s->unsignalled = 0;
+    s->doorbell_due = doorbell_due || s->unsignalled >= 2 * RECEIPT_BATCH;
 }
 
 static int64_t empty_run(const struct life *life, int64_t size) {

@@ -122,18 +122,21 @@ class DatagramLink(Link):
         self.blocked = self._is_full()
 
     def flush(self) -> None:
-        if self.port is None:
+        port = self.port
+        if port is None:
             return
         now = self._wire.time()
         self._starved = False
         if self._resend(now):
             self._send_backlog(now)
-        if now >= self._receiving.ack_at:
+        deferred = now >= self._receiving.ack_at and not self._receiving.is_urgent() and port.defer_ack()
+        if deferred:
+            self.written = True  # so that the trunk's next flush comes back here
+        elif now >= self._receiving.ack_at:
             self._send_ack(now)
         self._wire.push()
-        self._table.arm(
-            self, now + GRANULARITY if self._starved else min(self.flight.deadline(), self._receiving.ack_at)
-        )
+        ack_at = NEVER if deferred else self._receiving.ack_at
+        self._table.arm(self, now + GRANULARITY if self._starved else min(self.flight.deadline(), ack_at))
         if self.blocked and not self._is_full():
             self.blocked = False
             self.request_flush()

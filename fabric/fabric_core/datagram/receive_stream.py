@@ -27,6 +27,8 @@ class ReceiveStream:
         self._largest_at = 0
         self._seen = 0
         self._reported = 0  # `_largest`, as of the last ack
+        self._disturbed = False  # since then, a datagram has come out of order
+        self._latest = self._longest = 0  # the lengths of payloads
         self._early: list[int] = []  # where each waiting run begins and ends, in order
         self._ring: Memory = allocate(0)
         self._origin = 0  # the offset that lies at the start of the ring
@@ -38,14 +40,24 @@ class ReceiveStream:
             raise ProtocolError(f"a datagram {ahead} bytes ahead of the stream is outside the window")
         if ahead > 0 and not self._park(header.offset, data, start, length):
             return
-        lone = self.ack_at == NEVER and not ahead and not self._early
-        self.ack_at = now + ACK_DELAY if lone else now
+        in_order = not ahead and not self._early
+        self._disturbed = self._disturbed or not in_order
+        self._latest = length
+        self._longest = max(self._longest, length)
+        self.ack_at = now + ACK_DELAY if in_order and self.ack_at == NEVER else now
         self._note(header.number, now)
         if -length < ahead <= 0:
             self.delivered += length + ahead
             self._reader.feed(data, start - ahead, length + ahead)
             if self._early:
                 self._catch_up()
+
+    def is_urgent(self) -> bool:
+        """Whether the sender may be waiting for the ack: to learn of a loss, or because its window is full.
+
+        A datagram that is not full shows that the sender had nothing more to send.
+        """
+        return self._disturbed or self._latest == self._longest
 
     def would_forget(self, number: int) -> bool:
         """Whether to send an ack first, before `number` pushes unreported arrivals far down the map."""
@@ -58,6 +70,7 @@ class ReceiveStream:
         header.delivered = self.delivered
         header.delay = now - self._largest_at
         self.ack_at = NEVER
+        self._disturbed = False
 
     def _note(self, number: int, now: int) -> None:
         step = number - self._largest

@@ -6,7 +6,7 @@ from __future__ import annotations
 from fabric_core.errors import ProtocolError
 from fabric_core.limits import MILLISECOND
 from fabric_core.native.fifo import Fifo
-from fabric_core.trunk.constants import ACK_BYTES
+from fabric_core.trunk.constants import URGENT_BYTES
 from fabric_core.trunk.gauge import Gauge
 from fabric_core.wire.frames import Frame, new_frame
 from fabric_core.wire.header import ACK, CHUNK, HEADER, PING
@@ -32,6 +32,10 @@ class Port:
     def request_flush(self) -> None:
         """Ask to be flushed in this pass."""
         raise NotImplementedError
+
+    def defer_ack(self) -> bool:
+        """Whether an ack that is due may wait for a frame to carry it. If so, another flush follows soon."""
+        return False
 
     def detach(self, link: Link) -> None:
         raise NotImplementedError
@@ -118,7 +122,7 @@ class Link:
         self._received += 1
         if not self.owed:
             self.owed_since = port.time()
-        self.owed += ACK_BYTES if frame.kind in (PING, CHUNK) else HEADER + frame.length
+        self.owed += URGENT_BYTES if frame.kind in (PING, CHUNK) else HEADER + frame.length
         port.request_flush()
 
     def land(self, chunk: Frame) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fabric_core.limits import NEVER, SECOND
 from fabric_core.native.fifo import Fifo
-from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, SUSPECT_AFTER
+from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, SUSPECT_AFTER, URGENT_BYTES
 from fabric_core.trunk.link import Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
@@ -21,6 +21,9 @@ class Progress:
     The driver sets `time` for each pass, and sets `idle` between passes. Using the node while it is idle
     calls `on_wake`, in which the driver updates `time` and schedules a pass. So other code need not do
     either.
+
+    A message is often answered within microseconds, and an ack that leaves with the answer saves a packet and
+    a wake-up. So a driver may set `defers_acks`. It must then call `send_acks` soon after `deferred_at`.
     """
 
     def __init__(self) -> None:
@@ -29,6 +32,9 @@ class Progress:
         self.unflushed: Fifo[Trunk] = Fifo()
         self.idle = False
         self.on_wake: Callable[[], None] | None = None
+        self.defers_acks = False
+        self.deferred_at = NEVER  # since when acks have been deferred
+        self._deferring: Fifo[Trunk] = Fifo()
 
     def wake(self) -> None:
         """Tell an idle driver that there is work for a pass."""
@@ -44,6 +50,17 @@ class Progress:
         if deadline < self.due:
             self.due = deadline
             self.wake()
+
+    def defer(self, trunk: Trunk) -> None:
+        self._deferring.push(trunk)
+        self.deferred_at = min(self.deferred_at, self.now())
+
+    def send_acks(self) -> None:
+        """Have the next flush send the deferred acks that no frame has carried since."""
+        self.deferred_at = NEVER
+        while self._deferring.count:
+            trunk: Trunk = self._deferring.pop()
+            trunk.end_deferral()
 
 
 class Sink:
@@ -88,6 +105,8 @@ class Trunk(Port):
         self._sink = sink
         self._unflushed = False
         self._ack_requested = False
+        self._deferring = False
+        self._deferral_over = False  # the next flush defers nothing
         self._ended = False
 
     # Links.
@@ -179,6 +198,19 @@ class Trunk(Port):
         self._ack_requested = True
         self.request_flush()
 
+    def defer_ack(self) -> bool:
+        if self._deferral_over or not self._progress.defers_acks:
+            return False
+        if not self._deferring:
+            self._deferring = True
+            self._progress.defer(self)
+        return True
+
+    def end_deferral(self) -> None:
+        self._deferring = False
+        self._deferral_over = True
+        self.request_flush()
+
     def flush(self) -> None:
         """Fill the links, add the acks that cannot wait, and write each link once."""
         self._unflushed = False
@@ -190,7 +222,7 @@ class Trunk(Port):
             link: Link = self.links[index]
             if self._ack_requested and link.unacknowledged.count:
                 link.signal(PING, now)
-            elif link.owed >= ACK_BYTES or (link.owed and now - link.owed_since >= ACK_DELAY):
+            elif link.owed and self._must_ack(link, now):
                 link.signal(ACK, now)
             elif link.owed:
                 self._wake_by(link.owed_since + ACK_DELAY)
@@ -200,7 +232,12 @@ class Trunk(Port):
                 link.flush()
                 self.scheduler.trim()  # after the write, so that it does not delay the frames
             index = min(index, len(self.links))
-        self._ack_requested = False
+        self._ack_requested = self._deferral_over = False
+
+    def _must_ack(self, link: Link, now: int) -> bool:
+        if link.owed >= URGENT_BYTES or now - link.owed_since >= ACK_DELAY:
+            return True
+        return link.owed >= ACK_BYTES and not self.defer_ack()
 
     # Receiving.
 
