@@ -48,7 +48,7 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     pthread_t thread;
     struct path path;
     int64_t submitted;   /* the end of the last record that the daemon is to read without delay */
-    int64_t slept_after; /* the order of the latest request when a thread last slept */
+    int64_t forwarded_after; /* the session's `latest_matched` when await_forwarding last ran */
 
     /* For a program that polls. */
     struct crowd crowd;
@@ -167,6 +167,6 @@ static inline void leave(nf_endpoint *ep) {
  * daemon is let run first, once the program has taken all the messages that it has. */
 static inline void forward_sends(nf_endpoint *ep) {
     const struct session *s = &ep->session;
-    if (ep->submitted > s->submissions.known && s->latest_matched > ep->slept_after && !s->unexpected.count)
+    if (ep->submitted > s->submissions.known && s->latest_matched != ep->forwarded_after && !s->unexpected.count)
         await_forwarding(ep);
 }

@@ -92,7 +92,6 @@ bool leader_spin(nf_endpoint *ep, int64_t now, int64_t deadline) {
 
 bool leader_sleep(nf_endpoint *ep, int64_t time, bool hand_over) {
     bool woken = true;
-    ep->slept_after = ep->session.serial;
     if (arm_all_routes(&ep->session)) {
         ep->leader = SLEEPING;
         /* Wake the daemon now, so that it spins on the core that we leave. Waking it later, on an idle core,

@@ -69,6 +69,7 @@ void await_forwarding(nf_endpoint *ep) {
     if (!daemon_needs_core(ep) || ring_ready(&s->inbound)) return;
     if (ring_has_room(&s->submissions, s->submissions.size - (s->submissions.position - ep->submitted)))
         return;
+    ep->forwarded_after = s->latest_matched;
     if (!outbox_try(s, &(struct record){.kind = R_ECHO}, NULL)) return;
     store_relaxed(&s->header->attending, 1);
     leader_sleep(ep, HANDOVER, true);
