@@ -225,7 +225,6 @@ class Pump:
             self._progress.time = now
             self.core = current_core()
             worked = self._pass()
-            self._may_block = False
             now = clock()
             self.holding = False
             if worked:
@@ -282,8 +281,11 @@ class Pump:
 
     def _pass(self) -> bool:
         # Serve the clients and flush first, so that their messages do not wait for the reads of the links.
-        worked = self._poll_active()
-        if worked:
+        worked = self._read() if self._may_block else self._poll_active()
+        self._may_block = False
+        if worked and self._clients_by_core and self.core in self._clients_by_core:
+            self._node.flush()  # a client that is woken takes the core, so it gets what the links have too
+        elif worked:
             self.flush()
         worked = self._read() or worked
         if self._due <= self._progress.time:

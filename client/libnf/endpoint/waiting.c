@@ -64,6 +64,8 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
             break;
         }
     }
-    leave(ep);
+    wake_concerned(ep);
+    if (s->completions != count) forward_sends(ep);
+    unlock(ep);
     return found;
 }
