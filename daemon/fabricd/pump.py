@@ -357,7 +357,7 @@ class Pump:
             if source.poll():
                 source.polled_until = self._progress.time + LINGER
                 worked = True
-            elif source.polled_until < self._progress.time:
+            elif source.polled_until < self._progress.time and source.core != self.core:
                 self._deactivate(index)
         return worked
 

@@ -24,8 +24,10 @@ static int64_t sleep_time(nf_endpoint *ep, enum nf_idleness idleness, int64_t si
     /* If the last wait ended without a sleep, yielding works. */
     if (fresh && ep->slept_in != ep->paused_in) ep->misses = 0;
     ep->paused_in = since;
-    /* One handover in a wait is enough: a daemon that has slept this long preempts us when it wakes. */
-    if (idleness == NF_AWAITING && needed && !again) return HANDOVER;
+    /* A daemon that has gone to sleep since the last handover preempts us when it wakes. One that is still
+     * awake would wait for the end of our time slice. */
+    bool awake = !atomic_load_explicit(&ep->session.submissions.words->asleep, memory_order_relaxed);
+    if (idleness == NF_AWAITING && needed && (!again || awake)) return HANDOVER;
     enum crowding crowding = crowd_measure(&ep->crowd, now);
     if (crowding == PACKED && now - since >= YIELD_TIME) return growing;
     if (crowding == UNCROWDED || idleness == NF_WAITING_ELSEWHERE) return 0;
