@@ -223,6 +223,9 @@ bool nf_forget(nf_endpoint *ep, bool (*let_go)(nf_contact *, void *), void *argu
  * memory. */
 bool nf_region(nf_endpoint *ep, int64_t number, void *base, int64_t size);
 
+/* The calls that send, receive or poll may sleep for up to 1 ms, so that a daemon on this core can forward an
+ * answer. endpoint/forwarding.c says why. */
+
 /* Send with no request, if that can be done at once. Returns 0 if it cannot, 1 if the message is sent, and 2
  * if there are also requests to reap. */
 int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, const void *data, int64_t size);

@@ -26,6 +26,7 @@ from typing import Final
 from fabric_core.limits import MILLISECOND, NEVER
 from fabric_core.native.system import Spinner, clock, current_core, use_short_slices
 from fabric_core.node.node import Node
+from fabric_core.trunk.constants import ACK_PAUSE
 from fabric_core.trunk.trunk import Progress
 from fabricd.errors import die
 from fabricd.syscalls import Poller
@@ -41,7 +42,6 @@ QUICK_YIELD: Final = 60  # µs; if `sched_yield` returns sooner, no other proces
 BLIND_READS: Final = 4  # the most blind reads between two calls to epoll
 STREAK: Final = 8  # after this many blind reads have found data, the last link leaves the epoll set
 LINGER: Final = 200  # µs that a source is still polled after its last work
-ACK_PAUSE: Final = 250  # µs that an ack waits for an answer to carry it, while the pump has the core
 CORE_EXPIRY: Final = 100 * MILLISECOND  # a client that is silent this long is assumed to have left its core
 
 
@@ -292,8 +292,7 @@ class Pump:
             self._tick_sources()
         if self._progress.due <= self._progress.time:
             self._node.tick()
-        if self._progress.time - self._progress.deferred_at >= ACK_PAUSE:
-            self._progress.send_acks()
+        self._progress.send_acks(self._progress.time - ACK_PAUSE)
         self.flush()
         return worked
 
@@ -358,6 +357,7 @@ class Pump:
                 source.polled_until = self._progress.time + LINGER
                 worked = True
             elif source.polled_until < self._progress.time and source.core != self.core:
+                # A client on this core is polled until the pump rests, so its ring tells it when that is.
                 self._deactivate(index)
         return worked
 
@@ -384,7 +384,7 @@ class Pump:
     def _rest(self, latest: int) -> bool:
         """Arm the doorbells, and set the timer for `latest` or sooner. Returns False if work came first."""
         if latest == NEVER and self._progress.deferred_at != NEVER:
-            self._progress.send_acks()
+            self._progress.send_acks(self._progress.now())
             return False
         index: int
         for index in range(len(self._active) - 1, -1, -1):

@@ -8,6 +8,7 @@ import pytest
 from fabric_core.datagram.buffers import Pool
 from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
 from fabric_core.native.memory import allocate
+from fabric_core.trunk.constants import ACK_PAUSE
 from harness.datagrams import FLOOR, Net
 
 RATE = 37.5  # bytes per microsecond: 300 Mbit/s
@@ -82,6 +83,51 @@ def test_clean_path_has_no_data_sent_twice():
     a, b = net.joined_pair()
     transfer(net, a, b, mixed(0, 200))
     assert a.links("b")[0].resent == 0
+
+
+def log_sources(net):
+    """Returns a list that gets the source of each datagram from now on."""
+    sources = []
+    net.intercept = lambda source, target, data: sources.append(source)
+    return sources
+
+
+def warmed_pair():
+    net = Net(delay=10, batches=True)
+    a, b = net.joined_pair()
+    transfer(net, a, b, bulk(MIB))
+    transfer(net, b, a, bulk(MIB))
+    net.run_for(10 * MILLISECOND)
+    return net, a, b
+
+
+@pytest.mark.parametrize("size", [5000, 24 * KIB])
+def test_an_answer_carries_the_acks_of_its_message(size):
+    net, a, b = warmed_pair()
+    sources = log_sources(net)
+    for source, target in [(a, b), (b, a)] * 20:
+        sources.clear()
+        transfer(net, source, target, [bytes(size)])
+        net.run_for(ACK_PAUSE // 3)
+        assert set(sources) == {source.name}
+
+
+@pytest.mark.parametrize("size", [5000, 24 * KIB])
+def test_ack_leaves_alone_if_no_answer_comes(size):
+    net, a, b = warmed_pair()
+    transfer(net, a, b, [bytes(size)])
+    net.run_for(ACK_PAUSE + 20)
+    (link,) = a.links("b")
+    assert (link.flight.bytes, link.resent) == (0, 0)
+
+
+def test_sender_with_a_full_window_gets_its_ack_at_once():
+    net, a, b = warmed_pair()
+    (link,) = a.links("b")
+    link.flight.window.size = 4 * link.path.mtu
+    began = net.now
+    transfer(net, a, b, [bytes(15 * KIB)])
+    assert net.now - began < ACK_PAUSE
 
 
 @pytest.mark.parametrize("delay", [50, 1000])

@@ -12,6 +12,7 @@ from fabric_core.datagram.hub import Hub
 from fabric_core.datagram.wire import Destination, Wire
 from fabric_core.limits import MIB, NEVER, SECOND
 from fabric_core.native.memory import allocate, borrow
+from fabric_core.trunk.constants import ACK_PAUSE
 from fabric_core.trunk.scheduler import Lane
 from fabric_core.trunk.trunk import Progress, Sink, Trunk
 from fabric_core.wire.frames import Owner, new_frame
@@ -34,6 +35,7 @@ class Weather:
     rate: float = 0  # bytes per microsecond out of each station; 0 is no limit
     queue: int = NEVER  # how long a datagram may wait for that rate
     turn: int = 0  # a busy station reads its datagrams only this often
+    batches: bool = False  # a station reads all the datagrams of one instant before it answers any
     lateness: int = 0  # up to how long a NIC waits before it reads a buffer
 
 
@@ -179,6 +181,7 @@ class Station:
         self.keyring = Keyring([key], net.random.randbytes, lifetime)
         self.hub = Hub(self.nic, self.keyring, self, 0)
         self.progress = Progress()
+        self.progress.defers_acks = True
         self.owner = Owner()
         self.contacts = {}
         self.outcomes = []  # of dials
@@ -216,14 +219,19 @@ class Station:
         self.progress.time = self.net.now
         self.nic.source = source
         self.hub.receive(borrow(data), 0, len(data))
-        self.run()
+        if self.net.weather.batches:
+            self.net.at(self.net.now, self.run)
+        else:
+            self.run()
 
     def run(self):
         self.progress.time = self.net.now
+        self.progress.send_acks(self.net.now - ACK_PAUSE)
         while self.progress.unflushed.count:
             self.progress.unflushed.pop().flush()
-        if self.progress.due < self._tick_at:
-            self._tick_at = self.progress.due
+        due = min(self.progress.due, self.progress.deferred_at + ACK_PAUSE)
+        if due < self._tick_at:
+            self._tick_at = due
             self.net.at(self._tick_at, self._tick)
 
     def _tick(self):

@@ -7,6 +7,7 @@ from fabric_core.node.node import Node
 from fabric_core.node.states import DETACHED
 from fabric_core.ring.layout import LOGS_REGION, POOL_REGION
 from fabric_core.snapshot import restore, snapshot
+from fabric_core.trunk.constants import ACK_PAUSE
 from fabric_core.wire.handshake import Greeting
 from simulation import invariants
 from simulation.datagrams import DatagramRail
@@ -139,6 +140,7 @@ class Daemon(Observer):
         self._alarm = NEVER
         self._dialling = set()
         self.lending = Lending(self)
+        node.progress.defers_acks = True
         node.observe(self)
         self.enter()
         for life in machine.programs:
@@ -181,6 +183,7 @@ class Daemon(Observer):
             self._serve(life)
         if node.progress.due <= now:
             node.tick()
+        node.progress.send_acks(now - ACK_PAUSE)
         node.flush()
         while life := node.doorbells.next():
             mailbox = node.mailboxes.by_life[life]
@@ -193,8 +196,9 @@ class Daemon(Observer):
         self.scheduled = False
         if self.signalled:
             self.enter()
-        if node.progress.due < self._alarm:
-            self._alarm = node.progress.due
+        due = min(node.progress.due, node.progress.deferred_at + ACK_PAUSE)
+        if due < self._alarm:
+            self._alarm = due
             self.world.at(self._alarm, self._wake)
 
     def _serve(self, life):

@@ -108,12 +108,17 @@ ALWAYS_INLINE const char *record_decode(struct record *record, const char *in, i
     return (fields | record->shared_offset) < 0 ? NULL : in + header_size(record->kind);
 }
 
-static inline bool ring_has_room(struct ring *ring, int64_t size) {
-    if (ring->position + size - ring->known <= ring->size) return true;
+/* For the writer: whether the reader has finished with all that lies below `position`. */
+static inline bool ring_was_read(struct ring *ring, int64_t position) {
+    if (position <= ring->known) return true;
     /* Pairs with the exchange in ring_release: the reader has finished with all below the head. */
     int64_t head = atomic_load(&ring->words->head);
     if (ring->known <= head && head <= ring->position) ring->known = head;
-    return ring->position + size - ring->known <= ring->size;
+    return position <= ring->known;
+}
+
+static inline bool ring_has_room(struct ring *ring, int64_t size) {
+    return ring_was_read(ring, ring->position + size - ring->size);
 }
 
 /* Returns false if the ring is full. The reader then sends ROOM once it has freed some space. */

@@ -16,6 +16,7 @@
 
 enum {
     EAGER_SPINS = 128, /* polls of memory before a yield, while no other thread wants the core: a few µs */
+    HANDOVER = 1000,   /* the longest that one sleep leaves the core to the daemon */
     LONGEST_WORK = 64, /* steps in one call, so that a flood cannot keep a thread from its caller */
 };
 
@@ -47,7 +48,7 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     bool running;           /* the background thread is to go on */
     pthread_t thread;
     struct path path;
-    int64_t submitted;   /* the end of the last record that the daemon is to read without delay */
+    int64_t submitted;       /* the end of the last record that the daemon is to read without delay */
     int64_t forwarded_after; /* the session's `latest_matched` when await_forwarding last ran */
 
     /* For a program that polls. */
@@ -95,7 +96,7 @@ void leader_step_down(nf_endpoint *ep);
 /* waiting.c: wait until no thread is the leader. */
 void dismiss_leader(nf_endpoint *ep);
 
-/* pausing.c: if the daemon shares our core, sleep until it has read our records. See forward_sends. */
+/* forwarding.c: if the daemon shares our core, sleep until it has read our records. */
 void await_forwarding(nf_endpoint *ep);
 
 /* polling.c: spin for a few microseconds on the direct rings. Returns whether a record came. */
@@ -162,11 +163,13 @@ static inline void leave(nf_endpoint *ep) {
     unlock(ep);
 }
 
-/* A program that gets its message without sleeping goes on to compute, and its own sends would wait with a
- * daemon that needs the same core. Its peer would wait for them, and the two would compute in turn. So the
- * daemon is let run first, once the program has taken all the messages that it has. */
-static inline void forward_sends(nf_endpoint *ep) {
+/* Like wake_concerned, for a call that has sent or received. If records that the daemon has not read are an
+ * answer, it may sleep until they are forwarded. That happens at most once for each message received, and not
+ * while more messages are queued, so streams and busy servers keep their batches. */
+ALWAYS_INLINE void wake_and_forward(nf_endpoint *ep) {
     const struct session *s = &ep->session;
-    if (ep->submitted > s->submissions.known && s->latest_matched != ep->forwarded_after && !s->unexpected.count)
+    wake_concerned(ep);
+    if (ep->submitted > s->submissions.known && s->latest_matched != ep->forwarded_after &&
+        !s->unexpected.count)
         await_forwarding(ep);
 }

@@ -9,7 +9,6 @@ enum {
     YIELD_TIME = 100, /* how long a wait on a crowded core yields before it sleeps */
     /* A sleep is short, as the caller may also wait for something that signals none of our doorbells. */
     SHORT_SLEEP = 500,
-    HANDOVER = 1000, /* the longest that one wait leaves the core to the daemon */
     LONGEST_PAUSE = 32000,
 };
 
@@ -63,23 +62,4 @@ bool nf_pause(nf_endpoint *ep, enum nf_idleness idleness, int64_t since, int64_t
     }
     leave(ep);
     return time;
-}
-
-void await_forwarding(nf_endpoint *ep) {
-    struct session *s = &ep->session;
-    if (ep->leader || ep->listening || ep->testing || s->state != SESSION_OPEN) return;
-    if (!daemon_needs_core(ep) || ring_ready(&s->inbound)) return;
-    if (ring_has_room(&s->submissions, s->submissions.size - (s->submissions.position - ep->submitted)))
-        return;
-    ep->forwarded_after = s->latest_matched;
-    if (!outbox_try(s, &(struct record){.kind = R_ECHO}, NULL)) return;
-    store_relaxed(&s->header->attending, 1);
-    leader_sleep(ep, HANDOVER, true);
-    leader_step_down(ep);
-}
-
-void nf_yield_to_daemon(nf_endpoint *ep) {
-    if (!atomic_load_explicit(&ep->answering, memory_order_relaxed)) return;
-    atomic_store_explicit(&ep->answering, false, memory_order_relaxed);
-    sched_yield();
 }

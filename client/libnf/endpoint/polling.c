@@ -1,4 +1,4 @@
-/* The calls of nf.h that make progress without sleeping. */
+/* The calls of nf.h that make progress without waiting for a peer. */
 #include "endpoint/internal.h"
 
 enum {
@@ -55,11 +55,8 @@ int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *coun
     if (patient && !list_empty(&s->watched_rings) && !s->link_count && !s->done && --ep->spins_to_skip < 0)
         ep->spins_to_skip = spin_on_rings(ep) ? 0 : SPINS_SKIPPED;
     int found = poll_once(ep);
-    wake_concerned(ep);
-    if (s->done) {
-        forward_sends(ep);
-        *batch = reap(ep, count);
-    }
+    wake_and_forward(ep);
+    if (s->done) *batch = reap(ep, count);
     unlock(ep);
     return found;
 }

@@ -64,8 +64,7 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
             break;
         }
     }
-    wake_concerned(ep);
-    if (s->completions != count) forward_sends(ep);
+    wake_and_forward(ep);
     unlock(ep);
     return found;
 }

@@ -1,7 +1,11 @@
 /* Writes records to the daemon. Records that find the ring full wait, in order, in private memory. */
 #include "state/state.h"
 
-enum { RECEIPT_BATCH = 32 << 10 }; /* receipts signal the doorbell once they give back this much budget */
+/* In bytes of budget that receipts give back. */
+enum {
+    RECEIPT_BATCH = 32 << 10,    /* the most in one run */
+    MOST_UNSIGNALLED = 64 << 10, /* with less, the receipts wait for a doorbell that is signalled anyway */
+};
 
 bool outbox_reserve(struct session *s, int64_t size) {
     if (s->overflow_end + size <= s->overflow_size) return true;
@@ -44,7 +48,7 @@ static void post_run(struct session *s, int64_t run) {
     bool doorbell_due = s->doorbell_due;
     outbox_put_simple(s, R_TAKEN, NULL, run, 0);
     s->unsignalled += weight(run);
-    s->doorbell_due = doorbell_due || s->unsignalled >= 2 * RECEIPT_BATCH;
+    s->doorbell_due = doorbell_due || s->unsignalled >= MOST_UNSIGNALLED;
 }
 
 static int64_t empty_run(const struct life *life, int64_t size) {

@@ -32,7 +32,7 @@ struct session {
     char *overflow; /* encoded records that found the ring full */
     int64_t overflow_start, overflow_end, overflow_size;
     struct link owing;   /* lives whose receipts wait until `overflow` is empty */
-    int64_t unsignalled; /* the budget that receipts have given back since they last signalled the doorbell */
+    int64_t unsignalled; /* the budget that receipts have given back since the doorbell was last due */
     bool doorbell_due;   /* the daemon's doorbell must be signalled at the end of this call */
     const char *broken;  /* why the session must fail at the end of this call; or NULL */
 

@@ -23,7 +23,8 @@ class Progress:
     either.
 
     A message is often answered within microseconds, and an ack that leaves with the answer saves a packet and
-    a wake-up. So a driver may set `defers_acks`. It must then call `send_acks` soon after `deferred_at`.
+    a wake-up. So a driver may set `defers_acks`. It must then call `send_acks` once `ACK_PAUSE`
+    has passed since `deferred_at`, and may be up to `ACK_DELAY` late.
     """
 
     def __init__(self) -> None:
@@ -33,7 +34,7 @@ class Progress:
         self.idle = False
         self.on_wake: Callable[[], None] | None = None
         self.defers_acks = False
-        self.deferred_at = NEVER  # since when acks have been deferred
+        self.deferred_at = NEVER  # no ack has been deferred for longer
         self._deferring: Fifo[Trunk] = Fifo()
 
     def wake(self) -> None:
@@ -51,16 +52,18 @@ class Progress:
             self.due = deadline
             self.wake()
 
-    def defer(self, trunk: Trunk) -> None:
+    def defer(self, trunk: Trunk, since: int) -> None:
         self._deferring.push(trunk)
-        self.deferred_at = min(self.deferred_at, self.now())
+        self.deferred_at = min(self.deferred_at, since)
 
-    def send_acks(self) -> None:
-        """Have the next flush send the deferred acks that no frame has carried since."""
+    def send_acks(self, latest: int) -> None:
+        """Have the next flush send the acks that have been deferred since `latest`, or for longer."""
+        if self.deferred_at > latest:
+            return
         self.deferred_at = NEVER
-        while self._deferring.count:
+        for _ in range(self._deferring.count):
             trunk: Trunk = self._deferring.pop()
-            trunk.end_deferral()
+            trunk.review_deferral(latest)
 
 
 class Sink:
@@ -105,7 +108,9 @@ class Trunk(Port):
         self._sink = sink
         self._unflushed = False
         self._ack_requested = False
-        self._deferring = False
+        self._deferred_at = NEVER  # since when an ack has been deferred
+        self._deferred_again = False  # the present flush has deferred it too, so no frame has carried it
+        self._listed = False  # `Progress` will call `review_deferral`
         self._deferral_over = False  # the next flush defers nothing
         self._ended = False
 
@@ -201,19 +206,24 @@ class Trunk(Port):
     def defer_ack(self) -> bool:
         if self._deferral_over or not self._progress.defers_acks:
             return False
-        if not self._deferring:
-            self._deferring = True
-            self._progress.defer(self)
+        self._deferred_at = min(self._deferred_at, self._progress.now())
+        self._deferred_again = True
+        if not self._listed:
+            self._listed = True
+            self._progress.defer(self, self._deferred_at)
         return True
 
-    def end_deferral(self) -> None:
-        self._deferring = False
-        self._deferral_over = True
-        self.request_flush()
+    def review_deferral(self, latest: int) -> None:
+        self._listed = latest < self._deferred_at < NEVER
+        if self._listed:
+            self._progress.defer(self, self._deferred_at)
+        elif self._deferred_at != NEVER:
+            self._deferral_over = True
+            self.request_flush()
 
     def flush(self) -> None:
         """Fill the links, add the acks that cannot wait, and write each link once."""
-        self._unflushed = False
+        self._unflushed = self._deferred_again = False
         now = self._progress.now()
         self.scheduler.run(now)
         index = len(self.links)
@@ -233,6 +243,8 @@ class Trunk(Port):
                 self.scheduler.trim()  # after the write, so that it does not delay the frames
             index = min(index, len(self.links))
         self._ack_requested = self._deferral_over = False
+        if not self._deferred_again:
+            self._deferred_at = NEVER
 
     def _must_ack(self, link: Link, now: int) -> bool:
         if link.owed >= URGENT_BYTES or now - link.owed_since >= ACK_DELAY:
