@@ -62,16 +62,15 @@ static __attribute__((noinline)) void owe(struct session *s, struct life *life, 
 }
 
 /* The daemon only adds the sizes up, so the runs give their average: first rounded down, and then up. */
-static void post_owed(struct session *s) {
-    while (!s->overflow_end && !list_empty(&s->owing)) {
-        struct life *life = container_of(s->owing.next, struct life, owing);
+static void post_owed(struct session *s, struct life *life) {
+    while (life->owed_count && !s->overflow_end) {
         int64_t size = life->owed_bytes / life->owed_count;
         int64_t count = min(life->owed_count - life->owed_bytes % life->owed_count, RUN_COUNT_MASK);
         life->owed_bytes -= count * size;
         life->owed_count -= count;
-        if (!life->owed_count) list_remove(&life->owing);
         post_run(s, empty_run(life, size) + count);
     }
+    if (!life->owed_count) list_remove(&life->owing);
 }
 
 /* The newest run stays in the arena's header, where the daemon collects it on a timer. So most receipts cost
@@ -102,6 +101,7 @@ void outbox_retry(struct session *s) {
         s->doorbell_due = true;
     }
     s->overflow_start = s->overflow_end = 0;
-    post_owed(s);
+    while (!s->overflow_end && !list_empty(&s->owing))
+        post_owed(s, container_of(s->owing.next, struct life, owing));
     publish_pending(s);
 }

@@ -8,30 +8,19 @@ to linger. So the event loop makes no call on a lent socket: each user's sockets
 import asyncio
 import signal
 import socket
-import struct
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Final, NamedTuple
+from typing import Final
 
 from fabric_core.limits import MILLISECOND
 from fabric_core.node.direct_links import Flow
 from fabricd.errors import die
+from fabricd.rails import tcp_info
 from fabricd.syscalls import inspect_sockets
 
-TCP_INFO: Final = struct.Struct("=16xI4xI40xI48xQQ8xI80xI")
 LATE_AFTER: Final = 15 * MILLISECOND  # without an ack, on top of four round trips
 STALLED_AFTER: Final = 120 * MILLISECOND
-
-
-class _Info(NamedTuple):
-    segment: int
-    unacknowledged: int  # segments
-    round_trip: int
-    acknowledged: int  # bytes, in total
-    received: int
-    unsent: int
-    window: int  # the peer's receive window
 
 
 class LentSocket:
@@ -46,19 +35,19 @@ class LentSocket:
         self._moved_at = 0
         self._late = False
 
-    def update(self, now: int, tcp_info: bytes) -> None:
-        info = _Info(*TCP_INFO.unpack(tcp_info))
-        self.traffic = info.acknowledged, info.received
+    def update(self, now: int, reading: bytes) -> None:
+        info = tcp_info.parse(reading)
+        self.traffic = info.bytes_acked, info.bytes_received
         self.flow = self._judge(now, info)
 
-    def _judge(self, now: int, info: _Info) -> Flow:
+    def _judge(self, now: int, info: tcp_info.TcpInfo) -> Flow:
         """Classify a reading. A closed window is no stall: the peer's program is just not reading."""
-        waits = info.unacknowledged or (info.unsent and info.window >= info.segment)
-        if not waits or info.acknowledged != self._acknowledged:
-            self._acknowledged = info.acknowledged if waits else -1
+        waits = info.unacked or (info.notsent_bytes and info.snd_wnd >= info.snd_mss)
+        if not waits or info.bytes_acked != self._acknowledged:
+            self._acknowledged = info.bytes_acked if waits else -1
             self._moved_at, self._late = now, False
-            return Flow.BUSY if waits or info.unsent else Flow.QUIET
-        silence = now - self._moved_at - 4 * info.round_trip
+            return Flow.BUSY if waits or info.notsent_bytes else Flow.QUIET
+        silence = now - self._moved_at - 4 * info.rtt
         if silence >= STALLED_AFTER:
             return Flow.STALLED
         if silence < LATE_AFTER or self._late:
@@ -127,7 +116,9 @@ class Watcher:
     async def _visit(self, closing: list[LentSocket], staying: list[LentSocket]) -> None:
         fds = [lent.fd for lent in closing + staying]
         loop = asyncio.get_running_loop()
-        found = await loop.run_in_executor(self._thread, inspect_sockets, fds, len(closing), TCP_INFO.size)
+        found = await loop.run_in_executor(
+            self._thread, inspect_sockets, fds, len(closing), tcp_info.LAYOUT.size
+        )
         for lent, reading in zip(closing + staying, found, strict=True):
             lent.update(*reading)
         for lent in closing:

@@ -1,21 +1,28 @@
-"""Reads what the kernel knows of a socket that the daemon has not lent, and so can read without blocking."""
+"""Reads what the kernel knows of a TCP socket."""
 
 import socket
 import struct
 from typing import Final, NamedTuple
 
-LAYOUT: Final = struct.Struct("=24xI40xI56xQ8xIII")  # these fields of `struct tcp_info`
+LAYOUT: Final = struct.Struct("=16xI4xI40xI48xQQ8xIII72xI")  # these fields of `struct tcp_info`
 
 
 class TcpInfo(NamedTuple):
-    unacked: int
+    snd_mss: int
+    unacked: int  # segments
     rtt: int  # µs
+    bytes_acked: int
     bytes_received: int
     notsent_bytes: int
     min_rtt: int  # µs
     data_segs_in: int
+    snd_wnd: int  # the peer's receive window
+
+
+def parse(info: bytes) -> TcpInfo:
+    return TcpInfo(*LAYOUT.unpack(info.ljust(LAYOUT.size, b"\0")))  # qemu-user gives only its start
 
 
 def read(sock: socket.socket) -> TcpInfo:
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LAYOUT.size)
-    return TcpInfo(*LAYOUT.unpack(info.ljust(LAYOUT.size, b"\0")))  # qemu-user gives only its start
+    """Not for a socket that is lent to a client, on which the call may block."""
+    return parse(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LAYOUT.size))
