@@ -41,7 +41,7 @@ ENUMS = {
     "Limits, from fabric_core/limits.py": named(
         limits,
         "RING_VERSION MAX_NAME MAX_INLINE MAX_CONTROL_MESSAGE MAX_REQUESTS MAX_BUFFERED MAX_LOOKUPS "
-        "MAX_REGIONS MAX_PAIR_LINKS PROMISED_BYTES PAIR_WINDOW",
+        "MAX_REGIONS MAX_PAIR_LINKS PROMISED_BYTES PAIR_WINDOW FREE_PAYLOAD",
     ),
     "An arena, from fabric_core/ring/layout.py": {
         **named(layout, "RING_SIZE SUBMISSION_RING COMPLETION_RING MESSAGE_COST"),

@@ -36,6 +36,7 @@ def install(source: str, target: Path, tell: Callable[[str], None]) -> None:
     os.umask(0o022)  # the daemon's user must be able to read it
     target.mkdir(parents=True, exist_ok=True)
     home = Path(tempfile.mkdtemp(prefix=PREFIX, dir=target))
+    builds = {home, *(each for each in target.glob(f"{PREFIX}*") if each.resolve() == link.resolve().parent)}
     try:
         home.chmod(0o755)
         with tempfile.TemporaryDirectory() as scratch:
@@ -43,7 +44,7 @@ def install(source: str, target: Path, tell: Callable[[str], None]) -> None:
         (home / "link").symlink_to(Path(home.name, "pyverbs"))
         (home / "link").replace(link)
     finally:
-        for build in target.glob(f"{PREFIX}*"):
+        for build in builds:  # this one and the last, of which only one is in use now
             if build.resolve() != link.resolve().parent:
                 shutil.rmtree(build)
 

@@ -39,9 +39,10 @@ def served(tmp_path, monkeypatch):
 def test_a_bad_source_is_named_and_leaves_the_last_build_in_use(tmp_path, served, source, cause):
     (last := tmp_path / "site/pyverbs-build-last/pyverbs").mkdir(parents=True)
     (link := tmp_path / "site/pyverbs").symlink_to(last)
+    (other := tmp_path / "site/pyverbs-build-running").mkdir()
     result = CliRunner().invoke(main, ["build-pyverbs", source.format(served), "--target", "site"])
     assert result.exit_code == 1 and cause in result.stderr
-    assert sorted(link.parent.iterdir()) == [link, last.parent] and link.is_dir()
+    assert sorted(link.parent.iterdir()) == [link, last.parent, other] and link.is_dir()
 
 
 def test_a_pyverbs_that_something_else_installed_is_not_replaced(tmp_path):

@@ -22,7 +22,7 @@ ANSWERER = """
     os.sched_setaffinity(0, {int(os.environ["CORE"])})
     ep = nodefabric.sync.open("answerer")
     while True:
-        message = ep.recv()
+        message = ep.recv(tag=0)
         say("received")
         input()
         say(sleeps_in_send(), sleeps_in_send())
@@ -40,6 +40,7 @@ def test_only_an_answer_waits_for_the_daemon_and_only_on_its_core(cluster, share
         Program(node, ANSWERER, CORE=str(cores[0 if shared else 1])) as answerer,
         sync.open(socket=node.socket) as ep,
     ):
+        ep.send("answerer", b"a message that stays in the queue", tag=1, timeout=PATIENCE)
 
         def sleeps():
             ep.send("answerer", b"question", timeout=PATIENCE)

@@ -8,7 +8,7 @@ import pytest
 from fabric_core.datagram.buffers import Pool
 from fabric_core.limits import KIB, MIB, MILLISECOND, SECOND
 from fabric_core.native.memory import allocate
-from fabric_core.trunk.constants import ACK_PAUSE
+from fabric_core.trunk.constants import ACK_PAUSE, ACK_STREAK
 from harness.datagrams import FLOOR, Net
 
 RATE = 37.5  # bytes per microsecond: 300 Mbit/s
@@ -93,11 +93,15 @@ def log_sources(net):
 
 
 def warmed_pair():
+    """Two stations with open windows, which have answered each other promptly, and so defer their acks."""
     net = Net(delay=10, batches=True)
     a, b = net.joined_pair()
     transfer(net, a, b, bulk(MIB))
     transfer(net, b, a, bulk(MIB))
     net.run_for(10 * MILLISECOND)
+    for source, target in [(a, b), (b, a)] * (ACK_STREAK + 2):
+        transfer(net, source, target, [bytes(5000)])
+        net.run_for(10)
     return net, a, b
 
 
@@ -119,6 +123,19 @@ def test_ack_leaves_alone_if_no_answer_comes(size):
     net.run_for(ACK_PAUSE + 20)
     (link,) = a.links("b")
     assert (link.flight.bytes, link.resent) == (0, 0)
+
+
+def test_acks_are_not_deferred_once_an_answer_has_been_slow():
+    net, a, b = warmed_pair()
+    (link,) = a.links("b")
+    in_flight = []
+    for _ in range(4):
+        transfer(net, a, b, [bytes(5000)])
+        net.run_for(ACK_PAUSE // 3)
+        in_flight.append(link.flight.bytes > 0)
+        net.run_for(4 * MILLISECOND)
+        transfer(net, b, a, [b"answer"])
+    assert in_flight == [True, False, False, False]
 
 
 def test_sender_with_a_full_window_gets_its_ack_at_once():

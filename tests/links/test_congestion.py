@@ -26,6 +26,8 @@ def test_both_ends_of_a_direct_link_do_without_bbr(nodes, pair, default):
 
 
 def test_a_long_path_gets_the_systems_choice_back(monkeypatch, default):
+    if not default.startswith("bbr"):
+        pytest.skip("it needs BBR as the system's congestion control")
     monkeypatch.setattr(tcp_congestion, "LONG_PATH", 0)
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as sock:
         tcp_congestion.start_unpaced(sock)

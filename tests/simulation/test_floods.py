@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabric_core.limits import FREE_PAYLOAD, MILLISECOND, PROMISED_BYTES
+from fabric_core.limits import FREE_PAYLOAD, MIB, MILLISECOND, PROMISED_BYTES
 from nodefabric._libnf.core import FLUSH
 from simulation.cluster import Cluster
 from simulation.world import Conditions, World
@@ -52,6 +52,26 @@ def test_a_backlog_past_the_budget_is_received_without_a_round_trip_for_each(clu
         while not call.request.finished:
             cluster.world.run_for(10)
     assert answers.next - before < 200
+    cluster.finish()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("small", "every"), [(0, 16), (FREE_PAYLOAD - 7, 13)])
+def test_receipts_that_find_the_ring_full_give_exactly_the_credit_back(small, every):
+    """Only the larger messages take credit. The average of all lies below that limit, or above it."""
+    cluster = Cluster(World(0, Conditions(arena_size=64 * MIB, sloth=0)), 2)
+    sender, receiver = (cluster.open(machine, "rank") for machine in cluster.machines)
+    cluster.settle([sender.do(sender.send, receiver.address, 1), receiver.do(receiver.receive)])
+    sizes = [500 if n % every == 0 else small + n % 7 for n in range(6000)]
+    for size in sizes:  # past the ledger, which would make each size unique
+        sender.do(sender.core.send, sender.core.contact(receiver.address), bytes(size), 0)
+    cluster.settle()
+    assert len(receiver.core.unexpected()) == len(sizes)
+    for _ in sizes:  # the daemon has no turn in between
+        receiver.do(receiver.core.receive, None, 0, 0)
+    cluster.world.run_for(100 * MILLISECOND)
+    (there,), (back,) = (program.mailbox().channels.values() for program in (sender, receiver))
+    assert there.remote.credit == back.egress.grant.size
     cluster.finish()
 
 

@@ -18,6 +18,7 @@ enum {
     MAX_PAIR_LINKS = 8,
     PROMISED_BYTES = 1048576,
     PAIR_WINDOW = 1048576,
+    FREE_PAYLOAD = 256,
 };
 
 /* An arena, from fabric_core/ring/layout.py. */

@@ -13,13 +13,18 @@ void nf_yield_to_daemon(nf_endpoint *ep) {
 }
 
 /* Any other daemon gets the core only if we sleep. An ECHO makes it wake us once it has written its links. */
-void await_forwarding(nf_endpoint *ep) {
+void await_forwarding(nf_endpoint *ep, struct chance *last) {
     struct session *s = &ep->session;
     if (ep->leader || ep->listening || ep->testing || s->state != SESSION_OPEN) return;
     if (ring_was_read(&s->submissions, ep->submitted) || ring_ready(&s->inbound)) return;
-    ep->forwarded_after = s->latest_matched;
-    if (!daemon_needs_core(ep) || !outbox_try(s, &(struct record){.kind = R_ECHO}, NULL)) return;
+    /* A program that works through a backlog has more answers to come, which can share a packet. */
+    bool has_backlog = 0 < s->unexpected.count && s->unexpected.count < last->queued;
+    *last = (struct chance){s->latest_matched, s->unexpected.count};
+    if (has_backlog || !daemon_needs_core(ep) || !outbox_try(s, &(struct record){.kind = R_ECHO}, NULL))
+        return;
     store_relaxed(&s->header->attending, 1);
     leader_sleep(ep, HANDOVER, true);
     leader_step_down(ep);
+    wake_concerned(ep);
+    ep->submitted = 0; /* a daemon that is stopped is not waited for again */
 }

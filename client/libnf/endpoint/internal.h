@@ -27,6 +27,12 @@ struct path {
     int64_t sent, read, direct_activity;
 };
 
+/* The session's `latest_matched`, and its unexpected messages, at the last chance to have records forwarded.
+ */
+struct chance {
+    int64_t matched, queued;
+};
+
 struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by their use
     struct session session;
     struct nf_config config;
@@ -48,8 +54,8 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     bool running;           /* the background thread is to go on */
     pthread_t thread;
     struct path path;
-    int64_t submitted;       /* the end of the last record that the daemon is to read without delay */
-    int64_t forwarded_after; /* the session's `latest_matched` when await_forwarding last ran */
+    int64_t submitted;        /* the end of the last record that the daemon is to read without delay */
+    struct chance chances[2]; /* in a call that does not send, and in one that does */
 
     /* For a program that polls. */
     struct crowd crowd;
@@ -97,7 +103,7 @@ void leader_step_down(nf_endpoint *ep);
 void dismiss_leader(nf_endpoint *ep);
 
 /* forwarding.c: if the daemon shares our core, sleep until it has read our records. */
-void await_forwarding(nf_endpoint *ep);
+void await_forwarding(nf_endpoint *ep, struct chance *last);
 
 /* polling.c: spin for a few microseconds on the direct rings. Returns whether a record came. */
 bool spin_on_rings(nf_endpoint *ep);
@@ -163,13 +169,11 @@ static inline void leave(nf_endpoint *ep) {
     unlock(ep);
 }
 
-/* Like wake_concerned, for a call that has sent or received. If records that the daemon has not read are an
- * answer, it may sleep until they are forwarded. That happens at most once for each message received, and not
- * while more messages are queued, so streams and busy servers keep their batches. */
-ALWAYS_INLINE void wake_and_forward(nf_endpoint *ep) {
+/* Like wake_concerned, but it may sleep until the daemon has forwarded our records. After each message
+ * received, one call that `sends` and one that does not get that chance, so a stream keeps its batches. */
+ALWAYS_INLINE void wake_and_forward(nf_endpoint *ep, bool sends) {
     const struct session *s = &ep->session;
     wake_concerned(ep);
-    if (ep->submitted > s->submissions.known && s->latest_matched != ep->forwarded_after &&
-        !s->unexpected.count)
-        await_forwarding(ep);
+    if (ep->submitted > s->submissions.known && s->latest_matched != ep->chances[sends].matched)
+        await_forwarding(ep, &ep->chances[sends]);
 }

@@ -55,7 +55,7 @@ int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *coun
     if (patient && !list_empty(&s->watched_rings) && !s->link_count && !s->done && --ep->spins_to_skip < 0)
         ep->spins_to_skip = spin_on_rings(ep) ? 0 : SPINS_SKIPPED;
     int found = poll_once(ep);
-    wake_and_forward(ep);
+    wake_and_forward(ep, false);
     if (s->done) *batch = reap(ep, count);
     unlock(ep);
     return found;

@@ -14,7 +14,7 @@ int nf_inject(nf_endpoint *ep, nf_contact *to, int64_t context, int64_t tag, con
     if (s->wants_acks) session_catch_up(s);
     int sent = send_inject(s, (struct contact *)to, context, tag, data, size);
     if (!list_empty(&s->to_transmit)) session_resume(s); /* the send may have found a link broken */
-    wake_and_forward(ep);
+    wake_and_forward(ep, true);
     sent += sent && s->done;
     unlock(ep);
     return sent;
@@ -24,7 +24,7 @@ int nf_take(nf_endpoint *ep, struct nf_envelope *envelope, struct nf_room *room)
     int taken = session_take(enter(ep), envelope, room);
     if (!taken && !(room->flags & NF_IMMEDIATE) && spin_on_rings(ep))
         taken = session_take(&ep->session, envelope, room);
-    wake_and_forward(ep);
+    wake_and_forward(ep, false);
     unlock(ep);
     return taken;
 }
@@ -39,7 +39,7 @@ bool nf_start(nf_endpoint *ep, nf_request *request) {
         wake_concerned(ep);
         if (!spin_on_rings(ep) || session_step(s, true) <= 0) break;
     }
-    wake_and_forward(ep);
+    wake_and_forward(ep, request->kind == NF_SEND);
     unlock(ep);
     return over;
 }

@@ -64,7 +64,7 @@ int nf_wait(nf_endpoint *ep, int64_t count, int64_t deadline) {
             break;
         }
     }
-    wake_and_forward(ep);
+    wake_and_forward(ep, false);
     unlock(ep);
     return found;
 }

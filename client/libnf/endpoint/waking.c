@@ -4,7 +4,7 @@
 #include <poll.h>
 
 enum {
-    CORK_TIME = 120, /* the longest that a corked send waits for the program's next poll, in microseconds */
+    CORK_TIME = 120, /* microseconds until the background thread is woken for a corked send */
     STREAK = 16,     /* reads of one link in a row, after which it leaves the epoll set */
 };
 

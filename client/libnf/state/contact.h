@@ -14,17 +14,21 @@ struct contact {
     struct link departed;     /* in the session's list while the contact has no life */
 };
 
+struct receipts {
+    int64_t count, bytes;
+};
+
 struct life {
     struct keyed handle; /* the number by which the daemon knows the life */
     struct contact *contact;
-    int64_t uses;                   /* how many messages and pending requests point here */
-    struct link superseded;         /* in the session's list once a later life has ended too */
-    int64_t owed_count, owed_bytes; /* received messages whose receipts wait for room in the ring */
-    struct link owing;              /* in the session's list while there are any */
-    int64_t buffered_sends;       /* sends through the daemon that returned without waiting for its answer */
-    int64_t sends;                /* all sends through the daemon, weighted by size */
-    int64_t ask_at;               /* the value of `sends` at which we ask for a direct ring or direct links */
-    const char *end_reason;       /* why the life ended; NULL while it lasts */
+    int64_t uses;            /* how many messages and pending requests point here */
+    struct link superseded;  /* in the session's list once a later life has ended too */
+    struct receipts owed[2]; /* wait for room in the ring: of free messages, and of those that take credit */
+    struct link owing;       /* in the session's list while there are any */
+    int64_t buffered_sends;  /* sends through the daemon that returned without waiting for its answer */
+    int64_t sends;           /* all sends through the daemon, weighted by size */
+    int64_t ask_at;          /* the value of `sends` at which we ask for a direct ring or direct links */
+    const char *end_reason;  /* why the life ended; NULL while it lasts */
     struct direct_ring *in, *out; /* the direct rings from and to the peer, or NULL */
     struct pair *pair;            /* the direct links, or NULL */
     bool discarded; /* the peer left messages unreceived that we sent on a direct ring or link */

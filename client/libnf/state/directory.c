@@ -83,6 +83,7 @@ struct life *directory_bind(struct session *s, struct contact *contact, int64_t 
     if (!life) return NULL;
     life->contact = contact;
     list_init(&life->superseded);
+    list_init(&life->owing);
     contact->lives++;
     set_departed(s, contact, false);
     life->ask_at = s->direct_after;
@@ -113,7 +114,7 @@ void directory_absent(struct session *s, struct contact *contact, const char *re
 
 /* Whether a life that has ended can be freed. */
 static bool is_idle(const struct life *life) {
-    return !life->uses && !life->owed_count && !life->pair && !life->out &&
+    return !life->uses && list_empty(&life->owing) && !life->pair && !life->out &&
            (!life->in || life->in->state == RING_CORRUPT);
 }
 

@@ -57,20 +57,23 @@ static int64_t empty_run(const struct life *life, int64_t size) {
 
 /* While the ring is full, receipts only add up in their lives, so receiving needs no memory. */
 static __attribute__((noinline)) void owe(struct session *s, struct life *life, int64_t size) {
-    if (!life->owed_count++) list_insert(&s->owing, &life->owing);
-    life->owed_bytes += size;
+    struct receipts *owed = &life->owed[size > FREE_PAYLOAD];
+    owed->count++;
+    owed->bytes += size;
+    if (list_empty(&life->owing)) list_insert(&s->owing, &life->owing);
 }
 
-/* The daemon only adds the sizes up, so the runs give their average: first rounded down, and then up. */
-static void post_owed(struct session *s, struct life *life) {
-    while (life->owed_count && !s->overflow_end) {
-        int64_t size = life->owed_bytes / life->owed_count;
-        int64_t count = min(life->owed_count - life->owed_bytes % life->owed_count, RUN_COUNT_MASK);
-        life->owed_bytes -= count * size;
-        life->owed_count -= count;
+/* The runs give the average size, first rounded down and then up. Of messages that all take credit, or that
+ * are all free, the daemon needs only the sum. Returns false if the ring is full again. */
+static bool post_owed(struct session *s, const struct life *life, struct receipts *owed) {
+    while (owed->count && !s->overflow_end) {
+        int64_t size = owed->bytes / owed->count;
+        int64_t count = min(owed->count - owed->bytes % owed->count, RUN_COUNT_MASK);
+        owed->bytes -= count * size;
+        owed->count -= count;
         post_run(s, empty_run(life, size) + count);
     }
-    if (!life->owed_count) list_remove(&life->owing);
+    return !owed->count;
 }
 
 /* The newest run stays in the arena's header, where the daemon collects it on a timer. So most receipts cost
@@ -101,7 +104,10 @@ void outbox_retry(struct session *s) {
         s->doorbell_due = true;
     }
     s->overflow_start = s->overflow_end = 0;
-    while (!s->overflow_end && !list_empty(&s->owing))
-        post_owed(s, container_of(s->owing.next, struct life, owing));
+    while (!list_empty(&s->owing)) {
+        struct life *life = container_of(s->owing.next, struct life, owing);
+        if (!post_owed(s, life, &life->owed[0]) || !post_owed(s, life, &life->owed[1])) break;
+        list_remove(&life->owing);
+    }
     publish_pending(s);
 }

@@ -28,7 +28,7 @@ class ReceiveStream:
         self._seen = 0
         self._reported = 0  # `_largest`, as of the last ack
         self._disturbed = False  # since then, a datagram has come out of order
-        self._latest = self._longest = 0  # the lengths of payloads
+        self._latest = self._longest = 0  # of the payloads since then
         self._early: list[int] = []  # where each waiting run begins and ends, in order
         self._ring: Memory = allocate(0)
         self._origin = 0  # the offset that lies at the start of the ring
@@ -55,7 +55,7 @@ class ReceiveStream:
     def is_urgent(self) -> bool:
         """Whether the sender may be waiting for the ack: to learn of a loss, or because its window is full.
 
-        A datagram that is not full shows that the sender had nothing more to send.
+        A datagram that is shorter than those before it shows that the sender had nothing more to send.
         """
         return self._disturbed or self._latest == self._longest
 
@@ -71,6 +71,7 @@ class ReceiveStream:
         header.delay = now - self._largest_at
         self.ack_at = NEVER
         self._disturbed = False
+        self._longest = 0
 
     def _note(self, number: int, now: int) -> None:
         step = number - self._largest

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from fabric_core.limits import NEVER, SECOND
 from fabric_core.native.fifo import Fifo
 from fabric_core.trunk.constants import ACK_BYTES, ACK_DELAY, SUSPECT_AFTER, URGENT_BYTES
+from fabric_core.trunk.deferral import Deferral
 from fabric_core.trunk.link import Link, Port
 from fabric_core.trunk.scheduler import Lane, Scheduler
 from fabric_core.trunk.sequence import Sequencer
@@ -22,9 +23,8 @@ class Progress:
     calls `on_wake`, in which the driver updates `time` and schedules a pass. So other code need not do
     either.
 
-    A message is often answered within microseconds, and an ack that leaves with the answer saves a packet and
-    a wake-up. So a driver may set `defers_acks`. It must then call `send_acks` once `ACK_PAUSE`
-    has passed since `deferred_at`, and may be up to `ACK_DELAY` late.
+    A driver that sets `defers_acks` must call `send_acks` as soon as it can once `ACK_PAUSE` has passed since
+    `deferred_at`. `deferral.py` says which acks are deferred.
     """
 
     def __init__(self) -> None:
@@ -108,10 +108,8 @@ class Trunk(Port):
         self._sink = sink
         self._unflushed = False
         self._ack_requested = False
-        self._deferred_at = NEVER  # since when an ack has been deferred
-        self._deferred_again = False  # the present flush has deferred it too, so no frame has carried it
+        self._deferral = Deferral()
         self._listed = False  # `Progress` will call `review_deferral`
-        self._deferral_over = False  # the next flush defers nothing
         self._ended = False
 
     # Links.
@@ -189,6 +187,7 @@ class Trunk(Port):
         if self._ended:
             frame.acknowledge()
             return
+        self._deferral.note_answer(self._progress.now())
         self.scheduler.queue(lane, frame)
         self.request_flush()
 
@@ -204,27 +203,27 @@ class Trunk(Port):
         self.request_flush()
 
     def defer_ack(self) -> bool:
-        if self._deferral_over or not self._progress.defers_acks:
+        if not self._progress.defers_acks or not self._deferral.grant(self._progress.now()):
             return False
-        self._deferred_at = min(self._deferred_at, self._progress.now())
-        self._deferred_again = True
         if not self._listed:
             self._listed = True
-            self._progress.defer(self, self._deferred_at)
+            self._progress.defer(self, self._deferral.since)
         return True
 
     def review_deferral(self, latest: int) -> None:
-        self._listed = latest < self._deferred_at < NEVER
+        since: int = self._deferral.since
+        self._listed = latest < since < NEVER
         if self._listed:
-            self._progress.defer(self, self._deferred_at)
-        elif self._deferred_at != NEVER:
-            self._deferral_over = True
+            self._progress.defer(self, since)
+        elif since != NEVER:
+            self._deferral.expire()
             self.request_flush()
 
     def flush(self) -> None:
         """Fill the links, add the acks that cannot wait, and write each link once."""
-        self._unflushed = self._deferred_again = False
+        self._unflushed = False
         now = self._progress.now()
+        self._deferral.begin_flush()
         self.scheduler.run(now)
         index = len(self.links)
         while index:  # backwards, because a link that fails leaves the list
@@ -242,9 +241,8 @@ class Trunk(Port):
                 link.flush()
                 self.scheduler.trim()  # after the write, so that it does not delay the frames
             index = min(index, len(self.links))
-        self._ack_requested = self._deferral_over = False
-        if not self._deferred_again:
-            self._deferred_at = NEVER
+        self._ack_requested = False
+        self._deferral.end_flush()
 
     def _must_ack(self, link: Link, now: int) -> bool:
         if link.owed >= URGENT_BYTES or now - link.owed_since >= ACK_DELAY:
