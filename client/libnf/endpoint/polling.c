@@ -52,9 +52,13 @@ int nf_poll(nf_endpoint *ep) {
 
 int nf_progress(nf_endpoint *ep, bool patient, nf_request **batch, int64_t *count) {
     struct session *s = enter(ep);
-    if (patient && !list_empty(&s->watched_rings) && !s->link_count && !s->done && --ep->spins_to_skip < 0)
+    bool taken = false;
+    if (patient && !list_empty(&s->watched_rings) && !s->link_count && !s->done && --ep->spins_to_skip < 0) {
         ep->spins_to_skip = spin_on_rings(ep) ? 0 : SPINS_SKIPPED;
-    int found = poll_once(ep);
+        ep->serving = false;
+        taken = session_short_step(s);
+    }
+    int found = taken && s->done ? 1 : poll_once(ep) | taken;
     wake_and_forward(ep, false);
     if (s->done) *batch = reap(ep, count);
     unlock(ep);

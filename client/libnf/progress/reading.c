@@ -129,6 +129,18 @@ int session_step(struct session *s, bool lazy) {
     return step.work ? 1 : -step.starved;
 }
 
+bool session_short_step(struct session *s) {
+    struct direct_ring *direct = s->state == SESSION_OPEN ? first_ready_ring(s) : NULL;
+    if (!direct || direct != direct->life->in || ring_ready(&s->inbound)) return false;
+    struct record record;
+    const char *payload = direct_ring_peek(s, direct, &record);
+    if (!payload || !arrive(s, &(struct step){0}, &record, payload, direct->life, BY_RING)) return false;
+    direct_ring_advance(s, direct, &record);
+    s->rings_armed = false;
+    session_resume(s);
+    return true;
+}
+
 void session_catch_up(struct session *s) {
     if (s->link_count) links_poll(s, false);
     for (int step = 0; step < RINGFUL && session_step(s, false) > 0; step++) continue;
