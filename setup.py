@@ -88,7 +88,7 @@ def provider() -> list[Extension]:
     if not compiles("#include <rdma/fi_tagged.h>", *flags, "-E"):
         print("libfabric's headers are missing, so MPI programs will have no provider", file=sys.stderr)
         return []
-    # Python's own flags have -fwrapv, which this code does not need. It would add 7% to a hop within a node.
+    # Python's own flags have -fwrapv, with which gcc makes a hop within a node 10 ns longer.
     tuning = [] if "CFLAGS" in os.environ else ["-O2", "-g0", "-fno-plt", "-fno-wrapv"]
     # A message passes through a dozen small files, so inlining across them shortens its way.
     if tuning and compiles("int main(void) { return 0; }", "-flto=auto"):

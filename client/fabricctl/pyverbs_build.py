@@ -36,17 +36,18 @@ def install(source: str, target: Path, tell: Callable[[str], None]) -> None:
     os.umask(0o022)  # the daemon's user must be able to read it
     target.mkdir(parents=True, exist_ok=True)
     home = Path(tempfile.mkdtemp(prefix=PREFIX, dir=target))
-    builds = {home, *(each for each in target.glob(f"{PREFIX}*") if each.resolve() == link.resolve().parent)}
+    unused = home
     try:
         home.chmod(0o755)
         with tempfile.TemporaryDirectory() as scratch:
             _build(_fetch(source, Path(scratch), tell), Path(scratch, "tools"), home, tell)
         (home / "link").symlink_to(Path(home.name, "pyverbs"))
+        last = target / link.resolve().parent.name
         (home / "link").replace(link)
+        unused = last
     finally:
-        for build in builds:  # this one and the last, of which only one is in use now
-            if build.resolve() != link.resolve().parent:
-                shutil.rmtree(build)
+        if unused.name.startswith(PREFIX):
+            shutil.rmtree(unused, ignore_errors=True)  # another build may have removed it
 
 
 def _fetch(source: str, scratch: Path, tell: Callable[[str], None]) -> Path:

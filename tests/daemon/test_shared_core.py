@@ -54,3 +54,33 @@ def test_only_an_answer_waits_for_the_daemon_and_only_on_its_core(cluster, share
         # A send may also sleep on a page fault, or on a lock that the background thread holds.
         rounds = [sleeps() for _ in range(9)]
         assert max(rounds, key=rounds.count) == ("1 0" if shared else "0 0")
+
+
+SERVER = """
+    import resource
+
+    os.setsid()
+    os.sched_setaffinity(0, {int(os.environ["CORE"])})
+    ep = nodefabric.sync.open("server")
+    ep.recv(tag=1)
+    say("queued")
+    input()
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    for _ in range(200):
+        ep.send(ep.recv().source, b"answer")
+    say(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before)
+    input()
+"""
+
+
+def test_a_server_with_a_backlog_does_not_wait_for_the_daemon_after_each_answer(cluster):
+    core = min(os.sched_getaffinity(0))
+    (node,) = cluster.start("a", direct_rings=0)
+    os.sched_setaffinity(node.pid, {core})
+    with Program(node, SERVER, CORE=str(core)) as server, sync.open(socket=node.socket) as ep:
+        for tag in [0] * 200 + [1]:
+            ep.send("server", b"question", tag=tag, timeout=PATIENCE)
+        assert server.says() == "queued"
+        with stopped(node):
+            print(file=server.stdin, flush=True)
+            assert int(server.says()) < 50

@@ -166,7 +166,15 @@ static void write_packet(int rail) {
         const nf_request *send = any_send();
         struct offer *offer = &far.offers[below(OFFERS)];
         struct record record;
-        if (is_accepted(offer) || !below(odds)) {
+        if (!below(odds) && !below(4)) { /* a chunk beyond the end of an offer that is yet to come */
+            int64_t next = far.number + 1;
+            chunk = SIZES[6];
+            record = (struct record){.kind = R_PART,
+                                     .message = next << SLOT_BITS | (next & (PAIR_OFFERS - 1)),
+                                     .size = chunk,
+                                     .offset = REGION};
+            left = 1;
+        } else if (is_accepted(offer) || !below(odds)) {
             chunk = min(offer->size - offer->sent, SIZES[4 + below(3)]);
             record = (struct record){
                 .kind = R_PART, .message = wild(offer->id), .size = wild(chunk), .offset = wild(offer->sent)};

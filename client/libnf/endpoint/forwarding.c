@@ -18,8 +18,8 @@ void await_forwarding(nf_endpoint *ep, struct chance *last) {
     if (ep->leader || ep->listening || ep->testing || s->state != SESSION_OPEN) return;
     if (ring_was_read(&s->submissions, ep->submitted) || ring_ready(&s->inbound)) return;
     /* A program that works through a backlog has more answers to come, which can share a packet. */
-    bool has_backlog = 0 < s->unexpected.count && s->unexpected.count < last->queued;
-    *last = (struct chance){s->latest_matched, s->unexpected.count};
+    bool has_backlog = s->unexpected.count && s->dequeued != last->dequeued;
+    *last = (struct chance){s->latest_matched, s->dequeued};
     if (has_backlog || !daemon_needs_core(ep) || !outbox_try(s, &(struct record){.kind = R_ECHO}, NULL))
         return;
     store_relaxed(&s->header->attending, 1);

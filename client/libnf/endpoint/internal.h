@@ -27,10 +27,9 @@ struct path {
     int64_t sent, read, direct_activity;
 };
 
-/* The session's `latest_matched`, and its unexpected messages, at the last chance to have records forwarded.
- */
+/* The session's `latest_matched` and `dequeued` at the last chance to have records forwarded. */
 struct chance {
-    int64_t matched, queued;
+    int64_t matched, dequeued;
 };
 
 struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by their use
@@ -55,7 +54,7 @@ struct nf_endpoint { // NOLINT(clang-analyzer-optin.performance.Padding): its fi
     pthread_t thread;
     struct path path;
     int64_t submitted;        /* the end of the last record that the daemon is to read without delay */
-    struct chance chances[2]; /* in a call that does not send, and in one that does */
+    struct chance chances[2]; /* in any call but a send, and in a send */
 
     /* For a program that polls. */
     struct crowd crowd;
@@ -170,7 +169,7 @@ static inline void leave(nf_endpoint *ep) {
 }
 
 /* Like wake_concerned, but it may sleep until the daemon has forwarded our records. After each message
- * received, one call that `sends` and one that does not get that chance, so a stream keeps its batches. */
+ * received, one send and one other call get that chance, so a stream keeps its batches. */
 ALWAYS_INLINE void wake_and_forward(nf_endpoint *ep, bool sends) {
     const struct session *s = &ep->session;
     wake_concerned(ep);

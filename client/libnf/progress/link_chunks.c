@@ -1,10 +1,17 @@
 /* Reading a direct link: puts the chunks of a large message into the buffer of its receive. */
 #include "progress/internal.h"
 
+/* The message that the link's chunk belongs to, or NULL. The bounds are checked each time, since an offer of
+ * that number may have come by another link after the chunk began. */
+static struct message *message_of_chunk(const struct direct_link *link) {
+    struct message *message = pair_find_offer(link->pair, link->chunk.offer);
+    return message && link->chunk.offset <= message->size - link->chunk.size ? message : NULL;
+}
+
 /* Where the rest of the link's chunk goes, or NULL to drop it. Call this before each write, as the receive
  * may have been given up since the last. */
 char *chunk_destination(struct session *s, struct direct_link *link) {
-    struct message *message = pair_find_offer(link->pair, link->chunk.offer);
+    struct message *message = message_of_chunk(link);
     if (!message) return NULL;
     int64_t end = link->chunk.offset + link->chunk.size;
     char *buffer = receive_destination(s, message, end);
@@ -17,7 +24,7 @@ char *chunk_destination(struct session *s, struct direct_link *link) {
 void chunk_written(struct session *s, struct direct_link *link, int64_t size) {
     struct pair *pair = link->pair;
     if ((link->chunk.left -= size) || pair->state == PAIR_BROKEN) return;
-    struct message *message = pair_find_offer(pair, link->chunk.offer);
+    struct message *message = message_of_chunk(link);
     bool whole = message && (message->link_bytes += link->chunk.size) >= message->size;
     if (whole && !receive_complete(s, message)) {
         pair_break(s, pair);
@@ -35,7 +42,7 @@ bool chunk_begin(struct session *s, struct direct_link *link, const struct recor
     const struct message *message = pair_find_offer(link->pair, part->message);
     bool fits = !message || (message->state == MESSAGE_MOVING && part->offset <= message->size - part->size);
     if (!fits || link->at != link->packet_end || (link->opener && part->size > MAX_PACKET)) return false;
-    link->chunk.offer = part->message;
+    link->chunk.offer = message ? part->message : 0; /* no offer has the number 0 */
     link->chunk.offset = part->offset;
     link->chunk.size = link->chunk.left = part->size;
     if (!part->size) chunk_written(s, link, 0);

@@ -28,7 +28,7 @@ bool session_ready(struct session *s);
  * an unexpected message, because the caller's next receive may copy that straight from the ring. */
 int session_step(struct session *s, bool lazy);
 /* Take one record from a direct ring, unless the daemon has records too. Returns whether it has. For a single
- * answer this saves a tenth of a hop, as it does not look for more. The session must have no direct links. */
+ * answer this is quicker than session_step, which looks for more. The session must have no direct links. */
 bool session_short_step(struct session *s);
 /* Take all that has arrived, but at most a ring's worth. */
 void session_catch_up(struct session *s);

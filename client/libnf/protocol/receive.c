@@ -123,6 +123,7 @@ static bool match_unexpected(struct session *s, nf_request *receive) {
         if (receive->kind != NF_PROBE) queue_remove(&s->unexpected, found);
         enum match_result result = match(s, receive, message_of(found));
         if (result == LEFT && receive->kind != NF_PROBE) queue_add(&s->unexpected, found);
+        s->dequeued += result == TAKEN;
         if (result != GONE) return true;
     }
     return false;

@@ -70,6 +70,7 @@ struct session {
     int64_t queued_unchecked;    /* bytes of unexpected messages since the headroom was last checked */
     nf_request *first_unmatched; /* the earliest receive that has lost its message, to be matched again */
     int64_t arrivals;            /* the order of the latest message */
+    int64_t dequeued;            /* how many receives have found their message in `unexpected` */
     int64_t latest_matched;      /* the order of the latest receive that has been matched */
 
     /* Collectives. */
