@@ -27,6 +27,7 @@ struct wire {
     struct cipher *sealer;
     int64_t start, end; /* of `output`, that the socket has yet to take */
     int64_t taken;      /* what the last ack said */
+    int64_t held, hold; /* the bytes from `held` on are kept back for `hold` more turns */
     char output[OUTPUT];
 };
 
@@ -155,9 +156,10 @@ static bool is_accepted(const struct offer *offer) {
 static void write_packet(int rail) {
     static char packet[sizeof(struct acks) + 3 * (MAX_INLINE + sizeof(struct record))];
     struct wire *wire = &wires[rail];
-    if (wire->end > OUTPUT / 2) return;
+    if (wire->end > OUTPUT / 2 || wire->hold) return;
     const struct direct_link *link = near_end(rail);
     int64_t size = sizeof(struct acks), chunk = 0;
+    bool strays = false;
     if (link && below(2)) wire->taken = link->gauge.written;
     struct acks acks = {wild(wire->taken), wild(link ? below(link->pair->logged + 1) : 0),
                         wild(link ? link->pair->spent : 0)};
@@ -166,7 +168,8 @@ static void write_packet(int rail) {
         const nf_request *send = any_send();
         struct offer *offer = &far.offers[below(OFFERS)];
         struct record record;
-        if (!below(odds) && !below(4)) { /* a chunk beyond the end of an offer that is yet to come */
+        if (far.count > 1 && !far.forges && size == sizeof acks &&
+            !below(40)) { /* a chunk beyond the end of an offer that is yet to come */
             int64_t next = far.number + 1;
             chunk = SIZES[6];
             record = (struct record){.kind = R_PART,
@@ -174,6 +177,7 @@ static void write_packet(int rail) {
                                      .size = chunk,
                                      .offset = REGION};
             left = 1;
+            strays = true;
         } else if (is_accepted(offer) || !below(odds)) {
             chunk = min(offer->size - offer->sent, SIZES[4 + below(3)]);
             record = (struct record){
@@ -194,13 +198,19 @@ static void write_packet(int rail) {
         size += footprint(&record);
     }
     emit(wire, packet, size, false);
+    if (strays) {
+        wire->held = wire->end;
+        wire->hold = 30;
+    }
     if (chunk) emit(wire, noise, chunk, true);
 }
 
 /* The network takes bytes in pieces of any size, and what the client writes goes nowhere. */
 static void move_bytes(struct wire *wire) {
     static char sink[REGION];
-    int64_t most = wire->end - wire->start, size = below(3) ? most : below(min(most, 200) + 1);
+    wire->hold -= wire->hold > 0;
+    int64_t most = (wire->hold ? wire->held : wire->end) - wire->start;
+    int64_t size = below(3) ? most : below(min(most, 200) + 1);
     int64_t sent = send(wire->socket, wire->output + wire->start, (size_t)size, MSG_NOSIGNAL);
     if (sent > 0 && (wire->start += sent) == wire->end) wire->start = wire->end = 0;
     if (below(3)) recv(wire->socket, sink, sizeof sink, 0);
@@ -227,7 +237,7 @@ static void lend(void) {
         terms[rail] = (struct terms){below(1000), far.sealed, {1}, {(uint8_t)below(256), (uint8_t)rail}};
         struct wire *wire = &wires[rail];
         wire->socket = ends[0];
-        wire->start = wire->end = wire->taken = 0;
+        wire->start = wire->end = wire->taken = wire->hold = 0;
         wire->sealer = far.sealed ? cipher_new(terms[rail].receiving, CIPHER_LIFETIME) : NULL;
         CHECK(!far.sealed || wire->sealer);
         fds[1 + rail] = ends[1];
