@@ -30,7 +30,7 @@ UNSAVED = {
     "Node": "progress doorbells releases reaper accounts _headroom _observer",
     "Peer": "heard_at give_up_at failure observer _progress _headroom _reaper _recent",
     "Directory": "failure due _reaper",
-    "Trunk": "links due _progress _unflushed _ack_requested",
+    "Trunk": "_deferral _listed links due _progress _unflushed _ack_requested",
     "Scheduler": "retransmits meters _links _small_link _bulk_senders _bulk_at _short_until",
     "DirectLinks": "lender due _accounts _progress _watched _review_at",
     "Borrower": "logs",
