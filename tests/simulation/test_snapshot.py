@@ -67,7 +67,7 @@ def compare(old, new, seen, path="node"):
     if isinstance(old, Fifo):
         old, new = old.items(), new.items()
     if isinstance(old, PendingTable):
-        old, new = old.dump(), new.dump()
+        old, new = bytes(old.dump()), bytes(new.dump())
     if isinstance(old, dict):
         assert old.keys() == new.keys(), path
         old, new = list(old.values()), [new[key] for key in old]

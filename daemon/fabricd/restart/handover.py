@@ -53,7 +53,7 @@ class Handover(msgspec.Struct):
     lock: int | None
     connections: list[Connection]
     children: dict[int, int] = msgspec.field(name="deputies")
-    node: bytes
+    node: memoryview
     network: dict[str, Any]
     restarts: int
     accounts: Accounts | None = None
@@ -103,7 +103,7 @@ class Handover(msgspec.Struct):
 
 def capture(config: str, server: Server, clients: Clients, network: Network, restarts: int) -> Handover:
     """Make a handover. It is valid only until the event loop runs again."""
-    node = snapshot(clients.node)
+    node = memoryview(snapshot(clients.node))
     clients.close_freed()
     return Handover(
         STATE_VERSION,

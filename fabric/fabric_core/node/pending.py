@@ -70,8 +70,8 @@ class PendingTable:
         cut(self._pages, self._index, self._at, ROW)
         self.count -= 1
 
-    def dump(self) -> bytes:
-        return b"".join([page.memory.read(0, page.end) for page in self._pages])
+    def dump(self) -> memoryview:
+        return memoryview(b"".join([memoryview(page.memory)[: page.end] for page in self._pages]))
 
     def load(self, rows: Memory) -> None:
         """Fill an empty table with the rows that `dump` returned."""

@@ -37,7 +37,7 @@ def snapshot(node: Node) -> bytes:
     return seal(STATE_VERSION, msgspec.msgpack.encode(Capture(node).node()))
 
 
-def restore(data: bytes, settings: Settings, memories: Memories, now: int) -> Node:
+def restore(data: bytes | memoryview, settings: Settings, memories: Memories, now: int) -> Node:
     """Build the node again, on the same clock. Raises `SnapshotError`.
 
     `memories[life][region]` is each attached mailbox's shared memory; region 0 is its arena. The
@@ -55,8 +55,8 @@ def seal(version: int, body: bytes) -> bytes:
     return HEADER.pack(MAGIC, version, zlib.crc32(body)) + body
 
 
-def unseal(data: bytes) -> tuple[int, memoryview]:
-    if len(data) < HEADER.size or not data.startswith(MAGIC):
+def unseal(data: bytes | memoryview) -> tuple[int, memoryview]:
+    if len(data) < HEADER.size or data[: len(MAGIC)] != MAGIC:
         raise SnapshotError("this is not a snapshot of a nodefabric daemon")
     _, version, checksum = HEADER.unpack_from(data)
     if not OLDEST_STATE_VERSION <= version <= STATE_VERSION:

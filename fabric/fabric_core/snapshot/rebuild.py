@@ -185,7 +185,7 @@ class Rebuild:
         sender.unreleased_count, sender.unreleased_size = saved.unreleased
         sender.pending.load(borrow(saved.pending, False))
         sender.outbox.unfinished += sender.pending.count + len(saved.outgoing)
-        messages, start = memoryview(saved.pending).cast("q")[::3], 0
+        messages, start = saved.pending.cast("q")[::3], 0
         while start < len(messages):
             batch = flushes.batch_of(messages[start])
             end = bisect_right(messages, batch.last_offer, start + 1)

@@ -62,12 +62,13 @@ class SavedIncoming(Saved):
 
 
 class SavedChannel(Saved):
-    pending: bytes  # rows of three words: message, size, shared offset
+    # Tables may be large, and a view is decoded without a copy.
+    pending: memoryview  # rows of three words: message, size, shared offset
     outgoing: list[SavedOutgoing]
     handed: int
     unreleased: tuple[int, int]  # count and size
-    even: bytes  # rows: ticket, message, size
-    odd: bytes
+    even: memoryview  # rows: ticket, message, size
+    odd: memoryview
     incoming: list[SavedIncoming]
     untaken: tuple[int, int]
     owed: tuple[int, int, int]  # count, size and credit
