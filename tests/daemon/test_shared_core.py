@@ -46,7 +46,7 @@ def test_only_an_answer_waits_for_the_daemon_and_only_on_its_core(cluster, share
             ep.send("answerer", b"question", timeout=PATIENCE)
             assert answerer.says() == "received"
             with stopped(node):  # so the daemon cannot have read the answer, and the sleep has to time out
-                print(file=answerer.stdin, flush=True)
+                answerer.go_on()
                 said = answerer.says()
             assert [bytes(ep.recv(timeout=PATIENCE).data) for _ in range(2)] == [b"answer"] * 2
             return said
@@ -82,5 +82,5 @@ def test_a_server_with_a_backlog_does_not_wait_for_the_daemon_after_each_answer(
             ep.send("server", b"question", tag=tag, timeout=PATIENCE)
         assert server.says() == "queued"
         with stopped(node):
-            print(file=server.stdin, flush=True)
+            server.go_on()
             assert int(server.says()) < 50

@@ -92,10 +92,6 @@ class Partner(Program):
         self._ep.send(self.address, b"")
         self._ep.recv(self.address, timeout=PATIENCE)
 
-    def go_on(self):
-        """Past its next `input()`."""
-        print(file=self.stdin, flush=True)
-
 
 @contextlib.contextmanager
 def stopped(*processes):

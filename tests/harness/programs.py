@@ -28,6 +28,10 @@ class Program(subprocess.Popen):
     def says(self):
         return self.stdout.readline().strip()
 
+    def go_on(self):
+        """Past its next `input()`."""
+        print(file=self.stdin, flush=True)
+
     def __exit__(self, *error):
         self.kill()
         super().__exit__(*error)

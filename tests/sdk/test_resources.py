@@ -152,7 +152,7 @@ def test_receipts_need_no_memory_while_the_daemon_is_not_reading(cluster):
         ep.send("exhausted", b"", tag=2)
         assert receiver.says() == "queued"
         with stopped(node):
-            print(file=receiver.stdin, flush=True)
+            receiver.go_on()
             assert receiver.says() == "True"
         assert receiver.wait(PATIENCE) == 0
         ep.flush(timeout=PATIENCE)  # it raises if a receipt is missing, as that message counts as discarded
