@@ -147,6 +147,8 @@ def test_compiled_code_does_what_interpreted_code_does(tmp_path):
         ("def f(n: int) -> int:\n    return 2**n", 3, "C would not"),
         ("N: Final = 40\ndef f() -> int:\n    return 1 << N", 4, "C would not"),
         ("N: Final = 1\ndef f() -> None:\n    global N\n    N = 2", 4, "a `Final` cannot"),
+        ("def f(lock) -> None:\n    with lock:\n        pass", 3, "`with` would crash"),
+        ("def f(g):\n    try:\n        g()\n    except OSError:\n        return g()", 5, "would crash"),
     ],
 )
 def test_what_would_change_its_meaning_is_refused(tmp_path, text, line, reason):

@@ -21,6 +21,8 @@ Cython compiles the module's source unchanged, so it also runs, more slowly, as 
 - Outside the SDK, a function of one parameter takes it only by position.
 - Compiled modules may not import each other in a cycle.
 - `self.part.method()` only borrows `part`. If the call could drop its last reference, take a local first.
+- There is no `with`, and no `return` in a handler, unless the handler only returns a literal. Cython's code
+  for them crashes when memory is so short that the exception has no traceback. This holds in .pyx files too.
 
 What cannot be declared without changing its meaning is refused, with the file, the line and the reason.
 """
@@ -69,7 +71,7 @@ class Module:
             for node in self.tree.body:
                 self._declare(node)
 
-    def _refuse(self, node: ast.stmt | ast.expr, reason: str) -> Refusal:
+    def _refuse(self, node: ast.stmt | ast.expr | ast.ExceptHandler, reason: str) -> Refusal:
         return Refusal(f"{self.path}:{node.lineno}: {reason}")
 
     def _learn(self, node: ast.stmt) -> None:
@@ -120,6 +122,12 @@ class Module:
                         raise self._refuse(part, "C would not do this in 64-bit integers: shift a variable")
                 case ast.Global(names) if self.finals.keys() & names:
                     raise self._refuse(part, "a `Final` cannot be assigned again")
+                case ast.With() | ast.AsyncWith():
+                    raise self._refuse(part, "`with` would crash without memory: use `try` and `finally`")
+                case ast.ExceptHandler(name=None, body=[ast.Return(None | ast.Constant())]):
+                    pass  # Cython never fetches this exception
+                case ast.ExceptHandler() if any(isinstance(step, ast.Return) for step in ast.walk(part)):
+                    raise self._refuse(part, "this handler would crash without memory: `return` after it")
 
     def is_shared(self, name: str) -> bool:
         return bool({(self.project.names[self.path], name), ("", name)} & self.project.shared)

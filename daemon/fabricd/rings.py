@@ -103,9 +103,10 @@ class ClientRings(Source):
             served = self._node.audit(self._mailbox) if thoroughly else self._node.serve(self._mailbox)
         except ProtocolError as error:
             self._evict(f"it sent {error}")
-            return True
-        if self._mailbox.stalled and not self.due:
-            self._watch(STALL_RETRY)
+            served = True
+        else:
+            if self._mailbox.stalled and not self.due:
+                self._watch(STALL_RETRY)
         return served
 
     def rest(self) -> bool:

@@ -19,7 +19,7 @@ class Program(subprocess.Popen):
     def __init__(self, daemon, code, prefix=(), **env):
         super().__init__(
             [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
-            env=os.environ | {"FABRIC_SOCKET": daemon.socket} | env,
+            env=os.environ | {"FABRIC_SOCKET": daemon.socket, "PYTHONFAULTHANDLER": "1"} | env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

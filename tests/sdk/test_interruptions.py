@@ -11,6 +11,7 @@ import pytest
 
 import nodefabric
 from harness.daemons import eventually, until
+from harness.links import stopped
 from harness.programs import Program
 
 MIB = 1 << 20
@@ -179,6 +180,19 @@ async def test_no_call_holds_the_event_loop_until_a_stopped_daemon_goes_on(clust
     finally:
         os.kill(node.pid, signal.SIGCONT)
     await asyncio.wait(tasks)
+    await eventually(lambda: not node.status()["endpoints"])
+
+
+@pytest.mark.slow
+async def test_an_exception_leaves_the_block_though_the_daemon_is_stopped(cluster):
+    (node,) = cluster.start("a")
+    ep = await nodefabric.open(socket=node.socket)
+    with stopped(node), pytest.raises(KeyError):
+        async with ep:
+            ep.isend("absent", bytes(MIB))
+            raise KeyError
+    with pytest.raises(nodefabric.FabricError, match="is closed"):
+        await ep.recv()
     await eventually(lambda: not node.status()["endpoints"])
 
 

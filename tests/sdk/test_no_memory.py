@@ -1,4 +1,4 @@
-"""Whichever of Python's allocations fails within a receive, its message is returned or stays queued."""
+"""Whichever of Python's allocations fail within a receive, its message is returned or stays queued."""
 
 import asyncio
 import itertools
@@ -22,10 +22,10 @@ STARTS = {
 }
 
 
-def starved(number, call, *arguments):
-    """The call's result, or None if it raised because its allocation `number` failed."""
+def starved(failing, call, *arguments):
+    """The call's result, or None if it raised because its allocations in the range `failing` failed."""
     result = None
-    testcapi.set_nomemory(number, number + 1)
+    testcapi.set_nomemory(failing.start, failing.stop)
     try:
         result = call(*arguments)
     except MemoryError:
@@ -36,7 +36,7 @@ def starved(number, call, *arguments):
 
 
 @types.coroutine
-def starving(number, call, *arguments):
+def starving(failing, call, *arguments):
     """As `starved`, for an awaitable. Its steps are starved, and the loop between them is not."""
     outcome = [None]
 
@@ -46,7 +46,7 @@ def starving(number, call, *arguments):
 
     steps = run()
     while True:
-        testcapi.set_nomemory(number, number + 1)
+        testcapi.set_nomemory(failing.start, failing.stop)
         try:
             future = steps.send(None)
         except (StopIteration, MemoryError):
@@ -61,22 +61,24 @@ def starving(number, call, *arguments):
 
 
 def trials():
-    return itertools.product(SIZES, range(25), (False, True))
+    """A shortage that lasts also leaves the error without a traceback."""
+    shortages = [range(first, first + length) for first in range(25) for length in (1, 2, 4, 12)]
+    return itertools.product(SIZES, shortages, (False, True))
 
 
 @pytest.mark.parametrize("name", [*CALLS, *STARTS])
 def test_a_blocking_receive_loses_no_message(blocking_pair, name):
     sender, receiver = blocking_pair
     room, failures = bytearray(2 * max(SIZES)), 0
-    for size, number, queued in trials():
+    for size, failing, queued in trials():
         sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
         if queued:
             receiver.probe(tag=1000)
-        result = starved(number, (CALLS | STARTS)[name], receiver, room)
+        result = starved(failing, (CALLS | STARTS)[name], receiver, room)
         if result is None:
             failures += 1
             assert receiver.recv_object(tag=1000, timeout=5) == bytes(size)
-        elif name in STARTS and starved(number, result.wait) is None:
+        elif name in STARTS and starved(failing, result.wait) is None:
             assert result.wait(5).size > size
         sent.wait(5)
         assert receiver.probe(wait=False) is None
@@ -84,15 +86,16 @@ def test_a_blocking_receive_loses_no_message(blocking_pair, name):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.filterwarnings("ignore:Exception ignored .*coroutine object")  # no memory for that warning
 @pytest.mark.parametrize("name", CALLS)
 async def test_an_awaited_receive_loses_no_message(pair, name):
     sender, receiver = pair
     room, failures = bytearray(2 * max(SIZES)), 0
-    for size, number, queued in trials():
+    for size, failing, queued in trials():
         sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
         if queued:
             await receiver.probe(tag=1000)
-        if await starving(number, CALLS[name], receiver, room) is None:
+        if await starving(failing, CALLS[name], receiver, room) is None:
             failures += 1
             assert await asyncio.wait_for(receiver.recv_object(tag=1000), 5) == bytes(size)
         await sent
@@ -103,5 +106,5 @@ async def test_an_awaited_receive_loses_no_message(pair, name):
 @pytest.mark.parametrize("number", range(3))
 async def test_a_task_is_woken_though_an_allocation_fails_in_its_waker(number):
     waker = Waker(asyncio.get_running_loop())
-    starved(number, waker, None)
+    starved(range(number, number + 1), waker, None)
     assert waker.future.done()

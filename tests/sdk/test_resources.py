@@ -86,6 +86,7 @@ HOARDER = """
         kept, numbers, freed, n, errors = [None] * count, list(range(count + 1)), 0, 0, 0
         used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
         resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 18), -1))
+        say("limited")
         while n < count:
             try:
                 kept[n] = ep.recv(timeout=30) if blocking else await ep.recv()
@@ -112,8 +113,10 @@ def test_a_receive_that_runs_out_of_memory_loses_no_message(cluster, api, burst)
         Program(node, HOARDER, API=api, MALLOC_ARENA_MAX="1") as hoarder,
         sync.open(socket=node.socket) as ep,
     ):
+        ep.send("hoarder", b"", timeout=PATIENCE)
+        assert hoarder.says() == "limited"  # a backlog would raise its limit, perhaps enough for all the rest
         with contextlib.suppress(PeerLost):
-            for n in range(20_000):
+            for n in range(1, 20_000):
                 ep.send("hoarder", bytes(n % 200), timeout=PATIENCE)
                 if n % burst == 0:
                     time.sleep(0.001)  # a pause in the traffic, which nothing depends on

@@ -223,11 +223,11 @@ class Run(Executor):
             self._close(error)
             if not isinstance(error, Exception):
                 raise
-            return
-        if request is None:
-            self._close(None)
         else:
-            self.team.core.on_done(request, self._resume)
+            if request is None:
+                self._close(None)
+            else:
+                self.team.core.on_done(request, self._resume)
 
     def _open(self, schedule: Any) -> None:
         self._schedule = schedule

@@ -27,6 +27,11 @@ class TaskCancelled(Cancelled, asyncio.CancelledError):
     """Raised by awaiting a cancelled request. As for a cancelled future, it is a `CancelledError`."""
 
 
+def _keeps_its_result(request: Operation, error: BaseException) -> bool:
+    """Whether to ignore `error`, because queueing the message again could need still more memory."""
+    return request.finished and isinstance(error, MemoryError)
+
+
 class Request(BaseRequest):
     """A started operation, to be awaited. Cancelling the task that awaits it leaves it posted."""
 
@@ -104,12 +109,11 @@ class Endpoint(BaseEndpoint):
         try:
             return None if self._waiter.ready(request) else self._settle(request)
         except BaseException as error:
-            # Keep the message, since queueing it again could need still more memory.
-            if request.finished and isinstance(error, MemoryError):
-                return None
-            self._core.retract(request)
-            self._core.wait(request, DAEMON_TIMEOUT)
-            raise
+            if not _keeps_its_result(request, error):
+                self._core.retract(request)
+                self._core.wait(request, DAEMON_TIMEOUT)
+                raise
+        return None
 
     async def _settle(self, request: Operation) -> None:
         """Wait for the request. If the task is cancelled, retract it, and wait until its buffer is free."""
@@ -118,11 +122,10 @@ class Endpoint(BaseEndpoint):
         except GeneratorExit:
             raise  # the garbage collector is closing a forgotten task, perhaps on another thread
         except BaseException as error:
-            if request.finished and isinstance(error, MemoryError):
-                return
-            self._core.retract(request)
-            await self._waiter.outlast(request)
-            raise
+            if not _keeps_its_result(request, error):
+                self._core.retract(request)
+                await self._waiter.outlast(request)
+                raise
 
     async def _complete(self, request: Operation) -> Any:
         if (waiting := self._waiting(request)) is not None:
@@ -274,11 +277,14 @@ class Endpoint(BaseEndpoint):
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            return await self._close(False)
+        # If the daemon is stuck, the exception that ends the block matters more than an orderly close.
+        timer = asyncio.get_running_loop().call_later(ABORT_TIMEOUT, self._attachment.fail_pending)
         try:
-            async with asyncio.timeout(None if kind is None else ABORT_TIMEOUT):
-                await self._close(kind is not None)
-        except TimeoutError:
-            pass  # the daemon is stuck, and the exception that ends the block matters more
+            await self._close(True)
+        finally:
+            timer.cancel()
 
 
 class Messages:

@@ -164,10 +164,14 @@ class Attachment:
         self.core.failure = self.core.failure or FabricError(f"the endpoint {self.address} is closed")
         return self.core.close(abort)
 
+    def fail_pending(self) -> None:
+        """End every request, that of `begin_close` too, without waiting for the daemon."""
+        self.core.fail(FabricError(f"the endpoint {self.address} is closed"))
+
     def detach(self) -> None:
         """Fail whatever is still pending, and release the resources. In a forked child this does nothing."""
         if not self.core.inherited:
-            self.core.fail(FabricError(f"the endpoint {self.address} is closed"))
+            self.fail_pending()
             with self._detaching:
                 self._undo.close()
 

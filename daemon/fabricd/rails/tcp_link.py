@@ -108,7 +108,10 @@ class TcpLink(Link):
                 self._gather.send(self._fd)
         except OSError as error:
             self._break(error)
-            return
+        else:
+            self._after_send()
+
+    def _after_send(self) -> None:
         if self.blocked != (self._gather.size > 0):
             self._watch(not self.blocked)
             self.request_flush()

@@ -176,8 +176,9 @@ class DatagramLink(Link):
                 self._receive_stream(data, start, length, now)
             except ProtocolError as error:
                 self.fail(f"the peer broke the protocol: {error}")
+            if self.port is None:
                 return
-            if self.port is not None and not self.blocked and not self._has_to_send(now):
+            if not self.blocked and not self._has_to_send(now):
                 self._wire.push()
                 self._table.arm(self, min(self.flight.deadline(), self._receiving.ack_at))
                 return

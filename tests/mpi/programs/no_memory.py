@@ -35,11 +35,11 @@ def check_a_blocking_receive_leaves_its_message_first_in_the_queue(comm):
     assert comm.recv() == "next"
 
 
-def starved(number, call, *arguments):
-    """The call's result, or `MemoryError` if it raised that because its allocation `number` failed."""
+def starved(failing, call, *arguments):
+    """The call's result, or `MemoryError` if it raised that because its allocations in `failing` failed."""
     from _testcapi import remove_mem_hooks, set_nomemory
 
-    set_nomemory(number, number + 1)
+    set_nomemory(failing.start, failing.stop)
     try:
         return call(*arguments)
     except MemoryError:
@@ -56,20 +56,21 @@ def check_no_allocation_that_fails_in_a_receive_loses_its_message(comm):
         "irecv": lambda room, status: comm.irecv(None, anyone, 1000),
         "Sendrecv": lambda room, status: comm.Sendrecv(b"", MPI.PROC_NULL, 0, room, anyone, 1000, status),
     }
-    for (name, receive), number, queued in itertools.product(receives.items(), range(20), (False, True)):
+    shortages = [range(first, first + length) for first in range(20) for length in (1, 2, 4, 12)]
+    for (name, receive), failing, queued in itertools.product(receives.items(), shortages, (False, True)):
         room, status = bytearray(len(payload)), MPI.Status()
         comm.Send(payload, comm.rank, 1000)
         if queued:
             comm.Probe()
-        result = starved(number, receive, room, status)
+        result = starved(failing, receive, room, status)
         if result is MemoryError:
             comm.Send(b"next", comm.rank, 1000)
             comm.Recv(room, status=status)
-            assert status.count == len(payload), f"{name} lost its message at allocation {number}"
+            assert status.count == len(payload), f"{name} lost its message in {failing}"
             comm.Recv(bytearray(4))
-        elif result is not None and starved(number, result.Wait, status) is MemoryError:
+        elif result is not None and starved(failing, result.Wait, status) is MemoryError:
             result.Wait(status)
-        assert (status.source, status.tag, status.count) == (comm.rank, 1000, len(payload)), (name, number)
+        assert (status.source, status.tag, status.count) == (comm.rank, 1000, len(payload)), (name, failing)
         assert name == "irecv" or room == payload
         assert not comm.Iprobe()
 

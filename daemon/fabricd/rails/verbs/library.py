@@ -77,6 +77,12 @@ def trying(action: str, fix: str = "") -> Iterator[None]:
         raise RailDown(f"cannot {action}: {cause}{advice}") from error
 
 
+def attempt(action: str, call: Callable[..., T], *arguments: object) -> T:
+    """`trying` for compiled modules, which may not use `with`."""
+    with trying(action):
+        return call(*arguments)
+
+
 def with_event_fd(make: Callable[[], T]) -> tuple[T, int]:
     """Make a context or a completion channel, and find the descriptor that pyverbs does not show."""
     before = _event_fds()

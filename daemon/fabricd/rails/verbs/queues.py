@@ -193,7 +193,7 @@ class Completions(Source):
             count, batch = self.queue.poll(2 * BATCH)
         except Exception as error:
             self._fail(error)
-            return False
+            count, batch = 0, ()
         for completion in batch:
             self.taken.push(completion)
         if count:

@@ -239,8 +239,7 @@ class Pairs(Handler):
     def _make(self, owner: PairOwner) -> QueuePair:
         block = Block(self.device, self._pair_memory)
         try:
-            with library.trying("make a queue pair"):
-                return QueuePair(self, block, owner)
+            return library.attempt("make a queue pair", QueuePair, self, block, owner)
         except RailDown:
             block.close()
             raise
