@@ -94,9 +94,14 @@ async def test_ranks_that_disagree_on_the_size_are_all_told_and_can_go_on(ranks)
 
 @pytest.mark.parametrize("name", ["allreduce", "broadcast"])
 async def test_a_segment_of_a_larger_array_never_passes_for_a_smaller_one(ranks, name):
-    calls = (getattr(ep, name)(np.ones(1 << 17 if ep.rank == 2 else SIZE << 17)) for ep in ranks)
-    for error in await asyncio.gather(*calls, return_exceptions=True):
-        assert "all must agree on sizes" in str(error)
+    arrays = [np.full(1 << 17 if rank == 2 else SIZE << 17, rank + 1.0) for rank in range(SIZE)]
+    calls = (getattr(ep, name)(arrays[ep.rank]) for ep in ranks)
+    for rank, error in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
+        # Only the root waits for rank 2. The others may finish a broadcast before they hear of the error.
+        if error is None and name == "broadcast" and rank not in (0, 2):
+            assert (arrays[rank] == 1).all()
+        else:
+            assert "all must agree on sizes" in str(error), rank
 
 
 @pytest.mark.parametrize("odd", range(SIZE))
