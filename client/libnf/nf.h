@@ -240,8 +240,8 @@ bool nf_start(nf_endpoint *ep, nf_request *request);
  * `abandon`, a matched request lets go of its buffer too, and is done soon: a receive's message is queued
  * again, and a send's message arrives whole or not at all. */
 void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon);
-/* The program will never see this reaped request, so queue a receive's message again, or the report of an
- * NF_DISCARDED. Returns false without memory. */
+/* The program will never see this reaped request, so queue the message of a receive or a claim again, or the
+ * report of an NF_DISCARDED. Returns false without memory. */
 bool nf_put_back(nf_endpoint *ep, nf_request *request);
 /* The requests that are done, oldest first. `count` is set to how many there have ever been. */
 nf_request *nf_reap(nf_endpoint *ep, int64_t *count);

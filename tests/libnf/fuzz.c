@@ -21,7 +21,8 @@ static int64_t wild(int64_t usual) {
 
 static void dispose(nf_endpoint *ep, nf_request *request) {
     CHECK(nf_inspect(ep, request).state == NF_DONE && slots[(intptr_t)request->user] == request);
-    if (request->kind == NF_RECEIVE && request->status == NF_OK && !below(4)) nf_put_back(ep, request);
+    bool has_message = request->kind == NF_RECEIVE || request->kind == NF_CLAIM;
+    if (has_message && request->status == NF_OK && !below(4)) nf_put_back(ep, request);
     if (request->buffer != region && request->kind != NF_COLLECTIVE) free(request->buffer);
     slots[(intptr_t)request->user] = NULL;
     if (request->kind == NF_CLAIM && request->message && below(4)) {

@@ -54,7 +54,7 @@ void nf_cancel(nf_endpoint *ep, nf_request *request, bool abandon) {
 bool nf_put_back(nf_endpoint *ep, nf_request *request) {
     struct session *s = enter(ep);
     bool kept = true;
-    if (request->kind == NF_RECEIVE)
+    if (request->kind == NF_RECEIVE || request->kind == NF_CLAIM)
         kept = s->state != SESSION_OPEN || receive_put_back(s, request);
     else if (list_empty(&peer_of(request)->discard))
         list_insert(&s->discards, &peer_of(request)->discard);

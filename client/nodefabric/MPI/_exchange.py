@@ -31,8 +31,12 @@ class Exchange(Operation):
 
     def with_request(self) -> Exchange:
         """Add one request that finishes with both halves, so that `Waitany` and the like can wait for it."""
-        self.request = self.communicator.core.begin(CUSTOM, None, "Isendrecv")
-        self._follow(None)
+        try:
+            self.request = self.communicator.core.begin(CUSTOM, None, "Isendrecv")
+            self._follow(None)
+        except MemoryError:
+            self.abandon()
+            raise
         return self
 
     def _follow(self, finished: Request | None) -> None:
@@ -58,6 +62,8 @@ class Exchange(Operation):
     def abandon(self) -> None:
         self.incoming.abandon()
         self.outgoing.abandon()
+        if self.request is not None:
+            self.communicator.core.finish(self.request)
 
     def release(self) -> None:
         self.incoming.release()

@@ -29,7 +29,7 @@ class Message(Handle[Receive]):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Self:
-        return cls._holding(probe(comm._live, source, tag, status, True, True))
+        return cls()._hold(probe(comm._live, source, tag, status, True, True))
 
     @classmethod
     def Iprobe(
@@ -39,11 +39,12 @@ class Message(Handle[Receive]):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Self | None:
-        return cls._holding(probe(comm._live, source, tag, status, True, False)) or None
+        return cls()._hold(probe(comm._live, source, tag, status, True, False)) or None
 
-    @classmethod
-    def _holding(cls, claim: Receive | None) -> Self:
-        return cls._of(_FROM_NOBODY if claim is not None and claim.request is None else claim)
+    def _hold(self, claim: Receive | None) -> Self:
+        """The handle is made before the probe, since a `MemoryError` after it would lose the message."""
+        self._state = _FROM_NOBODY if claim is not None and claim.request is None else claim
+        return self
 
     def Recv(self, buf: Any, status: Status | None = None) -> None:
         self._take(buf, False).finish(status, False)
@@ -62,14 +63,21 @@ class Message(Handle[Receive]):
         return handle
 
     def _take(self, spec: Any, pickled: bool) -> Operation:
-        operation = self._live
-        communicator, claim = operation.communicator, operation.request
-        if claim is not None and pickled:
-            operation = Receive(communicator, communicator.core.receive_claimed(claim))
-        elif claim is not None:
-            operation = buffer_receive(communicator, receivable(spec))
-            operation.request = communicator.core.receive_claimed(claim, operation.buffer)
+        """If this raises, either the handle is unchanged or the message is queued again."""
+        probed = self._live
+        if probed.request is None:
+            self._let_go()
+            return probed
+        communicator = probed.communicator
+        into_buffer = None if pickled else buffer_receive(communicator, receivable(spec))
+        operation = into_buffer or Receive(communicator, None)
         self._let_go()
+        try:
+            buffer = into_buffer.buffer if into_buffer else None
+            operation.request = communicator.core.receive_claimed(probed.request, buffer)
+        except BaseException:
+            probed.abandon()
+            raise
         return operation
 
     probe, iprobe = Probe, Iprobe

@@ -96,16 +96,16 @@ class PointToPoint(Attributed[Communicator]):
         recvtag: int = ANY_TAG,
     ) -> Request:
         payload = None if dest == PROC_NULL else sendable(sendbuf)
-        return Request._of(
-            exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).with_request()
-        )
+        handle = Request()
+        handle._state = exchange(self._live, payload, dest, sendtag, recvbuf, source, recvtag).with_request()
+        return handle
 
     def Isendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, source: int = ANY_SOURCE, recvtag: int = ANY_TAG
     ) -> Request:
-        return Request._of(
-            exchange(self._live, _copy(buf, dest), dest, sendtag, buf, source, recvtag).with_request()
-        )
+        handle, payload = Request(), _copy(buf, dest)
+        handle._state = exchange(self._live, payload, dest, sendtag, buf, source, recvtag).with_request()
+        return handle
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, STANDARD)

@@ -639,8 +639,8 @@ cdef class Core:
 
     cdef Request _start(self, Request request, bint bulk=False):
         cdef nf_endpoint* ep = self._own()
-        cdef bint over
-        if self._to_requeue != NULL and NF_RECEIVE <= request.c.kind <= NF_CLAIM and not self._requeue():
+        cdef bint over, searches = NF_RECEIVE <= request.c.kind <= NF_CLAIM and request.c.message == NULL
+        if self._to_requeue != NULL and searches and not self._requeue():
             raise MemoryError(STARVED)
         Py_INCREF(request)  # libnf holds this reference until the request is reaped
         if bulk:
@@ -888,9 +888,10 @@ cdef class Core:
     cdef int _put_back(self, Request request) except -1:
         """Undo a finished request that nobody will see: queue its message, or its error, again."""
         cdef Memory lent
+        cdef bint holds_a_message = request.c.status == NF_TRUNCATED or request.c.kind == NF_CLAIM
         if request.c.kind == NF_FLUSH and request.c.status == NF_DISCARDED and not request.cancelled:
             request.cancelled = nf_put_back(self._own(), &request.c)
-        elif request.c.status == NF_TRUNCATED and request.c.message != NULL and not request.cancelled:
+        elif holds_a_message and request.c.message != NULL and not request.cancelled:
             request.cancelled = request._resolved = nf_put_back(self._own(), &request.c)
             request._error = None
         elif request.c.kind == NF_RECEIVE and request.c.status == NF_OK and not request.cancelled:

@@ -7,6 +7,7 @@ import pickle
 from mpi4py import MPI
 
 ATTEMPTS = itertools.count()
+SHORTAGES = [range(first, first + length) for first in range(25) for length in (1, 2, 4, 12)]
 
 
 def load():
@@ -55,9 +56,9 @@ def check_no_allocation_that_fails_in_a_receive_loses_its_message(comm):
         "Irecv": lambda room, status: comm.Irecv(room, anyone, 1000),
         "irecv": lambda room, status: comm.irecv(None, anyone, 1000),
         "Sendrecv": lambda room, status: comm.Sendrecv(b"", MPI.PROC_NULL, 0, room, anyone, 1000, status),
+        "Isendrecv": lambda room, status: comm.Isendrecv(b"", MPI.PROC_NULL, 0, room, anyone, 1000),
     }
-    shortages = [range(first, first + length) for first in range(20) for length in (1, 2, 4, 12)]
-    for (name, receive), failing, queued in itertools.product(receives.items(), shortages, (False, True)):
+    for (name, receive), failing, queued in itertools.product(receives.items(), SHORTAGES, (False, True)):
         room, status = bytearray(len(payload)), MPI.Status()
         comm.Send(payload, comm.rank, 1000)
         if queued:
@@ -72,6 +73,32 @@ def check_no_allocation_that_fails_in_a_receive_loses_its_message(comm):
             result.Wait(status)
         assert (status.source, status.tag, status.count) == (comm.rank, 1000, len(payload)), (name, failing)
         assert name == "irecv" or room == payload
+        assert not comm.Iprobe()
+
+
+def check_a_matched_probe_keeps_its_message_or_queues_it_again(comm):
+    payload = pickle.dumps(bytes(1000))
+    receives = {
+        "Recv": lambda message, room: message.Recv(room, MPI.Status()),
+        "Irecv": lambda message, room: message.Irecv(room),
+        "recv": lambda message, room: message.recv(),
+        "irecv": lambda message, room: message.irecv(),
+    }
+    for name, probe, failing in itertools.product(receives, (comm.Mprobe, comm.Improbe), SHORTAGES):
+        room = bytearray(len(payload))
+        comm.Send(payload, comm.rank, 1000)
+        comm.Send(b"next", comm.rank, 1000)
+        comm.Probe()
+        message = starved(failing, probe, MPI.ANY_SOURCE, 1000, MPI.Status())
+        if message is MemoryError:
+            message = probe()
+        result = starved(failing, receives[name], message, room)
+        if result is MemoryError:
+            result = receives[name](message or probe(), room)
+        if isinstance(result, MPI.Request):
+            result = result.wait()
+        assert room == payload or result == bytes(1000), (name, failing)
+        comm.Recv(bytearray(4))
         assert not comm.Iprobe()
 
 
