@@ -1,110 +1,35 @@
 """Whichever of Python's allocations fail within a receive, its message is returned or stays queued."""
 
-import asyncio
-import itertools
-import types
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from nodefabric._endpoint.loop import Waker
-from nodefabric._endpoint.objects import dump
+from harness.daemons import PATIENCE
 
-testcapi = pytest.importorskip("_testcapi")
-SIZES = [8, 1000, 100_000]
-CALLS = {
-    "recv": lambda ep, room: ep.recv(tag=1000),
-    "recv_into": lambda ep, room: ep.recv_into(room, tag=1000),
-    "recv_object": lambda ep, room: ep.recv_object(tag=1000),
-}
-STARTS = {
-    "irecv": lambda ep, room: ep.irecv(tag=1000),
-    "irecv_into": lambda ep, room: ep.irecv_into(room, tag=1000),
-}
+pytest.importorskip("_testcapi")
+CALLS = ["recv", "recv_into", "recv_object"]
 
 
-def starved(failing, call, *arguments):
-    """The call's result, or None if it raised because its allocations in the range `failing` failed."""
-    result = None
-    testcapi.set_nomemory(failing.start, failing.stop)
-    try:
-        result = call(*arguments)
-    except MemoryError:
-        pass
-    finally:
-        testcapi.remove_mem_hooks()
-    return result
+def check(*arguments):
+    command = [sys.executable, "-X", "faulthandler", Path(__file__).with_name("starved.py"), *arguments]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE).returncode
 
 
-@types.coroutine
-def starving(failing, call, *arguments):
-    """As `starved`, for an awaitable. Its steps are starved, and the loop between them is not."""
-    outcome = [None]
-
-    async def run():
-        outcome[0] = await call(*arguments)
-        testcapi.remove_mem_hooks()
-
-    steps = run()
-    while True:
-        testcapi.set_nomemory(failing.start, failing.stop)
-        try:
-            future = steps.send(None)
-        except (StopIteration, MemoryError):
-            return outcome[0]
-        except TypeError as error:  # as Cython reports a failure to begin an `await`
-            testcapi.remove_mem_hooks()
-            assert isinstance(error.__cause__, MemoryError)
-            return None
-        finally:
-            testcapi.remove_mem_hooks()
-        yield future
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*CALLS, "irecv", "irecv_into"])
+def test_a_blocking_receive_loses_no_message(shared_nodes, name):
+    a, b = shared_nodes
+    assert check("blocking", name, a.socket, b.socket) == 0
 
 
-def trials():
-    """A shortage that lasts also leaves the error without a traceback."""
-    shortages = [range(first, first + length) for first in range(25) for length in (1, 2, 4, 12)]
-    return itertools.product(SIZES, shortages, (False, True))
-
-
-@pytest.mark.parametrize("name", [*CALLS, *STARTS])
-def test_a_blocking_receive_loses_no_message(blocking_pair, name):
-    sender, receiver = blocking_pair
-    room, failures = bytearray(2 * max(SIZES)), 0
-    for size, failing, queued in trials():
-        sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
-        if queued:
-            receiver.probe(tag=1000)
-        result = starved(failing, (CALLS | STARTS)[name], receiver, room)
-        if result is None:
-            failures += 1
-            assert receiver.recv_object(tag=1000, timeout=5) == bytes(size)
-        elif name in STARTS and starved(failing, result.wait) is None:
-            assert result.wait(5).size > size
-        sent.wait(5)
-        assert receiver.probe(wait=False) is None
-    assert failures or name == "recv_into"  # whose objects come from a free list
-
-
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.filterwarnings("ignore:Exception ignored .*coroutine object")  # no memory for that warning
+@pytest.mark.slow
+@pytest.mark.parametrize("far", [1, 0], ids=["two nodes", "one node"])
 @pytest.mark.parametrize("name", CALLS)
-async def test_an_awaited_receive_loses_no_message(pair, name):
-    sender, receiver = pair
-    room, failures = bytearray(2 * max(SIZES)), 0
-    for size, failing, queued in trials():
-        sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)
-        if queued:
-            await receiver.probe(tag=1000)
-        if await starving(failing, CALLS[name], receiver, room) is None:
-            failures += 1
-            assert await asyncio.wait_for(receiver.recv_object(tag=1000), 5) == bytes(size)
-        await sent
-        assert await receiver.probe(wait=False) is None
-    assert failures
+def test_an_awaited_receive_loses_no_message(shared_nodes, name, far):
+    assert check("awaited", name, shared_nodes[0].socket, shared_nodes[far].socket) == 0
 
 
-@pytest.mark.parametrize("number", range(3))
-async def test_a_task_is_woken_though_an_allocation_fails_in_its_waker(number):
-    waker = Waker(asyncio.get_running_loop())
-    starved(range(number, number + 1), waker, None)
-    assert waker.future.done()
+def test_a_task_is_woken_though_an_allocation_fails_in_its_waker():
+    assert check("waking") == 0
