@@ -10,7 +10,7 @@ from fabric_core.errors import ProtocolError
 from fabric_core.limits import KIB, MIB, WIRE_VERSION
 from fabric_core.native.memory import zeroed
 from fabric_core.node.driver import Settings
-from fabric_core.snapshot import SnapshotError, restore, seal, unseal
+from fabric_core.snapshot import HEADER, SnapshotError, restore, seal, unseal
 from fabric_core.wire.handshake import PREFIX, Advert, Dialler, Greeting, Listener, Refused, Standing
 from fuzz.mangling import mangle, slices
 
@@ -79,6 +79,9 @@ def snapshots(chance):
     """Most are sealed again after the damage, so that the checksum does not hide the reader behind it."""
     sample = chance.choice(SAMPLES)
     version, body = unseal(sample)
-    data = mangle(chance, sample) if chance.random() < 0.1 else seal(version, mangle(chance, body))
+    if chance.random() < 0.1:
+        data = mangle(chance, sample)
+    else:
+        data = seal(version, bytearray(HEADER.size) + mangle(chance, body))
     with contextlib.suppress(SnapshotError):
         restore(data, Settings(), MEMORIES, 0)

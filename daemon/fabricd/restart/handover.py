@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import socket
 from collections.abc import Iterator
@@ -103,7 +104,7 @@ class Handover(msgspec.Struct):
 
 def capture(config: str, server: Server, clients: Clients, network: Network, restarts: int) -> Handover:
     """Make a handover. It is valid only until the event loop runs again."""
-    node = memoryview(snapshot(clients.node))
+    node = snapshot(clients.node)
     clients.close_freed()
     return Handover(
         STATE_VERSION,
@@ -152,7 +153,8 @@ def inherit() -> Handover | None:
         return None
     try:
         with open(int(os.environ.pop(VARIABLE)), "rb") as file:
-            handover = msgspec.msgpack.decode(file.read(), type=Handover)
+            record = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+        handover = msgspec.msgpack.decode(record, type=Handover)
         if not OLDEST_STATE_VERSION <= handover.version <= STATE_VERSION:
             raise ValueError(
                 f"its state has format {handover.version}, and this release reads formats "

@@ -26,7 +26,7 @@ HEADER: Final = struct.Struct("<16sII")
 DAMAGE: Final = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-def snapshot(node: Node) -> bytes:
+def snapshot(node: Node) -> memoryview:
     """Save the node, between two passes. This recalls direct links and the memory that NICs hold.
 
     The node stays usable, but driving it again moves the shared rings and so makes the snapshot invalid.
@@ -34,7 +34,9 @@ def snapshot(node: Node) -> bytes:
     node.links.recall_all()
     for link in [link for peer in node.peers.values() for link in peer.trunk.links]:
         link.recall()  # only its link knows of a frame that is acknowledged but still held
-    return seal(STATE_VERSION, msgspec.msgpack.encode(Capture(node).node()))
+    data = bytearray(HEADER.size)
+    msgspec.msgpack.Encoder().encode_into(Capture(node).node(), data, HEADER.size)
+    return seal(STATE_VERSION, data)
 
 
 def restore(data: bytes | memoryview, settings: Settings, memories: Memories, now: int) -> Node:
@@ -51,8 +53,11 @@ def restore(data: bytes | memoryview, settings: Settings, memories: Memories, no
         raise SnapshotError(f"the snapshot is damaged: {error}") from error
 
 
-def seal(version: int, body: bytes) -> bytes:
-    return HEADER.pack(MAGIC, version, zlib.crc32(body)) + body
+def seal(version: int, data: bytearray) -> memoryview:
+    """Fill in the header that `data` has room for. The body may be large, and is not copied."""
+    view = memoryview(data)
+    HEADER.pack_into(view, 0, MAGIC, version, zlib.crc32(view[HEADER.size :]))
+    return view
 
 
 def unseal(data: bytes | memoryview) -> tuple[int, memoryview]:
