@@ -3,8 +3,7 @@
  * An MPI library waits by polling, and does not say why it polls. A poll may belong to:
  *
  * - a blocking call that waits for this provider. Sleeping may pay, for it frees the core for the daemon.
- * - an MPI_Test between two stretches of computation. That poll must be nearly free, and never wait for a
- * peer.
+ * - an MPI_Test between two stretches of computation. That poll must be nearly free, and must not wait.
  * - a blocking call that waits for the MPI library's own shared memory, whose messages would not wake us.
  *
  * This file tells these apart by how closely the empty polls follow each other. Reading the clock is too slow

@@ -24,28 +24,29 @@ PICKLE = object()  # in place of a receive buffer
 class Exchange(Operation):
     """The operation behind `Sendrecv`. Its status is that of the receive."""
 
-    def __init__(self, incoming: Operation, outgoing: Operation) -> None:
-        Operation.__init__(self, incoming.communicator, None)
-        self.incoming = incoming
-        self.outgoing = outgoing
+    incoming: Operation
+    outgoing: Operation
 
     def with_request(self) -> Exchange:
         """Add one request that finishes with both halves, so that `Waitany` and the like can wait for it."""
         try:
             self.request = self.communicator.core.begin(CUSTOM, None, "Isendrecv")
-            self._follow(None)
+            self._follow(self.incoming.request)
+            self._follow(self.outgoing.request)
+            self._finish_if_both_have(None)
         except MemoryError:
             self.abandon()
             raise
         return self
 
-    def _follow(self, finished: Request | None) -> None:
-        for request in (self.incoming.request, self.outgoing.request):
-            if request is not None and not request.finished:
-                self.communicator.core.on_done(request, self._follow)
-                return
-        assert self.request is not None
-        self.communicator.core.finish(self.request)
+    def _follow(self, half: Request | None) -> None:
+        if half is not None:
+            self.communicator.core.on_done(half, self._finish_if_both_have)
+
+    def _finish_if_both_have(self, finished: Request | None) -> None:
+        """This allocates nothing, since no caller could be told of a `MemoryError` in a callback."""
+        if self.request is not None and _has_finished(self.incoming) and _has_finished(self.outgoing):
+            self.communicator.core.finish(self.request)
 
     def wait(self) -> None:
         self.incoming.wait()
@@ -69,6 +70,10 @@ class Exchange(Operation):
         self.incoming.release()
 
 
+def _has_finished(half: Operation) -> bool:
+    return half.request is None or half.request.finished
+
+
 def exchange(
     communicator: Communicator,
     payload: Memory | None,
@@ -78,15 +83,16 @@ def exchange(
     source: int,
     recvtag: int,
 ) -> Exchange:
-    # Either both start or neither does.
-    check_destination(communicator.check(), dest, sendtag)
-    incoming = (
+    check_destination(communicator.check(), dest, sendtag)  # a bad argument must not leave the receive posted
+    both = Exchange(communicator, None)
+    both.incoming = (
         receive_object(communicator, source, recvtag)
         if spec is PICKLE
         else receive(communicator, spec, source, recvtag)
     )
     try:
-        return Exchange(incoming, transmit(communicator, payload, dest, sendtag, STANDARD))
+        both.outgoing = transmit(communicator, payload, dest, sendtag, STANDARD)
     except MemoryError:
-        incoming.abandon()
+        both.incoming.abandon()
         raise
+    return both

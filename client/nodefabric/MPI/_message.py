@@ -29,7 +29,7 @@ class Message(Handle[Receive]):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Self:
-        return cls()._hold(probe(comm._live, source, tag, status, True, True))
+        return cls._of(None)._hold(probe(comm._live, source, tag, status, True, True))
 
     @classmethod
     def Iprobe(
@@ -39,7 +39,7 @@ class Message(Handle[Receive]):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Self | None:
-        return cls()._hold(probe(comm._live, source, tag, status, True, False)) or None
+        return cls._of(None)._hold(probe(comm._live, source, tag, status, True, False)) or None
 
     def _hold(self, claim: Receive | None) -> Self:
         """The handle is made before the probe, since a `MemoryError` after it would lose the message."""
@@ -63,7 +63,7 @@ class Message(Handle[Receive]):
         return handle
 
     def _take(self, spec: Any, pickled: bool) -> Operation:
-        """If this raises, either the handle is unchanged or the message is queued again."""
+        """After a `MemoryError`, either the handle is unchanged or the message is queued again."""
         probed = self._live
         if probed.request is None:
             self._let_go()
@@ -75,7 +75,7 @@ class Message(Handle[Receive]):
         try:
             buffer = into_buffer.buffer if into_buffer else None
             operation.request = communicator.core.receive_claimed(probed.request, buffer)
-        except BaseException:
+        except MemoryError:
             probed.abandon()
             raise
         return operation

@@ -5,7 +5,7 @@ Ranks finalize without waiting for each other, so a correct program may name a r
 Only a call that would block for that rank raises. If the rank died instead, the session ends the job.
 
 A receive's operation and handle are allocated before the receive is posted, since a `MemoryError` afterwards
-would lose the message.
+would lose the message. So is a send's operation, or nothing could stop the send from reading its buffer.
 """
 
 from __future__ import annotations
@@ -247,12 +247,15 @@ def transmit(communicator: Communicator, payload: Memory | None, dest: int, tag:
     if dest == PROC_NULL:
         return StandardSend(communicator, None)
     contact = communicator.contact(dest)
-    request = communicator.core.send(
+    operation: Operation = (
+        Transfer(communicator, None) if mode == SYNCHRONOUS else StandardSend(communicator, None)
+    )
+    operation.request = communicator.core.send(
         contact, payload, communicator.checked_tag(tag, 0), communicator.context, mode == SYNCHRONOUS
     )
     if dest == communicator.rank:
         session.talks_to_self = True
-    return Transfer(communicator, request) if mode == SYNCHRONOUS else StandardSend(communicator, request)
+    return operation
 
 
 def send(communicator: Communicator, spec: object, dest: int, tag: int, mode: int) -> Operation:

@@ -102,6 +102,26 @@ def check_a_matched_probe_keeps_its_message_or_queues_it_again(comm):
         assert not comm.Iprobe()
 
 
+def check_an_isendrecv_needs_no_memory_between_its_halves(comm):
+    def finish_the_receive(request):
+        comm.Send(b"half", comm.rank, 2)
+        for _ in range(100):
+            request.Test()
+
+    large = bytes(300_000)
+    for failing in SHORTAGES:
+        room = bytearray(4)
+        request = comm.Isendrecv(large, comm.rank, 1, room, comm.rank, 2)
+        starved(failing, finish_the_receive, request)
+        comm.Send(b"half", comm.rank, 2)  # in case that one was never sent
+        comm.Send(b"last", comm.rank, 2)
+        comm.Recv(bytearray(len(large)), comm.rank, 1)
+        MPI.Request.Waitany([request])
+        assert room == b"half"
+        while room != b"last":
+            comm.Recv(room, comm.rank, 2)
+
+
 def check_a_request_keeps_its_message(comm):
     request = comm.irecv()
     comm.send(Large(), comm.rank)
