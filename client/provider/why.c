@@ -14,8 +14,9 @@ enum {
     WATCH_OTHERS_TIME = 20000, /* microseconds more for its other threads, once one has polled */
     MAX_PROCESS = 60 << 10     /* bytes; with MAX_REPORT, the longest message that a daemon accepts */
 };
-/* Seconds. A waiting MPI library spends less CPU time than this from one poll to the next. */
-static const double POLL_COST = 20e-6;
+/* Seconds. A waiting MPI library spends less CPU time than this from one poll to the next. Intel MPI's
+ * collectives spin on shared memory in between, for as long as the CPU takes: 27 microseconds on Zen 5. */
+static const double POLL_COST = 20e-6, INTEL_POLL_COST = 100e-6;
 
 static struct group described(struct group group, struct mpi_tag meaning) {
     group.context = meaning.context;
@@ -107,7 +108,8 @@ static struct unseen_peers find_unseen_peers(const struct port *port) {
 /* The program's CPU time so far, less an estimate of what it has spent on polling. */
 static double work_done(struct port *port) {
     double cpu = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
-    double work = cpu - port->why.cpu - (double)(port->polls - port->why.polls) * POLL_COST;
+    double cost = port->job.intel ? INTEL_POLL_COST : POLL_COST;
+    double work = cpu - port->why.cpu - (double)(port->polls - port->why.polls) * cost;
     port->why.cpu = cpu;
     port->why.polls = port->polls;
     return port->why.worked += work > 0 ? work : 0;
