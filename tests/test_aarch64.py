@@ -15,6 +15,14 @@ LEFT_OUT = (
     # qemu has no process_vm_readv, so large messages go through the daemon.
     "flow_while_the_daemon_is_stopped",
     "a_matched_one_cannot_be_cancelled",
+    "only_large_messages_soon_leaves_the_daemon",
+    "cannot_be_read_from_their_sender",
+    # qemu ignores limits on memory, so these would never run out of it, or would take all of the machine's.
+    "a_receiver_without_memory",
+    "a_receive_that_runs_out_of_memory",
+    "receipts_need_no_memory",
+    # qemu may fail an assertion of its own when a forked child starts a thread.
+    "a_forked_child_neither_disturbs",
     # It times out, probably because it picks its ring by the order of mappings, which is up to qemu.
     "a_corrupt_ring_ends_its_writer",
 )
