@@ -142,9 +142,12 @@ class Job:
             lambda: self.has_said("streaming") and self.process.poll() is None and rail.sent_bytes("a") > goal
         )
 
-    def wait(self, timeout=150):
-        """Ends rank 0's input. The status is None if the job outlasts the time-out."""
+    def end_input(self):
+        """Only for a job that waits for it: Hydra dies of SIGPIPE if its input ends just as its ranks do."""
         self.process.stdin.close()
+
+    def wait(self, timeout=150):
+        """The status is None if the job outlasts the time-out."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.process.wait(timeout)
 

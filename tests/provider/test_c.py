@@ -98,6 +98,7 @@ def test_the_sanitizers_find_nothing_in_an_mpi_job_that_is_asked_why(sanitized, 
         assert (
             "Endpoints: 2" in fabricctl("why", "--interval", 0.1, "--socket", shared_nodes[0].socket).stdout
         )
+        job.end_input()
         assert job.wait() == 0, job.output()
 
 

@@ -93,4 +93,5 @@ def test_job_goes_on_while_a_rail_is_cut_and_the_daemons_restart(mpi, testbed):
             assert fabricctl("restart", "--force", "--socket", daemon.socket).returncode == 0
             job.streams_on(testbed.rails[2], 2_000_000)
         assert not links_of(daemons[0], rail="r1", state="up")
+        job.end_input()
         assert job.wait() == 0 and "stream passed" in job.output(), job.output()

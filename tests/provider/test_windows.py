@@ -53,4 +53,5 @@ def test_each_atomic_is_applied_once_while_a_rail_is_cut_and_the_daemons_restart
             assert fabricctl("restart", "--force", "--socket", daemon.socket).returncode == 0
         job.streams_on(testbed.rails[1], 1_000_000)
         assert not links_of(daemons[0], rail="r0", state="up")
+        job.end_input()
         assert job.wait() == 0 and "counting passed" in job.output(), job.output()
