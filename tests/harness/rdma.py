@@ -122,7 +122,9 @@ def counting(daemon, peer, counter="tx_bytes"):
 
 
 def share(carried, prefix):
-    return sum(count for name, count in carried.items() if name.startswith(prefix)) / sum(carried.values())
+    """It is 0 if nothing was carried, as when a late receiver only works through its backlog."""
+    total = sum(carried.values())
+    return total and sum(count for name, count in carried.items() if name.startswith(prefix)) / total
 
 
 def shell(command):

@@ -2,8 +2,6 @@
 
 import errno
 import random
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -51,10 +49,10 @@ class Rack:
             self.host.close()
 
 
-@pytest.fixture(scope="module")
-def pair():
+@pytest.fixture
+def pair(folder):
     """`a` is like a ConnectX. `b` has no shared receive queue, and grants less inline than is asked."""
-    with tempfile.TemporaryDirectory(prefix="nf-") as folder, Rack(Path(folder)) as rack:
+    with Rack(folder) as rack:
         a, b = rack.cluster.join([rack.add("a"), rack.add("b", shares_receives=False, inline=48)])
         yield SimpleNamespace(a=a, b=b)
 
