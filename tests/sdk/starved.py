@@ -5,6 +5,7 @@ It needs a process of its own, since the failures hit every thread, and would ki
 
 import _testcapi as testcapi
 import asyncio
+import contextlib
 import itertools
 import sys
 import types
@@ -52,7 +53,7 @@ def starving(failing, call, *arguments):
         testcapi.set_nomemory(failing.start, failing.stop)
         try:
             future = steps.send(None)
-        except (StopIteration, MemoryError):
+        except (StopIteration, MemoryError, SystemError):  # CPython may lose the error as it leaves a frame
             return outcome[0]
         except TypeError as error:  # as Cython reports a failure to begin an `await`
             testcapi.remove_mem_hooks()
@@ -89,6 +90,9 @@ def blocking(name, near, far):
 
 async def awaited(name, near, far):
     sender, receiver = await nodefabric.open(socket=near), await nodefabric.open(socket=far)
+    # The first sleep adds the doorbell to the loop, whose own tables a failure could leave half changed.
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(receiver.recv(), 0.01)
     room, failures = bytearray(2 * max(SIZES)), 0
     for size, failing, queued in trials():
         sent = sender.isend(receiver.address, b"".join(dump(bytes(size))), tag=1000)

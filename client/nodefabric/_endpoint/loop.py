@@ -146,8 +146,9 @@ class LoopWaiter:
         listener = self._core, self._sleepers.__len__, self._wake_impatient
         if loop is not self._loop and self._core.doorbell >= 0:
             self.leave()
-            self._doorbell, self._loop = self._core.loop_doorbell(), loop
+            self._doorbell = self._core.loop_doorbell()
             loop.add_reader(self._doorbell, answer_doorbell, *listener)
+            self._loop = loop  # only now, so that the next wait tries again if that had no memory
         waker = Waker(loop)
         self._sleepers.add(waker)
         request: Request

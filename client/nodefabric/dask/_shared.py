@@ -113,8 +113,8 @@ class SharedEndpoint:
         """Have the running loop watch the doorbell and make progress from now on."""
         loop = asyncio.get_running_loop()
         if loop not in self._loops and self.core.failure is None:
-            self._loops.add(loop)
             loop.add_reader(self.core.loop_doorbell(), answer_doorbell, self.core, lambda: True)
+            self._loops.add(loop)
             answer_doorbell(self.core, lambda: True)
 
     def defer(self, call: Callable[[], object]) -> None:
