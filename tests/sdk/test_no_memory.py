@@ -15,8 +15,9 @@ CALLS = ["recv", "recv_into", "recv_object"]
 
 
 def check(*arguments):
+    """It has 600 trials, which took 22 s with eight such programs to a core."""
     command = [sys.executable, "-X", "faulthandler", Path(__file__).with_name("starved.py"), *arguments]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE).returncode
+    return subprocess.run(command, stdin=subprocess.DEVNULL, timeout=4 * PATIENCE).returncode
 
 
 @pytest.mark.slow
